@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo tour test test-quick lint
+
+demo: $(READY)
+	$(BIN)/tunekit search experiments/digits/exp.yaml
+
+tour: $(READY)
+	$(BIN)/tunekit search experiments/faults/exp.yaml --fresh
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-quick: $(READY)
+	$(BIN)/pytest -n 4 -m "not ray and not slow"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,examples]"
+	touch $@

@@ -1,0 +1,45 @@
+"""Hyperparameter search on Ray Tune that always ends, says why, and loses nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tunekit.api import load, search
+    from tunekit.review.result import Result, TrialResult
+    from tunekit.spec.errors import InputError, TunekitError
+    from tunekit.training.trial import Trial, current_trial
+
+# Names load on first use, so that `import tunekit` costs a trial or the command nothing.
+_HOMES = {
+    "InputError": "spec.errors",
+    "Result": "review.result",
+    "Trial": "training.trial",
+    "TrialResult": "review.result",
+    "TunekitError": "spec.errors",
+    "current_trial": "training.trial",
+    "load": "api",
+    "search": "api",
+}
+
+__all__ = [
+    "InputError",
+    "Result",
+    "Trial",
+    "TrialResult",
+    "TunekitError",
+    "current_trial",
+    "load",
+    "search",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tunekit' has no attribute {name!r}")
+    return getattr(import_module(f"tunekit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,97 @@
+"""The Python interface."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from tunekit.engine.console import console_display
+from tunekit.engine.search import Search
+from tunekit.review.display import Display
+from tunekit.review.result import Result
+from tunekit.review.snapshot import Snapshot
+from tunekit.spec.errors import TunekitError
+from tunekit.spec.experiment import Experiment
+from tunekit.spec.reader import read_experiment
+from tunekit.spec.validation import build_experiment
+
+Source = Callable[..., Any] | str | os.PathLike[str]
+
+
+def search(
+    trainable: Source,
+    *,
+    fresh: bool = False,
+    retry_failed: bool = False,
+    callbacks: Sequence[Any] = (),
+    quiet: bool = False,
+    **settings: Any,
+) -> Result:
+    """Run a search, or resume it, and return its result.
+
+    `trainable` is training code or the path of an experiment file, and `settings` are that file's keys.
+    `callbacks` are functions that get each journal event, or Ray Tune callbacks. Bad input raises `InputError`.
+    """
+    experiment = _experiment(trainable, settings)
+    with nullcontext(Display()) if quiet else console_display() as display:
+        running = RunningSearch(
+            Search(experiment, display, fresh=fresh, retry_failed=retry_failed, callbacks=callbacks)
+        )
+        try:
+            return running.wait()
+        except KeyboardInterrupt:
+            running._end("SIGINT", "it was interrupted from the keyboard")
+            raise
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """The search in a folder, or that of an experiment file, as it stands now."""
+    return Result(Snapshot.read(Path(path)))
+
+
+class RunningSearch:
+    """A search on a thread of its own, where a `KeyboardInterrupt` cannot cut its clean-up in half."""
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        self._outcome: Snapshot | BaseException | None = None
+        self._over = threading.Event()
+        threading.Thread(target=self._run, name="tunekit-search", daemon=True).start()
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """The search watches its own parts, so this returns even without a `timeout`."""
+        if not self._over.wait(timeout):
+            raise TimeoutError(f"the search is still running after {timeout:g} s")
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        if self._outcome is None:
+            raise TunekitError("the search was stopped before it began")
+        return Result(self._outcome)
+
+    def _end(self, reason: str, message: str) -> None:
+        self._search.stop(reason, message)
+        self._over.wait(60)
+
+    def _run(self) -> None:
+        try:
+            self._outcome = self._search.run()
+        except BaseException as error:  # noqa: BLE001 - `wait` raises it
+            self._outcome = error
+        self._over.set()
+
+
+def _experiment(source: Source, settings: dict[str, Any]) -> Experiment:
+    names_code = callable(source) or (isinstance(source, str) and ":" in source and not os.path.exists(source))
+    if not names_code and isinstance(source, str | os.PathLike):
+        if settings.get("output"):
+            settings["output"] = from_working_directory(settings["output"])
+        return read_experiment(Path(source).expanduser(), keywords=settings)
+    name = source.rpartition(":")[2] if isinstance(source, str) else getattr(source, "__name__", "search")
+    return build_experiment({"name": name.strip("<>"), "trainable": source, **settings}, Path.cwd())
+
+
+def from_working_directory(path: str | os.PathLike[str]) -> str:
+    """A path that was typed in a call or a command does not start at the experiment file's folder."""
+    return os.path.abspath(os.path.expanduser(os.path.expandvars(path)))

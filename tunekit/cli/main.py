@@ -1,0 +1,101 @@
+"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tunekit
+from tunekit.spec.errors import InputError, TunekitError
+
+app = typer.Typer(
+    help=tunekit.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The search folder, or its experiment file.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment file.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as watchdog.hang=5m."),
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tunekit {tunekit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def search(
+    file: File,
+    assignments: Assignments = None,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="The search folder.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Move the old folder aside and start anew.")] = False,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the failed trials again.")] = False,
+) -> None:
+    """Run a search. Run again, it resumes; with a larger budget, it extends."""
+    from tunekit.cli.searching import run_search
+
+    raise typer.Exit(run_search(file, assignments or [], output, fresh, retry_failed))
+
+
+@app.command()
+def status(
+    folder: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+) -> None:
+    """Show the state and leaderboard of a live or ended search."""
+    from tunekit.cli.viewing import show_status
+
+    show_status(folder, as_json)
+
+
+@app.command()
+def explain(folder: Folder, trial: Annotated[int | None, typer.Argument(help="A trial's number.")] = None) -> None:
+    """Say why trials failed or are silent now: cause, stuck line, evidence and fix."""
+    from tunekit.cli.viewing import show_explanation
+
+    show_explanation(folder, trial)
+
+
+@app.command()
+def stop(folder: Folder) -> None:
+    """Stop a running search gracefully. It can be resumed."""
+    from tunekit.cli.tending import stop_search
+
+    stop_search(folder)
+
+
+@app.command()
+def sync(
+    folder: Folder,
+    uri: Annotated[str | None, typer.Option(help="Another tracking URI than the search's.")] = None,
+) -> None:
+    """Bring MLflow up to date with the journal."""
+    from tunekit.cli.tending import sync_search
+
+    sync_search(folder, uri)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tunekit")
+    except TunekitError as error:
+        from tunekit.review.wording import harmless
+
+        problems = error.problems if isinstance(error, InputError) else [error]
+        for problem in problems:
+            print(harmless(f"error: {problem}"), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""Run a search on Ray Tune."""

@@ -1,0 +1,176 @@
+"""The line from each supervisor to the driver.
+
+Tune carries a result only when a step ends, and a hung trial never ends one. So events, vitals and
+interrupts travel over this line, and Tune's steps carry only what the scheduler has to judge.
+"""
+
+import hmac
+import secrets
+import socket
+import threading
+from dataclasses import dataclass
+
+from tunekit.spec.errors import TunekitError
+from tunekit.spec.events import Event
+from tunekit.store.live import Vitals
+from tunekit.store.recorder import Recorder
+from tunekit.supervision.plan import Interrupt, Uplink
+from tunekit.system.clock import Deadline
+from tunekit.system.wire import Readable, Wire, WireClosed
+
+_KEY_BYTES = 32
+_PATIENCE = 300.0
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Lets one supervisor write about one trial, until the driver takes it back."""
+
+    address: tuple[str, int]
+    key: bytes
+
+
+@dataclass(frozen=True)
+class _Pulse:
+    vitals: Vitals | None
+
+
+class Lease:
+    def __init__(self, trial: int, ticket: Ticket) -> None:
+        self.trial = trial
+        self.ticket = ticket
+        self.messages = 0
+        self.vitals: Vitals | None = None
+        self.wire: Wire | None = None
+        self.revoked = False
+
+
+class Hub:
+    """The driver's end. A thread per supervisor writes its events to the journal as they come."""
+
+    def __init__(self, recorder: Recorder, host: str) -> None:
+        self._recorder = recorder
+        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._listener.settimeout(1.0)
+        self._leases: dict[int, Lease] = {}
+        self._interrupt: Interrupt | None = None
+        threading.Thread(target=self._accept, name="tunekit-hub", daemon=True).start()
+
+    def lease(self, trial: int) -> Lease:
+        self.revoke(trial)
+        ticket = Ticket(self._listener.getsockname()[:2], secrets.token_bytes(_KEY_BYTES))
+        lease = self._leases[trial] = Lease(trial, ticket)
+        return lease
+
+    def revoke(self, trial: int) -> None:
+        """Nothing more is recorded from that trial's supervisor, even if it comes back to life."""
+        with self._recorder.lock:
+            if lease := self._leases.pop(trial, None):
+                lease.revoked = True
+
+    def vitals(self) -> dict[int, Vitals]:
+        return {lease.trial: lease.vitals for lease in list(self._leases.values()) if lease.vitals}
+
+    def interrupt(self, seconds: float) -> None:
+        with self._recorder.lock:
+            self._interrupt = Interrupt(seconds)
+            for lease in self._leases.values():
+                if lease.wire:
+                    lease.wire.offer(self._interrupt)
+
+    def close(self) -> None:
+        for trial in list(self._leases):
+            self.revoke(trial)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        while self._listener.fileno() >= 0:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                continue
+            threading.Thread(target=self._serve, args=(connection,), name="tunekit-lease", daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection:
+            if lease := self._admit(connection):
+                wire = Wire(connection)
+                with self._recorder.lock:
+                    lease.wire = wire
+                    wire.offer(dict(self._recorder.record.longest))
+                    if self._interrupt:
+                        wire.offer(self._interrupt)
+                while not wire.closed and not lease.revoked:
+                    for message in wire.drain(1.0):
+                        self._take(lease, wire, message)
+
+    def _admit(self, connection: socket.socket) -> Lease | None:
+        """Nothing is unpickled before the key has been checked."""
+        key = b""
+        try:
+            connection.settimeout(30)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while len(key) < _KEY_BYTES and (part := connection.recv(_KEY_BYTES - len(key))):
+                key += part
+        except OSError:
+            return None
+        return next(
+            (lease for lease in list(self._leases.values()) if hmac.compare_digest(lease.ticket.key, key)),
+            None,
+        )
+
+    def _take(self, lease: Lease, wire: Wire, message: _Pulse | int | Event) -> None:
+        lease.messages += 1
+        if isinstance(message, _Pulse):
+            lease.vitals = message.vitals
+            wire.offer(dict(self._recorder.record.longest))
+        elif isinstance(message, int):
+            wire.offer(message)
+        else:
+            with self._recorder.lock:
+                if not lease.revoked:
+                    self._recorder.append(message)
+
+
+class DriverUplink(Uplink):
+    """The supervisor's end. Raises `WireClosed` once the driver is gone, which ends the trial's processes."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        super().__init__()
+        connection = socket.create_connection(ticket.address, timeout=30)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(ticket.key)
+        self._wire = Wire(connection)
+        self._marked = self._echoed = 0
+
+    def sources(self) -> list[Readable]:
+        return [self._wire]
+
+    def listen(self, seconds: float = 0.0) -> None:
+        for message in self._wire.drain(seconds):
+            if isinstance(message, Interrupt):
+                self.interrupt = message
+            elif isinstance(message, int):
+                self._echoed = message
+            else:
+                self.peers = message
+        if self._wire.closed:
+            raise WireClosed("the driver is gone")
+
+    def send(self, event: Event) -> None:
+        self._wire.send(event)
+
+    def pulse(self, vitals: Vitals | None) -> None:
+        self._wire.send(_Pulse(vitals))
+
+    def settle(self, fully: bool) -> None:
+        self._marked += 1
+        self._wire.send(self._marked)
+        deadline = Deadline(_PATIENCE)
+        while self._echoed < self._marked - (not fully):
+            self.listen(0.5)
+            if deadline.passed:
+                raise TunekitError(f"the driver has not answered for {_PATIENCE:.0f} s")
+
+    def close(self) -> None:
+        self._wire.close()

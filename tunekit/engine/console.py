@@ -1,0 +1,20 @@
+"""The display for wherever a search was started from."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, cast
+
+from tunekit.review.display import Display, TerminalDisplay
+from tunekit.system.outlet import Outlet
+
+
+@contextmanager
+def console_display() -> Iterator[Display]:
+    errors = Outlet(sys.stderr, "standard error", lambda message: None)  # There is nowhere left to say it.
+    output = Outlet(sys.stdout, "standard output", lambda message: errors.writelines([f"warning: {message}\n"]))
+    try:
+        yield TerminalDisplay(cast(IO[str], output))
+    finally:
+        output.finish(1.0)
+        errors.finish(0.5)

@@ -1,0 +1,128 @@
+"""The driver process, which owns Ray and the journal.
+
+It is a child of the command or notebook, because Ray takes over signal handlers and environment variables,
+and ends its own process when the head is lost. The parent stays clean, and alive to say what happened.
+"""
+
+import faulthandler
+import os
+import pickle
+import platform
+import queue
+import shutil
+import sys
+import threading
+import time
+import traceback
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+import ray
+
+import tunekit
+from tunekit.engine import ray_start
+from tunekit.engine.agenda import Agenda
+from tunekit.engine.orders import Alive, Done, Failed, Run
+from tunekit.engine.tuner import Conductor
+from tunekit.engine.user_callbacks import GuardedCallbacks
+from tunekit.spec.errors import InputError, TunekitError
+from tunekit.spec.events import SearchStarted, Warned
+from tunekit.spec.experiment import Experiment
+from tunekit.store.recorder import Recorder
+from tunekit.system import processes
+from tunekit.system.wire import Wire
+from tunekit.training.protocol import STACK_SIGNAL
+from tunekit.watchdog.endings import Ending
+
+_PRIVATE_WAIT, _CLUSTER_WAIT = 180.0, 1800.0
+
+
+def main() -> None:
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, all_threads=True)
+    processes.adopt_orphans()
+    Driver(processes.wire_to_parent(), Path(sys.argv[2]), sys.argv[3] or None).serve()
+
+
+class Driver:
+    def __init__(self, owner: Wire, scratch: Path, address: str | None) -> None:
+        self._owner = owner
+        self._scratch = scratch
+        self._address = address
+        self._runs: queue.Queue[Run] = queue.Queue()
+        self._stop: Ending | None = None
+        self._ray_processes: dict[str, psutil.Process] = {}
+        self._next_check_in = 0.0
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, name="tunekit-orders", daemon=True).start()
+        while True:
+            run = self._runs.get()  # For as long as the owner lives: `_listen` ends the process.
+            try:
+                self._search(run)
+            except InputError as error:
+                self._owner.offer(error)
+            except Exception as error:  # noqa: BLE001 - the owner records it as the reason for the abort
+                traceback.print_exc()
+                kind = "" if isinstance(error, TunekitError) else f"{type(error).__name__}: "
+                doing = "the driver failed" if ray.is_initialized() else "Ray did not start"
+                last_line = str(error).strip().rpartition("\n")[2]
+                self._owner.offer(Failed(f"{doing}: {kind}{last_line[:500]}"))
+
+    def _listen(self) -> None:
+        while not self._owner.closed:
+            for order in self._owner.drain(0.5):
+                if isinstance(order, Run):
+                    self._stop = None
+                    self._runs.put(order)
+                else:
+                    self._stop = order
+            for name, process in list(self._ray_processes.items()):
+                if not processes.is_alive(process):
+                    del self._ray_processes[name]
+                    self._owner.offer(Failed(f"Ray's head died: its {name} process is gone"))
+        me = psutil.Process()
+        processes.kill_all(lambda: processes.descendants(me), 5)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        os._exit(1)
+
+    def _search(self, run: Run) -> None:
+        sys.path[:0] = [path for path in run.plan.code.sys_path if path not in sys.path]
+        if not ray.is_initialized():
+            ray_start.start_ray(self._address, self._scratch)
+            children = psutil.Process().children()
+            self._ray_processes = {
+                child.name(): child for child in children if child.name() in ("gcs_server", "raylet")
+            }
+        experiment: Experiment
+        experiment, callbacks = pickle.loads(run.pickled)
+        resources = ray_start.placement(experiment)
+        may_grow = bool(self._address and experiment.ray.wait)
+        fit = ray_start.capacity(resources, may_grow)
+        concurrency = experiment.concurrency or fit
+        recorder = Recorder(run.plan.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize)
+        recorder.append(SearchStarted(run.described, _versions()))
+        if concurrency > fit and not may_grow:
+            message = f"concurrency is {concurrency}, but the resources allow {fit}; lower resources.cpu to run more"
+            recorder.append(Warned(None, "concurrency", message))
+            concurrency = fit
+        # Tune's callbacks expect a result for every epoch.
+        plan = replace(run.plan, neighbours=concurrency, rungs=None if callbacks else run.plan.rungs)
+        wait = experiment.ray.wait or (_CLUSTER_WAIT if self._address else _PRIVATE_WAIT)
+        conductor = Conductor(Agenda(experiment, recorder, run.retry_failed), recorder, plan, wait, self._check_in)
+        guarded = GuardedCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
+        conductor.before_end, conductor.after_end = guarded.close, lambda: self._owner.offer(Done())
+        conductor.run(resources, concurrency, self._scratch / "tune", [guarded] if callbacks else [])
+
+    def _check_in(self) -> Ending | None:
+        if time.monotonic() >= self._next_check_in:
+            self._next_check_in = time.monotonic() + 0.5
+            self._owner.offer(Alive())
+        return self._stop
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("ray", "optuna", "torch", "mlflow")}
+    return {"tunekit": tunekit.__version__, "python": platform.python_version(), **libraries}

@@ -1,0 +1,69 @@
+"""Start a private Ray, or join the one that was named, and see what fits on it."""
+
+import logging
+import math
+from pathlib import Path
+
+import ray
+from ray.tune import PlacementGroupFactory
+
+from tunekit.engine.ray_private import without_api_server
+from tunekit.spec.errors import refusal
+from tunekit.spec.experiment import Experiment
+from tunekit.spec.settings import Bundle
+from tunekit.spec.units import format_size
+from tunekit.system import machine
+
+
+def start_ray(address: str | None, scratch: Path) -> None:
+    """The environment that keeps a private Ray on loopback is set by `DriverProcess`."""
+    quiet = {"log_to_driver": False, "logging_level": logging.WARNING}
+    if address:
+        ray.init(address=address, **quiet)
+        return
+    with without_api_server():
+        ray.init(
+            address="local",
+            num_cpus=machine.cpus(),
+            resources={"TPU": 0},  # On a TPU host Ray would ask the metadata server about it.
+            object_store_memory=max(100_000_000, min(2_000_000_000, machine.memory().total // 10)),
+            include_dashboard=False,
+            _temp_dir=str(scratch),
+            **quiet,
+        )
+
+
+def bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:
+    amounts = {"CPU": wanted.cpu, "GPU": wanted.gpu, "memory": wanted.memory}
+    return {name: amount * times for name, amount in amounts.items() if amount}
+
+
+def placement(experiment: Experiment) -> PlacementGroupFactory:
+    return PlacementGroupFactory([bundle(experiment.resources)])
+
+
+def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
+    """How many trials fit at once. Refuses a request that can never be met."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    largest = max(request.bundles, key=lambda needs: (needs.get("GPU", 0), needs.get("CPU", 0)))
+    totals = {name: sum(node.get(name, 0) for node in nodes) for name in request.required_resources}
+    fit = min(sum(_fits(largest, node) for node in nodes), _fits(request.required_resources, totals))
+    if fit or may_grow:
+        return max(fit, 1)
+    most = {name: max(node.get(name, 0) for node in nodes) for name in totals}
+    parts = [_amounts(needs) for needs in request.bundles if needs]
+    needed = _amounts(request.required_resources) + (f" ({' + '.join(parts)})" if len(parts) > 1 else "")
+    offered = f"this machine has {_amounts(most)}" if len(nodes) == 1 else f"no node has more than {_amounts(most)}"
+    fix = "ask for less, or on a cluster that can grow set `ray.wait`"
+    raise refusal(f"one trial needs {needed}, but {offered}", fix, ("resources",))
+
+
+def _fits(needs: dict[str, float], has: dict[str, float]) -> int:
+    return min(math.floor(has.get(name, 0) / amount + 1e-9) for name, amount in needs.items())
+
+
+def _amounts(resources: dict[str, float]) -> str:
+    return " and ".join(
+        f"{format_size(amount)} of memory" if name == "memory" else f"{amount:g} {name}"
+        for name, amount in resources.items()
+    )

@@ -1,0 +1,187 @@
+"""Run an agenda on a `ray.tune.Tuner`: its searcher, its scheduler and its callback."""
+
+import contextlib
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.exceptions import RayTaskError
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
+
+from tunekit.engine.actor import SupervisorActor
+from tunekit.engine.agenda import Agenda
+from tunekit.engine.ray_private import actor_of
+from tunekit.engine.roster import SUPERVISOR_SILENCE, Roster, Seat
+from tunekit.spec.events import SearchEnded
+from tunekit.spec.units import format_duration
+from tunekit.store.recorder import Recorder
+from tunekit.supervision.plan import Plan
+from tunekit.watchdog.endings import Ending
+
+INTERRUPT_SECONDS = 3.0
+_SECONDS_TO_KILL = 2.0
+
+
+class _Over(Exception):
+    """Leaves Tune's loop without its closing snapshot and analysis, which grow with the trial count."""
+
+
+class Conductor(tune.Callback):
+    """`check_in` is called at each turn of Tune's loop, and gives an ending if the search was told to stop."""
+
+    def __init__(
+        self,
+        agenda: Agenda,
+        recorder: Recorder,
+        plan: Plan,
+        wait: float,
+        check_in: Callable[[], Ending | None],
+    ) -> None:
+        self.agenda = agenda
+        self.roster = Roster(recorder)
+        self.before_end: Callable[[], object] = lambda: None
+        self.after_end: Callable[[], object] = lambda: None
+        self._recorder = recorder
+        self._plan = [ray.put(plan)]
+        self._shutdown = plan.watchdog.shutdown
+        self._wait = wait
+        self._check_in = check_in
+        self._cut_for: Ending | None = None
+        self._give_up_at = float("inf")
+        self._ended = False
+
+    def run(self, resources: Any, concurrency: int, scratch: Path, callbacks: list[Any]) -> None:
+        tuner = tune.Tuner(
+            tune.with_resources(SupervisorActor, resources),
+            tune_config=tune.TuneConfig(
+                search_alg=_Searcher(self),
+                scheduler=_Scheduler(self),
+                num_samples=-1,
+                max_concurrent_trials=concurrency,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: "trial",
+            ),
+            run_config=tune.RunConfig(
+                name=uuid.uuid4().hex[:8],
+                storage_path=str(scratch),
+                verbose=0,
+                callbacks=[self, *callbacks],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        )
+        with contextlib.suppress(_Over):
+            if self.agenda.has_work:
+                tuner.fit()
+        self._end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tuner pickles its configuration, for a restore that is never used.
+
+    def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        seat = self.roster.seats.get(trial.trial_id)
+        if seat and not self.agenda.cut_short:
+            ticket = self.roster.lease(seat).ticket
+            actor_of(trial).assign.remote(self._plan, self.agenda.assignment(seat.trial), ticket)
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        if seat := self.roster.remove(trial.trial_id):
+            self.agenda.returned(seat.trial)
+            if not seat.trial.is_final and not self.agenda.cut_short:
+                self.agenda.lost(seat.trial, "node_lost", "its supervisor gave it up before its end")
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        if seat := self.roster.remove(trial.trial_id):
+            error = trial.get_pickled_error()
+            if isinstance(error, RayTaskError):
+                self.agenda.lost(seat.trial, "crashed", f"its supervisor failed: {error.cause}", str(error))
+            else:
+                self.agenda.lost(seat.trial, "node_lost", loss_message(seat))
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        agenda, roster = self.agenda, self.roster
+        agenda.cut(self._check_in())
+        agenda.review()
+        roster.watch()
+        if roster.unscheduled_for > self._wait and not agenda.cut_short:
+            message = f"Ray gave no trial its resources within {format_duration(self._wait)}"
+            for tune_id, seat in list(roster.seats.items()):
+                roster.remove(tune_id)
+                agenda.lost(seat.trial, "unschedulable", message)
+            agenda.cut(Ending("aborted", "unschedulable", f"{message}; free some, ask for less, or raise ray.wait"))
+        if (ending := agenda.cut_short) and ending != self._cut_for:
+            seconds = self._shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, self._shutdown)
+            self._cut_for = ending
+            self._give_up_at = min(self._give_up_at, roster.clock.now() + seconds + _SECONDS_TO_KILL)
+            roster.hub.interrupt(seconds)
+        is_busy = any(seat.lease or not ending for seat in roster.seats.values())
+        if not (is_busy or agenda.has_work) or roster.clock.now() > self._give_up_at:
+            roster.kill_all()
+            self._end()
+            raise _Over
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self.roster.close()
+            self.before_end()
+            ending = self.agenda.ending
+            self._recorder.append(SearchEnded(ending.state, ending.reason, ending.message, round(self.agenda.spent, 3)))
+            self._recorder.close()
+            self.after_end()
+
+
+def loss_message(seat: Seat) -> str:
+    if seat.frozen:
+        return f"its supervisor was silent for {format_duration(SUPERVISOR_SILENCE)}, and was killed"
+    return "its supervisor died, or its node was lost"
+
+
+class _Searcher(tune.search.Searcher):
+    def __init__(self, conductor: Conductor) -> None:
+        super().__init__()
+        self._conductor = conductor
+
+    def set_search_properties(self, metric: str | None, mode: str | None, config: Any, **spec: Any) -> bool:
+        return True
+
+    def suggest(self, trial_id: str) -> Any:
+        roster = self._conductor.roster
+        trial = self._conductor.agenda.next_trial()
+        if trial is None:
+            # While trials run, one may yet be requeued. With none, `None` would block Tune for ten minutes.
+            return None if roster.seats else self.FINISHED
+        roster.add(trial_id, trial)
+        return trial.config
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The conductor tells the sampler, from the journal's record of the trial."""
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+    def save(self, checkpoint_path: str) -> None:
+        """The journal is the saved state."""
+
+
+class _Scheduler(FIFOScheduler):
+    def __init__(self, conductor: Conductor) -> None:
+        super().__init__()
+        self._conductor = conductor
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        self._conductor.roster.seats[trial.trial_id].tune_trial = trial
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
+        seat = self._conductor.roster.seats.get(trial.trial_id)
+        if seat and self._conductor.agenda.pruner.judge(seat.trial) is not None:
+            actor_of(trial).prune.remote()
+        # Even a pruned trial goes on in Tune's eyes, until its `finally` blocks and summary are done.
+        return TrialScheduler.CONTINUE
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """As FIFO does, but without walking through every trial that has ended."""
+        waiting = (seat.tune_trial for seat in self._conductor.roster.seats.values())
+        return next((trial for trial in waiting if trial and trial.status == "PENDING"), None)

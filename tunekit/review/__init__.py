@@ -1,0 +1,1 @@
+"""Results, tables and displays, all read from the journal."""

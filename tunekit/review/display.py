@@ -1,0 +1,101 @@
+"""Show a running search in a terminal, or as plain lines when the output is piped."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from rich.console import Console
+from rich.live import Live
+
+from tunekit.review import board, wording
+from tunekit.review.snapshot import Snapshot
+from tunekit.review.summary import summary_text
+from tunekit.spec.events import Event, Incident, SearchStarted, TrialEnded, Warned
+from tunekit.spec.units import count
+
+_SIGN_OF_LIFE_SECONDS = 30.0
+_MOST_ALIKE = 5
+
+
+class Display:
+    """This one shows nothing."""
+
+    def update(self, snapshot: Snapshot, events: Sequence[Event]) -> None:
+        pass
+
+    def say(self, text: str) -> None:
+        pass
+
+    def finish(self, snapshot: Snapshot | None) -> None:
+        pass
+
+
+def news(snapshot: Snapshot, events: Sequence[Event], told: Counter[str]) -> Iterator[tuple[str, str]]:
+    """What is worth a line, and its style. `told` keeps the same trouble from flooding the view."""
+    record = snapshot.record
+    for event in events:
+        if isinstance(event, SearchStarted):
+            earlier = sum(trial.created < event.time for trial in record.trials.values())
+            start = f"resuming {record.name} after {count(earlier, 'trial')}" if earlier else f"search {record.name}"
+            yield f"{start} in {wording.shown_path(snapshot.folder.path)}", "bold"
+        elif isinstance(event, Incident):
+            told[event.signature] += 1
+            if told[event.signature] <= _MOST_ALIKE:
+                yield (
+                    wording.incident_text(event, snapshot.folder.path),
+                    "red" if event.action == "fail" else "yellow",
+                )
+        elif isinstance(event, Warned):
+            told[event.kind] += 1
+            if told[event.kind] <= (_MOST_ALIKE if event.kind.startswith("nearly_") else 1):
+                yield wording.warning_text(event), "yellow"
+
+
+class TerminalDisplay(Display):
+    def __init__(self, stream: IO[str]) -> None:
+        self._console = Console(file=stream, soft_wrap=False, highlight=False, markup=False, force_jupyter=False)
+        self._live: Live | None = None
+        self._told: Counter[str] = Counter()
+        self._last_line = time.monotonic()
+
+    def update(self, snapshot: Snapshot, events: Sequence[Event]) -> None:
+        record = snapshot.record
+        for event in events:
+            for text, style in news(snapshot, [event], self._told):
+                self._print(text, style)
+            if isinstance(event, TrialEnded) and not self._console.is_interactive:
+                self._print(wording.ended_line(record, record.trials[event.trial]))
+        if record.state != "running":
+            return
+        if self._console.is_interactive:
+            if self._live is None:
+                self._live = Live(
+                    console=self._console,
+                    auto_refresh=False,
+                    transient=True,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._live.start()
+            self._live.update(board.live_board(snapshot), refresh=True)
+        elif time.monotonic() - self._last_line > _SIGN_OF_LIFE_SECONDS:
+            running = [trial for trial in record.trials.values() if trial.status == "running"]
+            epochs = "".join(f" · trial {trial.id} in epoch {trial.epochs + 1}" for trial in running[:4])
+            self._print(f"still running: {board.progress_line(record)}{epochs}")
+
+    def say(self, text: str) -> None:
+        self._print(text, "yellow")
+
+    def finish(self, snapshot: Snapshot | None) -> None:
+        if self._live:
+            self._live.stop()
+        if snapshot:
+            for part in board.tables(snapshot, leaders=5) if self._console.is_interactive else []:
+                self._console.print(part)
+            self._print(f"\n{summary_text(snapshot)}")
+
+    def _print(self, text: str, style: str = "") -> None:
+        # Unwrapped, so that paths and commands can be copied.
+        self._console.print(board.cell(text, style), soft_wrap=True)
+        self._last_line = time.monotonic()

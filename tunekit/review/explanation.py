@@ -1,0 +1,108 @@
+"""The text of `tunekit explain`."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from tunekit.review import wording
+from tunekit.review.snapshot import Snapshot
+from tunekit.review.summary import state_line
+from tunekit.spec.errors import refusal
+from tunekit.spec.events import Incident
+from tunekit.spec.units import count, format_duration, format_size
+from tunekit.store.live import Vitals
+from tunekit.store.records import TrialRecord
+
+StackReader = Callable[[Vitals], tuple[str, str]]
+"""Gives a live trial's own line, and all its stacks."""
+
+_SILENT_SECONDS = 3.0
+
+
+def explain_search(snapshot: Snapshot, read_stacks: StackReader) -> str:
+    record = snapshot.record
+    groups: defaultdict[str, list[Incident]] = defaultdict(list)
+    for trial in record.trials.values():
+        for incident in trial.incidents:
+            groups[incident.signature].append(incident)
+    sections = [state_line(snapshot)]
+    for number, vitals in snapshot.live.trials.items():
+        if number in record.trials and vitals.silent_for >= _SILENT_SECONDS:
+            sections.append("\n".join(_live(snapshot, record.trials[number], vitals, read_stacks, full=False)))
+    sections += ["\n".join(_group(snapshot, group)) for group in sorted(groups.values(), key=len, reverse=True)]
+    if len(sections) == 1:
+        sections.append("No trial has had an incident" + (", and none is silent." if snapshot.live.trials else "."))
+    warned = {warning.kind: warning for trial in record.trials.values() for warning in trial.warnings}
+    warnings = [
+        *record.warnings,
+        *(warning for kind, warning in warned.items() if not kind.startswith("nearly_")),
+    ]
+    sections += ["\n".join(map(wording.warning_text, warnings))] if warnings else []
+    return wording.harmless("\n\n".join(sections))
+
+
+def explain_trial(snapshot: Snapshot, number: int, read_stacks: StackReader) -> str:
+    record = snapshot.record
+    if number not in record.trials:
+        raise refusal(f"there is no trial {number}", f"this search has {count(len(record.trials), 'trial')}, from 0")
+    trial = record.trials[number]
+    sections = [wording.ended_line(record, trial)]
+    if trial.status == "running" and (vitals := snapshot.live.trials.get(number)):
+        sections.append("\n".join(_live(snapshot, trial, vitals, read_stacks, full=True)))
+    sections += ["\n".join(_incident(incident)) for incident in trial.incidents]
+    sections += ["It has had no incident."] if not trial.incidents else []
+    sections += ["\n".join(map(wording.warning_text, trial.warnings))] if trial.warnings else []
+    if snapshot.folder.log(number).exists():
+        sections.append(f"log: {wording.shown_path(snapshot.folder.log(number))}")
+    return wording.harmless("\n\n".join(sections))
+
+
+def _group(snapshot: Snapshot, incidents: list[Incident]) -> Iterator[str]:
+    example = incidents[-1]
+    trials = list(dict.fromkeys(incident.trial for incident in incidents))
+    if len(trials) > 1:
+        listed = ", ".join(map(str, sorted(trials)[:20])) + (", ..." if len(trials) > 20 else "")
+        yield f"{len(trials)} trials had the same incident ({listed}). For example:"
+    yield wording.incident_text(example, snapshot.folder.path)
+    yield from _labelled("fix", example.fix)
+
+
+def _incident(incident: Incident) -> Iterator[str]:
+    yield wording.headline(incident)
+    if incident.location:
+        yield f"  {wording.location_line(incident)}"
+    yield f"  attempt {incident.attempt}: {incident.outcome}"
+    yield from _labelled("fix", incident.fix)
+    evidence = incident.evidence
+    if evidence.get("memory"):
+        gpu = f", {evidence['gpu']:.0%} GPU" if "gpu" in evidence else ""
+        use = f"{evidence['cpu']:.0%} CPU{gpu}, {format_size(evidence['memory'])}, I/O {evidence['io']:,.0f} B/s"
+        yield from _labelled("use", use)
+    yield from _block("stacks (> marks your code; innermost first)", incident.stack)
+    yield from _block("end of its log", incident.log_tail)
+
+
+def _live(
+    snapshot: Snapshot, trial: TrialRecord, vitals: Vitals, read_stacks: StackReader, full: bool
+) -> Iterator[str]:
+    age = snapshot.report_age(trial)
+    reported = "no report yet" if age is None else f"last report {format_duration(age)} ago"
+    yield (
+        f"trial {trial.id} is running epoch {vitals.epoch}: no progress for {format_duration(vitals.silent_for)} "
+        f"(limit {format_duration(vitals.limit)}), {reported}, {vitals.cpu:.0%} CPU, {format_size(vitals.memory)}"
+    )
+    location, stacks = read_stacks(vitals)
+    if location:
+        yield f"  now at {location}"
+    if full or not location:
+        yield from _block("stacks", stacks)
+
+
+def _labelled(label: str, text: str) -> Iterator[str]:
+    if text:
+        yield f"  {label}: {text}"
+
+
+def _block(title: str, text: str) -> Iterator[str]:
+    if text:
+        yield f"  {title}:\n{textwrap.indent(text.rstrip(), '    ')}"

@@ -1,0 +1,115 @@
+"""What `tunekit.search` and `tunekit.load` return."""
+
+import copy
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunekit.review.snapshot import Snapshot
+from tunekit.review.summary import summary_text
+from tunekit.spec.errors import TunekitError
+from tunekit.spec.events import CheckpointSaved, State
+from tunekit.store.checkpoints import open_checkpoint
+from tunekit.store.folder import SearchFolder
+from tunekit.store.records import TrialRecord
+from tunekit.training.objects import load_objects
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class TrialResult:
+    """One trial. `score`, `epoch` and `checkpoint` all belong to its best finite epoch."""
+
+    def __init__(self, folder: SearchFolder, record: TrialRecord) -> None:
+        self._folder = folder
+        self._record = record
+        self.id = record.id
+        self.status = record.status
+        self.cause = record.cause
+        self.config = copy.deepcopy(record.config)
+        self.score = record.score
+        self.epoch = record.best_epoch
+        self.epochs = record.epochs
+        self.seed = record.seed
+        self.summary = dict(record.summary)
+        saved = record.best_checkpoint
+        self.checkpoint = folder.path / saved.path if saved else None
+
+    def restore(self, *, epoch: int | None = None, **objects: Any) -> None:
+        """Load the best epoch, or a saved `epoch`, into objects named as in `trial.epochs`."""
+        folder = self._folder.path / self._saved(epoch).path
+        lock = open_checkpoint(folder)
+        try:
+            load_objects(folder, objects)
+        finally:
+            lock.release()
+
+    def _saved(self, epoch: int | None) -> CheckpointSaved:
+        record = self._record
+        if epoch is None and record.best_checkpoint:
+            return record.best_checkpoint
+        by_epoch = {saved.epoch: saved for saved in sorted(record.checkpoints, key=lambda saved: saved.scored)}
+        if epoch in by_epoch:
+            return by_epoch[epoch]
+        if not by_epoch:
+            raise TunekitError(
+                f"trial {self.id} has no checkpoint: it saved none, or is not among the `checkpoints.keep` best"
+            )
+        wanted = epoch or self.epoch or record.epochs
+        closest = min(by_epoch, key=lambda saved: abs(saved - wanted))
+        raise TunekitError(
+            f"trial {self.id} has no checkpoint from the run that scored epoch {wanted}; "
+            f"the nearest saved epoch is {closest}, which restore(epoch={closest}, ...) loads"
+        )
+
+    def __repr__(self) -> str:
+        return f"TrialResult(id={self.id}, {self.status}, score={self.score}, epoch={self.epoch}, config={self.config})"
+
+
+class Result:
+    """A search as it stood when it was loaded."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._record = record = snapshot.record
+        self.name = record.name
+        self.folder: Path = snapshot.folder.path
+        self.state: State = record.state
+        self.reason = record.reason
+        self.message = record.message
+
+    @cached_property
+    def best(self) -> TrialResult | None:
+        """The trial with the best score among those that did not fail."""
+        best = self._record.best
+        return self.trial(best.id) if best else None
+
+    def trial(self, trial: int) -> TrialResult:
+        if trial not in self._record.trials:
+            raise TunekitError(f"there is no trial {trial}; this search has {len(self._record.trials)}, from 0")
+        return TrialResult(self._snapshot.folder, self._record.trials[trial])
+
+    @cached_property
+    def trials(self) -> "pd.DataFrame":
+        """A row per trial, with its config under `config.` and its summary metrics under `summary.`."""
+        from tunekit.review import tables
+
+        return tables.trials(self._record)
+
+    @cached_property
+    def history(self) -> "pd.DataFrame":
+        """A row per epoch of each trial, with a column per metric."""
+        from tunekit.review import tables
+
+        return tables.history(self._record)
+
+    @cached_property
+    def incidents(self) -> "pd.DataFrame":
+        """A row per incident."""
+        from tunekit.review import tables
+
+        return tables.incidents(self._record)
+
+    def __repr__(self) -> str:
+        return summary_text(self._snapshot)

@@ -1,0 +1,70 @@
+"""Everything that a view shows of a search at one moment."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunekit.spec.errors import refusal
+from tunekit.store.folder import SearchFolder
+from tunekit.store.live import LIVE, TRACKING, Live, Tracking
+from tunekit.store.records import SearchRecord, TrialRecord
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: SearchFolder
+    record: SearchRecord
+    live: Live
+    tracking: Tracking
+    now: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, folder: SearchFolder, record: SearchRecord) -> "Snapshot":
+        live = LIVE.read(folder.live) if record.state == "running" else Live()
+        return cls(folder, record, live, TRACKING.read(folder.tracking))
+
+    @classmethod
+    def read(cls, path: Path) -> "Snapshot":
+        folder = find_folder(path)
+        record = folder.read()
+        if not record.experiment:
+            why = "is still starting" if folder.is_held else "was stopped before it began"
+            raise refusal(f"the search in {folder.path} {why}", "try again once it has a trial")
+        return cls.of(folder, record)
+
+    @property
+    def uses_mlflow(self) -> bool:
+        return self.record.experiment.get("mlflow") is not None
+
+    @property
+    def mlflow_lag(self) -> float:
+        """Seconds of the journal that MLflow does not have yet."""
+        return max(self.record.updated - max(self.tracking.through, self.record.created), 0.0)
+
+    @property
+    def mlflow_is_complete(self) -> bool:
+        return self.tracking.lines >= self.record.lines and not self.tracking.error
+
+    def report_age(self, trial: TrialRecord) -> float | None:
+        if trial.status != "running" or trial.last_report is None:
+            return None
+        return max(self.now - trial.last_report, 0.0)
+
+
+def find_folder(path: Path) -> SearchFolder:
+    """From the folder itself or from its experiment file."""
+    path = path.expanduser()
+    if path.name == SearchFolder(path).journal.name:
+        path = path.parent
+    elif path.is_file():
+        from tunekit.spec.reader import read_folder
+
+        path = read_folder(path)
+    folder = SearchFolder(path.resolve())
+    if not folder.journal.exists() and not folder.is_held:
+        inside = sorted(
+            str(journal.parent) for depth in ("*", "runs/*") for journal in path.glob(f"{depth}/journal.jsonl")
+        )
+        fix = f"use one of: {', '.join(inside[:8])}" if inside else "give a search folder, such as runs/digits"
+        raise refusal(f"there is no search in {path}", fix)
+    return folder

@@ -1,0 +1,88 @@
+"""A search as strict JSON, for `tunekit status --json`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from tunekit.review import wording
+from tunekit.review.snapshot import Snapshot
+from tunekit.spec.events import Incident, Warned
+from tunekit.store.records import TrialRecord
+
+
+def status_json(snapshot: Snapshot) -> dict[str, Any]:
+    record, best = snapshot.record, snapshot.record.best
+    epochs_run, epochs_saved = wording.epochs_run_and_saved(record)
+    return {
+        "name": record.name,
+        "folder": str(snapshot.folder.path),
+        "state": record.state,
+        "reason": record.reason or None,
+        "message": record.message or None,
+        "metric": record.objective.metric,
+        "mode": record.objective.mode,
+        "seconds": round(record.spent, 3),
+        "epochs_run": epochs_run,
+        "epochs_saved": epochs_saved,
+        "best": best and {"id": best.id, "config": best.config, "score": best.score, **_best_epoch(snapshot, best)},
+        "trials": [_trial(snapshot, trial) for trial in record.trials.values()],
+        "warnings": [_warning(warning) for warning in record.warnings],
+        "mlflow": _mlflow(snapshot) if snapshot.uses_mlflow else None,
+    }
+
+
+def incident_json(incident: Incident) -> dict[str, Any]:
+    fields = asdict(incident)
+    del fields["event"], fields["signature"]
+    lines = [wording.headline(incident), wording.location_line(incident)]
+    return fields | {"message": "; ".join(filter(None, lines))}
+
+
+def _best_epoch(snapshot: Snapshot, trial: TrialRecord) -> dict[str, Any]:
+    saved = trial.best_checkpoint
+    return {"epoch": trial.best_epoch, "checkpoint": saved and str(snapshot.folder.path / saved.path)}
+
+
+def _trial(snapshot: Snapshot, trial: TrialRecord) -> dict[str, Any]:
+    vitals = snapshot.live.trials.get(trial.id) if trial.status == "running" else None
+    age = snapshot.report_age(trial)
+    return {
+        "id": trial.id,
+        "status": trial.status,
+        "cause": trial.cause,
+        "config": trial.config,
+        "score": trial.score,
+        **_best_epoch(snapshot, trial),
+        "epochs": trial.epochs,
+        "attempts": trial.attempts,
+        "seed": trial.seed,
+        "seconds": round(trial.seconds, 3),
+        "log": str(snapshot.folder.log(trial.id)),
+        "last_report_age": None if age is None else round(age, 1),
+        "live": vitals and {key: value for key, value in asdict(vitals).items() if key != "scratch"},
+        "summary": _finite(trial.summary),
+        "history": [{"epoch": epoch, "metrics": _finite(report.metrics)} for epoch, report in trial.history.items()],
+        "incidents": [incident_json(incident) for incident in trial.incidents],
+        "warnings": [_warning(warning) for warning in trial.warnings],
+    }
+
+
+def _warning(warning: Warned) -> dict[str, Any]:
+    return {"kind": warning.kind, "message": warning.message, "stack": warning.stack, "time": warning.time}
+
+
+def _mlflow(snapshot: Snapshot) -> dict[str, Any]:
+    tracking = snapshot.tracking
+    return {
+        "uri": tracking.uri or None,
+        "experiment_id": tracking.experiment_id,
+        "parent_run_id": tracking.parent_run_id,
+        "complete": snapshot.mlflow_is_complete,
+        "lag": round(snapshot.mlflow_lag, 1),
+        "error": tracking.error,
+    }
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

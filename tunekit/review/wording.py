@@ -1,0 +1,120 @@
+"""The sentences that every view shares."""
+
+import os
+import re
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tunekit.spec.events import Incident, Warned
+from tunekit.spec.units import count
+from tunekit.spec.values import flatten
+from tunekit.store.records import SearchRecord, TrialRecord
+
+_VERBS = {
+    "hung": "hung",
+    "stale": "went stale",
+    "timeout": "timed out",
+    "diverged": "diverged",
+    "oom": "ran out of memory (oom)",
+    "crashed": "crashed",
+    "exception": "raised an exception",
+    "bad_report": "gave a bad_report",
+    "unschedulable": "was unschedulable",
+    "node_lost": "lost its supervisor (node_lost)",
+}
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """Users' text without the codes that would steer a terminal."""
+    return _CONTROLS.sub("?", _ESCAPES.sub("", text))
+
+
+def shown_path(path: Path) -> str:
+    """Short, and ready to paste into a shell."""
+    relative = os.path.relpath(path)
+    return shlex.quote(str(path) if relative.startswith("../..") else relative)
+
+
+def masked_uri(uri: str) -> str:
+    return re.sub(r"(://[^:/@\s]*:)[^\s/]*@", r"\1***@", uri)
+
+
+def number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "-" if value is None else str(value)
+
+
+def searched_values(record: SearchRecord, trial: TrialRecord) -> dict[str, Any]:
+    """The trial's hyperparameters by dotted name, without the constants."""
+
+    def at(node: Any, name: str) -> Any:
+        if isinstance(node, list):
+            index, _, rest = name.partition(".")
+            return at(node[int(index)], rest) if rest else node[int(index)]
+        if name in node:
+            return node[name]
+        key = next(key for key in node if name.startswith(f"{key}.") and isinstance(node[key], dict | list))
+        return at(node[key], name[len(key) + 1 :])
+
+    return (
+        {name: at(trial.config, name) for name in trial.draws}
+        if record.experiment.get("space")
+        else flatten(trial.config)
+    )
+
+
+def config_line(record: SearchRecord, trial: TrialRecord) -> str:
+    return " ".join(f"{name}={number(value)}" for name, value in searched_values(record, trial).items())
+
+
+def status_word(trial: TrialRecord) -> str:
+    return f"failed: {trial.cause}" if trial.cause else trial.status
+
+
+def status_counts(record: SearchRecord) -> str:
+    counts = Counter(trial.status for trial in record.trials.values())
+    order = ("completed", "pruned", "failed", "interrupted", "running", "pending")
+    return ", ".join(f"{counts[status]} {status}" for status in order if counts[status]) or "none"  # type: ignore[index]
+
+
+def epochs_run_and_saved(record: SearchRecord) -> tuple[int, int]:
+    trials = record.trials.values()
+    saved = sum(record.experiment["epochs"] - trial.epochs for trial in trials if trial.status == "pruned")
+    return sum(trial.epochs for trial in trials), saved
+
+
+def headline(incident: Incident) -> str:
+    verb = (
+        "is leaking memory (oom)" if (incident.cause, incident.action) == ("oom", "restart") else _VERBS[incident.cause]
+    )
+    when = {
+        "startup": f"at start-up, before it reported epoch {incident.epoch}",
+        "first_epoch": f"in epoch {incident.epoch}, before the first report since start-up",
+        "checkpoint": f"in a checkpoint, at epoch {incident.epoch}",
+        "finishing": f"after epoch {incident.epoch}",
+        "shutdown": f"on its way out, after epoch {incident.epoch}",
+    }.get(incident.phase, f"in epoch {incident.epoch}")
+    return f"trial {incident.trial} {verb} {when}: {incident.message}"
+
+
+def location_line(incident: Incident) -> str:
+    lead = {"hung": "stuck at", "exception": "raised at"}.get(incident.cause, "at")
+    return f"{lead} {incident.location}" if incident.location else ""
+
+
+def incident_text(incident: Incident, folder: Path) -> str:
+    details = f"{incident.outcome} · details: tunekit explain {shown_path(folder)} {incident.trial}"
+    return "\n  ".join(filter(None, [headline(incident), location_line(incident), details]))
+
+
+def warning_text(warning: Warned) -> str:
+    return f"warning: {'' if warning.trial is None else f'trial {warning.trial}: '}{warning.message}"
+
+
+def ended_line(record: SearchRecord, trial: TrialRecord) -> str:
+    score = "" if trial.score is None else f", {record.objective.metric} {number(trial.score)}"
+    line = f"trial {trial.id} {status_word(trial)} after {count(trial.epochs, 'epoch')}{score}"
+    return f"{line} · {config_line(record, trial)}".removesuffix(" · ")

@@ -1,0 +1,1 @@
+"""Choose each trial's config, with Optuna."""

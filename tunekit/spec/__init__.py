@@ -1,0 +1,1 @@
+"""What a search is: the experiment, its space, its events and its errors."""

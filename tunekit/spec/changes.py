@@ -1,0 +1,34 @@
+"""Whether a search can go on under an edited experiment."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tunekit.spec.errors import Problem
+from tunekit.spec.values import label
+
+# Scores from before and after a change of one of these would not be comparable.
+_FIXED = ("trainable", "command", "metric", "mode", "epochs", "ranks")
+_FIX = "change it back, or start anew with --fresh (which keeps the old folder) or another --output"
+
+
+def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Problem]:
+    """Both are `Experiment.describe()`. A range may change, as every old score still fits its config."""
+    for key in _FIXED:
+        if old.get(key) != new.get(key):
+            yield _changed((key,), label(old.get(key)), label(new.get(key)))
+    before, after = _roles(old["space"]), _roles(new["space"])
+    for name in dict.fromkeys([*before, *after]):
+        if before.get(name) != after.get(name):
+            yield _changed(("space", *name.split(".")), before.get(name, "absent"), after.get(name, "absent"))
+
+
+def _roles(space: Mapping[str, Any]) -> dict[str, str]:
+    roles = {name: label(value) for name, value in space["constants"].items()}
+    for name, form in space["searched"].items():
+        kind = "a choice" if {"choice", "grid"} & set(form) else "a range"
+        roles[name] = f"{kind} when {label(form['when'])}" if "when" in form else kind
+    return roles
+
+
+def _changed(key: tuple[str, ...], before: str, after: str) -> Problem:
+    return Problem(key, f"was {before} when this search began, and is now {after}", _FIX)

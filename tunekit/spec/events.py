@@ -1,0 +1,198 @@
+"""Everything that can happen in a search. Each event is one line of the journal (docs/search-folder.md)."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Mode = Literal["min", "max"]
+State = Literal["running", "finished", "interrupted", "aborted"]
+Status = Literal["pending", "running", "completed", "pruned", "interrupted", "failed"]
+Cause = Literal[
+    "hung",
+    "stale",
+    "timeout",
+    "diverged",
+    "oom",
+    "crashed",
+    "exception",
+    "bad_report",
+    "unschedulable",
+    "node_lost",
+]
+Phase = Literal["startup", "first_epoch", "epoch", "checkpoint", "finishing", "shutdown"]
+Action = Literal[
+    "retry",  # a new attempt, which uses up one of the trial's retries
+    "restart",  # a new attempt for free
+    "fail",
+    "keep",  # the epochs were all done, so the trial keeps its result
+    "stop_search",  # not the trial's fault, and no other trial would fare better
+]
+Draws = dict[str, int | float | str]
+"""What the sampler drew for each hyperparameter; a choice is given by its label."""
+
+
+@dataclass(slots=True, kw_only=True)
+class _Event:
+    time: float = 0.0
+    """Unix time, set by the journal's writer so that only one machine's clock is ever used."""
+
+
+@dataclass(slots=True)
+class SearchCreated(_Event):
+    format: int
+    uid: str
+    event: Literal["search_created"] = "search_created"
+
+
+@dataclass(slots=True)
+class SearchStarted(_Event):
+    """At the first start and at each resume."""
+
+    experiment: dict[str, Any]
+    versions: dict[str, str] = field(default_factory=dict)
+    event: Literal["search_started"] = "search_started"
+
+
+@dataclass(slots=True)
+class SearchEnded(_Event):
+    state: State
+    reason: str
+    message: str
+    spent: float | None = None
+    event: Literal["search_ended"] = "search_ended"
+
+
+@dataclass(slots=True)
+class Tick(_Event):
+    """Written in quiet stretches, so that the time spent is known after a kill."""
+
+    event: Literal["tick"] = "tick"
+
+
+@dataclass(slots=True)
+class TrialCreated(_Event):
+    trial: int
+    config: dict[str, Any]
+    draws: Draws
+    seed: int
+    event: Literal["trial_created"] = "trial_created"
+
+
+@dataclass(slots=True)
+class TrialReopened(_Event):
+    trial: int
+    from_scratch: bool
+    event: Literal["trial_reopened"] = "trial_reopened"
+
+
+@dataclass(slots=True)
+class TrialEnded(_Event):
+    trial: int
+    status: Status
+    cause: Cause | None = None
+    event: Literal["trial_ended"] = "trial_ended"
+
+
+@dataclass(slots=True)
+class AttemptStarted(_Event):
+    trial: int
+    attempt: int
+    event: Literal["attempt_started"] = "attempt_started"
+
+
+@dataclass(slots=True)
+class AttemptEnded(_Event):
+    trial: int
+    attempt: int
+    seconds: float
+    phases: dict[Phase, float] = field(default_factory=dict)
+    """How long start-up and the work after the last epoch took, if they came to a healthy end."""
+    event: Literal["attempt_ended"] = "attempt_ended"
+
+
+@dataclass(slots=True)
+class Reported(_Event):
+    """A second event for one epoch only adds metrics that the first lacked."""
+
+    trial: int
+    attempt: int
+    epoch: int
+    metrics: dict[str, float]
+    seconds: float = 0.0
+    """Since the epoch before, or for an attempt's first epoch since its launch."""
+    event: Literal["report"] = "report"
+
+
+@dataclass(slots=True)
+class Summarized(_Event):
+    trial: int
+    metrics: dict[str, float]
+    event: Literal["summary"] = "summary"
+
+
+@dataclass(slots=True)
+class CheckpointSaved(_Event):
+    trial: int
+    epoch: int
+    path: str
+    size: int
+    seconds: float
+    scored: bool
+    """False if the epoch ran again and gave another objective than the one on record."""
+    event: Literal["checkpoint_saved"] = "checkpoint_saved"
+
+
+@dataclass(slots=True)
+class CheckpointRemoved(_Event):
+    trial: int
+    path: str
+    event: Literal["checkpoint_removed"] = "checkpoint_removed"
+
+
+@dataclass(slots=True)
+class Incident(_Event):
+    trial: int
+    attempt: int
+    cause: Cause
+    epoch: int
+    phase: Phase
+    message: str
+    action: Action = "fail"
+    outcome: str = ""
+    """The action in words."""
+    location: str = ""
+    """The user's own line."""
+    fix: str = ""
+    stack: str = ""
+    log_tail: str = ""
+    signature: str = ""
+    """The same for trials that failed alike."""
+    evidence: dict[str, float] = field(default_factory=dict)
+    event: Literal["incident"] = "incident"
+
+
+@dataclass(slots=True)
+class Warned(_Event):
+    trial: int | None
+    kind: str
+    message: str
+    stack: str = ""
+    event: Literal["warning"] = "warning"
+
+
+Event = (
+    SearchCreated
+    | SearchStarted
+    | SearchEnded
+    | Tick
+    | TrialCreated
+    | TrialReopened
+    | TrialEnded
+    | AttemptStarted
+    | AttemptEnded
+    | Reported
+    | Summarized
+    | CheckpointSaved
+    | CheckpointRemoved
+    | Incident
+    | Warned
+)

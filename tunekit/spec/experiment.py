@@ -1,0 +1,165 @@
+"""The experiment: one model for the file, `--set` and the Python API."""
+
+import math
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
+
+from tunekit.spec import settings
+from tunekit.spec.errors import Problem
+from tunekit.spec.events import Draws, Mode
+from tunekit.spec.objective import Objective
+from tunekit.spec.settings import Count, Number, OptionalDuration, Section, Whole, switchable, typed
+from tunekit.spec.space import Space
+from tunekit.spec.space_forms import parse_space, parse_start
+from tunekit.spec.values import plain
+
+_MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
+
+
+def _mode(value: object) -> object:
+    return _MODES.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+
+def _name(value: object) -> object:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    if isinstance(value, str) and (re.search(r"[/\\\x00-\x1f]", value) or not value.strip(". ")):
+        raise ValueError(f"{value!r} cannot name a folder; leave out slashes, and use `output` for a path")
+    return value
+
+
+def _path(value: object) -> object:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    path = os.path.expanduser(os.path.expandvars(value))
+    if unset := re.search(r"\$\{?([A-Za-z_]\w*)", path):
+        raise ValueError(f"the environment variable {unset[1]} is not set; set it, or write the path out")
+    if not path or "\0" in path:
+        raise ValueError(f"{path!r} is not a path; write one like runs/first")
+    return path
+
+
+def _trainable(value: object) -> object:
+    if callable(value):
+        return value
+    if not isinstance(value, str):
+        raise ValueError(f"{value!r} names no training code; write it like train.py:train")
+    return _path(value)
+
+
+def _or_empty(value: object) -> object:
+    return {} if value is None else value
+
+
+def _or_off(value: object) -> object:
+    return None if str(value).lower() in ("off", "none", "false") else value
+
+
+class Experiment(Section):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    name: Annotated[str, BeforeValidator(_name), Field(max_length=200)]
+    """Default: the file's stem, or the function's name."""
+    trainable: Annotated[Any, BeforeValidator(_trainable)]
+    """The training code: `file.py:name` or `package.module:name`."""
+    metric: Annotated[str, Field(min_length=1)]
+    """The reported metric to optimize."""
+    mode: Annotated[Mode, BeforeValidator(_mode)]
+    """Whether lower (`min`) or higher (`max`) is better."""
+    epochs: Count
+    """No trial runs longer."""
+    trials: Count | None = None
+    """How many trials to run. This, `time_budget` or a finite grid is required."""
+    time_budget: OptionalDuration = None
+    """End the search after this much running time, over all resumes."""
+    target: Number | None = None
+    """End the search once a trial reaches this score."""
+    max_failed_trials: Count | None = None
+    """Abort the search after so many failed trials, `diverged` and `oom` aside."""
+    patience: Annotated[Count | None, BeforeValidator(_or_off)] = None
+    """Complete a trial after so many epochs without improvement."""
+    seed: Whole = 0
+    """Seeds the sampler and every trial."""
+    concurrency: Count | None = None
+    """Trials at a time. Default: what the resources allow."""
+    resources: Annotated[settings.Resources, BeforeValidator(_or_empty)] = settings.Resources()
+    """What each trial reserves."""
+    isolation: Literal["auto", "fork", "spawn"] = "auto"
+    """How an attempt's process starts."""
+    space: Annotated[dict[Any, Any], BeforeValidator(_or_empty)] = Field(default_factory=dict)
+    """The config: constants and ranges."""
+    start_with: list[dict[Any, Any]] = Field(default_factory=list)
+    """Configs to try first. Hyperparameters that one leaves out are sampled."""
+    sampler: Annotated[settings.Sampler, BeforeValidator(typed)] = settings.Sampler()
+    """How configs are chosen."""
+    scheduler: Annotated[settings.Scheduler, BeforeValidator(typed)] = settings.Scheduler()
+    """How poor trials are pruned."""
+    watchdog: Annotated[settings.Watchdog, BeforeValidator(_or_empty)] = settings.Watchdog()
+    """Limits on each trial."""
+    checkpoints: Annotated[settings.Checkpoints | None, BeforeValidator(switchable)] = settings.Checkpoints()
+    """When to save and what to keep, or `false`."""
+    mlflow: Annotated[settings.Mlflow | None, BeforeValidator(switchable)] = settings.Mlflow()
+    """Where results go, or `false`."""
+    ray: Annotated[settings.Ray, BeforeValidator(_or_empty)] = settings.Ray()
+    """Which Ray runs the trials."""
+    output: Annotated[str | None, BeforeValidator(_path)] = None
+    """The search folder. Default: `runs/<name>`."""
+
+    _root: Path = PrivateAttr(default_factory=Path.cwd)
+    _places: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def root(self) -> Path:
+        """Where relative paths start, and where trials run."""
+        return self._root
+
+    @property
+    def folder(self) -> Path:
+        return (self.root / (self.output or Path("runs", self.name))).resolve()
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.metric, self.mode)
+
+    @property
+    def threads(self) -> int:
+        return max(1, math.floor(self.resources.cpu))
+
+    @property
+    def rungs(self) -> list[float] | None:
+        """The epochs at which the scheduler can prune a trial. `None`: at any."""
+        if self.scheduler.type != "asha":
+            return [] if self.scheduler.type == "none" else None
+        rungs: list[float] = []
+        while (rung := self.scheduler.grace * self.scheduler.reduction ** len(rungs)) < self.epochs:
+            rungs.append(rung)
+        return rungs
+
+    @cached_property
+    def search_space(self) -> Space:
+        return parse_space(self.space)
+
+    @cached_property
+    def starts(self) -> list[Draws]:
+        return [parse_start(self.search_space, entry) for entry in self.start_with]
+
+    def locate(self, problem: Problem) -> Problem:
+        """The problem with the file and line of its key."""
+        return located(problem, self._places)
+
+    def describe(self) -> dict[str, Any]:
+        """The experiment as the journal records it."""
+        described = self.model_dump(exclude={"trainable", "space", "start_with", "output"})
+        extra = {"trainable": self.trainable, "start_with": self.start_with}
+        return {**plain(described | extra), "space": self.search_space.describe()}
+
+
+def located(problem: Problem, places: dict[tuple[str | int, ...], str]) -> Problem:
+    prefixes = (problem.key[:length] for length in range(len(problem.key), -1, -1))
+    place = problem.place or next((places[key] for key in prefixes if key in places), "")
+    return Problem(problem.key, problem.message, problem.fix, place)

@@ -1,0 +1,139 @@
+"""The sections of an experiment, and the kinds of value that they take."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from tunekit.spec.units import parse_duration, parse_size
+
+_WORDS = {"no": False, "off": False, "false": False, "yes": True, "on": True, "true": True}
+
+
+def _unless(word: str, parse: Callable[[object], object]) -> BeforeValidator:
+    """`word` stands for the default, which is held as `None`."""
+
+    def validate(value: object) -> object:
+        return None if value is None or str(value).lower() == word else parse(value)
+
+    return BeforeValidator(validate)
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"{str(value).lower()} is not a number; write a number")
+    return value
+
+
+def _interval(value: object) -> object:
+    if isinstance(value, int) and not isinstance(value, bool) and value > 0:
+        return value
+    try:
+        if isinstance(value, str):
+            return f"{parse_duration(value):f}s"
+    except ValueError:
+        pass  # The message below names both forms.
+    raise ValueError(f"{value!r} is not an interval; write auto, a number of epochs, or a duration like 10m")
+
+
+def switchable(value: object) -> object:
+    """A section that `false` turns off (held as `None`), and that `true` leaves at its defaults."""
+    if isinstance(value, str):
+        value = _WORDS.get(value.lower(), value)
+    return None if value is False else {} if value is True or value is None else value
+
+
+def typed(value: object) -> object:
+    """`asha` is short for `{type: asha}`."""
+    if value is None or value is False:
+        value = "none"
+    return {"type": value.lower()} if isinstance(value, str) else value
+
+
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1, le=10**9)]
+Whole = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=2**63)]
+Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+AutoDuration = Annotated[float | None, _unless("auto", parse_duration)]
+OptionalDuration = Annotated[float | None, _unless("none", parse_duration)]
+AutoSize = Annotated[int | None, _unless("auto", parse_size)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Bundle(Section):
+    cpu: Annotated[Number, Field(ge=0)] = 1
+    """CPUs. Thread pools are sized to match."""
+    gpu: Annotated[Number, Field(ge=0)] = 0
+    """GPUs, whole or a fraction of one."""
+    memory: AutoSize = None
+    """Memory to reserve. It is also the default for `watchdog.memory`."""
+
+
+class Resources(Bundle):
+    cpu: Annotated[Number, Field(gt=0)] = 1
+    """CPUs. Thread pools are sized to match."""
+
+
+class Watchdog(Section):
+    startup: AutoDuration = None
+    """Limit from launch to the first sign of progress."""
+    hang: AutoDuration = None
+    """Limit for no progress at all."""
+    stale: AutoDuration = None
+    """Limit for signs of progress but no new epoch."""
+    shutdown: Duration = 30.0
+    """How long a healthy trial may take to end once it is told to."""
+    nan_grace: Whole = 0
+    """First epochs in which a non-finite objective counts as missing."""
+    timeout: OptionalDuration = None
+    """Limit for one trial's whole running time, over all its attempts."""
+    memory: AutoSize = None
+    """Limit for the trial's whole process tree."""
+    retries: Whole = 1
+    """Restarts per trial, for causes that a restart can cure."""
+
+
+class Checkpoints(Section):
+    every: Annotated[int | str | None, _unless("auto", _interval)] = None
+    """`auto`, a number of epochs, or a duration."""
+    keep: Whole = 3
+    """How many ended trials keep their best checkpoint."""
+
+
+class Sampler(Section):
+    type: Literal["auto", "tpe", "random", "grid"] = "auto"
+    """How configs are chosen."""
+    startup_trials: Count = 10
+    """Random trials before a model-based sampler takes over."""
+
+
+class Scheduler(Section):
+    type: Literal["asha", "median", "none"] = "asha"
+    """How poor trials are pruned."""
+    grace: Count = 1
+    """Epochs before a trial can be pruned."""
+    reduction: Annotated[Number, Field(ge=1.1)] = 3
+    """ASHA keeps one trial in this many at each rung."""
+
+
+class Mlflow(Section):
+    uri: str | None = None
+    """Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` beside the search folder."""
+    experiment: Annotated[str, Field(min_length=1, max_length=250)] | None = None
+    """Default: the search's name."""
+
+
+class Ray(Section):
+    address: str | None = None
+    """Default: `RAY_ADDRESS`, else a private local Ray."""
+    wait: AutoDuration = None
+    """How long to wait for resources while no trial can run. Set it on a cluster that can grow."""
+
+
+def sections() -> dict[str, type[Section]]:
+    """Each section by its key in the experiment."""
+    kinds: list[Any] = [Resources, Watchdog, Checkpoints, Sampler, Scheduler, Mlflow, Ray]
+    return {kind.__name__.lower(): kind for kind in kinds}

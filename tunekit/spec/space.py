@@ -1,0 +1,209 @@
+"""A search space: constants, and hyperparameters that each have a domain and perhaps a condition."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+from tunekit.spec.errors import KeyPath
+from tunekit.spec.events import Draws
+from tunekit.spec.values import flatten, label, plain
+
+
+@dataclass(frozen=True)
+class Range:
+    """Both ends are included."""
+
+    low: float
+    high: float
+    integer: bool = False
+    log: bool = False
+    step: float | None = None
+
+    @property
+    def size(self) -> float:
+        if self.low == self.high:
+            return 1
+        if not (self.integer or self.step):
+            return math.inf
+        return int((_exact(self.high) - _exact(self.low)) / _exact(self.step or 1)) + 1
+
+    def nth(self, index: int) -> int | float:
+        value = _exact(self.low) + index * _exact(self.step or 1)
+        return int(value) if self.integer else float(value)
+
+    def snap(self, value: float) -> int | float:
+        """The nearest allowed value, without float dust such as 0.30000000000000004."""
+        value = min(max(value, self.low), self.high)
+        if self.size == math.inf:
+            return float(value)
+        return self.nth(min(round((value - self.low) / (self.step or 1)), int(self.size) - 1))
+
+    def draws(self) -> Iterator[int | float]:
+        return map(self.nth, range(int(self.size)))
+
+    def admits(self, draw: object) -> bool:
+        return isinstance(draw, int | float) and math.isclose(self.snap(draw), draw, rel_tol=1e-12)
+
+    def describe(self) -> dict[str, Any]:
+        kind = ("log" if self.log else "") + ("int" if self.integer else "uniform")
+        return {kind: [self.low, self.high], **({"step": self.step} if self.step else {})}
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: float
+    deviation: float
+    step: float | None = None
+    size = math.inf
+
+    def snap(self, value: float) -> float:
+        return float(round(value / self.step) * _exact(self.step)) if self.step else float(value)
+
+    def admits(self, draw: object) -> bool:
+        return isinstance(draw, int | float)
+
+    def describe(self) -> dict[str, Any]:
+        return {"normal": [self.mean, self.deviation], **({"step": self.step} if self.step else {})}
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: Sequence[Any]
+    weights: Sequence[float] | None = None
+    grid: bool = False
+    """Every value is tried, instead of sampled."""
+
+    @cached_property
+    def by_label(self) -> dict[str, Any]:
+        labelled: dict[str, Any] = {}
+        for index, value in enumerate(self.values):
+            name = label(value)
+            # Two lambdas have one name.
+            labelled[f"{name}#{index}" if name in labelled else name] = value
+        return labelled
+
+    @property
+    def size(self) -> float:
+        return len(self.values)
+
+    def draws(self) -> Iterator[str]:
+        return iter(self.by_label)
+
+    def admits(self, draw: object) -> bool:
+        return draw in self.by_label
+
+    def describe(self) -> dict[str, Any]:
+        weights = {"weights": list(self.weights)} if self.weights else {}
+        return {"grid" if self.grid else "choice": plain(self.values), **weights}
+
+
+Domain = Range | Normal | Choice
+
+
+@dataclass(frozen=True)
+class Param:
+    path: KeyPath
+    domain: Domain
+    when: Mapping[str, frozenset[int | float | str]] = field(default_factory=dict)
+    """The draws of other hyperparameters under which this one exists."""
+
+    @cached_property
+    def name(self) -> str:
+        return dotted(self.path)
+
+    @property
+    def is_grid(self) -> bool:
+        return isinstance(self.domain, Choice) and self.domain.grid
+
+    def is_active(self, draws: Draws) -> bool:
+        return all(draws.get(name) in allowed for name, allowed in self.when.items())
+
+
+@dataclass(frozen=True)
+class Space:
+    template: Mapping[Any, Any] = field(default_factory=dict)
+    """The config, with a `Slot` wherever a hyperparameter goes."""
+    params: Sequence[Param] = ()
+    """Each after those that its condition names."""
+
+    @property
+    def is_finite(self) -> bool:
+        """With nothing to search, trials differ only by seed, and there is no end to those."""
+        return bool(self.params) and all(param.domain.size < math.inf for param in self.params)
+
+    def combinations(self, params: Sequence[Param], fixed: Draws | None = None) -> Iterator[Draws]:
+        """Every way to draw these finite hyperparameters that agrees with `fixed`."""
+
+        def extend(index: int, draws: Draws) -> Iterator[Draws]:
+            if index == len(params):
+                yield draws
+                return
+            param = params[index]
+            assert not isinstance(param.domain, Normal)
+            if not param.is_active(draws):
+                yield from extend(index + 1, draws)
+                return
+            for draw in [fixed[param.name]] if fixed and param.name in fixed else param.domain.draws():
+                yield from extend(index + 1, {**draws, param.name: draw})
+
+        return extend(0, {})
+
+    def config(self, draws: Draws, recorded: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The config for these draws. `recorded` supplies choices that have since left the space."""
+        by_name = {param.name: param for param in self.params}
+
+        def fill(node: Any, known: Any) -> Any:
+            if isinstance(node, Slot):
+                domain, draw = by_name[node.name].domain, draws[node.name]
+                return domain.by_label.get(str(draw), known) if isinstance(domain, Choice) else draw
+            if isinstance(node, Constant):
+                return node.value
+            if isinstance(node, dict):
+                return {
+                    key: fill(item, known.get(str(key)) if isinstance(known, dict) else None)
+                    for key, item in node.items()
+                    if not isinstance(item, Slot) or item.name in draws
+                }
+            items = known if isinstance(known, list) and len(known) == len(node) else [None] * len(node)
+            return type(node)(map(fill, node, items))
+
+        config: dict[str, Any] = fill(self.template, recorded)
+        return config
+
+    def describe(self) -> dict[str, Any]:
+        """The space as the journal records it, by dotted names."""
+        searched = {
+            param.name: param.domain.describe()
+            | ({"when": {k: sorted(v, key=str) for k, v in param.when.items()}} if param.when else {})
+            for param in self.params
+        }
+        return {"searched": searched, "constants": dict(_constants(self.template, ()))}
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+
+
+def _constants(node: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, Constant):
+        yield from flatten({dotted(path): plain(node.value)}).items()
+    elif not isinstance(node, Slot):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _constants(item, (*path, key))
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def _exact(number: float) -> Decimal:
+    return Decimal(repr(number))

@@ -1,0 +1,244 @@
+"""Turn a space as people write it, in YAML forms or Ray's domains, into a `Space`."""
+
+import graphlib
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tunekit.spec.errors import InputError, KeyPath, Problem, nearest, refusal, suggest
+from tunekit.spec.events import Draws
+from tunekit.spec.space import Choice, Constant, Domain, Normal, Param, Range, Slot, Space, dotted
+from tunekit.spec.values import label
+
+_OPTIONS = {
+    "uniform": ["step"],
+    "loguniform": [],
+    "int": ["step"],
+    "logint": [],
+    "normal": ["step"],
+    "choice": ["weights"],
+    "grid": [],
+}
+_RAY_NAMES = {"randint": "int", "lograndint": "logint", "quniform": "uniform", "randn": "normal"}
+_LARGEST = 1e15
+
+
+def parse_space(written: Mapping[Any, Any]) -> Space:
+    """Raises `InputError` with every problem, keyed from the top of the space."""
+    parser = _Parser()
+    template = {key: parser.node(value, (key,)) for key, value in written.items()}
+    params = parser.with_conditions()
+    if parser.problems:
+        raise InputError(*parser.problems)
+    return Space(template, params)
+
+
+def draw_for(param: Param, value: Any) -> int | float | str | None:
+    """The draw that gives this value, if the domain has one."""
+    if isinstance(param.domain, Choice):
+        if param.domain.admits(label(value)):
+            return label(value)
+        numbers = (name for name, item in param.domain.by_label.items() if _is_number(item) and item == value)
+        return next(numbers, None) if _is_number(value) else None
+    return param.domain.snap(value) if _is_number(value) and param.domain.admits(value) else None
+
+
+def parse_start(space: Space, written: Mapping[Any, Any], path: KeyPath = ()) -> Draws:
+    """One entry of `start_with`, nested or with dotted names."""
+    by_name = {param.name: param for param in space.params}
+    draws: Draws = {}
+    for key, value in written.items():
+        here = (*path, key)
+        param = by_name.get(dotted(here))
+        if param is None and isinstance(value, Mapping):
+            draws |= parse_start(space, value, here)
+        elif param is None:
+            raise refusal("is not a searched hyperparameter", suggest(dotted(here), by_name), here)
+        elif (draw := draw_for(param, value)) is None:
+            raise refusal(f"{value!r} is outside {param.domain.describe()}", "change it, or the space", here)
+        else:
+            draws[param.name] = draw
+    return draws
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self.problems: list[Problem] = []
+        self._params: dict[str, Param] = {}
+        self._conditions: dict[str, Any] = {}
+        self._broken: set[str] = set()
+
+    def node(self, value: Any, path: KeyPath) -> Any:
+        try:
+            domain = _domain(value)
+            if domain and dotted(path) in self._params:
+                raise refusal("has the same dotted name as another hyperparameter", "rename one of them")
+        except InputError as error:
+            self.problems += [replace(problem, key=(*path, *problem.key)) for problem in error.problems]
+            self._broken.add(dotted(path))
+            return Constant(None)
+        if domain:
+            self._params[dotted(path)] = Param(path, domain)
+            if isinstance(value, Mapping) and "when" in value:
+                self._conditions[dotted(path)] = value["when"]
+            return Slot(dotted(path))
+        if isinstance(value, Mapping) and set(value) == {"value"}:
+            return Constant(value["value"])
+        if isinstance(value, dict):
+            return {key: self.node(item, (*path, key)) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            before = len(self._params)
+            items = type(value)(self.node(item, (*path, index)) for index, item in enumerate(value))
+            if len(self._params) > before or not all(isinstance(item, Constant) for item in items):
+                return items
+            return Constant(type(value)(item.value for item in items))
+        return Constant(value)
+
+    def with_conditions(self) -> list[Param]:
+        for name, condition in self._conditions.items():
+            param = self._params[name]
+            try:
+                self._params[name] = replace(param, when=self._condition(param, condition))
+            except InputError as error:
+                self.problems += [replace(problem, key=(*param.path, "when")) for problem in error.problems]
+        try:
+            graph = graphlib.TopologicalSorter({name: param.when for name, param in self._params.items()})
+            return [self._params[name] for name in graph.static_order()]
+        except graphlib.CycleError as error:
+            circle = error.args[1]
+            message = f"the conditions form a circle: {' -> '.join(circle)}"
+            self.problems.append(Problem((*self._params[circle[0]].path, "when"), message, "remove one"))
+            return []
+
+    def _condition(self, param: Param, condition: Any) -> dict[str, frozenset[int | float | str]]:
+        if not isinstance(condition, Mapping) or isinstance(param.path[-1], int):
+            raise refusal("is not a condition on a named value", "write it like `when: {optimizer: sgd}`")
+        when = {}
+        for name, wanted in condition.items():
+            names = [dotted((*param.path[:-1], name)), str(name)]
+            if self._broken.intersection(names):
+                continue
+            parent = next((self._params[known] for known in names if known in self._params), None)
+            if parent is None:
+                raise refusal(f"`{name}` is not a searched hyperparameter", suggest(str(name), self._params))
+            if param.is_grid and not parent.is_grid:
+                raise refusal(f"a grid cannot depend on the sampled `{name}`", "make both grids or neither")
+            several = isinstance(wanted, list | tuple) and draw_for(parent, wanted) is None
+            draws = [draw_for(parent, value) for value in (wanted if several else [wanted])]
+            if None in draws or not draws or parent.domain.size == math.inf:
+                raise refusal(f"`{name}` never is {wanted!r}", f"name values of {parent.domain.describe()}")
+            when[parent.name] = frozenset(draw for draw in draws if draw is not None)
+        return when
+
+
+def _domain(value: Any) -> Domain | None:
+    if type(value).__module__ == "ray.tune.search.sample":
+        return _from_ray(value)
+    if not isinstance(value, Mapping):
+        return None
+    if set(value) == {"grid_search"}:
+        return _choice("grid", {"grid": list(value["grid_search"])})
+    kinds = [key for key in value if key in _OPTIONS]
+    if not kinds:
+        _refuse_misspelt_form(value)
+        return None
+    kind = kinds[0]
+    allowed = [kind, *_OPTIONS[kind], "when"]
+    if unknown := [key for key in value if key not in allowed]:
+        fix = f"`{kind}` takes {' and '.join(allowed[1:])}; for a plain mapping write {{value: {{...}}}}"
+        raise refusal(f"does not go with `{kind}`", fix, (unknown[0],))
+    return _choice(kind, value) if kind in ("choice", "grid") else _numeric(kind, value)
+
+
+def _refuse_misspelt_form(value: Mapping[Any, Any]) -> None:
+    """A misspelt form would otherwise pass through as a constant, and nothing would be searched."""
+    others = [key for key in value if key not in ("step", "weights", "when")]
+    if len(others) != 1 or not isinstance(value[others[0]], list):
+        return
+    word = str(others[0])
+    meant = _RAY_NAMES.get(word) or nearest(word, _OPTIONS)
+    if meant and (word in _RAY_NAMES or abs(len(word) - len(meant)) <= 1) and word[0].lower() in "cgilnqru":
+        fix = f"did you mean `{meant}`? For a plain mapping write {{value: {{...}}}}"
+        raise refusal("is not a kind of range", fix, (others[0],))
+
+
+def _choice(kind: str, form: Mapping[Any, Any]) -> Choice:
+    values, weights = form[kind], form.get("weights")
+    if not isinstance(values, list | tuple | range) or not values:
+        raise refusal("needs a list of values", f"write it like {{{kind}: [a, b]}}", (kind,))
+    if any(map(_holds_domain, values)):
+        raise refusal("a value holds a range of its own", "give that range its own key and `when`", (kind,))
+    labels = [label(value) for value in values if isinstance(value, int | float | str | list | dict | None)]
+    if len(set(labels)) < len(labels):
+        raise refusal("lists a value twice", "remove it; `weights` makes a choice likelier", (kind,))
+    if weights is not None and not (
+        isinstance(weights, list | tuple)
+        and len(weights) == len(values)
+        and all(_is_number(weight) and weight > 0 for weight in weights)
+    ):
+        raise refusal(f"needs {len(values)} positive numbers", "give one weight for each value", ("weights",))
+    return Choice(list(values), weights, grid=kind == "grid")
+
+
+def _holds_domain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        is_form = len(value) == 1 and any(isinstance(value.get(kind), list) for kind in _OPTIONS)
+        return is_form or any(map(_holds_domain, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_holds_domain, value))
+    return type(value).__module__ == "ray.tune.search.sample"
+
+
+def _numeric(kind: str, form: Mapping[Any, Any]) -> Range | Normal:
+    pair, step = form[kind], form.get("step")
+    integer, log = kind.endswith("int"), kind.startswith("log")
+    if not (isinstance(pair, list | tuple) and len(pair) == 2 and all(map(_is_number, pair))):
+        ends = "mean, deviation" if kind == "normal" else "low, high"
+        fix = f"write it like {{{kind}: [{ends}]}}, with a dot for decimals"
+        raise refusal(f"needs two finite numbers, not {pair!r}", fix, (kind,))
+    if step is not None and not (_is_number(step) and step > 0):
+        raise refusal(f"{step!r} is not a positive number", "write it like `step: 0.1`", ("step",))
+    if integer and any(number != int(number) for number in (*pair, step or 1)):
+        raise refusal("needs whole numbers", f"for fractions use `{kind.replace('int', 'uniform')}`", (kind,))
+    number = int if integer else float
+    low, high, step = number(pair[0]), number(pair[1]), step and number(step)
+    if kind == "normal":
+        if high <= 0:
+            raise refusal("the deviation must be above 0", "write it as [mean, deviation]", (kind,))
+        return Normal(low, high, step)
+    if low > high:
+        raise refusal("the bounds are reversed", f"write [{high}, {low}]", (kind,))
+    if log and low <= 0:
+        fix = f"start above 0, or use `{kind.removeprefix('log')}`"
+        raise refusal("a log range cannot include 0 or less", fix, (kind,))
+    if step and (high - low) / step > _LARGEST:
+        raise refusal("is too fine for this range", "remove it", ("step",))
+    return Range(low, high, integer, log, step)
+
+
+def _from_ray(domain: Any) -> Domain:
+    kind, sampler = type(domain).__name__, domain.get_sampler()
+    if kind == "Categorical":
+        return _choice("choice", {"choice": list(domain.categories)})
+    if kind not in ("Float", "Integer"):
+        raise refusal("`sample_from` cannot be searched", "compute the value in the training function")
+    step = getattr(sampler, "q", None)
+    sampler = getattr(sampler, "sampler", sampler)
+    if hasattr(sampler, "sd"):
+        return _numeric("normal", {"normal": [sampler.mean, sampler.sd], "step": step})
+    low, high = domain.lower, domain.upper
+    if kind == "Integer" and step in (None, 1):
+        high, step = high - 1, None  # Ray's randint excludes the top.
+    elif step:
+        # Ray's quantized values are multiples of the step, not offsets from the low end.
+        multiples = Range(0, high, step=step)
+        low, high = (multiples.nth(round(end / step)) for end in (low, high))
+        low += step if low < domain.lower and not math.isclose(low, domain.lower) else 0
+        high -= step if high > domain.upper and not math.isclose(high, domain.upper) else 0
+    name = ("log" if "Log" in type(sampler).__name__ else "") + ("int" if kind == "Integer" else "uniform")
+    return _numeric(name, {name: [low, high], "step": step})
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST

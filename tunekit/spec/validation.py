@@ -1,0 +1,132 @@
+"""Build an `Experiment`, or say everything that is wrong with it at once."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from tunekit.spec.errors import InputError, KeyPath, Problem, suggest
+from tunekit.spec.experiment import Experiment, located
+from tunekit.spec.settings import sections
+from tunekit.spec.space import Space
+from tunekit.spec.space_forms import parse_space, parse_start
+from tunekit.spec.trainable import check_reference
+
+LARGEST_GRID = 100_000
+
+_WHEN_MISSING = {
+    "trainable": "name the training code, like `trainable: train.py:train`",
+    "metric": "name the reported metric to optimize, like `metric: val_loss`",
+    "mode": "add `mode: min` if lower is better, or `mode: max`",
+    "epochs": "add the most epochs that a trial may run, like `epochs: 27`, so that every trial ends",
+}
+_KEYS_ELSEWHERE = {
+    "num_samples": "trials",
+    "n_trials": "trials",
+    "param_space": "space",
+    "direction": "mode",
+    "grace_period": "grace",
+    "reduction_factor": "reduction",
+}
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number, with a dot for decimals",
+    "finite": "a finite number",
+    "string": "text, in quotes if need be",
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
+    "list": "a list",
+}
+
+
+def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPath, str] | None = None) -> Experiment:
+    """`places` gives the file and line of each key."""
+    places = places or {}
+    problems: list[Problem] = []
+    experiment = None
+    try:
+        experiment = Experiment.model_validate(written)
+    except ValidationError as error:
+        problems += map(_from_pydantic, error.errors())
+    problems += _space_problems(written)
+    if not any(problem.key == ("trainable",) for problem in problems):
+        problems += check_reference(experiment.trainable if experiment else written["trainable"], root)
+    if problems or experiment is None:
+        raise InputError(*(located(problem, places) for problem in problems))
+    experiment._root, experiment._places = root, places
+    return experiment
+
+
+def _from_pydantic(error: ErrorDetails) -> Problem:
+    key, kind, value = error["loc"], error["type"], error["input"]
+    context = error.get("ctx", {})
+    if kind == "missing":
+        return Problem(key, "is missing", _WHEN_MISSING.get(str(key[-1]), "add it"))
+    if kind in ("extra_forbidden", "invalid_key"):
+        return Problem(key, "is not a known key", _fix_for_unknown(key))
+    if kind == "value_error":
+        message, _, fix = str(context["error"]).rpartition("; ")
+        return Problem(key, message, fix)
+    shown = repr(value)[:80]
+    if kind == "literal_error":
+        allowed = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return Problem(key, f"{shown} is not known", suggest(str(value), allowed))
+    if expected := _EXPECTED.get(kind.split("_")[0] if kind[-4:] not in ("hort", "long") else ""):
+        return Problem(key, f"{shown} does not fit here", f"write {expected}")
+    return Problem(key, f"{shown} is out of range", error["msg"].replace("Input", "it", 1))
+
+
+def _fix_for_unknown(key: KeyPath) -> str:
+    word = str(key[-1])
+    known = sections().get(str(key[0]), Experiment).model_fields if key[1:] else Experiment.model_fields
+    if _KEYS_ELSEWHERE.get(word) in known:
+        return f"did you mean `{_KEYS_ELSEWHERE[word]}`?"
+    if word in Experiment.model_fields:
+        return "move it to the top level"
+    homes = [name for name, section in sections().items() if word in section.model_fields]
+    return f"move it under `{homes[0]}`" if homes else suggest(word, known)
+
+
+def _space_problems(written: Mapping[str, Any]) -> Iterator[Problem]:
+    if not isinstance(written_space := written.get("space") or {}, Mapping):
+        return
+    try:
+        space = parse_space(written_space)
+    except InputError as error:
+        yield from _under(("space",), error)
+        return
+    starts = written.get("start_with")
+    for index, entry in enumerate(starts if isinstance(starts, list) else []):
+        try:
+            parse_start(space, entry if isinstance(entry, Mapping) else {})
+        except InputError as error:
+            yield from _under(("start_with", index), error)
+    yield from _budget_problems(written, space)
+
+
+def _budget_problems(written: Mapping[str, Any], space: Space) -> Iterator[Problem]:
+    sampler = written.get("sampler")
+    all_grid = str(sampler.get("type") if isinstance(sampler, Mapping) else sampler).lower() == "grid"
+    if all_grid and space.params and not space.is_finite:
+        fix = "give each range a `step`, or use another sampler"
+        yield Problem(("sampler",), "a grid cannot cover a continuous range", fix)
+        return
+    grid = [param for param in space.params if all_grid or param.is_grid]
+    cells = sum(1 for _ in itertools.islice(space.combinations(grid), LARGEST_GRID + 1))
+    trials = written.get("trials")
+    if cells > LARGEST_GRID:
+        yield Problem(("space",), f"the grid has over {LARGEST_GRID:,} cells", "sample them with `choice`")
+    elif isinstance(trials, int) and 0 < trials < cells and not all_grid:
+        fix = f"raise it to {cells}, or sample the values with `choice`"
+        yield Problem(("trials",), f"{trials} trials cannot try all {cells} cells of the grid", fix)
+    has_budget = trials is not None or str(written.get("time_budget")).lower() != "none"
+    if not has_budget and not (grid and space.is_finite):
+        yield Problem(("trials",), "the search has no end", "add `trials: 40` or `time_budget: 2h`")
+
+
+def _under(prefix: KeyPath, error: InputError) -> Iterator[Problem]:
+    return (replace(problem, key=(*prefix, *problem.key)) for problem in error.problems)

@@ -1,0 +1,62 @@
+"""Config values as the journal holds them."""
+
+import hashlib
+import json
+import math
+import pickle
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def plain(value: Any) -> Any:
+    """The value as strict JSON. Any other object becomes a text that is the same in every process."""
+    if hasattr(value, "item") and getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, str | PurePath):
+        return printable(str(value))
+    if isinstance(value, Mapping):
+        return {printable(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((plain(item) for item in value), key=str)
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    if hasattr(value, "__array__") and hasattr(value, "shape"):
+        content = value.numpy(force=True) if hasattr(value, "detach") else value.__array__()
+        digest = hashlib.sha256(pickle.dumps(content)).hexdigest()[:8]
+        return f"<{type(value).__name__} {tuple(value.shape)} {digest}>"
+    return printable(_ADDRESS.sub("", repr(value))[:200])
+
+
+def printable(text: str) -> str:
+    """Lone surrogates, as in undecodable file names, cannot be written as UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def label(value: Any) -> str:
+    return json.dumps(plain(value), sort_keys=True, ensure_ascii=False)
+
+
+def flatten(mapping: Mapping[Any, Any], separator: str = ".") -> dict[str, Any]:
+    def leaves(node: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in node.items():
+            if isinstance(value, Mapping) and value:
+                yield from leaves(value, f"{prefix}{key}{separator}")
+            else:
+                yield f"{prefix}{key}", value
+
+    return dict(leaves(mapping, ""))
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A seed that every library accepts, and that differs for neighbouring inputs."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1

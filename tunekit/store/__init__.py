@@ -1,0 +1,1 @@
+"""The search folder: journal, checkpoints and locks."""

@@ -1,0 +1,131 @@
+"""The layout of a search folder, and who may use it."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunekit.spec.errors import refusal
+from tunekit.store.journal import JournalReader
+from tunekit.store.records import SearchRecord
+from tunekit.system.files import FileLock
+
+
+@dataclass(frozen=True)
+class SearchFolder:
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "search.lock"
+
+    @property
+    def live(self) -> Path:
+        return self.path / "live.json"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / "stop"
+
+    @property
+    def tracking(self) -> Path:
+        return self.path / "mlflow.json"
+
+    @property
+    def sync_lock(self) -> Path:
+        return self.path / ".mlflow.lock"
+
+    @property
+    def driver_log(self) -> Path:
+        return self.path / "driver.log"
+
+    @property
+    def reserve(self) -> Path:
+        return self.path / ".reserve"
+
+    def trial(self, trial: int) -> Path:
+        return self.path / "trials" / str(trial)
+
+    def log(self, trial: int) -> Path:
+        return self.trial(trial) / "output.log"
+
+    def files(self, trial: int) -> Path:
+        return self.trial(trial) / "files"
+
+    def checkpoints(self, trial: int) -> Path:
+        return self.trial(trial) / "checkpoints"
+
+    @property
+    def is_held(self) -> bool:
+        return FileLock.is_held(self.lock)
+
+    def holder(self) -> str:
+        try:
+            holder = json.loads(self.lock.read_text())
+            return f"process {holder['pid']} on {holder['host']}, since {holder['since']}"
+        except (OSError, ValueError):
+            return "a process that is just starting"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Take the folder for one search. If that never begins, what was created for it is removed."""
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = self._take()
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # It holds something else by now, so it stays.
+                self.stop_request.unlink(missing_ok=True)
+                if not self.journal.exists() and not self.driver_log.exists():
+                    self.lock.unlink(missing_ok=True)
+                    self.sync_lock.unlink(missing_ok=True)
+                    for folder in created:
+                        folder.rmdir()
+            lock.release()
+
+    def _take(self) -> FileLock:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not (self.journal.exists() or self.lock.exists()) and self._holds_other_files():
+                message = f"{self.path} already holds files that are not a search"
+                raise refusal(message, "choose a new or empty folder", ("output",))
+            # The wait outlasts a reader that is only checking for the lock.
+            lock = FileLock.acquire(self.lock, seconds=1.0)
+            if lock is None:
+                message = f"a search is already running in {self.path}: {self.holder()}"
+                raise refusal(message, "wait for it, end it with `tunekit stop`, or use another --output")
+            holder = {"pid": os.getpid(), "host": socket.gethostname(), "since": time.strftime("%F %T")}
+            self.lock.write_text(json.dumps(holder))
+            self.stop_request.unlink(missing_ok=True)
+        except OSError as error:
+            message = f"cannot write to {self.path}: {error.strerror}"
+            raise refusal(message, "choose another folder, or make room", ("output",)) from None
+        return lock
+
+    def _holds_other_files(self) -> bool:
+        return any(not entry.name.startswith(".") for entry in self.path.iterdir())
+
+    def move_aside(self) -> Path:
+        """Rename the folder to the first free `<name>.<n>`."""
+        number = 1
+        while (target := self.path.with_name(f"{self.path.name}.{number}")).exists():
+            number += 1
+        return self.path.rename(target)
+
+    def read(self) -> SearchRecord:
+        """The search as it stands, with a dead driver noticed."""
+        held = self.is_held
+        record = SearchRecord()
+        for event in JournalReader(self.journal).read():
+            record.apply(event)
+        if record.state == "running" and not held and not self.is_held:
+            record.note_driver_death()
+        return record

@@ -1,0 +1,67 @@
+"""What is true of a search right now. These files are hints for displays; the journal is the record."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from tunekit.spec.events import Phase
+from tunekit.system.files import replace_file
+
+T = TypeVar("T")
+
+
+@dataclass
+class Vitals:
+    """A running attempt, as its supervisor last saw it."""
+
+    phase: Phase
+    epoch: int
+    silent_for: float
+    limit: float
+    cpu: float
+    memory: int
+    host: str = ""
+    scratch: str = ""
+    pids: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Live:
+    time: float = 0.0
+    trials: dict[int, Vitals] = field(default_factory=dict)
+
+
+@dataclass
+class Tracking:
+    """How far MLflow has been brought."""
+
+    uri: str = ""
+    experiment_id: str | None = None
+    parent_run_id: str | None = None
+    lines: int = 0
+    """The journal's lines that MLflow has."""
+    through: float = 0.0
+    """The time of the last of them."""
+    error: str | None = None
+
+
+class HintFile(Generic[T]):
+    def __init__(self, kind: type[T]) -> None:
+        self._kind = kind
+        self._adapter = TypeAdapter(kind)
+
+    def read(self, path: Path) -> T:
+        """The defaults, if the file is missing or was cut short by a power failure."""
+        try:
+            return self._adapter.validate_json(path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return self._kind()
+
+    def write(self, path: Path, content: T) -> None:
+        replace_file(path, self._adapter.dump_json(content))
+
+
+LIVE = HintFile(Live)
+TRACKING = HintFile(Tracking)

@@ -1,0 +1,121 @@
+"""The one owner of a search's journal and of its checkpoints' lives."""
+
+import os
+import threading
+import uuid
+from pathlib import Path
+
+from tunekit.spec.events import CheckpointRemoved, CheckpointSaved, Event, SearchCreated, TrialEnded
+from tunekit.store.checkpoints import remove_checkpoint
+from tunekit.store.folder import SearchFolder
+from tunekit.store.journal import FORMAT, JournalWriter
+from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.retention import surplus
+
+_RESERVE_BYTES = 256 * 1024
+_TIDY_SECONDS = 0.5
+
+
+class Recorder:
+    """Appends events and keeps `record` current. Safe to call from several threads.
+
+    A background thread syncs the journal and only then deletes checkpoints, so that after a power cut the
+    journal never relies on one that is gone. If the disk fails, `failure` says how, and a small reserve
+    is freed so that the search can still write down why it ended.
+    """
+
+    def __init__(self, folder: SearchFolder, keep: int) -> None:
+        self.folder = folder
+        self.record = SearchRecord()
+        self.lock = threading.RLock()
+        self.failure: OSError | None = None
+        self._keep = keep
+        self._journal = JournalWriter(folder.journal)
+        for event in self._journal.earlier_events:
+            self.record.apply(event)
+        self._journal.earlier_events = []
+        self._holders: dict[int, TrialRecord] = dict(self.record.trials)
+        self._doomed: list[Path] = []
+        self._unsynced = self._out_of_room = False
+        self._closing = threading.Event()
+        self._tidier = threading.Thread(target=self._keep_tidy, name="tunekit-tidy", daemon=True)
+        self._tidier.start()
+        try:
+            self._sweep()
+            folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+        except OSError as error:
+            self._fail(error)
+        if not self.record.uid:
+            self.append(SearchCreated(FORMAT, uuid.uuid4().hex))
+
+    def append(self, event: Event) -> None:
+        with self.lock:
+            if self._closing.is_set() or not self._write(event):
+                return
+            self.record.apply(event)
+            self._unsynced = True
+            if isinstance(event, CheckpointSaved | TrialEnded):
+                self._holders[event.trial] = self.record.trials[event.trial]
+                self._retire_checkpoints()
+
+    def close(self) -> None:
+        with self.lock:
+            if self._closing.is_set():
+                return
+            self._closing.set()
+        self._tidier.join(timeout=60)
+        try:
+            self._journal.sync()
+            self._sweep()
+            self.folder.reserve.unlink(missing_ok=True)
+        finally:
+            self._journal.close()
+
+    def _write(self, event: Event) -> bool:
+        for _ in range(0 if self._out_of_room else 2):
+            try:
+                self._journal.append(event)
+            except OSError as error:
+                self._fail(error)
+            else:
+                return True
+        # Nothing may follow a lost event, or the journal would have a hole.
+        self._out_of_room = True
+        return False
+
+    def _fail(self, error: OSError) -> None:
+        self.failure = self.failure or error
+        try:
+            self.folder.reserve.unlink(missing_ok=True)
+        except OSError:
+            self._out_of_room = True
+
+    def _retire_checkpoints(self) -> None:
+        for saved in list(surplus(self._holders.values(), self._keep)):
+            self.append(CheckpointRemoved(saved.trial, saved.path))
+            if not self._out_of_room:
+                self._doomed.append(self.folder.path / saved.path)
+        self._holders = {number: trial for number, trial in self._holders.items() if trial.checkpoints}
+
+    def _keep_tidy(self) -> None:
+        while not self._closing.wait(_TIDY_SECONDS):
+            with self.lock:
+                doomed, self._doomed = self._doomed, []
+                unsynced, self._unsynced = self._unsynced, False
+            try:
+                if unsynced:
+                    self._journal.sync()
+                in_use = [folder for folder in doomed if not remove_checkpoint(folder)]
+            except OSError as error:
+                self._fail(error)
+            else:
+                with self.lock:
+                    self._doomed += in_use
+
+    def _sweep(self) -> None:
+        """Delete what the journal does not list: drafts, and checkpoints that a kill left unrecorded."""
+        for trial in self.record.trials.values():
+            listed = {Path(saved.path).name for saved in trial.checkpoints}
+            for entry in self.folder.checkpoints(trial.id).glob("*epoch-*"):
+                if entry.name not in listed:
+                    remove_checkpoint(entry)

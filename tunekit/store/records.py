@@ -1,0 +1,212 @@
+"""What is known of a search and its trials: the journal's events, folded."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunekit.spec import events
+from tunekit.spec.events import (
+    Cause,
+    CheckpointSaved,
+    Draws,
+    Event,
+    Incident,
+    Phase,
+    Reported,
+    State,
+    Status,
+    Warned,
+)
+from tunekit.spec.objective import Objective
+
+# Ticks are written far more often, so a longer gap is a suspended machine.
+_LONGEST_CHARGED_GAP = 60.0
+
+
+@dataclass
+class TrialRecord:
+    id: int
+    objective: Objective
+    config: dict[str, Any] = field(default_factory=dict)
+    draws: Draws = field(default_factory=dict)
+    seed: int = 0
+    status: Status = "pending"
+    cause: Cause | None = None
+    attempts: int = 0
+    retries_used: int = 0
+    seconds: float = 0.0
+    """Running time of all attempts."""
+    history: dict[int, Reported] = field(default_factory=dict)
+    summary: dict[str, float] = field(default_factory=dict)
+    score: float | None = None
+    best_epoch: int | None = None
+    checkpoints: list[CheckpointSaved] = field(default_factory=list)
+    """Those not yet removed, oldest first."""
+    incidents: list[Incident] = field(default_factory=list)
+    warnings: list[Warned] = field(default_factory=list)
+    generation: int = 0
+    """How often the trial was started over with its history cleared."""
+    created: float = 0.0
+    ended: float | None = None
+    last_report: float | None = None
+    _seconds_before_attempt: float = 0.0
+
+    @property
+    def epochs(self) -> int:
+        return next(reversed(self.history), 0)
+
+    @property
+    def is_final(self) -> bool:
+        return self.status in ("completed", "pruned", "failed")
+
+    @property
+    def best_checkpoint(self) -> CheckpointSaved | None:
+        """The checkpoint of the best epoch, if that epoch was saved."""
+        saved = self.best_saved
+        return saved if saved and saved.epoch == self.best_epoch else None
+
+    @property
+    def best_saved(self) -> CheckpointSaved | None:
+        """The best of the checkpoints that have a score."""
+        ranked = [
+            (self.objective.loss(score), saved.epoch, index)
+            for index, saved in enumerate(self.checkpoints)
+            if saved.scored and (score := self.score_at(saved.epoch)) is not None
+        ]
+        return self.checkpoints[min(ranked)[2]] if ranked else None
+
+    def score_at(self, epoch: int) -> float | None:
+        report = self.history.get(epoch)
+        return self.objective.score(report.metrics) if report else None
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Reported():
+                self._report(event)
+            case CheckpointSaved():
+                self.checkpoints.append(event)
+            case events.CheckpointRemoved():
+                self.checkpoints = [saved for saved in self.checkpoints if saved.path != event.path]
+            case events.AttemptStarted():
+                self.status, self.attempts, self.ended = "running", event.attempt, None
+                self._seconds_before_attempt = self.seconds
+            case events.AttemptEnded():
+                self.seconds = self._seconds_before_attempt + event.seconds
+            case events.Summarized():
+                self.summary |= event.metrics
+            case Incident():
+                self.incidents.append(event)
+                self.retries_used += event.action == "retry"
+            case Warned():
+                self.warnings.append(event)
+            case events.TrialEnded():
+                self.status, self.cause, self.ended = event.status, event.cause, event.time
+            case events.TrialReopened():
+                self.status, self.cause, self.retries_used, self.seconds = "pending", None, 0, 0.0
+                if event.from_scratch:
+                    self.history, self.summary, self.checkpoints = {}, {}, []
+                    self.score = self.best_epoch = None
+                    self.generation += 1
+
+    def _report(self, event: Reported) -> None:
+        if first := self.history.get(event.epoch):
+            metrics = event.metrics | first.metrics
+            self.history[event.epoch] = Reported(
+                self.id, first.attempt, first.epoch, metrics, first.seconds, time=first.time
+            )
+        else:
+            self.history[event.epoch] = event
+        self.seconds += event.seconds
+        self.last_report = event.time
+        score, loss = self.score_at(event.epoch), self.objective.loss
+        if score is not None and (self.score is None or loss(score) < loss(self.score)):
+            self.score, self.best_epoch = score, event.epoch
+
+
+@dataclass
+class SearchRecord:
+    uid: str = ""
+    experiment: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    objective: Objective = field(default_factory=Objective)
+    state: State = "interrupted"
+    reason: str = ""
+    message: str = ""
+    trials: dict[int, TrialRecord] = field(default_factory=dict)
+    warnings: list[Warned] = field(default_factory=list)
+    spent: float = 0.0
+    """Running time over all resumes."""
+    longest: dict[Phase, float] = field(default_factory=dict)
+    """The longest that any trial has needed for each phase."""
+    created: float = 0.0
+    updated: float = 0.0
+    lines: int = 0
+
+    @property
+    def name(self) -> str:
+        return str(self.experiment.get("name", ""))
+
+    def ranking(self) -> list[TrialRecord]:
+        """Trials that have a score and did not fail, best first."""
+        ranked = [
+            (self.objective.loss(trial.score), trial.id)
+            for trial in self.trials.values()
+            if trial.score is not None and trial.status != "failed"
+        ]
+        return [self.trials[number] for _, number in sorted(ranked)]
+
+    @property
+    def best(self) -> TrialRecord | None:
+        return next(iter(self.ranking()), None)
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case events.SearchCreated():
+                self.uid, self.created = event.uid, event.time
+            case events.SearchStarted():
+                self.interrupt_trials()
+                self.experiment, self.versions = event.experiment, event.versions
+                self.objective = Objective(event.experiment["metric"], event.experiment["mode"])
+                self.state, self.reason, self.message, self.updated = "running", "", "", event.time
+            case events.SearchEnded():
+                self.state, self.reason, self.message = event.state, event.reason, event.message
+                self.spent = self.spent if event.spent is None else event.spent
+                self.interrupt_trials()
+            case events.TrialCreated():
+                self.trials[event.trial] = TrialRecord(
+                    event.trial, self.objective, event.config, event.draws, event.seed, created=event.time
+                )
+            case Warned(trial=None):
+                self.warnings.append(event)
+            case events.Tick():
+                pass
+            case _:
+                assert event.trial is not None
+                self.trials[event.trial].apply(event)
+                self._learn(event)
+        if self.state == "running":
+            self.spent += min(max(event.time - self.updated, 0.0), _LONGEST_CHARGED_GAP)
+        self.updated = event.time
+        self.lines += 1
+
+    def _learn(self, event: Event) -> None:
+        spans: dict[Phase, float] = {}
+        match event:
+            case Reported(epoch=1) if event.seconds:
+                spans = {"first_epoch": event.seconds}
+            case CheckpointSaved():
+                spans = {"checkpoint": event.seconds}
+            case events.AttemptEnded():
+                spans = event.phases
+        for phase, seconds in spans.items():
+            self.longest[phase] = max(seconds, self.longest.get(phase, 0.0))
+
+    def interrupt_trials(self) -> None:
+        for trial in self.trials.values():
+            if trial.status in ("pending", "running"):
+                trial.status, trial.ended = "interrupted", self.updated
+
+    def note_driver_death(self) -> None:
+        """The journal says running, but nobody holds the folder."""
+        self.state, self.reason = "interrupted", "driver_died"
+        self.message = "the driver is dead: it was killed before it could end the search"
+        self.interrupt_trials()

@@ -1,0 +1,29 @@
+"""Which checkpoints a search still needs."""
+
+from collections.abc import Iterable, Iterator
+
+from tunekit.spec.events import CheckpointSaved
+from tunekit.store.records import TrialRecord
+
+# A retry after these starts over, as the fault is already in the weights or the history.
+CAUSES_THAT_START_OVER = ("diverged", "bad_report")
+
+
+def surplus(trials: Iterable[TrialRecord], keep: int) -> Iterator[CheckpointSaved]:
+    """The checkpoints that can go. `trials` must include every trial that has one."""
+    holders = [trial for trial in trials if trial.checkpoints]
+    ranked = sorted(
+        (0.0 if trial.score is None else trial.objective.loss(trial.score), trial.id)
+        for trial in holders
+        if trial.status in ("completed", "pruned")
+    )
+    leaders = {number for _, number in ranked[:keep]}
+    for trial in holders:
+        if not trial.is_final:
+            needed = [trial.best_saved, *trial.checkpoints[-2:]]
+        elif trial.status == "failed":
+            # `--retry-failed` goes on from the last, and may end with the best still unbeaten.
+            needed = [] if trial.cause in CAUSES_THAT_START_OVER else [trial.best_saved, trial.checkpoints[-1]]
+        else:
+            needed = [trial.best_saved or trial.checkpoints[-1]] if trial.id in leaders else []
+        yield from (saved for saved in trial.checkpoints if saved not in needed)

@@ -1,0 +1,1 @@
+"""Launch, watch and kill one trial. Works without Ray."""

@@ -1,0 +1,131 @@
+"""Put what went wrong into words."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tunekit.spec.errors import suggest
+from tunekit.spec.events import Action, Cause
+from tunekit.spec.units import count, format_duration, format_size
+from tunekit.spec.values import printable
+from tunekit.store.records import TrialRecord
+from tunekit.supervision.stacks import Stacks, ThreadStack, frames_in, is_users
+from tunekit.supervision.usage import Usage
+from tunekit.system.processes import describe_exit
+from tunekit.training.protocol import Frame, Raised
+from tunekit.watchdog.diagnoses import diagnose
+from tunekit.watchdog.watch import Reading, Watch
+
+_LONGEST_STACK = 30_000
+_TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    message: str
+    fix: str = ""
+    location: str = ""
+    stack: str = ""
+    evidence: dict[str, float] = field(default_factory=dict)
+    action: Action | None = None
+    """Where the cause alone does not decide it."""
+    kind: str = ""
+    """What trials must share, besides cause and line, to have failed alike."""
+
+    def at(self, stacks: Stacks) -> "Finding":
+        return replace(self, location=stacks.location(), stack=stacks.text()[:_LONGEST_STACK])
+
+    def diagnosed(self, text: str) -> "Finding":
+        row = diagnose(self.cause, text)
+        return replace(self, cause=row.cause or self.cause, fix=row.fix, action=row.action) if row else self
+
+
+def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float) -> Finding:
+    usual = watch.pace.usual
+    limit = f"limit {format_duration(reading.limit)}" + (f" by {reading.setting}" if reading.setting else "")
+    if reading.cause == "timeout":
+        message = f"it has run for {format_duration(reading.elapsed)} ({limit})"
+        return Finding("timeout", message, "Raise watchdog.timeout, or lower `epochs`.", evidence=_time(reading))
+    if usual is not None and watch.phase not in ("startup", "shutdown"):
+        limit += f"; its epochs take about {format_duration(usual)}" if usual >= 0.01 else ""
+    if reading.cause == "stale":
+        work = [count(watch.steps, "optimizer step")] * bool(watch.steps)
+        work += [count(watch.repeats, "repeated report")] * bool(watch.repeats)
+        message = (
+            f"no new epoch for {format_duration(reading.elapsed)} ({limit}), "
+            f"despite {' and '.join(work) or 'heartbeats'} since the last report"
+        )
+        fix = "Check that the loop reaches its report, and that a reported `epoch` advances. "
+        fix += "If epochs really take this long, raise watchdog.stale."
+        return Finding("stale", message, fix, evidence=_time(reading) | {"steps": watch.steps})
+    silence = format_duration(max(watch.silent_for(now), reading.elapsed))
+    state = "stopped by a signal" if usage.stopped else f"{usage.cpu:.0%} CPU"
+    state += "" if usage.gpu is None else f", {usage.gpu:.0%} GPU"
+    if watch.phase == "shutdown":
+        fix = "Look for a `finally` block, an exit handler or a thread that never ends."
+        return Finding("hung", f"it did not exit within {silence} ({limit}), {state}", fix, evidence=_time(reading))
+    fix = 'If this stretch is healthy, wrap it in `with trial.allow("20m"):` or call trial.heartbeat() in it'
+    fix += f", or raise {reading.setting}." if reading.setting else "."
+    return Finding("hung", f"no progress for {silence} ({limit}), {state}", fix, evidence=_time(reading))
+
+
+def _time(reading: Reading) -> dict[str, float]:
+    return {"elapsed": round(reading.elapsed, 2), "limit": round(reading.limit, 2)}
+
+
+def raised(error: Raised, root: Path) -> Finding:
+    # An error from a DataLoader worker has the worker's traceback inside its message.
+    nested = [Frame(file, int(line), name) for file, line, name in _TRACEBACK_FRAME.findall(error.summary)]
+    frames = [*reversed(nested), *error.frames]
+    own = Stacks([ThreadStack("", "the user's frames", list(filter(is_users, frames)) or frames[:1])], root)
+    lines = error.summary.strip().splitlines()
+    summary = printable(lines[-1] if nested else lines[0])[:500]
+    stack = printable(f"{own.text()}\n\n{error.text[-_LONGEST_STACK:]}")
+    if error.exit_status is not None:
+        message = f"the process exited with status {error.exit_status} ({summary})"
+        return Finding("crashed", message, "", own.location(), stack, kind=summary)
+    # Numbers in a message, such as shapes, vary with the config.
+    finding = Finding("exception", summary, "", own.location(), stack, kind=re.sub(r"[\d.]+(e-?\d+)?", "N", summary))
+    return finding.diagnosed(error.summary)
+
+
+def crashed(code: int, log_tail: str, root: Path, killed_for_memory: bool) -> Finding:
+    if killed_for_memory:
+        return Finding("oom", "the kernel killed the process for lack of memory", _MEMORY_FIX)
+    message = f"the process {describe_exit(code)}" + (" before the training code returned" if code == 0 else "")
+    finding = Finding("crashed", message, kind=str(code))
+    if frames := frames_in(log_tail.partition("Current thread")[2].partition("\n\n")[0]):
+        finding = finding.at(Stacks([ThreadStack("", "the thread that crashed", frames)], root))
+    return finding.diagnosed(message)
+
+
+def diverged(metric: str | None, value: float) -> Finding:
+    fix = "A lower learning rate or gradient clipping often helps. If early NaNs are normal, set watchdog.nan_grace."
+    return Finding("diverged", f"{metric} is {value}", fix)
+
+
+def never_scored(record: TrialRecord, others: dict[str, object]) -> Finding:
+    metric = record.objective.metric or ""
+    names = list(dict.fromkeys(name for report in record.history.values() for name in report.metrics))
+    if metric in names:
+        return Finding("diverged", f"{metric} was never finite", "Run more epochs than watchdog.nan_grace.")
+    if metric in others:
+        return Finding("bad_report", f"`{metric}` is not a number, but {others[metric]!r}", "Report a single number.")
+    if metric in record.summary:
+        return Finding("bad_report", f"it reported `{metric}` only after its loop", "Report it inside the loop.")
+    if not names:
+        return Finding("bad_report", "it ended without any report", f"Call trial.report({metric}=...) each epoch.")
+    listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+    fix = f"Report it, or change `metric`: {suggest(metric, names[:500])}"
+    return Finding("bad_report", f"it never reported `{metric}`; it reported {listed}", fix[:500])
+
+
+_MEMORY_FIX = "Use a smaller batch or model, run fewer trials at a time, or raise watchdog.memory."
+LEAK_FIX = "Look for a list that keeps tensors or batches; store loss.item() rather than the loss."
+
+
+def out_of_memory(used: int, limit: int, rate: float | None) -> Finding:
+    message = f"it uses {format_size(used)} (limit {format_size(limit)})"
+    message += f" and grows by {format_size(rate)} per epoch" if rate else ""
+    return Finding("oom", message, LEAK_FIX if rate else _MEMORY_FIX, evidence={"limit": limit})

@@ -1,0 +1,155 @@
+"""The code that runs in the fork server and in its keepers.
+
+The server imports the heavy libraries once, and forks a keeper for each supervisor that connects. A keeper
+forks that supervisor's attempts. It adopts their orphans, so an attempt's processes are exactly the keeper's
+descendants, and it kills them all if the supervisor goes away. Neither runs user code or any computation:
+one parallel torch operation here would make every child hang.
+"""
+
+import gc
+import os
+import pkgutil
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tunekit.system import processes
+from tunekit.system.wire import Wire, wait_readable
+from tunekit.training import attempt
+from tunekit.training.protocol import Meeting
+
+
+@dataclass(frozen=True)
+class KeeperReady:
+    pid: int
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Launch:
+    meeting: Meeting
+    env: dict[str, str]
+    command: list[str] | None
+    """`None` runs the attempt in the forked process itself."""
+
+
+@dataclass(frozen=True)
+class Exited:
+    meeting: Meeting
+    code: int
+
+
+def main() -> None:
+    owner = processes.wire_to_parent()
+    listener = socket.socket(fileno=int(sys.argv[2]))
+    scratch = Path(sys.argv[3])
+    processes.adopt_orphans()
+    try:
+        for name in sys.argv[4:]:
+            if owner.drain() or owner.closed:
+                return
+            # If the code really needs it, its own import fails the same way, and says so.
+            with suppress(Exception):
+                pkgutil.resolve_name(name)
+        gc.freeze()  # Or each child's first collection would copy every page of every library.
+        _serve(owner, listener, scratch)
+    finally:
+        _kill_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+
+def _serve(owner: Wire, listener: socket.socket, scratch: Path) -> None:
+    keepers: set[int] = set()
+    while not owner.closed:
+        if listener.fileno() in wait_readable([owner, listener], 0.5):
+            connection, _ = listener.accept()
+            with connection:
+                keepers.add(_fork(lambda: _keep(Wire(connection), scratch), [owner, listener]))  # noqa: B023
+        owner.drain()
+        if keepers & (ended := set(_reap())):
+            keepers -= ended
+            processes.kill_all(lambda: _orphans(keepers), 5)  # noqa: B023
+
+
+def _orphans(keepers: set[int]) -> list[psutil.Process]:
+    """What a killed keeper has left to us."""
+    return [child for child in psutil.Process().children() if child.pid not in keepers]
+
+
+def _keep(supervisor: Wire, server_scratch: Path) -> None:
+    processes.adopt_orphans()
+    scratch = server_scratch / str(os.getpid())
+    scratch.mkdir()
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    launched: dict[int, Launch] = {}
+    try:
+        supervisor.offer(KeeperReady(os.getpid(), scratch))
+        while not supervisor.closed:
+            if woken.fileno() in wait_readable([supervisor, woken], 5):
+                woken.recv(4096)
+            for launch in supervisor.drain():
+                launched[_fork(lambda: _become(launch), [supervisor, woken, waker])] = launch  # noqa: B023
+            for pid, code in _reap().items():
+                if pid in launched:
+                    supervisor.offer(Exited(launched.pop(pid).meeting, code))
+    finally:
+        _kill_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):  # Only if the server is dead and we are the last.
+            server_scratch.rmdir()
+
+
+def _become(launch: Launch) -> None:
+    os.setpgid(0, 0)
+    processes.die_with_parent()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    output = os.open(launch.meeting.output, os.O_WRONLY | os.O_NONBLOCK)
+    os.set_blocking(output, True)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.environ.update(launch.env)
+    if launch.command:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execvp(launch.command[0], launch.command)
+    attempt.main()
+
+
+def _fork(work: Callable[[], None], not_for_the_child: list[Wire | socket.socket]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        signal.set_wakeup_fd(-1)
+        for connection in not_for_the_child:
+            connection.close()
+        work()
+    except BaseException:  # noqa: BLE001 - the child must never return into its parent's loop
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _reap() -> dict[int, int]:
+    ended = {}
+    with suppress(ChildProcessError):
+        while (result := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[result[0]] = os.waitstatus_to_exitcode(result[1])
+    return ended
+
+
+def _kill_descendants() -> None:
+    me = psutil.Process()
+    processes.kill_all(lambda: processes.descendants(me), 10)
+    _reap()

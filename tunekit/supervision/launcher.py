@@ -1,0 +1,131 @@
+"""Start a fork server, and get a keeper from one."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import psutil
+
+from tunekit.spec.errors import TunekitError
+from tunekit.supervision.forking import KeeperReady
+from tunekit.system import processes
+from tunekit.system.clock import Deadline
+from tunekit.system.files import make_scratch
+from tunekit.system.wire import Wire, WireClosed, listen
+
+_IMPORT_SECONDS = 600.0
+_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
+_DEFAULT_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",  # The order of a set of strings must repeat too.
+    "PYTHONUNBUFFERED": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+
+
+def trial_environment(threads: int) -> dict[str, str]:
+    """Set before any library is imported, as most read these only once."""
+    defaults = {name: os.environ.get(name, value) for name, value in _DEFAULT_ENVIRONMENT.items()}
+    return defaults | {f"{library}_NUM_THREADS": str(threads) for library in _THREAD_VARIABLES}
+
+
+class ForkServer:
+    """One server serves every supervisor on its machine, so the libraries are imported and held once."""
+
+    def __init__(self, preload: Sequence[str], threads: int) -> None:
+        self._scratch = make_scratch()
+        self.address = self._scratch / "server"
+        # Listening starts here, so that a supervisor can connect while the imports still run.
+        with listen(self.address) as listener:
+            self.helper = processes.Helper(
+                "tunekit.supervision.forking",
+                *[str(listener.fileno()), str(self._scratch), *preload],
+                env=trial_environment(threads),
+                log=subprocess.DEVNULL,
+                descriptors=[listener.fileno()],
+            )
+        self.address.with_suffix(".pid").write_text(str(self.helper.process.pid))
+
+    def close(self) -> None:
+        self.helper.kill()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+class Keeper:
+    """A supervisor's handle on the process that forks its attempts."""
+
+    def __init__(self, wire: Wire, ready: KeeperReady) -> None:
+        self.wire = wire
+        self.scratch = ready.scratch
+        self.process = psutil.Process(ready.pid)
+
+    @property
+    def is_well(self) -> bool:
+        self.wire.drain()
+        return not self.wire.closed and not processes.is_stopped(self.process)
+
+    def kill(self) -> None:
+        processes.kill_all(lambda: [*processes.descendants(self.process), self.process], 5)
+        self.wire.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class Launcher:
+    """Keeps one keeper alive: from the shared server if that answers, else from a server of its own."""
+
+    def __init__(self, preload: Sequence[str], threads: int, shared: Path | None = None) -> None:
+        self._preload = preload
+        self._threads = threads
+        self._shared = shared
+        self._server: ForkServer | None = None
+        self._keeper: Keeper | None = None
+
+    def keeper(self, keep_waiting: Callable[[], bool] = lambda: True) -> Keeper | None:
+        """`None` once `keep_waiting`, which is called a few times a second, says no."""
+        if self._keeper and self._keeper.is_well:
+            return self._keeper
+        self.close()
+        if self._shared:
+            try:
+                self._keeper = _connect(self._shared, keep_waiting)
+            except (OSError, WireClosed):
+                self._shared = None  # It is on another machine, or dead.
+            else:
+                return self._keeper
+        self._server = ForkServer(self._preload, self._threads)
+        try:
+            self._keeper = _connect(self._server.address, keep_waiting)
+        except (OSError, WireClosed) as error:
+            libraries = ", ".join(dict.fromkeys(name.split(".")[0] for name in self._preload))
+            message = f"the fork server failed while importing {libraries} ({error}); try `isolation: spawn`"
+            raise TunekitError(message) from error
+        return self._keeper
+
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.kill()
+        if self._server:
+            self._server.close()
+        self._keeper = self._server = None
+
+
+def _connect(address: Path, keep_waiting: Callable[[], bool]) -> Keeper | None:
+    wire = Wire.connect(address)
+    deadline = Deadline(_IMPORT_SECONDS)
+    while not wire.closed and not deadline.passed:
+        for ready in wire.drain(0.2):
+            return Keeper(wire, ready)
+        if _is_frozen(address):
+            break
+        if not keep_waiting():
+            wire.close()
+            return None
+    wire.close()
+    raise WireClosed("it did not answer")
+
+
+def _is_frozen(address: Path) -> bool:
+    server = processes.find(int(address.with_suffix(".pid").read_text()))
+    return server is None or processes.is_stopped(server)

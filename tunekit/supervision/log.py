@@ -1,0 +1,42 @@
+"""A trial's output, in a file of bounded size."""
+
+from pathlib import Path
+
+LARGEST_FILE = 5_000_000
+_TAIL_BYTES = 8_000
+
+
+class TrialLog:
+    """Keeps the start of the output in `<name>.first`, and its latest part in the file and `<name>.previous`."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.failure: OSError | None = None
+        self._path = path
+        self._tail = b""
+
+    def write(self, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        if self._path is None or not data:
+            return
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab") as file:
+                file.write(data)
+                full = file.tell() >= LARGEST_FILE
+            if full:
+                first = self._path.with_name(f"{self._path.name}.first")
+                self._path.replace(first.with_suffix(".previous") if first.exists() else first)
+                self._path.write_bytes(b"[tunekit: the log was rotated here]\n")
+        except OSError as error:
+            self.failure = error
+
+    def begin_attempt(self, attempt: int) -> None:
+        if attempt > 1:
+            self.write(f"\n[tunekit: attempt {attempt}]\n".encode())
+        self._tail = b""
+
+    def tail(self, lines: int = 30) -> str:
+        # A progress bar redraws its line with carriage returns; only the last state is of interest.
+        text = self._tail.decode(errors="replace")
+        shown = [line.rstrip("\r").rpartition("\r")[2][:400] for line in text.rstrip().split("\n")]
+        return "\n".join(shown[-lines:])

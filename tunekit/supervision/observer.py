@@ -1,0 +1,124 @@
+"""Gather the evidence about one attempt, and hold it against the limits."""
+
+import socket
+from collections.abc import Callable
+
+from tunekit.spec.events import Event, Warned
+from tunekit.store.live import Vitals
+from tunekit.store.records import TrialRecord
+from tunekit.supervision import findings
+from tunekit.supervision.attempt import Attempt
+from tunekit.supervision.findings import Finding
+from tunekit.supervision.plan import Plan
+from tunekit.supervision.stacks import Stacks, read_stacks
+from tunekit.supervision.usage import MemoryMeter, Usage, UsageMeter
+from tunekit.system import machine
+from tunekit.watchdog.limits import Pace
+from tunekit.watchdog.memory import LeakWatch
+from tunekit.watchdog.watch import WARN_AT, Watch
+
+_SAMPLE_SECONDS = 0.5
+_MOST_WARNINGS = 3
+# Left to the rest of the machine, so that a trial is stopped before the kernel picks a victim.
+_MEMORY_RESERVE = 0.05
+
+
+class Observer:
+    def __init__(
+        self, plan: Plan, record: TrialRecord, attempt: Attempt, emit: Callable[[Event], None], now: float
+    ) -> None:
+        self.watch = Watch(plan.watchdog, Pace.of(record, {}), now, record.retries_used, record.seconds)
+        self.leak = LeakWatch()
+        self.usage = Usage()
+        self.memory = 0
+        self._plan = plan
+        self._record = record
+        self._attempt = attempt
+        self._emit = emit
+        self._usage_meter = UsageMeter(now, plan.gpu)
+        self._memory_meter = MemoryMeter()
+        self._beats = (0, 0)
+        self._pids: list[int] = []
+        self._next_sample = now + _SAMPLE_SECONDS
+        self._warnings = 0
+        self._has_warned = False
+
+    def count_beats(self, now: float) -> None:
+        beats = self._attempt.beats()
+        if beats != self._beats:
+            self.watch.progress(now, steps=max(beats[0] - self._beats[0], 0))
+            self._beats = beats
+
+    def sample(self, now: float) -> bool:
+        """Whether it was time for a new sample."""
+        if now < self._next_sample:
+            return False
+        self._next_sample = now + _SAMPLE_SECONDS
+        tree = self._attempt.processes()
+        self._pids = [process.pid for process in tree]
+        self.usage = self._usage_meter.sample(tree, now)
+        self.memory = self._memory_meter.sample(tree)
+        self.leak.sample(self.memory)
+        if self.usage.busy:
+            self.watch.busy(now)
+        return True
+
+    def judge(self, now: float) -> Finding | None:
+        """A finding if a limit is passed; before that, a warning with the stack."""
+        if finding := self._judge_memory():
+            return finding.at(self.stacks())
+        reading = self.watch.reading(now)
+        if reading.fraction < WARN_AT:
+            self._has_warned = False
+            return None
+        if reading.fraction < 1 and (self._has_warned or self._warnings >= _MOST_WARNINGS):
+            return None
+        if reading.fraction < 1 and reading.setting == "trial.allow":
+            return None
+        finding = findings.over_limit(reading, self.watch, self.usage, now).at(self.stacks())
+        if reading.fraction >= 1:
+            return finding.diagnosed("\n".join([finding.message, finding.stack, self._attempt.log.tail()]))
+        self._has_warned, self._warnings = True, self._warnings + 1
+        where = f", at {finding.location}" if finding.location else ""
+        self._emit(Warned(self._record.id, f"nearly_{finding.cause}", finding.message + where, finding.stack))
+        return None
+
+    def measure_at_boundary(self) -> None:
+        self.memory = self._memory_meter.sample(self._attempt.processes())
+        self.leak.boundary(self.memory)
+
+    def memory_limit(self) -> int:
+        """The user's limit, or else what the trial has plus what is still free."""
+        if limit := self._plan.watchdog.memory or self._plan.memory:
+            return limit
+        memory = machine.memory()
+        room = self.memory + memory.free - _MEMORY_RESERVE * memory.total
+        # When memory runs short, a modest trial must not be blamed for a neighbour's growth.
+        return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.neighbours + 1)))
+
+    def stacks(self) -> Stacks:
+        return read_stacks(self._attempt.processes(), self._attempt.meeting, self._plan.code.root)
+
+    def vitals(self, epoch: int, now: float) -> Vitals:
+        return Vitals(
+            self.watch.phase,
+            epoch,
+            silent_for=round(self.watch.silent_for(now), 1),
+            limit=round(self.watch.reading(now).limit, 1),
+            cpu=round(self.usage.cpu, 2),
+            memory=self.memory,
+            host=socket.gethostname(),
+            scratch=str(self._attempt.meeting.path),
+            pids=self._pids,
+        )
+
+    def evidence(self) -> dict[str, float]:
+        gpu = {} if self.usage.gpu is None else {"gpu": self.usage.gpu}
+        return {"cpu": round(self.usage.cpu, 2), "io": round(self.usage.io), "memory": self.memory, **gpu}
+
+    def _judge_memory(self) -> Finding | None:
+        if self.memory <= self.memory_limit():
+            return None
+        self.memory = self._memory_meter.sample(self._attempt.processes(), exact=True)
+        limit = self.memory_limit()
+        return findings.out_of_memory(self.memory, limit, self.leak.rate) if self.memory > limit else None

@@ -1,0 +1,76 @@
+"""What a supervisor is given, and how it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunekit.spec.events import Event, Phase
+from tunekit.spec.objective import Objective
+from tunekit.spec.settings import Checkpoints, Watchdog
+from tunekit.store.folder import SearchFolder
+from tunekit.store.live import Vitals
+from tunekit.store.records import TrialRecord
+from tunekit.system.wire import Readable
+from tunekit.training.protocol import Code
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The same for every trial of a search."""
+
+    code: Code
+    folder: SearchFolder
+    objective: Objective
+    epochs: int
+    watchdog: Watchdog = field(default_factory=Watchdog)
+    checkpoints: Checkpoints | None = field(default_factory=Checkpoints)
+    patience: int | None = None
+    target: float | None = None
+    rungs: Sequence[float] | None = ()
+    """The epochs at which the scheduler can stop a trial, and so is waited for. `None`: every epoch."""
+    threads: int = 1
+    gpu: bool = False
+    memory: int | None = None
+    neighbours: int = 1
+    """How many trials may share this machine, this one included."""
+    spawn: bool = False
+    preload: Sequence[str] = ()
+    fork_server: Path | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    record: TrialRecord
+    """The trial so far. The supervisor keeps its copy current with the events that it sends."""
+    config: bytes
+    pruned_at: int | None = None
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    seconds: float
+    """How long the trial may take to end."""
+
+
+class Uplink:
+    """The way to whoever keeps the journal. This one leads nowhere."""
+
+    def __init__(self) -> None:
+        self.peers: Mapping[Phase, float] = {}
+        self.interrupt: Interrupt | None = None
+
+    def sources(self) -> list[Readable]:
+        """Readable when `listen` has something to do."""
+        return []
+
+    def listen(self) -> None:
+        """Bring `peers` and `interrupt` up to date, without waiting."""
+
+    def send(self, event: Event) -> None:
+        pass
+
+    def pulse(self, vitals: Vitals | None) -> None:
+        """Show that the supervisor is alive."""
+
+    def settle(self, fully: bool) -> None:
+        """Wait until the journal has what was sent: all of it, or what came before the last call."""

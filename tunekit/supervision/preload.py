@@ -1,0 +1,91 @@
+"""Which libraries a fork server should import before it forks.
+
+Only libraries that are known to start no threads and touch no GPU on import. The user's own modules are
+always imported after the fork.
+"""
+
+import ast
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunekit.spec.trainable import Reference
+
+_SAFE = {"numpy", "pandas", "scipy", "sklearn", "torch", "torchvision", "lightning", "transformers"}
+_MOST_FILES = 200
+
+
+def for_reference(text: str, root: Path) -> list[str]:
+    """Found by reading the user's files, without running them."""
+    reference = Reference.parse(text)
+    file = root / reference.home if reference.is_file else _local_file(reference.home, [root])
+    found: list[str] = []
+    try:
+        for name in _imports(file, [file.parent, root], set()) if file else []:
+            found.append(name)
+    except _SetsEnvironment:
+        pass  # A library imported after that point must see the variable.
+    return _safe_subset(found)
+
+
+def for_this_process() -> list[str]:
+    """For pickled code, which probably needs what its author has imported."""
+    names = [name for name in list(sys.modules) if name.count(".") <= 1 and "._" not in name]
+    return _safe_subset(names)
+
+
+def _safe_subset(names: list[str]) -> list[str]:
+    safe = [name for name in names if name.split(".")[0] in _SAFE]
+    if any(name.split(".")[0] in ("torch", "lightning", "transformers") for name in safe):
+        safe += ["torch", "torch._dynamo"]  # The first optimizer imports it, which takes over a second.
+    if any(name.startswith("ray.tune") for name in names):
+        safe.append("ray.tune")
+    return list(dict.fromkeys(safe))
+
+
+class _SetsEnvironment(Exception):
+    pass
+
+
+def _imports(file: Path, roots: list[Path], seen: set[Path]) -> Iterator[str]:
+    seen.add(file)
+    try:
+        statements = ast.parse(file.read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return  # The trial's own import reports it.
+    for statement in statements:
+        if not isinstance(statement, ast.FunctionDef | ast.ClassDef) and _sets_environment(statement):
+            raise _SetsEnvironment
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Import):
+                names, places = [alias.name for alias in node.names], roots
+            elif isinstance(node, ast.ImportFrom):
+                names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+                names = [node.module, *names] if node.module else names
+                places = list(file.parents[node.level - 1 : node.level]) if node.level else roots
+            else:
+                continue
+            for name in names:
+                local = _local_file(name, places)
+                if local is None and places is roots:
+                    yield name
+                elif local and local not in seen and len(seen) < _MOST_FILES:
+                    yield from _imports(local, roots, seen)
+
+
+def _sets_environment(statement: ast.stmt) -> bool:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            if ast.unparse(node.value).endswith("environ"):
+                return True
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
+            ("environ.setdefault", "environ.update", "putenv", "load_dotenv")
+        ):
+            return True
+    return False
+
+
+def _local_file(module: str, roots: list[Path]) -> Path | None:
+    relative = module.replace(".", "/")
+    candidates = (root / name for root in roots for name in (f"{relative}.py", f"{relative}/__init__.py"))
+    return next((path for path in candidates if path.is_file()), None)

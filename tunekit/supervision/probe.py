@@ -1,0 +1,56 @@
+"""Import the training code once before a search starts, so that a mistake in it costs nothing."""
+
+import os
+from collections.abc import Callable
+
+from tunekit.spec.errors import refusal
+from tunekit.supervision import findings
+from tunekit.supervision.attempt import Attempt
+from tunekit.supervision.forking import Exited
+from tunekit.supervision.launcher import Launcher
+from tunekit.supervision.log import TrialLog
+from tunekit.supervision.plan import Plan
+from tunekit.system.clock import Deadline
+from tunekit.system.processes import describe_exit
+from tunekit.training import protocol
+
+_LONGEST_IMPORT = 600.0
+
+
+def probe(plan: Plan, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:
+    """Raises `InputError` if the import fails. One that hangs is left to the watchdog, which shows where."""
+    launcher = Launcher(plan.preload, plan.threads, plan.fork_server)
+    try:
+        keeper = launcher.keeper(keep_waiting)
+        if keeper is None:
+            return None
+        job = protocol.Job(plan.code, threads=plan.threads, supervisor=os.getpid(), only_load=True)
+        attempt = Attempt(keeper, job, TrialLog(None), plan.spawn)
+        try:
+            return _await_load(attempt, plan, keep_waiting)
+        finally:
+            attempt.destroy()
+    finally:
+        launcher.close()
+
+
+def _await_load(attempt: Attempt, plan: Plan, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:
+    deadline = Deadline(plan.watchdog.startup or _LONGEST_IMPORT)
+    while keep_waiting() and not deadline.passed:
+        for message in attempt.poll(0.1):
+            if isinstance(message, protocol.Loaded):
+                return message
+            if isinstance(message, protocol.Raised):
+                finding = findings.raised(message, plan.code.root)
+                if finding.message.startswith("TunekitError: "):
+                    problem, _, fix = finding.message.removeprefix("TunekitError: ").rpartition("; ")
+                    raise refusal(problem or fix, fix if problem else "", ("trainable",))
+                where = f" at {finding.location}" if any(map(findings.is_users, message.frames)) else ""
+                is_missing = finding.message.startswith("ModuleNotFoundError")
+                fix = "install that package, or correct its name" if is_missing else "correct that line"
+                raise refusal(f"importing it failed{where}: {finding.message}", fix, ("trainable",))
+            if isinstance(message, Exited):
+                problem = f"the process {describe_exit(message.code)} while importing it"
+                fix = 'put code that should run only as a script under `if __name__ == "__main__":`'
+                raise refusal(f"{problem}\n{attempt.log.tail(10)}".strip(), fix, ("trainable",))
+    return None

@@ -1,0 +1,197 @@
+"""Run one trial to its end, over as many attempts as it needs and deserves."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tunekit.spec.events import (
+    Action,
+    AttemptEnded,
+    AttemptStarted,
+    Cause,
+    Event,
+    Incident,
+    Phase,
+    Reported,
+    Status,
+    TrialEnded,
+    Warned,
+)
+from tunekit.supervision import findings
+from tunekit.supervision.attempt import Attempt
+from tunekit.supervision.launcher import Keeper, Launcher
+from tunekit.supervision.log import TrialLog
+from tunekit.supervision.minder import Minder, Trial, Trouble
+from tunekit.supervision.plan import Assignment, Plan, Uplink
+from tunekit.training.protocol import Job
+from tunekit.watchdog.diagnoses import CURABLE
+
+_LEARNED_PHASES: tuple[Phase, ...] = ("startup", "finishing")
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, assignment: Assignment, launcher: Launcher, uplink: Uplink) -> None:
+        self.record = assignment.record
+        self._trial = Trial(plan, self.record, uplink, self._emit, assignment.pruned_at)
+        self._plan = plan
+        self._config = assignment.config
+        self._launcher = launcher
+        self._uplink = uplink
+        self._log = TrialLog(plan.folder.log(self.record.id))
+        self._offered = self.record.epochs
+        self._judged = max(
+            (epoch for epoch in self.record.history if self.record.score_at(epoch) is not None), default=0
+        )
+
+    def run(self) -> Iterator[Reported]:
+        """Yields each epoch that the scheduler must judge, once, while the trial waits.
+
+        To prune the trial, call `prune` before taking the next. At the end, `record` has its final status.
+        """
+        while True:
+            keeper = self._launcher.keeper(self._keep_waiting)
+            if keeper is None or not self._keep_waiting():
+                self._end("interrupted")
+                return
+            self._emit(AttemptStarted(self.record.id, self.record.attempts + 1))
+            self._log.begin_attempt(self.record.attempts)
+            attempt = Attempt(keeper, self._job(keeper), self._log, self._plan.spawn)
+            try:
+                minder = Minder(self._trial, attempt)
+                for _ in minder.run():
+                    yield from self._epochs_to_judge()
+            finally:
+                survivors = attempt.destroy()
+            if survivors:
+                pids = ", ".join(str(process.pid) for process in survivors)
+                self._emit(Warned(self.record.id, "unkillable", f"process {pids} outlived SIGKILL, in the kernel"))
+            if self._conclude(minder):
+                return
+            yield from self._epochs_to_judge()
+
+    def prune(self) -> None:
+        self._trial.pruned_at = self._offered
+
+    def _emit(self, event: Event) -> None:
+        self.record.apply(event)
+        self._uplink.send(event)
+
+    def _keep_waiting(self) -> bool:
+        self._uplink.pulse(None)
+        self._uplink.listen()
+        return self._uplink.interrupt is None
+
+    def _epochs_to_judge(self) -> Iterator[Reported]:
+        rungs = self._plan.rungs
+        while self._offered < self.record.epochs and self._trial.pruned_at is None:
+            self._offered = epoch = self._offered + 1
+            if rungs is not None:
+                if self.record.score_at(epoch) is None:
+                    continue
+                before, self._judged = self._judged, epoch
+                if epoch >= self._plan.epochs or not any(before < rung <= epoch for rung in rungs):
+                    continue
+            self._uplink.settle(fully=True)
+            yield self.record.history[epoch]
+
+    def _job(self, keeper: Keeper) -> Job:
+        plan, record = self._plan, self.record
+        code = plan.code
+        if isinstance(code.pickled, bytes):
+            code = replace(code, pickled=_written_once(keeper.scratch / "code", code.pickled))
+        paths = ((saved.epoch, plan.folder.path / saved.path) for saved in reversed(record.checkpoints))
+        return Job(
+            code,
+            self._config,
+            record.id,
+            record.attempts,
+            record.seed,
+            plan.objective.metric,
+            plan.epochs,
+            files=plan.folder.files(record.id),
+            checkpoints=plan.folder.checkpoints(record.id) if plan.checkpoints else None,
+            resume_from=tuple((epoch, path) for epoch, path in paths if path.exists()),
+            threads=plan.threads,
+            gpu=plan.gpu,
+            supervisor=os.getpid(),
+        )
+
+    def _conclude(self, minder: Minder) -> bool:
+        """Record how the attempt went. True if the trial is over."""
+        record, trouble, ending = self.record, minder.trouble, minder.ending
+        spans = minder.observer.watch.spans
+        healthy = {phase: round(spans[phase], 3) for phase in _LEARNED_PHASES if phase in spans}
+        is_typical = not trouble and ending != "interrupted"
+        self._emit(
+            AttemptEnded(record.id, record.attempts, round(minder.clock.now(), 3), healthy if is_typical else {})
+        )
+        if self._log.failure:
+            minder.ledger.warn_once("log", f"its log is incomplete: {self._log.failure}")
+        if trouble:
+            action = self._action(trouble, is_done=ending in ("completed", "pruned"))
+            self._record_incident(trouble, action, minder)
+            if action in ("retry", "restart"):
+                return False
+            if action == "fail":
+                return self._end("failed", trouble.finding.cause)
+        if ending in (None, "interrupted"):
+            return self._end("interrupted")
+        if record.objective.metric and record.score is None:
+            finding = findings.never_scored(record, minder.ledger.others)
+            self._record_incident(Trouble(finding, record.epochs, "finishing", self._log.tail()), "fail", minder)
+            return self._end("failed", finding.cause)
+        return self._end(ending)
+
+    def _action(self, trouble: Trouble, is_done: bool) -> Action:
+        if is_done:
+            return "keep"
+        action = trouble.finding.action or ("retry" if trouble.finding.cause in CURABLE else "fail")
+        out_of_retries = self.record.retries_used >= self._plan.watchdog.retries
+        return "fail" if action == "retry" and out_of_retries else action
+
+    def _record_incident(self, trouble: Trouble, action: Action, minder: Minder) -> None:
+        record, finding = self.record, trouble.finding
+        saved = record.checkpoints[-1].epoch if record.checkpoints else 0
+        will_resume = saved and (minder.ledger.can_resume or not minder.ledger.epoch)
+        restart = f"restarting from epoch {saved}" if will_resume else "starting over"
+        attempts = record.attempts + self._plan.watchdog.retries - record.retries_used
+        outcomes = {
+            "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
+            "restart": f"{restart} in a clean process, which uses up no retry",
+            "fail": "failed, with no retry left" if finding.cause in CURABLE or finding.action else "failed",
+            "keep": f"warning only: its epochs were done, so it stays {minder.ending}",
+            "stop_search": "stopping the search; the trial can be resumed",
+        }
+        self._emit(
+            Incident(
+                record.id,
+                record.attempts,
+                finding.cause,
+                trouble.epoch,
+                trouble.phase,
+                finding.message,
+                action,
+                outcomes[action],
+                finding.location,
+                finding.fix,
+                finding.stack,
+                trouble.log_tail,
+                signature=" | ".join([finding.cause, finding.kind, finding.location]),
+                evidence=finding.evidence,
+            )
+        )
+        if action == "keep":
+            self._emit(Warned(record.id, "after_last_epoch", f"it was killed after its last epoch: {finding.message}"))
+
+    def _end(self, status: Status, cause: Cause | None = None) -> bool:
+        self._emit(TrialEnded(self.record.id, status, cause))
+        self._uplink.settle(fully=True)
+        return True
+
+
+def _written_once(path: Path, data: bytes) -> Path:
+    """A keeper serves one search, so its pickled code is written for the first attempt only."""
+    if not path.exists():
+        path.write_bytes(data)
+    return path

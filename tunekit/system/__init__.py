@@ -1,0 +1,1 @@
+"""Processes, sockets, files and time. Nothing here knows what a search is."""

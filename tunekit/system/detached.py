@@ -1,0 +1,48 @@
+"""Run calls that may block or raise where they can hold up nobody."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from tunekit.system.clock import wait_until
+
+
+class Detached:
+    """Runs calls in order on a thread. After one raises or blocks, the rest are dropped, with one warning."""
+
+    def __init__(self, name: str, warn: Callable[[str], None], patience: float = 30.0) -> None:
+        self._name = name
+        self._warn = warn
+        self._patience = patience
+        self._calls: queue.Queue[Callable[[], object] | None] = queue.Queue()
+        self._busy_since: float | None = None
+        self.dropped = False
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def submit(self, call: Callable[[], object]) -> None:
+        since = self._busy_since
+        if since is not None and time.monotonic() - since > self._patience:
+            self._drop(f"it has been blocked for over {self._patience:g} s")
+        if not self.dropped:
+            self._calls.put(call)
+
+    def close(self, seconds: float) -> None:
+        if not wait_until(lambda: self.dropped or not self._calls.unfinished_tasks, seconds):
+            self._drop(f"it was still blocked or behind {seconds:g} s after the end")
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        while (call := self._calls.get()) and not self.dropped:
+            self._busy_since = time.monotonic()
+            try:
+                call()
+            except Exception as error:  # noqa: BLE001 - reported as the reason for the drop
+                self._drop(f"it raised {type(error).__name__}: {error}")
+            self._busy_since = None
+            self._calls.task_done()
+
+    def _drop(self, reason: str) -> None:
+        if not self.dropped:
+            self.dropped = True
+            self._warn(f"{self._name} was dropped, because {reason}. The search is not affected.")

@@ -1,0 +1,79 @@
+"""What this machine, or the container on it, has to give."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Memory:
+    total: int
+    free: int
+
+
+def memory(root: Path = Path("/")) -> Memory:
+    """The machine's memory, or that of the tightest cgroup around this process."""
+    machine = psutil.virtual_memory()
+    total, free = machine.total, machine.available
+    for group in _cgroups(root, "memory"):
+        limit = _number(group / "memory.max") or _number(group / "memory.limit_in_bytes")
+        if not limit or limit >= machine.total:
+            continue
+        used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
+        stat = _counters(group / "memory.stat")
+        prefix = "total_" if "total_inactive_file" in stat else ""
+        reclaimable = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+        total, free = min(total, limit), min(free, limit - used + reclaimable)
+    return Memory(total, max(free, 0))
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes the kernel has killed for memory, in our cgroup where that is known."""
+    for group in _cgroups(root, "memory"):
+        for name in ("memory.events", "memory.oom_control"):
+            if (count := _counters(group / name).get("oom_kill")) is not None:
+                return count
+    return _counters(root / "proc/vmstat").get("oom_kill", 0)
+
+
+def cpus(root: Path = Path("/")) -> int:
+    """The CPUs that affinity and cgroup quotas allow."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _cgroups(root, "cpu"):
+        words = _words(group / "cpu.max") or [
+            *_words(group / "cpu.cfs_quota_us"),
+            *_words(group / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdigit():
+            count = min(count, max(1, int(words[0]) // int(words[1])))
+    return count
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup and its ancestors, innermost first, for cgroups v1 and v2."""
+    for line in _words(root / "proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / controllers
+            inner = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (inner, *inner.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _number(path: Path) -> int | None:
+    words = _words(path)
+    return int(words[0]) if words and words[0].isdigit() else None
+
+
+def _counters(path: Path) -> dict[str, int]:
+    words = _words(path)
+    return {name: int(value) for name, value in zip(words[::2], words[1::2], strict=False) if value.isdigit()}

@@ -1,0 +1,181 @@
+"""Find and end process trees.
+
+Signals go through `psutil.Process`, which remembers a process's start time and so never hits a reused pid.
+"""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from tunekit.system.clock import wait_until
+from tunekit.system.wire import Wire
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
+_KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def find(pid: int) -> psutil.Process | None:
+    try:
+        return psutil.Process(pid)
+    except psutil.NoSuchProcess:
+        return None
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        if not process.is_running():
+            return False
+        # The main thread turns zombie while the others are still releasing memory and GPUs.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
+
+
+def is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False
+
+
+def descendants(root: psutil.Process) -> list[psutil.Process]:
+    """Parents before their children."""
+    if not root.is_running():
+        return []
+    if not _KERNEL_LISTS_CHILDREN:
+        with suppress(psutil.NoSuchProcess):
+            return root.children(recursive=True)
+        return []
+    # psutil would read every process on the machine, which is too costly to do each second.
+    pids = _children(root.pid)
+    for pid in pids:
+        pids.extend(_children(pid))
+    return [process for pid in pids if (process := find(pid))]
+
+
+def _children(pid: int) -> list[int]:
+    pids: list[int] = []
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with (
+                suppress(FileNotFoundError, ProcessLookupError),
+                open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as listing,
+            ):
+                pids.extend(map(int, listing.readall().split()))
+    return pids
+
+
+def send(processes: Iterable[psutil.Process], *signals: int) -> None:
+    for process in processes:
+        # One that has changed its user cannot be signalled; `kill_all` names it as a survivor.
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            for number in signals:
+                process.send_signal(number)
+
+
+def kill_all(members: Callable[[], Iterable[psutil.Process]], seconds: float) -> list[psutil.Process]:
+    """Kill `members()` until none is left, new ones included. Returns those that outlived the wait."""
+    known: set[psutil.Process] = set()
+
+    def all_gone() -> bool:
+        known.update(members())
+        known.difference_update([process for process in known if not is_alive(process)])
+        send(known, signal.SIGKILL)
+        return not known
+
+    wait_until(all_gone, seconds)
+    return list(known)
+
+
+def describe_exit(code: int) -> str:
+    """`code` as `subprocess` gives it: negative for a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def _prctl(option: int, value: int) -> None:
+    if _LIBC:
+        _LIBC.prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants whose own parent dies, so that none escapes through `setsid`."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def allow_tracing_by(pid: int) -> None:
+    """Let that process and its children read our stacks where Yama restricts ptrace to ancestors."""
+    _prctl(_PR_SET_PTRACER, pid)
+
+
+class Helper:
+    """A module of tunekit that runs as a child process, with a wire that closes when either side dies."""
+
+    def __init__(
+        self,
+        module: str,
+        *arguments: str,
+        log: IO[bytes] | int,
+        env: Mapping[str, str] | None = None,
+        descriptors: Iterable[int] = (),
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._popen = subprocess.Popen(
+                [*python_command(module), str(theirs.fileno()), *arguments],
+                pass_fds=[theirs.fileno(), *descriptors],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, **(env or {})},
+                process_group=0,  # Ctrl-C in a terminal must reach only the command, which orders the end.
+            )
+        self.wire = Wire(ours)
+        self.process = psutil.Process(self._popen.pid)
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._popen.poll()
+
+    @property
+    def is_stopped(self) -> bool:
+        return is_stopped(self.process)
+
+    def kill(self) -> None:
+        kill_all(lambda: [*descendants(self.process), self.process], 5)
+        self._popen.poll()
+        self.wire.close()
+
+
+def python_command(module: str) -> list[str]:
+    """Runs `module.main()` from this very copy of tunekit, whatever the working directory holds."""
+    home = str(Path(__file__).parents[2])
+    code = f"import sys; sys.path.append({home!r}); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", code]
+
+
+def wire_to_parent() -> Wire:
+    """The other end of `Helper.wire`."""
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    return Wire(connection)

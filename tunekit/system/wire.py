@@ -1,0 +1,123 @@
+"""Messages between tunekit's own processes.
+
+Unlike `multiprocessing.connection`, reading never blocks on half a message, so a peer that freezes in
+mid-sentence cannot freeze its watcher. Messages are pickles: a socket must be private or authenticated.
+"""
+
+import pickle
+import select
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from tunekit.system.clock import Deadline
+
+_LENGTH = struct.Struct("!Q")
+_SEND_SECONDS = 600.0
+
+
+class WireClosed(Exception):
+    """The other side is gone."""
+
+
+class Readable(Protocol):
+    def fileno(self) -> int: ...
+
+
+def wait_readable(sources: Iterable[Readable], seconds: float) -> set[int]:
+    """The descriptors that can be read. Uses poll, as select fails on descriptors above 1023."""
+    poller = select.poll()
+    for source in sources:
+        poller.register(source, select.POLLIN)
+    return {descriptor for descriptor, _ in poller.poll(seconds * 1000)}
+
+
+def listen(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen(128)
+    return listener
+
+
+class Wire:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(_SEND_SECONDS)
+        self._socket = connection
+        self._buffer = bytearray()
+        self._inbox: deque[Any] = deque()
+        self._sending = threading.RLock()
+        self.closed = False
+
+    @classmethod
+    def connect(cls, path: Path) -> "Wire":
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(str(path))
+        except OSError:
+            connection.close()
+            raise
+        return cls(connection)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        try:
+            with self._sending:
+                self._socket.sendall(_LENGTH.pack(len(data)) + data)
+        except OSError as error:
+            raise WireClosed(str(error)) from error
+
+    def offer(self, message: object) -> bool:
+        """Send to a peer whose death is noticed elsewhere."""
+        try:
+            self.send(message)
+        except WireClosed:
+            return False
+        return True
+
+    def drain(self, seconds: float = 0.0) -> list[Any]:
+        """Every whole message that has arrived, after waiting at most `seconds` for data."""
+        self._read(0.0 if self._inbox else seconds)
+        messages = list(self._inbox)
+        self._inbox.clear()
+        return messages
+
+    def receive(self, seconds: float | None) -> Any:
+        """The next message. `None` waits as long as the peer lives, for peers that are watched."""
+        deadline = None if seconds is None else Deadline(seconds)
+        while not self._inbox:
+            if self.closed:
+                raise WireClosed("the connection was closed")
+            if deadline and deadline.passed:
+                raise TimeoutError(f"no answer within {seconds:g} s")
+            self._read(min(seconds or 1.0, 1.0))
+        return self._inbox.popleft()
+
+    def close(self) -> None:
+        self.closed = True
+        self._socket.close()
+
+    def _read(self, seconds: float) -> None:
+        while not self.closed and len(self._inbox) < 1000 and wait_readable([self], seconds):
+            try:
+                data = self._socket.recv(1 << 18)
+            except ConnectionError:
+                data = b""
+            self.closed = not data
+            self._buffer += data
+            self._unpack()
+            seconds = 0.0
+
+    def _unpack(self) -> None:
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                return
+            self._inbox.append(pickle.loads(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]

@@ -1,0 +1,1 @@
+"""Copy the journal to MLflow, from a process of its own."""

@@ -1,0 +1,47 @@
+"""Open an MLflow store, creating the database and the experiment if need be."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from tunekit.tracking.target import Target, sqlite_uri
+
+
+def open_store(target: Target) -> tuple[MlflowClient, str]:
+    """A client, and the experiment's id."""
+    database = target.database
+    if database and not database.exists():
+        _create_database(database)
+    client = MlflowClient(target.uri)
+    experiment = client.get_experiment_by_name(target.experiment)
+    if experiment is None:
+        # Or a local store would put artifacts into the working directory.
+        artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
+        try:
+            return client, client.create_experiment(target.experiment, artifacts)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+            experiment = client.get_experiment_by_name(target.experiment)
+    if experiment.lifecycle_stage == "deleted":
+        raise MlflowException(f"the experiment {target.experiment!r} is deleted; restore it, or set mlflow.experiment")
+    return client, experiment.experiment_id
+
+
+def _create_database(path: Path) -> None:
+    """Under another name first: MLflow cannot open a database whose creation was killed or raced."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.unlink(missing_ok=True)
+        MlflowClient(sqlite_uri(draft)).search_experiments(max_results=1)
+        with suppress(FileExistsError):  # Another search was quicker.
+            path.hardlink_to(draft)
+    except PermissionError:  # This filesystem has no hard links.
+        if not path.exists():
+            draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,128 @@
+"""Keep a sync process alive beside a search. Nothing here imports MLflow or waits for it unboundedly."""
+
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tunekit.review.wording import masked_uri
+from tunekit.store.folder import SearchFolder
+from tunekit.system.clock import WatchClock, wait_until
+from tunekit.system.processes import Helper, describe_exit
+from tunekit.tracking.target import Target
+
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # MLflow's own defaults, 7 retries of 120 s, would hide an outage for a quarter of an hour.
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_SILENCE_WHILE_RUNNING = 120.0
+_SILENCE_AT_THE_END = 20.0
+_SILENCE_WHILE_STARTING = 60.0
+_SILENCE_WHILE_FAILING = 3.0
+_MOST_RESTARTS = 5
+
+
+@dataclass(frozen=True)
+class Progress:
+    error: str | None = None
+
+
+class Sync:
+    def __init__(self, folder: SearchFolder, target: Target, warn: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._target = target
+        self._warn = warn
+        self._clock = WatchClock()
+        self._warned: set[str] = set()
+        self._restarts = 0
+        self._finishing = False
+        self._helper: Helper | None = None
+        self._outcome: bool | None = None
+
+    def start(self) -> None:
+        """Begin importing MLflow. The folder is not touched before `follow`."""
+        self._helper = Helper("tunekit.tracking.worker", env=_ENVIRONMENT, log=subprocess.DEVNULL)
+        self._heard = self._clock.now()
+        self._has_spoken = self._failing = False
+
+    def follow(self) -> None:
+        if self._helper is None:
+            self.start()
+        assert self._helper
+        self._helper.wire.offer((str(self._folder.path), self._target))
+        self._heard = self._clock.now()
+        if self._finishing:
+            self._helper.wire.offer("finish")
+
+    def tend(self) -> None:
+        """Call this often."""
+        if (helper := self._helper) is None:
+            return
+        code = helper.exit_code
+        for progress in helper.wire.drain():
+            self._heard, self._has_spoken, self._failing = self._clock.now(), True, bool(progress.error)
+            if progress.error:
+                self._warn_of_outage(progress.error)
+        if self._finishing and (code == 0 or (code == 1 and self._failing)):
+            self._outcome = code == 0
+        elif code is not None:
+            self._restart(describe_exit(code))
+        elif helper.is_stopped and self._clock.now() - self._heard > _SILENCE_WHILE_FAILING:
+            self._restart("was stopped by a signal")
+        elif self._clock.now() - self._heard > self._patience:
+            self._warn_of_outage(f"no answer for {self._patience:.0f} s")
+            if self._finishing:
+                self._outcome = False
+            else:
+                self._restart("got no answer")
+
+    def finish(self, keep_waiting: Callable[[], bool] = lambda: True) -> bool:
+        """Wait as long as MLflow makes progress. True if it now has everything."""
+        self._finishing, self._heard = True, self._clock.now()
+        if self._helper:
+            self._helper.wire.offer("finish")
+        else:
+            self.follow()
+
+        def is_over() -> bool:
+            self.tend()
+            return self._outcome is not None or self._helper is None or not keep_waiting()
+
+        wait_until(is_over, 24 * 3600)
+        self.close()
+        return bool(self._outcome)
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper.kill()
+            self._helper = None
+
+    @property
+    def _patience(self) -> float:
+        if not self._finishing:
+            return _SILENCE_WHILE_RUNNING
+        if self._failing:
+            return _SILENCE_WHILE_FAILING
+        return _SILENCE_AT_THE_END if self._has_spoken else _SILENCE_WHILE_STARTING
+
+    def _restart(self, what_happened: str) -> None:
+        self.close()
+        self._restarts += 1
+        if self._restarts > _MOST_RESTARTS:
+            self._warn_once("given up", f"the MLflow sync process {what_happened} again, and was dropped")
+            return
+        if "outage" not in self._warned:
+            self._warn_once("restart", f"the MLflow sync process {what_happened}, and was restarted")
+        self.follow()
+
+    def _warn_of_outage(self, error: str) -> None:
+        message = f"MLflow at {masked_uri(self._target.uri)} does not take data ({error})"
+        self._warn_once("outage", f"{message}. Nothing is lost: `tunekit sync` catches it up later.")
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self._warn(message)

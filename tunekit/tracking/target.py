@@ -1,0 +1,48 @@
+"""Where a search's MLflow data goes."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from tunekit.store.folder import SearchFolder
+
+_SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Target:
+    uri: str
+    experiment: str
+
+    @classmethod
+    def of(cls, experiment: Mapping[str, Any], folder: SearchFolder) -> "Target | None":
+        """From the experiment as the journal records it. The default store moves with the folder."""
+        settings = experiment.get("mlflow")
+        if settings is None:
+            return None
+        uri = settings["uri"] or sqlite_uri(folder.path.parent / "mlflow.db")
+        return cls(uri, settings["experiment"] or experiment["name"])
+
+    @property
+    def database(self) -> Path | None:
+        is_sqlite = self.uri.startswith(_SQLITE)
+        return Path(unquote(self.uri.removeprefix(_SQLITE).partition("?")[0])) if is_sqlite else None
+
+
+def sqlite_uri(path: Path) -> str:
+    return _SQLITE + "".join(quote(letter) if letter in "%?" else letter for letter in str(path))
+
+
+def resolve_uri(written: str | None, root: Path) -> str | None:
+    """With the environment's default applied and a relative SQLite path made absolute."""
+    uri = os.path.expandvars(written or "") or os.environ.get("MLFLOW_TRACKING_URI")
+    root = root if written else Path.cwd()
+    if uri and uri.startswith(_SQLITE) and not uri.startswith(f"{_SQLITE}/"):
+        path, mark, options = uri.removeprefix(_SQLITE).partition("?")
+        return sqlite_uri((root / Path(path).expanduser()).resolve()) + mark + options
+    if uri and uri.endswith(".db") and "://" not in uri:
+        return sqlite_uri((root / Path(uri).expanduser()).resolve())
+    return uri or None

@@ -1,0 +1,71 @@
+"""The sync process: follow the journal, and push it to MLflow in batches."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from tunekit.review.wording import masked_uri
+from tunekit.store.folder import SearchFolder
+from tunekit.store.journal import JournalReader
+from tunekit.store.live import TRACKING
+from tunekit.system.clock import Deadline
+from tunekit.system.files import FileLock
+from tunekit.system.processes import wire_to_parent
+from tunekit.system.wire import Wire
+from tunekit.tracking.mirror import Mirror
+from tunekit.tracking.sync import Progress
+from tunekit.tracking.target import Target
+
+_BATCH_SECONDS = 2.0
+_RETRY_SECONDS = 5.0
+_SECONDS_AS_AN_ORPHAN = 20.0
+
+
+def main() -> None:
+    owner = wire_to_parent()
+    path, target = owner.receive(None)
+    finishing = threading.Event()
+    threading.Thread(target=_listen, args=(owner, finishing), daemon=True).start()
+    status = _follow(SearchFolder(Path(path)), target, owner, finishing)
+    os._exit(status)  # MLflow's exit handlers can wait for a server that is down.
+
+
+def _listen(owner: Wire, finishing: threading.Event) -> None:
+    while not owner.closed:
+        if owner.drain(1.0):
+            finishing.set()
+    # The search was killed. Close its runs, but do not linger.
+    finishing.set()
+    deadline = Deadline(_SECONDS_AS_AN_ORPHAN)
+    while not deadline.passed:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: threading.Event) -> int:
+    while not FileLock.acquire(folder.sync_lock, seconds=1.0):
+        if owner.closed:
+            return 1
+        owner.offer(Progress())  # An orphaned sync still has the lock, and its time is limited.
+    journal = JournalReader(folder.journal)
+    mirror = Mirror(target, TRACKING.read(folder.tracking), lambda: owner.offer(Progress()))
+    while True:
+        is_last = finishing.is_set()
+        is_abandoned = owner.closed or (is_last and not folder.is_held)
+        for event in journal.read():
+            mirror.add(event)
+        if is_last and is_abandoned and mirror.record.state == "running":
+            mirror.note_driver_death()
+        try:
+            mirror.push()
+        except Exception as error:  # noqa: BLE001 - MLflow's stores raise anything; it is reported and retried
+            reason = " ".join(str(error).split())
+            mirror.tracking.error = masked_uri(f"{type(error).__name__}: {reason}")[:300]
+        error_text = mirror.tracking.error
+        if mirror.record.experiment:
+            TRACKING.write(folder.tracking, mirror.tracking)
+        owner.offer(Progress(error_text))
+        if is_last:
+            return int(bool(error_text))
+        finishing.wait(_RETRY_SECONDS if error_text else _BATCH_SECONDS)

@@ -1,0 +1,99 @@
+"""An attempt's process, from its first line to its exit."""
+
+import atexit
+import faulthandler
+import gc
+import io
+import os
+import pickle
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from tunekit.system.imports import when_imported
+from tunekit.system.processes import allow_tracing_by
+from tunekit.training import protocol, ray_session, torch_hooks
+from tunekit.training.forms import runner_for
+from tunekit.training.link import Link, StopTrial
+from tunekit.training.loading import load_code
+from tunekit.training.randomness import seed_everything
+from tunekit.training.trial import Trial
+
+
+def main() -> NoReturn:
+    link = Link()
+    pid = os.getpid()
+    try:
+        outcome = _train(link)
+        link.stopping = True
+        # A child that the code forked, and that fell out of it, must not speak for the trial.
+        if os.getpid() == pid:
+            link.tell(outcome)
+    except StopTrial:
+        outcome = protocol.Returned()
+    _exit(int(isinstance(outcome, protocol.Raised)))
+
+
+def begin_trial(link: Link) -> Trial:
+    """Set this process up to be watched, and to repeat exactly."""
+    job = link.job
+    allow_tracing_by(job.supervisor)
+    faulthandler.enable(sys.__stderr__ or sys.stderr)
+    stacks = os.open(link.meeting.stacks, os.O_WRONLY | os.O_APPEND)
+    faulthandler.register(protocol.STACK_SIGNAL, stacks, all_threads=True)
+    seed_everything(job.seed)
+    when_imported("torch", lambda: torch_hooks.install(link.beats, job.threads))
+    trial = Trial(link)
+    ray_session.install(trial)
+    return trial
+
+
+def _train(link: Link) -> protocol.Returned | protocol.Raised:
+    try:
+        trial = begin_trial(link)
+        run = runner_for(load_code(link.job.code))
+        link.tell(protocol.Loaded())
+        if not link.job.only_load:
+            config = pickle.loads(link.job.config)
+            # Again, or a module that seeds at import would give every trial the same stream.
+            seed_everything(link.job.seed)
+            run(config, trial)
+    except StopTrial:
+        pass
+    except SystemExit as error:
+        if error.code not in (0, None):
+            return describe(error)
+    except BaseException as error:  # noqa: BLE001 - becomes the trial's incident
+        return describe(error)
+    return protocol.Returned()
+
+
+def describe(error: BaseException) -> protocol.Raised:
+    trace = error.__traceback__
+    while trace and trace.tb_next and _is_ours(trace.tb_frame.f_globals.get("__name__", "")):
+        trace = trace.tb_next
+    text = "".join(traceback.format_exception(type(error), error, trace))
+    with suppress(OSError):
+        os.write(2, text.encode(errors="backslashreplace"))
+    frames = [protocol.Frame(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(trace)]
+    status = (error.code if isinstance(error.code, int) else 1) if isinstance(error, SystemExit) else None
+    return protocol.Raised(f"{type(error).__name__}: {error}".removesuffix(": "), text, frames[::-1], status)
+
+
+def _is_ours(module: str) -> bool:
+    return module.startswith(("tunekit.", "importlib.", "_frozen_importlib"))
+
+
+def _exit(status: int) -> NoReturn:
+    """What Python does at exit, less the teardown of modules, which takes most of a second with torch."""
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        for file in (*gc.get_objects(), sys.stdout, sys.stderr):
+            if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+                with suppress(ValueError):  # Already closed.
+                    file.flush()
+    finally:
+        os._exit(status)

@@ -1,0 +1,77 @@
+"""An attempt's line to its supervisor."""
+
+import mmap
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tunekit.system.wire import Wire, WireClosed
+from tunekit.training.protocol import MEETING_VARIABLE, STOP_SIGNAL, Hello, Job, Meeting, Stopping
+
+
+class StopTrial(BaseException):
+    """Ends training code. Not an `Exception`, so that `except Exception` lets it pass and `finally` runs."""
+
+
+class Link:
+    def __init__(self) -> None:
+        self.meeting = Meeting(Path(os.environ[MEETING_VARIABLE]))
+        self.job: Job = pickle.loads(self.meeting.job.read_bytes())
+        self.rank = 0
+        with self.meeting.beats.open("r+b") as file:
+            # Shared memory: a heartbeat is one increment, which the supervisor reads from outside.
+            self.beats = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+        self.stopping = False
+        self._wire = Wire.connect(self.meeting.socket)
+        self._talking = threading.RLock()
+        self._speaker: threading.Thread | None = None
+        self._stop_pending = False
+        self._noticed: set[str] = set()
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(STOP_SIGNAL, self._on_stop_signal)
+        self.tell(Hello(self.rank, os.getpid()))
+
+    def tell(self, message: object) -> None:
+        with self._uninterrupted():
+            self._wire.send(message)
+
+    def ask(self, question: object) -> Any:
+        with self._uninterrupted():
+            self._wire.send(question)
+            # No deadline here: if the supervisor hangs, the driver kills it, which closes the wire.
+            return self._wire.receive(None)
+
+    def is_first_notice(self, kind: str) -> bool:
+        first = kind not in self._noticed
+        self._noticed.add(kind)
+        return first
+
+    @contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
+        """A stop must not cut a message in half."""
+        with self._talking:
+            self._speaker = threading.current_thread()
+            try:
+                yield
+            except WireClosed:
+                self.stopping = True
+                raise StopTrial from None
+            finally:
+                self._speaker = None
+        if self._stop_pending:
+            self._stop_pending = False
+            self._on_stop_signal()
+
+    def _on_stop_signal(self, *_: object) -> None:
+        if self._speaker is threading.current_thread():
+            self._stop_pending = True
+            return
+        already_stopping, self.stopping = self.stopping, True
+        self._wire.offer(Stopping())
+        if not already_stopping:
+            raise StopTrial

@@ -1,0 +1,149 @@
+"""Write named objects into a checkpoint folder, and load them back in place.
+
+Each object is one file: `<name>.pt`, which `torch.load(weights_only=True)` reads, or `<name>.json` if it is
+plain data in a process without torch. Loading never runs code from the file.
+"""
+
+import json
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from tunekit.spec.errors import TunekitError
+
+_ARRAY = "__numpy_array__"
+
+
+def check_objects(objects: Mapping[str, Any]) -> None:
+    for name, value in objects.items():
+        if not name.isidentifier():
+            raise TunekitError(f"{name!r} cannot name a checkpointed object; use letters, digits and _")
+        if not (isinstance(value, dict | list) or any(hasattr(value, way) for way in _WAYS_TO_SAVE)):
+            raise TunekitError(
+                f"cannot checkpoint `{name}`, a {type(value).__name__}: pass an object with state_dict() and "
+                "load_state_dict(), a random generator, or a dict or list that holds your values"
+            )
+
+
+_WAYS_TO_SAVE = ("state_dict", "get_state", "bit_generator")
+
+
+def save_objects(folder: Path, objects: Mapping[str, Any]) -> None:
+    for name, value in objects.items():
+        state = _portable(_state_of(value), name)
+        if "torch" not in sys.modules and _survives_json(state):
+            (folder / f"{name}.json").write_text(json.dumps(state))
+        else:
+            with (folder / f"{name}.pt").open("wb") as file:
+                _save_tensors(state, file)
+
+
+def load_objects(folder: Path, objects: Mapping[str, Any]) -> None:
+    for name, value in objects.items():
+        if (path := folder / f"{name}.json").exists():
+            state = json.loads(path.read_text())
+        elif (path := folder / f"{name}.pt").exists():
+            import torch
+
+            state = _with_arrays(torch.load(path, map_location="cpu", weights_only=True))
+        else:
+            held = ", ".join(sorted(file.name for file in folder.glob("[!.]*"))) or "nothing"
+            raise TunekitError(f"the checkpoint {folder} has no `{name}`; it holds {held}")
+        _set_state(value, state)
+
+
+def _save_tensors(state: Any, file: IO[bytes]) -> None:
+    import torch
+
+    try:
+        torch.save(state, file)
+    except RuntimeError as error:
+        # torch buries a full disk under "unexpected pos".
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def _unwrapped(value: Any) -> Any:
+    """The model inside torch.compile or DistributedDataParallel, so that the names of its weights are plain."""
+    while type(value).__name__ in ("OptimizedModule", "DistributedDataParallel", "DataParallel"):
+        value = value._orig_mod if hasattr(value, "_orig_mod") else value.module
+    return value
+
+
+def _state_of(value: Any) -> Any:
+    if hasattr(value, "state_dict"):
+        return _unwrapped(value).state_dict()
+    if hasattr(value, "get_state"):
+        return value.get_state()
+    return value.bit_generator.state if hasattr(value, "bit_generator") else value
+
+
+def _set_state(value: Any, state: Any) -> None:
+    if hasattr(value, "load_state_dict"):
+        _unwrapped(value).load_state_dict(state)
+    elif hasattr(value, "set_state"):
+        value.set_state(state)
+    elif hasattr(value, "bit_generator"):
+        value.bit_generator.state = state
+    elif isinstance(value, list):
+        value[:] = state
+    else:
+        value.clear()
+        dict.update(value, state)
+
+
+def _portable(state: Any, name: str) -> Any:
+    """`state` in the types that `weights_only` loads. Fails now on what would fail at the restore."""
+    kind = type(state)
+    if state is None or kind in (bool, int, float, complex, str, bytes, set):
+        return state
+    if isinstance(state, dict):
+        return _like(state, {_portable(key, name): _portable(item, name) for key, item in state.items()})
+    if isinstance(state, list | tuple):
+        return (list if isinstance(state, list) else tuple)(_portable(item, name) for item in state)
+    if kind.__module__ == "numpy":
+        if kind.__name__ != "ndarray":
+            return state.item()
+        import torch
+
+        return {_ARRAY: torch.from_numpy(state.copy())}
+    torch_module = sys.modules.get("torch")
+    if torch_module and (
+        isinstance(state, torch_module.Tensor)
+        or kind.__module__ == "torch"
+        or kind in torch_module.serialization.get_safe_globals()
+    ):
+        return state
+    raise TunekitError(
+        f"cannot checkpoint `{name}`: its state holds a {kind.__qualname__}, which could not be loaded safely; "
+        "keep to tensors, arrays and plain values, or call torch.serialization.add_safe_globals"
+    )
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        if _ARRAY in state:
+            return state[_ARRAY].numpy()
+        return _like(state, {key: _with_arrays(item) for key, item in state.items()})
+    return type(state)(map(_with_arrays, state)) if type(state) in (list, tuple) else state
+
+
+def _like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """Keeps the version notes on a module's state, and the Counter that MultiStepLR relies on."""
+    if type(original).__name__ == "Counter":
+        return type(original)(items)
+    if not isinstance(original, OrderedDict):
+        return items
+    copy = OrderedDict(items)
+    vars(copy).update(vars(original))
+    return copy
+
+
+def _survives_json(state: Any) -> bool:
+    try:
+        return bool(json.loads(json.dumps(state)) == state)
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,181 @@
+"""What an attempt and its supervisor say to each other.
+
+They meet in a private folder, named by an environment variable, so the protocol is the same however the
+process was started. The folder holds the job, a socket, the heartbeat counters and a pipe for output.
+"""
+
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+MEETING_VARIABLE = "TUNEKIT_ATTEMPT"
+STOP_SIGNAL = signal.SIGUSR2
+STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it does no harm to a child that is not Python.
+STEPS, OTHER_BEATS, COUNTERS = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Meeting:
+    path: Path
+
+    @property
+    def job(self) -> Path:
+        return self.path / "job"
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "socket"
+
+    @property
+    def beats(self) -> Path:
+        return self.path / "beats"
+
+    @property
+    def output(self) -> Path:
+        return self.path / "output"
+
+    @property
+    def stacks(self) -> Path:
+        return self.path / "stacks"
+
+
+@dataclass(frozen=True)
+class Code:
+    """The training code, by name or as a pickle."""
+
+    root: Path
+    reference: str | None = None
+    pickled: bytes | Path | None = None
+    sys_path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    code: Code
+    config: bytes = b""
+    """Pickled, so that the supervisor never loads the user's classes."""
+    trial: int = 0
+    attempt: int = 1
+    seed: int = 0
+    metric: str | None = None
+    epochs: int = 1
+    files: Path = Path()
+    checkpoints: Path | None = None
+    resume_from: tuple[tuple[int, Path], ...] = ()
+    """Epochs and their checkpoints, in order of preference."""
+    threads: int = 1
+    gpu: bool = False
+    supervisor: int = 0
+    only_load: bool = False
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Hello:
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The training code was imported."""
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: dict[str, float]
+    epoch: int | None = None
+    """Given inside `trial.epochs`; otherwise the supervisor counts."""
+    others: dict[str, Any] = field(default_factory=dict)
+    """The values that are not numbers."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """A checkpoint is being read."""
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The code asked for its checkpoint, and got that of `epoch`, or at 0 none."""
+
+    epoch: int
+
+
+@dataclass(frozen=True)
+class AskToSave:
+    offered: bool
+    """The code has already written a checkpoint."""
+    possible: bool
+
+
+@dataclass(frozen=True)
+class SaveAnswer:
+    epoch: int | None
+    """Save as this epoch, or not at all."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    size: int
+
+
+@dataclass(frozen=True)
+class AskToProceed:
+    in_loop: bool
+
+
+@dataclass(frozen=True)
+class ProceedAnswer:
+    verdict: Literal["go", "end", "abort"]
+    """`end` leaves the loop normally; `abort` skips what comes after it too."""
+
+
+@dataclass(frozen=True)
+class LeftLoop:
+    """By `break` or `return`."""
+
+
+@dataclass(frozen=True)
+class Allow:
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Notice:
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """The stop signal was handled, so the interpreter is alive."""
+
+
+@dataclass(frozen=True)
+class Returned:
+    pass
+
+
+@dataclass(frozen=True)
+class Raised:
+    summary: str
+    text: str
+    """The whole traceback."""
+    frames: list[Frame]
+    """Innermost first."""
+    exit_status: int | None = None
+    """Set for `sys.exit`."""

@@ -1,0 +1,44 @@
+"""Seed, save and restore the global random generators of whichever libraries are in use."""
+
+import random
+import sys
+from typing import Any
+
+from tunekit.system.imports import when_imported
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
+    when_imported("torch", lambda: sys.modules["torch"].manual_seed(seed))
+
+
+def random_state() -> dict[str, Any]:
+    """As plain JSON values."""
+    state: dict[str, Any] = {"python": random.getstate()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        name, keys, *rest = numpy_random.get_state()
+        state["numpy"] = [name, keys.tolist(), *rest]
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state().numpy().tobytes().hex()
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes().hex()
+    return state
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    version, keys, gauss = state["python"]
+    random.setstate((version, tuple(keys), gauss))
+    if "numpy" in state:
+        import numpy.random
+
+        numpy.random.set_state(tuple(state["numpy"]))
+    if "torch" in state:
+        import torch
+
+        def tensor(name: str) -> Any:
+            return torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8)
+
+        torch.set_rng_state(tensor("torch"))
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(tensor("cuda"))

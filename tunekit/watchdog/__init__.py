@@ -1,0 +1,1 @@
+"""Limits, verdicts and diagnoses: pure rules over observations and a time that is passed in."""
