@@ -83,8 +83,7 @@ class Driver:
                 if not processes.is_alive(process):
                     del self._ray_processes[name]
                     self._owner.offer(Failed(f"Ray's head died: its {name} process is gone"))
-        me = psutil.Process()
-        processes.kill_all(lambda: processes.descendants(me), 5)
+        processes.kill_descendants()
         shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(1)
 

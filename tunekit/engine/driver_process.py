@@ -34,6 +34,7 @@ _FOR_A_PRIVATE_RAY = {
     "RAY_AUTH_MODE": "token",
     "RAY_memory_monitor_refresh_ms": "0",  # Ray's monitor kills the newest worker, not the leaking trial.
     "RAY_health_check_failure_threshold": "1000",  # A suspended machine is not a lost node.
+    "RAY_worker_niceness": "0",  # Trials wait for their supervisors, which Ray would run at a lower priority.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 
@@ -106,7 +107,7 @@ class DriverProcess:
                     saved.write(f"===== {log.name}\n".encode() + file.read())
 
     def close(self) -> None:
-        self._helper.kill()
+        self._helper.dismiss()
         processes.kill_all(
             lambda: [member for seen in self._seen for member in (seen, *processes.descendants(seen))], 5
         )

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import optuna
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from tunekit.sampling.encoding import decode, distribution, encode
@@ -31,7 +32,7 @@ class Sampler:
         self._params = {param.name: param for param in self._space.params}
         self._distributions = {name: distribution(param.domain) for name, param in self._params.items()}
         self._storage = optuna.storages.InMemoryStorage()
-        direction = "minimize" if experiment.mode == "min" else "maximize"
+        direction = StudyDirection.MINIMIZE if experiment.mode == "min" else StudyDirection.MAXIMIZE
         self._study = optuna.create_study(storage=self._storage, direction=direction)
         self._study_id = self._storage.get_study_id_from_name(self._study.study_name)
         self._running: dict[int, int] = {}

@@ -94,15 +94,21 @@ class Attempt:
         """Terminate, then kill, whatever is left. Returns the processes that even that did not end."""
         if left := self._living():
             processes.send(left, signal.SIGTERM, signal.SIGCONT)
-            wait_until(lambda: self._pump_output() or not self._living(), 0.5)
+            wait_until(lambda: not self._living(), 0.5)
         survivors = processes.kill_all(self.processes, _KILL_SECONDS)
-        if not self._exited and not wait_until(lambda: self.poll(0.01) is None or self._exited, 2):
+        if not self._exited and not wait_until(self._has_exited, 2):
             self._keeper.kill()  # It is frozen, and might still launch us later.
         self._pump_output()
-        for connection in filter(None, (self._wire, self._listener, self._output)):
-            connection.close()
+        if self._wire:
+            self._wire.close()
+        self._listener.close()
+        self._output.close()
         shutil.rmtree(self.meeting.path, ignore_errors=True)
         return survivors
+
+    def _has_exited(self) -> bool:
+        self.poll(0.01)
+        return self._exited
 
     def _living(self) -> list[psutil.Process]:
         return [process for process in self.processes() if processes.is_alive(process)]

@@ -62,7 +62,7 @@ def main() -> None:
         gc.freeze()  # Or each child's first collection would copy every page of every library.
         _serve(owner, listener, scratch)
     finally:
-        _kill_descendants()
+        processes.kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
 
@@ -75,7 +75,7 @@ def _serve(owner: Wire, listener: socket.socket, scratch: Path) -> None:
             with connection:
                 keepers.add(_fork(lambda: _keep(Wire(connection), scratch), [owner, listener]))  # noqa: B023
         owner.drain()
-        if keepers & (ended := set(_reap())):
+        if keepers & (ended := set(processes.reap())):
             keepers -= ended
             processes.kill_all(lambda: _orphans(keepers), 5)  # noqa: B023
 
@@ -101,11 +101,11 @@ def _keep(supervisor: Wire, server_scratch: Path) -> None:
                 woken.recv(4096)
             for launch in supervisor.drain():
                 launched[_fork(lambda: _become(launch), [supervisor, woken, waker])] = launch  # noqa: B023
-            for pid, code in _reap().items():
+            for pid, code in processes.reap().items():
                 if pid in launched:
                     supervisor.offer(Exited(launched.pop(pid).meeting, code))
     finally:
-        _kill_descendants()
+        processes.kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
         with suppress(OSError):  # Only if the server is dead and we are the last.
             server_scratch.rmdir()
@@ -139,17 +139,3 @@ def _fork(work: Callable[[], None], not_for_the_child: list[Wire | socket.socket
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
-
-
-def _reap() -> dict[int, int]:
-    ended = {}
-    with suppress(ChildProcessError):
-        while (result := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[result[0]] = os.waitstatus_to_exitcode(result[1])
-    return ended
-
-
-def _kill_descendants() -> None:
-    me = psutil.Process()
-    processes.kill_all(lambda: processes.descendants(me), 10)
-    _reap()

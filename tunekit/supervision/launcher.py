@@ -49,7 +49,7 @@ class ForkServer:
         self.address.with_suffix(".pid").write_text(str(self.helper.process.pid))
 
     def close(self) -> None:
-        self.helper.kill()
+        self.helper.dismiss()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 

@@ -10,6 +10,7 @@ from tunekit.supervision.forking import Exited
 from tunekit.supervision.launcher import Launcher
 from tunekit.supervision.log import TrialLog
 from tunekit.supervision.plan import Plan
+from tunekit.supervision.stacks import is_users
 from tunekit.system.clock import Deadline
 from tunekit.system.processes import describe_exit
 from tunekit.training import protocol
@@ -45,7 +46,7 @@ def _await_load(attempt: Attempt, plan: Plan, keep_waiting: Callable[[], bool]) 
                 if finding.message.startswith("TunekitError: "):
                     problem, _, fix = finding.message.removeprefix("TunekitError: ").rpartition("; ")
                     raise refusal(problem or fix, fix if problem else "", ("trainable",))
-                where = f" at {finding.location}" if any(map(findings.is_users, message.frames)) else ""
+                where = f" at {finding.location}" if any(map(is_users, message.frames)) else ""
                 is_missing = finding.message.startswith("ModuleNotFoundError")
                 fix = "install that package, or correct its name" if is_missing else "correct that line"
                 raise refusal(f"importing it failed{where}: {finding.message}", fix, ("trainable",))

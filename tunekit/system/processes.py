@@ -99,6 +99,21 @@ def kill_all(members: Callable[[], Iterable[psutil.Process]], seconds: float) ->
     return list(known)
 
 
+def reap() -> dict[int, int]:
+    """The exit code of each child that has ended, by pid."""
+    ended = {}
+    with suppress(ChildProcessError):
+        while (result := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[result[0]] = os.waitstatus_to_exitcode(result[1])
+    return ended
+
+
+def kill_descendants() -> None:
+    me = psutil.Process()
+    kill_all(lambda: descendants(me), 10)
+    reap()
+
+
 def describe_exit(code: int) -> str:
     """`code` as `subprocess` gives it: negative for a signal."""
     if code >= 0:
@@ -160,6 +175,12 @@ class Helper:
     @property
     def is_stopped(self) -> bool:
         return is_stopped(self.process)
+
+    def dismiss(self) -> None:
+        """Close the wire, which tells the helper to end and collect its children. Kill it if it dawdles."""
+        self.wire.close()
+        wait_until(lambda: self.exit_code is not None or self.is_stopped, 0.7)
+        self.kill()
 
     def kill(self) -> None:
         kill_all(lambda: [*descendants(self.process), self.process], 5)
