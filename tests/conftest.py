@@ -3,8 +3,10 @@ import os
 import pytest
 from hypothesis import settings
 
+from support.bench import Bench
 from support.leftovers import Leftovers
 from support.project import Project
+from tunekit.supervision.launcher import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,3 +39,43 @@ def leftovers():
 @pytest.fixture
 def project(tmp_path, leftovers):
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def launchers():
+    """Warm fork servers, by the libraries that they hold."""
+    known = {}
+
+    def launcher(*libraries):
+        if libraries not in known:
+            known[libraries] = Launcher(libraries, threads=1)
+        return known[libraries]
+
+    yield launcher
+    for started in known.values():
+        started.close()
+
+
+def _bench(path, launcher):
+    launcher.keeper()
+    leftovers = Leftovers()
+    bench = Bench(path / "search", launcher)
+    yield bench
+    bench.recorder.close()
+    keeper = launcher.keeper().process
+    leftovers.assert_none(besides=[keeper, keeper.parent()])
+
+
+@pytest.fixture
+def bench(tmp_path, launchers):
+    yield from _bench(tmp_path, launchers())
+
+
+@pytest.fixture
+def torch_bench(tmp_path, launchers):
+    yield from _bench(tmp_path, launchers("torch", "torch._dynamo"))
+
+
+@pytest.fixture
+def tune_bench(tmp_path, launchers):
+    yield from _bench(tmp_path, launchers("ray.tune"))

@@ -15,7 +15,8 @@ class Leftovers:
         now = psutil.Process().children(recursive=True)
         return [process for process in now if process not in self._before and processes.is_alive(process)]
 
-    def assert_none(self, within=0):
+    def assert_none(self, within=0, besides=()):
+        self._before.update(besides)
         wait_until(lambda: not self.alive(), within)
         left = [f"{process.pid} {process.as_dict(['cmdline'])['cmdline']}" for process in self.alive()]
         processes.kill_all(self.alive, 10)

@@ -122,7 +122,7 @@ def _from_py_spy(process: psutil.Process) -> list[tuple[str, list[Frame]]]:
     return [
         (
             thread["thread_name"] or "MainThread",
-            [Frame(frame["filename"], frame["line"], frame["name"]) for frame in thread["frames"]],
+            [Frame(frame["filename"], frame["line"], frame["name"].split(".")[-1]) for frame in thread["frames"]],
         )
         for thread in dump
     ]

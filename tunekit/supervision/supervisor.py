@@ -24,6 +24,7 @@ from tunekit.supervision.launcher import Keeper, Launcher
 from tunekit.supervision.log import TrialLog
 from tunekit.supervision.minder import Minder, Trial, Trouble
 from tunekit.supervision.plan import Assignment, Plan, Uplink
+from tunekit.system.files import replace_file
 from tunekit.training.protocol import Job
 from tunekit.watchdog.diagnoses import CURABLE
 
@@ -99,7 +100,7 @@ class Supervisor:
         plan, record = self._plan, self.record
         code = plan.code
         if isinstance(code.pickled, bytes):
-            code = replace(code, pickled=_written_once(keeper.scratch / "code", code.pickled))
+            code = replace(code, pickled=_written_once(keeper.scratch, code.pickled))
         paths = ((saved.epoch, plan.folder.path / saved.path) for saved in reversed(record.checkpoints))
         return Job(
             code,
@@ -190,8 +191,9 @@ class Supervisor:
         return True
 
 
-def _written_once(path: Path, data: bytes) -> Path:
-    """A keeper serves one search, so its pickled code is written for the first attempt only."""
+def _written_once(folder: Path, data: bytes) -> Path:
+    """Pickled code may hold large arrays. Python remembers the hash of a bytes object, so this is quick."""
+    path = folder / f"code{hash(data):x}"
     if not path.exists():
-        path.write_bytes(data)
+        replace_file(path, data)
     return path

@@ -56,8 +56,7 @@ class Pace:
             return self.warm_up
         if len(self.later) < 3:
             return max(*self.later, min(self.warm_up or 0.0, 3 * max(self.later)))
-        slowed_down_to = min(self.later[:2])
-        return max(fmean(self.later), slowed_down_to)
+        return fmean(self.later)
 
 
 def limits_for(phase: Phase, pace: Pace, settings: Watchdog, retries_used: int = 0) -> Limits:
@@ -99,7 +98,7 @@ def _from_peers(phase: Phase, peers: Mapping[Phase, float]) -> Limits:
     return Limits(
         # Slowness makes a trial busier, not idler, so waiting need not scale without bound.
         idle=min(max(MINUTE, 120 * longest), max(_BEFORE_ANYTHING_IS_KNOWN.idle, 3 * longest)),
-        busy=max(10 * MINUTE, 600 * longest),
+        busy=max(10 * MINUTE, 1000 * longest),
         stale=stale,
         overrun=stale,
     )

@@ -1,0 +1,153 @@
+import codecs
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tunekit.spec.changes import unsound_changes
+from tunekit.spec.errors import InputError
+from tunekit.spec.reader import read_experiment
+from tunekit.spec.units import parse_duration
+
+CLEAN = """\
+trainable: train.py:train
+metric: loss
+mode: min
+epochs: 9
+trials: 10
+space:
+  lr: {loguniform: [1e-4, 1e-1]}
+  decay: 1e-5
+  switch: {choice: [no, on]}
+"""
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("def train(config): ...\n")
+
+    def read(text=CLEAN, *assignments):
+        path = tmp_path / "exp.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_experiment(path.relative_to(tmp_path), assignments)
+
+    return read
+
+
+def problems(read, *arguments):
+    with pytest.raises(InputError) as caught:
+        read(*arguments)
+    return [str(problem) for problem in caught.value.problems]
+
+
+def test_defaults_and_plain_words(read, tmp_path):
+    experiment = read()
+
+    assert (experiment.name, experiment.folder, experiment.rungs) == ("exp", tmp_path / "runs" / "exp", [1, 3])
+    config = experiment.search_space.config({"lr": 0.01, "switch": '"no"'})
+    assert config == {"lr": 0.01, "decay": 1e-5, "switch": "no"}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        f"---\n{CLEAN}...\n",
+        CLEAN.replace("mode: min", "mode: Minimize").replace("10\n", "1_0\n"),
+        CLEAN.replace("epochs: 9", "<<: {epochs: 9, trials: 99}"),
+        '{"trainable": "train.py:train", "metric": "loss", "mode": "MIN", "epochs": 9, "trials": 10,\n\t"space":'
+        ' {"lr": {"loguniform": [0.0001, 0.1]}, "decay": 1e-5, "switch": {"choice": ["no", "on"]}}}',
+    ],
+    ids=["bom", "utf-16", "crlf", "markers", "spelling", "merge", "json"],
+)
+def test_other_ways_to_save_it_give_the_same_search(read, saved):
+    assert read(saved).describe() == read().describe()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("epochs: 9\n", "", "exp.yaml: epochs: is missing\n  fix: add the most epochs"),
+        ("trials: 10\n", "", "trials: the search has no end\n  fix: add `trials: 40`"),
+        ("trials", "trails", "exp.yaml:5: trails: is not a known key\n  fix: did you mean `trials`?"),
+        ("epochs: 9", "epochs: many", "exp.yaml:4: epochs: 'many' does not fit here\n  fix: write a whole number"),
+        ("epochs: 9", "epochs: 0", "exp.yaml:4: epochs: 0 is out of range"),
+        ("epochs: 9", "epochs: 9\nepochs: 3", "exp.yaml:5: epochs: is also set on line 4"),
+        ("epochs: 9", "epochs: 9\nhang: 5m", "exp.yaml:5: hang: is not a known key\n  fix: move it under `watchdog`"),
+        ("trials: 10", "time_budget: 2 fortnights", "exp.yaml:5: time_budget: '2 fortnights' is not a positive"),
+        ("  decay", "\tdecay", "exp.yaml:8: this line has a tab"),
+        ("1e-5", "0,5", "exp.yaml:8: space.decay: 0,5 has a comma\n  fix: write 0.5"),
+        ("[no, on]", "[0,1, 0,5]", "exp.yaml:9: space.switch.choice: 0,1 looks like a decimal comma"),
+        ("1e-4, 1e-1", "1, 0.5", "exp.yaml:7: space.lr.loguniform: the bounds are reversed\n  fix: write [0.5, 1.0]"),
+        ("1e-4", "0", "exp.yaml:7: space.lr.loguniform: a log range cannot include 0"),
+        ("loguniform", "log_uniform", "did you mean `loguniform`?"),
+        ("1e-5", "!!python/object/apply:os.getpid []", "exp.yaml:8: space.decay: the tag python/object/apply"),
+        ("train.py:", "trian.py:", "did you mean `train.py`?"),
+        (":train", ":trian", "exp.yaml:1: trainable: train.py has no `trian`\n  fix: did you mean `train`?"),
+    ],
+)
+def test_a_mistake_gets_its_line_key_and_fix(read, old, new, said):
+    assert said in "\n".join(problems(read, CLEAN.replace(old, new)))
+
+
+def test_all_mistakes_are_told_at_once(read):
+    text = CLEAN.replace("mode: min", "mode: low").replace("1e-4", "-1").replace("train.py", "gone.py")
+
+    assert sorted(problem.split(": ")[0] for problem in problems(read, text)) == [f"exp.yaml:{n}" for n in (1, 3, 7)]
+
+
+def test_set_reaches_into_sections(read):
+    experiment = read(f"{CLEAN}scheduler: median\n", "scheduler.grace=2", "space.lr=1e-3", "watchdog.hang=90 min")
+
+    assert (experiment.scheduler.type, experiment.scheduler.grace, experiment.watchdog.hang) == ("median", 2, 5400)
+    assert experiment.space["lr"] == 0.001
+    assert problems(read, CLEAN, "epochs=x")[0].startswith("--set epochs=x: epochs:")
+    assert "is not KEY=VALUE" in problems(read, CLEAN, "epochs")[0]
+
+
+@pytest.mark.parametrize(("text", "seconds"), [(90, 90), ("90s", 90), ("1.5m", 90), ("2h", 7200), ("1h30m", 5400)])
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+def test_runaway_files_are_refused(read):
+    bomb = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(20))
+
+    assert "aliases expand" in problems(read, bomb)[0]
+    assert "nested" in problems(read, "a: " + "[" * 5000)[0]
+    assert "nested" in problems(read, "a: &a [*a]")[0]
+    assert "larger than" in problems(read, "#" * 2_000_000)[0]
+
+
+@given(
+    st.integers(0, len(CLEAN)), st.integers(0, 12), st.text(alphabet="{}[]:,-?&*!|>'\"%@#\n\t .01eé\0\\<~", max_size=8)
+)
+def test_any_text_gives_an_experiment_or_a_clean_error(tmp_path_factory, start, length, text):
+    path = tmp_path_factory.getbasetemp() / "fuzz.yaml"
+    path.write_text((CLEAN[:start] + text + CLEAN[start + length :]).replace("train.py", "package"))
+    try:
+        outcome = [read_experiment(path).describe()]
+    except InputError as error:
+        outcome = [problem.message and problem.fix for problem in error.problems]
+    assert outcome
+    assert all(outcome)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "refused"),
+    [
+        ("trials=99", None),
+        ("space.lr={loguniform: [1e-6, 1]}", None),
+        ("space.switch={choice: [no, on, auto]}", None),
+        ("metric=accuracy", ("metric",)),
+        ("space.decay=0", ("space", "decay")),
+        ("space.depth={int: [1, 3]}", ("space", "depth")),
+    ],
+)
+def test_only_edits_that_keep_scores_comparable_are_sound(read, assignment, refused):
+    changes = unsound_changes(read().describe(), read(CLEAN, assignment).describe())
+
+    assert [problem.key for problem in changes] == ([refused] if refused else [])

@@ -1,0 +1,79 @@
+"""Supervise real trials without Ray."""
+
+import copy
+import inspect
+import pickle
+from pathlib import Path
+
+from tunekit.spec.events import SearchStarted, TrialCreated
+from tunekit.spec.objective import Objective
+from tunekit.spec.settings import Checkpoints, Watchdog
+from tunekit.store.folder import SearchFolder
+from tunekit.store.recorder import Recorder
+from tunekit.supervision.plan import Assignment, Plan, Uplink
+from tunekit.supervision.supervisor import Supervisor
+from tunekit.system import pickling
+from tunekit.training.protocol import Code
+
+TESTS = Path(__file__).parents[1]
+
+
+class JournalUplink(Uplink):
+    def __init__(self, recorder, on_event):
+        super().__init__()
+        self.peers = recorder.record.longest
+        self._recorder = recorder
+        self._on_event = on_event
+
+    def send(self, event):
+        self._recorder.append(copy.deepcopy(event))
+        self._on_event(event, self)
+
+
+class Bench:
+    """A search folder, and trials that are run in it one by one."""
+
+    def __init__(self, path, launcher):
+        path.mkdir(exist_ok=True)
+        self.folder = SearchFolder(path)
+        self.launcher = launcher
+        self.recorder = Recorder(self.folder, keep=3)
+        self.recorder.append(SearchStarted({"name": "bench", "metric": "loss", "mode": "min", "epochs": 4}))
+        self.judged = []
+
+    def run(self, train, *, config=None, resume=None, prune_at=None, on_event=lambda event, uplink: None, **settings):
+        """Returns the trial as the journal has it. `settings` are a plan's fields, or the watchdog's."""
+        watchdog = {name: settings.pop(name) for name in list(settings) if name in Watchdog.model_fields}
+        if isinstance(train, str):
+            code = Code(self.folder.path, train)
+        else:
+            code = Code(TESTS, pickled=pickling.dumps(train), sys_path=(str(TESTS),))
+        defaults = {"epochs": 4, "rungs": None, "checkpoints": Checkpoints(), "objective": Objective("loss", "min")}
+        plan = Plan(code, self.folder, watchdog=Watchdog(**watchdog), **defaults | settings)
+        with self.recorder.lock:
+            number = resume.id if resume else len(self.recorder.record.trials)
+            if not resume:
+                self.recorder.append(TrialCreated(number, {}, {}, seed=7))
+            record = self.recorder.record.trials[number]
+            assignment = Assignment(copy.deepcopy(record), pickle.dumps(config or {}))
+        supervisor = Supervisor(plan, assignment, self.launcher, JournalUplink(self.recorder, on_event))
+        self.judged = []
+        for report in supervisor.run():
+            self.judged.append(report.epoch)
+            if report.epoch == prune_at:
+                supervisor.prune()
+        return record
+
+    def file(self, trial, name):
+        return (self.folder.files(trial.id) / name).read_text()
+
+
+def line_of(function, text):
+    """`file.py:12`, for the line of `function` that has this text."""
+    lines, first = inspect.getsourcelines(function)
+    index = next(index for index, line in enumerate(lines) if text in line)
+    return f"{Path(inspect.getsourcefile(function)).name}:{first + index}"
+
+
+def losses(trial):
+    return {epoch: report.metrics.get("loss") for epoch, report in trial.history.items()}

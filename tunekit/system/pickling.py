@@ -1,0 +1,27 @@
+"""Pickle functions and classes by value, for a process that runs the same Python."""
+
+import io
+import marshal
+import sys
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle renames every file to "<dynamic-code>", and a stuck line needs its file.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def dumps(value: object) -> bytes:
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        # Only Ray's pickler can pass on references to its objects and actors.
+        return bytes(ray.cloudpickle.dumps(value))
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
