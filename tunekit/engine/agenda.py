@@ -129,6 +129,12 @@ class Agenda:
                 self._waiting.append(trial)
         self.returned(trial)
 
+    def unschedulable(self, trials: list[TrialRecord], message: str) -> None:
+        for trial in trials:
+            self.lost(trial, "unschedulable", message)
+            self.cut_short = None  # So many failures must not be blamed on the code.
+        self.cut(Ending("aborted", "unschedulable", f"{message}; free some, ask for less, or raise ray.wait"))
+
     def cut(self, ending: Ending | None) -> None:
         """End the search before its trials have. An interrupt overrules an ending that is still under way."""
         if ending and (self.cut_short is None or ending.state == "interrupted"):

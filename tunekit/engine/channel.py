@@ -10,11 +10,14 @@ import socket
 import threading
 from dataclasses import dataclass
 
+import psutil
+
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Event
 from tunekit.store.live import Vitals
 from tunekit.store.recorder import Recorder
 from tunekit.supervision.plan import Interrupt, Uplink
+from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import Readable, Wire, WireClosed
 
@@ -35,6 +38,19 @@ class _Pulse:
     vitals: Vitals | None
 
 
+@dataclass(frozen=True)
+class _Hello:
+    """Which process the supervisor is. The start time tells it from a namesake in another container."""
+
+    host: str
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, process: psutil.Process) -> "_Hello":
+        return cls(socket.gethostname(), process.pid, process.create_time())
+
+
 class Lease:
     def __init__(self, trial: int, ticket: Ticket) -> None:
         self.trial = trial
@@ -42,6 +58,8 @@ class Lease:
         self.messages = 0
         self.vitals: Vitals | None = None
         self.wire: Wire | None = None
+        self.stop_watch: processes.StopWatch | None = None
+        """Only for a supervisor on the driver's machine."""
         self.revoked = False
 
 
@@ -119,13 +137,16 @@ class Hub:
             None,
         )
 
-    def _take(self, lease: Lease, wire: Wire, message: _Pulse | int | Event) -> None:
+    def _take(self, lease: Lease, wire: Wire, message: _Hello | _Pulse | int | Event) -> None:
         lease.messages += 1
         if isinstance(message, _Pulse):
             lease.vitals = message.vitals
             wire.offer(dict(self._recorder.record.longest))
         elif isinstance(message, int):
             wire.offer(message)
+        elif isinstance(message, _Hello):
+            if (process := processes.find(message.pid)) and _Hello.of(process) == message:
+                lease.stop_watch = processes.StopWatch(process)
         else:
             with self._recorder.lock:
                 if not lease.revoked:
@@ -141,6 +162,7 @@ class DriverUplink(Uplink):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(ticket.key)
         self._wire = Wire(connection)
+        self._wire.send(_Hello.of(psutil.Process()))
         self._marked = self._echoed = 0
 
     def sources(self) -> list[Readable]:

@@ -116,7 +116,8 @@ class Driver:
         conductor.run(resources, concurrency, self._scratch / "tune", [guarded] if callbacks else [])
 
     def _check_in(self) -> Ending | None:
-        if time.monotonic() >= self._next_check_in:
+        # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.
+        if time.monotonic() >= self._next_check_in and self._owner.has_room:
             self._next_check_in = time.monotonic() + 0.5
             self._owner.offer(Alive())
         return self._stop

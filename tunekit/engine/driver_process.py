@@ -54,6 +54,7 @@ class DriverProcess:
                 log=log,
             )
         self._clock = WatchClock()
+        self._stop_watch = processes.StopWatch(self._helper.process)
         self._heard = 0.0
         self._seen: set[psutil.Process] = set()
         self._next_census = 0.0
@@ -89,6 +90,8 @@ class DriverProcess:
             return Failed(f"the driver {processes.describe_exit(code)}{f': {last_words}' if last_words else ''}")
         if wire.closed:
             time.sleep(0.01)
+        if self._stop_watch.is_overdue(now):
+            return Failed("the driver was stopped by a signal, and not continued")
         if now - self._heard > (_LOOP_SECONDS if self.is_searching else _START_SECONDS):
             processes.send([self._helper.process], STACK_SIGNAL)
             time.sleep(0.2)

@@ -5,14 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from tunekit.spec.errors import refusal
 from tunekit.spec.experiment import Experiment
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
 from tunekit.supervision import preload
 from tunekit.supervision.plan import Plan
+from tunekit.system import pickling
 from tunekit.tracking.target import resolve_uri
 from tunekit.training.protocol import Code
 from tunekit.watchdog.endings import budget_ending
@@ -48,11 +47,10 @@ def code_and_libraries(trainable: Any, root: Path) -> tuple[Code, list[str]]:
 
 def pickled(value: object, key: str) -> bytes:
     try:
-        data: bytes = cloudpickle.dumps(value)
+        return pickling.dumps(value)
     except Exception as error:  # noqa: BLE001 - an object's own reducer can raise anything
         fix = "create such objects inside the training function"
         raise refusal(f"cannot be sent to the trials: {error}", fix, (key,)) from None
-    return data
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:

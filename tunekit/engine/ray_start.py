@@ -2,23 +2,28 @@
 
 import logging
 import math
+import socket
 from pathlib import Path
 
 import ray
 from ray.tune import PlacementGroupFactory
 
 from tunekit.engine.ray_private import without_api_server
-from tunekit.spec.errors import refusal
+from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.settings import Bundle
 from tunekit.spec.units import format_size
 from tunekit.system import machine
+from tunekit.system.clock import wait_until
+
+_HEAD_SECONDS = 10.0
 
 
 def start_ray(address: str | None, scratch: Path) -> None:
     """The environment that keeps a private Ray on loopback is set by `DriverProcess`."""
     quiet = {"log_to_driver": False, "logging_level": logging.WARNING}
     if address:
+        _wait_for_head(address)
         ray.init(address=address, **quiet)
         return
     with without_api_server():
@@ -31,6 +36,23 @@ def start_ray(address: str | None, scratch: Path) -> None:
             _temp_dir=str(scratch),
             **quiet,
         )
+
+
+def _wait_for_head(address: str) -> None:
+    """Ray's own retries take minutes, and end in an error that does not say what to check."""
+    host, _, port = address.rpartition(":")
+    if not port.isdigit():
+        return  # Such as `auto`.
+
+    def answers() -> bool:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+        except OSError:
+            return False
+        return True
+
+    if not wait_until(answers, _HEAD_SECONDS):
+        raise TunekitError(f"nothing answers at {address}; check ray.address or RAY_ADDRESS, and that the head runs")
 
 
 def bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:

@@ -9,6 +9,7 @@ import ray
 
 from tunekit.engine.channel import Hub, Lease
 from tunekit.engine.ray_private import actor_of
+from tunekit.spec.units import format_duration
 from tunekit.store.live import LIVE, Live
 from tunekit.store.recorder import Recorder
 from tunekit.store.records import TrialRecord
@@ -28,7 +29,13 @@ class Seat:
     lease: Lease | None = None
     tune_trial: Any = None
     messages: int = 0
-    frozen: bool = False
+    killed_because: str | None = None
+
+
+def _why_frozen(seat: Seat, now: float) -> str | None:
+    if seat.lease and seat.lease.stop_watch and seat.lease.stop_watch.is_overdue(now):
+        return "was stopped by a signal"
+    return f"was silent for {format_duration(SUPERVISOR_SILENCE)}" if now - seat.heard > SUPERVISOR_SILENCE else None
 
 
 class Roster:
@@ -61,8 +68,8 @@ class Roster:
             actor = seat.tune_trial and actor_of(seat.tune_trial)
             if messages != seat.messages or not actor:
                 seat.messages, seat.heard = messages, now
-            elif now - seat.heard > SUPERVISOR_SILENCE and not seat.frozen:
-                seat.frozen = True
+            elif not seat.killed_because and (reason := _why_frozen(seat, now)):
+                seat.killed_because = reason
                 self.hub.revoke(seat.trial.id)
                 ray.kill(actor)
             if actor:

@@ -14,7 +14,7 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from tunekit.engine.actor import SupervisorActor
 from tunekit.engine.agenda import Agenda
 from tunekit.engine.ray_private import actor_of
-from tunekit.engine.roster import SUPERVISOR_SILENCE, Roster, Seat
+from tunekit.engine.roster import Roster, Seat
 from tunekit.spec.events import SearchEnded
 from tunekit.spec.units import format_duration
 from tunekit.store.recorder import Recorder
@@ -107,10 +107,7 @@ class Conductor(tune.Callback):
         roster.watch()
         if roster.unscheduled_for > self._wait and not agenda.cut_short:
             message = f"Ray gave no trial its resources within {format_duration(self._wait)}"
-            for tune_id, seat in list(roster.seats.items()):
-                roster.remove(tune_id)
-                agenda.lost(seat.trial, "unschedulable", message)
-            agenda.cut(Ending("aborted", "unschedulable", f"{message}; free some, ask for less, or raise ray.wait"))
+            agenda.unschedulable([seat.trial for key in list(roster.seats) if (seat := roster.remove(key))], message)
         if (ending := agenda.cut_short) and ending != self._cut_for:
             seconds = self._shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, self._shutdown)
             self._cut_for = ending
@@ -134,8 +131,8 @@ class Conductor(tune.Callback):
 
 
 def loss_message(seat: Seat) -> str:
-    if seat.frozen:
-        return f"its supervisor was silent for {format_duration(SUPERVISOR_SILENCE)}, and was killed"
+    if seat.killed_because:
+        return f"its supervisor {seat.killed_because}, and was killed"
     return "its supervisor died, or its node was lost"
 
 

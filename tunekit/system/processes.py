@@ -50,6 +50,27 @@ def is_stopped(process: psutil.Process) -> bool:
         return False
 
 
+class StopWatch:
+    """Tells when a process that a signal has stopped is not going to be continued.
+
+    A suspended job's processes are stopped and continued one after another, so a short stop means nothing.
+    """
+
+    SECONDS = 8.0
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        self._since: float | None = None
+
+    def is_overdue(self, now: float) -> bool:
+        """`now` is from the caller's `WatchClock`."""
+        if not is_stopped(self._process):
+            self._since = None
+        elif self._since is None:
+            self._since = now
+        return self._since is not None and now - self._since > self.SECONDS
+
+
 def descendants(root: psutil.Process) -> list[psutil.Process]:
     """Parents before their children."""
     if not root.is_running():

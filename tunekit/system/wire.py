@@ -81,6 +81,13 @@ class Wire:
             return False
         return True
 
+    @property
+    def has_room(self) -> bool:
+        """Whether a small message can be sent without waiting for the peer to read."""
+        poller = select.poll()
+        poller.register(self, select.POLLOUT)
+        return bool(poller.poll(0))
+
     def drain(self, seconds: float = 0.0) -> list[Any]:
         """Every whole message that has arrived, after waiting at most `seconds` for data."""
         self._read(0.0 if self._inbox else seconds)
