@@ -1,0 +1,27 @@
+"""TUNEKIT_CHAOS_ROUNDS sets how many faults are injected, and TUNEKIT_CHAOS_SEED which ones and when."""
+
+import itertools
+import os
+import random
+
+import pytest
+
+from support.chaos import Chaos, draw_faults
+from support.project import Project
+
+ROUNDS = int(os.environ.get("TUNEKIT_CHAOS_ROUNDS", "3"))
+SEED = int(os.environ.get("TUNEKIT_CHAOS_SEED", "0"))
+
+
+@pytest.mark.ray
+@pytest.mark.timeout(180 + 60 * ROUNDS)
+def test_random_kills_and_freezes_lose_nothing(tmp_path, leftovers):
+    generator = random.Random(SEED)
+    faults = draw_faults(generator, ROUNDS)
+    for number in itertools.count():
+        root = tmp_path / str(number)
+        root.mkdir()
+        Chaos(Project(root), generator, len(faults)).run(faults)
+        leftovers.assert_none()
+        if not faults:
+            break
