@@ -2,10 +2,12 @@
 
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tunekit.review.wording import masked_uri
 from tunekit.store.folder import SearchFolder
+from tunekit.store.live import TRACKING, Tracking
 from tunekit.system.clock import WatchClock, wait_until
 from tunekit.system.processes import Helper, describe_exit
 from tunekit.tracking.target import Target
@@ -73,7 +75,10 @@ class Sync:
         elif helper.is_stopped and self._clock.now() - self._heard > _SILENCE_WHILE_FAILING:
             self._restart("was stopped by a signal")
         elif self._clock.now() - self._heard > self._patience:
-            self._warn_of_outage(f"no answer for {self._patience:.0f} s")
+            silence = f"no answer for {self._patience:.0f} s"
+            self._warn_of_outage(silence)
+            self.close()
+            self._note_for_status(silence)
             if self._finishing:
                 self._outcome = False
             else:
@@ -117,6 +122,14 @@ class Sync:
         if "outage" not in self._warned:
             self._warn_once("restart", f"the MLflow sync process {what_happened}, and was restarted")
         self.follow()
+
+    def _note_for_status(self, error: str) -> None:
+        """A sync process that is stuck in a call cannot say so itself."""
+        uri, known = masked_uri(self._target.uri), TRACKING.read(self._folder.tracking)
+        tracking = known if known.uri == uri else Tracking(uri)
+        tracking.error = tracking.error or error
+        with suppress(OSError):  # Only a hint, and the warning has said the same.
+            TRACKING.write(self._folder.tracking, tracking)
 
     def _warn_of_outage(self, error: str) -> None:
         message = f"MLflow at {masked_uri(self._target.uri)} does not take data ({error})"

@@ -1,6 +1,7 @@
 """The sync process: follow the journal, and push it to MLflow in batches."""
 
 import os
+import sqlite3
 import threading
 import time
 from pathlib import Path
@@ -60,8 +61,7 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
         try:
             mirror.push()
         except Exception as error:  # noqa: BLE001 - MLflow's stores raise anything; it is reported and retried
-            reason = " ".join(str(error).split())
-            mirror.tracking.error = masked_uri(f"{type(error).__name__}: {reason}")[:300]
+            mirror.tracking.error = _reason(error)
         error_text = mirror.tracking.error
         if mirror.record.experiment:
             TRACKING.write(folder.tracking, mirror.tracking)
@@ -69,3 +69,13 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
         if is_last:
             return int(bool(error_text))
         finishing.wait(_RETRY_SECONDS if error_text else _BATCH_SECONDS)
+
+
+def _reason(error: BaseException) -> str:
+    """A refused connection or a locked database lies under several wrappers, whose text would bury it."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OSError | sqlite3.Error):
+            error = cause
+        cause = cause.__cause__ or cause.__context__
+    return masked_uri(f"{type(error).__name__}: {' '.join(str(error).split())}")[:300]
