@@ -6,7 +6,10 @@ from typing import Any
 
 from ray import tune
 
+from tunekit.system.clock import wait_until
 from tunekit.system.detached import Detached
+
+_SECONDS_TO_CATCH_UP = 5.0
 
 
 class GuardedCallbacks(tune.Callback):
@@ -38,8 +41,9 @@ class GuardedCallbacks(tune.Callback):
 
     def close(self) -> None:
         self._forward("on_experiment_end", {"trials": self._trials})
+        wait_until(lambda: all(lane.is_done for _, lane in self._lanes), _SECONDS_TO_CATCH_UP)
         for _, lane in self._lanes:
-            lane.close(5.0)
+            lane.close(0.0)
 
     def _forward(self, hook: str, info: dict[str, Any]) -> None:
         for callback, lane in self._lanes:

@@ -27,9 +27,13 @@ class Detached:
         if not self.dropped:
             self._calls.put(call)
 
+    @property
+    def is_done(self) -> bool:
+        return self.dropped or not self._calls.unfinished_tasks
+
     def close(self, seconds: float) -> None:
-        if not wait_until(lambda: self.dropped or not self._calls.unfinished_tasks, seconds):
-            self._drop(f"it was still blocked or behind {seconds:g} s after the end")
+        if not wait_until(lambda: self.is_done, seconds):
+            self._drop("it was still blocked or behind when the search ended")
         self._calls.put(None)
 
     def _work(self) -> None:
@@ -37,7 +41,7 @@ class Detached:
             self._busy_since = time.monotonic()
             try:
                 call()
-            except Exception as error:  # noqa: BLE001 - reported as the reason for the drop
+            except BaseException as error:  # noqa: BLE001 - even `sys.exit` is reported as the reason for the drop
                 self._drop(f"it raised {type(error).__name__}: {error}")
             self._busy_since = None
             self._calls.task_done()
