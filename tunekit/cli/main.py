@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -89,7 +90,15 @@ def sync(
     sync_search(folder, uri)
 
 
+def _fill_closed_streams() -> None:
+    """Or a socket would get one of their numbers, and lose it to a helper's own output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def main() -> None:
+    _fill_closed_streams()
     try:
         app(prog_name="tunekit")
     except TunekitError as error:
