@@ -3,10 +3,13 @@
 import json
 import math
 import subprocess
+import sys
 import sysconfig
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
 
+from support.leftovers import Leftovers
 from tunekit.store.folder import SearchFolder
 from tunekit.system.clock import wait_until
 
@@ -38,6 +41,15 @@ class Project:
 
     def search(self, *arguments, **options):
         return self.run("search", "exp.yaml", *arguments, **options)
+
+    def python(self, code, timeout=170):
+        """A user's script, run to its end."""
+        (self.root / "script.py").write_text(textwrap.dedent(code).lstrip("\n"))
+        done = subprocess.run(
+            [sys.executable, "script.py"], cwd=self.root, capture_output=True, text=True, timeout=timeout
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
 
     def start(self, *arguments, **options):
         """A search in the background. Unless told otherwise, its output goes where `output` reads it."""
@@ -83,3 +95,13 @@ class Project:
                 expected = [(e["epoch"], e["metrics"][name]) for e in trial["history"] if name in e["metrics"]]
                 assert sorted(found, key=lambda pair: pair[0]) == expected
         return client, {int(run.data.tags["tunekit.trial"]): run for run in runs}
+
+
+@contextmanager
+def shared_project(root):
+    """Like the `project` fixture, for a search that several tests look at."""
+    leftovers = Leftovers()
+    try:
+        yield Project(root)
+    finally:
+        leftovers.assert_none()
