@@ -26,6 +26,7 @@ _FOR_ANY_RAY = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # The journal does the job of Tune's snapshots.
+    "MLFLOW_DISABLE_TELEMETRY": "true",  # A user's callback may import it.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
