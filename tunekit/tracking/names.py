@@ -25,6 +25,10 @@ class Names:
 
 
 def _legal(name: str) -> str:
-    name = re.sub(r"[^\w.\-/: ]", "_", name.replace("@", "_at_").replace("%", "pct"))[:_LONGEST]
-    # It must also be a normal relative path.
+    name = re.sub(r"[^\w.\-/: ]", "_", name.replace("@", "_at_").replace("%", "pct"))
+    # Mending a path can lengthen it, and cutting it can spoil its end.
+    return _normal_relative_path(_normal_relative_path(name)[:_LONGEST])
+
+
+def _normal_relative_path(name: str) -> str:
     return "/".join(re.sub(r"^\.\.|^\.$", "_", part) or "_" for part in name.split("/"))
