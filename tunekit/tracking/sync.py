@@ -9,7 +9,7 @@ from tunekit.review.wording import masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import TRACKING, Tracking
 from tunekit.system.clock import WatchClock, wait_until
-from tunekit.system.processes import Helper, describe_exit
+from tunekit.system.processes import Helper, StopWatch, describe_exit
 from tunekit.tracking.target import Target
 
 _ENVIRONMENT = {
@@ -47,6 +47,7 @@ class Sync:
     def start(self) -> None:
         """Begin importing MLflow. The folder is not touched before `follow`."""
         self._helper = Helper("tunekit.tracking.worker", env=_ENVIRONMENT, log=subprocess.DEVNULL)
+        self._stop_watch = StopWatch(self._helper.process)
         self._heard = self._clock.now()
         self._has_spoken = self._failing = False
 
@@ -72,7 +73,7 @@ class Sync:
             self._outcome = code == 0
         elif code is not None:
             self._restart(describe_exit(code))
-        elif helper.is_stopped and self._clock.now() - self._heard > _SILENCE_WHILE_FAILING:
+        elif self._stop_watch.is_overdue(self._clock.now()):
             self._restart("was stopped by a signal")
         elif self._clock.now() - self._heard > self._patience:
             silence = f"no answer for {self._patience:.0f} s"
