@@ -93,6 +93,7 @@ def test_a_search_ends_though_mlflow_fails_from_the_start(project, store):
     search = project.write(GATED, mlflow={"uri": store.uri}, **SERIAL).start()
     assert search.wait(150) == 0, project.output()
     assert_sync_catches_up(project, store)
+    assert store.symptom in warnings(project.output())[0]
 
 
 def test_a_search_ends_though_mlflow_fails_midway(project, store):

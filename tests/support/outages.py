@@ -47,6 +47,7 @@ class Relay:
     def __init__(self, server_port, fault):
         self._server_port = server_port
         self._fault = fault
+        self.symptom = {"down": "Connection refused", "frozen": "timed out"}[fault]
         self._broken = False
         self._connections = []
         self._listen(0)
@@ -92,6 +93,8 @@ class Relay:
 
 
 class LockableDatabase:
+    symptom = "database is locked"
+
     def __init__(self, path):
         self.uri = f"sqlite:///{path}"
         self._connection = sqlite3.connect(path, timeout=60, isolation_level=None)

@@ -1,7 +1,8 @@
 """Open an MLflow store, creating the database and the experiment if need be."""
 
 import os
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -9,12 +10,16 @@ from mlflow.exceptions import MlflowException
 
 from tunekit.tracking.target import Target, sqlite_uri
 
+_LOCK_SECONDS = 10.0
+
 
 def open_store(target: Target) -> tuple[MlflowClient, str]:
     """A client, and the experiment's id."""
     database = target.database
     if database and not database.exists():
         _create_database(database)
+    elif database:
+        _check_readable(database)
     client = MlflowClient(target.uri)
     experiment = client.get_experiment_by_name(target.experiment)
     if experiment is None:
@@ -29,6 +34,12 @@ def open_store(target: Target) -> tuple[MlflowClient, str]:
     if experiment.lifecycle_stage == "deleted":
         raise MlflowException(f"the experiment {target.experiment!r} is deleted; restore it, or set mlflow.experiment")
     return client, experiment.experiment_id
+
+
+def _check_readable(path: Path) -> None:
+    """MLflow would retry a locked database for minutes, and say nothing."""
+    with closing(sqlite3.connect(path, timeout=_LOCK_SECONDS)) as connection:
+        connection.execute("SELECT count(*) FROM sqlite_master")
 
 
 def _create_database(path: Path) -> None:
