@@ -10,7 +10,7 @@ from support.chaos import Chaos, draw_faults
 from support.project import Project
 
 ROUNDS = int(os.environ.get("TUNEKIT_CHAOS_ROUNDS", "3"))
-SEED = int(os.environ.get("TUNEKIT_CHAOS_SEED", "0"))
+SEED = int(os.environ.get("TUNEKIT_CHAOS_SEED", "7"))
 
 
 @pytest.mark.ray

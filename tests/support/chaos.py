@@ -59,7 +59,7 @@ class Chaos:
         self._project = project.write(CODE, epochs=EPOCHS, trials=self._trials, watchdog=watchdog, concurrency=2)
         self._random = generator
         self._recorded = b""
-        self._command = project.start()
+        self._command = project.start(process_group=0)
 
     def run(self, faults):
         """Takes faults off the list, until this search has had its share or has finished."""
@@ -103,7 +103,7 @@ class Chaos:
         had_finished = status == 0 and self._project.folder.read().state == "finished"
         assert status == expected_status or had_finished, self._project.output()
         self._note_journal()
-        self._command = self._project.start()
+        self._command = self._project.start(process_group=0)
 
     def _wait_for_every_open_trial(self):
         """A trial that keeps losing its supervisor at one epoch is rightly failed."""

@@ -1,5 +1,6 @@
 """Find the processes of a running search. Only descendants of its command are ever returned."""
 
+import re
 from contextlib import suppress
 
 import psutil
@@ -10,7 +11,7 @@ from tunekit.system import processes
 _MARKS = {
     "driver": "tunekit.engine.driver",
     "sync": "tunekit.tracking.worker",
-    "supervisor": "ray::SupervisorActor",
+    "supervisor": "ray::(SupervisorActor|ResourceTrainable)",  # Ray renames it for each call.
     "gcs_server": "/gcs_server",
     "raylet": "/raylet/raylet",
 }
@@ -34,6 +35,6 @@ def find_part(project, command, part):
         with suppress(psutil.NoSuchProcess):
             words = member.cmdline()
             # Python runs tunekit's helpers as `python -P -c CODE`.
-            if any(_MARKS[part] in word for word in words[:1] + (words[3:4] if "-c" in words else [])):
+            if any(re.search(_MARKS[part], word) for word in words[:1] + (words[3:4] if "-c" in words else [])):
                 found.append(member)
     return found
