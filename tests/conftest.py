@@ -57,12 +57,12 @@ def launchers():
 
 
 def _bench(path, launcher):
-    launcher.keeper()
+    launcher.host()
     leftovers = Leftovers()
     bench = Bench(path / "search", launcher)
     yield bench
     bench.recorder.close()
-    keeper = launcher.keeper().process
+    keeper = launcher.host().process
     leftovers.assert_none(besides=[keeper, keeper.parent()])
 
 

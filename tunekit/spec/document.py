@@ -74,6 +74,11 @@ def _syntax_problem(error: Exception, text: str, source: str) -> Problem:
     place = f"{source}:{index + 1}"
     if "\t" in "".join(text.split("\n")[index : index + 1]):
         return Problem((), "this line has a tab, which YAML does not allow here", "use spaces", place)
+    if "\xa0" in text:
+        line = text.count("\n", 0, text.index("\xa0")) + 1
+        return Problem((), "this line has a no-break space", "type a plain space there", f"{source}:{line}")
+    if text.lstrip().startswith("```"):
+        return Problem((), "this is a Markdown fence", "remove the lines with backticks", place)
     opened = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
     fix = "check the indentation, brackets and quotes, and put a space after each colon"
     return Problem((), f"is not YAML: {error.problem}{opened}", fix, place)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from tunekit.spec import settings
+from tunekit.spec.command import Command, as_command
 from tunekit.spec.errors import Problem
 from tunekit.spec.events import Draws, Mode
 from tunekit.spec.objective import Objective
@@ -45,7 +46,7 @@ def _path(value: object) -> object:
 
 
 def _trainable(value: object) -> object:
-    if callable(value):
+    if value is None or callable(value):
         return value
     if not isinstance(value, str):
         raise ValueError(f"{value!r} names no training code; write it like train.py:train")
@@ -65,8 +66,10 @@ class Experiment(Section):
 
     name: Annotated[str, BeforeValidator(_name), Field(max_length=200)]
     """Default: the file's stem, or the function's name."""
-    trainable: Annotated[Any, BeforeValidator(_trainable)]
-    """The training code: `file.py:name` or `package.module:name`."""
+    trainable: Annotated[Any, BeforeValidator(_trainable)] = None
+    """The training code: `file.py:name` or `package.module:name`, or an RLlib algorithm such as `PPO`."""
+    command: Annotated[Command | None, BeforeValidator(as_command)] = None
+    """Any program, instead of `trainable`."""
     metric: Annotated[str, Field(min_length=1)]
     """The reported metric to optimize."""
     mode: Annotated[Mode, BeforeValidator(_mode)]
@@ -88,8 +91,10 @@ class Experiment(Section):
     concurrency: Count | None = None
     """Trials at a time. Default: what the resources allow."""
     resources: Annotated[settings.Resources, BeforeValidator(_or_empty)] = settings.Resources()
-    """What each trial reserves."""
-    isolation: Literal["auto", "fork", "spawn"] = "auto"
+    """What each rank of a trial reserves."""
+    ranks: Annotated[Count, Field(le=256)] = 1
+    """Processes per trial, on one machine, for DDP and FSDP."""
+    isolation: Literal["auto", "fork", "spawn", "ray"] = "auto"
     """How an attempt's process starts."""
     space: Annotated[dict[Any, Any], BeforeValidator(_or_empty)] = Field(default_factory=dict)
     """The config: constants and ranges."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tunekit.spec.command import as_command
 from tunekit.spec.document import LARGEST_FILE, Document, decode, parse_document
 from tunekit.spec.errors import InputError, KeyPath, Problem, refusal, suggest
 from tunekit.spec.experiment import Experiment
@@ -69,6 +70,8 @@ def _assign(written: dict[str, Any], document: Document, assignment: str) -> Non
         child = node.get(parent)
         if depth == 0 and parent in sections():
             child = typed(child) if child and parent in ("sampler", "scheduler") else switchable(child)
+        elif depth == 0 and parent == "command":
+            child = as_command(child)
         if not isinstance(child, dict | None):
             problem = Problem(key[: depth + 1], "is not a mapping", "set that key as a whole", place)
             raise InputError(problem)

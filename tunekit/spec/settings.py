@@ -65,7 +65,7 @@ class Section(BaseModel):
 
 class Bundle(Section):
     cpu: Annotated[Number, Field(ge=0)] = 1
-    """CPUs. Thread pools are sized to match."""
+    """CPUs."""
     gpu: Annotated[Number, Field(ge=0)] = 0
     """GPUs, whole or a fraction of one."""
     memory: AutoSize = None
@@ -75,6 +75,8 @@ class Bundle(Section):
 class Resources(Bundle):
     cpu: Annotated[Number, Field(gt=0)] = 1
     """CPUs. Thread pools are sized to match."""
+    extra: list[Bundle] = Field(default_factory=list)
+    """Further reservations, for Ray actors that the training code starts."""
 
 
 class Watchdog(Section):

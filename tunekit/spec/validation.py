@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from tunekit.spec.command import Command, as_command
 from tunekit.spec.errors import InputError, KeyPath, Problem, suggest
 from tunekit.spec.experiment import Experiment, located
 from tunekit.spec.settings import sections
@@ -19,7 +20,6 @@ from tunekit.spec.trainable import check_reference
 LARGEST_GRID = 100_000
 
 _WHEN_MISSING = {
-    "trainable": "name the training code, like `trainable: train.py:train`",
     "metric": "name the reported metric to optimize, like `metric: val_loss`",
     "mode": "add `mode: min` if lower is better, or `mode: max`",
     "epochs": "add the most epochs that a trial may run, like `epochs: 27`, so that every trial ends",
@@ -53,12 +53,27 @@ def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPat
     except ValidationError as error:
         problems += map(_from_pydantic, error.errors())
     problems += _space_problems(written)
-    if not any(problem.key == ("trainable",) for problem in problems):
-        problems += check_reference(experiment.trainable if experiment else written["trainable"], root)
+    if not any(problem.key[0] in ("trainable", "command") for problem in problems):
+        problems += _code_problems(written, root)
     if problems or experiment is None:
         raise InputError(*(located(problem, places) for problem in problems))
     experiment._root, experiment._places = root, places
     return experiment
+
+
+def _code_problems(written: Mapping[str, Any], root: Path) -> Iterator[Problem]:
+    trainable, command = written.get("trainable"), written.get("command")
+    if trainable is None and command is None:
+        fix = "name the training code, like `trainable: train.py:train`, or give a `command`"
+        yield Problem(("trainable",), "is missing", fix)
+    elif command is None:
+        yield from check_reference(trainable, root)
+    elif trainable is not None:
+        yield Problem(("command",), "is given as well as `trainable`", "remove one of them")
+    else:
+        yield from Command.model_validate(as_command(command)).problems(root)
+    if written.get("isolation") == "ray" and (command is not None or written.get("ranks", 1) != 1):
+        yield Problem(("isolation",), "`ray` runs one Python process", "remove it, or `command` and `ranks`")
 
 
 def _from_pydantic(error: ErrorDetails) -> Problem:
@@ -82,7 +97,7 @@ def _from_pydantic(error: ErrorDetails) -> Problem:
 
 def _fix_for_unknown(key: KeyPath) -> str:
     word = str(key[-1])
-    known = sections().get(str(key[0]), Experiment).model_fields if key[1:] else Experiment.model_fields
+    known = (sections() | {"command": Command}).get(str(key[0]) if key[1:] else "", Experiment).model_fields
     if _KEYS_ELSEWHERE.get(word) in known:
         return f"did you mean `{_KEYS_ELSEWHERE[word]}`?"
     if word in Experiment.model_fields:

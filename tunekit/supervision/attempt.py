@@ -12,9 +12,10 @@ from typing import Any
 
 import psutil
 
-from tunekit.supervision.forking import Exited, Launch
-from tunekit.supervision.launcher import Keeper
+from tunekit.supervision.forking import Launch
+from tunekit.supervision.launcher import Host
 from tunekit.supervision.log import TrialLog
+from tunekit.supervision.stacks import Stacks, read_stacks
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 from tunekit.system.wire import Readable, Wire, listen, wait_readable
@@ -25,14 +26,17 @@ _KILL_SECONDS = 10.0
 
 
 class Attempt:
-    def __init__(self, keeper: Keeper, job: Job, log: TrialLog, spawn: bool = False) -> None:
-        self.meeting = Meeting(Path(tempfile.mkdtemp(dir=keeper.scratch, prefix="")))
+    """Training code in one process. Subclasses make several ranks, or any program, look the same."""
+
+    def __init__(self, host: Host, job: Job, log: TrialLog, spawn: bool = False) -> None:
+        self.meeting = Meeting(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
         self.log = log
-        self._keeper = keeper
-        self._wire: Wire | None = None
-        self._main: psutil.Process | None = None
-        self._known: list[psutil.Process] = []
-        self._exited = False
+        self.host = host
+        self._job = job
+        self._strangers: list[Wire] = []
+        self._wires: dict[int, Wire] = {}
+        self._ranks: dict[int, psutil.Process] = {}
+        self._running = set(range(job.ranks))
         self.meeting.job.write_bytes(pickle.dumps(job))
         self.meeting.stacks.touch()
         with self.meeting.beats.open("w+b", buffering=0) as file:
@@ -46,49 +50,32 @@ class Attempt:
         # Ray sets this in the supervisor, to the GPUs that it has reserved.
         env |= {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
         command = processes.python_command("tunekit.training.attempt") if spawn else None
-        keeper.wire.offer(Launch(self.meeting, env, command))
+        for launch in self._launches(Launch(self.meeting, env, command)):
+            host.launch(launch)
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
         """What the attempt has said, ending with `Exited` once its process is gone."""
-        wires = [wire for wire in (self._keeper.wire, self._wire) if wire and not wire.closed]
-        wait_readable([*wires, self._listener, self._output, *also], seconds)
-        # The exit is read first and delivered last, so that no last words are missed.
-        exits = [end for end in self._keeper.wire.drain() if end.meeting == self.meeting]
-        if self._keeper.wire.closed and not self._exited and not exits:
-            exits = [Exited(self.meeting, -signal.SIGKILL)]
-        self._exited |= bool(exits)
-        if wait_readable([self._listener], 0):
-            wire = Wire(self._listener.accept()[0])
-            if self._wire:
-                wire.close()
-            self._wire = self._wire or wire
-        self._pump_output()
-        messages = self._wire.drain() if self._wire else []
-        for message in messages:
-            if isinstance(message, protocol.Hello):
-                self._main = processes.find(message.pid)
-        return [*messages, *exits]
+        return [message for _, message in self._hear(seconds, also)]
 
     def reply(self, answer: object) -> None:
-        if self._wire:
-            self._wire.offer(answer)
+        if 0 in self._wires:
+            self._wires[0].offer(answer)
 
     def beats(self) -> tuple[int, int]:
         """Optimizer steps, and other heartbeats."""
         return self._beats[protocol.STEPS], self._beats[protocol.OTHER_BEATS]
 
     def processes(self) -> list[psutil.Process]:
-        """The whole tree, the main process first."""
-        if not self._keeper.wire.closed:
-            self._known = processes.descendants(self._keeper.process)
-            return sorted(self._known, key=lambda process: process != self._main)
-        # With the keeper killed, nobody holds the tree together any more.
-        return [member for known in self._known for member in (known, *processes.descendants(known))]
+        """The whole tree, the ranks first."""
+        order = {process: rank for rank, process in self._ranks.items()}
+        return sorted(self.host.processes(), key=lambda process: order.get(process, self._job.ranks))
+
+    def stacks(self) -> Stacks:
+        return read_stacks(self.processes(), self.meeting, self._job.code.root)
 
     def ask_to_stop(self) -> None:
         """Raise `StopTrial` in the training code, so that its `finally` blocks run."""
-        if self._main:
-            processes.send([self._main], protocol.STOP_SIGNAL, signal.SIGCONT)
+        processes.send(self._ranks.values(), protocol.STOP_SIGNAL, signal.SIGCONT)
 
     def destroy(self) -> list[psutil.Process]:
         """Terminate, then kill, whatever is left. Returns the processes that even that did not end."""
@@ -96,22 +83,53 @@ class Attempt:
             processes.send(left, signal.SIGTERM, signal.SIGCONT)
             wait_until(lambda: not self._living(), 0.5)
         survivors = processes.kill_all(self.processes, _KILL_SECONDS)
-        if not self._exited and not wait_until(self._has_exited, 2):
-            self._keeper.kill()  # It is frozen, and might still launch us later.
+        self.host.release(is_orderly=wait_until(self._has_exited, 2))
         self._pump_output()
-        if self._wire:
-            self._wire.close()
+        for wire in [*self._wires.values(), *self._strangers]:
+            wire.close()
         self._listener.close()
         self._output.close()
         shutil.rmtree(self.meeting.path, ignore_errors=True)
         return survivors
 
+    def _launches(self, launch: Launch) -> list[Launch]:
+        return [launch]
+
+    def _hear(self, seconds: float, also: Sequence[Readable] = ()) -> list[tuple[int, Any]]:
+        wires = [wire for wire in (*self._wires.values(), *self._strangers) if not wire.closed]
+        wait_readable([*wires, *self.host.sources(), self._listener, self._output, *also], seconds)
+        # Exits are read first and delivered last, so that no last words are missed.
+        exits = [end for end in self.host.exits() if end.meeting == self.meeting and end.rank in self._running]
+        self._running -= {end.rank for end in exits}
+        while wait_readable([self._listener], 0):
+            self._strangers.append(Wire(self._listener.accept()[0]))
+        self._pump_output()
+        heard = [(rank, message) for rank, wire in self._wires.items() for message in wire.drain()]
+        for wire in list(self._strangers):
+            if messages := wire.drain():
+                self._strangers.remove(wire)
+                heard += self._admit(wire, messages)
+        return [*heard, *((end.rank, end) for end in exits)]
+
+    def _admit(self, wire: Wire, messages: list[Any]) -> list[tuple[int, Any]]:
+        hello: protocol.Hello = messages[0]
+        if hello.rank in self._wires:
+            wire.close()
+            return []
+        self._wires[hello.rank] = wire
+        if process := processes.find(hello.pid):
+            self._ranks[hello.rank] = process
+        return [(hello.rank, message) for message in messages]
+
     def _has_exited(self) -> bool:
-        self.poll(0.01)
-        return self._exited
+        if self._running:
+            self._hear(0.01)
+        return not self._running
 
     def _living(self) -> list[psutil.Process]:
         return [process for process in self.processes() if processes.is_alive(process)]
 
-    def _pump_output(self) -> None:
-        self.log.write(self._output.read(1 << 20) or b"")
+    def _pump_output(self) -> bytes:
+        data = self._output.read(1 << 20) or b""
+        self.log.write(data)
+        return data

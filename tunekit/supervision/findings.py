@@ -9,15 +9,14 @@ from tunekit.spec.events import Action, Cause
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
 from tunekit.store.records import TrialRecord
-from tunekit.supervision.stacks import Stacks, ThreadStack, frames_in, is_users
-from tunekit.supervision.usage import Usage
+from tunekit.supervision.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
+from tunekit.supervision.usage import Memory, Usage
 from tunekit.system.processes import describe_exit
-from tunekit.training.protocol import Frame, Raised
+from tunekit.training.protocol import Raised
 from tunekit.watchdog.diagnoses import diagnose
 from tunekit.watchdog.watch import Reading, Watch
 
 _LONGEST_STACK = 30_000
-_TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,8 @@ class Finding:
     """What trials must share, besides cause and line, to have failed alike."""
 
     def at(self, stacks: Stacks) -> "Finding":
-        return replace(self, location=stacks.location(), stack=stacks.text()[:_LONGEST_STACK])
+        message = "; ".join(filter(None, [self.message, stacks.remark]))
+        return replace(self, message=message, location=stacks.location(), stack=stacks.text()[:_LONGEST_STACK])
 
     def diagnosed(self, text: str) -> "Finding":
         row = diagnose(self.cause, text)
@@ -76,9 +76,10 @@ def _time(reading: Reading) -> dict[str, float]:
 
 def raised(error: Raised, root: Path) -> Finding:
     # An error from a DataLoader worker has the worker's traceback inside its message.
-    nested = [Frame(file, int(line), name) for file, line, name in _TRACEBACK_FRAME.findall(error.summary)]
-    frames = [*reversed(nested), *error.frames]
-    own = Stacks([ThreadStack("", "the user's frames", list(filter(is_users, frames)) or frames[:1])], root)
+    nested = traceback_frames(error.summary)
+    frames = [*nested, *error.frames]
+    who = "" if error.rank is None else f"rank {error.rank}"
+    own = Stacks([ThreadStack(who, "the user's frames", list(filter(is_users, frames)) or frames[:1])], root)
     lines = error.summary.strip().splitlines()
     summary = printable(lines[-1] if nested else lines[0])[:500]
     stack = printable(f"{own.text()}\n\n{error.text[-_LONGEST_STACK:]}")
@@ -90,10 +91,10 @@ def raised(error: Raised, root: Path) -> Finding:
     return finding.diagnosed(error.summary)
 
 
-def crashed(code: int, log_tail: str, root: Path, killed_for_memory: bool) -> Finding:
+def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool, who: str = "the process") -> Finding:
     if killed_for_memory:
-        return Finding("oom", "the kernel killed the process for lack of memory", _MEMORY_FIX)
-    message = f"the process {describe_exit(code)}" + (" before the training code returned" if code == 0 else "")
+        return Finding("oom", f"the kernel killed {who} for lack of memory", _MEMORY_FIX)
+    message = f"{who} {describe_exit(code)}" + (" before the training code returned" if code == 0 else "")
     finding = Finding("crashed", message, kind=str(code))
     if frames := frames_in(log_tail.partition("Current thread")[2].partition("\n\n")[0]):
         finding = finding.at(Stacks([ThreadStack("", "the thread that crashed", frames)], root))
@@ -122,10 +123,18 @@ def never_scored(record: TrialRecord, others: dict[str, object]) -> Finding:
 
 
 _MEMORY_FIX = "Use a smaller batch or model, run fewer trials at a time, or raise watchdog.memory."
-LEAK_FIX = "Look for a list that keeps tensors or batches; store loss.item() rather than the loss."
+_LEAK_FIX = "Look for a list that keeps tensors or batches; store loss.item() rather than the loss."
+_WORKER_FIX = (
+    "Reading a Python list or dict in a forked loader worker copies its pages (copy-on-write). "
+    "Keep a Dataset's rows in NumPy arrays or tensors, or lower num_workers."
+)
 
 
-def out_of_memory(used: int, limit: int, rate: float | None) -> Finding:
-    message = f"it uses {format_size(used)} (limit {format_size(limit)})"
+def out_of_memory(used: Memory, limit: int, rate: float | None) -> Finding:
+    message = f"it uses {format_size(used.total)} (limit {format_size(limit)})"
     message += f" and grows by {format_size(rate)} per epoch" if rate else ""
-    return Finding("oom", message, LEAK_FIX if rate else _MEMORY_FIX, evidence={"limit": limit})
+    fix = _LEAK_FIX if rate else _MEMORY_FIX
+    if used.in_children > used.total / 2:
+        message += f"; {format_size(used.in_children)} is in its worker processes, with shared pages counted once"
+        fix = _WORKER_FIX
+    return Finding("oom", message, fix, evidence={"limit": limit})

@@ -39,12 +39,18 @@ class Launch:
     env: dict[str, str]
     command: list[str] | None
     """`None` runs the attempt in the forked process itself."""
+    rank: int = 0
+    directory: Path | None = None
+    tracer: int = 0
+    """Who may read the stacks of a program that does not say so itself."""
 
 
 @dataclass(frozen=True)
 class Exited:
     meeting: Meeting
-    code: int
+    code: int | None
+    """`None` if it is not known."""
+    rank: int = 0
 
 
 def main() -> None:
@@ -103,7 +109,8 @@ def _keep(supervisor: Wire, server_scratch: Path) -> None:
                 launched[_fork(lambda: _become(launch), [supervisor, woken, waker])] = launch  # noqa: B023
             for pid, code in processes.reap().items():
                 if pid in launched:
-                    supervisor.offer(Exited(launched.pop(pid).meeting, code))
+                    ended = launched.pop(pid)
+                    supervisor.offer(Exited(ended.meeting, code, ended.rank))
     finally:
         processes.kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
@@ -115,16 +122,25 @@ def _become(launch: Launch) -> None:
     os.setpgid(0, 0)
     processes.die_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    enter(launch)
+    if launch.command:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A search in the background has it ignored.
+        processes.allow_tracing_by(launch.tracer)
+        os.execvp(launch.command[0], launch.command)
+    attempt.main()
+
+
+def enter(launch: Launch) -> None:
+    """Take on the attempt's output, environment and directory."""
     output = os.open(launch.meeting.output, os.O_WRONLY | os.O_NONBLOCK)
     os.set_blocking(output, True)
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
     os.environ.update(launch.env)
-    if launch.command:
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        os.execvp(launch.command[0], launch.command)
-    attempt.main()
+    if launch.directory:
+        os.chdir(launch.directory)
 
 
 def _fork(work: Callable[[], None], not_for_the_child: list[Wire | socket.socket]) -> int:

@@ -2,24 +2,27 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 
 from tunekit.spec.errors import TunekitError
-from tunekit.supervision.forking import KeeperReady
+from tunekit.supervision.forking import Exited, KeeperReady, Launch
 from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.files import make_scratch
-from tunekit.system.wire import Wire, WireClosed, listen
+from tunekit.system.wire import Readable, Wire, WireClosed, listen
 
 _IMPORT_SECONDS = 600.0
 _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 _DEFAULT_ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # The order of a set of strings must repeat too.
     "PYTHONUNBUFFERED": "1",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or a `Trainable` looks up its route to the internet.
     "TOKENIZERS_PARALLELISM": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
@@ -53,22 +56,80 @@ class ForkServer:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
+class Host(Protocol):
+    """Starts an attempt's processes, and knows which they are."""
+
+    scratch: Path
+
+    def launch(self, launch: Launch) -> None: ...
+
+    def sources(self) -> list[Readable]:
+        """Readable when `exits` has news."""
+
+    def exits(self) -> list[Exited]: ...
+
+    def processes(self) -> list[psutil.Process]: ...
+
+    def unmet_needs(self) -> str:
+        """What the attempt waits for from Ray, if anything."""
+
+    def release(self, is_orderly: bool) -> None:
+        """The attempt is over. Unless `is_orderly`, its exit was never announced."""
+
+
+class Hosts(Protocol):
+    def host(self, keep_waiting: Callable[[], bool]) -> Host | None:
+        """`None` once `keep_waiting`, which is called a few times a second, says no."""
+
+    def close(self) -> None: ...
+
+
 class Keeper:
     """A supervisor's handle on the process that forks its attempts."""
 
     def __init__(self, wire: Wire, ready: KeeperReady) -> None:
-        self.wire = wire
         self.scratch = ready.scratch
         self.process = psutil.Process(ready.pid)
+        self._wire = wire
+        self._launched: list[Launch] = []
+        self._known: list[psutil.Process] = []
 
     @property
     def is_well(self) -> bool:
-        self.wire.drain()
-        return not self.wire.closed and not processes.is_stopped(self.process)
+        self._wire.drain()
+        return not self._wire.closed and not processes.is_stopped(self.process)
+
+    def launch(self, launch: Launch) -> None:
+        self._launched.append(launch)
+        self._wire.offer(launch)
+
+    def sources(self) -> list[Readable]:
+        return [] if self._wire.closed else [self._wire]
+
+    def exits(self) -> list[Exited]:
+        exits: list[Exited] = self._wire.drain()
+        if self._wire.closed and not exits:
+            # Its children die with it.
+            return [Exited(launch.meeting, -signal.SIGKILL, launch.rank) for launch in self._launched]
+        return exits
+
+    def processes(self) -> list[psutil.Process]:
+        # With the keeper killed, nobody holds the tree together any more.
+        roots = self._known if self._wire.closed else []
+        self._known = processes.with_descendants(roots) or processes.descendants(self.process)
+        return self._known
+
+    def unmet_needs(self) -> str:
+        return ""
+
+    def release(self, is_orderly: bool) -> None:
+        self._launched = []
+        if not is_orderly:
+            self.kill()  # It is frozen, and might still launch the attempt later.
 
     def kill(self) -> None:
-        processes.kill_all(lambda: [*processes.descendants(self.process), self.process], 5)
-        self.wire.close()
+        processes.kill_all(lambda: processes.with_descendants([self.process]), 5)
+        self._wire.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
@@ -82,8 +143,7 @@ class Launcher:
         self._server: ForkServer | None = None
         self._keeper: Keeper | None = None
 
-    def keeper(self, keep_waiting: Callable[[], bool] = lambda: True) -> Keeper | None:
-        """`None` once `keep_waiting`, which is called a few times a second, says no."""
+    def host(self, keep_waiting: Callable[[], bool] = lambda: True) -> Keeper | None:
         if self._keeper and self._keeper.is_well:
             return self._keeper
         self.close()

@@ -14,6 +14,7 @@ from tunekit.training.protocol import AskToSave, Report, Saved
 # With `every: auto`, saving is costly once it takes longer than this, and over a tenth of the time.
 _CHEAP_SAVE_SECONDS = 0.5
 _SAVING_SHARE = 0.1
+_EPOCHS_OF_A_FLAT_CURVE = 5
 
 
 class Ledger:
@@ -60,6 +61,7 @@ class Ledger:
         if added or not first:
             self._emit(Reported(self._record.id, self._record.attempts, self.epoch, added, 0.0 if first else seconds))
             self._check_names(report)
+            self._check_movement()
         self.unsettled |= is_new or bool(added)
         return is_new
 
@@ -110,6 +112,8 @@ class Ledger:
         if "epoch" not in report.metrics:
             return True
         before = self._own_counter
+        if before is None and not self.epoch:
+            self._follow_own_resume(report.metrics["epoch"])
         epoch, step = report.metrics["epoch"], report.metrics.get("step", -math.inf)
         if before and epoch <= before[0]:
             if step <= before[1]:
@@ -120,9 +124,25 @@ class Ledger:
         self._own_counter = (epoch, step)
         return True
 
+    def _follow_own_resume(self, own_epoch: float) -> None:
+        """Code that resumed from files of its own shows it by its counter."""
+        earlier = (
+            report for report in self._record.history.values() if report.metrics.get("epoch", math.inf) < own_epoch
+        )
+        self.epoch = self.began_at = max((report.epoch for report in earlier), default=0)
+
+    def _check_movement(self) -> None:
+        if self.epoch == min(_EPOCHS_OF_A_FLAT_CURVE, self._plan.epochs) > 2:
+            scores = [
+                score for epoch in range(1, self.epoch + 1) if (score := self._record.score_at(epoch)) is not None
+            ]
+            if len(scores) > 2 and len(set(scores)) == 1:
+                message = f"{self._plan.objective.metric} has been {scores[0]:.6g} in every epoch"
+                self.warn_once("flat", f"{message}; check that the optimizer steps, and holds this model's parameters")
+
     def _check_names(self, report: Report) -> None:
         metric = self._plan.objective.metric
-        if report.others:
+        if report.others and self._plan.warns_of_text:
             names = ", ".join(list(report.others)[:5])
             self.warn_once("not_a_number", f"only numbers are recorded, so these are left out: {names}")
         if metric and self.epoch == 1 and metric not in report.metrics:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tunekit.spec.events import Event, Phase, Summarized
-from tunekit.spec.units import format_size
 from tunekit.store.records import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.attempt import Attempt
@@ -22,6 +21,7 @@ from tunekit.watchdog.limits import Pace
 
 _POLL_SECONDS = 0.25
 _SECONDS_FOR_THE_HUNG = 1.0
+_SECONDS_FOR_OTHER_RANKS = 3.0
 
 Ending = Literal["completed", "pruned", "interrupted"]
 
@@ -62,7 +62,7 @@ class Minder:
         self._exited = self._returned = self._signalled = self._answered_signal = False
         self._leak: Finding | None = None
         self._kill_at: float | None = None
-        self._hung_at = 0.0
+        self._hung_at = float("inf")
 
     def run(self) -> Iterator[None]:
         uplink = self._trial.uplink
@@ -72,7 +72,7 @@ class Minder:
                 self.observer.count_beats(now)
                 if isinstance(message, protocol.AskToProceed):
                     verdict = yield from self._verdict(message)
-                    self._attempt.reply(protocol.ProceedAnswer(verdict))
+                    self._attempt.reply(protocol.ProceedAnswer(verdict, self.ledger.epoch < self._trial.plan.epochs))
                 else:
                     self._handle(message, now)
             uplink.listen()
@@ -152,6 +152,12 @@ class Minder:
             case protocol.Raised():
                 self._raised(findings.raised(message, self._trial.plan.code.root))
                 self._wind_down(now)
+                if message.rank is not None:  # The others may be stuck in a collective, where no signal reaches.
+                    self._kill_at, self._signalled = now + _SECONDS_FOR_OTHER_RANKS, True
+            case protocol.RankDied():
+                self._crashed(message.code, f"rank {message.rank}")
+                self._wind_down(now)
+                self._kill_at, self._signalled = now + _SECONDS_FOR_OTHER_RANKS, True
             case Exited():
                 self._on_exit(message.code)
 
@@ -159,6 +165,9 @@ class Minder:
         if self.trouble or self.ending or not self.ledger.unsettled:
             return False
         self._check_for_leak()
+        if self.observer.gpu_is_idle:
+            message = "its reserved GPU has been idle so far; move the model and the batches to `trial.device`"
+            self.ledger.warn_once("idle_gpu", message)
         is_last = self.ledger.ending(self._trial.pruned_at) or self._leak or self._is_cut_short
         if not self.ledger.should_save(question, now, last_chance=bool(is_last)):
             return False
@@ -198,11 +207,11 @@ class Minder:
         if (rate := leak.rate) is None:
             return
         limit = observer.memory_limit()
+        finding = findings.out_of_memory(observer.memory, limit, rate)
         if leak.is_worth_a_warning(limit, self._trial.plan.epochs - self.ledger.epoch):
-            message = f"memory grows by {format_size(rate)} per epoch, and is at {format_size(observer.memory)}"
-            self.ledger.warn_once("leak", f"{message} (limit {format_size(limit)}). {findings.LEAK_FIX}")
+            self.ledger.warn_once("leak", f"{finding.message}. {finding.fix}")
         if leak.must_restart(limit) and self.ledger.can_resume:
-            self._leak = replace(findings.out_of_memory(observer.memory, limit, rate), action="restart")
+            self._leak = replace(finding, action="restart")
 
     def _raised(self, finding: Finding) -> None:
         if self.trouble or self.ending == "interrupted":
@@ -211,13 +220,15 @@ class Minder:
             self.ending = None  # An error in the user's code fails the trial even after its last epoch.
             self._fail(finding)
 
-    def _on_exit(self, code: int) -> None:
+    def _on_exit(self, code: int | None) -> None:
         self._exited = True
-        if self.trouble or self._signalled or (self._returned and code == 0):
-            return
+        if not (self.trouble or self._signalled or (self._returned and not code)):
+            self._crashed(code, "the process")
+
+    def _crashed(self, code: int | None, who: str) -> None:
         for_memory = code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills
         log_tail = self._attempt.log.tail(200)
-        self._fail(findings.crashed(code, log_tail, self._trial.plan.code.root, for_memory))
+        self._fail(findings.crashed(code, log_tail, self._trial.plan.code.root, for_memory, who))
 
     def _wind_down(self, now: float) -> None:
         self.ledger.unsettled = False

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 
 from tunekit.spec.events import Event, Warned
 from tunekit.store.live import Vitals
@@ -10,8 +11,7 @@ from tunekit.supervision import findings
 from tunekit.supervision.attempt import Attempt
 from tunekit.supervision.findings import Finding
 from tunekit.supervision.plan import Plan
-from tunekit.supervision.stacks import Stacks, read_stacks
-from tunekit.supervision.usage import MemoryMeter, Usage, UsageMeter
+from tunekit.supervision.usage import Memory, MemoryMeter, Usage, UsageMeter
 from tunekit.system import machine
 from tunekit.watchdog.limits import Pace
 from tunekit.watchdog.memory import LeakWatch
@@ -19,6 +19,7 @@ from tunekit.watchdog.watch import WARN_AT, Watch
 
 _SAMPLE_SECONDS = 0.5
 _MOST_WARNINGS = 3
+_SAMPLES_OF_AN_IDLE_GPU = 20
 # Left to the rest of the machine, so that a trial is stopped before the kernel picks a victim.
 _MEMORY_RESERVE = 0.05
 
@@ -30,18 +31,19 @@ class Observer:
         self.watch = Watch(plan.watchdog, Pace.of(record, {}), now, record.retries_used, record.seconds)
         self.leak = LeakWatch()
         self.usage = Usage()
-        self.memory = 0
+        self.memory = Memory()
         self._plan = plan
         self._record = record
         self._attempt = attempt
         self._emit = emit
         self._usage_meter = UsageMeter(now, plan.gpu)
-        self._memory_meter = MemoryMeter()
+        self._memory_meter = MemoryMeter(plan.ranks)
         self._beats = (0, 0)
         self._pids: list[int] = []
         self._next_sample = now + _SAMPLE_SECONDS
         self._warnings = 0
-        self._has_warned = False
+        self._has_warned = self._gpu_was_used = False
+        self._samples = 0
 
     def count_beats(self, now: float) -> None:
         beats = self._attempt.beats()
@@ -58,15 +60,17 @@ class Observer:
         self._pids = [process.pid for process in tree]
         self.usage = self._usage_meter.sample(tree, now)
         self.memory = self._memory_meter.sample(tree)
-        self.leak.sample(self.memory)
+        self.leak.sample(self.memory.total)
         if self.usage.busy:
             self.watch.busy(now)
+        self._gpu_was_used |= self.usage.gpu != 0
+        self._samples += 1
         return True
 
     def judge(self, now: float) -> Finding | None:
         """A finding if a limit is passed; before that, a warning with the stack."""
         if finding := self._judge_memory():
-            return finding.at(self.stacks())
+            return finding.at(self._attempt.stacks())
         reading = self.watch.reading(now)
         if reading.fraction < WARN_AT:
             self._has_warned = False
@@ -75,7 +79,12 @@ class Observer:
             return None
         if reading.fraction < 1 and reading.setting == "trial.allow":
             return None
-        finding = findings.over_limit(reading, self.watch, self.usage, now).at(self.stacks())
+        finding = findings.over_limit(reading, self.watch, self.usage, now).at(self._attempt.stacks())
+        if needs := self._attempt.host.unmet_needs():
+            fix = "Reserve them under `resources.extra`, or in a Tuner's PlacementGroupFactory."
+            finding = replace(finding, message=f"{finding.message}; {needs}", fix=fix, action="fail")
+            if reading.fraction >= 1:
+                return finding
         if reading.fraction >= 1:
             return finding.diagnosed("\n".join([finding.message, finding.stack, self._attempt.log.tail()]))
         self._has_warned, self._warnings = True, self._warnings + 1
@@ -83,21 +92,22 @@ class Observer:
         self._emit(Warned(self._record.id, f"nearly_{finding.cause}", finding.message + where, finding.stack))
         return None
 
+    @property
+    def gpu_is_idle(self) -> bool:
+        return not self._gpu_was_used and self._samples >= _SAMPLES_OF_AN_IDLE_GPU
+
     def measure_at_boundary(self) -> None:
         self.memory = self._memory_meter.sample(self._attempt.processes())
-        self.leak.boundary(self.memory)
+        self.leak.boundary(self.memory.total)
 
     def memory_limit(self) -> int:
         """The user's limit, or else what the trial has plus what is still free."""
         if limit := self._plan.watchdog.memory or self._plan.memory:
             return limit
         memory = machine.memory()
-        room = self.memory + memory.free - _MEMORY_RESERVE * memory.total
+        room = self.memory.total + memory.free - _MEMORY_RESERVE * memory.total
         # When memory runs short, a modest trial must not be blamed for a neighbour's growth.
         return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.neighbours + 1)))
-
-    def stacks(self) -> Stacks:
-        return read_stacks(self._attempt.processes(), self._attempt.meeting, self._plan.code.root)
 
     def vitals(self, epoch: int, now: float) -> Vitals:
         return Vitals(
@@ -106,7 +116,7 @@ class Observer:
             silent_for=round(self.watch.silent_for(now), 1),
             limit=round(self.watch.reading(now).limit, 1),
             cpu=round(self.usage.cpu, 2),
-            memory=self.memory,
+            memory=self.memory.total,
             host=socket.gethostname(),
             scratch=str(self._attempt.meeting.path),
             pids=self._pids,
@@ -114,11 +124,11 @@ class Observer:
 
     def evidence(self) -> dict[str, float]:
         gpu = {} if self.usage.gpu is None else {"gpu": self.usage.gpu}
-        return {"cpu": round(self.usage.cpu, 2), "io": round(self.usage.io), "memory": self.memory, **gpu}
+        return {"cpu": round(self.usage.cpu, 2), "io": round(self.usage.io), "memory": self.memory.total, **gpu}
 
     def _judge_memory(self) -> Finding | None:
-        if self.memory <= self.memory_limit():
+        if self.memory.total <= self.memory_limit():
             return None
         self.memory = self._memory_meter.sample(self._attempt.processes(), exact=True)
         limit = self.memory_limit()
-        return findings.out_of_memory(self.memory, limit, self.leak.rate) if self.memory > limit else None
+        return findings.out_of_memory(self.memory, limit, self.leak.rate) if self.memory.total > limit else None

@@ -33,7 +33,12 @@ class Plan:
     memory: int | None = None
     neighbours: int = 1
     """How many trials may share this machine, this one included."""
+    ranks: int = 1
     spawn: bool = False
+    nested: bool = False
+    """Attempts are Ray actors."""
+    warns_of_text: bool = True
+    """Whether reported values that are not numbers are lost, and probably a mistake."""
     preload: Sequence[str] = ()
     fork_server: Path | None = None
 
@@ -44,6 +49,10 @@ class Assignment:
     """The trial so far. The supervisor keeps its copy current with the events that it sends."""
     config: bytes
     pruned_at: int | None = None
+    borrowed: tuple[int, Path] | None = None
+    """An epoch and its checkpoint from Tune, which may be another trial's."""
+    parameters: bytes | None = None
+    tune_trial: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

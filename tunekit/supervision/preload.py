@@ -5,6 +5,7 @@ always imported after the fork.
 """
 
 import ast
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ _MOST_FILES = 200
 def for_reference(text: str, root: Path) -> list[str]:
     """Found by reading the user's files, without running them."""
     reference = Reference.parse(text)
+    if not reference.home:
+        return []
     file = root / reference.home if reference.is_file else _local_file(reference.home, [root])
     found: list[str] = []
     try:
@@ -26,6 +29,17 @@ def for_reference(text: str, root: Path) -> list[str]:
     except _SetsEnvironment:
         pass  # A library imported after that point must see the variable.
     return _safe_subset(found)
+
+
+def uses_ray(text: str, root: Path) -> bool:
+    """Whether the named code shows signs of starting Ray actors or tasks, or of reading Ray's objects."""
+    reference = Reference.parse(text)
+    file = root / reference.home if reference.is_file else _local_file(reference.home, [root])
+    if not reference.home or not file or not file.exists():
+        return not reference.home
+    # What is under `__main__` is the old script's own Tuner.
+    source = re.split(r"\nif __name__ ==", file.read_text(errors="replace"))[0]
+    return bool(re.search(r"\bray\.(remote|get|put|data|rllib)\b", source))
 
 
 def for_this_process() -> list[str]:

@@ -18,14 +18,14 @@ from tunekit.training import protocol
 _LONGEST_IMPORT = 600.0
 
 
-def probe(plan: Plan, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:
+def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:
     """Raises `InputError` if the import fails. One that hangs is left to the watchdog, which shows where."""
     launcher = Launcher(plan.preload, plan.threads, plan.fork_server)
     try:
-        keeper = launcher.keeper(keep_waiting)
+        keeper = launcher.host(keep_waiting)
         if keeper is None:
             return None
-        job = protocol.Job(plan.code, threads=plan.threads, supervisor=os.getpid(), only_load=True)
+        job = protocol.Job(plan.code, configs, threads=plan.threads, supervisor=os.getpid(), only_load=True)
         attempt = Attempt(keeper, job, TrialLog(None), plan.spawn)
         try:
             return _await_load(attempt, plan, keep_waiting)
@@ -43,6 +43,8 @@ def _await_load(attempt: Attempt, plan: Plan, keep_waiting: Callable[[], bool]) 
                 return message
             if isinstance(message, protocol.Raised):
                 finding = findings.raised(message, plan.code.root)
+                if plan.nested and "uses Ray itself" in finding.message:
+                    return None  # Only a real attempt has a Ray.
                 if finding.message.startswith("TunekitError: "):
                     problem, _, fix = finding.message.removeprefix("TunekitError: ").rpartition("; ")
                     raise refusal(problem or fix, fix if problem else "", ("trainable",))

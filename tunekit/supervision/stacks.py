@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sysconfig
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ _SECONDS_IN_ALL = 10.0
 _MOST_FRAMES = 40
 _PACKAGE = str(Path(__file__).parents[1])
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{_PACKAGE}/", "<frozen", "<string>")
+_TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -37,6 +38,7 @@ class ThreadStack:
 class Stacks:
     threads: Sequence[ThreadStack]
     root: Path
+    remark: str = ""
 
     def location(self) -> str:
         """The user's innermost line, in the thread that the others are waiting for."""
@@ -71,7 +73,14 @@ def frames_in(text: str) -> list[Frame]:
     return [Frame(file, int(line), name) for file, line, name in _FAULTHANDLER_FRAME.findall(text)]
 
 
-def read_stacks(tree: Sequence[psutil.Process], meeting: Meeting, root: Path) -> Stacks:
+def traceback_frames(text: str) -> list[Frame]:
+    """From a printed traceback, innermost first."""
+    return [Frame(file, int(line), name) for file, line, name in reversed(_TRACEBACK_FRAME.findall(text))]
+
+
+def read_stacks(
+    tree: Sequence[psutil.Process], meeting: Meeting, root: Path, names: Mapping[psutil.Process, str] | None = None
+) -> Stacks:
     """`tree` has the main process first."""
     give_up = time.monotonic() + _SECONDS_IN_ALL
     threads: list[ThreadStack] = []
@@ -82,7 +91,7 @@ def read_stacks(tree: Sequence[psutil.Process], meeting: Meeting, root: Path) ->
         found = []
         if time.monotonic() < give_up:
             found = _from_py_spy(process) or _from_faulthandler(process, meeting, is_main=index == 0)
-        label = f"child process {process.pid}" if index else ""
+        label = (names or {}).get(process, f"child process {process.pid}" if index else "")
         if index and any(frame.function == "_worker_loop" for _, frames in found for frame in frames):
             label, workers = f"DataLoader worker {workers}", workers + 1
         threads += [ThreadStack(label, name, _own_part(frames)) for name, frames in found]
@@ -94,7 +103,12 @@ def _own_part(frames: list[Frame]) -> list[Frame]:
     """Without what a forked process inherited, and without tunekit's way into the user's code."""
     for index, frame in enumerate(frames):
         is_entry = frame.function == "_bootstrap" and "multiprocessing" in frame.file
-        if index and (is_entry or frame.file.endswith(("tunekit/training/forms.py", "tunekit/training/loading.py"))):
+        if index and (
+            is_entry
+            or frame.file.endswith(
+                ("tunekit/training/forms.py", "tunekit/training/ray_forms.py", "tunekit/training/loading.py")
+            )
+        ):
             frames = frames[:index]
             break
     return [frame for frame in frames if not frame.file.startswith("<frozen importlib")][:_MOST_FRAMES]

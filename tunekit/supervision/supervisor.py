@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tunekit.spec.events import (
     Action,
@@ -20,10 +21,12 @@ from tunekit.spec.events import (
 )
 from tunekit.supervision import findings
 from tunekit.supervision.attempt import Attempt
-from tunekit.supervision.launcher import Keeper, Launcher
+from tunekit.supervision.launcher import Host, Hosts
 from tunekit.supervision.log import TrialLog
 from tunekit.supervision.minder import Minder, Trial, Trouble
 from tunekit.supervision.plan import Assignment, Plan, Uplink
+from tunekit.supervision.program import ProgramAttempt, RankedProgramAttempt
+from tunekit.supervision.ranks import RankedAttempt
 from tunekit.system.files import replace_file
 from tunekit.training.protocol import Job
 from tunekit.watchdog.diagnoses import CURABLE
@@ -32,11 +35,11 @@ _LEARNED_PHASES: tuple[Phase, ...] = ("startup", "finishing")
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, assignment: Assignment, launcher: Launcher, uplink: Uplink) -> None:
+    def __init__(self, plan: Plan, assignment: Assignment, launcher: Hosts, uplink: Uplink) -> None:
         self.record = assignment.record
         self._trial = Trial(plan, self.record, uplink, self._emit, assignment.pruned_at)
         self._plan = plan
-        self._config = assignment.config
+        self._assignment = assignment
         self._launcher = launcher
         self._uplink = uplink
         self._log = TrialLog(plan.folder.log(self.record.id))
@@ -51,15 +54,15 @@ class Supervisor:
         To prune the trial, call `prune` before taking the next. At the end, `record` has its final status.
         """
         while True:
-            keeper = self._launcher.keeper(self._keep_waiting)
-            if keeper is None or not self._keep_waiting():
+            host = self._launcher.host(self._keep_waiting)
+            if host is None or not self._keep_waiting():
                 self._end("interrupted")
                 return
             self._emit(AttemptStarted(self.record.id, self.record.attempts + 1))
             self._log.begin_attempt(self.record.attempts)
-            attempt = Attempt(keeper, self._job(keeper), self._log, self._plan.spawn)
+            attempt = _kind_of_attempt(self._plan)(host, self._job(host), self._log, self._plan.spawn)
             try:
-                minder = Minder(self._trial, attempt)
+                self._minder = minder = Minder(self._trial, attempt)
                 for _ in minder.run():
                     yield from self._epochs_to_judge()
             finally:
@@ -74,6 +77,11 @@ class Supervisor:
     def prune(self) -> None:
         self._trial.pruned_at = self._offered
 
+    @property
+    def others(self) -> dict[str, Any]:
+        """The latest epoch's values that are not numbers."""
+        return self._minder.ledger.others
+
     def _emit(self, event: Event) -> None:
         self.record.apply(event)
         self._uplink.send(event)
@@ -87,6 +95,8 @@ class Supervisor:
         rungs = self._plan.rungs
         while self._offered < self.record.epochs and self._trial.pruned_at is None:
             self._offered = epoch = self._offered + 1
+            if epoch not in self.record.history:
+                continue  # It began from a borrowed checkpoint.
             if rungs is not None:
                 if self.record.score_at(epoch) is None:
                     continue
@@ -96,15 +106,16 @@ class Supervisor:
             self._uplink.settle(fully=True)
             yield self.record.history[epoch]
 
-    def _job(self, keeper: Keeper) -> Job:
+    def _job(self, host: Host) -> Job:
         plan, record = self._plan, self.record
         code = plan.code
         if isinstance(code.pickled, bytes):
-            code = replace(code, pickled=_written_once(keeper.scratch, code.pickled))
-        paths = ((saved.epoch, plan.folder.path / saved.path) for saved in reversed(record.checkpoints))
+            code = replace(code, pickled=_written_once(host.scratch, code.pickled))
+        paths = [(saved.epoch, plan.folder.path / saved.path) for saved in reversed(record.checkpoints)]
+        paths += filter(None, [self._assignment.borrowed])
         return Job(
             code,
-            self._config,
+            self._assignment.config,
             record.id,
             record.attempts,
             record.seed,
@@ -116,6 +127,10 @@ class Supervisor:
             threads=plan.threads,
             gpu=plan.gpu,
             supervisor=os.getpid(),
+            ranks=plan.ranks,
+            searched=tuple(record.draws),
+            parameters=self._assignment.parameters,
+            tune_trial=self._assignment.tune_trial,
         )
 
     def _conclude(self, minder: Minder) -> bool:
@@ -147,7 +162,7 @@ class Supervisor:
     def _action(self, trouble: Trouble, is_done: bool) -> Action:
         if is_done:
             return "keep"
-        action = trouble.finding.action or ("retry" if trouble.finding.cause in CURABLE else "fail")
+        action = _wish(trouble.finding)
         out_of_retries = self.record.retries_used >= self._plan.watchdog.retries
         return "fail" if action == "retry" and out_of_retries else action
 
@@ -160,7 +175,7 @@ class Supervisor:
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
             "restart": f"{restart} in a clean process, which uses up no retry",
-            "fail": "failed, with no retry left" if finding.cause in CURABLE or finding.action else "failed",
+            "fail": "failed, with no retry left" if _wish(finding) == "retry" else "failed",
             "keep": f"warning only: its epochs were done, so it stays {minder.ending}",
             "stop_search": "stopping the search; the trial can be resumed",
         }
@@ -189,6 +204,16 @@ class Supervisor:
         self._emit(TrialEnded(self.record.id, status, cause))
         self._uplink.settle(fully=True)
         return True
+
+
+def _wish(finding: findings.Finding) -> Action:
+    return finding.action or ("retry" if finding.cause in CURABLE else "fail")
+
+
+def _kind_of_attempt(plan: Plan) -> type[Attempt]:
+    if plan.code.command:
+        return RankedProgramAttempt if plan.ranks > 1 else ProgramAttempt
+    return RankedAttempt if plan.ranks > 1 else Attempt
 
 
 def _written_once(folder: Path, data: bytes) -> Path:

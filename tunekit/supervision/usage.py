@@ -68,20 +68,29 @@ def _io_bytes(process: psutil.Process) -> int:
     return 0
 
 
+@dataclass(frozen=True)
+class Memory:
+    total: int = 0
+    in_children: int = 0
+
+
 class MemoryMeter:
     """Counts a page that several processes share only once (PSS).
 
     Between such readings it follows resident memory, which is cheap to read but blind to copy-on-write.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
         self._overcount: dict[psutil.Process, int] = {}
         self._next_exact = time.monotonic() + 1.0
 
-    def sample(self, tree: list[psutil.Process], exact: bool = False) -> int:
+    def sample(self, tree: list[psutil.Process], exact: bool = False) -> Memory:
+        """`tree` has the ranks first."""
         began = time.monotonic()
         exact = exact or began >= self._next_exact
-        total, overcount = 0, {}
+        sizes: list[int] = []
+        overcount = {}
         for process in tree:
             with suppress(*_GONE):
                 info: Any = process.memory_full_info() if exact else process.memory_info()
@@ -91,12 +100,12 @@ class MemoryMeter:
                     overcount[process] = self._overcount[process]
                 else:
                     # A newly forked worker shares nearly everything with its parent.
-                    overcount[process] = info.rss if total else 0
-                total += max(info.rss - overcount[process], 0)
+                    overcount[process] = info.rss if sizes else 0
+                sizes.append(max(info.rss - overcount[process], 0))
         self._overcount = overcount
         if exact:
             self._next_exact = began + max((time.monotonic() - began) / _MEMORY_BUDGET, 1.0)
-        return total
+        return Memory(sum(sizes), sum(sizes[self._ranks :]))
 
 
 def gpu_utilization() -> float | None:

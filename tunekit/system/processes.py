@@ -86,6 +86,10 @@ def descendants(root: psutil.Process) -> list[psutil.Process]:
     return [process for pid in pids if (process := find(pid))]
 
 
+def with_descendants(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
+    return list(dict.fromkeys(member for root in roots for member in (root, *descendants(root))))
+
+
 def _children(pid: int) -> list[int]:
     pids: list[int] = []
     with suppress(FileNotFoundError, ProcessLookupError):
@@ -135,8 +139,10 @@ def kill_descendants() -> None:
     reap()
 
 
-def describe_exit(code: int) -> str:
+def describe_exit(code: int | None) -> str:
     """`code` as `subprocess` gives it: negative for a signal."""
+    if code is None:
+        return "died"
     if code >= 0:
         return f"exited with status {code}"
     try:

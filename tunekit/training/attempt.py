@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from tunekit.system.imports import when_imported
 from tunekit.system.processes import allow_tracing_by
-from tunekit.training import protocol, ray_session, torch_hooks
+from tunekit.training import protocol, ray_forms, ray_session, torch_hooks
 from tunekit.training.forms import runner_for
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.loading import load_code
@@ -33,7 +33,7 @@ def main() -> NoReturn:
             link.tell(outcome)
     except StopTrial:
         outcome = protocol.Returned()
-    _exit(int(isinstance(outcome, protocol.Raised)))
+    exit_quickly(int(isinstance(outcome, protocol.Raised)))
 
 
 def begin_trial(link: Link) -> Trial:
@@ -53,10 +53,12 @@ def begin_trial(link: Link) -> Trial:
 def _train(link: Link) -> protocol.Returned | protocol.Raised:
     try:
         trial = begin_trial(link)
-        run = runner_for(load_code(link.job.code))
-        link.tell(protocol.Loaded())
-        if not link.job.only_load:
-            config = pickle.loads(link.job.config)
+        trainable = load_code(link.job.code)
+        run = runner_for(trainable, pickle.loads(link.job.parameters) if link.job.parameters else {})
+        config = pickle.loads(link.job.config)
+        if link.job.only_load:
+            link.tell(protocol.Loaded(ray_forms.is_rllib(trainable), ray_forms.largest_request(trainable, config)))
+        else:
             # Again, or a module that seeds at import would give every trial the same stream.
             seed_everything(link.job.seed)
             run(config, trial)
@@ -86,7 +88,7 @@ def _is_ours(module: str) -> bool:
     return module.startswith(("tunekit.", "importlib.", "_frozen_importlib"))
 
 
-def _exit(status: int) -> NoReturn:
+def exit_quickly(status: int) -> NoReturn:
     """What Python does at exit, less the teardown of modules, which takes most of a second with torch."""
     try:
         threading._shutdown()  # type: ignore[attr-defined]

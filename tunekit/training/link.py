@@ -22,7 +22,7 @@ class Link:
     def __init__(self) -> None:
         self.meeting = Meeting(Path(os.environ[MEETING_VARIABLE]))
         self.job: Job = pickle.loads(self.meeting.job.read_bytes())
-        self.rank = 0
+        self.rank = int(os.environ["RANK"]) if self.job.ranks > 1 else 0
         with self.meeting.beats.open("r+b") as file:
             # Shared memory: a heartbeat is one increment, which the supervisor reads from outside.
             self.beats = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")

@@ -13,6 +13,7 @@ from typing import Any
 from tunekit.spec.errors import TunekitError, suggest
 from tunekit.spec.trainable import Reference
 from tunekit.training.protocol import Code
+from tunekit.training.ray_forms import registered
 
 
 def load_code(code: Code) -> Any:
@@ -22,6 +23,8 @@ def load_code(code: Code) -> Any:
     if code.pickled is not None:
         return pickle.loads(code.pickled.read_bytes() if isinstance(code.pickled, Path) else code.pickled)
     reference = Reference.parse(code.reference or "")
+    if not reference.home:
+        return registered(reference.name)
     # Arguments that the module parses at import must not be tunekit's own.
     sys.argv = [reference.home]
     module = _import_file(code.root / reference.home) if reference.is_file else importlib.import_module(reference.home)

@@ -30,9 +30,12 @@ def check_objects(objects: Mapping[str, Any]) -> None:
 _WAYS_TO_SAVE = ("state_dict", "get_state", "bit_generator")
 
 
-def save_objects(folder: Path, objects: Mapping[str, Any]) -> None:
+def save_objects(folder: Path, objects: Mapping[str, Any], write: bool = True) -> None:
+    """Without `write` the states are only taken, which for a sharded model every rank must do."""
     for name, value in objects.items():
         state = _portable(_state_of(value), name)
+        if not write:
+            continue
         if "torch" not in sys.modules and _survives_json(state):
             (folder / f"{name}.json").write_text(json.dumps(state))
         else:

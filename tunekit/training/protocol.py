@@ -7,7 +7,10 @@ process was started. The folder holds the job, a socket, the heartbeat counters 
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from tunekit.spec.command import Command
 
 MEETING_VARIABLE = "TUNEKIT_ATTEMPT"
 STOP_SIGNAL = signal.SIGUSR2
@@ -42,12 +45,13 @@ class Meeting:
 
 @dataclass(frozen=True)
 class Code:
-    """The training code, by name or as a pickle."""
+    """The training code: by name, as a pickle, or as a program."""
 
     root: Path
     reference: str | None = None
     pickled: bytes | Path | None = None
     sys_path: tuple[str, ...] = ()
+    command: "Command | None" = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,15 @@ class Job:
     threads: int = 1
     gpu: bool = False
     supervisor: int = 0
+    ranks: int = 1
+    searched: tuple[str, ...] = ()
+    """The dotted names of the config's hyperparameters."""
+    parameters: bytes | None = None
+    """Pickled keywords from `tune.with_parameters`."""
+    tune_trial: tuple[str, str] | None = None
+    """The trial's id and name in a user's own Tuner."""
     only_load: bool = False
+    """Then `config` is a list of configs, for which the code is asked what it needs."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,10 @@ class Hello:
 @dataclass(frozen=True)
 class Loaded:
     """The training code was imported."""
+
+    needs_ray: bool = False
+    bundles: list[dict[str, float]] | None = None
+    """The resources that the code itself asks for."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +158,8 @@ class AskToProceed:
 class ProceedAnswer:
     verdict: Literal["go", "end", "abort"]
     """`end` leaves the loop normally; `abort` skips what comes after it too."""
+    is_early: bool = field(default=True, compare=False)
+    """Before the trial's last epoch."""
 
 
 @dataclass(frozen=True)
@@ -179,3 +197,10 @@ class Raised:
     """Innermost first."""
     exit_status: int | None = None
     """Set for `sys.exit`."""
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class RankDied:
+    rank: int
+    code: int | None

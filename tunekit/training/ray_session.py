@@ -1,19 +1,21 @@
-"""Serve `ray.tune.report`, `get_checkpoint` and `get_context` inside an attempt.
-
-They all go through one private variable of Ray's, which is set here and nowhere else.
-"""
+"""Stand in for Tune inside an attempt. Every private name of Ray's that this takes is used here alone."""
 
 import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from tunekit.spec.errors import TunekitError
 from tunekit.system.imports import when_imported
 from tunekit.training.trial import Trial
 
+_BOOKKEEPING = ("done", "trial_id", "should_checkpoint", "num_training_step_calls_per_iteration")
+
 
 def install(trial: Trial) -> None:
+    """Serve `ray.tune.report`, `get_checkpoint` and `get_context`, which all go through one variable."""
     session = _Session(trial)
 
     def patch() -> None:
@@ -22,6 +24,56 @@ def install(trial: Trial) -> None:
         sys.modules["ray.tune"].report = session.report  # type: ignore[attr-defined]
 
     when_imported("ray.tune", patch)
+    if not trial._link.job.code.command:
+        when_imported("ray", _forbid_a_second_ray)
+
+
+def _forbid_a_second_ray() -> None:
+    """The first use of Ray would start one, which knows nothing of the trial's reservation."""
+
+    def init(*arguments: object, **keywords: object) -> None:
+        if not ray.is_initialized():
+            raise TunekitError("the training code uses Ray itself; set `isolation: ray`, and reserve `resources.extra`")
+
+    ray: Any = sys.modules["ray"]
+    ray.init = init
+
+
+def construct(kind: Any, config: dict[str, Any], trial: Trial) -> Any:
+    """A `Trainable` that knows its trial, and whose `logdir` is `trial.dir` rather than in the home folder."""
+    from ray.tune import Trainable
+    from ray.tune.result import TRIAL_INFO
+
+    Trainable._setup_logdir = lambda self: setattr(self, "_logdir", str(trial.dir))
+    session = _Session(trial)
+    info = SimpleNamespace(**{name: getattr(session, name) for name in ("trial_id", "trial_name", "trial_resources")})
+    return kind(config={**config, TRIAL_INFO: info})
+
+
+def set_iteration(trainable: Any, epoch: int) -> None:
+    trainable._iteration = epoch
+
+
+def without_bookkeeping(result: Mapping[str, Any]) -> dict[str, Any]:
+    from ray.tune.result import AUTO_RESULT_KEYS
+
+    return {name: value for name, value in result.items() if name not in (*AUTO_RESULT_KEYS, *_BOOKKEEPING)}
+
+
+def with_parameters(kind: Any, parameters: Mapping[str, Any]) -> Any:
+    def setup(self: Any, config: dict[str, Any]) -> None:
+        kind.setup(self, config, **parameters)
+
+    return type(kind.__name__, (kind,), {"setup": setup}) if parameters else kind
+
+
+def bundles_of(request: Any) -> list[dict[str, float]]:
+    """From a `PlacementGroupFactory`, or a dict such as `{"cpu": 2}`."""
+    from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
+
+    if isinstance(request, dict):
+        request = resource_dict_to_pg_factory(request)
+    return [bundle for bundle in request.bundles if bundle] if request else []
 
 
 class _Session:
@@ -32,8 +84,7 @@ class _Session:
         self._trial = trial
         self._asked = False
         self._latest: Any = None
-        self.trial_id = str(trial.id)
-        self.trial_name = f"trial_{trial.id}"
+        self.trial_id, self.trial_name = trial._link.job.tune_trial or (str(trial.id), f"trial_{trial.id}")
 
     @property
     def trial_dir(self) -> str:

@@ -3,7 +3,9 @@
 import dis
 import inspect
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.units import parse_duration
 from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
-from tunekit.training import protocol
+from tunekit.training import protocol, sharded
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.metrics import split_metrics
 from tunekit.training.objects import check_objects, load_objects, save_objects
@@ -32,6 +34,10 @@ _current: "Trial | None" = None
 
 def current_trial() -> "Trial":
     """The trial that this process is running."""
+    if _current is None and protocol.MEETING_VARIABLE in os.environ:
+        from tunekit.training.in_program import join
+
+        return join()
     if _current is None:
         raise TunekitError("no trial is running in this process; start this code with `tunekit search`")
     return _current
@@ -44,6 +50,8 @@ class Trial:
         self.id = link.job.trial
         self.seed = link.job.seed
         self.attempt = link.job.attempt
+        self.rank = link.rank
+        self.ranks = link.job.ranks
         self._link = link
         self._objects: dict[str, Any] | None = None
         self._epoch: int | None = None
@@ -62,7 +70,12 @@ class Trial:
         """The GPU that was reserved for this trial, or else the CPU."""
         import torch
 
-        return torch.device("cuda", 0) if self._link.job.gpu else torch.device("cpu")
+        if not self._link.job.gpu:
+            return torch.device("cpu")
+        # Ranks have equal shares of the trial's GPUs.
+        return torch.device(
+            "cuda", self.rank * len(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")) // self.ranks
+        )
 
     def epochs(self, **objects: Any) -> Iterator[int]:
         """Restore `objects` if the trial has a checkpoint, then yield the epochs still to run, from 1.
@@ -74,7 +87,8 @@ class Trial:
             raise TunekitError("trial.epochs() can be called once per trial; put all phases into one loop")
         self._objects = {name: value for name, value in objects.items() if value is not None}
         check_objects(self._objects)
-        return self._loop(self._resume(self._load))
+        self._objects = sharded.whole(self._objects)
+        return self._loop(self._resume(lambda folder: load_objects(folder, self._objects or {})))
 
     def report(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record this epoch's metrics, or after the loop summary metrics such as a test score."""
@@ -130,6 +144,7 @@ class Trial:
                 self._notice("damaged_checkpoint", f"{error}; going back to an earlier epoch")
             else:
                 load(folder)
+                self._restore_random_state(folder)
                 resumed = epoch
                 break
         self._link.tell(protocol.Resumed(resumed))
@@ -166,8 +181,7 @@ class Trial:
     def _leave_loop(self) -> None:
         if self._epoch is not None:
             self._epoch, self._past_loop = None, True
-            if self._reported:
-                self._save(self._write)
+            self._save(self._write)
             self._link.tell(protocol.LeftLoop())
 
     def _may_proceed(self, in_loop: bool) -> bool:
@@ -181,16 +195,27 @@ class Trial:
         parent = self._link.job.checkpoints
         possible = write is not None and parent is not None
         epoch = self._link.ask(protocol.AskToSave(offered, possible)).epoch
-        if epoch is not None and write and parent:
-            self._link.tell(protocol.Saved(*write_checkpoint(parent, epoch, write)))
+        if epoch is None or write is None or parent is None:
+            return
+
+        def fill(folder: Path) -> None:
+            write(folder)
+            if not offered:
+                (folder / _RANDOM_STATE).write_text(json.dumps(sharded.from_every_rank(random_state())))
+
+        if self.rank == 0:
+            self._link.tell(protocol.Saved(*write_checkpoint(parent, epoch, fill)))
+        elif not offered:
+            with tempfile.TemporaryDirectory() as unused:  # The other ranks only take part in the collectives.
+                fill(Path(unused))
 
     def _write(self, folder: Path) -> None:
-        save_objects(folder, self._objects or {})
-        (folder / _RANDOM_STATE).write_text(json.dumps(random_state()))
+        save_objects(folder, self._objects or {}, write=self.rank == 0)
 
-    def _load(self, folder: Path) -> None:
-        load_objects(folder, self._objects or {})
-        set_random_state(json.loads((folder / _RANDOM_STATE).read_text()))
+    def _restore_random_state(self, folder: Path) -> None:
+        if (path := folder / _RANDOM_STATE).exists():
+            states = json.loads(path.read_text())
+            set_random_state(states[self.rank % len(states)])
 
 
 def _is_leaving_on_purpose(frame: FrameType | None) -> bool:
