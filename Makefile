@@ -24,5 +24,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,examples]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,examples,lightning,rllib,transformers]"
 	touch $@

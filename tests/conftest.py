@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
@@ -56,26 +57,35 @@ def launchers():
         started.close()
 
 
-def _bench(path, launcher):
-    launcher.host()
-    leftovers = Leftovers()
-    bench = Bench(path / "search", launcher)
-    yield bench
-    bench.recorder.close()
-    keeper = launcher.host().process
-    leftovers.assert_none(besides=[keeper, keeper.parent()])
+@pytest.fixture
+def bench_with(tmp_path, launchers):
+    """Makes a bench whose fork server has these libraries, and fails the test if a trial leaves a process."""
+    with ExitStack() as cleanup:
+
+        def make(*libraries):
+            launcher = launchers(*libraries)
+            launcher.host()
+            leftovers = Leftovers()
+            cleanup.callback(
+                lambda: leftovers.assert_none(besides=[keeper := launcher.host().process, keeper.parent()])
+            )
+            bench = Bench(tmp_path / "search", launcher)
+            cleanup.callback(bench.recorder.close)
+            return bench
+
+        yield make
 
 
 @pytest.fixture
-def bench(tmp_path, launchers):
-    yield from _bench(tmp_path, launchers())
+def bench(bench_with):
+    return bench_with()
 
 
 @pytest.fixture
-def torch_bench(tmp_path, launchers):
-    yield from _bench(tmp_path, launchers("torch", "torch._dynamo"))
+def torch_bench(bench_with):
+    return bench_with("torch", "torch._dynamo")
 
 
 @pytest.fixture
-def tune_bench(tmp_path, launchers):
-    yield from _bench(tmp_path, launchers("ray.tune"))
+def tune_bench(bench_with):
+    return bench_with("ray.tune")

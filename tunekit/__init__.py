@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tunekit.api import load, search
+    from tunekit.engine.monitor import Monitor
+    from tunekit.engine.wrapping import wrap
     from tunekit.review.result import Result, TrialResult
     from tunekit.spec.errors import InputError, TunekitError
     from tunekit.training.trial import Trial, current_trial
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `import tunekit` costs a trial or the command nothing.
 _HOMES = {
     "InputError": "spec.errors",
+    "Monitor": "engine.monitor",
     "Result": "review.result",
     "Trial": "training.trial",
     "TrialResult": "review.result",
@@ -21,10 +24,12 @@ _HOMES = {
     "current_trial": "training.trial",
     "load": "api",
     "search": "api",
+    "wrap": "engine.wrapping",
 }
 
 __all__ = [
     "InputError",
+    "Monitor",
     "Result",
     "Trial",
     "TrialResult",
@@ -32,6 +37,7 @@ __all__ = [
     "current_trial",
     "load",
     "search",
+    "wrap",
 ]
 
 

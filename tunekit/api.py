@@ -83,7 +83,9 @@ class RunningSearch:
 
 
 def _experiment(source: Source, settings: dict[str, Any]) -> Experiment:
-    names_code = callable(source) or (isinstance(source, str) and ":" in source and not os.path.exists(source))
+    names_code = callable(source) or (
+        isinstance(source, str) and not os.path.exists(source) and (":" in source or "." not in source)
+    )
     if not names_code and isinstance(source, str | os.PathLike):
         if settings.get("output"):
             settings["output"] = from_working_directory(settings["output"])

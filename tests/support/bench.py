@@ -44,7 +44,9 @@ class Bench:
     def run(self, train, *, config=None, resume=None, prune_at=None, on_event=lambda event, uplink: None, **settings):
         """Returns the trial as the journal has it. `settings` are a plan's fields, or the watchdog's."""
         watchdog = {name: settings.pop(name) for name in list(settings) if name in Watchdog.model_fields}
-        if isinstance(train, str):
+        if isinstance(train, Code):
+            code = train
+        elif isinstance(train, str):
             code = Code(self.folder.path, train)
         else:
             code = Code(TESTS, pickled=pickling.dumps(train), sys_path=(str(TESTS),))

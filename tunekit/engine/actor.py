@@ -7,8 +7,9 @@ import ray
 from ray import tune
 
 from tunekit.engine.channel import DriverUplink, Ticket
+from tunekit.engine.nested import hosts_for
 from tunekit.spec.events import Reported
-from tunekit.supervision.launcher import Launcher
+from tunekit.supervision.launcher import Hosts
 from tunekit.supervision.plan import Assignment, Plan
 from tunekit.supervision.supervisor import Supervisor
 
@@ -26,7 +27,7 @@ class SupervisorActor(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         self._plan: Plan | None = None
-        self._launcher: Launcher | None = None
+        self._launcher: Hosts | None = None
         self._work: tuple[Assignment, Ticket] | None = None
         self._epochs: Generator[Reported, None, None] | None = None
 
@@ -58,7 +59,7 @@ class SupervisorActor(tune.Trainable):
     def _supervise(self, assignment: Assignment, ticket: Ticket) -> Generator[Reported, None, None]:
         plan = self._plan
         assert plan
-        self._launcher = self._launcher or Launcher(plan.preload, plan.threads, plan.fork_server)
+        self._launcher = self._launcher or hosts_for(plan)
         uplink = DriverUplink(ticket)
         try:
             self._supervisor = Supervisor(plan, assignment, self._launcher, uplink)

@@ -7,7 +7,7 @@ import cloudpickle
 
 from tunekit.engine.pruning import Pruner
 from tunekit.sampling.sampler import Sampler
-from tunekit.spec.events import Cause, Incident, Tick, TrialCreated, TrialEnded, TrialReopened
+from tunekit.spec.events import Cause, Incident, Tick, TrialCreated, TrialEnded, TrialReopened, Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed, plain
 from tunekit.store.recorder import Recorder
@@ -19,6 +19,7 @@ from tunekit.watchdog.diagnoses import diagnose
 from tunekit.watchdog.endings import Ending, FailureCount, budget_ending, count_ending
 
 _MOST_LOSSES_WITHOUT_PROGRESS = 3
+_VALUES_OF_A_TELLING_CURVE = 3  # Fewer can agree by chance, as accuracies do.
 _TICK_SECONDS = 10.0
 
 
@@ -47,6 +48,7 @@ class Agenda:
         self._losses: Counter[tuple[int, int]] = Counter()
         self._failures = FailureCount(experiment.max_failed_trials, record)
         self._used_up = False
+        self._curves: dict[tuple[float | None, ...], TrialRecord] = {}
         self.cut_short: Ending | None = self._failures.over_the_cap()
         self.review()
 
@@ -93,6 +95,7 @@ class Agenda:
             self._sampler.tell(trial)
             self.pruner.judge(trial)
             self._best_ended = self._best([trial])
+            self._warn_of_twins(trial)
             self.cut(self._failures.add(trial))
         elif trial.incidents and trial.incidents[-1].action == "stop_search":
             self.cut(Ending("aborted", "disk_full", f"the disk is full ({trial.incidents[-1].message})"))
@@ -148,6 +151,15 @@ class Agenda:
         self.cut(budget_ending(self._experiment, self._best(list(self._open.values())), self.spent))
         if time.time() - self._record.updated > _TICK_SECONDS:
             self._recorder.append(Tick())
+
+    def _warn_of_twins(self, trial: TrialRecord) -> None:
+        curve = tuple(trial.score_at(epoch) for epoch in trial.history)
+        if len(set(curve) - {None}) < _VALUES_OF_A_TELLING_CURVE:
+            return
+        twin = self._curves.setdefault(curve, trial)
+        if names := [name for name in twin.draws | trial.draws if twin.draws.get(name) != trial.draws.get(name)]:
+            message = f"its curve is exactly that of trial {twin.id}, although {', '.join(names)} differs"
+            self._recorder.append(Warned(trial.id, "same_curve", f"{message}; check that the config reaches the model"))
 
     def _best(self, trials: list[TrialRecord]) -> float | None:
         scores = [self._best_ended, *(trial.score for trial in trials if trial.status != "failed")]

@@ -7,7 +7,6 @@ and ends its own process when the head is lost. The parent stays clean, and aliv
 import faulthandler
 import os
 import pickle
-import platform
 import queue
 import shutil
 import sys
@@ -15,14 +14,13 @@ import threading
 import time
 import traceback
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 import ray
+from ray import tune
 
-import tunekit
-from tunekit.engine import ray_start
+from tunekit.engine import planning, ray_start
 from tunekit.engine.agenda import Agenda
 from tunekit.engine.orders import Alive, Done, Failed, Run
 from tunekit.engine.tuner import Conductor
@@ -97,12 +95,12 @@ class Driver:
             }
         experiment: Experiment
         experiment, callbacks = pickle.loads(run.pickled)
-        resources = ray_start.placement(experiment)
+        resources = tune.PlacementGroupFactory(run.bundles)
         may_grow = bool(self._address and experiment.ray.wait)
         fit = ray_start.capacity(resources, may_grow)
         concurrency = experiment.concurrency or fit
         recorder = Recorder(run.plan.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize)
-        recorder.append(SearchStarted(run.described, _versions()))
+        recorder.append(SearchStarted(run.described, planning.versions()))
         if concurrency > fit and not may_grow:
             message = f"concurrency is {concurrency}, but the resources allow {fit}; lower resources.cpu to run more"
             recorder.append(Warned(None, "concurrency", message))
@@ -121,8 +119,3 @@ class Driver:
             self._next_check_in = time.monotonic() + 0.5
             self._owner.offer(Alive())
         return self._stop
-
-
-def _versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("ray", "optuna", "torch", "mlflow")}
-    return {"tunekit": tunekit.__version__, "python": platform.python_version(), **libraries}

@@ -12,6 +12,7 @@ class Run:
     """The experiment and the user's Tune callbacks, which can be loaded once `sys.path` is set."""
     described: dict[str, Any]
     plan: Plan
+    bundles: list[dict[str, float]]
     retry_failed: bool
 
 

@@ -1,25 +1,39 @@
 """Turn an experiment into what the driver and the supervisors are given."""
 
 import os
+import platform
+import re
 import sys
-from pathlib import Path
+from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
+import tunekit
 from tunekit.spec.errors import refusal
 from tunekit.spec.experiment import Experiment
+from tunekit.spec.settings import Bundle
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
 from tunekit.supervision import preload
 from tunekit.supervision.plan import Plan
 from tunekit.system import pickling
 from tunekit.tracking.target import resolve_uri
-from tunekit.training.protocol import Code
+from tunekit.training import ray_session
+from tunekit.training.protocol import Code, Loaded
+from tunekit.training.ray_forms import Bundles
 from tunekit.watchdog.endings import budget_ending
+
+# What a pickle holds if its code has Ray objects, actors or tasks.
+_RAY_IN_A_PICKLE = re.compile(rb"_object_ref_deserializer|_actor_handle_deserializer|ray\.(actor|remote_function|data)")
 
 
 def make_plan(experiment: Experiment) -> Plan:
-    code, libraries = code_and_libraries(experiment.trainable, experiment.root)
-    spawn = experiment.isolation == "spawn" or (experiment.isolation == "auto" and sys.platform != "linux")
+    code, libraries, uses_ray = _code(experiment)
+    isolation = experiment.isolation
+    if isolation == "auto":
+        can_nest = experiment.ranks == 1 and not experiment.command
+        is_nested = can_nest and (uses_ray or bool(experiment.resources.extra))
+        isolation = "ray" if is_nested else "fork" if sys.platform == "linux" else "spawn"
     return Plan(
         code,
         SearchFolder(experiment.folder),
@@ -32,17 +46,56 @@ def make_plan(experiment: Experiment) -> Plan:
         experiment.rungs,
         threads=experiment.threads,
         gpu=experiment.resources.gpu > 0,
-        memory=experiment.resources.memory,
-        spawn=spawn,
-        preload=[] if spawn else libraries,
+        memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
+        ranks=experiment.ranks,
+        spawn=isolation == "spawn",
+        nested=isolation == "ray",
+        preload=libraries if isolation == "fork" else [],
     )
 
 
-def code_and_libraries(trainable: Any, root: Path) -> tuple[Code, list[str]]:
-    sys_path = tuple(os.path.abspath(path) for path in sys.path)
+def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) -> tuple[Plan, Bundles]:
+    """What a trial reserves: the experiment's `resources`, or else what the training code asks Ray for."""
+    resources = experiment.resources
+    if not (loaded and loaded.bundles) or (resources.model_fields_set and not loaded.needs_ray):
+        return plan, [_bundle(resources, experiment.ranks), *filter(None, map(_bundle, resources.extra))]
+    main, *extra = loaded.bundles
+    is_nested = plan.nested or (experiment.isolation == "auto" and (loaded.needs_ray or bool(extra)))
+    threads = max(1, int(main.get("CPU", 1) / experiment.ranks))
+    plan = replace(
+        plan, threads=threads, gpu=bool(main.get("GPU")), nested=is_nested, warns_of_text=not loaded.needs_ray
+    )
+    return plan, [*loaded.bundles, *filter(None, map(_bundle, resources.extra))]
+
+
+def _bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:
+    amounts = {"CPU": wanted.cpu, "GPU": wanted.gpu, "memory": wanted.memory}
+    return {name: amount * times for name, amount in amounts.items() if amount}
+
+
+def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
+    """The code, the libraries to preload for it, and whether it seems to use Ray itself."""
+    code = Code(experiment.root, sys_path=tuple(os.path.abspath(path) for path in sys.path), command=experiment.command)
+    trainable = resolve_registered(experiment.trainable)
+    if experiment.command:
+        return code, [], False
     if isinstance(trainable, str):
-        return Code(root, trainable, sys_path=sys_path), preload.for_reference(trainable, root)
-    return Code(root, pickled=pickled(trainable, "trainable"), sys_path=sys_path), preload.for_this_process()
+        libraries = preload.for_reference(trainable, code.root)
+        return replace(code, reference=trainable), libraries, preload.uses_ray(trainable, code.root)
+    data = pickled(trainable, "trainable")
+    return replace(code, pickled=data), preload.for_this_process(), bool(_RAY_IN_A_PICKLE.search(data))
+
+
+def resolve_registered(trainable: Any) -> Any:
+    """A name that this process has given to `tune.register_trainable` becomes the code itself."""
+    if isinstance(trainable, str) and ":" not in trainable and "ray.tune" in sys.modules:
+        return ray_session.registered_here(trainable) or trainable
+    return trainable
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("ray", "optuna", "torch", "mlflow")}
+    return {"tunekit": tunekit.__version__, "python": platform.python_version(), **libraries}
 
 
 def pickled(value: object, key: str) -> bytes:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -24,6 +26,46 @@ def without_callback_census() -> AbstractContextManager[None]:
 def actor_of(tune_trial: Any) -> Any:
     """The handle of the actor that runs a Tune trial, or `None` while it has none."""
     return _require(_require(tune_trial, "temporary_state"), "ray_actor")
+
+
+def trial_folder(trainable: Any) -> Path:
+    """Beside the trial's results if those are on a local disk, or else its working folder."""
+    storage = _require(trainable, "_storage")
+    return Path(storage.trial_fs_path if storage.storage_filesystem.type_name == "local" else trainable.logdir)
+
+
+def no_checkpoint() -> Any:
+    """What `Trainable.save` returns when there is nothing to save."""
+    from ray.train._internal.session import _TrainingResult
+
+    return _TrainingResult(checkpoint=None, metrics={})
+
+
+@dataclass(frozen=True)
+class OwnedActor:
+    name: str
+    resources: dict[str, float]
+    is_pending: bool
+    pid: int | None
+    """If it runs on this node."""
+
+
+def actors_owned_by(actor_id: str) -> list[OwnedActor]:
+    """From the head's table, as `ray.util.state` needs the dashboard."""
+    from ray._private.state import state
+    from ray.core.generated.gcs_pb2 import ActorTableData
+
+    table = _require(state, "_connect_and_get_accessor")()
+    owner = ActorTableData.FromString(table.get_actor_info(ray.ActorID(bytes.fromhex(actor_id)))).address
+    owned = []
+    for status in ("ALIVE", "PENDING_CREATION"):
+        for actor in map(ActorTableData.FromString, table.get_actor_table(None, status)):
+            if actor.owner_address.worker_id == owner.worker_id:
+                # Inside a placement group, `CPU` is called `CPU_group_<id>`.
+                needs = {name.partition("_group_")[0]: amount for name, amount in actor.required_resources.items()}
+                is_here = status == "ALIVE" and actor.address.node_id == owner.node_id
+                owned.append(OwnedActor(actor.class_name, needs, status != "ALIVE", actor.pid if is_here else None))
+    return owned
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import logging
 import math
 import socket
+from collections import Counter
 from pathlib import Path
 
 import ray
@@ -10,8 +11,6 @@ from ray.tune import PlacementGroupFactory
 
 from tunekit.engine.ray_private import without_api_server
 from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.settings import Bundle
 from tunekit.spec.units import format_size
 from tunekit.system import machine
 from tunekit.system.clock import wait_until
@@ -55,15 +54,6 @@ def _wait_for_head(address: str) -> None:
         raise TunekitError(f"nothing answers at {address}; check ray.address or RAY_ADDRESS, and that the head runs")
 
 
-def bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:
-    amounts = {"CPU": wanted.cpu, "GPU": wanted.gpu, "memory": wanted.memory}
-    return {name: amount * times for name, amount in amounts.items() if amount}
-
-
-def placement(experiment: Experiment) -> PlacementGroupFactory:
-    return PlacementGroupFactory([bundle(experiment.resources)])
-
-
 def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
     """How many trials fit at once. Refuses a request that can never be met."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -73,9 +63,10 @@ def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
     if fit or may_grow:
         return max(fit, 1)
     most = {name: max(node.get(name, 0) for node in nodes) for name in totals}
-    parts = [_amounts(needs) for needs in request.bundles if needs]
-    needed = _amounts(request.required_resources) + (f" ({' + '.join(parts)})" if len(parts) > 1 else "")
-    offered = f"this machine has {_amounts(most)}" if len(nodes) == 1 else f"no node has more than {_amounts(most)}"
+    main, *extra = (amounts(needs) for needs in request.bundles if needs)
+    parts = [main, *(f"{times} x {part}" for part, times in Counter(extra).items())]
+    needed = amounts(request.required_resources) + (f" ({' + '.join(parts)})" if len(parts) > 1 else "")
+    offered = f"this machine has {amounts(most)}" if len(nodes) == 1 else f"no node has more than {amounts(most)}"
     fix = "ask for less, or on a cluster that can grow set `ray.wait`"
     raise refusal(f"one trial needs {needed}, but {offered}", fix, ("resources",))
 
@@ -84,7 +75,7 @@ def _fits(needs: dict[str, float], has: dict[str, float]) -> int:
     return min(math.floor(has.get(name, 0) / amount + 1e-9) for name, amount in needs.items())
 
 
-def _amounts(resources: dict[str, float]) -> str:
+def amounts(resources: dict[str, float]) -> str:
     return " and ".join(
         f"{format_size(amount)} of memory" if name == "memory" else f"{amount:g} {name}"
         for name, amount in resources.items()

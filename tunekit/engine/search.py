@@ -108,14 +108,16 @@ class Search:
             if sync:
                 sync.start()
             plan = replace(plan, fork_server=fork_server.address)
-            probe(plan, self._may_go_on)
+            configs = planning.pickled(experiment.search_space.corners(), "space")
+            loaded = None if experiment.command else probe(plan, configs, self._may_go_on)
+            plan, bundles = planning.with_resources(experiment, plan, loaded)
             if self._stop:
                 self._record = SearchRecord()
                 return
             if self._fresh and self.folder.journal.exists():
                 self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
                 cleanup.enter_context(self.folder.held())
-            driver.run(Run(pickled, described, plan, self._retry_failed))
+            driver.run(Run(pickled, described, plan, bundles, self._retry_failed))
             if sync:
                 sync.follow()
             ending = self._follow(driver, sync)

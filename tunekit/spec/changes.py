@@ -14,8 +14,11 @@ _FIX = "change it back, or start anew with --fresh (which keeps the old folder) 
 def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Problem]:
     """Both are `Experiment.describe()`. A range may change, as every old score still fits its config."""
     for key in _FIXED:
-        if old.get(key) != new.get(key):
+        if key in old and old[key] != new.get(key):
             yield _changed((key,), label(old.get(key)), label(new.get(key)))
+    if "space" not in old:
+        yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", _FIX)
+        return
     before, after = _roles(old["space"]), _roles(new["space"])
     for name in dict.fromkeys([*before, *after]):
         if before.get(name) != after.get(name):

@@ -173,6 +173,20 @@ class Space:
         config: dict[str, Any] = fill(self.template, recorded)
         return config
 
+    def corners(self) -> list[dict[str, Any]]:
+        """A few configs in which every hyperparameter takes each of its extremes or choices."""
+        extremes = {param.name: _extremes(param.domain) for param in self.params}
+        configs = []
+        for index in range(max(map(len, extremes.values()), default=1)):
+            for shift in {index, -1 - index}:
+                draws: Draws = {}
+                for param in self.params:
+                    if param.is_active(draws):
+                        values = extremes[param.name]
+                        draws[param.name] = values[max(min(shift, len(values) - 1), -len(values))]
+                configs.append(self.config(draws))
+        return configs
+
     def describe(self) -> dict[str, Any]:
         """The space as the journal records it, by dotted names."""
         searched = {
@@ -191,6 +205,12 @@ class Slot:
 @dataclass(frozen=True)
 class Constant:
     value: Any
+
+
+def _extremes(domain: Domain) -> list[Any]:
+    if isinstance(domain, Range):
+        return [domain.snap(domain.low), domain.snap(domain.high)]
+    return list(domain.by_label)[:10] if isinstance(domain, Choice) else [domain.snap(domain.mean)]
 
 
 def _constants(node: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:

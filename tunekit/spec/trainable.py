@@ -31,8 +31,8 @@ def check_reference(trainable: object, root: Path) -> Iterator[Problem]:
         return
     key = ("trainable",)
     reference = Reference.parse(trainable)
-    is_registered_name = not reference.home and reference.name[:1].isupper() and "." not in reference.name
-    if not (reference.home or is_registered_name) or not all(part.isidentifier() for part in reference.name.split(".")):
+    is_registered_name = not reference.home and "." not in reference.name
+    if not (reference.home or is_registered_name) or not reference.name:
         yield Problem(key, f"{trainable!r} names no function", "write it like train.py:train")
     elif reference.is_file:
         path = root / reference.home

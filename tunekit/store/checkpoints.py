@@ -63,6 +63,12 @@ def open_checkpoint(folder: Path) -> FileLock:
     raise CheckpointError(f"cannot use the checkpoint {folder}: {reason}")
 
 
+def epoch_of(folder: Path) -> int | None:
+    """`None` for a checkpoint that tunekit did not write."""
+    manifest = folder / MANIFEST
+    return json.loads(manifest.read_text())["epoch"] if manifest.exists() else None
+
+
 def remove_checkpoint(folder: Path) -> bool:
     """False if somebody is reading it."""
     try:

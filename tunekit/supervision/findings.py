@@ -88,7 +88,8 @@ def raised(error: Raised, root: Path) -> Finding:
         return Finding("crashed", message, "", own.location(), stack, kind=summary)
     # Numbers in a message, such as shapes, vary with the config.
     finding = Finding("exception", summary, "", own.location(), stack, kind=re.sub(r"[\d.]+(e-?\d+)?", "N", summary))
-    return finding.diagnosed(error.summary)
+    # The unindented lines are the messages of the whole chain: torch hides a killed worker in a cause.
+    return finding.diagnosed("\n".join([error.summary, *re.findall(r"^\S.*", error.text, re.MULTILINE)]))
 
 
 def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool, who: str = "the process") -> Finding:

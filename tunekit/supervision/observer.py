@@ -44,6 +44,7 @@ class Observer:
         self._warnings = 0
         self._has_warned = self._gpu_was_used = False
         self._samples = 0
+        self._memory_limit = float("inf")
 
     def count_beats(self, now: float) -> None:
         beats = self._attempt.beats()
@@ -59,7 +60,8 @@ class Observer:
         tree = self._attempt.processes()
         self._pids = [process.pid for process in tree]
         self.usage = self._usage_meter.sample(tree, now)
-        self.memory = self._memory_meter.sample(tree)
+        self._memory_limit = self.memory_limit()
+        self.memory = self._memory_meter.sample(tree, self._memory_limit)
         self.leak.sample(self.memory.total)
         if self.usage.busy:
             self.watch.busy(now)
@@ -97,7 +99,7 @@ class Observer:
         return not self._gpu_was_used and self._samples >= _SAMPLES_OF_AN_IDLE_GPU
 
     def measure_at_boundary(self) -> None:
-        self.memory = self._memory_meter.sample(self._attempt.processes())
+        self.memory = self._memory_meter.sample(self._attempt.processes(), self._memory_limit)
         self.leak.boundary(self.memory.total)
 
     def memory_limit(self) -> int:
@@ -127,8 +129,8 @@ class Observer:
         return {"cpu": round(self.usage.cpu, 2), "io": round(self.usage.io), "memory": self.memory.total, **gpu}
 
     def _judge_memory(self) -> Finding | None:
-        if self.memory.total <= self.memory_limit():
+        if self.memory.total <= self._memory_limit:
             return None
-        self.memory = self._memory_meter.sample(self._attempt.processes(), exact=True)
+        self.memory = self._memory_meter.sample(self._attempt.processes(), self._memory_limit, exact=True)
         limit = self.memory_limit()
         return findings.out_of_memory(self.memory, limit, self.leak.rate) if self.memory.total > limit else None

@@ -83,3 +83,6 @@ class Uplink:
 
     def settle(self, fully: bool) -> None:
         """Wait until the journal has what was sent: all of it, or what came before the last call."""
+
+    def close(self) -> None:
+        pass

@@ -1,7 +1,7 @@
 """Run one trial to its end, over as many attempts as it needs and deserves."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,13 +35,21 @@ _LEARNED_PHASES: tuple[Phase, ...] = ("startup", "finishing")
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, assignment: Assignment, launcher: Hosts, uplink: Uplink) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        assignment: Assignment,
+        launcher: Hosts,
+        uplink: Uplink,
+        on_event: Callable[[Event], None] = lambda event: None,
+    ) -> None:
         self.record = assignment.record
         self._trial = Trial(plan, self.record, uplink, self._emit, assignment.pruned_at)
         self._plan = plan
         self._assignment = assignment
         self._launcher = launcher
         self._uplink = uplink
+        self._on_event = on_event
         self._log = TrialLog(plan.folder.log(self.record.id))
         self._offered = self.record.epochs
         self._judged = max(
@@ -84,6 +92,7 @@ class Supervisor:
 
     def _emit(self, event: Event) -> None:
         self.record.apply(event)
+        self._on_event(event)
         self._uplink.send(event)
 
     def _keep_waiting(self) -> bool:

@@ -13,7 +13,7 @@ _BUSY_CPU = 0.05
 _BUSY_GPU = 0.05
 _BUSY_BYTES_PER_SECOND = 8_000
 # Reading proportional memory walks the page tables, so it gets at most this share of a core.
-_MEMORY_BUDGET = 0.002
+_MEMORY_BUDGET, _MEMORY_BUDGET_NEAR_LIMIT = 0.002, 0.03
 _GONE = (psutil.NoSuchProcess, psutil.AccessDenied)
 
 
@@ -83,12 +83,16 @@ class MemoryMeter:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._overcount: dict[psutil.Process, int] = {}
-        self._next_exact = time.monotonic() + 1.0
+        self._last_exact = time.monotonic()
+        self._cost = 0.0
+        self._resident = 0
 
-    def sample(self, tree: list[psutil.Process], exact: bool = False) -> Memory:
+    def sample(self, tree: list[psutil.Process], limit: float, exact: bool = False) -> Memory:
         """`tree` has the ranks first."""
-        began = time.monotonic()
-        exact = exact or began >= self._next_exact
+        # Copy-on-write can only take the tree to its limit if the sum of resident memory is past it.
+        budget = _MEMORY_BUDGET_NEAR_LIMIT if self._resident > limit else _MEMORY_BUDGET
+        exact = exact or time.monotonic() - self._last_exact >= max(self._cost / budget, 1.0)
+        began = time.thread_time()
         sizes: list[int] = []
         overcount = {}
         for process in tree:
@@ -96,15 +100,13 @@ class MemoryMeter:
                 info: Any = process.memory_full_info() if exact else process.memory_info()
                 if exact:
                     overcount[process] = info.rss - getattr(info, "pss", info.uss)
-                elif process in self._overcount:
-                    overcount[process] = self._overcount[process]
                 else:
                     # A newly forked worker shares nearly everything with its parent.
-                    overcount[process] = info.rss if sizes else 0
+                    overcount[process] = self._overcount.get(process, info.rss if sizes else 0)
                 sizes.append(max(info.rss - overcount[process], 0))
-        self._overcount = overcount
+        self._overcount, self._resident = overcount, sum(sizes) + sum(overcount.values())
         if exact:
-            self._next_exact = began + max((time.monotonic() - began) / _MEMORY_BUDGET, 1.0)
+            self._last_exact, self._cost = time.monotonic(), time.thread_time() - began
         return Memory(sum(sizes), sum(sizes[self._ranks :]))
 
 

@@ -18,7 +18,7 @@ from tunekit.training.ray_forms import registered
 
 def load_code(code: Code) -> Any:
     os.chdir(code.root)
-    sys.path[:0] = [path for path in (*code.sys_path, str(code.root)) if path not in sys.path]
+    sys.path[:0] = [path for path in code.search_path if path not in sys.path]
     importlib.invalidate_caches()
     if code.pickled is not None:
         return pickle.loads(code.pickled.read_bytes() if isinstance(code.pickled, Path) else code.pickled)
@@ -36,9 +36,7 @@ def load_code(code: Code) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """As `python file.py` would find its neighbours, but without running its `__main__` block."""
     path = path.resolve()
-    sys.path.insert(0, str(path.parent))
     # A file named like a module that is already loaded, such as `code.py`, must not replace it.
     name = f"{path.stem}_" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(name, path)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from tunekit.spec.trainable import Reference
+
 if TYPE_CHECKING:
     from tunekit.spec.command import Command
 
@@ -52,6 +54,13 @@ class Code:
     pickled: bytes | Path | None = None
     sys_path: tuple[str, ...] = ()
     command: "Command | None" = None
+
+    @property
+    def search_path(self) -> list[str]:
+        """Where its imports are found: as `python file.py` would, and then as the search's own process does."""
+        reference = Reference.parse(self.reference or "")
+        beside = [str((self.root / reference.home).resolve().parent)] if reference.is_file else []
+        return list(dict.fromkeys([*beside, str(self.root), *self.sys_path]))
 
 
 @dataclass(frozen=True)

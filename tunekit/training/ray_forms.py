@@ -30,7 +30,9 @@ def registered(name: str) -> Any:
             f"`{name}` needs RLlib ({error}); install 'ray[rllib]', or write it like train.py:train"
         ) from None
     if name not in ALGORITHMS:
-        raise TunekitError(f"`{name}` is neither file.py:name nor an RLlib algorithm; {suggest(name, ALGORITHMS)}")
+        raise TunekitError(
+            f"`{name}` is not an RLlib algorithm; write it like train.py:train, or {suggest(name, ALGORITHMS)}"
+        )
     return ALGORITHMS[name]()[0]
 
 
@@ -41,7 +43,14 @@ def largest_request(trainable: Any, configs: Iterable[dict[str, Any]]) -> Bundle
     )
     if ask is None:
         return None
-    requests = [ray_session.bundles_of(ask if hasattr(ask, "bundles") else ask(config)) for config in configs]
+    requests, refusal = [], None
+    for config in configs:
+        try:
+            requests.append(ray_session.bundles_of(ask if hasattr(ask, "bundles") else ask(config)))
+        except ValueError as error:  # A trial with this config fails by itself, and says so.
+            refusal = " ".join(str(error).split())
+    if refusal and not requests:
+        raise TunekitError(f"it refuses its config: {refusal}; correct `space`")
     return max(filter(None, requests), key=_size, default=None)
 
 

@@ -1,5 +1,6 @@
 """Stand in for Tune inside an attempt. Every private name of Ray's that this takes is used here alone."""
 
+import inspect
 import shutil
 import sys
 from collections.abc import Mapping
@@ -119,3 +120,15 @@ class _Session:
 
     def _get_or_create_inter_actor_queue(self) -> None:
         return None
+
+
+def registered_here(name: str) -> Any:
+    """What `tune.register_trainable` was given under this name, if anything."""
+    from ray.tune import registry
+    from ray.tune.trainable import FunctionTrainable
+
+    if not registry._has_trainable(name):
+        return None
+    kind = registry.get_trainable_cls(name)
+    is_function = issubclass(kind, FunctionTrainable)
+    return inspect.getclosurevars(kind._trainable_func).nonlocals["train_func"] if is_function else kind

@@ -29,6 +29,26 @@ DIAGNOSES = [
     ),
     Diagnosis(
         ("exception",),
+        r"DataLoader worker .* is killed by signal: Killed",
+        "The kernel killed a DataLoader worker, which it does for lack of memory. Lower num_workers, and keep a "
+        "Dataset's rows in NumPy arrays or tensors: workers copy every page of a Python list or dict that they read.",
+        cause="oom",
+    ),
+    Diagnosis(
+        ("exception",),
+        r"OutOfMemoryError|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED",
+        "The GPU is out of memory. Use a smaller batch with gradient accumulation, mixed precision or a smaller "
+        "model; with a fractional `gpu`, the trials on one GPU share its memory.",
+        cause="oom",
+    ),
+    Diagnosis(
+        ("exception",),
+        r"CUDA error: initialization error|Cannot re-initialize CUDA in forked subprocess",
+        "A forked process used CUDA, most likely a Dataset that holds CUDA tensors while num_workers > 0. "
+        "Keep the Dataset on the CPU and move each batch in the loop, or set num_workers=0.",
+    ),
+    Diagnosis(
+        ("exception",),
         r"No space left on device|Disk quota exceeded",
         "The disk is full. Make room, then run the same command to resume.",
         action="stop_search",
@@ -50,6 +70,18 @@ DIAGNOSES = [
         ("hung",),
         r"stopped by a signal",
         "Something sent it SIGSTOP or SIGTSTP, or a debugger holds it.",
+    ),
+    Diagnosis(
+        ("hung",),
+        r"(?s)DataLoader worker \d+, MainThread.{0,600}(tokeniz|encode_batch)",
+        "A tokenizer that has already used its thread pool freezes in a forked loader worker. "
+        "Leave TOKENIZERS_PARALLELISM at false, as tunekit sets it, or tokenize before loading.",
+    ),
+    Diagnosis(
+        ("hung",),
+        r"did not arrive at the collective",
+        "Every rank must make the same collective calls. Look for an `if rank == 0` around one, "
+        "or for ranks with different numbers of batches.",
     ),
     Diagnosis(
         ("hung",),

@@ -1,0 +1,79 @@
+"""Every form of training code completes, is pruned, and resumes after a hang as if it had not happened.
+
+The forms that need Ray are in test_tuner.py and test_nested.py.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from support.bench import losses
+from tunekit.spec.command import Command
+from tunekit.training.protocol import Code
+
+CODE = Path(__file__).with_name("code")
+TORCH = ("torch", "torch._dynamo")
+
+
+@dataclass
+class Form:
+    code: str | Command
+    libraries: tuple[str, ...] = ()
+    settings: dict = field(default_factory=dict)
+    hang: float = 2
+
+
+FORMS = {
+    "loop": Form("plain.py:loop"),
+    "spawned": Form("plain.py:loop", settings={"spawn": True}),
+    "generator": Form("plain.py:generator"),
+    "tune function": Form("for_tune.py:function", ("ray.tune",)),
+    "tune class": Form("for_tune.py:Class", ("ray.tune",)),
+    "with_parameters": Form("for_tune.py:with_parameters", ("ray.tune",)),
+    "program with tunekit": Form(Command(run="python program.py --api")),
+    "program that prints": Form(Command(run="python program.py --out {dir} --epochs {epochs}")),
+    "ddp": Form("ranked.py:ddp", TORCH, {"ranks": 2}, hang=4),
+    "fsdp": Form("ranked.py:fsdp", TORCH, {"ranks": 2}, hang=4),
+}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * bool(FORMS[name].libraries)) for name in FORMS])
+def form(request):
+    return FORMS[request.param]
+
+
+@pytest.fixture
+def bench(form, bench_with):
+    return bench_with(*form.libraries)
+
+
+def run(bench, form, **how):
+    code = Code(CODE, form.code) if isinstance(form.code, str) else Code(CODE, command=form.code)
+    return bench.run(code, **form.settings, **how)
+
+
+def visits(bench, trial):
+    return list(map(int, bench.file(trial, "visits").split()))
+
+
+def test_it_completes_and_a_hang_costs_one_epoch(bench, form):
+    straight = run(bench, form)
+    assert (straight.status, straight.incidents, visits(bench, straight)) == ("completed", [], [1, 2, 3, 4])
+    assert len(set(losses(straight).values())) == 4
+
+    resumed = run(bench, form, config={"hang_at": 3}, hang=form.hang)
+
+    assert (resumed.status, resumed.attempts, visits(bench, resumed)) == ("completed", 2, [1, 2, 3, 3, 4])
+    assert losses(resumed) == losses(straight)
+    assert bench.judged == [1, 2, 3, 4]
+    [incident] = resumed.incidents
+    assert (incident.cause, incident.epoch) == ("hung", 3)
+    assert incident.location.startswith("visits.py:")
+
+
+def test_it_is_pruned(bench, form):
+    trial = run(bench, form, prune_at=2, epochs=50)
+
+    assert (trial.status, trial.epochs, trial.incidents) == ("pruned", 2, [])
+    assert len(visits(bench, trial)) < 50

@@ -1,0 +1,171 @@
+"""`tunekit.wrap` and `tunekit.Monitor` in a user's own Tuner."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+import tunekit
+from support.project import Project
+
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("tuner")]
+
+
+@pytest.fixture
+def fit(users_ray, tmp_path, monkeypatch):
+    from ray import tune
+
+    monkeypatch.chdir(tmp_path)
+
+    def fit(trainable, space, run=(), **tuning):
+        tuning = tune.TuneConfig(metric="loss", mode="min", **{"reuse_actors": True} | tuning)
+        run = tune.RunConfig(name="exp", storage_path=str(tmp_path / "tune"), verbose=0, **dict(run))
+        return tune.Tuner(trainable, param_space=space, tune_config=tuning, run_config=run).fit()
+
+    return fit
+
+
+def test_trials_complete_resume_are_pruned_and_fail_in_tunes_results_and_the_monitors(fit, tmp_path):
+    from ray import tune
+    from visits import visit
+
+    def train(config, trial):
+        state = {"loss": 0}
+        for epoch in trial.epochs(state=state):
+            visit(config["case"], epoch)
+            state["loss"] -= 1 / config["case"]["slowness"]
+            trial.report(state if epoch != 2 else {})
+        trial.report(test=epoch)
+
+    cases = [{"slowness": 2}, {"slowness": 1, "hang_at": 3}, {"slowness": 9}, {"slowness": 0}]
+    results = fit(
+        tunekit.wrap(train, epochs=4, metric="loss", mode="min", watchdog={"hang": "2s"}),
+        {"case": tune.grid_search(cases)},
+        {"callbacks": [tunekit.Monitor()], "checkpoint_config": tune.CheckpointConfig(num_to_keep=2)},
+        scheduler=tune.schedulers.ASHAScheduler(max_t=4, reduction_factor=2),
+        max_concurrent_trials=1,
+    )
+
+    completed, resumed, pruned, failed = results
+    assert [result.metrics["training_iteration"] for result in (completed, resumed, pruned)] == [4, 4, 1]
+    assert (resumed.metrics["test"], list(resumed.metrics_dataframe["loss"])) == (4, [-1, -3, -4])
+    assert json.loads(Path(results.get_best_result().checkpoint.path, "state.json").read_text()) == {"loss": -4}
+    assert len(list(Path(resumed.path).glob("checkpoint_*"))) == 2
+    assert [result.error is None for result in results] == [True, True, True, False]
+    assert "exception: trial 3 raised" in str(failed.error)
+    assert "ZeroDivisionError" in str(failed.error)
+
+    project = Project(tmp_path)
+    status = project.status()
+    assert [(trial["status"], trial["attempts"], trial["summary"]) for trial in status["trials"]] == [
+        ("completed", 1, {"test": 4}),
+        ("completed", 2, {"test": 4}),
+        ("pruned", 1, {"test": 1}),
+        ("failed", 1, {}),
+    ]
+    assert (status["state"], status["best"]["id"]) == ("finished", 1)
+    assert status["trials"][1]["incidents"][0]["location"].endswith("in visit")
+    project.assert_mlflow_matches(status)
+
+
+@pytest.mark.parametrize("form", ["function", "Class"])
+def test_population_based_training_moves_checkpoints_between_trials(fit, form):
+    import for_tune
+    from ray import tune
+
+    monitored = form == "function"
+    scheduler = tune.schedulers.PopulationBasedTraining(
+        "training_iteration", perturbation_interval=2, hyperparam_mutations={"rate": lambda: 100.0}, synch=True
+    )
+    results = fit(
+        tunekit.wrap(getattr(for_tune, form), epochs=5),
+        {"rate": tune.grid_search([0.001, 100.0])},
+        {"callbacks": [tunekit.Monitor(mlflow=False)] * monitored},
+        scheduler=scheduler,
+    )
+
+    assert (results.errors, [result.metrics["training_iteration"] for result in results]) == ([], [5, 5])
+    # Three epochs of its own, at a mutated rate, could not get the slow trial this far.
+    slow = results[0].metrics_dataframe.set_index("training_iteration")["loss"]
+    assert slow[2] > -1
+    assert slow[3] <= -280
+    assert all(result.checkpoint for result in results)
+    if monitored:
+        trials = tunekit.load("runs/exp").trials
+        assert len(trials) > 2
+        assert list(trials.status.unique()) in (["pruned", "completed"], ["completed", "pruned"])
+
+
+def test_tune_run_with_parameters_on_either_side_and_a_searcher(users_ray, tmp_path):
+    import for_tune
+    from ray import tune
+    from ray.tune.search.optuna import OptunaSearch
+
+    def run(trainable, **more):
+        return tune.run(trainable, metric="loss", mode="min", storage_path=str(tmp_path), verbose=0, **more).best_trial
+
+    inside = run(tunekit.wrap(tune.with_parameters(for_tune.function, step=3), epochs=2))
+    outside = run(
+        tune.with_parameters(tunekit.wrap(for_tune.function, epochs=2), step=5),
+        config={"rate": tune.choice([1])},
+        search_alg=OptunaSearch(),
+    )
+
+    assert (inside.last_result["loss"], outside.last_result["loss"], outside.last_result["note"]) == (-6, -10, "text")
+
+
+def test_a_function_without_checkpoints_that_returns_early_keeps_its_resources(fit):
+    from ray import tune
+
+    def train(config):
+        yield {"loss": int(os.environ["OMP_NUM_THREADS"]), "id": tune.get_context().get_trial_id()}
+
+    [result] = fit(tunekit.wrap(tune.with_resources(train, {"cpu": 2}), epochs=9), {})
+
+    assert (result.error, result.checkpoint, result.metrics["training_iteration"]) == (None, None, 1)
+    assert (result.metrics["loss"], result.metrics["id"]) == (2, result.metrics["trial_id"])
+
+
+def test_the_monitor_replaces_a_frozen_supervisor(fit):
+    from ray import tune
+
+    def train(config, trial):
+        for epoch in trial.epochs():
+            if (epoch, trial.attempt) == (3, 1):
+                os.kill(trial._link.job.supervisor, signal.SIGSTOP)
+                time.sleep(600)
+            trial.report(loss=trial.attempt)
+
+    run = {"callbacks": [tunekit.Monitor(mlflow=False)], "failure_config": tune.FailureConfig(max_failures=1)}
+    [result] = fit(tunekit.wrap(train, epochs=4, metric="loss", mode="min"), {}, run)
+
+    search = tunekit.load("runs/exp")
+    assert (result.error, list(search.history.loss), list(search.incidents.cause)) == (
+        None,
+        [1, 1, 2, 2],
+        ["node_lost"],
+    )
+
+
+def test_the_monitor_ends_a_tuner_whose_resources_never_come(fit):
+    from ray import tune
+
+    trainable = tune.with_resources(tunekit.wrap(lambda config: 1, epochs=1), {"cpu": 99})
+
+    with pytest.raises(tunekit.TunekitError, match="no trial its resources within 2 s"):
+        fit(trainable, {}, {"callbacks": [tunekit.Monitor(mlflow=False, wait="2s")]})
+    assert tunekit.load("runs/exp").state == "aborted"
+
+
+def test_search_takes_a_registered_name_on_the_users_ray(users_ray, tmp_path):
+    import for_tune
+    from ray import tune
+
+    tune.register_trainable("mine", for_tune.function)
+
+    result = tunekit.search("mine", metric="loss", mode="min", epochs=2, trials=1, output=tmp_path / "x", mlflow=False)
+
+    assert (result.best.score, users_ray.is_initialized()) == (-2, True)
