@@ -102,12 +102,14 @@ class WrappedActor(tune.Trainable):
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """`save` passes a folder that is already filled."""
 
-    def load_checkpoint(self, checkpoint: str) -> None:
-        epoch = epoch_of(Path(checkpoint)) or self.iteration
-        parent = self._folder.trial(self._record.id) / "borrowed"
-        folder, _ = write_checkpoint(
-            parent, epoch, lambda draft: shutil.copytree(checkpoint, draft, dirs_exist_ok=True)
-        )
+    def restore(self, checkpoint_path: Any) -> None:
+        """Takes a copy, as Tune may delete its own before the training code has read it."""
+        checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
+        checkpoint = tune.Checkpoint.from_directory(checkpoint) if isinstance(checkpoint, str) else checkpoint
+        with checkpoint.as_directory() as source:
+            epoch = epoch_of(Path(source)) or getattr(checkpoint_path, "metrics", {}).get("training_iteration", 0)
+            parent = self._folder.trial(self._record.id) / "borrowed"
+            folder, _ = write_checkpoint(parent, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True))
         self._borrowed = self._handover = (epoch, folder)
 
     def cleanup(self) -> None:
