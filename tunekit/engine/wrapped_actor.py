@@ -109,7 +109,9 @@ class WrappedActor(tune.Trainable):
         with checkpoint.as_directory() as source:
             epoch = epoch_of(Path(source)) or getattr(checkpoint_path, "metrics", {}).get("training_iteration", 0)
             parent = self._folder.trial(self._record.id) / "borrowed"
-            folder, _ = write_checkpoint(parent, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True))
+            folder, _ = write_checkpoint(
+                parent, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True)
+            )
         self._borrowed = self._handover = (epoch, folder)
 
     def cleanup(self) -> None:
