@@ -11,13 +11,19 @@ if TYPE_CHECKING:
     from tunekit.engine.wrapping import wrap
     from tunekit.review.result import Result, TrialResult
     from tunekit.spec.errors import InputError, TunekitError
+    from tunekit.training.huggingface_callback import HuggingFaceCallback
+    from tunekit.training.lightning_callback import LightningCallback
+    from tunekit.training.managed import TorchTrainable
     from tunekit.training.trial import Trial, current_trial
 
 # Names load on first use, so that `import tunekit` costs a trial or the command nothing.
 _HOMES = {
+    "HuggingFaceCallback": "training.huggingface_callback",
     "InputError": "spec.errors",
+    "LightningCallback": "training.lightning_callback",
     "Monitor": "engine.monitor",
     "Result": "review.result",
+    "TorchTrainable": "training.managed",
     "Trial": "training.trial",
     "TrialResult": "review.result",
     "TunekitError": "spec.errors",
@@ -28,9 +34,12 @@ _HOMES = {
 }
 
 __all__ = [
+    "HuggingFaceCallback",
     "InputError",
+    "LightningCallback",
     "Monitor",
     "Result",
+    "TorchTrainable",
     "Trial",
     "TrialResult",
     "TunekitError",
