@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.bench import losses
+from support.frameworks import FRAMEWORKS
 from tunekit.spec.command import Command
 from tunekit.training.protocol import Code
 
@@ -33,6 +34,8 @@ FORMS = {
     "with_parameters": Form("for_tune.py:with_parameters", ("ray.tune",)),
     "program with tunekit": Form(Command(run="python program.py --api")),
     "program that prints": Form(Command(run="python program.py --out {dir} --epochs {epochs}")),
+    "lightning": Form("for_lightning.py:train", FRAMEWORKS, hang=4),
+    "hugging face": Form("for_huggingface.py:train", FRAMEWORKS, hang=4),
     "ddp": Form("ranked.py:ddp", TORCH, {"ranks": 2}, hang=4),
     "fsdp": Form("ranked.py:fsdp", TORCH, {"ranks": 2}, hang=4),
 }

@@ -12,6 +12,7 @@ from tunekit.spec.events import CheckpointSaved, State
 from tunekit.store.checkpoints import open_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import TrialRecord
+from tunekit.training.framework_weights import load_framework_weights
 from tunekit.training.objects import load_objects
 
 if TYPE_CHECKING:
@@ -37,10 +38,15 @@ class TrialResult:
         self.checkpoint = folder.path / saved.path if saved else None
 
     def restore(self, *, epoch: int | None = None, **objects: Any) -> None:
-        """Load the best epoch, or a saved `epoch`, into objects named as in `trial.epochs`."""
+        """Load the best epoch, or a saved `epoch`, into objects named as in `trial.epochs`.
+
+        A trial that used the Lightning or Hugging Face callback has one such object, `model`.
+        """
         folder = self._folder.path / self._saved(epoch).path
         lock = open_checkpoint(folder)
         try:
+            if "model" in objects and load_framework_weights(folder, objects["model"]):
+                del objects["model"]
             load_objects(folder, objects)
         finally:
             lock.release()

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tunekit.spec.trainable import Reference
 
-_SAFE = {"numpy", "pandas", "scipy", "sklearn", "torch", "torchvision", "lightning", "transformers"}
+_USE_TORCH = {"torch", "lightning", "pytorch_lightning", "transformers"}
+_SAFE = {"numpy", "pandas", "scipy", "sklearn", "torchvision", *_USE_TORCH}
 _MOST_FILES = 200
 
 
@@ -50,7 +51,7 @@ def for_this_process() -> list[str]:
 
 def _safe_subset(names: list[str]) -> list[str]:
     safe = [name for name in names if name.split(".")[0] in _SAFE]
-    if any(name.split(".")[0] in ("torch", "lightning", "transformers") for name in safe):
+    if any(name.split(".")[0] in _USE_TORCH for name in safe):
         safe += ["torch", "torch._dynamo"]  # The first optimizer imports it, which takes over a second.
     if any(name.startswith("ray.tune") for name in names):
         safe.append("ray.tune")
