@@ -12,7 +12,7 @@ from tunekit.store.records import TrialRecord
 from tunekit.supervision.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
 from tunekit.supervision.usage import Memory, Usage
 from tunekit.system.processes import describe_exit
-from tunekit.training.protocol import Raised
+from tunekit.training.protocol import FORWARD_CALL, Raised
 from tunekit.watchdog.diagnoses import diagnose
 from tunekit.watchdog.watch import Reading, Watch
 
@@ -77,7 +77,7 @@ def _time(reading: Reading) -> dict[str, float]:
 def raised(error: Raised, root: Path) -> Finding:
     # An error from a DataLoader worker has the worker's traceback inside its message.
     nested = traceback_frames(error.summary)
-    frames = [*nested, *error.frames]
+    frames = traceback_frames(error.text.partition(FORWARD_CALL)[2]) or [*nested, *error.frames]
     who = "" if error.rank is None else f"rank {error.rank}"
     own = Stacks([ThreadStack(who, "the user's frames", list(filter(is_users, frames)) or frames[:1])], root)
     lines = error.summary.strip().splitlines()

@@ -9,6 +9,7 @@ from tunekit.spec.errors import TunekitError
 from tunekit.training import ray_forms, ray_session
 from tunekit.training.config_use import WatchedConfig, watched
 from tunekit.training.link import StopTrial
+from tunekit.training.managed import TorchTrainable
 from tunekit.training.trial import Trial
 
 Runner = Callable[[dict[str, Any], Trial], None]
@@ -18,6 +19,8 @@ def runner_for(trainable: Any, parameters: Mapping[str, Any]) -> Runner:
     """`parameters` come from `tune.with_parameters` around `tunekit.wrap`."""
     if ray_forms.is_trainable_class(trainable):
         return partial(ray_forms.run_class, ray_session.with_parameters(trainable, parameters))
+    if inspect.isclass(trainable) and issubclass(trainable, TorchTrainable):
+        return partial(run_noting_unread, _managed(trainable, parameters))
     if inspect.isclass(trainable) or not callable(trainable):
         raise TunekitError(f"{trainable!r} is not training code; name a function like train(config, trial)")
     if inspect.iscoroutinefunction(trainable):
@@ -45,6 +48,14 @@ def run_noting_unread(run: Runner, config: dict[str, Any], trial: Trial) -> None
             warn_of_unread()
         raise
     warn_of_unread()
+
+
+def _managed(kind: type[TorchTrainable], parameters: Mapping[str, Any]) -> Runner:
+    from tunekit.training import managed_loop
+
+    if missing := sorted(kind.__abstractmethods__):
+        raise TunekitError(f"{kind.__name__} is incomplete; define {', '.join(f'{name}()' for name in missing)}")
+    return partial(managed_loop.run, kind, parameters)
 
 
 def _with_trial(function: Callable[..., Any]) -> Callable[[dict[str, Any], Trial], Any]:

@@ -69,7 +69,7 @@ def _save_tensors(state: Any, file: IO[bytes]) -> None:
         raise
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """The model inside torch.compile or DistributedDataParallel, so that the names of its weights are plain."""
     while type(value).__name__ in ("OptimizedModule", "DistributedDataParallel", "DataParallel"):
         value = value._orig_mod if hasattr(value, "_orig_mod") else value.module
@@ -78,7 +78,7 @@ def _unwrapped(value: Any) -> Any:
 
 def _state_of(value: Any) -> Any:
     if hasattr(value, "state_dict"):
-        return _unwrapped(value).state_dict()
+        return unwrapped(value).state_dict()
     if hasattr(value, "get_state"):
         return value.get_state()
     return value.bit_generator.state if hasattr(value, "bit_generator") else value
@@ -86,7 +86,7 @@ def _state_of(value: Any) -> Any:
 
 def _set_state(value: Any, state: Any) -> None:
     if hasattr(value, "load_state_dict"):
-        _unwrapped(value).load_state_dict(state)
+        unwrapped(value).load_state_dict(state)
     elif hasattr(value, "set_state"):
         value.set_state(state)
     elif hasattr(value, "bit_generator"):

@@ -18,6 +18,8 @@ MEETING_VARIABLE = "TUNEKIT_ATTEMPT"
 STOP_SIGNAL = signal.SIGUSR2
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it does no harm to a child that is not Python.
 STEPS, OTHER_BEATS, COUNTERS = 0, 1, 2
+FORWARD_CALL = "The forward call of that operation:"
+"""In an exception's text, it heads the traceback that is to blame."""
 
 
 @dataclass(frozen=True)

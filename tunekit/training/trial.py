@@ -25,6 +25,8 @@ from tunekit.training.randomness import random_state, set_random_state
 if TYPE_CHECKING:
     import torch
 
+    from tunekit.training.guard import Guard
+
 _RANDOM_STATE = "random-state.json"
 
 Writer = Callable[[Path], object]
@@ -55,6 +57,7 @@ class Trial:
         self._link = link
         self._objects: dict[str, Any] | None = None
         self._epoch: int | None = None
+        self._guard: Guard | None = None
         self._reported = self._has_reported = self._past_loop = False
         self._allowances: list[float] = []
         self._failure_on_leaving: BaseException | None = None
@@ -96,6 +99,23 @@ class Trial:
             raise TunekitError("trial.report() needs names for its values, like trial.report(val_loss=0.1)")
         self._report({**(metrics or {}), **named})
 
+    def guard(
+        self,
+        model: "torch.nn.Module",
+        *optimizers: "torch.optim.Optimizer",
+        scaler: "torch.amp.GradScaler | None" = None,
+    ) -> "Guard":
+        """Fail before a step with a gradient that is not finite, and at the report of an epoch without a step."""
+        from tunekit.training.guard import Guard
+
+        if self._guard is not None:
+            raise TunekitError(
+                "trial.guard() can be called once per trial; call it before the loop, with all optimizers, "
+                "and with several models in a torch.nn.ModuleDict"
+            )
+        self._guard = Guard(self, model, optimizers, scaler)
+        return self._guard
+
     def heartbeat(self) -> None:
         """Show progress in work that makes no optimizer step and no forward call."""
         self._link.beats[protocol.OTHER_BEATS] += 1
@@ -124,9 +144,14 @@ class Trial:
             return
         if self._link.stopping:
             raise StopTrial
+        if self._guard:
+            metric = self._link.job.metric
+            is_score = metric in metrics if metric else bool(metrics)
+            metrics = self._guard._before_report(must_have_trained=is_score and self._epoch is not None) | metrics
         self._link.tell(protocol.Report(metrics, self._epoch, others))
         self._reported = self._has_reported = True
         if self._epoch is None:
+            self._begin_epoch()
             self._save(checkpoint, offered=offered)
             self._may_proceed(in_loop=False)
 
@@ -164,6 +189,7 @@ class Trial:
         while self._may_proceed(in_loop=True):
             done += 1
             self._epoch, self._reported = done, False
+            self._begin_epoch()
             try:
                 yield done
             except GeneratorExit:
@@ -177,6 +203,10 @@ class Trial:
                 self._report({})
             self._save(self._write)
         self._epoch, self._past_loop = None, True
+
+    def _begin_epoch(self) -> None:
+        if self._guard:
+            self._guard._begin_epoch()
 
     def _leave_loop(self) -> None:
         if self._epoch is not None:

@@ -22,6 +22,51 @@ class Diagnosis:
 DIAGNOSES = [
     Diagnosis(
         ("exception",),
+        r"GuardError: .* its batch holds NaN or infinity",
+        "The data is the likely source. Load the saved batch, find the rows, and drop or fill them in the Dataset.",
+        cause="diverged",
+    ),
+    Diagnosis(
+        ("exception",),
+        r"GuardError: .* the loss is -?(nan|inf)",
+        "A lower learning rate, a warm-up or gradient clipping often helps. Otherwise run the saved batch through "
+        "the saved weights, and look for log(0), a division by zero, or a row in which everything is masked.",
+        cause="diverged",
+    ),
+    Diagnosis(
+        ("exception",),
+        r"GuardError: .* the gradient of .* is not finite|Function '.*' returned nan values",
+        "Look for an operation that has no finite slope at its input: sqrt, log, pow or a division at 0, acos at 1, "
+        "a softmax over a fully masked row, or the unused side of torch.where. Add an epsilon or clamp that input. "
+        "Clipping cannot repair a NaN.",
+        cause="diverged",
+    ),
+    Diagnosis(
+        ("exception",),
+        r"GuardError: .* modified by an inplace operation",
+        "A later line overwrites an input or the result of that operation. Write x = x + y for x += y, "
+        "drop inplace=True, or clone() the tensor before changing it.",
+    ),
+    Diagnosis(
+        ("exception",),
+        r"modified by an inplace operation",
+        "Something overwrites a tensor between the forward and the backward pass, such as x += y or inplace=True. "
+        "To get the forward line, take a guard from trial.guard(model, optimizer), and replace loss.backward() with "
+        "guard.backward(loss_of, batch).",
+    ),
+    Diagnosis(
+        ("exception",),
+        r"GuardError: the epoch \w+ on nothing: .* were skipped",
+        "Make the Dataset and its collate_fn give these keys, or correct required_keys.",
+    ),
+    Diagnosis(
+        ("exception",),
+        r"GuardError: the epoch \w+ on nothing",
+        "Look for an empty split, drop_last with a batch larger than the data, an iterator that an earlier epoch "
+        "used up, or a `continue` that every batch takes. If a GradScaler skipped the steps, pass it to trial.guard.",
+    ),
+    Diagnosis(
+        ("exception",),
         r"DataLoader worker.*Bus error|unable to (write to|allocate|open) .*(shared memory|</torch_)",
         "A DataLoader worker ran out of shared memory. Enlarge /dev/shm (in Docker, --shm-size), "
         "or lower num_workers, prefetch_factor or the batch size.",
