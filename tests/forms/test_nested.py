@@ -1,6 +1,10 @@
 """Training code that uses Ray itself."""
 
+from pathlib import Path
+
 import pytest
+
+from tunekit.spec.reader import read_experiment
 
 pytestmark = pytest.mark.ray
 
@@ -56,18 +60,19 @@ RLLIB = """
     from ray.rllib.algorithms.ppo import PPO
 
     class Flawed(PPO):
-        def setup(self, config):
-            self.case = config["env_config"].pop("case")
-            super().setup(config)
-
         def step(self):
-            if (self.case, self.iteration, tunekit.current_trial().attempt) == ("hangs", 2, 1):
+            trial = tunekit.current_trial()
+            if (trial.id, trial.attempt, self.iteration) == (0, 1, 2):
                 time.sleep(600)
-            with tunekit.current_trial().allow("2m"):
-                result = super().step()
-            return result | {"worth": -1 if self.case == "poor" else 1}
+            with trial.allow("2m"):
+                before = self.weight()
+                return super().step() | {"worth": -trial.id, "before": before, "after": self.weight()}
+
+        def weight(self):
+            return next(self.get_module().parameters()).sum().item()
 """
-SMALL_PPO = {"env": "CartPole-v1", "train_batch_size_per_learner": 128, "minibatch_size": 64, "num_epochs": 1}
+EXAMPLE = read_experiment(Path(__file__).parents[2] / "experiments/rllib/exp.yaml")
+SMALL_PPO = EXAMPLE.space | {"train_batch_size_per_learner": 128, "minibatch_size": 64, "num_epochs": 1}
 
 
 @pytest.mark.timeout(600)
@@ -77,17 +82,21 @@ def test_rllib_completes_resumes_and_is_pruned(project):
         trainable="train.py:Flawed",
         metric="worth",
         mode="max",
-        space=SMALL_PPO | {"num_env_runners": 0, "env_config": {"case": {"grid": ["hangs", "poor"]}}},
-        watchdog={"hang": "8s"},
+        space=SMALL_PPO,
+        watchdog={"hang": "5s"},
         concurrency=1,
-        trials=None,
+        trials=2,
         mlflow=False,
     ).search(timeout=590)
 
     resumed, pruned = project.status()["trials"]
     assert (resumed["status"], resumed["attempts"], pruned["status"], pruned["epochs"]) == ("completed", 2, "pruned", 1)
-    assert [entry["metrics"]["num_env_steps_sampled_lifetime"] for entry in resumed["history"]] == [128, 256, 384, 512]
-    assert resumed["incidents"][0]["location"].startswith("train.py:12")
+    [incident] = resumed["incidents"]
+    assert (incident["cause"], incident["epoch"], incident["location"]) == ("hung", 3, "train.py:9 in step")
+    epochs = [entry["metrics"] for entry in resumed["history"]]
+    assert [epoch["num_env_steps_sampled_lifetime"] for epoch in epochs] == [128, 256, 384, 512]
+    assert epochs[0]["after"] != epochs[1]["after"] == epochs[2]["before"]
+    assert all(epoch[EXAMPLE.metric] > 0 for epoch in epochs)
 
 
 def test_an_algorithm_that_needs_more_cpus_than_exist_is_refused_with_the_sum(project):
