@@ -87,6 +87,33 @@ def test_a_resumed_trial_has_the_losses_of_a_straight_one(bench, code, settings,
     assert resumed.summary == straight.summary
 
 
+@both
+def test_the_frameworks_own_checkpoints_and_early_stopping_work_across_a_resume(bench, code):
+    if code is LIGHTNING:
+        settings = {"logger": True, "enable_checkpointing": True}
+    else:
+        settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+        settings |= {"restore_callback_states_from_checkpoint": True}
+    config = {"trainer": settings, "patience": 2}
+    trial = bench.run(code, config=config, epochs=2)
+
+    bench.run(code, config=config, epochs=10, resume=trial)
+
+    assert (trial.status, trial.epochs, trial.incidents) == ("completed", 3, [])
+    assert any(bench.folder.files(trial.id).rglob("*.ckpt" if code is LIGHTNING else "*.safetensors"))
+
+
+@both
+def test_the_users_own_checkpoint_starts_only_the_first_attempt(bench, code):
+    start = TrialResult(bench.folder, bench.run(code, epochs=1)).checkpoint
+    config = {"start": str(start / "lightning.pt" if code is LIGHTNING else start)}
+    trial = bench.run(code, config=config, epochs=1)
+
+    bench.run(code, config=config, epochs=2, resume=trial)
+
+    assert (bench.file(trial, "visits").split(), trial.incidents) == (["2", "3"], [])
+
+
 def test_lightning_reports_a_score_only_in_epochs_that_validate(bench):
     trial = bench.run(LIGHTNING, config={"trainer": {"check_val_every_n_epoch": 2}})
 
@@ -164,7 +191,7 @@ def test_a_second_fit_is_refused(bench):
 
 def test_lightning_works_under_its_older_name(bench):
     for name in ("visits.py", "for_lightning.py"):
-        source = (CODE / name).read_text().replace("import lightning", "import pytorch_lightning as lightning")
+        source = (CODE / name).read_text().replace("lightning.pytorch", "pytorch_lightning")
         (bench.folder.path / name).write_text(source)
 
     trial = bench.run("for_lightning.py:train")

@@ -1,7 +1,7 @@
 """A Trainer with its own `compute_loss`, and ten samples in batches of four, so that the last is short."""
 
 import torch
-from transformers import Trainer, TrainingArguments, ViTConfig, ViTForImageClassification
+from transformers import EarlyStoppingCallback, Trainer, TrainingArguments, ViTConfig, ViTForImageClassification
 from visits import visit
 
 import tunekit
@@ -35,6 +35,8 @@ def train(config, trial):
     arguments = TrainingArguments(trial.dir, **usual | config.get("trainer", {}))
     rows = [{"pixel_values": image, "labels": label} for image, label in zip(IMAGES, LABELS, strict=True)]
     trainer = OwnLoss(model_init=make_model, args=arguments, train_dataset=rows, eval_dataset=rows)
+    if "patience" in config:  # No epoch improves by 100, so this stops `train` after 1 + patience epochs.
+        trainer.add_callback(EarlyStoppingCallback(config["patience"], early_stopping_threshold=100))
     trainer.add_callback(tunekit.HuggingFaceCallback(trainer))
-    trainer.train()
+    trainer.train(config.get("start"))
     trial.report(steps=trainer.state.global_step)

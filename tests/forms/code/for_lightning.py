@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import lightning
+import lightning.pytorch as lightning
 import torch
 from visits import visit
 
@@ -41,11 +41,15 @@ class Model(lightning.LightningModule):
 def train(config, trial):
     model = Model(config)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    # As the steps only rise, this stops `fit` after 1 + patience epochs.
+    stopper = lightning.callbacks.EarlyStopping("steps", patience=config.get("patience", 100))
     trainer = lightning.Trainer(
+        default_root_dir=trial.dir,
         accelerator="cpu",
-        callbacks=[tunekit.LightningCallback()],
+        callbacks=[tunekit.LightningCallback(), stopper],
         **quiet | {"max_epochs": -1} | config.get("trainer", {}),
     )
     loader = torch.utils.data.DataLoader
-    trainer.fit(model, loader(INPUTS, batch_size=2, shuffle=True), loader(INPUTS, batch_size=10))
+    loaders = loader(INPUTS, batch_size=2, shuffle=True), loader(INPUTS, batch_size=10)
+    trainer.fit(model, *loaders, ckpt_path=config.get("start"))
     trial.report(steps=trainer.global_step)
