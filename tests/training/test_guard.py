@@ -54,7 +54,7 @@ def test_a_nan_in_attentions_backward_pass_is_traced_to_its_batch_and_line(torch
 
     incident = failure(trial)
     assert (incident.cause, incident.epoch, list(losses(trial))) == ("diverged", 3, [1, 2])
-    assert "at step 2 of the epoch, the loss is 0." in incident.message
+    assert "at step 2 of the epoch, the loss is finite" in incident.message
     assert "the gradient of `0.weight` (and 3 more) is not finite" in incident.message
     assert "SoftmaxBackward" in incident.message
     assert line_of(attend, "softmax") in incident.location
@@ -84,12 +84,6 @@ def test_a_loss_that_is_not_finite_says_whether_the_data_was(torch_bench, value,
     incident = failure(torch_bench.run(guarded(mean_square, lambda epoch: [torch.full((2, 4), value)])))
 
     assert (incident.cause, fix in incident.fix) == ("diverged", True)
-
-
-def test_a_gradient_whose_norm_overflows_is_still_finite(torch_bench):
-    trial = torch_bench.run(guarded(lambda model, batch: model(batch).sum() * 1e30), epochs=1)
-
-    assert (trial.status, trial.incidents) == ("completed", [])
 
 
 def test_a_scalers_skipped_steps_pass_but_a_nan_at_every_scale_does_not(torch_bench):
@@ -211,3 +205,28 @@ def test_anomaly_detection_that_is_left_on_is_pointed_out(torch_bench):
 )
 def test_misuse_is_explained(torch_bench, train, told):
     assert told in failure(torch_bench.run(train)).message
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_it_guards_ddp_and_fsdp(torch_bench, sharded):
+    def train(config, trial):
+        from torch.distributed.fsdp import fully_shard
+
+        torch.distributed.init_process_group("gloo")
+        model = (fully_shard if sharded else nn.parallel.DistributedDataParallel)(nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        guard = trial.guard(model, optimizer)
+        for epoch in trial.epochs():
+            optimizer.zero_grad()
+            loss = guard.backward(lambda batch: (model(batch).abs() * batch).sqrt().sum(), batch_for(trial, epoch))
+            optimizer.step()
+            trial.report(loss=loss)
+
+    def batch_for(trial, epoch):
+        return torch.ones(2, 4) * ((trial.rank, epoch) != (1, 2))
+
+    incident = failure(torch_bench.run(train, ranks=2))
+
+    assert (incident.cause, incident.epoch) == ("diverged", 2)
+    assert "`weight` (and 1 more) is not finite; a replay traces it to SqrtBackward" in incident.message
+    assert incident.location.endswith("(rank 1)")

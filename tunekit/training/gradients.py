@@ -5,11 +5,16 @@ from collections.abc import Sequence
 
 import torch
 
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
 
 def with_bad_gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """While all is well, this reads each gradient once, and waits for the device once."""
-    gradients = [_dense(gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
-    if math.isfinite(torch.nn.utils.get_total_norm(gradients)):
+    gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+    if all(map(_is_plain, gradients)):
+        if _pass_the_scalers_check(gradients):
+            return []
+    elif math.isfinite(torch.nn.utils.get_total_norm(map(_dense, gradients))):
         return []
     # The norm of large, finite gradients can overflow, so it is not proof.
     return [parameter for parameter in parameters if not is_finite(parameter.grad)]
@@ -21,3 +26,16 @@ def is_finite(tensor: torch.Tensor | None) -> bool:
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _is_plain(gradient: torch.Tensor) -> bool:
+    is_dense = type(gradient) is torch.Tensor and not gradient.is_sparse
+    return is_dense and gradient.is_cpu and gradient.dtype is torch.float32 and not gradient.requires_grad
+
+
+def _pass_the_scalers_check(gradients: list[torch.Tensor]) -> bool:
+    """GradScaler's private kernel, at a scale of 1. On a small model it costs a fifth of what the norm does."""
+    found = torch.zeros_like(_ONE)
+    if gradients:
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, _ONE)
+    return not found

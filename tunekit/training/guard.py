@@ -87,7 +87,7 @@ class Guard:
             if not is_finite(loss):
                 inputs = "" if all(map(is_finite, tensors_in(batch))) else ", and its batch holds NaN or infinity"
                 raise GuardError(f"{self._now}, the loss is {loss.item()}{inputs}; {self._save(batch)}")
-            seen = f"{self._now}, the loss is {loss.item():.4g} but {self._describe(bad)}"
+            seen = f"{self._now}, the loss is finite but {self._describe(bad)}"
             raise self._investigated(seen, loss_of, batch, dice)
         return loss.detach()
 

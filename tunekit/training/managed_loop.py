@@ -82,8 +82,8 @@ class _Loop:
     def _train(self, epoch: int) -> dict[str, float]:
         user, means = self._user, _Means()
         for name in ("sampler", "batch_sampler"):
-            if hasattr(sampler := getattr(self._train_data, name, None), "set_epoch"):
-                sampler.set_epoch(epoch)
+            if set_epoch := getattr(getattr(self._train_data, name, None), "set_epoch", None):
+                set_epoch(epoch)
         self._model.train()
         batches = self._guard.batches(self._train_data, user.required_keys)
         while True:
