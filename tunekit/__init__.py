@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tunekit.api import load, search
+    from tunekit.api import RunningSearch, load, search, start
     from tunekit.engine.monitor import Monitor
     from tunekit.engine.wrapping import wrap
     from tunekit.review.result import Result, TrialResult
@@ -23,6 +23,7 @@ _HOMES = {
     "LightningCallback": "training.lightning_callback",
     "Monitor": "engine.monitor",
     "Result": "review.result",
+    "RunningSearch": "api",
     "TorchTrainable": "training.managed",
     "Trial": "training.trial",
     "TrialResult": "review.result",
@@ -30,6 +31,7 @@ _HOMES = {
     "current_trial": "training.trial",
     "load": "api",
     "search": "api",
+    "start": "api",
     "wrap": "engine.wrapping",
 }
 
@@ -39,6 +41,7 @@ __all__ = [
     "LightningCallback",
     "Monitor",
     "Result",
+    "RunningSearch",
     "TorchTrainable",
     "Trial",
     "TrialResult",
@@ -46,6 +49,7 @@ __all__ = [
     "current_trial",
     "load",
     "search",
+    "start",
     "wrap",
 ]
 

@@ -1,15 +1,17 @@
 """The Python interface."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tunekit.engine.console import console_display
 from tunekit.engine.search import Search
 from tunekit.review.display import Display
+from tunekit.review.notebook import is_in_notebook
 from tunekit.review.result import Result
 from tunekit.review.snapshot import Snapshot
 from tunekit.spec.errors import TunekitError
@@ -34,16 +36,28 @@ def search(
     `trainable` is training code or the path of an experiment file, and `settings` are that file's keys.
     `callbacks` are functions that get each journal event, or Ray Tune callbacks. Bad input raises `InputError`.
     """
+    running = start(trainable, fresh=fresh, retry_failed=retry_failed, callbacks=callbacks, quiet=quiet, **settings)
+    try:
+        return running.wait()
+    except KeyboardInterrupt:
+        running._end("SIGINT", "it was interrupted from the keyboard")
+        raise
+
+
+def start(
+    trainable: Source,
+    *,
+    fresh: bool = False,
+    retry_failed: bool = False,
+    callbacks: Sequence[Any] = (),
+    quiet: bool = False,
+    **settings: Any,
+) -> "RunningSearch":
+    """The same search in the background. Bad settings, and code that cannot be pickled, are refused at once."""
     experiment = _experiment(trainable, settings)
-    with nullcontext(Display()) if quiet else console_display() as display:
-        running = RunningSearch(
-            Search(experiment, display, fresh=fresh, retry_failed=retry_failed, callbacks=callbacks)
-        )
-        try:
-            return running.wait()
-        except KeyboardInterrupt:
-            running._end("SIGINT", "it was interrupted from the keyboard")
-            raise
+    search = Search(experiment, fresh=fresh, retry_failed=retry_failed, callbacks=callbacks, keep_warm=is_in_notebook())
+    screen = ExitStack()
+    return RunningSearch(search, Display() if quiet else screen.enter_context(console_display()), screen)
 
 
 def load(path: str | os.PathLike[str]) -> Result:
@@ -54,11 +68,17 @@ def load(path: str | os.PathLike[str]) -> Result:
 class RunningSearch:
     """A search on a thread of its own, where a `KeyboardInterrupt` cannot cut its clean-up in half."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, display: Display, screen: ExitStack) -> None:
+        self.folder = search.folder.path
         self._search = search
         self._outcome: Snapshot | BaseException | None = None
         self._over = threading.Event()
-        threading.Thread(target=self._run, name="tunekit-search", daemon=True).start()
+        atexit.register(self._end, "stopped", "the program that started it has ended")
+        threading.Thread(target=self._run, args=(display, screen), name="tunekit-search", daemon=True).start()
+
+    @property
+    def done(self) -> bool:
+        return self._over.is_set()
 
     def wait(self, timeout: float | None = None) -> Result:
         """The search watches its own parts, so this returns even without a `timeout`."""
@@ -70,15 +90,25 @@ class RunningSearch:
             raise TunekitError("the search was stopped before it began")
         return Result(self._outcome)
 
+    def stop(self) -> Result:
+        """End the trials gracefully, within ten seconds. The same call that started the search resumes it."""
+        self._end("stopped", "`stop()` asked for it")
+        return self.wait(0)
+
+    def __repr__(self) -> str:
+        return f"<RunningSearch in {self.folder}, {'over' if self.done else 'running'}>"
+
     def _end(self, reason: str, message: str) -> None:
         self._search.stop(reason, message)
         self._over.wait(60)
 
-    def _run(self) -> None:
+    def _run(self, display: Display, screen: ExitStack) -> None:
         try:
-            self._outcome = self._search.run()
+            with screen:
+                self._outcome = self._search.run(display)
         except BaseException as error:  # noqa: BLE001 - `wait` raises it
             self._outcome = error
+        atexit.unregister(self._end)
         self._over.set()
 
 

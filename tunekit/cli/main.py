@@ -55,12 +55,14 @@ def search(
 
 @app.command()
 def status(
-    folder: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+    folder: Folder,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow a running search until it ends.")] = False,
 ) -> None:
     """Show the state and leaderboard of a live or ended search."""
-    from tunekit.cli.viewing import show_status
+    from tunekit.cli.viewing import show_status, watch_status
 
-    show_status(folder, as_json)
+    (watch_status if watch else show_status)(folder, as_json)
 
 
 @app.command()
@@ -69,6 +71,38 @@ def explain(folder: Folder, trial: Annotated[int | None, typer.Argument(help="A 
     from tunekit.cli.viewing import show_explanation
 
     show_explanation(folder, trial)
+
+
+@app.command()
+def rerun(folder: Folder, trial: Annotated[int, typer.Argument(help="A trial's number.")]) -> None:
+    """Repeat one trial in the foreground, where breakpoint() works. The search's record stays as it is."""
+    from tunekit.cli.rerunning import rerun_trial
+
+    raise typer.Exit(rerun_trial(folder, trial))
+
+
+@app.command()
+def report(
+    folder: Folder,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in DIR.")] = None,
+    csv: Annotated[bool, typer.Option("--csv", help="Also write the tables as CSV, beside the report.")] = False,
+    parquet: Annotated[bool, typer.Option("--parquet", help="Also write them as Parquet.")] = False,
+) -> None:
+    """Write one HTML file with the result, plots and incidents."""
+    from tunekit.cli.sharing import write_report
+
+    write_report(folder, output, ["csv"] * csv + ["parquet"] * parquet)
+
+
+@app.command()
+def ui(
+    folder: Folder,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or any free one.")] = None,
+) -> None:
+    """Serve the MLflow UI on loopback, and print the link to this search's leaderboard."""
+    from tunekit.cli.sharing import serve_ui
+
+    serve_ui(folder, port)
 
 
 @app.command()

@@ -14,7 +14,7 @@ def run_search(file: Path, assignments: list[str], output: Path | None, fresh: b
     experiment = read_experiment(file, assignments, {"output": from_working_directory(output)} if output else None)
     received: list[int] = []
     with console_display() as display:
-        search = Search(experiment, display, fresh=fresh, retry_failed=retry_failed)
+        search = Search(experiment, fresh=fresh, retry_failed=retry_failed)
 
         def interrupt(number: int, frame: object) -> None:
             received.append(number)
@@ -25,7 +25,7 @@ def run_search(file: Path, assignments: list[str], output: Path | None, fresh: b
         signal.signal(signal.SIGTERM, interrupt)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
             signal.signal(signal.SIGHUP, interrupt)
-        snapshot = search.run()
+        snapshot = search.run(display)
     if received or snapshot is None or snapshot.record.state == "interrupted":
         return 128 + (received[0] if received else signal.SIGTERM)
     return 0 if snapshot.record.state == "finished" and snapshot.record.best else 1

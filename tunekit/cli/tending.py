@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunekit.review.snapshot import Snapshot, find_folder
-from tunekit.review.wording import harmless, masked_uri, shown_path
+from tunekit.review.wording import harmless, shown_path
 from tunekit.spec.errors import TunekitError, refusal
+from tunekit.spec.secrets import masked_uri
 from tunekit.spec.units import format_duration
 from tunekit.system.clock import wait_until
 from tunekit.tracking.sync import Sync

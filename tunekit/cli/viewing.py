@@ -1,11 +1,18 @@
 """`tunekit status` and `tunekit explain`."""
 
 import json
+import signal
 import socket
+import sys
+import time
 from pathlib import Path
 
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.snapshot import Snapshot, find_folder
+from tunekit.store.journal import JournalReader
 from tunekit.store.live import Vitals
+from tunekit.store.records import SearchRecord
+
+_WATCH_SECONDS = 0.5
 
 
 def show_status(path: Path, as_json: bool) -> None:
@@ -24,6 +31,27 @@ def show_status(path: Path, as_json: bool) -> None:
     console.print(board.cell(summary_text(snapshot)), soft_wrap=True)
     for part in board.tables(snapshot, leaders=10):
         console.print(part)
+
+
+def watch_status(path: Path, as_json: bool) -> None:
+    """With `as_json`, the one object is printed once the search has ended."""
+    from tunekit.review.display import Display, TerminalDisplay
+
+    folder, record = find_folder(path), SearchRecord()
+    journal, display = JournalReader(folder.journal), Display() if as_json else TerminalDisplay(sys.stdout)
+    try:
+        while folder.is_held:  # Its holder has deadlines of its own.
+            is_catching_up = not record.lines
+            for event in (events := journal.read()):
+                record.apply(event)
+            if record.experiment:
+                display.update(Snapshot.of(folder, record), [] if is_catching_up else events)
+            time.sleep(_WATCH_SECONDS)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        display.finish(None)
+    show_status(path, as_json)
 
 
 def show_explanation(path: Path, trial: int | None) -> None:

@@ -6,11 +6,15 @@ from contextlib import contextmanager
 from typing import IO, cast
 
 from tunekit.review.display import Display, TerminalDisplay
+from tunekit.review.notebook import NotebookDisplay, is_in_notebook
 from tunekit.system.outlet import Outlet
 
 
 @contextmanager
 def console_display() -> Iterator[Display]:
+    if is_in_notebook():
+        yield NotebookDisplay()
+        return
     errors = Outlet(sys.stderr, "standard error", lambda message: None)  # There is nowhere left to say it.
     output = Outlet(sys.stdout, "standard output", lambda message: errors.writelines([f"warning: {message}\n"]))
     try:

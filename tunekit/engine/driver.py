@@ -29,7 +29,7 @@ from tunekit.spec.errors import InputError, TunekitError
 from tunekit.spec.events import SearchStarted, Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.store.recorder import Recorder
-from tunekit.system import processes
+from tunekit.system import machine, processes
 from tunekit.system.wire import Wire
 from tunekit.training.protocol import STACK_SIGNAL
 from tunekit.watchdog.endings import Ending
@@ -87,20 +87,23 @@ class Driver:
 
     def _search(self, run: Run) -> None:
         sys.path[:0] = [path for path in run.plan.code.sys_path if path not in sys.path]
+        experiment: Experiment
+        experiment, callbacks = pickle.loads(run.pickled)
         if not ray.is_initialized():
-            ray_start.start_ray(self._address, self._scratch)
+            most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in run.bundles)))
+            ray_start.start_ray(self._address, self._scratch, min(experiment.concurrency or most, most))
             children = psutil.Process().children()
             self._ray_processes = {
                 child.name(): child for child in children if child.name() in ("gcs_server", "raylet")
             }
-        experiment: Experiment
-        experiment, callbacks = pickle.loads(run.pickled)
         resources = tune.PlacementGroupFactory(run.bundles)
         may_grow = bool(self._address and experiment.ray.wait)
         fit = ray_start.capacity(resources, may_grow)
         concurrency = experiment.concurrency or fit
         recorder = Recorder(run.plan.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize)
         recorder.append(SearchStarted(run.described, planning.versions()))
+        for change in run.changes:
+            recorder.append(Warned(None, change, change))
         if concurrency > fit and not may_grow:
             message = f"concurrency is {concurrency}, but the resources allow {fit}; lower resources.cpu to run more"
             recorder.append(Warned(None, "concurrency", message))

@@ -37,21 +37,28 @@ _FOR_A_PRIVATE_RAY = {
     "RAY_health_check_failure_threshold": "1000",  # A suspended machine is not a lost node.
     "RAY_worker_niceness": "0",  # Trials wait for their supervisors, which Ray would run at a lower priority.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    # Nothing reads these without a dashboard.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
 }
+
+
+def ray_environment(address: str | None) -> dict[str, str]:
+    # A token of its own keeps other users of the machine out, and Ray out of the home folder.
+    return _FOR_ANY_RAY | ({} if address else _FOR_A_PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
 
 
 class DriverProcess:
     def __init__(self, address: str | None) -> None:
         self._scratch = make_scratch()
         self._log = self._scratch / "driver.log"
-        # A token of its own keeps other users of the machine out, and Ray out of the home folder.
-        private = {} if address else _FOR_A_PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         with self._log.open("ab") as log:
             self._helper = processes.Helper(
                 "tunekit.engine.driver",
                 str(self._scratch),
                 address or "",
-                env=_FOR_ANY_RAY | private,
+                env=ray_environment(address),
                 log=log,
             )
         self._clock = WatchClock()
@@ -60,6 +67,12 @@ class DriverProcess:
         self._seen: set[psutil.Process] = set()
         self._next_census = 0.0
         self.is_searching = False
+
+    @property
+    def is_well(self) -> bool:
+        """Between searches."""
+        has_failed = any(isinstance(message, Failed) for message in self._helper.wire.drain())
+        return not (has_failed or self._helper.wire.closed or self._helper.is_stopped)
 
     def run(self, run: Run) -> None:
         self._heard, self.is_searching = self._clock.now(), False

@@ -124,7 +124,7 @@ class _Session:
         seat.tune_trial = trial
         with self._recorder.lock:
             ticket = self._roster.lease(seat).ticket
-            ray_private.actor_of(trial).attach.remote(self._recorder.folder, record, ticket)
+            ray_private.actor_of(trial).attach.remote(self._recorder.folder, record, ticket, bool(self._sync))
 
     def complete(self, trial: Any) -> None:
         # Its lease stays, for the events of its way out.

@@ -14,6 +14,8 @@ class Run:
     plan: Plan
     bundles: list[dict[str, float]]
     retry_failed: bool
+    changes: list[str]
+    """What was edited since the earlier trials ran."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 import tunekit
+from tunekit.engine.closures import unpicklable_part
 from tunekit.spec.errors import refusal
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.settings import Bundle
@@ -48,6 +49,7 @@ def make_plan(experiment: Experiment) -> Plan:
         gpu=experiment.resources.gpu > 0,
         memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
         ranks=experiment.ranks,
+        spools=experiment.mlflow is not None,
         spawn=isolation == "spawn",
         nested=isolation == "ray",
         preload=libraries if isolation == "fork" else [],
@@ -103,7 +105,9 @@ def pickled(value: object, key: str) -> bytes:
         return pickling.dumps(value)
     except Exception as error:  # noqa: BLE001 - an object's own reducer can raise anything
         fix = "create such objects inside the training function"
-        raise refusal(f"cannot be sent to the trials: {error}", fix, (key,)) from None
+        raise refusal(
+            f"{unpicklable_part(value) or 'it'} cannot be sent to the trials ({error})", fix, (key,)
+        ) from None
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:

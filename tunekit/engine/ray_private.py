@@ -1,21 +1,58 @@
 """Every private name of Ray's that the driver uses. tests/engine/test_ray_contract.py checks them."""
 
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray._private import services
 from ray._private.node import Node
 from ray.air._internal import usage
 
 from tunekit.spec.errors import TunekitError
 
+# The raylet insists on an agent that lives as long as it does, and waits to be told each port that is 0.
+_OUTLAST_THE_PARENT = "import os, time\nparent = os.getppid()\nwhile os.getppid() == parent: time.sleep(1)"
+_NO_AGENT = [
+    f"--dashboard_agent_command={shlex.join([sys.executable, '-IS', '-c', _OUTLAST_THE_PARENT])}",
+    *(f"--{port}=-1" for port in ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")),
+]
+
 
 def without_api_server() -> AbstractContextManager[None]:
     """Ray starts this process even with the dashboard off, and it asks cloud metadata addresses about the host."""
     return _disabled(Node, "start_api_server")
+
+
+@contextmanager
+def without_idle_processes(workers: int) -> Iterator[None]:
+    """Each would import Ray once more: the autoscaler, log forwarding, the metrics agent and a worker per CPU."""
+    start = _require(services, "start_ray_process")
+
+    def start_without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
+        if any(word.startswith("--dashboard_agent_command=") for word in command):
+            command = [*command, *_NO_AGENT, f"--num_prestart_python_workers={workers}"]
+        return start(command, *arguments, **keywords)
+
+    with (
+        _disabled(Node, "start_monitor"),
+        _disabled(Node, "start_log_monitor"),
+        _replaced(services, "start_ray_process", start_without_agent),
+    ):
+        yield
+
+
+def without_actor_environment() -> AbstractContextManager[None]:
+    """Tune gives its actors a `runtime_env`, which keeps them from using the workers that Ray has prestarted."""
+    from ray.tune.execution.class_cache import _ActorClassCache
+
+    remote = cache(ray.remote)
+    return _replaced(_ActorClassCache, "get", lambda self, kind: remote(kind))
 
 
 def without_callback_census() -> AbstractContextManager[None]:
@@ -68,10 +105,14 @@ def actors_owned_by(actor_id: str) -> list[OwnedActor]:
     return owned
 
 
+def _disabled(owner: object, name: str) -> AbstractContextManager[None]:
+    return _replaced(owner, name, lambda *arguments, **keywords: None)
+
+
 @contextmanager
-def _disabled(owner: object, name: str) -> Iterator[None]:
+def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
     original = _require(owner, name)
-    setattr(owner, name, lambda *arguments, **keywords: None)
+    setattr(owner, name, replacement)
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 import ray
 from ray.tune import PlacementGroupFactory
 
-from tunekit.engine.ray_private import without_api_server
+from tunekit.engine.ray_private import without_api_server, without_idle_processes
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.units import format_size
 from tunekit.system import machine
@@ -18,14 +18,14 @@ from tunekit.system.clock import wait_until
 _HEAD_SECONDS = 10.0
 
 
-def start_ray(address: str | None, scratch: Path) -> None:
+def start_ray(address: str | None, scratch: Path, workers: int) -> None:
     """The environment that keeps a private Ray on loopback is set by `DriverProcess`."""
     quiet = {"log_to_driver": False, "logging_level": logging.WARNING}
     if address:
         _wait_for_head(address)
         ray.init(address=address, **quiet)
         return
-    with without_api_server():
+    with without_api_server(), without_idle_processes(workers):
         ray.init(
             address="local",
             num_cpus=machine.cpus(),
@@ -33,6 +33,7 @@ def start_ray(address: str | None, scratch: Path) -> None:
             object_store_memory=max(100_000_000, min(2_000_000_000, machine.memory().total // 10)),
             include_dashboard=False,
             _temp_dir=str(scratch),
+            _system_config={"preload_python_modules": ["tunekit.engine.warm_worker"]},
             **quiet,
         )
 

@@ -1,26 +1,26 @@
 """One run of a search, as the command or notebook sees it: prepare, start the parts, follow, and clean up."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tunekit.engine import planning
+from tunekit.engine import planning, provenance
+from tunekit.engine.crew import Crew
 from tunekit.engine.driver_process import DriverProcess
 from tunekit.engine.orders import Done, Failed, Run
 from tunekit.review.display import Display
 from tunekit.review.snapshot import Snapshot
 from tunekit.review.wording import shown_path
-from tunekit.spec.changes import unsound_changes
-from tunekit.spec.errors import InputError, TunekitError
+from tunekit.spec.changes import FIX, unsound_changes
+from tunekit.spec.errors import InputError, Problem, TunekitError
 from tunekit.spec.events import Event, SearchEnded, SearchStarted
 from tunekit.spec.experiment import Experiment
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader, JournalWriter
 from tunekit.store.records import SearchRecord
-from tunekit.supervision.launcher import ForkServer
 from tunekit.supervision.probe import probe
 from tunekit.system.clock import WatchClock
 from tunekit.system.detached import Detached
@@ -37,15 +37,16 @@ class Search:
     def __init__(
         self,
         experiment: Experiment,
-        display: Display,
         *,
         fresh: bool = False,
         retry_failed: bool = False,
         callbacks: Sequence[Any] = (),
+        keep_warm: bool = False,
     ) -> None:
+        self._keep_warm = keep_warm
         self.folder = SearchFolder(experiment.folder)
         self._experiment = experiment
-        self._display = display
+        self._display = Display()
         self._fresh = fresh
         self._retry_failed = retry_failed
         self._tune_callbacks = [callback for callback in callbacks if hasattr(callback, "on_trial_result")]
@@ -59,57 +60,63 @@ class Search:
         self._clock = WatchClock()
         self._stop: Ending | None = None
         self._stopped_at: float | None = None
+        # Now, before a later cell can change the code or its data.
+        with self._placing_problems():
+            self._plan, self._address = planning.make_plan(experiment), planning.ray_address(experiment)
+            self._configs = planning.pickled(experiment.search_space.corners(), "space")
+            settings = experiment.model_copy(update={"trainable": None})
+            self._pickled = planning.pickled((settings, self._tune_callbacks), "callbacks")
+            self._described = planning.describe(experiment) | {"source": provenance.source(experiment)}
 
     def stop(self, reason: str, message: str) -> None:
         """Safe to call from a signal handler or another thread."""
         self._stop = self._stop or Ending("interrupted", reason, message)
 
-    def run(self) -> Snapshot | None:
+    def run(self, display: Display) -> Snapshot | None:
         """`None` if it was stopped before it began."""
-        snapshot = None
+        self._display, snapshot = display, None
         try:
-            with ExitStack() as cleanup:
+            with self._placing_problems(), ExitStack() as cleanup:
                 self._run(cleanup)
             if self._record.experiment:
                 snapshot = Snapshot.of(self.folder, self._record)
             return snapshot
-        except InputError as error:
-            raise InputError(*(self._experiment.locate(p) if p.key else p for p in error.problems)) from None
         finally:
             for _, lane in self._listeners:
                 lane.close(1.0 if self._stop else 5.0)
             self._display.finish(snapshot)
 
+    @contextmanager
+    def _placing_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(*(self._experiment.locate(p) if p.key else p for p in error.problems)) from None
+
     def _run(self, cleanup: ExitStack) -> None:
-        experiment, described = self._experiment, planning.describe(self._experiment)
-        plan, address = planning.make_plan(experiment), planning.ray_address(experiment)
-        pickled = planning.pickled((experiment.model_copy(update={"trainable": None}), self._tune_callbacks), "space")
+        experiment, plan, address, described = self._experiment, self._plan, self._address, self._described
         cleanup.enter_context(self.folder.held())
-        if not self._fresh:
-            self._read_journal()
-            if self._record.experiment and (changes := list(unsound_changes(self._record.experiment, described))):
-                raise InputError(*changes)
+        changes = [] if self._fresh else self._take_up_earlier_search(described)
         target = Target.of(described, self.folder)
         sync = Sync(self.folder, target, self._warn) if target else None
         if sync:
             cleanup.callback(sync.close)
         if not planning.has_work(experiment, self._record, self._retry_failed):
+            for change in changes:
+                self._warn(change)
             self._display.say("Nothing is left to run. A larger budget extends this search, and --fresh starts anew.")
             if sync and not Snapshot.of(self.folder, self._record).mlflow_is_complete:
                 sync.finish(lambda: not self._stop)
             return
 
         with ExitStack() as workers:
-            # These three import their libraries side by side.
-            fork_server = ForkServer(plan.preload, plan.threads)
-            workers.callback(fork_server.close)
-            driver = DriverProcess(address)
-            workers.callback(driver.close)
+            # The fork server, the driver and the sync import their libraries side by side.
+            crew = Crew.hire(plan, address)
+            workers.callback(crew.close)
             if sync:
                 sync.start()
-            plan = replace(plan, fork_server=fork_server.address)
-            configs = planning.pickled(experiment.search_space.corners(), "space")
-            loaded = None if experiment.command else probe(plan, configs, self._may_go_on)
+            plan = replace(plan, fork_server=crew.fork_server.address)
+            loaded = None if experiment.command else probe(plan, self._configs, self._may_go_on)
             plan, bundles = planning.with_resources(experiment, plan, loaded)
             if self._stop:
                 self._record = SearchRecord()
@@ -117,14 +124,33 @@ class Search:
             if self._fresh and self.folder.journal.exists():
                 self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
                 cleanup.enter_context(self.folder.held())
-            driver.run(Run(pickled, described, plan, bundles, self._retry_failed))
+            crew.driver.run(Run(self._pickled, described, plan, bundles, self._retry_failed, changes))
             if sync:
                 sync.follow()
-            ending = self._follow(driver, sync)
+            ending = self._follow(crew.driver, sync)
+            if self._keep_warm and not ending and not address:
+                workers.pop_all()
+                crew.keep_warm()
         if ending:
             self._record_ending(ending, described)
         if sync:
             sync.finish(lambda: not self._overdue(_SECONDS_FOR_MLFLOW))
+
+    def _take_up_earlier_search(self, described: dict[str, Any]) -> list[str]:
+        """Refuses edits that would mix results which cannot be compared, and returns the others."""
+        self._read_journal()
+        record = self._record
+        problems = list(unsound_changes(record.experiment, described)) if record.experiment else []
+        is_object = callable(self._experiment.trainable)
+        if is_object and provenance.code_has_changed(record, described) and not self._retry_failed:
+            message = "its code, or data that it refers to, has changed since this search began"
+            problems.append(Problem(("trainable",), message, f"{FIX}; retry_failed=True goes on with the new code"))
+        if problems and is_object and all(trial.score is None for trial in record.trials.values()):
+            # Fixing a cell that never gave a score should take no more than running it again.
+            self._fresh, self._journal, self._record = True, JournalReader(self.folder.journal), SearchRecord()
+        elif problems:
+            raise InputError(*problems)
+        return list(provenance.changes(self._record, described))
 
     def _follow(self, driver: DriverProcess, sync: Sync | None) -> Ending | None:
         """Until the driver is done. Returns an ending if it could not record one itself."""

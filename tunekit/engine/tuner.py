@@ -13,7 +13,7 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
 from tunekit.engine.actor import SupervisorActor
 from tunekit.engine.agenda import Agenda
-from tunekit.engine.ray_private import actor_of, without_callback_census
+from tunekit.engine.ray_private import actor_of, without_actor_environment, without_callback_census
 from tunekit.engine.roster import Roster, Seat
 from tunekit.spec.events import SearchEnded
 from tunekit.spec.units import format_duration
@@ -72,7 +72,7 @@ class Conductor(tune.Callback):
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )
-        with contextlib.suppress(_Over), without_callback_census():
+        with contextlib.suppress(_Over), without_callback_census(), without_actor_environment():
             if self.agenda.has_work:
                 tuner.fit()
         self._end()

@@ -62,13 +62,15 @@ class WrappedActor(tune.Trainable):
         self._record = TrialRecord(number, self.plan.objective, seed=derive_seed(self.seed, number))
         self._folder = SearchFolder(ray_private.trial_folder(self) / "tunekit")
         self._ticket: Ticket | None = None
+        self._spools = False
         self._borrowed: tuple[int, Path] | None = None
         self._handover: tuple[int, Path] | None = None
         self._given = self._handed_over = 0
         return True
 
-    def attach(self, folder: SearchFolder, record: TrialRecord, ticket: Ticket) -> None:
+    def attach(self, folder: SearchFolder, record: TrialRecord, ticket: Ticket, spools: bool) -> None:
         """Called by a `Monitor`, before the first step."""
+        self._spools = spools
         self._folder, self._record, self._ticket, self._given = folder, record, ticket, record.epochs
 
     def finish(self) -> None:
@@ -124,6 +126,7 @@ class WrappedActor(tune.Trainable):
         plan = replace(
             self.plan,
             folder=self._folder,
+            spools=self._spools,
             threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.ranks)),
             gpu=bool(reserved.get("GPU")),
             memory=int(reserved.get("memory", 0)) or None,

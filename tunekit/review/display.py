@@ -82,7 +82,7 @@ class TerminalDisplay(Display):
         elif time.monotonic() - self._last_line > _SIGN_OF_LIFE_SECONDS:
             running = [trial for trial in record.trials.values() if trial.status == "running"]
             epochs = "".join(f" · trial {trial.id} in epoch {trial.epochs + 1}" for trial in running[:4])
-            self._print(f"still running: {board.progress_line(record)}{epochs}")
+            self._print(f"still running: {wording.progress_line(record)}{epochs}")
 
     def say(self, text: str) -> None:
         self._print(text, "yellow")

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from tunekit.review import wording
 from tunekit.review.snapshot import Snapshot
 from tunekit.review.summary import state_line
-from tunekit.spec.errors import refusal
 from tunekit.spec.events import Incident
-from tunekit.spec.units import count, format_duration, format_size
+from tunekit.spec.units import format_duration, format_size
 from tunekit.store.live import Vitals
-from tunekit.store.records import TrialRecord
+from tunekit.store.records import SearchRecord, TrialRecord
 
 StackReader = Callable[[Vitals], tuple[str, str]]
 """Gives a live trial's own line, and all its stacks."""
@@ -19,37 +18,35 @@ StackReader = Callable[[Vitals], tuple[str, str]]
 _SILENT_SECONDS = 3.0
 
 
-def explain_search(snapshot: Snapshot, read_stacks: StackReader) -> str:
-    record = snapshot.record
+def incident_groups(record: SearchRecord) -> list[list[Incident]]:
+    """Incidents that are alike, the commonest first."""
     groups: defaultdict[str, list[Incident]] = defaultdict(list)
     for trial in record.trials.values():
         for incident in trial.incidents:
             groups[incident.signature].append(incident)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def explain_search(snapshot: Snapshot, read_stacks: StackReader) -> str:
+    record = snapshot.record
     sections = [state_line(snapshot)]
     for number, vitals in snapshot.live.trials.items():
         if number in record.trials and vitals.silent_for >= _SILENT_SECONDS:
             sections.append("\n".join(_live(snapshot, record.trials[number], vitals, read_stacks, full=False)))
-    sections += ["\n".join(_group(snapshot, group)) for group in sorted(groups.values(), key=len, reverse=True)]
+    sections += ["\n".join(_group(snapshot, group)) for group in incident_groups(record)]
     if len(sections) == 1:
         sections.append("No trial has had an incident" + (", and none is silent." if snapshot.live.trials else "."))
-    warned = {warning.kind: warning for trial in record.trials.values() for warning in trial.warnings}
-    warnings = [
-        *record.warnings,
-        *(warning for kind, warning in warned.items() if not kind.startswith("nearly_")),
-    ]
+    warnings = wording.lasting_warnings(record)
     sections += ["\n".join(map(wording.warning_text, warnings))] if warnings else []
     return wording.harmless("\n\n".join(sections))
 
 
 def explain_trial(snapshot: Snapshot, number: int, read_stacks: StackReader) -> str:
-    record = snapshot.record
-    if number not in record.trials:
-        raise refusal(f"there is no trial {number}", f"this search has {count(len(record.trials), 'trial')}, from 0")
-    trial = record.trials[number]
+    record, trial = snapshot.record, snapshot.trial(number)
     sections = [wording.ended_line(record, trial)]
     if trial.status == "running" and (vitals := snapshot.live.trials.get(number)):
         sections.append("\n".join(_live(snapshot, trial, vitals, read_stacks, full=True)))
-    sections += ["\n".join(_incident(incident)) for incident in trial.incidents]
+    sections += ["\n".join(incident_details(incident)) for incident in trial.incidents]
     sections += ["It has had no incident."] if not trial.incidents else []
     sections += ["\n".join(map(wording.warning_text, trial.warnings))] if trial.warnings else []
     if snapshot.folder.log(number).exists():
@@ -59,15 +56,13 @@ def explain_trial(snapshot: Snapshot, number: int, read_stacks: StackReader) -> 
 
 def _group(snapshot: Snapshot, incidents: list[Incident]) -> Iterator[str]:
     example = incidents[-1]
-    trials = list(dict.fromkeys(incident.trial for incident in incidents))
-    if len(trials) > 1:
-        listed = ", ".join(map(str, sorted(trials)[:20])) + (", ..." if len(trials) > 20 else "")
-        yield f"{len(trials)} trials had the same incident ({listed}). For example:"
+    if alike := wording.alike_line(incidents):
+        yield f"{alike}. For example:"
     yield wording.incident_text(example, snapshot.folder.path)
     yield from _labelled("fix", example.fix)
 
 
-def _incident(incident: Incident) -> Iterator[str]:
+def incident_details(incident: Incident) -> Iterator[str]:
     yield wording.headline(incident)
     if incident.location:
         yield f"  {wording.location_line(incident)}"

@@ -1,22 +1,30 @@
 """What `tunekit.search` and `tunekit.load` return."""
 
 import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.review.snapshot import Snapshot
 from tunekit.review.summary import summary_text
-from tunekit.spec.errors import TunekitError
+from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import CheckpointSaved, State
+from tunekit.spec.secrets import masked
 from tunekit.store.checkpoints import open_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import TrialRecord
+from tunekit.system.files import replace_file
 from tunekit.training.framework_weights import load_framework_weights
 from tunekit.training.objects import load_objects
 
 if TYPE_CHECKING:
+    import optuna
     import pandas as pd
+
+    from tunekit.review.plots import Plots
 
 
 class TrialResult:
@@ -70,7 +78,8 @@ class TrialResult:
         )
 
     def __repr__(self) -> str:
-        return f"TrialResult(id={self.id}, {self.status}, score={self.score}, epoch={self.epoch}, config={self.config})"
+        config = masked(self.config)
+        return f"TrialResult(id={self.id}, {self.status}, score={self.score}, epoch={self.epoch}, config={config})"
 
 
 class Result:
@@ -92,9 +101,7 @@ class Result:
         return self.trial(best.id) if best else None
 
     def trial(self, trial: int) -> TrialResult:
-        if trial not in self._record.trials:
-            raise TunekitError(f"there is no trial {trial}; this search has {len(self._record.trials)}, from 0")
-        return TrialResult(self._snapshot.folder, self._record.trials[trial])
+        return TrialResult(self._snapshot.folder, self._snapshot.trial(trial))
 
     @cached_property
     def trials(self) -> "pd.DataFrame":
@@ -117,5 +124,49 @@ class Result:
 
         return tables.incidents(self._record)
 
+    @cached_property
+    def plot(self) -> "Plots":
+        """`curves()`, `progress()`, `parallel()`, `slices()`, `importances()` and `timeline()`."""
+        from tunekit.review.plots import Plots
+
+        return Plots(self._record)
+
+    def to_optuna(self) -> "optuna.Study":
+        """A study in memory, with the same trial numbers."""
+        from tunekit.review.study import to_study
+
+        return to_study(self._record)
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write the HTML report, by default as `report.html` in the search folder."""
+        from tunekit.review.pages import report_html
+
+        file = Path(path).expanduser() if path else self.folder
+        file = file / "report.html" if file.is_dir() else file
+        with _writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(file, report_html(self._snapshot).encode())
+        return file
+
+    def export(self, folder: str | os.PathLike[str], format: str = "csv") -> list[Path]:
+        """Write `trials`, `history` and `incidents` into a folder, as `csv` or `parquet`."""
+        from tunekit.review.export import export
+
+        with _writing(Path(folder)):
+            return export(self._record, Path(folder).expanduser(), format)
+
     def __repr__(self) -> str:
         return summary_text(self._snapshot)
+
+    def _repr_html_(self) -> str:
+        from tunekit.review.pages import panel_html
+
+        return panel_html(self._snapshot)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise refusal(f"cannot write {path}: {error.strerror or error}", "choose another place") from None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunekit.spec.errors import refusal
+from tunekit.spec.units import count
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import LIVE, TRACKING, Live, Tracking
 from tunekit.store.records import SearchRecord, TrialRecord
@@ -44,6 +45,12 @@ class Snapshot:
     @property
     def mlflow_is_complete(self) -> bool:
         return self.tracking.lines >= self.record.lines and not self.tracking.error
+
+    def trial(self, number: int) -> TrialRecord:
+        trials = self.record.trials
+        if number not in trials:
+            raise refusal(f"there is no trial {number}", f"this search has {count(len(trials), 'trial')}, from 0")
+        return trials[number]
 
     def report_age(self, trial: TrialRecord) -> float | None:
         if trial.status != "running" or trial.last_report is None:

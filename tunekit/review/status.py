@@ -8,6 +8,7 @@ from typing import Any
 from tunekit.review import wording
 from tunekit.review.snapshot import Snapshot
 from tunekit.spec.events import Incident, Warned
+from tunekit.spec.secrets import masked
 from tunekit.store.records import TrialRecord
 
 
@@ -25,7 +26,8 @@ def status_json(snapshot: Snapshot) -> dict[str, Any]:
         "seconds": round(record.spent, 3),
         "epochs_run": epochs_run,
         "epochs_saved": epochs_saved,
-        "best": best and {"id": best.id, "config": best.config, "score": best.score, **_best_epoch(snapshot, best)},
+        "best": best
+        and {"id": best.id, "config": masked(best.config), "score": best.score, **_best_epoch(snapshot, best)},
         "trials": [_trial(snapshot, trial) for trial in record.trials.values()],
         "warnings": [_warning(warning) for warning in record.warnings],
         "mlflow": _mlflow(snapshot) if snapshot.uses_mlflow else None,
@@ -51,7 +53,7 @@ def _trial(snapshot: Snapshot, trial: TrialRecord) -> dict[str, Any]:
         "id": trial.id,
         "status": trial.status,
         "cause": trial.cause,
-        "config": trial.config,
+        "config": masked(trial.config),
         "score": trial.score,
         **_best_epoch(snapshot, trial),
         "epochs": trial.epochs,

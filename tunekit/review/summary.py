@@ -1,6 +1,5 @@
 """The few lines that say how a search stands or ended."""
 
-import shlex
 from collections.abc import Iterator
 
 from tunekit.review import wording
@@ -58,7 +57,7 @@ def _best_rows(snapshot: Snapshot, best: TrialRecord) -> Iterator[tuple[str, str
     if config := wording.config_line(record, best):
         yield "config", config
     if best.summary:
-        yield "summary", " ".join(f"{name}={number(value)}" for name, value in best.summary.items())
+        yield "summary", wording.pairs(best.summary)
     if best.best_checkpoint:
         yield "checkpoint", shown_path(snapshot.folder.path / best.best_checkpoint.path)
     elif best.checkpoints:
@@ -90,6 +89,4 @@ def _mlflow_line(snapshot: Snapshot) -> str:
         return f"lags by {format_duration(snapshot.mlflow_lag)}{trouble}"
     if not snapshot.mlflow_is_complete:
         return f"lags by {format_duration(snapshot.mlflow_lag)}{trouble}; catch up with: tunekit sync {folder}"
-    if tracking.uri.startswith("http"):
-        return f"{tracking.uri.rstrip('/')}/#/experiments/{tracking.experiment_id}/runs?workflowType=machine_learning"
-    return f"mlflow ui --backend-store-uri {shlex.quote(tracking.uri)}"
+    return f"tunekit ui {folder}"

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from tunekit.review.status import incident_json
+from tunekit.spec.secrets import masked
 from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord
 
@@ -28,7 +29,7 @@ def trials(record: SearchRecord) -> pd.DataFrame:
     rows = [
         {
             **{name: getattr(trial, "best_epoch" if name == "epoch" else name) for name in _TRIAL_COLUMNS},
-            **{f"config.{name}": value for name, value in flatten(trial.config).items()},
+            **{f"config.{name}": value for name, value in flatten(masked(trial.config)).items()},
             **{f"summary.{name}": value for name, value in trial.summary.items()},
         }
         for trial in record.trials.values()

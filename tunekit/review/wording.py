@@ -4,11 +4,14 @@ import os
 import re
 import shlex
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tunekit.review.snapshot import Snapshot
 from tunekit.spec.events import Incident, Warned
-from tunekit.spec.units import count
+from tunekit.spec.secrets import masked
+from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord, TrialRecord
 
@@ -24,6 +27,8 @@ _VERBS = {
     "unschedulable": "was unschedulable",
     "node_lost": "lost its supervisor (node_lost)",
 }
+RUNNING_COLUMNS = ("running", "epoch", "last report", "CPU", "memory", "")
+_MOST_RUNNING = 8
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -37,10 +42,6 @@ def shown_path(path: Path) -> str:
     """Short, and ready to paste into a shell."""
     relative = os.path.relpath(path)
     return shlex.quote(str(path) if relative.startswith("../..") else relative)
-
-
-def masked_uri(uri: str) -> str:
-    return re.sub(r"(://[^:/@\s]*:)[^\s/]*@", r"\1***@", uri)
 
 
 def number(value: Any) -> str:
@@ -59,15 +60,23 @@ def searched_values(record: SearchRecord, trial: TrialRecord) -> dict[str, Any]:
         key = next(key for key in node if name.startswith(f"{key}.") and isinstance(node[key], dict | list))
         return at(node[key], name[len(key) + 1 :])
 
-    return (
-        {name: at(trial.config, name) for name in trial.draws}
-        if record.experiment.get("space")
-        else flatten(trial.config)
-    )
+    if not record.experiment.get("space"):
+        return flatten(masked(trial.config))
+    return {name: masked(at(trial.config, name), name) for name in trial.draws}
+
+
+def searched_names(record: SearchRecord) -> list[str]:
+    if space := record.experiment.get("space"):
+        return list(space["searched"])
+    return next((list(flatten(trial.config)) for trial in record.trials.values()), [])
+
+
+def pairs(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={number(value)}" for name, value in values.items())
 
 
 def config_line(record: SearchRecord, trial: TrialRecord) -> str:
-    return " ".join(f"{name}={number(value)}" for name, value in searched_values(record, trial).items())
+    return pairs(searched_values(record, trial))
 
 
 def status_word(trial: TrialRecord) -> str:
@@ -118,3 +127,46 @@ def ended_line(record: SearchRecord, trial: TrialRecord) -> str:
     score = "" if trial.score is None else f", {record.objective.metric} {number(trial.score)}"
     line = f"trial {trial.id} {status_word(trial)} after {count(trial.epochs, 'epoch')}{score}"
     return f"{line} · {config_line(record, trial)}".removesuffix(" · ")
+
+
+def fraction_done(record: SearchRecord) -> float | None:
+    trials, budget = record.experiment.get("trials"), record.experiment.get("time_budget")
+    ended = sum(trial.is_final for trial in record.trials.values())
+    fractions = [done / total for done, total in ((ended, trials), (record.spent, budget)) if total]
+    return min(max(fractions), 1.0) if fractions else None
+
+
+def progress_line(record: SearchRecord) -> str:
+    ended, total = sum(trial.is_final for trial in record.trials.values()), record.experiment.get("trials")
+    parts = [f"{ended}{f'/{total}' if total else ''} trials", format_duration(record.spent)]
+    if record.state == "running" and (done := fraction_done(record)) and done >= 0.05:
+        parts.append(f"about {format_duration(record.spent * (1 - done) / done)} left")
+    return " · ".join(parts)
+
+
+def running_rows(snapshot: Snapshot) -> list[list[str]]:
+    """For the trials whose last report is oldest."""
+    running = [trial for trial in snapshot.record.trials.values() if trial.status == "running"]
+    running.sort(key=lambda trial: trial.last_report or trial.created)
+    rows = []
+    for trial in sorted(running[:_MOST_RUNNING], key=lambda trial: trial.id):
+        age, vitals = snapshot.report_age(trial), snapshot.live.trials.get(trial.id)
+        note = f"attempt {trial.attempts}" if trial.attempts > 1 else ""
+        if vitals and vitals.silent_for > min(vitals.limit / 3, 60):
+            note = f"silent {format_duration(vitals.silent_for)} of {format_duration(vitals.limit)}"
+        use = [f"{vitals.cpu:.0%}", format_size(vitals.memory)] if vitals else ["", ""]
+        reported = "none yet" if age is None else f"{format_duration(age)} ago"
+        rows.append([str(trial.id), f"{trial.epochs}/{snapshot.record.experiment['epochs']}", reported, *use, note])
+    return rows
+
+
+def alike_line(incidents: list[Incident]) -> str:
+    trials = sorted({incident.trial for incident in incidents})
+    listed = ", ".join(map(str, trials[:20])) + (", ..." if len(trials) > 20 else "")
+    return f"{len(trials)} trials had the same incident ({listed})" if len(trials) > 1 else ""
+
+
+def lasting_warnings(record: SearchRecord) -> list[Warned]:
+    """One of each kind, without those of a limit that was only near."""
+    warned = {warning.kind: warning for trial in record.trials.values() for warning in trial.warnings}
+    return [*record.warnings, *(warning for kind, warning in warned.items() if not kind.startswith("nearly_"))]

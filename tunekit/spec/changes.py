@@ -4,20 +4,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunekit.spec.errors import Problem
+from tunekit.spec.secrets import masked, masked_source
 from tunekit.spec.values import label
 
 # Scores from before and after a change of one of these would not be comparable.
 _FIXED = ("trainable", "command", "metric", "mode", "epochs", "ranks")
-_FIX = "change it back, or start anew with --fresh (which keeps the old folder) or another --output"
+FIX = "change it back, or start anew with --fresh or fresh=True (which keeps the old folder), or another output"
 
 
 def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Problem]:
     """Both are `Experiment.describe()`. A range may change, as every old score still fits its config."""
     for key in _FIXED:
         if key in old and old[key] != new.get(key):
-            yield _changed((key,), label(old.get(key)), label(new.get(key)))
+            yield _changed((key,), *(masked_source(label(side.get(key)), ()) for side in (old, new)))
     if "space" not in old:
-        yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", _FIX)
+        yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", FIX)
         return
     before, after = _roles(old["space"]), _roles(new["space"])
     for name in dict.fromkeys([*before, *after]):
@@ -26,7 +27,8 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
 
 
 def _roles(space: Mapping[str, Any]) -> dict[str, str]:
-    roles = {name: label(value) for name, value in space["constants"].items()}
+    """Secrets are masked first, so a new token is no change."""
+    roles = {name: label(masked(value, name)) for name, value in space["constants"].items()}
     for name, form in space["searched"].items():
         kind = "a choice" if {"choice", "grid"} & set(form) else "a range"
         roles[name] = f"{kind} when {label(form['when'])}" if "when" in form else kind
@@ -34,4 +36,4 @@ def _roles(space: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _changed(key: tuple[str, ...], before: str, after: str) -> Problem:
-    return Problem(key, f"was {before} when this search began, and is now {after}", _FIX)
+    return Problem(key, f"was {before} when this search began, and is now {after}", FIX)

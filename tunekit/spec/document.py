@@ -33,6 +33,7 @@ _MARKS = [
 @dataclass
 class Document:
     value: Any = None
+    text: str = ""
     places: dict[KeyPath, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     """Those that leave the rest of the document readable."""
@@ -62,6 +63,7 @@ def parse_document(text: str, source: str) -> Document:
     if len(nodes) > 1:
         raise InputError(Problem((), "a second document starts here", "remove it", builder.place(nodes[1])))
     builder.document.value = builder.build(nodes[0], ()) if nodes else None
+    builder.document.text = text
     return builder.document
 
 

@@ -130,6 +130,17 @@ class Summarized(_Event):
 
 
 @dataclass(slots=True)
+class Measured(_Event):
+    """What a trial's whole process tree uses."""
+
+    trial: int
+    cpu: float
+    memory: int
+    gpu: float | None = None
+    event: Literal["usage"] = "usage"
+
+
+@dataclass(slots=True)
 class CheckpointSaved(_Event):
     trial: int
     epoch: int
@@ -191,6 +202,7 @@ Event = (
     | AttemptEnded
     | Reported
     | Summarized
+    | Measured
     | CheckpointSaved
     | CheckpointRemoved
     | Incident

@@ -5,7 +5,7 @@ import os
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 
@@ -59,6 +59,11 @@ def _or_empty(value: object) -> object:
 
 def _or_off(value: object) -> object:
     return None if str(value).lower() in ("off", "none", "false") else value
+
+
+class SourceFile(NamedTuple):
+    name: str
+    text: str
 
 
 class Experiment(Section):
@@ -116,12 +121,17 @@ class Experiment(Section):
     """The search folder. Default: `runs/<name>`."""
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)
+    _file: SourceFile | None = PrivateAttr(default=None)
     _places: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
 
     @property
     def root(self) -> Path:
         """Where relative paths start, and where trials run."""
         return self._root
+
+    @property
+    def file(self) -> SourceFile | None:
+        return self._file
 
     @property
     def folder(self) -> Path:

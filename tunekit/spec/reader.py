@@ -7,7 +7,7 @@ from typing import Any
 from tunekit.spec.command import as_command
 from tunekit.spec.document import LARGEST_FILE, Document, decode, parse_document
 from tunekit.spec.errors import InputError, KeyPath, Problem, refusal, suggest
-from tunekit.spec.experiment import Experiment
+from tunekit.spec.experiment import Experiment, SourceFile
 from tunekit.spec.settings import sections, switchable, typed
 from tunekit.spec.validation import build_experiment
 
@@ -31,6 +31,7 @@ def read_experiment(
         raise InputError(*document.problems, *others) from None
     if document.problems:
         raise InputError(*document.problems)
+    experiment._file = SourceFile(path.name, document.text)
     return experiment
 
 

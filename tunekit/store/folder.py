@@ -12,6 +12,7 @@ from pathlib import Path
 from tunekit.spec.errors import refusal
 from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
+from tunekit.store.spool import Spool
 from tunekit.system.files import FileLock
 
 
@@ -59,6 +60,9 @@ class SearchFolder:
 
     def files(self, trial: int) -> Path:
         return self.trial(trial) / "files"
+
+    def spool(self, trial: int) -> Spool:
+        return Spool(self.trial(trial) / "mlflow")
 
     def checkpoints(self, trial: int) -> Path:
         return self.trial(trial) / "checkpoints"

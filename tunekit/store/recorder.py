@@ -5,7 +5,17 @@ import threading
 import uuid
 from pathlib import Path
 
-from tunekit.spec.events import CheckpointRemoved, CheckpointSaved, Event, SearchCreated, TrialEnded
+from tunekit.spec.events import (
+    CheckpointRemoved,
+    CheckpointSaved,
+    Event,
+    Incident,
+    SearchCreated,
+    SearchEnded,
+    TrialEnded,
+    Warned,
+)
+from tunekit.spec.secrets import masked_text
 from tunekit.store.checkpoints import remove_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalWriter
@@ -50,6 +60,7 @@ class Recorder:
 
     def append(self, event: Event) -> None:
         with self.lock:
+            self._mask(event)
             if self._closing.is_set() or not self._write(event):
                 return
             self.record.apply(event)
@@ -70,6 +81,13 @@ class Recorder:
             self.folder.reserve.unlink(missing_ok=True)
         finally:
             self._journal.close()
+
+    def _mask(self, event: Event) -> None:
+        """Here, so that no view of an error can show a secret."""
+        if isinstance(event, Incident | Warned | SearchEnded):
+            for name in ("message", "stack", "log_tail", "signature"):
+                if text := getattr(event, name, ""):
+                    setattr(event, name, masked_text(text, self.record.secrets))
 
     def _write(self, event: Event) -> bool:
         for _ in range(0 if self._out_of_room else 2):

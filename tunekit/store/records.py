@@ -17,6 +17,7 @@ from tunekit.spec.events import (
     Warned,
 )
 from tunekit.spec.objective import Objective
+from tunekit.spec.secrets import secrets_in
 
 # Ticks are written far more often, so a longer gap is a suspended machine.
 _LONGEST_CHARGED_GAP = 60.0
@@ -35,6 +36,8 @@ class TrialRecord:
     retries_used: int = 0
     seconds: float = 0.0
     """Running time of all attempts."""
+    spans: dict[int, tuple[float, float | None]] = field(default_factory=dict)
+    """When each attempt began and ended."""
     history: dict[int, Reported] = field(default_factory=dict)
     summary: dict[str, float] = field(default_factory=dict)
     score: float | None = None
@@ -49,6 +52,7 @@ class TrialRecord:
     ended: float | None = None
     last_report: float | None = None
     _seconds_before_attempt: float = 0.0
+    _last_heard: float = 0.0
 
     @property
     def epochs(self) -> int:
@@ -89,8 +93,11 @@ class TrialRecord:
             case events.AttemptStarted():
                 self.status, self.attempts, self.ended = "running", event.attempt, None
                 self._seconds_before_attempt = self.seconds
+                self._end_span(event.attempt - 1, self._last_heard)
+                self.spans[event.attempt] = (event.time, None)
             case events.AttemptEnded():
                 self.seconds = self._seconds_before_attempt + event.seconds
+                self._end_span(event.attempt, event.time)
             case events.Summarized():
                 self.summary |= event.metrics
             case Incident():
@@ -106,6 +113,11 @@ class TrialRecord:
                     self.history, self.summary, self.checkpoints = {}, {}, []
                     self.score = self.best_epoch = None
                     self.generation += 1
+        self._last_heard = event.time
+
+    def _end_span(self, attempt: int, time: float) -> None:
+        if attempt in self.spans and self.spans[attempt][1] is None:
+            self.spans[attempt] = (self.spans[attempt][0], time)
 
     def _report(self, event: Reported) -> None:
         if first := self.history.get(event.epoch):
@@ -140,6 +152,10 @@ class SearchRecord:
     created: float = 0.0
     updated: float = 0.0
     lines: int = 0
+    secrets: set[str] = field(default_factory=set)
+    """The values of params that are named like secrets."""
+    _starts: list[tuple[float, float]] = field(default_factory=list)
+    """When each start or resume was, and the time spent before it."""
 
     @property
     def name(self) -> str:
@@ -158,6 +174,11 @@ class SearchRecord:
     def best(self) -> TrialRecord | None:
         return next(iter(self.ranking()), None)
 
+    def running_time(self, moment: float) -> float:
+        """The time that had been spent by this moment, without the breaks."""
+        start, spent = next((start for start in reversed(self._starts) if start[0] <= moment), (moment, 0.0))
+        return spent + moment - start
+
     def apply(self, event: Event) -> None:
         match event:
             case events.SearchCreated():
@@ -167,11 +188,13 @@ class SearchRecord:
                 self.experiment, self.versions = event.experiment, event.versions
                 self.objective = Objective(event.experiment["metric"], event.experiment["mode"])
                 self.state, self.reason, self.message, self.updated = "running", "", "", event.time
+                self._starts.append((event.time, self.spent))
             case events.SearchEnded():
                 self.state, self.reason, self.message = event.state, event.reason, event.message
                 self.spent = self.spent if event.spent is None else event.spent
                 self.interrupt_trials()
             case events.TrialCreated():
+                self.secrets.update(secrets_in(event.config))
                 self.trials[event.trial] = TrialRecord(
                     event.trial, self.objective, event.config, event.draws, event.seed, created=event.time
                 )

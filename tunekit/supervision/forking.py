@@ -59,6 +59,7 @@ def main() -> None:
     scratch = Path(sys.argv[3])
     processes.adopt_orphans()
     try:
+        gc.disable()
         for name in sys.argv[4:]:
             if owner.drain() or owner.closed:
                 return
@@ -66,6 +67,7 @@ def main() -> None:
             with suppress(Exception):
                 pkgutil.resolve_name(name)
         gc.freeze()  # Or each child's first collection would copy every page of every library.
+        gc.enable()
         _serve(owner, listener, scratch)
     finally:
         processes.kill_descendants()

@@ -1,5 +1,6 @@
 """A trial's output, in a file of bounded size."""
 
+import sys
 from pathlib import Path
 
 LARGEST_FILE = 5_000_000
@@ -9,13 +10,17 @@ _TAIL_BYTES = 8_000
 class TrialLog:
     """Keeps the start of the output in `<name>.first`, and its latest part in the file and `<name>.previous`."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, echo: bool = False) -> None:
+        self._echo = echo
         self.failure: OSError | None = None
         self._path = path
         self._tail = b""
 
     def write(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        if self._echo:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
         if self._path is None or not data:
             return
         try:

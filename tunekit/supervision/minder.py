@@ -164,7 +164,7 @@ class Minder:
     def _should_save(self, question: protocol.AskToSave, now: float) -> bool:
         if self.trouble or self.ending or not self.ledger.unsettled:
             return False
-        self._check_for_leak()
+        self._check_for_leak(now)
         if self.observer.gpu_is_idle:
             message = "its reserved GPU has been idle so far; move the model and the batches to `trial.device`"
             self.ledger.warn_once("idle_gpu", message)
@@ -201,9 +201,9 @@ class Minder:
         plan = self._trial.plan
         return bool(self._trial.uplink.interrupt) or plan.objective.reaches(self._trial.record.score, plan.target)
 
-    def _check_for_leak(self) -> None:
+    def _check_for_leak(self, now: float) -> None:
         observer, leak = self.observer, self.observer.leak
-        observer.measure_at_boundary()
+        observer.measure_at_boundary(now)
         if (rate := leak.rate) is None:
             return
         limit = observer.memory_limit()

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 
-from tunekit.spec.events import Event, Warned
+from tunekit.spec.events import Event, Measured, Warned
 from tunekit.store.live import Vitals
 from tunekit.store.records import TrialRecord
 from tunekit.supervision import findings
@@ -18,6 +18,7 @@ from tunekit.watchdog.memory import LeakWatch
 from tunekit.watchdog.watch import WARN_AT, Watch
 
 _SAMPLE_SECONDS = 0.5
+_RECORD_SECONDS = 10.0
 _MOST_WARNINGS = 3
 _SAMPLES_OF_AN_IDLE_GPU = 20
 # Left to the rest of the machine, so that a trial is stopped before the kernel picks a victim.
@@ -41,6 +42,7 @@ class Observer:
         self._beats = (0, 0)
         self._pids: list[int] = []
         self._next_sample = now + _SAMPLE_SECONDS
+        self._next_record = now
         self._warnings = 0
         self._has_warned = self._gpu_was_used = False
         self._samples = 0
@@ -67,6 +69,7 @@ class Observer:
             self.watch.busy(now)
         self._gpu_was_used |= self.usage.gpu != 0
         self._samples += 1
+        self._record_usage(now)
         return True
 
     def judge(self, now: float) -> Finding | None:
@@ -98,9 +101,13 @@ class Observer:
     def gpu_is_idle(self) -> bool:
         return not self._gpu_was_used and self._samples >= _SAMPLES_OF_AN_IDLE_GPU
 
-    def measure_at_boundary(self) -> None:
-        self.memory = self._memory_meter.sample(self._attempt.processes(), self._memory_limit)
+    def measure_at_boundary(self, now: float) -> None:
+        tree = self._attempt.processes()
+        self.memory = self._memory_meter.sample(tree, self._memory_limit)
         self.leak.boundary(self.memory.total)
+        if not self._samples and now >= self._next_record:
+            self.usage = self._usage_meter.sample(tree, now)
+            self._record_usage(now)
 
     def memory_limit(self) -> int:
         """The user's limit, or else what the trial has plus what is still free."""
@@ -127,6 +134,11 @@ class Observer:
     def evidence(self) -> dict[str, float]:
         gpu = {} if self.usage.gpu is None else {"gpu": self.usage.gpu}
         return {"cpu": round(self.usage.cpu, 2), "io": round(self.usage.io), "memory": self.memory.total, **gpu}
+
+    def _record_usage(self, now: float) -> None:
+        if now >= self._next_record:
+            self._next_record = now + _RECORD_SECONDS
+            self._emit(Measured(self._record.id, round(self.usage.cpu, 2), self.memory.total, self.usage.gpu))
 
     def _judge_memory(self) -> Finding | None:
         if self.memory.total <= self._memory_limit:

@@ -39,6 +39,10 @@ class Plan:
     """Attempts are Ray actors."""
     warns_of_text: bool = True
     """Whether reported values that are not numbers are lost, and probably a mistake."""
+    spools: bool = False
+    """Whether the code's own MLflow calls are caught, for the trial's run."""
+    echo: bool = False
+    """Whether the log goes to this process's own output too."""
     preload: Sequence[str] = ()
     fork_server: Path | None = None
 

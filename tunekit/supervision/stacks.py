@@ -65,7 +65,11 @@ class Stacks:
 
 
 def is_users(frame: Frame) -> bool:
-    return not frame.file.startswith(_LIBRARY_ROOTS) and not re.search(r"/(site|dist)-packages/", frame.file)
+    return is_users_file(frame.file)
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith(_LIBRARY_ROOTS) and not re.search(r"/(site|dist)-packages/", file)
 
 
 def frames_in(text: str) -> list[Frame]:

@@ -50,7 +50,7 @@ class Supervisor:
         self._launcher = launcher
         self._uplink = uplink
         self._on_event = on_event
-        self._log = TrialLog(plan.folder.log(self.record.id))
+        self._log = TrialLog(plan.folder.log(self.record.id), plan.echo)
         self._offered = self.record.epochs
         self._judged = max(
             (epoch for epoch in self.record.history if self.record.score_at(epoch) is not None), default=0
@@ -133,6 +133,7 @@ class Supervisor:
             files=plan.folder.files(record.id),
             checkpoints=plan.folder.checkpoints(record.id) if plan.checkpoints else None,
             resume_from=tuple((epoch, path) for epoch, path in paths if path.exists()),
+            spool=plan.folder.spool(record.id).path if plan.spools else None,
             threads=plan.threads,
             gpu=plan.gpu,
             supervisor=os.getpid(),

@@ -218,7 +218,9 @@ class Helper:
 def python_command(module: str) -> list[str]:
     """Runs `module.main()` from this very copy of tunekit, whatever the working directory holds."""
     home = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({home!r}); from {module} import main; main()"
+    # Imports make no garbage, yet looking for it takes a third of their time.
+    load = f"gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
+    code = f"import gc, sys; sys.path.append({home!r}); {load}; main()"
     return [sys.executable, "-P", "-c", code]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tunekit.review.wording import masked_uri
+from tunekit.spec.secrets import masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import TRACKING, Tracking
 from tunekit.system.clock import WatchClock, wait_until
@@ -30,6 +30,8 @@ _MOST_RESTARTS = 5
 @dataclass(frozen=True)
 class Progress:
     error: str | None = None
+    needs: float = 0.0
+    """Further seconds that the next request may take, for a large file."""
 
 
 class Sync:
@@ -66,7 +68,11 @@ class Sync:
             return
         code = helper.exit_code
         for progress in helper.wire.drain():
-            self._heard, self._has_spoken, self._failing = self._clock.now(), True, bool(progress.error)
+            self._heard, self._has_spoken, self._failing = (
+                self._clock.now() + progress.needs,
+                True,
+                bool(progress.error),
+            )
             if progress.error:
                 self._warn_of_outage(progress.error)
         if self._finishing and (code == 0 or (code == 1 and self._failing)):

@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from tunekit.review.wording import masked_uri
+from tunekit.spec.secrets import masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader
 from tunekit.store.live import TRACKING
@@ -50,7 +50,7 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
             return 1
         owner.offer(Progress())  # An orphaned sync still has the lock, and its time is limited.
     journal = JournalReader(folder.journal)
-    mirror = Mirror(target, TRACKING.read(folder.tracking), lambda: owner.offer(Progress()))
+    mirror = Mirror(folder, target, TRACKING.read(folder.tracking), lambda needs: owner.offer(Progress(None, needs)))
     while True:
         is_last = finishing.is_set()
         is_abandoned = owner.closed or (is_last and not folder.is_held)

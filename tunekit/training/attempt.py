@@ -10,8 +10,10 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from typing import NoReturn
 
+from tunekit.store.spool import Spool
 from tunekit.system.imports import when_imported
 from tunekit.system.processes import allow_tracing_by
 from tunekit.training import protocol, ray_forms, ray_session, torch_hooks
@@ -45,6 +47,8 @@ def begin_trial(link: Link) -> Trial:
     faulthandler.register(protocol.STACK_SIGNAL, stacks, all_threads=True)
     seed_everything(job.seed)
     when_imported("torch", lambda: torch_hooks.install(link.beats, job.threads))
+    if spool := job.spool:
+        when_imported("mlflow", lambda: import_module("tunekit.training.mlflow_store").install(Spool(spool)))
     trial = Trial(link)
     ray_session.install(trial)
     return trial

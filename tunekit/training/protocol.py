@@ -79,6 +79,7 @@ class Job:
     checkpoints: Path | None = None
     resume_from: tuple[tuple[int, Path], ...] = ()
     """Epochs and their checkpoints, in order of preference."""
+    spool: Path | None = None
     threads: int = 1
     gpu: bool = False
     supervisor: int = 0

@@ -1,0 +1,54 @@
+"""`tunekit report` and `tunekit ui`."""
+
+import re
+import signal
+import sys
+from pathlib import Path
+
+from tunekit.review.result import Result
+from tunekit.review.snapshot import Snapshot
+from tunekit.review.wording import shown_path
+from tunekit.spec.errors import TunekitError, refusal
+from tunekit.spec.secrets import masked_uri
+
+
+def write_report(path: Path, output: Path | None, formats: list[str]) -> None:
+    result = Result(Snapshot.read(path))
+    report = result.report(output)
+    for file in [report, *(table for kind in formats for table in result.export(report.parent, kind))]:
+        print(shown_path(file))
+
+
+def serve_ui(path: Path, port: int | None) -> None:
+    from tunekit.cli.tending import sync_search
+    from tunekit.tracking import leaderboard
+    from tunekit.tracking.names import Names
+    from tunekit.tracking.server import serving
+    from tunekit.tracking.target import Target
+
+    snapshot = Snapshot.read(path)
+    record, target = snapshot.record, Target.of(snapshot.record.experiment, snapshot.folder)
+    if target is None:
+        raise refusal("this search ran with `mlflow: false`", "use `tunekit report`, or run it again with MLflow on")
+    is_elsewhere = snapshot.tracking.uri != masked_uri(target.uri) or (target.database and not target.database.exists())
+    if record.state != "running" and (is_elsewhere or record.state != "finished" or not snapshot.mlflow_is_complete):
+        sync_search(path, None)
+    experiment_id = Snapshot.read(path).tracking.experiment_id
+    if experiment_id is None:
+        raise TunekitError("MLflow has nothing of this search yet; try again in a moment")
+    score = Names()[f"best_{record.objective.metric}"]
+    if target.uri.startswith("http"):
+        print(leaderboard.link(re.sub(r"://[^/]*@", "://", target.uri), experiment_id, record, score))
+        return
+    if target.uri.startswith("databricks"):
+        print(f"Open experiment {experiment_id} in your workspace.")
+        return
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+    print("Starting MLflow's server...", flush=True)
+    with serving(target.uri, port) as (address, server):
+        link = leaderboard.link(address, experiment_id, record, score)
+        print(f"The leaderboard is at\n\n  {link}\n\nCtrl-C ends the server.", flush=True)
+        while not server.wire.closed:
+            server.wire.drain(1.0)
+    raise TunekitError("MLflow's server has died; run this command again")

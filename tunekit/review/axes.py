@@ -1,0 +1,45 @@
+"""Each hyperparameter as an axis: its scale, and every trial's value on it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunekit.review.wording import searched_values
+from tunekit.spec.values import label
+from tunekit.store.records import SearchRecord
+
+
+@dataclass
+class Axis:
+    name: str
+    values: dict[int, Any]
+    """By trial. One whose condition left the hyperparameter out is missing."""
+    choices: list[Any] = field(default_factory=list)
+    """Empty for a range."""
+    low: float = 0
+    high: float = 0
+    log: bool = False
+
+
+def axes_of(record: SearchRecord) -> list[Axis]:
+    """The bounds cover every trial, also those from before a range was edited."""
+    columns: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+    for trial in record.trials.values():
+        for name, value in searched_values(record, trial).items():
+            columns[name][trial.id] = label(value) if isinstance(value, list | dict) else value
+    forms = record.experiment.get("space", {}).get("searched", {})
+    axes = [_axis(name, values, forms.get(name, {})) for name, values in columns.items()]
+    return [axis for axis in axes if axis.name in forms or len(set(axis.values.values())) > 1]
+
+
+def _axis(name: str, values: dict[int, Any], form: dict[str, Any]) -> Axis:
+    seen = list(dict.fromkeys(values.values()))
+    are_numbers = all(type(value) in (int, float) for value in seen)
+    if not are_numbers or "choice" in form or "grid" in form:
+        return Axis(name, values, sorted(seen, key=None if are_numbers else str))
+    kind = next((kind for kind in form if kind.endswith(("uniform", "int"))), "")
+    ends = [*seen, *form.get(kind, [])]
+    if any(isinstance(end, float) for end in ends):
+        ends = list(map(float, ends))
+    low, high = min(ends), max(ends)
+    return Axis(name, values, [], low, high, low > 0 and (kind.startswith("log") if form else high > 100 * low))

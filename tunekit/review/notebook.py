@@ -1,0 +1,48 @@
+"""Show a running search in a notebook, as one output that is updated in place."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+from tunekit.review.display import Display
+from tunekit.review.snapshot import Snapshot
+from tunekit.review.summary import summary_text
+from tunekit.spec.events import Event
+
+_REFRESH_SECONDS = 1.0
+
+
+def is_in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+class NotebookDisplay(Display):
+    """Create it in the cell that it belongs to. Any thread can then update it, also after that cell has ended."""
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self._handle = display({"text/plain": "Starting the search..."}, raw=True, display_id=True)
+        self._remarks: list[str] = []
+        self._next_refresh = 0.0
+
+    def update(self, snapshot: Snapshot, events: Sequence[Event]) -> None:
+        if snapshot.record.state == "running" and time.monotonic() >= self._next_refresh:
+            self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+            self._show(snapshot)
+
+    def say(self, text: str) -> None:
+        self._remarks.append(text)
+
+    def finish(self, snapshot: Snapshot | None) -> None:
+        if snapshot:
+            self._show(snapshot)
+        else:
+            self._handle.update({"text/plain": "\n".join([*self._remarks, "The search did not run."])}, raw=True)
+
+    def _show(self, snapshot: Snapshot) -> None:
+        from tunekit.review.pages import panel_html
+
+        text = "\n".join([summary_text(snapshot), *self._remarks])
+        self._handle.update({"text/html": panel_html(snapshot, self._remarks), "text/plain": text}, raw=True)

@@ -1,0 +1,73 @@
+"""A search as an Optuna study, for Optuna's own analyses."""
+
+import warnings
+from datetime import datetime
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from tunekit.review.axes import Axis, axes_of
+from tunekit.store.records import SearchRecord, TrialRecord
+
+_STATES = {"completed": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+_FEWEST_FOR_IMPORTANCES = 8
+
+
+def to_study(record: SearchRecord) -> optuna.Study:
+    """Trial numbers are kept. A trial that was cut short counts as pruned."""
+    axes = axes_of(record)
+    study = _empty(record)
+    for trial in record.trials.values():
+        state = _STATES.get(trial.status, TrialState.FAIL if trial.score is None else TrialState.PRUNED)
+        is_unscored = state == TrialState.COMPLETE and trial.score is None
+        frozen = _frozen(trial, axes, TrialState.FAIL if is_unscored else state)
+        frozen.intermediate_values = {
+            epoch: score for epoch in trial.history if (score := trial.score_at(epoch)) is not None
+        }
+        frozen.user_attrs = {"status": trial.status, "cause": trial.cause}
+        frozen.datetime_start = datetime.fromtimestamp(trial.created)
+        frozen.datetime_complete = datetime.fromtimestamp(trial.ended or record.updated)
+        study.add_trial(frozen)
+    return study
+
+
+def importances(record: SearchRecord) -> dict[str, float]:
+    """By Optuna's default evaluator. That ignores pruned trials, which are most, so here they count as complete."""
+    axes, ranking = axes_of(record), record.ranking()
+    if len(axes) < 2 or len(ranking) < _FEWEST_FOR_IMPORTANCES or ranking[0].score == ranking[-1].score:
+        return {}
+    study = _empty(record)
+    study.add_trials(_frozen(trial, axes, TrialState.COMPLETE) for trial in ranking)
+    with warnings.catch_warnings(action="ignore"):  # Of its experimental status, and of ties.
+        return optuna.importance.get_param_importances(study)
+
+
+def _empty(record: SearchRecord) -> optuna.Study:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        return optuna.create_study(
+            study_name=record.name, direction="minimize" if record.objective.mode == "min" else "maximize"
+        )
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+def _frozen(trial: TrialRecord, axes: list[Axis], state: TrialState) -> FrozenTrial:
+    own = [axis for axis in axes if trial.id in axis.values]
+    return optuna.trial.create_trial(
+        state=state,
+        value=None if state == TrialState.FAIL else trial.score,
+        params={axis.name: axis.values[trial.id] for axis in own},
+        distributions={axis.name: _distribution(axis) for axis in own},
+    )
+
+
+def _distribution(axis: Axis) -> BaseDistribution:
+    if axis.choices:
+        return CategoricalDistribution(axis.choices)
+    kind: Any = IntDistribution if isinstance(axis.low, int) and isinstance(axis.high, int) else FloatDistribution
+    distribution: BaseDistribution = kind(axis.low, axis.high, log=axis.log)
+    return distribution

@@ -1,0 +1,45 @@
+"""The texts that MLflow shows. Users' text goes into code spans, where Markdown leaves it alone."""
+
+import re
+
+from tunekit.review import wording
+from tunekit.review.explanation import incident_details
+from tunekit.review.snapshot import Snapshot
+from tunekit.review.summary import state_line
+from tunekit.spec.secrets import masked
+from tunekit.spec.values import flatten, label
+from tunekit.store.records import TrialRecord
+
+
+def param_texts(trial: TrialRecord) -> dict[str, str]:
+    values = flatten(masked(trial.config))
+    return {name: label(value) if isinstance(value, list | dict) else str(value) for name, value in values.items()}
+
+
+def trial_note(trial: TrialRecord) -> str:
+    """Short, as MLflow folds a note after four lines."""
+    incident = trial.incidents[-1]
+    lead = f"**Failed: {trial.cause}.**" if trial.cause else f"**Incident: {incident.cause}.**"
+    lines = [f"{lead} {_code(wording.headline(incident))}"]
+    lines += [_code(text) for text in (wording.location_line(incident), incident.fix, incident.outcome) if text]
+    return "  \n".join([*lines, "The stacks are in the artifact `incidents.txt`."])
+
+
+def incidents_text(trial: TrialRecord) -> str:
+    return "\n\n".join("\n".join(incident_details(incident)) for incident in trial.incidents)
+
+
+def search_note(snapshot: Snapshot) -> str:
+    record, best = snapshot.record, snapshot.record.best
+    lines = [] if record.state == "running" else [_code(state_line(snapshot))]
+    if best:
+        score = _code(f"{record.objective.metric} {wording.number(best.score)}")
+        lines.insert(0, f"**Best: trial {best.id}**, {score} at epoch {best.best_epoch}")
+        lines[1:1] = [_code(config) for config in [wording.config_line(record, best)] if config]
+    return "  \n".join([*lines, f"Trials: {wording.status_counts(record)}"])
+
+
+def _code(text: str) -> str:
+    text = " ".join(wording.harmless(text).split())[:1500]
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}"

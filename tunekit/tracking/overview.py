@@ -1,0 +1,102 @@
+"""The parent run: the search's answer, where it came from, and its report."""
+
+import json
+from collections import Counter
+from typing import get_args
+
+from mlflow.entities import Metric
+
+from tunekit.review import wording
+from tunekit.review.snapshot import Snapshot
+from tunekit.spec.events import Status
+from tunekit.spec.secrets import masked, masked_source
+from tunekit.store.checkpoints import open_checkpoint
+from tunekit.store.folder import SearchFolder
+from tunekit.store.live import Live, Tracking
+from tunekit.store.records import SearchRecord
+from tunekit.tracking import leaderboard, notes
+from tunekit.tracking.names import Names
+from tunekit.tracking.runs import Run, Runs, milliseconds
+
+LARGEST_CHECKPOINT = 100_000_000
+
+
+class Overview:
+    def __init__(self, folder: SearchFolder, record: SearchRecord, metric_names: Names, param_names: Names) -> None:
+        self._folder = folder
+        self._record = record
+        self._metric_names = metric_names
+        self._param_names = param_names
+        self._view = ""
+
+    @property
+    def best_metric(self) -> str:
+        return self._metric_names[f"best_{self._record.objective.metric}"]
+
+    def push(self, runs: Runs, parent: Run) -> None:
+        record, best, name = self._record, self._record.best, self.best_metric
+        fixed = {key: str(record.experiment[key]) for key in ("metric", "mode", "epochs")}
+        metrics = []
+        if best and parent.metrics.get(name) != best.score:
+            metrics.append(Metric(name, best.score, milliseconds(record.updated), len(record.trials)))
+        # Params cannot change, and the best config does.
+        outdated = dict.fromkeys((key for key in parent.tags if key.startswith("best.")), "")
+        runs.write(parent, outdated | self._tags(), fixed, metrics)
+        runs.set_status(parent, record.state, record.updated)
+        params = [self._param_names[key] for key in wording.searched_names(record)]
+        if params and (view := leaderboard.view(record, name, params)) != self._view:
+            runs.tag_experiment(leaderboard.tag(record), view)
+            self._view = view
+
+    def push_files(self, runs: Runs, parent: Run) -> None:
+        """Once the search has ended. An interrupt must be quick, so its files wait for `tunekit sync` or a resume."""
+        record, best = self._record, self._record.best
+        is_hurried = record.state == "interrupted" and self._folder.is_held
+        if record.state == "running" or is_hurried or parent.tags.get("tunekit.files") == str(record.lines):
+            return
+        from tunekit.review.pages import report_html
+
+        experiment = dict(record.experiment)
+        source = experiment.pop("source", {})
+        texts = {
+            "report.html": report_html(self._snapshot),
+            "experiment.json": masked_source(json.dumps(masked(experiment), indent=1), record.secrets),
+        }
+        if source.get("text"):
+            texts["experiment.yaml"] = masked_source(source["text"], record.secrets)
+        if best:
+            texts["best-config.json"] = json.dumps(masked(best.config), indent=1)
+        runs.upload_texts(parent, texts)
+        saved = best and best.best_checkpoint
+        if saved and saved.size <= LARGEST_CHECKPOINT and (folder := self._folder.path / saved.path).exists():
+            lock = open_checkpoint(folder)
+            try:
+                runs.upload(parent, folder, f"checkpoint-trial-{saved.trial}-epoch-{saved.epoch}")
+            finally:
+                lock.release()
+        runs.write(parent, {"tunekit.files": str(record.lines)}, {})
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._folder, self._record, Live(), Tracking())
+
+    def _tags(self) -> dict[str, str]:
+        record, source = self._record, self._record.experiment.get("source", {})
+        counts = Counter(trial.status for trial in record.trials.values())
+        tags = {
+            "tunekit.status": record.state,
+            "tunekit.reason": record.message,
+            "tunekit.folder": str(self._folder.path),
+            "mlflow.note.content": notes.search_note(self._snapshot),
+            "mlflow.source.name": source.get("file") or "",
+            "mlflow.source.git.commit": source.get("git") or "",
+            **{f"trials.{status}": str(counts[status] or "") for status in get_args(Status)},
+            **{f"version.{name}": version for name, version in record.versions.items()},
+        }
+        if best := record.best:
+            saved = best.best_checkpoint
+            tags |= {"best.trial": str(best.id), "best.epoch": str(best.best_epoch)}
+            tags["best.checkpoint"] = str(self._folder.path / saved.path) if saved else ""
+            values = wording.searched_values(record, best)
+            tags |= {f"best.config.{self._param_names[name][:230]}": str(value) for name, value in values.items()}
+        return tags

@@ -1,0 +1,133 @@
+"""One search's runs in an MLflow store. Each write sends only what the run lacks, so it can be repeated."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from tunekit.tracking.store import open_store
+from tunekit.tracking.target import Target
+
+LONGEST_PARAM, _LONGEST_TAG = 6000, 8000
+_METRICS_PER_BATCH = 800
+_SLOWEST_BYTES_PER_SECOND = 500_000
+
+# MLflow draws KILLED like FAILED, so a pruned trial, which did nothing wrong, is FINISHED.
+_RUN_STATUS = {
+    "pending": "SCHEDULED",
+    "running": "RUNNING",
+    "completed": "FINISHED",
+    "pruned": "FINISHED",
+    "finished": "FINISHED",
+    "interrupted": "KILLED",
+    "failed": "FAILED",
+    "aborted": "FAILED",
+}
+
+
+@dataclass
+class Run:
+    """A run as MLflow has it."""
+
+    id: str
+    artifact_uri: str
+    status: str
+    tags: dict[str, str]
+    params: dict[str, str]
+    metrics: dict[str, float]
+    """The latest of each."""
+    spool_offset: int = 0
+    uploaded: set[tuple[Path, int]] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, run: Any) -> "Run":
+        info, data = run.info, run.data
+        return cls(info.run_id, info.artifact_uri, info.status, dict(data.tags), dict(data.params), dict(data.metrics))
+
+
+class Runs:
+    """`made_progress` is called between requests, with the seconds that the next may need beyond the usual."""
+
+    def __init__(self, target: Target, search: str, made_progress: Callable[[float], object]) -> None:
+        self._client, self.experiment_id = open_store(target)
+        self._uri = target.uri
+        self._search = search
+        self._made_progress = made_progress
+        self.known: dict[int | None, Run] = {}
+        """By trial; the parent run is under `None`."""
+        token = None
+        while True:
+            made_progress(0)
+            page = self._client.search_runs(
+                [self.experiment_id], f"tags.`tunekit.search` = '{search}'", page_token=token
+            )
+            for run in page:
+                number = run.data.tags.get("tunekit.trial")
+                self.known[None if number is None else int(number)] = Run.of(run)
+            if not (token := page.token):
+                break
+
+    def create(self, key: int | None, name: str, start: float, tags: Mapping[str, str]) -> Run:
+        tags = {"tunekit.search": self._search} | {name: cut(text, _LONGEST_TAG) for name, text in tags.items() if text}
+        run = self.known[key] = Run.of(self._client.create_run(self.experiment_id, milliseconds(start), tags, name))
+        return run
+
+    def delete(self, key: int) -> None:
+        self._client.delete_run(self.known.pop(key).id)
+
+    def write(
+        self, run: Run, tags: Mapping[str, str], params: Mapping[str, str], metrics: Sequence[Metric] = ()
+    ) -> None:
+        """An empty tag is an absent one."""
+        tags = {name: cut(text, _LONGEST_TAG) for name, text in tags.items()}
+        new_tags = [RunTag(name, text) for name, text in tags.items() if text and run.tags.get(name) != text]
+        new_params = [Param(name, cut(text, LONGEST_PARAM)) for name, text in params.items() if name not in run.params]
+        for start in range(0, max(len(metrics), bool(new_tags or new_params)), _METRICS_PER_BATCH):
+            extras = ([], []) if start else (new_params, new_tags)
+            self._client.log_batch(run.id, metrics[start : start + _METRICS_PER_BATCH], *extras, synchronous=True)
+            self._made_progress(0)
+        for name in [name for name, text in tags.items() if not text and run.tags.get(name)]:
+            self._client.delete_tag(run.id, name)
+        run.tags |= tags
+        run.params |= {param.key: param.value for param in new_params}
+        run.metrics |= {metric.key: metric.value for metric in metrics}
+
+    def set_status(self, run: Run, status: str, ended: float) -> None:
+        wanted = _RUN_STATUS[status]
+        if run.status != wanted and wanted in ("RUNNING", "SCHEDULED"):
+            self._client.update_run(run.id, wanted)
+        elif run.status != wanted:
+            self._client.set_terminated(run.id, wanted, milliseconds(ended))
+        run.status = wanted
+
+    def tag_experiment(self, name: str, text: str) -> None:
+        self._client.set_experiment_tag(self.experiment_id, name, text)
+
+    def upload(self, run: Run, folder: Path, to: str = "") -> None:
+        """Every file under `folder` that is new or has changed."""
+        for file in sorted(path for path in folder.rglob("[!.]*") if path.is_file()):
+            stat = file.stat()
+            if (file, stat.st_mtime_ns) not in run.uploaded:
+                self._made_progress(stat.st_size / _SLOWEST_BYTES_PER_SECOND)
+                place = "/".join(Path(to, file.parent.relative_to(folder)).parts)
+                get_artifact_repository(run.artifact_uri, self._uri).log_artifact(str(file), place or None)
+                run.uploaded.add((file, stat.st_mtime_ns))
+        self._made_progress(0)
+
+    def upload_texts(self, run: Run, texts: Mapping[str, str]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in texts.items():
+                Path(folder, name).write_text(text, encoding="utf-8")
+            self.upload(run, Path(folder))
+
+
+def cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: longest - 6] + " [cut]"
+
+
+def milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)
