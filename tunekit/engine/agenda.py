@@ -78,14 +78,15 @@ class Agenda:
         if (draws := self._sampler.ask(number)) is None:
             self._used_up = True
             return None
-        config = plain(self._experiment.search_space.config(draws))
-        self._recorder.append(TrialCreated(number, config, draws, derive_seed(self._experiment.seed, number)))
+        seed = derive_seed(self._experiment.seed, number)
+        config = plain(self._experiment.search_space.config(draws, seed=seed))
+        self._recorder.append(TrialCreated(number, config, draws, seed))
         if trial := self._record.trials.get(number):
             self._open[number] = trial
         return trial
 
     def assignment(self, trial: TrialRecord) -> Assignment:
-        config = self._experiment.search_space.config(trial.draws, trial.config)
+        config = self._experiment.search_space.config(trial.draws, trial.config, trial.seed)
         return Assignment(trial, cloudpickle.dumps(config), self.pruner.judge(trial))
 
     def returned(self, trial: TrialRecord) -> None:

@@ -18,6 +18,7 @@ from tunekit.spec.changes import FIX, unsound_changes
 from tunekit.spec.errors import InputError, Problem, TunekitError
 from tunekit.spec.events import Event, SearchEnded, SearchStarted
 from tunekit.spec.experiment import Experiment
+from tunekit.spec.validation import doubts
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader, JournalWriter
 from tunekit.store.records import SearchRecord
@@ -97,6 +98,7 @@ class Search:
         experiment, plan, address, described = self._experiment, self._plan, self._address, self._described
         cleanup.enter_context(self.folder.held())
         changes = [] if self._fresh else self._take_up_earlier_search(described)
+        changes += doubts(experiment)
         target = Target.of(described, self.folder)
         sync = Sync(self.folder, target, self._warn) if target else None
         if sync:

@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from tunekit.spec.errors import KeyPath
+from tunekit.spec.computed import Computed, Uncomputable, as_recorded, compute
+from tunekit.spec.errors import KeyPath, Problem
 from tunekit.spec.events import Draws
-from tunekit.spec.values import flatten, label, plain
+from tunekit.spec.values import derive_seed, flatten, label, plain
+
+_SEEDS_TO_NOTICE_CHANCE = 8
 
 
 @dataclass(frozen=True)
@@ -128,11 +131,15 @@ class Space:
     """The config, with a `Slot` wherever a hyperparameter goes."""
     params: Sequence[Param] = ()
     """Each after those that its condition names."""
+    computed: Sequence[Computed] = ()
+    doubts: Sequence[Problem] = ()
+    """What is allowed, but probably not what was meant."""
 
     @property
     def is_finite(self) -> bool:
         """With nothing to search, trials differ only by seed, and there is no end to those."""
-        return bool(self.params) and all(param.domain.size < math.inf for param in self.params)
+        is_countable = bool(self.params) and all(param.domain.size < math.inf for param in self.params)
+        return is_countable and not self._computes_at_random
 
     def combinations(self, params: Sequence[Param], fixed: Draws | None = None) -> Iterator[Draws]:
         """Every way to draw these finite hyperparameters that agrees with `fixed`."""
@@ -151,8 +158,49 @@ class Space:
 
         return extend(0, {})
 
-    def config(self, draws: Draws, recorded: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def count(self, params: Sequence[Param], most: int) -> int:
+        """How many `combinations` there are, or `most` if that is fewer."""
+        named = {name for param in params for name in param.when}
+        parents = [param for param in params if param.name in named]
+        leaves = [param for param in params if param.name not in named]
+        total = 0
+        for draws in self.combinations(parents):
+            total += math.prod(int(leaf.domain.size) for leaf in leaves if leaf.is_active(draws))
+            if total >= most:
+                return most
+        return total
+
+    def config(self, draws: Draws, recorded: Mapping[str, Any] | None = None, seed: int = 0) -> dict[str, Any]:
         """The config for these draws. `recorded` supplies choices that have since left the space."""
+        fill = partial(self._fill, draws, recorded)
+        return fill(compute(self.computed, fill, seed))
+
+    def corners(self) -> list[dict[str, Any]]:
+        """A few configs in which every hyperparameter takes each of its extremes or choices."""
+        return [self._fill(draws, None, values) for draws, values in self._corners() if not _failures(values)]
+
+    def failures(self) -> list[Uncomputable]:
+        """Those of the computed values, if not one corner can be computed."""
+        by_corner = [_failures(values) for _, values in self._corners()] if self.computed else [[]]
+        return by_corner[0] if all(by_corner) else []
+
+    def _corners(self, seed: int = 0) -> Iterator[tuple[Draws, dict[KeyPath, Any]]]:
+        extremes = {param.name: _extremes(param.domain) for param in self.params}
+        for index in range(max(map(len, extremes.values()), default=1)):
+            for shift in (index, -1 - index):
+                draws: Draws = {}
+                for param in self.params:
+                    if param.is_active(draws):
+                        values = extremes[param.name]
+                        draws[param.name] = values[max(min(shift, len(values) - 1), -len(values))]
+                yield draws, compute(self.computed, partial(self._fill, draws, None), derive_seed(seed, shift))
+
+    @cached_property
+    def _computes_at_random(self) -> bool:
+        outcomes = ([values for _, values in self._corners(seed)] for seed in range(_SEEDS_TO_NOTICE_CHANCE))
+        return bool(self.computed) and len(set(map(label, outcomes))) > 1
+
+    def _fill(self, draws: Draws, recorded: Mapping[str, Any] | None, values: dict[KeyPath, Any]) -> dict[str, Any]:
         by_name = {param.name: param for param in self.params}
 
         def fill(node: Any, known: Any) -> Any:
@@ -161,6 +209,8 @@ class Space:
                 return domain.by_label.get(str(draw), known) if isinstance(domain, Choice) else draw
             if isinstance(node, Constant):
                 return node.value
+            if isinstance(node, Computed):
+                return as_recorded(values.get(node.path, node), known)
             if isinstance(node, dict):
                 return {
                     key: fill(item, known.get(str(key)) if isinstance(known, dict) else None)
@@ -172,20 +222,6 @@ class Space:
 
         config: dict[str, Any] = fill(self.template, recorded)
         return config
-
-    def corners(self) -> list[dict[str, Any]]:
-        """A few configs in which every hyperparameter takes each of its extremes or choices."""
-        extremes = {param.name: _extremes(param.domain) for param in self.params}
-        configs = []
-        for index in range(max(map(len, extremes.values()), default=1)):
-            for shift in {index, -1 - index}:
-                draws: Draws = {}
-                for param in self.params:
-                    if param.is_active(draws):
-                        values = extremes[param.name]
-                        draws[param.name] = values[max(min(shift, len(values) - 1), -len(values))]
-                configs.append(self.config(draws))
-        return configs
 
     def describe(self) -> dict[str, Any]:
         """The space as the journal records it, by dotted names."""
@@ -213,9 +249,15 @@ def _extremes(domain: Domain) -> list[Any]:
     return list(domain.by_label)[:10] if isinstance(domain, Choice) else [domain.snap(domain.mean)]
 
 
+def _failures(values: dict[KeyPath, Any]) -> list[Uncomputable]:
+    return [value for value in values.values() if isinstance(value, Uncomputable)]
+
+
 def _constants(node: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:
     if isinstance(node, Constant):
         yield from flatten({dotted(path): plain(node.value)}).items()
+    elif isinstance(node, Computed):
+        yield dotted(path), repr(node)
     elif not isinstance(node, Slot):
         for key, item in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _constants(item, (*path, key))

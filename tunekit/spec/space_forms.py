@@ -1,27 +1,36 @@
-"""Turn a space as people write it, in YAML forms or Ray's domains, into a `Space`."""
+"""Turn a space as people write it, in the file's forms or with Ray's or Optuna's, into a `Space`."""
 
 import graphlib
 import math
+import numbers
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from tunekit.spec.computed import Computed
+from tunekit.spec.document import DEEPEST_NESTING
 from tunekit.spec.errors import InputError, KeyPath, Problem, nearest, refusal, suggest
 from tunekit.spec.events import Draws
+from tunekit.spec.foreign_domains import as_form, is_sample_from
 from tunekit.spec.space import Choice, Constant, Domain, Normal, Param, Range, Slot, Space, dotted
 from tunekit.spec.values import label
 
-_OPTIONS = {
+MOST_HYPERPARAMETERS = 500
+
+FORMS = {
     "uniform": ["step"],
-    "loguniform": [],
+    "loguniform": ["step"],
     "int": ["step"],
-    "logint": [],
+    "logint": ["step"],
     "normal": ["step"],
     "choice": ["weights"],
     "grid": [],
 }
+"""Each kind of range, with the options that it takes besides `when`."""
 _RAY_NAMES = {"randint": "int", "lograndint": "logint", "quniform": "uniform", "randn": "normal"}
 _LARGEST = 1e15
+_NAMES_OF_LISTS = re.compile(r"(betas|shape|sizes|dims|milestones|mean|std|columns|files|paths|tags|modules|ids)$")
 
 
 def parse_space(written: Mapping[Any, Any]) -> Space:
@@ -29,9 +38,11 @@ def parse_space(written: Mapping[Any, Any]) -> Space:
     parser = _Parser()
     template = {key: parser.node(value, (key,)) for key, value in written.items()}
     params = parser.with_conditions()
+    if len(params) > MOST_HYPERPARAMETERS:
+        raise refusal(f"has over {MOST_HYPERPARAMETERS} hyperparameters", "search fewer at a time")
     if parser.problems:
         raise InputError(*parser.problems)
-    return Space(template, params)
+    return Space(template, params, parser.computed, parser.doubts)
 
 
 def draw_for(param: Param, value: Any) -> int | float | str | None:
@@ -39,8 +50,8 @@ def draw_for(param: Param, value: Any) -> int | float | str | None:
     if isinstance(param.domain, Choice):
         if param.domain.admits(label(value)):
             return label(value)
-        numbers = (name for name, item in param.domain.by_label.items() if _is_number(item) and item == value)
-        return next(numbers, None) if _is_number(value) else None
+        equal = (name for name, item in param.domain.by_label.items() if _is_number(item) and item == value)
+        return next(equal, None) if _is_number(value) else None
     return param.domain.snap(value) if _is_number(value) and param.domain.admits(value) else None
 
 
@@ -65,13 +76,20 @@ def parse_start(space: Space, written: Mapping[Any, Any], path: KeyPath = ()) ->
 class _Parser:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
+        self.doubts: list[Problem] = []
+        self.computed: list[Computed] = []
         self._params: dict[str, Param] = {}
         self._conditions: dict[str, Any] = {}
         self._broken: set[str] = set()
 
     def node(self, value: Any, path: KeyPath) -> Any:
+        if len(path) > DEEPEST_NESTING:
+            raise refusal(f"is nested over {DEEPEST_NESTING} levels deep", "flatten it", path[:1])
+        if is_sample_from(value):
+            self.computed.append(Computed(path, value.func))
+            return self.computed[-1]
         try:
-            domain = _domain(value)
+            domain = _domain(as_form(value))
             if domain and dotted(path) in self._params:
                 raise refusal("has the same dotted name as another hyperparameter", "rename one of them")
         except InputError as error:
@@ -92,6 +110,9 @@ class _Parser:
             items = type(value)(self.node(item, (*path, index)) for index, item in enumerate(value))
             if len(self._params) > before or not all(isinstance(item, Constant) for item in items):
                 return items
+            if _looks_like_choices(value, path):
+                fix = "write {choice: [...]} to search its values, or {value: [...]} to keep the list"
+                self.doubts.append(Problem(path, "is a constant, so every trial gets the whole list", fix))
             return Constant(type(value)(item.value for item in items))
         return Constant(value)
 
@@ -133,18 +154,14 @@ class _Parser:
 
 
 def _domain(value: Any) -> Domain | None:
-    if type(value).__module__ == "ray.tune.search.sample":
-        return _from_ray(value)
     if not isinstance(value, Mapping):
         return None
-    if set(value) == {"grid_search"}:
-        return _choice("grid", {"grid": list(value["grid_search"])})
-    kinds = [key for key in value if key in _OPTIONS]
+    kinds = [key for key in value if key in FORMS]
     if not kinds:
         _refuse_misspelt_form(value)
         return None
     kind = kinds[0]
-    allowed = [kind, *_OPTIONS[kind], "when"]
+    allowed = [kind, *FORMS[kind], "when"]
     if unknown := [key for key in value if key not in allowed]:
         fix = f"`{kind}` takes {' and '.join(allowed[1:])}; for a plain mapping write {{value: {{...}}}}"
         raise refusal(f"does not go with `{kind}`", fix, (unknown[0],))
@@ -157,10 +174,16 @@ def _refuse_misspelt_form(value: Mapping[Any, Any]) -> None:
     if len(others) != 1 or not isinstance(value[others[0]], list):
         return
     word = str(others[0])
-    meant = _RAY_NAMES.get(word) or nearest(word, _OPTIONS)
+    meant = _RAY_NAMES.get(word) or nearest(word, FORMS)
     if meant and (word in _RAY_NAMES or abs(len(word) - len(meant)) <= 1) and word[0].lower() in "cgilnqru":
         fix = f"did you mean `{meant}`? For a plain mapping write {{value: {{...}}}}"
         raise refusal("is not a kind of range", fix, (others[0],))
+
+
+def _looks_like_choices(value: Any, path: KeyPath) -> bool:
+    if not isinstance(value, list) or isinstance(path[-1], int) or _NAMES_OF_LISTS.search(str(path[-1])):
+        return False
+    return all(isinstance(item, int | float | str | None) for item in value) and len(set(value)) == len(value) > 1
 
 
 def _choice(kind: str, form: Mapping[Any, Any]) -> Choice:
@@ -182,12 +205,11 @@ def _choice(kind: str, form: Mapping[Any, Any]) -> Choice:
 
 
 def _holds_domain(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        is_form = len(value) == 1 and any(isinstance(value.get(kind), list) for kind in _OPTIONS)
+    if isinstance(value := as_form(value), Mapping):
+        keys = [key for key in value if key not in ("step", "weights", "when")]
+        is_form = len(keys) == 1 and keys[0] in FORMS and isinstance(value[keys[0]], list)
         return is_form or any(map(_holds_domain, value.values()))
-    if isinstance(value, list | tuple):
-        return any(map(_holds_domain, value))
-    return type(value).__module__ == "ray.tune.search.sample"
+    return any(map(_holds_domain, value)) if isinstance(value, list | tuple) else is_sample_from(value)
 
 
 def _numeric(kind: str, form: Mapping[Any, Any]) -> Range | Normal:
@@ -217,28 +239,5 @@ def _numeric(kind: str, form: Mapping[Any, Any]) -> Range | Normal:
     return Range(low, high, integer, log, step)
 
 
-def _from_ray(domain: Any) -> Domain:
-    kind, sampler = type(domain).__name__, domain.get_sampler()
-    if kind == "Categorical":
-        return _choice("choice", {"choice": list(domain.categories)})
-    if kind not in ("Float", "Integer"):
-        raise refusal("`sample_from` cannot be searched", "compute the value in the training function")
-    step = getattr(sampler, "q", None)
-    sampler = getattr(sampler, "sampler", sampler)
-    if hasattr(sampler, "sd"):
-        return _numeric("normal", {"normal": [sampler.mean, sampler.sd], "step": step})
-    low, high = domain.lower, domain.upper
-    if kind == "Integer" and step in (None, 1):
-        high, step = high - 1, None  # Ray's randint excludes the top.
-    elif step:
-        # Ray's quantized values are multiples of the step, not offsets from the low end.
-        multiples = Range(0, high, step=step)
-        low, high = (multiples.nth(round(end / step)) for end in (low, high))
-        low += step if low < domain.lower and not math.isclose(low, domain.lower) else 0
-        high -= step if high > domain.upper and not math.isclose(high, domain.upper) else 0
-    name = ("log" if "Log" in type(sampler).__name__ else "") + ("int" if kind == "Integer" else "uniform")
-    return _numeric(name, {name: [low, high], "step": step})
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < _LARGEST

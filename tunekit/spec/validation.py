@@ -1,6 +1,6 @@
 """Build an `Experiment`, or say everything that is wrong with it at once."""
 
-import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -61,6 +61,12 @@ def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPat
     return experiment
 
 
+def doubts(experiment: Experiment) -> list[str]:
+    """Warnings of what is allowed, but probably not what was meant."""
+    found = experiment.search_space.doubts
+    return [str(experiment.locate(replace(doubt, key=("space", *doubt.key)))) for doubt in found]
+
+
 def _code_problems(written: Mapping[str, Any], root: Path) -> Iterator[Problem]:
     trainable, command = written.get("trainable"), written.get("command")
     if trainable is None and command is None:
@@ -114,6 +120,8 @@ def _space_problems(written: Mapping[str, Any]) -> Iterator[Problem]:
     except InputError as error:
         yield from _under(("space",), error)
         return
+    for failure in space.failures():
+        yield Problem(("space", *failure.path), f"its sample_from {failure.reason}", "correct that function")
     starts = written.get("start_with")
     for index, entry in enumerate(starts if isinstance(starts, list) else []):
         try:
@@ -126,12 +134,12 @@ def _space_problems(written: Mapping[str, Any]) -> Iterator[Problem]:
 def _budget_problems(written: Mapping[str, Any], space: Space) -> Iterator[Problem]:
     sampler = written.get("sampler")
     all_grid = str(sampler.get("type") if isinstance(sampler, Mapping) else sampler).lower() == "grid"
-    if all_grid and space.params and not space.is_finite:
+    if all_grid and any(param.domain.size == math.inf for param in space.params):
         fix = "give each range a `step`, or use another sampler"
         yield Problem(("sampler",), "a grid cannot cover a continuous range", fix)
         return
     grid = [param for param in space.params if all_grid or param.is_grid]
-    cells = sum(1 for _ in itertools.islice(space.combinations(grid), LARGEST_GRID + 1))
+    cells = space.count(grid, LARGEST_GRID + 1)
     trials = written.get("trials")
     if cells > LARGEST_GRID:
         yield Problem(("space",), f"the grid has over {LARGEST_GRID:,} cells", "sample them with `choice`")
