@@ -12,8 +12,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tunekit.engine import ray_private
-from tunekit.engine.ray_start import amounts
 from tunekit.spec.errors import TunekitError
+from tunekit.spec.units import format_amounts
 from tunekit.supervision import forking
 from tunekit.supervision.forking import Exited, Launch
 from tunekit.supervision.launcher import Hosts, Launcher, trial_environment
@@ -83,8 +83,8 @@ class NestedHost:
             return ""
         names = ", ".join(dict.fromkeys(helper.name for helper in waiting))
         return (
-            f"it waits for Ray actors ({names}) that cannot start: its actors need {amounts(wanted)}, "
-            f"but {amounts(reserved) or 'nothing'} is reserved for them"
+            f"it waits for Ray actors ({names}) that cannot start: its actors need {format_amounts(wanted)}, "
+            f"but {format_amounts(reserved) or 'nothing'} is reserved for them"
         )
 
     def release(self, is_orderly: bool) -> None:

@@ -11,7 +11,7 @@ from ray.tune import PlacementGroupFactory
 
 from tunekit.engine.ray_private import without_api_server, without_idle_processes
 from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.units import format_size
+from tunekit.spec.units import format_amounts
 from tunekit.system import machine
 from tunekit.system.clock import wait_until
 
@@ -64,20 +64,17 @@ def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
     if fit or may_grow:
         return max(fit, 1)
     most = {name: max(node.get(name, 0) for node in nodes) for name in totals}
-    main, *extra = (amounts(needs) for needs in request.bundles if needs)
+    main, *extra = (format_amounts(needs) for needs in request.bundles if needs)
     parts = [main, *(f"{times} x {part}" for part, times in Counter(extra).items())]
-    needed = amounts(request.required_resources) + (f" ({' + '.join(parts)})" if len(parts) > 1 else "")
-    offered = f"this machine has {amounts(most)}" if len(nodes) == 1 else f"no node has more than {amounts(most)}"
+    needed = format_amounts(request.required_resources) + (f" ({' + '.join(parts)})" if len(parts) > 1 else "")
+    offered = (
+        f"this machine has {format_amounts(most)}"
+        if len(nodes) == 1
+        else f"no node has more than {format_amounts(most)}"
+    )
     fix = "ask for less, or on a cluster that can grow set `ray.wait`"
     raise refusal(f"one trial needs {needed}, but {offered}", fix, ("resources",))
 
 
 def _fits(needs: dict[str, float], has: dict[str, float]) -> int:
     return min(math.floor(has.get(name, 0) / amount + 1e-9) for name, amount in needs.items())
-
-
-def amounts(resources: dict[str, float]) -> str:
-    return " and ".join(
-        f"{format_size(amount)} of memory" if name == "memory" else f"{amount:g} {name}"
-        for name, amount in resources.items()
-    )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 
 _SECONDS = {
     **dict.fromkeys(["ms"], 0.001),
@@ -58,7 +59,16 @@ def format_duration(seconds: float) -> str:
 
 
 def format_size(size: float) -> str:
+    if 0 < size < 1e6:
+        return f"{math.ceil(size / 1e3)} kB"
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+
+
+def format_amounts(resources: Mapping[str, float]) -> str:
+    return " and ".join(
+        f"{format_size(amount)} of memory" if name == "memory" else f"{amount:g} {name}"
+        for name, amount in resources.items()
+    )
 
 
 def count(number: int, noun: str) -> str:

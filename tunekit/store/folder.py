@@ -98,9 +98,7 @@ class SearchFolder:
     def _take(self) -> FileLock:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if not (self.journal.exists() or self.lock.exists()) and self._holds_other_files():
-                message = f"{self.path} already holds files that are not a search"
-                raise refusal(message, "choose a new or empty folder", ("output",))
+            self.refuse_other_files()
             # The wait outlasts a reader that is only checking for the lock.
             lock = FileLock.acquire(self.lock, seconds=1.0)
             if lock is None:
@@ -114,8 +112,10 @@ class SearchFolder:
             raise refusal(message, "choose another folder, or make room", ("output",)) from None
         return lock
 
-    def _holds_other_files(self) -> bool:
-        return any(not entry.name.startswith(".") for entry in self.path.iterdir())
+    def refuse_other_files(self) -> None:
+        if not (self.journal.exists() or self.lock.exists()) and any(self.path.glob("[!.]*")):
+            message = f"{self.path} already holds files that are not a search"
+            raise refusal(message, "choose a new or empty folder", ("output",))
 
     def move_aside(self) -> Path:
         """Rename the folder to the first free `<name>.<n>`."""

@@ -51,6 +51,8 @@ class Minder:
     def __init__(self, trial: Trial, attempt: Attempt) -> None:
         self.ending: Ending | None = None
         self.trouble: Trouble | None = None
+        self.resumed_at: float | None = None
+        """When the code asked for its checkpoint, which it does just before its first epoch."""
         self.clock = WatchClock()
         now = self.clock.now()
         self.ledger = Ledger(trial.plan, trial.record, trial.emit, now)
@@ -129,6 +131,7 @@ class Minder:
                 watch.enter("checkpoint", now)
             case protocol.Resumed():
                 ledger.resumed(message.epoch)
+                self.resumed_at = now
                 if watch.phase == "checkpoint":
                     watch.enter("startup", now)
             case protocol.AskToSave():

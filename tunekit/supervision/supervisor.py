@@ -70,7 +70,7 @@ class Supervisor:
             self._log.begin_attempt(self.record.attempts)
             attempt = _kind_of_attempt(self._plan)(host, self._job(host), self._log, self._plan.spawn)
             try:
-                self._minder = minder = Minder(self._trial, attempt)
+                self.minder = minder = Minder(self._trial, attempt)
                 for _ in minder.run():
                     yield from self._epochs_to_judge()
             finally:
@@ -88,7 +88,7 @@ class Supervisor:
     @property
     def others(self) -> dict[str, Any]:
         """The latest epoch's values that are not numbers."""
-        return self._minder.ledger.others
+        return self.minder.ledger.others
 
     def _emit(self, event: Event) -> None:
         self.record.apply(event)

@@ -52,6 +52,19 @@ def cpus(root: Path = Path("/")) -> int:
     return count
 
 
+def gpus() -> int:
+    """The NVIDIA GPUs that this process may use."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        count = int(pynvml.nvmlDeviceGetCount())
+    except pynvml.NVMLError:
+        return 0  # There is no driver.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return count if visible is None else len(set(visible.split(",")) - {"", "-1"})
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Our cgroup and its ancestors, innermost first, for cgroups v1 and v2."""
     for line in _words(root / "proc/self/cgroup"):

@@ -12,7 +12,7 @@ from tunekit.system.clock import WatchClock, wait_until
 from tunekit.system.processes import Helper, StopWatch, describe_exit
 from tunekit.tracking.target import Target
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # MLflow's own defaults, 7 retries of 120 s, would hide an outage for a quarter of an hour.
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
@@ -48,7 +48,7 @@ class Sync:
 
     def start(self) -> None:
         """Begin importing MLflow. The folder is not touched before `follow`."""
-        self._helper = Helper("tunekit.tracking.worker", env=_ENVIRONMENT, log=subprocess.DEVNULL)
+        self._helper = Helper("tunekit.tracking.worker", env=ENVIRONMENT, log=subprocess.DEVNULL)
         self._stop_watch = StopWatch(self._helper.process)
         self._heard = self._clock.now()
         self._has_spoken = self._failing = False

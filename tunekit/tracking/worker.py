@@ -61,7 +61,7 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
         try:
             mirror.push()
         except Exception as error:  # noqa: BLE001 - MLflow's stores raise anything; it is reported and retried
-            mirror.tracking.error = _reason(error)
+            mirror.tracking.error = reason(error)
         error_text = mirror.tracking.error
         if mirror.record.experiment:
             TRACKING.write(folder.tracking, mirror.tracking)
@@ -71,7 +71,7 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
         finishing.wait(_RETRY_SECONDS if error_text else _BATCH_SECONDS)
 
 
-def _reason(error: BaseException) -> str:
+def reason(error: BaseException) -> str:
     """A refused connection or a locked database lies under several wrappers, whose text would bury it."""
     cause: BaseException | None = error
     while cause:
