@@ -9,6 +9,7 @@ from tunekit.engine.pruning import Pruner
 from tunekit.sampling.sampler import Sampler
 from tunekit.spec.events import Cause, Incident, Tick, TrialCreated, TrialEnded, TrialReopened, Warned
 from tunekit.spec.experiment import Experiment
+from tunekit.spec.objects import resume_caveats
 from tunekit.spec.values import derive_seed, plain
 from tunekit.store.recorder import Recorder
 from tunekit.store.records import TrialRecord
@@ -33,6 +34,9 @@ class Agenda:
         for trial in record.trials.values():
             if retry_failed and trial.status == "failed":
                 recorder.append(TrialReopened(trial.id, trial.cause in CAUSES_THAT_START_OVER))
+        for kind, message in resume_caveats(experiment.sampler, experiment.scheduler):
+            if all(warning.message != message for warning in record.warnings):
+                recorder.append(Warned(None, kind, message))
         self.pruner = Pruner(experiment)
         self._sampler = Sampler(experiment)
         for trial in record.trials.values():
@@ -75,7 +79,7 @@ class Agenda:
         if self._waiting:
             return self._waiting.popleft()
         number = len(self._record.trials)
-        if (draws := self._sampler.ask(number)) is None:
+        if (draws := self._sampler.ask(number, self._open.values())) is None:
             self._used_up = True
             return None
         seed = derive_seed(self._experiment.seed, number)

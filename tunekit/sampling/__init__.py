@@ -1,1 +1,1 @@
-"""Choose each trial's config, with Optuna."""
+"""Choose each trial's config."""

@@ -1,57 +1,51 @@
-"""How each domain looks to Optuna."""
+"""How each domain looks to Optuna: by its real values where it can, since a sampler object may name them."""
 
-import bisect
-from itertools import accumulate
-from statistics import NormalDist
+import math
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tunekit.spec.space import Choice, Domain, Normal, Range
-
-# Optuna has no normal or weighted distribution, so those are searched by their quantile.
-_QUANTILE = FloatDistribution(1e-9, 1 - 1e-9)
+from tunekit.sampling.cube import MARGIN, draw_at, quantile
+from tunekit.spec.space import Choice, Domain, Range
 
 
 def distribution(domain: Domain) -> BaseDistribution:
-    if isinstance(domain, Choice) and not domain.weights:
-        return CategoricalDistribution(list(domain.by_label))
-    if not isinstance(domain, Range):
-        return _QUANTILE
-    if _is_indexed(domain):
-        return IntDistribution(0, int(domain.size) - 1)
+    if _is_by_quantile(domain):
+        return FloatDistribution(MARGIN, 1 - MARGIN)
+    if isinstance(domain, Choice):
+        return CategoricalDistribution(list(_categories(domain).values()))
+    assert isinstance(domain, Range)
+    high = domain.high if domain.size == math.inf else domain.nth(int(domain.size) - 1)
     if domain.integer:
-        return IntDistribution(int(domain.low), int(domain.high), log=True)
-    return FloatDistribution(domain.low, domain.high, log=domain.log)
+        return IntDistribution(int(domain.low), int(high), domain.log, int(domain.step or 1))
+    return FloatDistribution(domain.low, high, domain.log, domain.step)
 
 
 def decode(domain: Domain, sampled: Any) -> int | float | str:
-    if isinstance(domain, Range):
-        return domain.nth(sampled) if _is_indexed(domain) else domain.snap(sampled)
-    if isinstance(domain, Normal):
-        return domain.snap(NormalDist(domain.mean, domain.deviation).inv_cdf(sampled))
-    if domain.weights:
-        return list(domain.by_label)[bisect.bisect(_edges(domain), sampled) - 1]
-    return str(sampled)
+    if _is_by_quantile(domain):
+        return draw_at(domain, sampled)
+    if isinstance(domain, Choice):
+        return {category: label for label, category in _categories(domain).items()}[sampled]
+    return domain.snap(sampled)
 
 
 def encode(domain: Domain, draw: Any) -> Any:
+    if _is_by_quantile(domain):
+        return quantile(domain, draw)
+    return _categories(domain)[draw] if isinstance(domain, Choice) else draw
+
+
+def _is_by_quantile(domain: Domain) -> bool:
+    """Optuna has no normal or weighted distribution, and no steps on a log scale."""
     if isinstance(domain, Range):
-        return round((draw - domain.low) / (domain.step or 1)) if _is_indexed(domain) else draw
-    if isinstance(domain, Normal):
-        quantile = NormalDist(domain.mean, domain.deviation).cdf(draw)
-    elif domain.weights:
-        index, edges = list(domain.by_label).index(draw), _edges(domain)
-        quantile = (edges[index] + edges[index + 1]) / 2
-    else:
-        return draw
-    return min(max(quantile, _QUANTILE.low), _QUANTILE.high)
+        return domain.log and bool(domain.step)
+    return not isinstance(domain, Choice) or bool(domain.weights)
 
 
-def _is_indexed(domain: Range) -> bool:
-    return not domain.log and bool(domain.integer or domain.step)
-
-
-def _edges(domain: Choice) -> list[float]:
-    weights = domain.weights or []
-    return [total / sum(weights) for total in accumulate(weights, initial=0)]
+def _categories(domain: Choice) -> dict[str, Any]:
+    """By label. Optuna takes only scalars, and cannot tell `1` from `True`."""
+    values = domain.values
+    are_scalars = all(isinstance(value, int | float | str | None) and value == value for value in values)
+    if are_scalars and len(set(values)) == len(values):
+        return domain.by_label
+    return {label: label for label in domain.by_label}

@@ -14,16 +14,17 @@ from tunekit.spec.command import Command, as_command
 from tunekit.spec.errors import Problem
 from tunekit.spec.events import Draws, Mode
 from tunekit.spec.objective import Objective
-from tunekit.spec.settings import Count, Number, OptionalDuration, Section, Whole, switchable, typed
+from tunekit.spec.objects import SamplerObject, SchedulerObject, as_sampler, as_scheduler
+from tunekit.spec.settings import Count, Number, OptionalDuration, Section, Whole, switchable
 from tunekit.spec.space import Space
 from tunekit.spec.space_forms import parse_space, parse_start
 from tunekit.spec.values import plain
 
-_MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
+MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
 
 
 def _mode(value: object) -> object:
-    return _MODES.get(value.lower(), value.lower()) if isinstance(value, str) else value
+    return MODES.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
 def _name(value: object) -> object:
@@ -105,9 +106,9 @@ class Experiment(Section):
     """The config: constants and ranges."""
     start_with: list[dict[Any, Any]] = Field(default_factory=list)
     """Configs to try first. Hyperparameters that one leaves out are sampled."""
-    sampler: Annotated[settings.Sampler, BeforeValidator(typed)] = settings.Sampler()
+    sampler: Annotated[settings.Sampler, BeforeValidator(as_sampler)] = settings.Sampler()
     """How configs are chosen."""
-    scheduler: Annotated[settings.Scheduler, BeforeValidator(typed)] = settings.Scheduler()
+    scheduler: Annotated[settings.Scheduler, BeforeValidator(as_scheduler)] = settings.Scheduler()
     """How poor trials are pruned."""
     watchdog: Annotated[settings.Watchdog, BeforeValidator(_or_empty)] = settings.Watchdog()
     """Limits on each trial."""
@@ -171,6 +172,9 @@ class Experiment(Section):
         """The experiment as the journal records it."""
         described = self.model_dump(exclude={"trainable", "space", "start_with", "output"})
         extra = {"trainable": self.trainable, "start_with": self.start_with}
+        for key, section in ("sampler", self.sampler), ("scheduler", self.scheduler):
+            if isinstance(section, SamplerObject | SchedulerObject):
+                extra[key] = {"type": section.type}
         return {**plain(described | extra), "space": self.search_space.describe()}
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from tunekit.spec.units import parse_duration, parse_size
 
-_WORDS = {"no": False, "off": False, "false": False, "yes": True, "on": True, "true": True}
+WORDS = {"no": False, "off": False, "false": False, "yes": True, "on": True, "true": True}
+_DURATION = {"title": "duration", "type": ["number", "string"], "pattern": r"^\s*[\d.][\d.a-zA-Z ]*$"}
+_SIZE = {"title": "size", "type": ["number", "string"], "pattern": r"^\s*[\d.]+\s*([kKmMgGtT][iI]?)?[bB]?\s*$"}
 
 
 def _unless(word: str, parse: Callable[[object], object]) -> BeforeValidator:
@@ -17,6 +19,10 @@ def _unless(word: str, parse: Callable[[object], object]) -> BeforeValidator:
         return None if value is None or str(value).lower() == word else parse(value)
 
     return BeforeValidator(validate)
+
+
+def _typed_as(word: str, *forms: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [*forms, {"const": word}, {"type": "null"}]})
 
 
 def _not_boolean(value: object) -> object:
@@ -39,7 +45,7 @@ def _interval(value: object) -> object:
 def switchable(value: object) -> object:
     """A section that `false` turns off (held as `None`), and that `true` leaves at its defaults."""
     if isinstance(value, str):
-        value = _WORDS.get(value.lower(), value)
+        value = WORDS.get(value.lower(), value)
     return None if value is False else {} if value is True or value is None else value
 
 
@@ -50,13 +56,14 @@ def typed(value: object) -> object:
     return {"type": value.lower()} if isinstance(value, str) else value
 
 
-Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1, le=10**9)]
-Whole = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=2**63)]
+Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_not_boolean)]
+Whole = Annotated[int, Field(ge=0, le=2**63), BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-AutoDuration = Annotated[float | None, _unless("auto", parse_duration)]
-OptionalDuration = Annotated[float | None, _unless("none", parse_duration)]
-AutoSize = Annotated[int | None, _unless("auto", parse_size)]
+Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DURATION)]
+AutoDuration = Annotated[float | None, _unless("auto", parse_duration), _typed_as("auto", _DURATION)]
+OptionalDuration = Annotated[float | None, _unless("none", parse_duration), _typed_as("none", _DURATION)]
+AutoSize = Annotated[int | None, _unless("auto", parse_size), _typed_as("auto", _SIZE)]
+Interval = Annotated[int | str | None, _unless("auto", _interval), _typed_as("auto", {"type": "integer"}, _DURATION)]
 
 
 class Section(BaseModel):
@@ -99,17 +106,19 @@ class Watchdog(Section):
 
 
 class Checkpoints(Section):
-    every: Annotated[int | str | None, _unless("auto", _interval)] = None
+    every: Interval = None
     """`auto`, a number of epochs, or a duration."""
     keep: Whole = 3
     """How many ended trials keep their best checkpoint."""
 
 
 class Sampler(Section):
-    type: Literal["auto", "tpe", "random", "grid"] = "auto"
+    type: Literal["auto", "tpe", "gp", "cmaes", "qmc", "random", "grid"] = "auto"
     """How configs are chosen."""
     startup_trials: Count = 10
-    """Random trials before a model-based sampler takes over."""
+    """Random trials before `auto`, `tpe` or `gp` uses its model."""
+    population: Annotated[Count, Field(ge=4)] | None = None
+    """Trials in a generation of `cmaes`. Default: 6 to about 15, by the number of hyperparameters."""
 
 
 class Scheduler(Section):
