@@ -11,14 +11,17 @@ from itertools import pairwise
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.scanner import Scanner
 
 from tunekit.spec.errors import InputError, KeyPath, Problem
 
 LARGEST_FILE = 100_000
 DEEPEST_NESTING = 32
-MOST_VALUES = 100_000
+MOST_WRITTEN = 4_000
+MOST_VALUES = 20_000
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
@@ -39,6 +42,31 @@ class Document:
     """Those that leave the rest of the document readable."""
 
 
+class _TooLong(Exception):
+    pass
+
+
+class _CountingComposer(Composer):
+    """Parsing is slow, so it stops at the limit rather than being judged afterwards."""
+
+    _nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > MOST_WRITTEN:
+            raise _TooLong
+        return super().compose_node(parent, index)
+
+
+class _ShallowScanner(Scanner):
+    """Its look-ahead is quadratic in open brackets."""
+
+    def fetch_more_tokens(self) -> Any:
+        if self.flow_level > DEEPEST_NESTING:
+            raise RecursionError
+        return super().fetch_more_tokens()
+
+
 def decode(data: bytes, source: str) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in data[:2]:
@@ -53,11 +81,16 @@ def decode(data: bytes, source: str) -> str:
 def parse_document(text: str, source: str) -> Document:
     builder = _Builder(source)
     text = re.sub(r"\r\n?", "\n", text)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer, yaml.Scanner = _CountingComposer, _ShallowScanner
     try:
         with warnings.catch_warnings(action="ignore"):  # ruamel warns of reused anchors, which YAML allows.
-            nodes = [node for node in YAML(typ="safe", pure=True).compose_all(text) if node.value != ""]
+            nodes = [node for node in yaml.compose_all(text) if node.value != ""]
     except RecursionError:
         raise builder.too_deep() from None
+    except _TooLong:
+        message = f"has over {MOST_WRITTEN:,} keys and values"
+        raise InputError(Problem((), message, "keep data in files of its own", source)) from None
     except (YAMLError, ValueError, AssertionError, OverflowError) as error:
         raise InputError(_syntax_problem(error, text, source)) from None
     if len(nodes) > 1:

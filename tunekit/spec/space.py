@@ -1,6 +1,7 @@
 """A search space: constants, and hyperparameters that each have a domain and perhaps a condition."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -159,16 +160,22 @@ class Space:
         return extend(0, {})
 
     def count(self, params: Sequence[Param], most: int) -> int:
-        """How many `combinations` there are, or `most` if that is fewer."""
-        named = {name for param in params for name in param.when}
-        parents = [param for param in params if param.name in named]
-        leaves = [param for param in params if param.name not in named]
-        total = 0
-        for draws in self.combinations(parents):
-            total += math.prod(int(leaf.domain.size) for leaf in leaves if leaf.is_active(draws))
-            if total >= most:
+        """How many `combinations` there are, or `most` if that is fewer, without listing them."""
+        # Combinations so far differ only in which of the later hyperparameters they rule out: a bit mask.
+        by_ruled_out = Counter({0: 1})
+        for index, param in enumerate(params):
+            bit = 1 << index
+            heirs = {1 << at: heir.when[param.name] for at, heir in enumerate(params) if param.name in heir.when}
+            named = frozenset().union(*heirs.values())
+            effects = Counter(sum(heir for heir, allowed in heirs.items() if draw not in allowed) for draw in named)
+            effects += Counter({sum(heirs): int(param.domain.size) - len(named)})
+            before, by_ruled_out = by_ruled_out, Counter()
+            for ruled_out, ways in before.items():
+                for effect, draws in [(sum(heirs), 1)] if ruled_out & bit else effects.items():
+                    by_ruled_out[(ruled_out | effect) & ~bit] += ways * draws
+            if by_ruled_out.total() >= most:
                 return most
-        return total
+        return by_ruled_out.total()
 
     def config(self, draws: Draws, recorded: Mapping[str, Any] | None = None, seed: int = 0) -> dict[str, Any]:
         """The config for these draws. `recorded` supplies choices that have since left the space."""

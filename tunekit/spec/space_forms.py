@@ -30,6 +30,7 @@ FORMS = {
 """Each kind of range, with the options that it takes besides `when`."""
 _RAY_NAMES = {"randint": "int", "lograndint": "logint", "quniform": "uniform", "randn": "normal"}
 _LARGEST = 1e15
+_MOST_PROBLEMS = 20
 _NAMES_OF_LISTS = re.compile(r"(betas|shape|sizes|dims|milestones|mean|std|columns|files|paths|tags|modules|ids)$")
 
 
@@ -118,6 +119,8 @@ class _Parser:
 
     def with_conditions(self) -> list[Param]:
         for name, condition in self._conditions.items():
+            if len(self.problems) >= _MOST_PROBLEMS:
+                break  # Finding the nearest name is slow.
             param = self._params[name]
             try:
                 self._params[name] = replace(param, when=self._condition(param, condition))
@@ -240,4 +243,4 @@ def _numeric(kind: str, form: Mapping[Any, Any]) -> Range | Normal:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < _LARGEST
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value < _LARGEST and -value < _LARGEST
