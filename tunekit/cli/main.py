@@ -40,6 +40,22 @@ def _options(
 
 
 @app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Created if need be.")] = Path()) -> None:
+    """Write a starter project that runs as it is. Nothing is overwritten."""
+    from tunekit.cli.starting import write_starter
+
+    write_starter(folder)
+
+
+@app.command()
+def check(file: File, assignments: Assignments = None) -> None:
+    """Validate, preview configs and cost, and run one epoch of one trial. Nothing is kept."""
+    from tunekit.cli.checking import run_check
+
+    raise typer.Exit(run_check(file, assignments or []))
+
+
+@app.command()
 def search(
     file: File,
     assignments: Assignments = None,
@@ -122,6 +138,14 @@ def sync(
     from tunekit.cli.tending import sync_search
 
     sync_search(folder, uri)
+
+
+@app.command()
+def schema() -> None:
+    """Print the experiment file's JSON Schema, for editors."""
+    from tunekit.cli.starting import schema_text
+
+    print(schema_text(), end="")
 
 
 def _fill_closed_streams() -> None:

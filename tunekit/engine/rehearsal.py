@@ -1,0 +1,100 @@
+"""Run the start of one trial under the watchdog, in a folder that is thrown away, and then restore it."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tunekit.engine import rerun
+from tunekit.engine.driver_process import ray_environment
+from tunekit.spec.settings import Checkpoints
+from tunekit.store.folder import SearchFolder
+from tunekit.store.records import TrialRecord
+from tunekit.supervision.foreground import Foreground
+from tunekit.supervision.forking import Launch
+from tunekit.supervision.launcher import Hosts, Launcher
+from tunekit.supervision.plan import Assignment, Plan, Uplink
+from tunekit.supervision.supervisor import Supervisor
+from tunekit.system.processes import python_command
+
+# Validation need not come in every epoch, but a wrong name must not cost a whole trial.
+_EPOCHS_FOR_A_SCORE, _SECONDS_FOR_A_SCORE = 10, 60.0
+_SECONDS_FOR_RAY = 60.0
+_SHORTEST_SEEN_EPOCH = 0.25  # The supervisor looks for progress about this often.
+
+
+@dataclass(frozen=True)
+class Pace:
+    epoch: float
+    overhead: float | None
+    """A trial's seconds outside its epochs. `None` if start-up could not be told from the first epoch."""
+
+
+class Rehearsal:
+    """`trial` takes the events of both attempts."""
+
+    def __init__(self, plan: Plan, trial: TrialRecord, config: bytes, uplink: Uplink) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="tunekit-check-")
+        startup = plan.watchdog.startup and plan.watchdog.startup + _SECONDS_FOR_RAY * plan.nested
+        self._plan = replace(
+            plan,
+            folder=SearchFolder(Path(self._folder.name)),
+            watchdog=plan.watchdog.model_copy(update={"retries": 0, "startup": startup}),
+            checkpoints=plan.checkpoints and Checkpoints(every=1),
+            target=None,
+            rungs=None,
+            spawn=plan.spawn and not plan.nested,
+        )
+        self._trial = trial
+        self._config = config
+        self._uplink = uplink
+
+    def train(self) -> Pace | None:
+        """Until the first score, which is usually one epoch. `None` if there was no epoch."""
+        trial = self._trial
+        supervisor = self._supervise(
+            None,
+            lambda: (
+                trial.score is not None or trial.epochs >= _EPOCHS_FOR_A_SCORE or trial.seconds > _SECONDS_FOR_A_SCORE
+            ),
+        )
+        if not trial.history:
+            return None
+        first, *later = (report.seconds for report in trial.history.values())
+        minder = supervisor.minder
+        startup = minder.observer.watch.spans.get("startup", 0.0)
+        before = max(minder.resumed_at or 0.0, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
+        epoch = sum(later) / len(later) if later else max(first - before, 0.0)
+        saving = sum(saved.seconds for saved in trial.checkpoints)
+        overhead = max(trial.seconds - epoch * len(trial.history) - saving, 0.0)
+        return Pace(epoch, overhead if before or later else None)
+
+    def restore(self) -> int:
+        """Start the code again, as a retry would. Returns the epoch that it took up, or 0 if it started over."""
+        return self._supervise(self._trial.checkpoints[-1].epoch, lambda: True).minder.ledger.began_at
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def _supervise(self, last_epoch: int | None, is_enough: Callable[[], bool]) -> Supervisor:
+        plan = self._plan
+        hosts: Hosts = _BesideRay(plan) if plan.nested else Launcher(plan.preload, plan.threads, plan.fork_server)
+        with closing(hosts):
+            supervisor = Supervisor(plan, Assignment(self._trial, self._config, last_epoch), hosts, self._uplink)
+            for _ in supervisor.run():
+                if is_enough():
+                    supervisor.prune()
+        if self._uplink.interrupt:
+            raise KeyboardInterrupt
+        return supervisor
+
+
+class _BesideRay(Foreground):
+    """For code that uses Ray itself: the attempt starts a private one."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan, python_command(rerun.__name__), ray_environment(None))
+
+    def launch(self, launch: Launch) -> None:
+        super().launch(replace(launch, command=self._command))  # As a program, whose output goes to the log.
