@@ -114,10 +114,13 @@ def test_code_that_only_returns_a_score_needs_no_checkpoint(project, epochs, ver
     assert found["checkpoint"].startswith(f"{verdict}: the code saved none")
 
 
-def test_a_program_is_checked_too(project):
-    found = remarks(project, "print('loss=0.5')", trainable=None, command="python train.py")
+def test_a_program_gets_a_second_epoch_to_tell_its_pace_from_its_start(project):
+    code = "import time\ntime.sleep(1.1)\nfor epoch in range(4):\n    print(f'loss={0.5 + epoch}')\n"
+
+    found = remarks(project, code, trainable=None, command="python train.py")
 
     assert found["metric"] == "ok: loss is 0.5 at epoch 1"
+    assert found["epoch"].startswith("ok: trial 0 ran 2 epochs")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import math
 import pickle
 import random
-from pathlib import Path
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,18 +10,16 @@ from hypothesis import strategies as st
 from optuna import distributions
 from ray import tune
 
+from support.serial import experiment
+from tunekit.engine.agenda import Agenda
 from tunekit.sampling.sampler import Sampler
 from tunekit.spec.errors import InputError, TunekitError
-from tunekit.spec.events import TrialCreated
+from tunekit.spec.events import SearchStarted, TrialCreated
 from tunekit.spec.space_forms import parse_space
-from tunekit.spec.validation import build_experiment
 from tunekit.spec.values import plain
+from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader, JournalWriter
-
-
-def experiment(space, **settings):
-    basics = {"name": "n", "trainable": "m:f", "metric": "loss", "mode": "min", "epochs": 1, "trials": 999}
-    return build_experiment(basics | {"space": space} | settings, Path())
+from tunekit.store.recorder import Recorder
 
 
 @pytest.mark.parametrize(
@@ -82,6 +80,22 @@ def test_sample_from_repeats_for_a_seed_and_leaves_the_global_streams_alone():
     assert first == again
     assert len({*first["a"], *first["b"], *other["a"]}) == 6
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_a_computed_value_is_in_the_journal_and_the_same_on_a_resume(tmp_path):
+    searched = experiment({"noise": tune.sample_from(lambda: (random.random(), 0))})
+
+    def configs_of_a_run():
+        with closing(Recorder(SearchFolder(tmp_path), keep=0)) as recorder:
+            recorder.append(SearchStarted(searched.describe()))
+            agenda = Agenda(searched, recorder, retry_failed=False)
+            return [pickle.loads(agenda.assignment(agenda.next_trial()).config) for _ in range(2)]
+
+    first, resumed = configs_of_a_run(), configs_of_a_run()
+
+    assert first == resumed
+    assert first[0] != first[1]
+    assert [trial.config for trial in SearchFolder(tmp_path).read().trials.values()] == plain(first)
 
 
 def test_a_value_from_an_unseeded_source_is_taken_from_the_journal():

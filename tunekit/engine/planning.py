@@ -49,6 +49,7 @@ def make_plan(experiment: Experiment) -> Plan:
         gpu=experiment.resources.gpu > 0,
         memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
         ranks=experiment.ranks,
+        warns_of_unread=not experiment.search_space.computed,
         spools=experiment.mlflow is not None,
         spawn=isolation == "spawn",
         nested=isolation == "ray",

@@ -14,12 +14,14 @@ from tunekit.store.records import TrialRecord
 from tunekit.supervision.foreground import Foreground
 from tunekit.supervision.forking import Launch
 from tunekit.supervision.launcher import Hosts, Launcher
+from tunekit.supervision.minder import Minder
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system.processes import python_command
 
 # Validation need not come in every epoch, but a wrong name must not cost a whole trial.
-_EPOCHS_FOR_A_SCORE, _SECONDS_FOR_A_SCORE = 10, 60.0
+_MOST_EPOCHS, _SECONDS_FOR_MORE_EPOCHS = 10, 60.0
+_NEGLIGIBLE_STARTUP = 1.0
 _SECONDS_FOR_RAY = 60.0
 _SHORTEST_SEEN_EPOCH = 0.25  # The supervisor looks for progress about this often.
 
@@ -51,18 +53,27 @@ class Rehearsal:
         self._uplink = uplink
 
     def train(self) -> Pace | None:
-        """Until the first score, which is usually one epoch. `None` if there was no epoch."""
+        """Usually for one epoch. `None` if there was none."""
+        minder = self._supervise(None, self._has_seen_enough)
+        return self._pace(minder) if self._trial.history else None
+
+    def restore(self) -> int:
+        """Start the code again, as a retry would. Returns the epoch that it took up, or 0 if it started over."""
+        return self._supervise(self._trial.checkpoints[-1].epoch, lambda minder: True).ledger.began_at
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def _has_seen_enough(self, minder: Minder) -> bool:
         trial = self._trial
-        supervisor = self._supervise(
-            None,
-            lambda: (
-                trial.score is not None or trial.epochs >= _EPOCHS_FOR_A_SCORE or trial.seconds > _SECONDS_FOR_A_SCORE
-            ),
-        )
-        if not trial.history:
-            return None
+        if trial.epochs >= _MOST_EPOCHS or trial.seconds > _SECONDS_FOR_MORE_EPOCHS:
+            return True
+        may_be_mostly_startup = self._pace(minder).overhead is None and trial.seconds > _NEGLIGIBLE_STARTUP
+        return trial.score is not None and not may_be_mostly_startup
+
+    def _pace(self, minder: Minder) -> Pace:
+        trial = self._trial
         first, *later = (report.seconds for report in trial.history.values())
-        minder = supervisor.minder
         startup = minder.observer.watch.spans.get("startup", 0.0)
         before = max(minder.resumed_at or 0.0, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
         epoch = sum(later) / len(later) if later else max(first - before, 0.0)
@@ -70,24 +81,17 @@ class Rehearsal:
         overhead = max(trial.seconds - epoch * len(trial.history) - saving, 0.0)
         return Pace(epoch, overhead if before or later else None)
 
-    def restore(self) -> int:
-        """Start the code again, as a retry would. Returns the epoch that it took up, or 0 if it started over."""
-        return self._supervise(self._trial.checkpoints[-1].epoch, lambda: True).minder.ledger.began_at
-
-    def close(self) -> None:
-        self._folder.cleanup()
-
-    def _supervise(self, last_epoch: int | None, is_enough: Callable[[], bool]) -> Supervisor:
+    def _supervise(self, last_epoch: int | None, is_enough: Callable[[Minder], bool]) -> Minder:
         plan = self._plan
         hosts: Hosts = _BesideRay(plan) if plan.nested else Launcher(plan.preload, plan.threads, plan.fork_server)
         with closing(hosts):
             supervisor = Supervisor(plan, Assignment(self._trial, self._config, last_epoch), hosts, self._uplink)
             for _ in supervisor.run():
-                if is_enough():
+                if is_enough(supervisor.minder):
                     supervisor.prune()
         if self._uplink.interrupt:
             raise KeyboardInterrupt
-        return supervisor
+        return supervisor.minder
 
 
 class _BesideRay(Foreground):

@@ -138,7 +138,7 @@ class Supervisor:
             gpu=plan.gpu,
             supervisor=os.getpid(),
             ranks=plan.ranks,
-            searched=tuple(record.draws),
+            searched=tuple(record.draws) if plan.warns_of_unread else (),
             parameters=self._assignment.parameters,
             tune_trial=self._assignment.tune_trial,
         )
