@@ -243,4 +243,5 @@ def _numeric(kind: str, form: Mapping[Any, Any]) -> Range | Normal:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value < _LARGEST and -value < _LARGEST
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)  # NumPy's numbers too.
+    return is_real and bool(abs(value) < _LARGEST)
