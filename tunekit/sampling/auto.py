@@ -6,17 +6,19 @@ from statistics import NormalDist
 import numpy as np
 
 from tunekit.sampling.cube import Array, Cube
-from tunekit.sampling.gaussian_process import GaussianProcess
+from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales, usual_scales
 from tunekit.sampling.proposer import Memory, Outcome, Proposer
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
 
 _REMEMBERED = 96
-_CANDIDATES = 256
+_REFIT_EVERY = 8
+_MOST_CANDIDATES = 64
+_COMPLETED_TO_REFINE = 8
 _PARENTS = 5
 _OPTIMISM = 1.0
-_STEP = 0.15
+_LONGEST_STEP = 0.3
 
 
 class Auto(Proposer):
@@ -25,9 +27,16 @@ class Auto(Proposer):
         self._cube = Cube(experiment.search_space)
         self._memory = Memory(_REMEMBERED)
         self._points: dict[int, Array] = {}
+        self._learned = self._completed = 0
+        self._to_fit: list[Outcome] = []
+        self._scales: Array | None = None
 
     def learn(self, outcome: Outcome) -> None:
         self._memory.add(outcome)
+        self._learned += 1
+        self._completed += outcome.is_completed
+        if self._learned % _REFIT_EVERY == 0:
+            self._to_fit = list(self._memory.outcomes)  # Only the last of these is fitted in a replay.
 
     def propose(self, trial: int, fixed: Draws, running: Iterable[Outcome]) -> Draws:
         cube, experiment = self._cube, self._experiment
@@ -38,19 +47,23 @@ class Auto(Proposer):
             or len({outcome.loss for outcome in outcomes if outcome.curve}) < 2
         ):
             return cube.draws(random.random(cube.dimensions), fixed)
-        points = np.array([self._point(outcome) for outcome in outcomes])
-        targets = standings(outcomes)
-        model = GaussianProcess(cube.features(points), targets)
-        candidates = _candidates(points[np.argsort(targets, kind="stable")[:_PARENTS]], random)
+        if self._to_fit:
+            self._scales = likely_scales(cube.features(self._locate(self._to_fit)), standings(self._to_fit))
+            self._to_fit = []
+        points, targets = self._locate(outcomes), standings(outcomes)
+        features = cube.features(points)
+        model = GaussianProcess(features, targets, usual_scales(features.shape[1]) if self._scales is None else self._scales)
+        candidates = _candidates(points[np.argsort(targets, kind="stable")[:_PARENTS]], self._completed, random)
         held = cube.point(fixed)
         candidates = np.where(np.isnan(held), candidates, held)
         mean, deviation = model.predict(cube.features(candidates))
         return cube.draws(candidates[np.argmin(mean - _OPTIMISM * deviation)], fixed)
 
-    def _point(self, outcome: Outcome) -> Array:
-        if outcome.trial not in self._points:
-            self._points[outcome.trial] = self._cube.point(outcome.draws)
-        return self._points[outcome.trial]
+    def _locate(self, outcomes: Sequence[Outcome]) -> Array:
+        for outcome in outcomes:
+            if outcome.trial not in self._points:
+                self._points[outcome.trial] = self._cube.point(outcome.draws)
+        return np.array([self._points[outcome.trial] for outcome in outcomes])
 
 
 def standings(outcomes: Sequence[Outcome]) -> Array:
@@ -67,14 +80,14 @@ def standings(outcomes: Sequence[Outcome]) -> Array:
         order = np.argsort(losses, kind="stable")
         _, tie, sizes = np.unique(losses[order], return_inverse=True, return_counts=True)
         ranks[there[order]] = (np.bincount(tie, held) / sizes)[tie]
-    return np.array([NormalDist().inv_cdf((rank + 0.5) / len(ranks)) for rank in ranks])
+    return np.array(list(map(NormalDist().inv_cdf, ((ranks + 0.5) / len(ranks)).tolist())))
 
 
-def _candidates(best: Array, random: np.random.Generator) -> Array:
-    """Half are anywhere, and half are near the best trials."""
-    anywhere = random.random((_CANDIDATES, best.shape[1]))
-    near = random.normal(
-        best[random.integers(len(best), size=_CANDIDATES)], _STEP * random.random((_CANDIDATES, 1)) * 2
-    )
+def _candidates(best: Array, completed: int, random: np.random.Generator) -> Array:
+    """The more there are, the more the model decides. Early epochs mislead it, so only completed trials earn more."""
+    anywhere = random.random((min(4 + 2 * completed, _MOST_CANDIDATES), best.shape[1]))
+    count = min(max(4 * (completed - _COMPLETED_TO_REFINE), 0), _MOST_CANDIDATES)
+    parents = best[random.integers(len(best), size=count)]
+    near = random.normal(parents, _LONGEST_STEP * random.random((count, 1)))
     near = 1 - np.abs(1 - np.abs(near) % 2)  # Reflected at the faces, where clipping would pile them up.
-    return np.concatenate([anywhere, np.where(np.isnan(near), anywhere, near)])
+    return np.concatenate([anywhere, np.where(np.isnan(near), random.random(near.shape), near)])

@@ -11,41 +11,47 @@ _SPREAD = 1.0
 
 
 class GaussianProcess:
-    """A Matérn 3/2 kernel with a length for each feature. The targets should be about standard normal."""
+    """A Matérn 3/2 kernel. `scales` are a length for each feature, then the noise. Targets are about standard normal."""
 
-    def __init__(self, features: Array, targets: Array) -> None:
-        self._features, self._targets = features, targets
-        # The logarithms of the lengths and of the noise, each with a normal prior.
-        prior = np.log([_LENGTH * max(features.shape[1] / 4, 1) ** 0.5] * features.shape[1] + [_NOISE])
-        logs, steps, before = prior.copy(), np.full(len(prior), 0.4), np.zeros(len(prior))
-        for _ in range(_STEPS):  # Rprop: so few steps get close, whatever the gradient's scale.
-            direction = np.sign(self._fit(logs) - (logs - prior) / _SPREAD**2)
-            steps[direction * before < 0] /= 2
-            logs, before = logs + steps * direction, direction
-        self._fit(logs)
+    def __init__(self, features: Array, targets: Array, scales: Array) -> None:
+        self._lengths, self._noise = scales[:-1], scales[-1]
+        self._scaled = features / self._lengths
+        kernel, self._decay = _kernel(self._scaled, self._scaled)
+        self._precision = np.linalg.inv(kernel + self._noise * np.eye(len(features)))
+        self._weights = self._precision @ targets
 
     def predict(self, features: Array) -> tuple[Array, Array]:
         """The mean and the standard deviation at each row."""
-        distances = _distances(features / self._lengths, self._features / self._lengths)
-        kernel = (1 + distances) * np.exp(-distances)
+        kernel, _ = _kernel(features / self._lengths, self._scaled)
         variance = 1 - ((kernel @ self._precision) * kernel).sum(axis=1)
         return kernel @ self._weights, np.sqrt(np.maximum(variance, 0))
 
-    def _fit(self, logs: Array) -> Array:
-        """Take these lengths and noise. Returns the gradient of the log likelihood."""
-        self._lengths, noise = np.exp(logs[:-1]), np.exp(logs[-1])
-        scaled = self._features / self._lengths
-        distances = _distances(scaled, scaled)
-        decay = np.exp(-distances)
-        self._precision = np.linalg.inv((1 + distances) * decay + noise * np.eye(len(scaled)))
-        self._weights = self._precision @ self._targets
+    def gradient(self) -> Array:
+        """Of the log likelihood, by the logarithm of each scale."""
         by_kernel = np.outer(self._weights, self._weights) - self._precision
-        pairs = 3 * by_kernel * decay
+        pairs, scaled = 3 * by_kernel * self._decay, self._scaled
         by_length = pairs.sum(axis=1) @ scaled**2 - (scaled * (pairs @ scaled)).sum(axis=0)
-        return np.append(by_length, noise * np.trace(by_kernel) / 2)
+        return np.append(by_length, self._noise * np.trace(by_kernel) / 2)
 
 
-def _distances(left: Array, right: Array) -> Array:
-    """Times the square root of 3, as the kernel takes them."""
+def usual_scales(features: int) -> Array:
+    return np.array([_LENGTH * max(features / 4, 1) ** 0.5] * features + [_NOISE])
+
+
+def likely_scales(features: Array, targets: Array) -> Array:
+    """The most likely under a log-normal prior, by Rprop, which gets close in a few steps."""
+    prior = np.log(usual_scales(features.shape[1]))
+    logs, steps, before = prior, np.full(len(prior), 0.4), np.zeros(len(prior))
+    for _ in range(_STEPS):
+        direction = np.sign(GaussianProcess(features, targets, np.exp(logs)).gradient() - (logs - prior) / _SPREAD**2)
+        steps[direction * before < 0] /= 2
+        logs, before = logs + steps * direction, direction
+    return np.asarray(np.exp(logs))
+
+
+def _kernel(left: Array, right: Array) -> tuple[Array, Array]:
+    """The kernel, and its exponential factor."""
     squares = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - 2 * left @ right.T
-    return np.asarray(np.sqrt(3 * np.maximum(squares, 0)))
+    distances = np.sqrt(3 * np.maximum(squares, 0))
+    decay = np.exp(-distances)
+    return (1 + distances) * decay, decay

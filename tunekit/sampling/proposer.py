@@ -18,6 +18,7 @@ class Outcome:
     """The least loss up to each milestone that it has reached, infinite while it has none."""
     loss: float
     """The least loss of all. Infinite if the config is to blame for a failure."""
+    is_completed: bool = False
 
     @classmethod
     def of(cls, trial: TrialRecord, milestones: Sequence[int]) -> "Outcome":
@@ -32,7 +33,7 @@ class Outcome:
                 break
             curve.append(least)
             start = milestone + 1
-        return cls(trial.id, trial.draws, curve, least)
+        return cls(trial.id, trial.draws, curve, least, trial.status == "completed")
 
 
 class Proposer:

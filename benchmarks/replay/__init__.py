@@ -1,0 +1,1 @@
+"""Searches over recorded learning curves, in simulated time."""
