@@ -37,6 +37,16 @@ def leftovers():
     watch.assert_none()
 
 
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """MLflow takes seconds to create one, so most searches are given a copy."""
+    from mlflow import MlflowClient
+
+    path = tmp_path_factory.mktemp("database") / "mlflow.db"
+    MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path
+
+
 @pytest.fixture
 def project(tmp_path, leftovers):
     return Project(tmp_path)

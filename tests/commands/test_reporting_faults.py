@@ -29,15 +29,6 @@ SERIAL = {"concurrency": 1, "scheduler": "none"}
 
 
 @pytest.fixture(scope="module")
-def empty_database(tmp_path_factory):
-    from mlflow import MlflowClient
-
-    path = tmp_path_factory.mktemp("database") / "mlflow.db"
-    MlflowClient(f"sqlite:///{path}").search_experiments()
-    return path
-
-
-@pytest.fixture(scope="module")
 def server_port(tmp_path_factory, empty_database):
     folder = tmp_path_factory.mktemp("server")
     with mlflow_server(folder, shutil.copy(empty_database, folder)) as port:

@@ -40,7 +40,7 @@ class TestTorchSearch:
         assert best["score"] == max(row["val_accuracy"] for rows in histories(status).values() for row in rows)
         assert f"trial {best['id']}, val_accuracy {best['score']:.4g} at epoch {best['epoch']}" in output
         assert Path(best["checkpoint"]).name in output
-        assert f"--backend-store-uri {status['mlflow']['uri']}" in output
+        assert "tunekit ui runs/exp" in output
 
     def test_the_dataframes_match_the_status(self, digits):
         project, status, _ = digits
@@ -61,7 +61,9 @@ class TestTorchSearch:
         _, runs = project.assert_mlflow_matches(status)
         for trial in status["trials"]:
             metrics = runs[trial["id"]].data.metrics
-            assert set(metrics) == {"val_loss", "val_accuracy", "test_accuracy"}
+            system = {"system/cpu_utilization_percentage", "system/memory_usage_megabytes"}
+            assert set(metrics) == {"val_loss", "val_accuracy", "test_accuracy", "best_val_accuracy", *system}
+            assert metrics["best_val_accuracy"] == trial["score"]
             assert metrics["test_accuracy"] == trial["summary"]["test_accuracy"]
 
     def test_the_restored_best_model_reproduces_its_score(self, digits):

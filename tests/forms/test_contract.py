@@ -36,6 +36,7 @@ FORMS = {
     "program that prints": Form(Command(run="python program.py --out {dir} --epochs {epochs}")),
     "lightning": Form("for_lightning.py:train", FRAMEWORKS, hang=4),
     "hugging face": Form("for_huggingface.py:train", FRAMEWORKS, hang=4),
+    "managed": Form("managed.py:Managed", TORCH, hang=4),
     "ddp": Form("ranked.py:ddp", TORCH, {"ranks": 2}, hang=4),
     "fsdp": Form("ranked.py:fsdp", TORCH, {"ranks": 2}, hang=4),
 }

@@ -38,6 +38,9 @@ def chromium():
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         browser.set_page_load_timeout(90)
+        # MLflow's assistant panel would have its server look for language models on this machine.
+        browser.execute_cdp_cmd("Network.enable", {})
+        browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*/mlflow/assistant/*"]})
         yield browser
 
 

@@ -36,9 +36,15 @@ def serve_ui(path: Path, port: int | None) -> None:
     experiment_id = Snapshot.read(path).tracking.experiment_id
     if experiment_id is None:
         raise TunekitError("MLflow has nothing of this search yet; try again in a moment")
-    score = Names()[f"best_{record.objective.metric}"]
+
+    def show_links(server: str) -> None:
+        view, plain = leaderboard.links(server, experiment_id, record, Names()[f"best_{record.objective.metric}"])
+        print(
+            f"The leaderboard:\n\n  {view}\n\nThe same runs, if your MLflow lacks that view:\n\n  {plain}\n", flush=True
+        )
+
     if target.uri.startswith("http"):
-        print(leaderboard.link(re.sub(r"://[^/]*@", "://", target.uri), experiment_id, record, score))
+        show_links(re.sub(r"://[^/]*@", "://", target.uri))
         return
     if target.uri.startswith("databricks"):
         print(f"Open experiment {experiment_id} in your workspace.")
@@ -47,8 +53,8 @@ def serve_ui(path: Path, port: int | None) -> None:
         signal.signal(number, lambda received, frame: sys.exit(128 + received))
     print("Starting MLflow's server...", flush=True)
     with serving(target.uri, port) as (address, server):
-        link = leaderboard.link(address, experiment_id, record, score)
-        print(f"The leaderboard is at\n\n  {link}\n\nCtrl-C ends the server.", flush=True)
+        show_links(address)
+        print("Ctrl-C ends the server.", flush=True)
         while not server.wire.closed:
             server.wire.drain(1.0)
     raise TunekitError("MLflow's server has died; run this command again")

@@ -1,7 +1,6 @@
 """A ready view of one search in the MLflow UI.
 
-Its format is MLflow's own and undocumented. The link repeats the filter and the order as plain parameters,
-which still give this search's runs, best first, where the view is not understood.
+Its format is MLflow's own and undocumented, so there is a plain link too, with only a filter and an order.
 """
 
 import json
@@ -36,15 +35,18 @@ def view(record: SearchRecord, score: str, params: list[str]) -> str:
         "compareRunSections": [
             {"uuid": "search", "name": "Search", "display": True, "isReordered": False, "columns": 1}
         ],
+        "isAccordionReordered": True,  # Or MLflow would sort its own sections above this one.
         "compareRunCharts": [chart],
     }
     return json.dumps({"name": record.name, "createdAt": round(record.created * 1000), "state": json.dumps(state)})
 
 
-def link(server: str, experiment_id: str, record: SearchRecord, score: str) -> str:
-    query = {"workflowType": "machine_learning", "viewStateShareKey": record.uid, **_selection(record, score)}
-    query["orderByAsc"] = json.dumps(query["orderByAsc"])
-    return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote)}"
+def links(server: str, experiment_id: str, record: SearchRecord, score: str) -> tuple[str, str]:
+    """To the view, and the plain one. They cannot be one link, as MLflow ignores a view beside a filter."""
+    runs = f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+    selection = _selection(record, score)
+    plain = urlencode(selection | {"orderByAsc": json.dumps(selection["orderByAsc"])}, quote_via=quote)
+    return f"{runs}&viewStateShareKey={record.uid}", f"{runs}&{plain}"
 
 
 def _selection(record: SearchRecord, score: str) -> dict[str, object]:

@@ -44,7 +44,7 @@ class Overview:
         runs.write(parent, outdated | self._tags(), fixed, metrics)
         runs.set_status(parent, record.state, record.updated)
         params = [self._param_names[key] for key in wording.searched_names(record)]
-        if params and (view := leaderboard.view(record, name, params)) != self._view:
+        if (view := leaderboard.view(record, name, params)) != self._view:
             runs.tag_experiment(leaderboard.tag(record), view)
             self._view = view
 

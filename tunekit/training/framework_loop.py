@@ -31,7 +31,7 @@ class FrameworkLoop:
             load(folder)
 
         trial._objects = {}
-        trial._write = self._write  # type: ignore[assignment, method-assign]
+        trial._write = self._write
         self._epochs = trial._loop(trial._resume(remember_and_load))
         return next(self._epochs, None) is not None
 

@@ -56,6 +56,7 @@ class Trial:
         self.ranks = link.job.ranks
         self._link = link
         self._objects: dict[str, Any] | None = None
+        self._write: Writer = self._write_objects
         self._epoch: int | None = None
         self._guard: Guard | None = None
         self._reported = self._has_reported = self._past_loop = False
@@ -239,7 +240,7 @@ class Trial:
             with tempfile.TemporaryDirectory() as unused:  # The other ranks only take part in the collectives.
                 fill(Path(unused))
 
-    def _write(self, folder: Path) -> None:
+    def _write_objects(self, folder: Path) -> None:
         save_objects(folder, self._objects or {}, write=self.rank == 0)
 
     def _restore_random_state(self, folder: Path) -> None:

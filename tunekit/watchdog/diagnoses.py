@@ -131,7 +131,8 @@ DIAGNOSES = [
     Diagnosis(
         ("hung",),
         r"in _try_get_data",
-        "The trial waits for a DataLoader worker. Look at that worker's line, and try num_workers=0.",
+        "The trial waits for a DataLoader worker. Look at that worker's line, and try num_workers=0. "
+        "If it is in a tokenizer, leave TOKENIZERS_PARALLELISM at false.",
     ),
     Diagnosis(
         ("crashed",),
