@@ -12,6 +12,7 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pyte
 import pytest
 
@@ -19,6 +20,7 @@ import tunekit
 from support.browser import chromium, text_of, wait_for_text
 from support.project import TUNEKIT, shared_project
 from tunekit.system.clock import wait_until
+from tunekit.system.processes import is_alive
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("views")]
 
