@@ -1,0 +1,43 @@
+"""Run each file that is named, as an example that starts a search, on one Ray and with a tiny budget.
+
+Each has a folder of its own. MLflow is off, and torch is not imported, as both would take most of the time.
+"""
+
+import os
+import runpy
+import sys
+from functools import partial
+from pathlib import Path
+
+import ray
+from ray import tune
+
+import tunekit
+from tunekit import api
+
+
+def train(config, trial):
+    for epoch in trial.epochs():
+        trial.report(val_loss=config["lr"] / epoch)
+
+
+def start_small(start, trainable, **settings):
+    return start(trainable, **settings | {"trials": 1, "epochs": 2, "mlflow": False})
+
+
+def main():
+    ray.init(address="local", num_cpus=1, include_dashboard=False, log_to_driver=False)
+    tunekit.start = api.start = partial(start_small, api.start)
+    tunekit.Monitor = partial(tunekit.Monitor, mlflow=False)
+    for file in map(Path, sys.argv[1:]):
+        os.chdir(file.parent)
+        assumed = {"tunekit": tunekit, "tune": tune, "train": train, "space": {"lr": tune.loguniform(1e-4, 1e-1)}}
+        assumed["scheduler"] = tune.schedulers.ASHAScheduler()
+        defined = runpy.run_path(str(file), assumed)
+        if "tuner" in defined:
+            defined["tuner"].fit()
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()
