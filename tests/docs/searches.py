@@ -1,10 +1,12 @@
 """Run each file that is named, as an example that starts a search, on one Ray and with a tiny budget.
 
-Each has a folder of its own. MLflow is off, and torch is not imported, as both would take most of the time.
+Each has a folder of its own. There is no MLflow, torch or fork server, as they would take most of the time.
 """
 
+import atexit
 import os
 import runpy
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,8 @@ from ray import tune
 
 import tunekit
 from tunekit import api
+from tunekit.engine.ray_start import start_ray
+from tunekit.system.files import make_scratch
 
 
 def train(config, trial):
@@ -22,12 +26,15 @@ def train(config, trial):
 
 
 def start_small(start, trainable, **settings):
-    return start(trainable, **settings | {"trials": 1, "epochs": 2, "mlflow": False})
+    return start(trainable, **settings | {"trials": 1, "epochs": 2, "mlflow": False, "isolation": "spawn"})
 
 
 def main():
-    ray.init(address="local", num_cpus=1, include_dashboard=False, log_to_driver=False)
+    scratch = make_scratch()
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    start_ray(None, scratch, workers=0)
     tunekit.start = api.start = partial(start_small, api.start)
+    tunekit.wrap = partial(tunekit.wrap, isolation="spawn")
     tunekit.Monitor = partial(tunekit.Monitor, mlflow=False)
     for file in map(Path, sys.argv[1:]):
         os.chdir(file.parent)

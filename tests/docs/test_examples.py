@@ -22,6 +22,7 @@ from docs.manual import PAGES, ROOT, anchors_of, blocks_of, prose_of
 from support.frameworks import FRAMEWORKS
 from tunekit.cli.main import app
 from tunekit.engine import planning
+from tunekit.engine.driver_process import ray_environment
 from tunekit.review.snapshot import Snapshot
 from tunekit.review.status import status_json
 from tunekit.spec.events import SearchEnded, SearchStarted, TrialCreated
@@ -265,7 +266,7 @@ def test_code_that_starts_a_search_runs(tmp_path, leftovers):
 
     done = subprocess.run(
         [sys.executable, HERE / "searches.py", *files.values()],
-        env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},  # Every listener on loopback.
+        env=os.environ | ray_environment(None),
         capture_output=True,
         text=True,
         timeout=170,
