@@ -120,11 +120,11 @@ def test_the_sampler_learns_from_divergence_alone(sampler):
 
 
 @pytest.mark.parametrize("sampler", ["auto", "tpe"])
-def test_the_sampler_learns_from_divergence_but_not_from_crashes(sampler):
+def test_the_sampler_learns_from_a_configs_faults_but_not_from_crashes(sampler):
     def failures(cause):
         return sum(x < 0.5 for x in late_values(sampler, cause=below_half(cause)))
 
-    assert failures("diverged") < failures("crashed") / 2
+    assert max(map(failures, ["diverged", "oom", "timeout", "exception"])) < failures("crashed") / 2
 
 
 @pytest.mark.parametrize("sampler", MODELS)

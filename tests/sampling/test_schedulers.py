@@ -51,3 +51,44 @@ def test_trials_are_pruned_at_the_experiments_rungs_only(scheduler):
     rungs = experiment({}, epochs=EPOCHS, scheduler=scheduler).rungs
 
     assert set(last_epochs(scheduler)) == {*map(math.ceil, rungs), EPOCHS}
+
+
+def pruned_at(curves, scheduler="asha"):
+    """Of trials that run one after another. A curve stays at its last loss."""
+    search = experiment({}, epochs=27, scheduler=scheduler)
+    pruner, ends = Pruner(search), []
+    for number, curve in enumerate(curves):
+        trial = TrialRecord(number, search.objective)
+        while trial.epochs < 27 and not pruner.judge(trial):
+            trial.apply(Reported(number, 1, trial.epochs + 1, {"loss": curve[min(trial.epochs, len(curve) - 1)]}))
+        ends.append(pruner.judge(trial))
+    return ends
+
+
+def test_a_tie_for_the_lead_prunes_nothing():
+    assert pruned_at([[1.0]] * 12) == [None] * 12
+
+
+def test_trials_that_stay_tied_at_chance_are_pruned_once_others_learn():
+    curves = [[1.0]] * 8 + [[0.5], [0.4], [1.0]]
+
+    assert pruned_at(curves)[-1] == 3
+    assert pruned_at(curves, {"type": "asha", "look_back": False})[-1] is None
+
+
+def test_a_slow_starter_that_ties_at_chance_goes_on_once_it_learns():
+    assert pruned_at([[1.0]] * 8 + [[0.5], [0.4], [1.0, 1.0, 0.3]])[-1] is None
+
+
+def test_looking_back_counts_a_trials_best_epoch():
+    assert pruned_at([[0.5, 0.9], [0.5, 0.2, 0.8]]) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("options", "looks_back"),
+    [({}, True), ({"grace": 2}, True), ({"reduction": 3}, False), ({"reduction": 2, "look_back": True}, True)],
+)
+def test_a_given_reduction_means_rays_rule_unless_told_otherwise(options, looks_back):
+    described = experiment({}, scheduler={"type": "asha"} | options).describe()["scheduler"]
+
+    assert experiment({}, scheduler=described).scheduler.look_back == looks_back

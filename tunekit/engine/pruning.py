@@ -90,5 +90,5 @@ def _scheduler(experiment: Experiment) -> Any:
         scheduler.set_search_properties(None, experiment.mode)
         return scheduler
     if settings.type == "asha":
-        return Asha(experiment.rungs or [], settings.reduction)
+        return Asha(experiment.rungs or [], settings.reduction, settings.look_back)
     return MedianRule(settings.grace) if settings.type == "median" else FIFOScheduler()

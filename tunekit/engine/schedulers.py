@@ -15,24 +15,38 @@ _FEWEST_FOR_A_MEDIAN = 3
 
 
 class Asha(FIFOScheduler):
-    """At each rung, a trial goes on if it is in the best `1 / reduction` of those that were there before."""
+    """At each rung, a trial goes on if it is in the best `1 / reduction` of those that were there before.
 
-    def __init__(self, rungs: Sequence[float], reduction: float) -> None:
+    That lets poor trials through a rung that few have reached, or where most tie. So `look_back` adds the fuller rungs
+    below: to pass n rungs is to be in the best `1 / reduction ** n` of the first one's trials. A trial that is not,
+    even with more epochs than they had, is stopped.
+    """
+
+    def __init__(self, rungs: Sequence[float], reduction: float, look_back: bool) -> None:
         super().__init__()
         self._rungs = rungs
-        self._percent = (1 - 1 / reduction) * 100
+        self._reduction = reduction
+        self._look_back = look_back
         self._rewards: list[list[float]] = [[] for _ in rungs]
         self._passed: defaultdict[str, int] = defaultdict(int)
+        self._bests: dict[str, float] = {}
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: Mapping[str, float]) -> Any:
-        reached = bisect.bisect(self._rungs, result["epoch"])
+        reward, reached = result["reward"], bisect.bisect(self._rungs, result["epoch"])
+        self._bests[trial.trial_id] = best = max(reward, self._bests.get(trial.trial_id, reward))
         if reached == self._passed[trial.trial_id]:
             return self.CONTINUE
         self._passed[trial.trial_id] = reached
-        earlier, reward = self._rewards[reached - 1], result["reward"]
-        is_behind = bool(earlier) and reward < _percentile(earlier, self._percent)
-        bisect.insort(earlier, reward)
+        below = range(reached - 1) if self._look_back else ()
+        is_behind = reward < self._cutoff(reached - 1, 1) or any(
+            best < self._cutoff(rung, reached - rung) for rung in below
+        )
+        bisect.insort(self._rewards[reached - 1], reward)
         return self.STOP if is_behind else self.CONTINUE
+
+    def _cutoff(self, rung: int, reductions: int) -> float:
+        rewards = self._rewards[rung]
+        return _percentile(rewards, (1 - 1 / self._reduction**reductions) * 100) if rewards else float("-inf")
 
 
 @dataclass

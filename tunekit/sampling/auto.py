@@ -52,7 +52,9 @@ class Auto(Proposer):
             self._to_fit = []
         points, targets = self._locate(outcomes), standings(outcomes)
         features = cube.features(points)
-        model = GaussianProcess(features, targets, usual_scales(features.shape[1]) if self._scales is None else self._scales)
+        model = GaussianProcess(
+            features, targets, usual_scales(features.shape[1]) if self._scales is None else self._scales
+        )
         candidates = _candidates(points[np.argsort(targets, kind="stable")[:_PARENTS]], self._completed, random)
         held = cube.point(fixed)
         candidates = np.where(np.isnan(held), candidates, held)
@@ -71,16 +73,20 @@ def standings(outcomes: Sequence[Outcome]) -> Array:
 
     At each milestone, the trials that have reached it share out anew the places that they held before it.
     """
-    places = np.arange(len(outcomes), dtype=float)
-    ranks = np.full(len(outcomes), places.mean())
-    for level in range(max(len(outcome.curve) for outcome in outcomes)):
-        there = np.array([index for index, outcome in enumerate(outcomes) if len(outcome.curve) > level])
+    depths = np.array([len(outcome.curve) for outcome in outcomes])
+    scored = np.flatnonzero(depths)
+    shares = np.full(len(outcomes), 0.5)
+    shares[scored] = (np.arange(len(scored)) + 0.5) / len(scored)
+    for level in range(depths.max()):
+        there = np.flatnonzero(depths > level)
         losses = np.array([outcomes[index].curve[level] for index in there])
-        held = np.sort(ranks[there]) if level else (places[: len(there)] + 0.5) * len(places) / len(there) - 0.5
-        order = np.argsort(losses, kind="stable")
-        _, tie, sizes = np.unique(losses[order], return_inverse=True, return_counts=True)
-        ranks[there[order]] = (np.bincount(tie, held) / sizes)[tie]
-    return np.array(list(map(NormalDist().inv_cdf, ((ranks + 0.5) / len(ranks)).tolist())))
+        order = np.lexsort((-depths[there], losses))
+        places, there, losses = np.sort(shares[there]), there[order], losses[order]
+        # Only those that end here share a tie's places. The next milestone can still tell the others apart.
+        ends = depths[there] == level + 1
+        tie = np.cumsum(np.append(False, (losses[1:] != losses[:-1]) | ~ends[1:] | ~ends[:-1]))
+        shares[there] = (np.bincount(tie, places) / np.bincount(tie))[tie]
+    return np.array(list(map(NormalDist().inv_cdf, shares.tolist())))
 
 
 def _candidates(best: Array, completed: int, random: np.random.Generator) -> Array:

@@ -11,7 +11,7 @@ _SPREAD = 1.0
 
 
 class GaussianProcess:
-    """A Matérn 3/2 kernel. `scales` are a length for each feature, then the noise. Targets are about standard normal."""
+    """A Matérn 3/2 kernel. `scales` are each feature's length, then the noise. Targets are about standard normal."""
 
     def __init__(self, features: Array, targets: Array, scales: Array) -> None:
         self._lengths, self._noise = scales[:-1], scales[-1]

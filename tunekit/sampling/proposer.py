@@ -1,5 +1,6 @@
 """What a sampling method provides, and what it is told."""
 
+import bisect
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ class Outcome:
     trial: int
     draws: Draws
     curve: Sequence[float]
-    """The least loss up to each milestone that it has reached, infinite while it has none."""
+    """The least loss at each milestone that it has reached. As at a rung, that takes a score there or later."""
     loss: float
     """The least loss of all. Infinite if the config is to blame for a failure."""
     is_completed: bool = False
@@ -24,16 +25,15 @@ class Outcome:
     def of(cls, trial: TrialRecord, milestones: Sequence[int]) -> "Outcome":
         if trial.status == "failed":
             return cls(trial.id, trial.draws, [math.inf] * len(milestones), math.inf)
-        curve, least, start = [], math.inf, 1
-        for milestone in milestones:
-            scores = map(trial.score_at, range(start, min(milestone, trial.epochs) + 1))
-            least = min([least, *(trial.objective.loss(score) for score in scores if score is not None)])
-            # A completed trial would be no better at any later epoch.
-            if milestone > trial.epochs and trial.status != "completed":
-                break
-            curve.append(least)
-            start = milestone + 1
-        return cls(trial.id, trial.draws, curve, least, trial.status == "completed")
+        curve: list[float] = []
+        least, is_completed = math.inf, trial.status == "completed"
+        for epoch in trial.history:
+            if (score := trial.score_at(epoch)) is not None:
+                least = min(least, trial.objective.loss(score))
+                curve += [least] * (bisect.bisect(milestones, epoch) - len(curve))
+        if is_completed:  # It would be no better at any later epoch.
+            curve += [least] * (len(milestones) - len(curve))
+        return cls(trial.id, trial.draws, curve, least, is_completed)
 
 
 class Proposer:

@@ -21,7 +21,7 @@ from tunekit.spec.values import derive_seed
 from tunekit.store.records import TrialRecord
 
 _RANDOM_TRIES = 50
-_FAULTS_OF_A_CONFIG = ("diverged", "oom")
+_FAULTS_OF_A_CONFIG = ("diverged", "oom", "timeout", "exception")  # Left unsaid, these would draw trial after trial.
 
 _Key = frozenset[tuple[str, int | float | str]]
 

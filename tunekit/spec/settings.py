@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from tunekit.spec.units import parse_duration, parse_size
 
@@ -128,6 +128,13 @@ class Scheduler(Section):
     """Epochs before a trial can be pruned."""
     reduction: Annotated[Number, Field(ge=1.1)] = 3
     """ASHA keeps one trial in this many at each rung."""
+    look_back: bool = True
+    """ASHA also holds a trial to the rungs below. Giving `reduction` alone turns this off, for Ray's exact rule."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain_if_reduction_is_given(cls, value: object) -> object:
+        return {"look_back": False} | value if isinstance(value, dict) and "reduction" in value else value
 
 
 class Mlflow(Section):
