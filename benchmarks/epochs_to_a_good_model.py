@@ -11,36 +11,29 @@ from pathlib import Path
 
 import numpy as np
 import optuna
-from replay import arms
+from replay import baselines
+from replay.baselines import REFERENCE
+from replay.cache import Cache
 from replay.simulation import search
 from replay.table import Table
+from replay.tunekit_arm import Tunekit
 
 FULL_TRAININGS = 20
 ROWS_PER_TRAINING = 10  # On a smaller table, a search would try every row.
 OVERTIME = 2  # An arm that has not arrived after so many budgets is given up.
 RESAMPLES = 1000
 
-REFERENCE = "OptunaSearch + ASHA"
-ARMS = {
-    "random": partial(search, arms.RandomSearch),
-    "random + ASHA": partial(search, arms.RandomWithAsha),
-    "best after one epoch": arms.best_after_one_epoch,
-    REFERENCE: partial(search, arms.OptunaWithAsha),
-    "tunekit, random": partial(search, partial(arms.Tunekit, sampler="random")),
-    "tunekit": partial(search, arms.Tunekit),
+ARMS = baselines.ARMS | {
+    "tunekit, random": partial(search, partial(Tunekit, sampler="random")),
+    "tunekit": partial(search, Tunekit),
 }
 
 
 def ranks(arm, table, seeds, epochs, cache):
     """By seed and epoch."""
-    path = cache / f"{table.name}-{seeds}x{epochs}.npy" if cache and arm == REFERENCE else None
-    if path and path.exists():
-        return np.load(path)
-    found = table.rank(np.array([ARMS[arm](table, seed, epochs) for seed in range(seeds)]))
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.save(path, found)
-    return found
+    is_kept = cache and arm in baselines.ARMS
+    replay = partial(Cache(cache, table).replay, arm) if is_kept else partial(ARMS[arm], table)
+    return table.rank(np.array([replay(seed, epochs) for seed in seeds]))
 
 
 def speed_up(arm, reference):
@@ -72,23 +65,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="*", default=[Path(__file__).parent / "curves"])
     parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--cache", type=Path, help="keep the reference's ranks, which take longest, in this folder")
+    parser.add_argument("--first-seed", type=int, default=0, help="to check a change on seeds it was not made on")
+    parser.add_argument("--cache", type=Path, help="keep the replays of the arms that are not tunekit in this folder")
     options = parser.parse_args()
     if empty := [str(folder) for folder in options.folders if not any(folder.glob("*.npz"))]:
         parser.error(f"no .npz table in {', '.join(empty)}; record one with record_curves.py")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     logging.getLogger("ray.tune.search.optuna").setLevel(logging.ERROR)  # It warns of each NaN.
 
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
     others = [arm for arm in ARMS if arm != REFERENCE]
     figures = {arm: [] for arm in others}
-    print(f"Times fewer epochs than {REFERENCE}, with 90% intervals, over {options.seeds} seeds\n")
+    print(f"Times fewer epochs than {REFERENCE}, with 90% intervals, over seeds {seeds[0]} to {seeds[-1]}\n")
     print_row("Table", "Epochs", "Reference's rank", *others)
     print_row(*["---"] * (len(others) + 3))
     for table in (Table.read(path) for folder in options.folders for path in sorted(folder.glob("*.npz"))):
         budget = round(min(FULL_TRAININGS, len(table.curves) / ROWS_PER_TRAINING) * table.full_training)
-        reference = ranks(REFERENCE, table, options.seeds, budget, options.cache)
+        reference = ranks(REFERENCE, table, seeds, budget, options.cache)
         for arm in others:
-            found = ranks(arm, table, options.seeds, OVERTIME * budget, options.cache)
+            found = ranks(arm, table, seeds, OVERTIME * budget, options.cache)
             figures[arm].append(speed_ups(found, reference, np.random.default_rng(len(figures[arm]))))
         cells = [with_interval(figures[arm][-1:]) for arm in others]
         print_row(table.name, str(budget), f"{reference[:, -1].mean():.1%}", *cells)

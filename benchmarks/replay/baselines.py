@@ -1,7 +1,6 @@
-"""The searches that are compared. Each gives a trial's config, and says after each epoch whether it goes on."""
+"""What tunekit is compared with. Each arm gives a trial's config, and says after each epoch whether it goes on."""
 
-import math
-from pathlib import Path
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,11 +8,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search.optuna import OptunaSearch
 
-from tunekit.engine.pruning import Pruner
-from tunekit.sampling.sampler import Sampler
-from tunekit.spec.events import Reported, TrialEnded
-from tunekit.spec.validation import build_experiment
-from tunekit.store.records import TrialRecord
+from replay.simulation import search
 
 
 class RandomSearch:
@@ -72,34 +67,10 @@ def best_after_one_epoch(table, seed, budget):
     return np.minimum.accumulate((losses + [np.inf] * budget)[:budget])
 
 
-class Tunekit:
-    """The real sampler and pruner. A NaN ends a trial as diverged, as the watchdog does."""
-
-    def __init__(self, table, seed, **settings):
-        self.names = table.names
-        space = {name: {"uniform": [0, 1]} for name in self.names}
-        basics = {"name": "replay", "trainable": "replay:train", "metric": "loss", "mode": "min", "time_budget": 1}
-        experiment = build_experiment(
-            basics | {"epochs": table.epochs, "space": space, "seed": seed} | settings, Path()
-        )
-        self.objective = experiment.objective
-        self.sampler, self.pruner = Sampler(experiment), Pruner(experiment)
-        self.running = {}
-
-    def ask(self, trial):
-        draws = self.sampler.ask(trial, self.running.values())
-        self.running[trial] = TrialRecord(trial, self.objective, draws, draws)
-        return [draws[name] for name in self.names]
-
-    def goes_on(self, trial, epoch, loss, is_last):
-        record = self.running[trial]
-        record.apply(Reported(trial, 1, epoch, {"loss": loss}))
-        if math.isnan(loss):
-            record.apply(TrialEnded(trial, "failed", "diverged"))
-        elif self.pruner.judge(record) is not None:
-            record.apply(TrialEnded(trial, "pruned", None))
-        elif is_last:
-            record.apply(TrialEnded(trial, "completed", None))
-        if record.is_final:
-            self.sampler.tell(self.running.pop(trial))
-        return not record.is_final
+REFERENCE = "OptunaSearch + ASHA"
+ARMS = {
+    "random": partial(search, RandomSearch),
+    "random + ASHA": partial(search, RandomWithAsha),
+    "best after one epoch": best_after_one_epoch,
+    REFERENCE: partial(search, OptunaWithAsha),
+}

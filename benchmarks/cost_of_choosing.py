@@ -1,0 +1,84 @@
+"""What the sampler and the scheduler cost the driver per trial as a search grows, and what a resume's replay costs.
+
+Losses are made up, four trials run at a time, and all times are this process's CPU time.
+"""
+
+import argparse
+import itertools
+import random
+import time
+from pathlib import Path
+
+from tunekit.engine.pruning import Pruner
+from tunekit.sampling.sampler import Sampler
+from tunekit.spec.events import Reported, TrialEnded
+from tunekit.spec.validation import build_experiment
+from tunekit.store.records import TrialRecord
+
+TRIALS = 2000
+EPOCHS = 50
+WORKERS = 4
+WINDOW = 50
+SPACE = {f"x{axis}": {"uniform": [0, 1]} for axis in range(6)}
+
+
+def report(trial, noise):
+    epoch = trial.epochs + 1
+    loss = sum((share - 0.3) ** 2 for share in trial.draws.values()) + 1 / epoch + noise.gauss(0, 0.02)
+    trial.apply(Reported(trial.id, 1, epoch, {"loss": loss}))
+
+
+def search(experiment):
+    """The trials, and the time at which each was asked for."""
+    sampler, pruner, noise = Sampler(experiment), Pruner(experiment), random.Random(0)
+    trials, times, running = [], [], {}
+    for worker in itertools.cycle(range(WORKERS)):
+        if worker not in running:
+            times.append(time.process_time())
+            if len(trials) == TRIALS:
+                break
+            draws = sampler.ask(len(trials), running.values())
+            running[worker] = TrialRecord(len(trials), experiment.objective, draws, draws)
+            trials.append(running[worker])
+        trial = running[worker]
+        report(trial, noise)
+        if pruner.judge(trial) or trial.epochs == EPOCHS:
+            trial.apply(TrialEnded(trial.id, "completed" if trial.epochs == EPOCHS else "pruned", None))
+            sampler.tell(running.pop(worker))
+            pruner.judge(trial)
+    return trials, times
+
+
+def replay_seconds(experiment, trials):
+    """Up to the first new config, with every trial made to run in full."""
+    noise = random.Random(0)
+    for trial in trials:
+        while trial.epochs < EPOCHS:
+            report(trial, noise)
+        trial.apply(TrialEnded(trial.id, "completed", None))
+    start = time.process_time()
+    sampler, pruner = Sampler(experiment), Pruner(experiment)
+    for trial in trials:
+        sampler.add(trial.id, trial.draws)
+        sampler.tell(trial)
+        pruner.judge(trial)
+    sampler.ask(len(trials))
+    return time.process_time() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("samplers", nargs="*", default=["auto", "tpe"])
+    print(f"| Sampler | Per trial at 200 | At {TRIALS:,} | Ratio | Replay of {TRIALS * EPOCHS:,} reports |")
+    print("|---|---|---|---|---|")
+    for name in parser.parse_args().samplers:
+        basics = {"name": "cost", "trainable": "cost:train", "metric": "loss", "mode": "min", "trials": TRIALS}
+        experiment = build_experiment(basics | {"epochs": EPOCHS, "space": SPACE, "sampler": name}, Path())
+        trials, times = search(experiment)
+        early, late = (1000 * (times[count] - times[count - WINDOW]) / WINDOW for count in (200, TRIALS))
+        replay = replay_seconds(experiment, trials)
+        print(f"| {name} | {early:.1f} ms | {late:.1f} ms | {late / early:.2f} | {replay:.2f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""tunekit as an arm of the replay."""
+
+import math
+from pathlib import Path
+
+from tunekit.engine.pruning import Pruner
+from tunekit.sampling.sampler import Sampler
+from tunekit.spec.events import Reported, TrialEnded
+from tunekit.spec.validation import build_experiment
+from tunekit.store.records import TrialRecord
+
+
+class Tunekit:
+    """The real sampler and pruner. A NaN ends a trial as diverged, as the watchdog does."""
+
+    def __init__(self, table, seed, **settings):
+        self.names = table.names
+        space = {name: {"uniform": [0, 1]} for name in self.names}
+        basics = {"name": "replay", "trainable": "replay:train", "metric": "loss", "mode": "min", "time_budget": 1}
+        experiment = build_experiment(
+            basics | {"epochs": table.epochs, "space": space, "seed": seed} | settings, Path()
+        )
+        self.objective = experiment.objective
+        self.sampler, self.pruner = Sampler(experiment), Pruner(experiment)
+        self.running = {}
+
+    def ask(self, trial):
+        draws = self.sampler.ask(trial, self.running.values())
+        self.running[trial] = TrialRecord(trial, self.objective, draws, draws)
+        return [draws[name] for name in self.names]
+
+    def goes_on(self, trial, epoch, loss, is_last):
+        record = self.running[trial]
+        record.apply(Reported(trial, 1, epoch, {"loss": loss}))
+        if math.isnan(loss):
+            record.apply(TrialEnded(trial, "failed", "diverged"))
+        elif self.pruner.judge(record) is not None:
+            record.apply(TrialEnded(trial, "pruned", None))
+        elif is_last:
+            record.apply(TrialEnded(trial, "completed", None))
+        if record.is_final:
+            self.sampler.tell(self.running.pop(trial))
+        return not record.is_final
