@@ -21,11 +21,15 @@ def private_environment(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("RAY_", "MLFLOW_", "TUNE_")) or name.lower().endswith("_proxy"):
+            if name.startswith(("AWS_", "RAY_", "MLFLOW_", "TUNE_")) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_worker_niceness", "0")  # Or the other tests would starve a hand-started Ray's workers.
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ACCESS_KEY_ID", "testing")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
         yield
 
 

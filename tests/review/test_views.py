@@ -56,9 +56,9 @@ CODE = """
         mlflow.set_experiment("the user's own")
         with mlflow.start_run(run_name="mine"):
             mlflow.log_metric("batch_loss", 0.5, step=7)
-            mlflow.log_metric("loss", 99)
+            mlflow.log_metrics({"loss": 99, "best_loss": 99})
             mlflow.log_params({"optimizer": "sgd", "x": "other", "api_key": "sk-123456789"})
-            mlflow.set_tag("team", "vision")
+            mlflow.set_tags({"team": "vision", "note": "with hf_abcdef123456"})
             mlflow.log_text("hello", "notes/greeting.txt")
 """
 SPACE = {

@@ -1,20 +1,31 @@
 """The Tune actor: a supervisor that is reused from trial to trial, and never imports the user's code."""
 
-from collections.abc import Generator
+import shutil
+import time
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
 
 from tunekit.engine.channel import DriverUplink, Ticket
+from tunekit.engine.cluster import read_answer
+from tunekit.engine.courier import Courier
 from tunekit.engine.nested import hosts_for
+from tunekit.engine.node_check import Site
+from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Reported
 from tunekit.supervision.launcher import Hosts
 from tunekit.supervision.plan import Assignment, Plan
 from tunekit.supervision.supervisor import Supervisor
+from tunekit.system.clock import Deadline
+from tunekit.system.files import make_scratch
 
 # Tune would act on these, or choke on them, if a user's metric had the name.
 _RESERVED = ("done", "should_checkpoint", "timestamp", "time_this_iter_s", "config")
+_SECONDS_FOR_THE_NODE_CHECK = 900.0
 
 
 def tune_result(report: Reported) -> dict[str, Any]:
@@ -28,13 +39,13 @@ class SupervisorActor(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         self._plan: Plan | None = None
         self._launcher: Hosts | None = None
-        self._work: tuple[Assignment, Ticket] | None = None
+        self._work: tuple[Assignment, Ticket, Mapping[str, Any]] | None = None
         self._epochs: Generator[Reported, None, None] | None = None
 
-    def assign(self, plan: list[Any], assignment: Assignment, ticket: Ticket) -> None:
+    def assign(self, plan: list[Any], assignment: Assignment, ticket: Ticket, answers: Mapping[str, Any]) -> None:
         """`plan` holds a reference, so that pickled training code reaches each actor only once."""
         self._plan = self._plan or ray.get(plan[0], timeout=600)
-        self._work = (assignment, ticket)
+        self._work = (assignment, ticket, answers)
 
     def prune(self) -> None:
         self._supervisor.prune()
@@ -56,13 +67,43 @@ class SupervisorActor(tune.Trainable):
         if self._launcher:
             self._launcher.close()
 
-    def _supervise(self, assignment: Assignment, ticket: Ticket) -> Generator[Reported, None, None]:
-        plan = self._plan
-        assert plan
-        self._launcher = self._launcher or hosts_for(plan)
-        uplink = DriverUplink(ticket)
-        try:
+    def _supervise(
+        self, assignment: Assignment, ticket: Ticket, answers: Mapping[str, Any]
+    ) -> Generator[Reported, None, None]:
+        assert self._plan
+        with ExitStack() as cleanup:
+            uplink = cleanup.enter_context(closing(DriverUplink(ticket)))
+            site = _await_site(answers, uplink)
+            if site is None:
+                return
+            stand_in = Path() if site.sees_folder else make_scratch()
+            plan = site.adapt(self._plan, stand_in)
+            if not site.sees_folder:
+                cleanup.callback(_clear, stand_in, uplink.hire_courier(plan.folder, assignment.record.id))
+            self._launcher = self._launcher or hosts_for(plan)
             self._supervisor = Supervisor(plan, assignment, self._launcher, uplink)
             yield from self._supervisor.run()
-        finally:
-            uplink.close()
+
+
+def _await_site(answers: Mapping[str, Any], uplink: DriverUplink) -> Site | None:
+    """`None` if the search is ended first, as it is for an unfit node."""
+    if not answers:
+        return Site()
+    answer, deadline = answers[ray.get_runtime_context().get_node_id()], Deadline(_SECONDS_FOR_THE_NODE_CHECK)
+    while not uplink.interrupt:
+        if ray.wait([answer], timeout=0.5)[0]:
+            if isinstance(site := read_answer(answer), Site):
+                return site
+            if site is None:
+                raise TunekitError("the check of its node crashed")
+            time.sleep(0.5)
+        if deadline.passed:
+            raise TunekitError(f"its node was not checked within {_SECONDS_FOR_THE_NODE_CHECK:.0f} s")
+        uplink.pulse(None)
+        uplink.listen()
+    return None
+
+
+def _clear(stand_in: Path, courier: Courier) -> None:
+    if not any(path.exists() for path in courier.left_behind):
+        shutil.rmtree(stand_in, ignore_errors=True)

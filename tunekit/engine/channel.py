@@ -12,8 +12,10 @@ from dataclasses import dataclass
 
 import psutil
 
+from tunekit.engine.courier import Courier, Mailroom, Parcel, SendFiles
 from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import Event
+from tunekit.spec.events import AttemptEnded, Event, Warned
+from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
 from tunekit.store.recorder import Recorder
 from tunekit.supervision.plan import Interrupt, Uplink
@@ -137,7 +139,7 @@ class Hub:
             None,
         )
 
-    def _take(self, lease: Lease, wire: Wire, message: _Hello | _Pulse | int | Event) -> None:
+    def _take(self, lease: Lease, wire: Wire, message: _Hello | _Pulse | Parcel | SendFiles | int | Event) -> None:
         lease.messages += 1
         if isinstance(message, _Pulse):
             lease.vitals = message.vitals
@@ -147,10 +149,27 @@ class Hub:
         elif isinstance(message, _Hello):
             if (process := processes.find(message.pid)) and _Hello.of(process) == message:
                 lease.stop_watch = processes.StopWatch(process)
+        elif isinstance(message, Parcel | SendFiles):
+            self._carry(lease, wire, message)
         else:
             with self._recorder.lock:
                 if not lease.revoked:
                     self._recorder.append(message)
+
+    def _carry(self, lease: Lease, wire: Wire, message: Parcel | SendFiles) -> None:
+        mailroom = Mailroom(self._recorder.folder, lease.trial)
+        try:
+            if isinstance(message, SendFiles):
+                for parcel in mailroom.own_files():
+                    lease.messages += wire.offer(parcel)
+                return
+            with self._recorder.lock:
+                if not lease.revoked:
+                    mailroom.deliver(message)
+        except OSError as error:
+            with self._recorder.lock:
+                if all(warning.kind != "files" for warning in self._recorder.record.trials[lease.trial].warnings):
+                    self._recorder.append(Warned(lease.trial, "files", f"its log or files are incomplete: {error}"))
 
 
 class DriverUplink(Uplink):
@@ -164,6 +183,14 @@ class DriverUplink(Uplink):
         self._wire = Wire(connection)
         self._wire.send(_Hello.of(psutil.Process()))
         self._marked = self._echoed = 0
+        self._courier: Courier | None = None
+
+    def hire_courier(self, stand_in: SearchFolder, trial: int) -> Courier:
+        """For a node that cannot see the search folder. Returns once the files of earlier attempts are here."""
+        self._courier = Courier(stand_in, trial, self._wire.send)
+        self._wire.send(SendFiles())
+        self.settle(fully=True)
+        return self._courier
 
     def sources(self) -> list[Readable]:
         return [self._wire]
@@ -174,15 +201,21 @@ class DriverUplink(Uplink):
                 self.interrupt = message
             elif isinstance(message, int):
                 self._echoed = message
+            elif isinstance(message, Parcel) and self._courier:
+                self._courier.deliver(message)
             else:
                 self.peers = message
         if self._wire.closed:
             raise WireClosed("the driver is gone")
 
     def send(self, event: Event) -> None:
+        if self._courier and isinstance(event, AttemptEnded):
+            self._courier.go_round(with_files=True)
         self._wire.send(event)
 
     def pulse(self, vitals: Vitals | None) -> None:
+        if self._courier:
+            self._courier.go_round()
         self._wire.send(_Pulse(vitals))
 
     def settle(self, fully: bool) -> None:

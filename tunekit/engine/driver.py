@@ -15,6 +15,7 @@ import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
@@ -22,13 +23,18 @@ from ray import tune
 
 from tunekit.engine import planning, ray_start
 from tunekit.engine.agenda import Agenda
+from tunekit.engine.cluster import Cluster, Room
+from tunekit.engine.node_check import Questions, marked
 from tunekit.engine.orders import Alive, Done, Failed, Run
+from tunekit.engine.shipping import Shipment, pack
 from tunekit.engine.tuner import Conductor
 from tunekit.engine.user_callbacks import GuardedCallbacks
 from tunekit.spec.errors import InputError, TunekitError
 from tunekit.spec.events import SearchStarted, Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.store.recorder import Recorder
+from tunekit.store.remote import Place, place
+from tunekit.store.storage import home_in_storage
 from tunekit.system import machine, processes
 from tunekit.system.wire import Wire
 from tunekit.training.protocol import STACK_SIGNAL
@@ -89,32 +95,53 @@ class Driver:
         sys.path[:0] = [path for path in run.plan.code.sys_path if path not in sys.path]
         experiment: Experiment
         experiment, callbacks = pickle.loads(run.pickled)
+        storage = place(run.described["storage"], Path()) if run.described["storage"] else None
+        shipment = self._reach_ray(run, experiment, storage)
+        resources = tune.PlacementGroupFactory(run.bundles)
+        may_grow = bool(self._address and experiment.ray.wait)
+        fit = ray_start.capacity(resources, may_grow)
+        with marked(storage if experiment.checkpoints else None) as mark:
+            cluster = None
+            if self._address:
+                cluster = Cluster(Questions(run.plan, run.configs, shipment, run.plan.folder.holder(), mark), resources)
+                cluster.vet(lambda: not self._check_in())
+            room = Room(experiment.concurrency, fit, cluster, may_grow)
+            self._conduct(run, experiment, callbacks, resources, room)
+        self._owner.offer(Done())
+
+    def _reach_ray(self, run: Run, experiment: Experiment, storage: Place | None) -> Shipment:
+        shipment = Shipment()
+        if self._address:
+            shipment = pack(run.plan.code.root, self._scratch / "code.zip", storage)
         if not ray.is_initialized():
             most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in run.bundles)))
-            ray_start.start_ray(self._address, self._scratch, min(experiment.concurrency or most, most))
+            ray_start.start_ray(
+                self._address, self._scratch, min(experiment.concurrency or most, most), shipment.archive
+            )
             children = psutil.Process().children()
             self._ray_processes = {
                 child.name(): child for child in children if child.name() in ("gcs_server", "raylet")
             }
-        resources = tune.PlacementGroupFactory(run.bundles)
-        may_grow = bool(self._address and experiment.ray.wait)
-        fit = ray_start.capacity(resources, may_grow)
-        concurrency = experiment.concurrency or fit
+        return shipment
+
+    def _conduct(self, run: Run, experiment: Experiment, callbacks: list[Any], resources: Any, room: Room) -> None:
         recorder = Recorder(run.plan.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize)
         recorder.append(SearchStarted(run.described, planning.versions()))
         for change in run.changes:
             recorder.append(Warned(None, change, change))
-        if concurrency > fit and not may_grow:
-            message = f"concurrency is {concurrency}, but the resources allow {fit}; lower resources.cpu to run more"
-            recorder.append(Warned(None, "concurrency", message))
-            concurrency = fit
+        if (experiment.concurrency or 0) > room.trials:
+            message = f"concurrency is {experiment.concurrency}, but the resources allow {room.trials}"
+            recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
         # Tune's callbacks expect a result for every epoch.
-        plan = replace(run.plan, neighbours=concurrency, rungs=None if callbacks else run.plan.rungs)
+        rungs = None if callbacks else run.plan.rungs
+        plan = replace(run.plan, neighbours=room.trials, rungs=rungs, storage=home_in_storage(recorder.record))
         wait = experiment.ray.wait or (_CLUSTER_WAIT if self._address else _PRIVATE_WAIT)
-        conductor = Conductor(Agenda(experiment, recorder, run.retry_failed), recorder, plan, wait, self._check_in)
+        conductor = Conductor(
+            Agenda(experiment, recorder, run.retry_failed), recorder, plan, wait, self._check_in, room
+        )
         guarded = GuardedCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
-        conductor.before_end, conductor.after_end = guarded.close, lambda: self._owner.offer(Done())
-        conductor.run(resources, concurrency, self._scratch / "tune", [guarded] if callbacks else [])
+        conductor.before_end = guarded.close
+        conductor.run(resources, self._scratch / "tune", [guarded] if callbacks else [])
 
     def _check_in(self) -> Ending | None:
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.

@@ -12,6 +12,8 @@ class Run:
     """The experiment and the user's Tune callbacks, which can be loaded once `sys.path` is set."""
     described: dict[str, Any]
     plan: Plan
+    configs: bytes
+    """A few from the space, with which a node tries the code."""
     bundles: list[dict[str, float]]
     retry_failed: bool
     changes: list[str]

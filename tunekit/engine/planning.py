@@ -15,6 +15,7 @@ from tunekit.spec.experiment import Experiment
 from tunekit.spec.settings import Bundle
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
+from tunekit.store.remote import place
 from tunekit.supervision import preload
 from tunekit.supervision.plan import Plan
 from tunekit.system import pickling
@@ -113,6 +114,8 @@ def pickled(value: object, key: str) -> bytes:
 
 def describe(experiment: Experiment) -> dict[str, Any]:
     described = experiment.describe()
+    if experiment.storage:
+        described["storage"] = str(place(experiment.storage, experiment.root.resolve()))
     if experiment.mlflow:
         described["mlflow"]["uri"] = resolve_uri(experiment.mlflow.uri, experiment.root)
     return described

@@ -5,6 +5,7 @@ import math
 import socket
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.tune import PlacementGroupFactory
@@ -18,12 +19,12 @@ from tunekit.system.clock import wait_until
 _HEAD_SECONDS = 10.0
 
 
-def start_ray(address: str | None, scratch: Path, workers: int) -> None:
+def start_ray(address: str | None, scratch: Path, workers: int, code: Path | None = None) -> None:
     """The environment that keeps a private Ray on loopback is set by `DriverProcess`."""
     quiet = {"log_to_driver": False, "logging_level": logging.WARNING}
     if address:
         _wait_for_head(address)
-        ray.init(address=address, **quiet)
+        ray.init(address=address, runtime_env={"working_dir": str(code)} if code else None, **quiet)
         return
     with without_api_server(), without_idle_processes(workers):
         ray.init(
@@ -55,15 +56,24 @@ def _wait_for_head(address: str) -> None:
         raise TunekitError(f"nothing answers at {address}; check ray.address or RAY_ADDRESS, and that the head runs")
 
 
-def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
-    """How many trials fit at once. Refuses a request that can never be met."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+def living_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def fit(request: PlacementGroupFactory, nodes: list[dict[str, Any]]) -> int:
+    """How many trials fit at once."""
+    offers = [node["Resources"] for node in nodes]
     largest = max(request.bundles, key=lambda needs: (needs.get("GPU", 0), needs.get("CPU", 0)))
-    totals = {name: sum(node.get(name, 0) for node in nodes) for name in request.required_resources}
-    fit = min(sum(_fits(largest, node) for node in nodes), _fits(request.required_resources, totals))
-    if fit or may_grow:
-        return max(fit, 1)
-    most = {name: max(node.get(name, 0) for node in nodes) for name in totals}
+    totals = {name: sum(offer.get(name, 0) for offer in offers) for name in request.required_resources}
+    return min(sum(fits(largest, offer) for offer in offers), fits(request.required_resources, totals))
+
+
+def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
+    """At least 1. Refuses a request that can never be met."""
+    nodes = living_nodes()
+    if (count := fit(request, nodes)) or may_grow:
+        return max(count, 1)
+    most = {name: max(node["Resources"].get(name, 0) for node in nodes) for name in request.required_resources}
     main, *extra = (format_amounts(needs) for needs in request.bundles if needs)
     parts = [main, *(f"{times} x {part}" for part, times in Counter(extra).items())]
     needed = format_amounts(request.required_resources) + (f" ({' + '.join(parts)})" if len(parts) > 1 else "")
@@ -76,5 +86,5 @@ def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
     raise refusal(f"one trial needs {needed}, but {offered}", fix, ("resources",))
 
 
-def _fits(needs: dict[str, float], has: dict[str, float]) -> int:
+def fits(needs: dict[str, float], has: dict[str, float]) -> int:
     return min(math.floor(has.get(name, 0) / amount + 1e-9) for name, amount in needs.items())

@@ -126,7 +126,7 @@ class Search:
             if self._fresh and self.folder.journal.exists():
                 self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
                 cleanup.enter_context(self.folder.held())
-            crew.driver.run(Run(self._pickled, described, plan, bundles, self._retry_failed, changes))
+            crew.driver.run(Run(self._pickled, described, plan, self._configs, bundles, self._retry_failed, changes))
             if sync:
                 sync.follow()
             ending = self._follow(crew.driver, sync)

@@ -1,6 +1,7 @@
 """Run an agenda on a `ray.tune.Tuner`: its searcher, its scheduler and its callback."""
 
 import contextlib
+import socket
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
 from tunekit.engine.actor import SupervisorActor
 from tunekit.engine.agenda import Agenda
+from tunekit.engine.cluster import Room
 from tunekit.engine.ray_private import actor_of, without_actor_environment, without_callback_census
 from tunekit.engine.roster import Roster, Seat
 from tunekit.spec.events import SearchEnded
@@ -23,6 +25,8 @@ from tunekit.watchdog.endings import Ending
 
 INTERRUPT_SECONDS = 3.0
 _SECONDS_TO_KILL = 2.0
+_SECONDS_TO_SWEEP = 30.0
+_MORE_THAN_ANY_ROOM = 1_000_000  # The searcher keeps the limit, as it changes with the cluster.
 
 
 class _Over(Exception):
@@ -39,11 +43,12 @@ class Conductor(tune.Callback):
         plan: Plan,
         wait: float,
         check_in: Callable[[], Ending | None],
+        room: Room,
     ) -> None:
+        self.room = room
         self.agenda = agenda
         self.roster = Roster(recorder)
         self.before_end: Callable[[], object] = lambda: None
-        self.after_end: Callable[[], object] = lambda: None
         self._recorder = recorder
         self._plan = [ray.put(plan)]
         self._shutdown = plan.watchdog.shutdown
@@ -53,14 +58,14 @@ class Conductor(tune.Callback):
         self._give_up_at = float("inf")
         self._ended = False
 
-    def run(self, resources: Any, concurrency: int, scratch: Path, callbacks: list[Any]) -> None:
+    def run(self, resources: Any, scratch: Path, callbacks: list[Any]) -> None:
         tuner = tune.Tuner(
             tune.with_resources(SupervisorActor, resources),
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(self),
                 scheduler=_Scheduler(self),
                 num_samples=-1,
-                max_concurrent_trials=concurrency,
+                max_concurrent_trials=_MORE_THAN_ANY_ROOM,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: "trial",
             ),
@@ -84,7 +89,10 @@ class Conductor(tune.Callback):
         seat = self.roster.seats.get(trial.trial_id)
         if seat and not self.agenda.cut_short:
             ticket = self.roster.lease(seat).ticket
-            actor_of(trial).assign.remote(self._plan, self.agenda.assignment(seat.trial), ticket)
+            if cluster := self.room.cluster:
+                cluster.take_census()  # The actor may be on a node that has just joined.
+            answers = cluster.answers if cluster else {}
+            actor_of(trial).assign.remote(self._plan, self.agenda.assignment(seat.trial), ticket, answers)
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if seat := self.roster.remove(trial.trial_id):
@@ -94,6 +102,7 @@ class Conductor(tune.Callback):
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if seat := self.roster.remove(trial.trial_id):
+            self._recorder.folder.take_back_files(seat.trial.id)
             error = trial.get_pickled_error()
             if isinstance(error, RayTaskError):
                 self.agenda.lost(seat.trial, "crashed", f"its supervisor failed: {error.cause}", str(error))
@@ -103,6 +112,8 @@ class Conductor(tune.Callback):
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         agenda, roster = self.agenda, self.roster
         agenda.cut(self._check_in())
+        if self.room.cluster and (problem := self.room.cluster.problem()):
+            agenda.cut(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
         agenda.review()
         roster.watch()
         if roster.unscheduled_for > self._wait and not agenda.cut_short:
@@ -125,15 +136,17 @@ class Conductor(tune.Callback):
             self.roster.close()
             self.before_end()
             ending = self.agenda.ending
+            self._recorder.sweep_storage(1.0 if ending.state == "interrupted" else _SECONDS_TO_SWEEP)
             self._recorder.append(SearchEnded(ending.state, ending.reason, ending.message, round(self.agenda.spent, 3)))
             self._recorder.close()
-            self.after_end()
 
 
 def loss_message(seat: Seat) -> str:
+    host = seat.lease and seat.lease.vitals and seat.lease.vitals.host
+    supervisor = "its supervisor" + (f" on {host}" if host and host != socket.gethostname() else "")
     if seat.killed_because:
-        return f"its supervisor {seat.killed_because}, and was killed"
-    return "its supervisor died, or its node was lost"
+        return f"{supervisor} {seat.killed_because}, and was killed"
+    return f"{supervisor} died, or its node was lost"
 
 
 class _Searcher(tune.search.Searcher):
@@ -146,7 +159,8 @@ class _Searcher(tune.search.Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         roster = self._conductor.roster
-        trial = self._conductor.agenda.next_trial()
+        has_room = len(roster.seats) < self._conductor.room.trials
+        trial = self._conductor.agenda.next_trial() if has_room else None
         if trial is None:
             # While trials run, one may yet be requeued. With none, `None` would block Tune for ten minutes.
             return None if roster.seats else self.FINISHED

@@ -122,9 +122,11 @@ class WrappedActor(tune.Trainable):
             self._hosts.close()
 
     def _supervise(self) -> Generator[Reported, None, None]:
-        reserved = self.trial_resources.bundles[0]
+        reserved, code = self.trial_resources.bundles[0], self.plan.code
         plan = replace(
             self.plan,
+            # On another node, Ray has put the user's `working_dir` on the path.
+            code=code if code.root.is_dir() else code.moved_to(Path.cwd()),
             folder=self._folder,
             spools=self._spools,
             threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.ranks)),

@@ -13,9 +13,9 @@ from tunekit.review.summary import summary_text
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import CheckpointSaved, State
 from tunekit.spec.secrets import masked
-from tunekit.store.checkpoints import open_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import TrialRecord
+from tunekit.store.remote import Remote, reading
 from tunekit.system.files import replace_file
 from tunekit.training.framework_weights import load_framework_weights
 from tunekit.training.objects import load_objects
@@ -43,21 +43,19 @@ class TrialResult:
         self.seed = record.seed
         self.summary = dict(record.summary)
         saved = record.best_checkpoint
-        self.checkpoint = folder.path / saved.path if saved else None
+        place = folder.locate(saved.path) if saved else None
+        self.checkpoint: Path | str | None = place.uri if isinstance(place, Remote) else place
+        """A folder, or with `storage` its URI."""
 
     def restore(self, *, epoch: int | None = None, **objects: Any) -> None:
         """Load the best epoch, or a saved `epoch`, into objects named as in `trial.epochs`.
 
         A trial that used the Lightning or Hugging Face callback has one such object, `model`.
         """
-        folder = self._folder.path / self._saved(epoch).path
-        lock = open_checkpoint(folder)
-        try:
+        with reading(self._folder.locate(self._saved(epoch).path)) as folder:
             if "model" in objects and load_framework_weights(folder, objects["model"]):
                 del objects["model"]
             load_objects(folder, objects)
-        finally:
-            lock.release()
 
     def _saved(self, epoch: int | None) -> CheckpointSaved:
         record = self._record

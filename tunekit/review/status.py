@@ -43,7 +43,7 @@ def incident_json(incident: Incident) -> dict[str, Any]:
 
 def _best_epoch(snapshot: Snapshot, trial: TrialRecord) -> dict[str, Any]:
     saved = trial.best_checkpoint
-    return {"epoch": trial.best_epoch, "checkpoint": saved and str(snapshot.folder.path / saved.path)}
+    return {"epoch": trial.best_epoch, "checkpoint": saved and str(snapshot.folder.locate(saved.path))}
 
 
 def _trial(snapshot: Snapshot, trial: TrialRecord) -> dict[str, Any]:

@@ -4,12 +4,15 @@ import warnings
 from datetime import datetime
 from typing import Any
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import FrozenTrial, TrialState
-
 from tunekit.review.axes import Axis, axes_of
 from tunekit.store.records import SearchRecord, TrialRecord
+
+with warnings.catch_warnings():
+    # In a notebook, Optuna's progress bar asks for widgets as it is imported.
+    warnings.filterwarnings("ignore", "IProgress not found")
+    import optuna
+    from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+    from optuna.trial import FrozenTrial, TrialState
 
 _STATES = {"completed": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 _FEWEST_FOR_IMPORTANCES = 8

@@ -7,6 +7,7 @@ from tunekit.review.snapshot import Snapshot
 from tunekit.review.wording import number, shown_path
 from tunekit.spec.units import count, format_duration
 from tunekit.store.records import TrialRecord
+from tunekit.store.remote import Remote
 
 
 def summary_text(snapshot: Snapshot) -> str:
@@ -59,7 +60,8 @@ def _best_rows(snapshot: Snapshot, best: TrialRecord) -> Iterator[tuple[str, str
     if best.summary:
         yield "summary", wording.pairs(best.summary)
     if best.best_checkpoint:
-        yield "checkpoint", shown_path(snapshot.folder.path / best.best_checkpoint.path)
+        place = snapshot.folder.locate(best.best_checkpoint.path)
+        yield "checkpoint", place.uri if isinstance(place, Remote) else shown_path(place)
     elif best.checkpoints:
         epochs = ", ".join(str(saved.epoch) for saved in best.checkpoints)
         yield "checkpoint", f"none for epoch {best.best_epoch}; saved: epoch {epochs}"

@@ -6,6 +6,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 
@@ -21,6 +22,7 @@ from tunekit.spec.space_forms import parse_space, parse_start
 from tunekit.spec.values import plain
 
 MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
+_STORAGE_SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs")
 
 
 def _mode(value: object) -> object:
@@ -43,6 +45,20 @@ def _path(value: object) -> object:
         raise ValueError(f"the environment variable {unset[1]} is not set; set it, or write the path out")
     if not path or "\0" in path:
         raise ValueError(f"{path!r} is not a path; write one like runs/first")
+    return path
+
+
+def _storage(value: object) -> object:
+    path = _path(value)
+    if not isinstance(path, str) or "://" not in path:
+        return path
+    parts = urlsplit(path)
+    if parts.scheme == "file":
+        return unquote(parts.path)
+    if parts.scheme not in _STORAGE_SCHEMES:
+        raise ValueError(f"`{parts.scheme}://` is not known; use a shared folder, or {', '.join(_STORAGE_SCHEMES)}")
+    if parts.password:
+        raise ValueError("its credentials would be recorded with every checkpoint; give them in the environment")
     return path
 
 
@@ -114,6 +130,8 @@ class Experiment(Section):
     """Limits on each trial."""
     checkpoints: Annotated[settings.Checkpoints | None, BeforeValidator(switchable)] = settings.Checkpoints()
     """When to save and what to keep, or `false`."""
+    storage: Annotated[str | None, BeforeValidator(_storage)] = None
+    """Where checkpoints go: a folder that all nodes share, or a URI like `s3://bucket/path`. Default: `output`."""
     mlflow: Annotated[settings.Mlflow | None, BeforeValidator(switchable)] = settings.Mlflow()
     """Where results go, or `false`."""
     ray: Annotated[settings.Ray, BeforeValidator(_or_empty)] = settings.Ray()

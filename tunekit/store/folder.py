@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from tunekit.spec.errors import refusal
 from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
+from tunekit.store.remote import Place, place
 from tunekit.store.spool import Spool
 from tunekit.system.files import FileLock
 
@@ -66,6 +68,27 @@ class SearchFolder:
 
     def checkpoints(self, trial: int) -> Path:
         return self.trial(trial) / "checkpoints"
+
+    def locate(self, recorded: str) -> Place:
+        """A checkpoint, from its path in the journal."""
+        return place(recorded, self.path)
+
+    def as_recorded(self, checkpoint: Place) -> str:
+        """Relative if it lies in this folder, which can then be moved."""
+        is_inside = isinstance(checkpoint, Path) and checkpoint.is_relative_to(self.path)
+        return os.path.relpath(str(checkpoint), self.path) if is_inside else str(checkpoint)
+
+    def lend_files(self, trial: int) -> Path:
+        """A link to the trial's files. Once it is taken back, a node that was lost cannot write through it."""
+        self.files(trial).mkdir(parents=True, exist_ok=True)
+        link = self.trial(trial) / f".files-{secrets.token_hex(3)}"
+        link.symlink_to(self.files(trial).name)
+        return link
+
+    def take_back_files(self, trial: int) -> None:
+        for link in self.trial(trial).glob(".files-*"):
+            if link.is_symlink():
+                link.unlink()
 
     @property
     def is_held(self) -> bool:

@@ -3,6 +3,7 @@
 import os
 import threading
 import uuid
+from functools import cached_property
 from pathlib import Path
 
 from tunekit.spec.events import (
@@ -20,7 +21,10 @@ from tunekit.store.checkpoints import remove_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalWriter
 from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.remote import Place, Remote
 from tunekit.store.retention import surplus
+from tunekit.store.storage import home_in_storage, sweep_remote
+from tunekit.system.detached import Detached
 
 _RESERVE_BYTES = 256 * 1024
 _TIDY_SECONDS = 0.5
@@ -45,7 +49,7 @@ class Recorder:
             self.record.apply(event)
         self._journal.earlier_events = []
         self._holders: dict[int, TrialRecord] = dict(self.record.trials)
-        self._doomed: list[Path] = []
+        self._doomed: list[Place] = []
         self._unsynced = self._out_of_room = False
         self._closing = threading.Event()
         self._tidier = threading.Thread(target=self._keep_tidy, name="tunekit-tidy", daemon=True)
@@ -68,6 +72,14 @@ class Recorder:
             if isinstance(event, CheckpointSaved | TrialEnded):
                 self._holders[event.trial] = self.record.trials[event.trial]
                 self._retire_checkpoints()
+
+    def sweep_storage(self, seconds: float) -> None:
+        """Before the search's end, so that a failure is still recorded. No trial may be running."""
+        if isinstance(home := home_in_storage(self.record), Remote):
+            listed = {saved.path for trial in self.record.trials.values() for saved in trial.checkpoints}
+            self._remover.submit(self._journal.sync)
+            self._remover.submit(lambda: sweep_remote(home, listed))
+            self._remover.close(seconds)
 
     def close(self) -> None:
         with self.lock:
@@ -112,7 +124,7 @@ class Recorder:
         for saved in list(surplus(self._holders.values(), self._keep)):
             self.append(CheckpointRemoved(saved.trial, saved.path))
             if not self._out_of_room:
-                self._doomed.append(self.folder.path / saved.path)
+                self._doomed.append(self.folder.locate(saved.path))
         self._holders = {number: trial for number, trial in self._holders.items() if trial.checkpoints}
 
     def _keep_tidy(self) -> None:
@@ -123,17 +135,31 @@ class Recorder:
             try:
                 if unsynced:
                     self._journal.sync()
-                in_use = [folder for folder in doomed if not remove_checkpoint(folder)]
+                in_use = [folder for folder in doomed if not self._remove(folder)]
             except OSError as error:
                 self._fail(error)
             else:
                 with self.lock:
                     self._doomed += in_use
 
+    def _remove(self, checkpoint: Place) -> bool:
+        if isinstance(checkpoint, Path):
+            return remove_checkpoint(checkpoint)
+        self._remover.submit(checkpoint.remove_checkpoint)
+        return True
+
+    @cached_property
+    def _remover(self) -> Detached:
+        """A slow or failing store must not hold up the journal."""
+        name = "deleting old checkpoints from storage"
+        return Detached(name, lambda text: self.append(Warned(None, "storage", text)), patience=120.0)
+
     def _sweep(self) -> None:
         """Delete what the journal does not list: drafts, and checkpoints that a kill left unrecorded."""
+        shared = home_in_storage(self.record)
+        homes = [self.folder, SearchFolder(shared)] if isinstance(shared, Path) else [self.folder]
         for trial in self.record.trials.values():
             listed = {Path(saved.path).name for saved in trial.checkpoints}
-            for entry in self.folder.checkpoints(trial.id).glob("*epoch-*"):
+            for entry in [entry for home in homes for entry in home.checkpoints(trial.id).glob("*epoch-*")]:
                 if entry.name not in listed:
                     remove_checkpoint(entry)

@@ -27,22 +27,29 @@ class Spool:
         return self.path / "artifacts"
 
     def append(self, logged: Logged) -> None:
+        self.append_lines(json.dumps(asdict(logged)).encode())
+
+    def append_lines(self, lines: bytes) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.entries, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
             # One write, so that ranks do not mix; the first newline ends a line that a kill has torn.
-            os.write(descriptor, f"\n{json.dumps(asdict(logged))}\n".encode())
+            os.write(descriptor, b"\n" + lines + b"\n")
         finally:
             os.close(descriptor)
 
-    def read(self, offset: int) -> tuple[Logged, int]:
-        """Everything after `offset`, and the offset for the next call."""
+    def lines(self, offset: int) -> bytes:
+        """The whole ones after `offset`."""
         try:
             with self.entries.open("rb") as file:
                 file.seek(offset)
-                data = file.read().rpartition(b"\n")[0]
+                return file.read().rpartition(b"\n")[0]
         except FileNotFoundError:
-            data = b""
+            return b""
+
+    def read(self, offset: int) -> tuple[Logged, int]:
+        """Everything after `offset`, and the offset for the next call."""
+        data = self.lines(offset)
         merged = Logged()
         for line in filter(None, data.split(b"\n")):
             try:

@@ -98,7 +98,7 @@ class Ledger:
 
     def saved(self, saved: Saved, now: float) -> None:
         self._save_cost, self._last_saved, self.saved_epoch = now - self._save_began, now, self.epoch
-        path = str(saved.folder.relative_to(self._plan.folder.path))
+        path = self._plan.folder.as_recorded(saved.folder)
         scored = self._value is not None and self._value == self._record.score_at(self.epoch)
         self._emit(CheckpointSaved(self._record.id, self.epoch, path, saved.size, round(self._save_cost, 4), scored))
 

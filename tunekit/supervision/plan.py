@@ -10,6 +10,7 @@ from tunekit.spec.settings import Checkpoints, Watchdog
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
 from tunekit.store.records import TrialRecord
+from tunekit.store.remote import Place
 from tunekit.system.wire import Readable
 from tunekit.training.protocol import Code
 
@@ -47,6 +48,10 @@ class Plan:
     """Whether the log goes to this process's own output too."""
     preload: Sequence[str] = ()
     fork_server: Path | None = None
+    storage: Place | None = None
+    """Takes the checkpoints, instead of `folder`."""
+    lends_files: bool = False
+    """Whether this machine may be given up for lost, and later write to `folder` again."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ from tunekit.spec.events import (
     TrialEnded,
     Warned,
 )
+from tunekit.store.remote import Remote
+from tunekit.store.storage import checkpoints_in
 from tunekit.supervision import findings
 from tunekit.supervision.attempt import Attempt
 from tunekit.supervision.launcher import Host, Hosts
@@ -51,6 +53,7 @@ class Supervisor:
         self._uplink = uplink
         self._on_event = on_event
         self._log = TrialLog(plan.folder.log(self.record.id), plan.echo)
+        self._files = (plan.folder.lend_files if plan.lends_files else plan.folder.files)(self.record.id)
         self._offered = self.record.epochs
         self._judged = max(
             (epoch for epoch in self.record.history if self.record.score_at(epoch) is not None), default=0
@@ -120,7 +123,7 @@ class Supervisor:
         code = plan.code
         if isinstance(code.pickled, bytes):
             code = replace(code, pickled=_written_once(host.scratch, code.pickled))
-        paths = [(saved.epoch, plan.folder.path / saved.path) for saved in reversed(record.checkpoints)]
+        paths = [(saved.epoch, plan.folder.locate(saved.path)) for saved in reversed(record.checkpoints)]
         paths += filter(None, [self._assignment.borrowed])
         return Job(
             code,
@@ -130,9 +133,9 @@ class Supervisor:
             record.seed,
             plan.objective.metric,
             plan.epochs,
-            files=plan.folder.files(record.id),
-            checkpoints=plan.folder.checkpoints(record.id) if plan.checkpoints else None,
-            resume_from=tuple((epoch, path) for epoch, path in paths if path.exists()),
+            files=self._files,
+            checkpoints=checkpoints_in(plan.storage or plan.folder.path, record.id) if plan.checkpoints else None,
+            resume_from=tuple((epoch, path) for epoch, path in paths if isinstance(path, Remote) or path.exists()),
             spool=plan.folder.spool(record.id).path if plan.spools else None,
             threads=plan.threads,
             gpu=plan.gpu,

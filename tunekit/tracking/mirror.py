@@ -86,14 +86,16 @@ class Mirror:
         self._changed.update(trial.id for trial in self.record.trials.values() if not trial.is_final)
 
     def _metrics_of(self, event: Event, trial: TrialRecord) -> Iterator[tuple[str, float, int]]:
+        best = f"best_{self.record.objective.metric}"  # The leaderboard sorts by it.
         if isinstance(event, Reported):
             self._reported.update(event.metrics)
-            yield from ((name, value, event.epoch) for name, value in event.metrics.items())
+            for name, value in event.metrics.items():
+                yield f"reported/{name}" if name == best else name, value, event.epoch
         elif isinstance(event, Summarized):
             last = trial.history[trial.epochs].metrics if trial.history else {}
             for name, value in event.metrics.items():
                 # Under the same name it would hide the last epoch's value.
-                yield f"summary/{name}" if name in last else name, value, trial.epochs
+                yield f"summary/{name}" if name in last or name == best else name, value, trial.epochs
         elif isinstance(event, Measured):
             step = round(event.time - trial.created)
             yield "system/cpu_utilization_percentage", round(100 * event.cpu), step
@@ -146,7 +148,7 @@ class Mirror:
     def _push_spool(self, runs: Runs, run: Run, trial: TrialRecord) -> None:
         """The code's own MLflow calls. What would mix with tunekit's values goes under `logged/`."""
         logged, offset = self._folder.spool(trial.id).read(run.spool_offset)
-        taken = {*self._reported, self.record.objective.metric}
+        taken = {*self._reported, self.record.objective.metric, f"best_{self.record.objective.metric}"}
         metrics = [
             Metric(self._metric_names[f"logged/{name}" if name in taken else name], *rest)
             for name, *rest in logged.metrics
@@ -157,7 +159,8 @@ class Mirror:
             wanted = cut(text, LONGEST_PARAM)
             is_free = run.params.get(self._param_names[name], wanted) == wanted
             params[self._param_names[name if is_free else f"logged/{name}"]] = text
-        tags = {self._tag_names[name]: masked(text, name) for name, text in logged.tags.items()}
+        secrets = self.record.secrets
+        tags = {self._tag_names[name]: masked_text(masked(text, name), secrets) for name, text in logged.tags.items()}
         runs.write(run, tags, params, metrics)
         run.spool_offset = offset
 

@@ -10,10 +10,11 @@ from tunekit.review import wording
 from tunekit.review.snapshot import Snapshot
 from tunekit.spec.events import Status
 from tunekit.spec.secrets import masked, masked_source
-from tunekit.store.checkpoints import open_checkpoint
+from tunekit.store.checkpoints import CheckpointError
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Live, Tracking
 from tunekit.store.records import SearchRecord
+from tunekit.store.remote import reading
 from tunekit.tracking import leaderboard, notes
 from tunekit.tracking.names import Names
 from tunekit.tracking.runs import Run, Runs, milliseconds
@@ -67,14 +68,14 @@ class Overview:
         if best:
             texts["best-config.json"] = json.dumps(masked(best.config), indent=1)
         runs.upload_texts(parent, texts)
-        saved = best and best.best_checkpoint
-        if saved and saved.size <= LARGEST_CHECKPOINT and (folder := self._folder.path / saved.path).exists():
-            lock = open_checkpoint(folder)
+        tags = {"tunekit.files": str(record.lines)}
+        if (saved := best and best.best_checkpoint) and saved.size <= LARGEST_CHECKPOINT:
             try:
-                runs.upload(parent, folder, f"checkpoint-trial-{saved.trial}-epoch-{saved.epoch}")
-            finally:
-                lock.release()
-        runs.write(parent, {"tunekit.files": str(record.lines)}, {})
+                with reading(self._folder.locate(saved.path)) as folder:
+                    runs.upload(parent, folder, f"checkpoint-trial-{saved.trial}-epoch-{saved.epoch}")
+            except CheckpointError as error:
+                tags["tunekit.checkpoint_error"] = str(error)
+        runs.write(parent, tags, {})
 
     @property
     def _snapshot(self) -> Snapshot:
@@ -96,7 +97,7 @@ class Overview:
         if best := record.best:
             saved = best.best_checkpoint
             tags |= {"best.trial": str(best.id), "best.epoch": str(best.best_epoch)}
-            tags["best.checkpoint"] = str(self._folder.path / saved.path) if saved else ""
+            tags["best.checkpoint"] = str(self._folder.locate(saved.path)) if saved else ""
             values = wording.searched_values(record, best)
             tags |= {f"best.config.{self._param_names[name][:230]}": str(value) for name, value in values.items()}
         return tags

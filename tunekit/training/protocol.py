@@ -5,11 +5,13 @@ process was started. The folder holds the job, a socket, the heartbeat counters 
 """
 
 import signal
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tunekit.spec.trainable import Reference
+from tunekit.store.remote import Place
 
 if TYPE_CHECKING:
     from tunekit.spec.command import Command
@@ -64,6 +66,16 @@ class Code:
         beside = [str((self.root / reference.home).resolve().parent)] if reference.is_file else []
         return list(dict.fromkeys([*beside, str(self.root), *self.sys_path]))
 
+    def moved_to(self, root: Path) -> "Code":
+        """The same code in a copy of its folder, on a node whose own libraries come first."""
+        paths = [Path(path) for path in self.sys_path if not path.endswith("-packages")]
+        moved = [root / path.relative_to(self.root) if path.is_relative_to(self.root) else path for path in paths]
+        return replace(self, root=root, sys_path=tuple(str(path) for path in moved if not _is_pythons(path)))
+
+
+def _is_pythons(path: Path) -> bool:
+    return any(part.startswith(f"python{sys.version_info.major}") for part in path.parts[-2:])
+
 
 @dataclass(frozen=True)
 class Job:
@@ -76,8 +88,8 @@ class Job:
     metric: str | None = None
     epochs: int = 1
     files: Path = Path()
-    checkpoints: Path | None = None
-    resume_from: tuple[tuple[int, Path], ...] = ()
+    checkpoints: Place | None = None
+    resume_from: tuple[tuple[int, Place], ...] = ()
     """Epochs and their checkpoints, in order of preference."""
     spool: Path | None = None
     threads: int = 1
@@ -157,7 +169,7 @@ class SaveAnswer:
 
 @dataclass(frozen=True)
 class Saved:
-    folder: Path
+    folder: Place
     size: int
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.units import parse_duration
 from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
+from tunekit.store.remote import Remote
 from tunekit.training import protocol, sharded
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.metrics import split_metrics
@@ -161,9 +162,10 @@ class Trial:
         if self._has_reported:
             return 0
         resumed = 0
-        for epoch, folder in self._link.job.resume_from:
+        for epoch, place in self._link.job.resume_from:
             self._link.tell(protocol.Loading())
             try:
+                folder = place.fetch_checkpoint(self._link.meeting.path) if isinstance(place, Remote) else place
                 # Kept for the life of the process, as the code may read the folder at any time.
                 self._checkpoint_lock = open_checkpoint(folder)
             except CheckpointError as error:
@@ -234,7 +236,9 @@ class Trial:
             if not offered:
                 (folder / _RANDOM_STATE).write_text(json.dumps(sharded.from_every_rank(random_state())))
 
-        if self.rank == 0:
+        if self.rank == 0 and isinstance(parent, Remote):
+            self._link.tell(protocol.Saved(*parent.write_checkpoint(self._link.meeting.path, epoch, fill)))
+        elif self.rank == 0 and isinstance(parent, Path):
             self._link.tell(protocol.Saved(*write_checkpoint(parent, epoch, fill)))
         elif not offered:
             with tempfile.TemporaryDirectory() as unused:  # The other ranks only take part in the collectives.

@@ -1,0 +1,97 @@
+"""Checkpoints in an object store, and files on a node that cannot see the search folder. Neither needs Ray."""
+
+import os
+
+import pytest
+
+from support.bench import losses
+from tunekit.engine import courier
+from tunekit.engine.courier import Courier, Mailroom, Parcel
+from tunekit.spec.errors import InputError
+from tunekit.spec.validation import build_experiment
+from tunekit.store.checkpoints import MANIFEST, CheckpointError
+from tunekit.store.folder import SearchFolder
+from tunekit.store.remote import Remote, reading
+from tunekit.store.spool import Logged
+from tunekit.store.storage import sweep_remote
+
+pytestmark = pytest.mark.xdist_group("storage")
+
+
+@pytest.fixture
+def home(s3, tmp_path):
+    return Remote(f"s3://bucket/{tmp_path.name}{s3[1]}")
+
+
+def fill(folder):
+    (folder / "deep").mkdir()
+    (folder / "deep" / "a b#?%20é.gz").write_text("weights")
+
+
+def test_a_checkpoint_comes_back_as_it_was_and_counts_only_with_its_marker(home, tmp_path):
+    checkpoint, size = home.write_checkpoint(tmp_path, 3, fill)
+
+    with reading(checkpoint) as folder:
+        assert ((folder / "deep" / "a b#?%20é.gz").read_text(), size) == ("weights", 7)
+    (checkpoint / MANIFEST).unlink()
+    with pytest.raises(CheckpointError, match="it is gone"), reading(checkpoint):
+        pass
+
+
+def test_a_sweep_removes_what_the_journal_does_not_list(home, tmp_path):
+    kept, _, unfinished = [(home / "trials/0/checkpoints").write_checkpoint(tmp_path, n, fill)[0] for n in (1, 2, 3)]
+    (unfinished / MANIFEST).unlink()
+
+    sweep_remote(home, {str(kept)})
+
+    assert {file.parts[3][:10] for file in home.files()} == {"epoch-0001"}
+
+
+def test_a_retry_goes_back_past_a_checkpoint_that_was_damaged_in_the_store(bench, home):
+    def train(config, trial):
+        state = {"loss": 0}
+        for epoch in trial.epochs(state=state):
+            if (epoch, trial.attempt) == (4, 1):
+                [newest] = [file for file in home.files() if "0003" in str(file) and file.name == "state.json"]
+                (home / str(newest)).write_bytes(b'{"loss": 99}')
+                os._exit(1)
+            state["loss"] -= 1
+            trial.report(state)
+
+    trial = bench.run(train, storage=home)
+
+    assert (trial.status, trial.attempts, losses(trial)) == ("completed", 2, {1: -1, 2: -2, 3: -3, 4: -4})
+    assert [warning.kind for warning in trial.warnings] == ["damaged_checkpoint"]
+
+
+@pytest.mark.parametrize(("uri", "words"), [("s3://key:secret@bucket/x", "environment"), ("ftp://host/x", "s3, gs")])
+def test_a_uri_that_cannot_serve_is_refused_without_showing_its_secret(uri, words, tmp_path):
+    written = {"name": "x", "trainable": "a.b:c", "metric": "m", "mode": "min", "epochs": 1, "trials": 1}
+    with pytest.raises(InputError, match=words) as refusal:
+        build_experiment(written | {"storage": uri}, tmp_path)
+    assert "secret" not in str(refusal.value)
+
+
+def test_the_courier_brings_each_line_call_and_file_once_and_names_what_it_leaves(tmp_path):
+    node, driver, warnings = SearchFolder(tmp_path / "node"), SearchFolder(tmp_path / "driver"), []
+    mailroom = Mailroom(driver, 0)
+    carrier = Courier(node, 0, lambda sent: (mailroom.deliver if isinstance(sent, Parcel) else warnings.append)(sent))
+    node.files(0).mkdir(parents=True)
+    blob = os.urandom(2_500_000)
+    (node.files(0) / "blob").write_bytes(blob)
+    with (node.files(0) / "huge").open("wb") as file:
+        file.truncate(courier.LARGEST_FILE + 1)
+
+    for step, output in enumerate(["one\n", "two\n", "x" * 1_000_000 + "end\n"]):
+        with node.log(0).open("a") as log:
+            log.write(output)
+        node.spool(0).append(Logged(metrics=[("own", 0.5, 0, step)]))
+        carrier.go_round(with_files=True)
+        carrier.go_round()
+
+    log = driver.log(0).read_text()
+    assert log.startswith("one\ntwo\n\n[tunekit: output was left out here]\nxxx")
+    assert (log.endswith("xend\n"), len(log) < 300_000) == (True, True)
+    assert [metric[3] for metric in driver.spool(0).read(0)[0].metrics] == [0, 1, 2]
+    assert [(file.name, file.read_bytes()) for file in driver.files(0).iterdir()] == [("blob", blob)]
+    assert [warning.message.endswith("huge") for warning in warnings] == [True]

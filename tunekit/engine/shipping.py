@@ -1,0 +1,107 @@
+"""Pack the experiment's folder for Ray's `runtime_env`.
+
+Ray's own packing knows no .gitignore above the folder, and no search folder or environment by its contents.
+"""
+
+import os
+import secrets
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from tunekit.spec.units import format_size
+from tunekit.store.folder import SearchFolder
+from tunekit.store.remote import Place
+
+LARGEST, MOST_FILES = 100_000_000, 20_000
+
+_IGNORE_FILES = (".gitignore", ".rayignore")
+_NEVER = GitIgnoreSpec.from_lines([".git", "__pycache__", ".ipynb_checkpoints", "mlflow.db*", "mlflow-artifacts"])
+_SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", SearchFolder(Path()).journal, SearchFolder(Path()).lock)
+
+_Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+@dataclass
+class Shipment:
+    archive: Path | None = None
+    obstacle: str = ""
+    """Why there is no archive."""
+    executables: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)
+    """To folders, which are often data that all nodes have mounted."""
+
+    def finish_unpacking(self, copy: Path) -> None:
+        """What Ray does not restore from an archive."""
+        for name in self.executables:
+            (copy / name).chmod(0o755)
+        for name, target in self.links.items():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):  # Two nodes on one machine may share the copy.
+                (copy / name).symlink_to(target)
+
+
+def pack(root: Path, archive: Path, storage: Place | None = None) -> Shipment:
+    """`storage` is left out if it lies inside."""
+    shipment, files, size = Shipment(archive), [], 0
+    root = root.resolve()
+    try:
+        for path in _wanted(root, _rules_above(root), storage):
+            name = str(path.relative_to(root))
+            if path.is_dir():
+                shipment.links[name] = (
+                    os.path.relpath(path.resolve(), path.parent) if _is_in(path, root) else str(path.resolve())
+                )
+                continue
+            files.append(name)
+            shipment.executables += [name] * os.access(path, os.X_OK)
+            size += path.stat().st_size
+            if size > LARGEST or len(files) > MOST_FILES:
+                limit = format_size(LARGEST) if size > LARGEST else f"{MOST_FILES:,} files"
+                return Shipment(obstacle=f"it holds over {limit}, as of {name}")
+        with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
+            # Ray names the copy by the archive's hash, and two searches must not work in one folder.
+            packed.writestr(".tunekit-copy", secrets.token_hex(8))
+            for name in files:
+                packed.write(root / name, name)
+    except (OSError, ValueError) as error:
+        return Shipment(obstacle=str(error))
+    return shipment
+
+
+def _is_in(link: Path, root: Path) -> bool:
+    return link.resolve().is_relative_to(root)
+
+
+def _wanted(folder: Path, rules: _Rules, storage: Place | None) -> Iterator[Path]:
+    """Files, and links to folders."""
+    rules = [*rules, *_rules_in(folder)]
+    for path in sorted(folder.iterdir()):
+        if _is_ignored(path, rules) or path == storage:
+            continue
+        if path.is_file() or (path.is_dir() and path.is_symlink()):
+            yield path
+        elif path.is_dir() and not any((path / sign).exists() for sign in _SIGNS_OF_NO_CODE):
+            yield from _wanted(path, rules, storage)
+
+
+def _is_ignored(path: Path, rules: _Rules) -> bool:
+    slash = "/" * (path.is_dir() and not path.is_symlink())
+    verdicts = (spec.check_file(f"{path.relative_to(base)}{slash}").include for base, spec in reversed(rules))
+    return _NEVER.match_file(path.name) or next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _rules_in(folder: Path) -> _Rules:
+    files = [file for name in _IGNORE_FILES if (file := folder / name).is_file()]
+    return [(folder, GitIgnoreSpec.from_lines(file.read_text(errors="replace").splitlines())) for file in files]
+
+
+def _rules_above(root: Path) -> _Rules:
+    """Those of the repository around it, unless they ignore the whole experiment."""
+    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    rules = [rule for folder in reversed(root.parents) if folder.is_relative_to(top) for rule in _rules_in(folder)]
+    return [] if _is_ignored(root, rules) else rules

@@ -1,0 +1,134 @@
+"""Checkpoints behind a URI, through pyarrow's filesystems.
+
+An object store has no rename, so the manifest is the commit marker: it is written last and deleted first.
+"""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from tunekit.store.checkpoints import MANIFEST, CheckpointError, open_checkpoint, write_checkpoint
+
+_BLOCK = 8 << 20
+
+
+@dataclass(frozen=True)
+class Remote:
+    uri: str
+
+    def __truediv__(self, name: str) -> "Remote":
+        base, mark, options = self.uri.partition("?")
+        return Remote(f"{base.rstrip('/')}/{quote(name)}{mark}{options}")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def read_bytes(self) -> bytes:
+        filesystem, path = self._open()
+        with filesystem.open_input_stream(path, compression=None) as source:
+            return bytes(source.read())
+
+    def write_bytes(self, data: bytes) -> None:
+        filesystem, path = self._open()
+        with filesystem.open_output_stream(path, compression=None) as target:
+            target.write(data)
+
+    def unlink(self) -> None:
+        filesystem, path = self._open()
+        filesystem.delete_file(path)
+
+    def files(self) -> list[PurePosixPath]:
+        """Of all that lies below, relative to here."""
+        from pyarrow.fs import FileSelector
+
+        filesystem, path = self._open()
+        found = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
+        return [PurePosixPath(entry.path).relative_to(path) for entry in found if entry.is_file]
+
+    def write_checkpoint(self, scratch: Path, epoch: int, fill: Callable[[Path], object]) -> tuple["Remote", int]:
+        """A new checkpoint below here, and its size."""
+        with tempfile.TemporaryDirectory(dir=scratch) as staging:
+            folder, size = write_checkpoint(Path(staging), epoch, fill)
+            checkpoint = self / folder.name
+            for name in [*_names(folder / MANIFEST), MANIFEST]:
+                (checkpoint / name)._copy(folder / name, is_upload=True)
+        return checkpoint, size
+
+    def fetch_checkpoint(self, scratch: Path) -> Path:
+        """A local copy, still to be checked. An outage is an `OSError`, so that it is not taken for damage."""
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        try:
+            (self / MANIFEST)._copy(folder / MANIFEST, is_upload=False)
+            for name in _names(folder / MANIFEST):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self / name)._copy(folder / name, is_upload=False)
+        except FileNotFoundError:
+            raise CheckpointError(f"cannot use the checkpoint {self}: it is gone, or a part of it is") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise CheckpointError(f"cannot use the checkpoint {self}: its manifest is unreadable ({error})") from None
+        return folder
+
+    def remove_checkpoint(self) -> None:
+        filesystem, path = self._open()
+        with suppress(FileNotFoundError):
+            (self / MANIFEST).unlink()
+        with suppress(FileNotFoundError):
+            filesystem.delete_dir(path)
+
+    def _copy(self, file: Path, is_upload: bool) -> None:
+        filesystem, path = self._open()
+        if is_upload:
+            with file.open("rb") as source, filesystem.open_output_stream(path, compression=None) as target:
+                target.upload(source, _BLOCK)
+        else:
+            with filesystem.open_input_stream(path, compression=None) as source, file.open("wb") as target:
+                while block := source.read(_BLOCK):
+                    target.write(block)
+
+    def _open(self) -> tuple[Any, str]:
+        parts = urlsplit(self.uri)
+        filesystem, top = _filesystem(parts._replace(path="/").geturl())
+        return filesystem, f"{top.rstrip('/')}{unquote(parts.path)}".rstrip("/")
+
+
+Place = Path | Remote
+
+
+def place(text: str, start: Path) -> Place:
+    """A URI, or a path that may be relative to `start`."""
+    return Remote(text) if "://" in text else start / text
+
+
+@contextmanager
+def reading(checkpoint: Place) -> Iterator[Path]:
+    """A folder that holds the whole checkpoint until the block ends."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            folder = checkpoint.fetch_checkpoint(Path(scratch)) if isinstance(checkpoint, Remote) else checkpoint
+        except OSError as error:
+            raise CheckpointError(f"cannot fetch the checkpoint {checkpoint}: {error}") from None
+        lock = open_checkpoint(folder)
+        try:
+            yield folder
+        finally:
+            lock.release()
+
+
+@cache
+def _filesystem(uri: str) -> Any:
+    from pyarrow.fs import FileSystem
+
+    return FileSystem.from_uri(uri)
+
+
+def _names(manifest: Path) -> list[str]:
+    names = list(json.loads(manifest.read_text())["files"])
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+        raise ValueError("it names a file outside the checkpoint")
+    return names

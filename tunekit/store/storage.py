@@ -1,0 +1,26 @@
+"""A search's own part of `storage`, laid out like its search folder."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from tunekit.store.records import SearchRecord
+from tunekit.store.remote import Place, Remote, place
+
+
+def home_in_storage(record: SearchRecord) -> Place | None:
+    """The search's id in its name keeps two searches apart, and a fresh start from the old one."""
+    if not (storage := record.experiment.get("storage")):
+        return None
+    return place(storage, Path()) / f"{re.sub(r'[^A-Za-z0-9_.-]', '_', record.name)}-{record.uid[:8]}"
+
+
+def checkpoints_in(home: Place, trial: int) -> Place:
+    return home / "trials" / str(trial) / "checkpoints"
+
+
+def sweep_remote(home: Remote, listed: Collection[str]) -> None:
+    """Delete the checkpoints that are not listed, with or without their commit marker."""
+    for folder in {"/".join(file.parts[:4]) for file in home.files() if file.parts[2:3] == ("checkpoints",)}:
+        if str(home / folder) not in listed:
+            (home / folder).remove_checkpoint()
