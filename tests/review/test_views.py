@@ -194,7 +194,8 @@ def test_the_codes_own_mlflow_calls_land_in_its_trials_run(search, mlflow):
     run = runs[trial["id"]]
 
     assert [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, "batch_loss")] == [(7, 0.5)]
-    assert run.data.metrics["logged/loss"] == 99
+    assert [run.data.metrics[name] for name in ("logged/loss", "logged/best_loss")] == [99, 99]
+    assert (run.data.metrics["best_loss"], run.data.tags["note"]) == (trial["score"], "with ***")
     assert [run.data.params[name] for name in ("optimizer", "logged/x", "api_key")] == ["sgd", "other", "***"]
     assert (run.data.tags["team"], run.info.run_name) == ("vision", f"trial {trial['id']}")
     assert (artifacts(run) / "notes" / "greeting.txt").read_text() == "hello"

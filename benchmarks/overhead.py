@@ -1,0 +1,88 @@
+"""The same searches with tunekit and with its peers, each timed as a whole process."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from ruamel.yaml import YAML
+from stage import TUNEKIT, print_head, print_row, staged
+
+from tunekit.review.snapshot import Snapshot
+from tunekit.sampling.sampler import Sampler
+from tunekit.spec.validation import build_experiment
+
+HERE = Path(__file__).resolve().parent
+NAMES = {
+    "tunekit": "tunekit, with everything on",
+    "optuna": "Optuna on SQLite, two threads, MLflow client calls",
+    "ray": "Ray Tune, `reuse_actors`, no MLflow",
+    "ray-mlflow": "Ray Tune, `reuse_actors`, its MLflow callback",
+    "ray-defaults": "Ray Tune's defaults, no MLflow",
+}
+
+
+def sleepy(trials):
+    return {
+        "trainable": f"{HERE / 'work' / 'sleepy.py'}:train",
+        "metric": "loss",
+        "mode": "min",
+        "epochs": 10,
+        "trials": trials,
+        "concurrency": 2,
+        "sampler": "tpe",
+        "scheduler": "none",
+        "space": {"x": {"uniform": [0, 1]}, "lr": {"loguniform": [1e-4, 1e-1]}},
+    }
+
+
+def digits():
+    """Configs differ tenfold in cost, so both arms are given the same ones."""
+    folder = HERE.parent / "experiments" / "digits"
+    written = YAML(typ="safe").load(folder / "exp.yaml")
+    written |= {"name": "exp", "trainable": f"{folder / 'train.py'}:train", "concurrency": 2}
+    experiment = build_experiment(written | {"sampler": "random"}, folder)
+    sampler = Sampler(experiment)
+    configs = [experiment.search_space.config(sampler.ask(number)) for number in range(experiment.trials)]
+    return written | {"start_with": configs}
+
+
+SEARCHES = {
+    "sleepy": ("200 trials of ten 50 ms epochs", lambda: sleepy(200), ["tunekit", "optuna", "ray", "ray-mlflow"]),
+    "short": ("40 trials of ten 50 ms epochs", lambda: sleepy(40), ["tunekit", "ray-defaults"]),
+    "digits": ("The digits search", digits, ["tunekit", "ray"]),
+}
+
+
+def measure(arm, experiment):
+    """Seconds in all, seconds to the first report if the code notes that, and epochs."""
+    with staged(experiment) as stage:
+        began = time.time()
+        if arm == "tunekit":
+            seconds = stage.seconds(*TUNEKIT, "search", "exp.json")
+            epochs = sum(trial.epochs for trial in stage.folder.read().trials.values())
+            assert Snapshot.read(stage.folder.path).mlflow_is_complete
+        else:
+            seconds = stage.seconds(sys.executable, HERE / "work" / "peers.py", arm, "exp.json")
+            epochs = int((stage.path / "epochs").read_text())
+        firsts = stage.path / "first-reports"
+        return seconds, min(map(float, firsts.read_text().split())) - began if firsts.exists() else None, epochs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--searches", nargs="+", choices=SEARCHES, default=list(SEARCHES))
+    parser.add_argument("--peers", nargs="*", choices=NAMES, default=list(NAMES))
+    options = parser.parse_args()
+    measure("tunekit", sleepy(2))  # So that no arm reads the libraries from a cold disk.
+    for title, make, arms in map(SEARCHES.get, options.searches):
+        print_head(title, "Arm", "Seconds", "Times tunekit's", "First report", "Epochs")
+        ours = None
+        for arm in (arm for arm in arms if arm in ("tunekit", *options.peers)):
+            seconds, first, epochs = measure(arm, make())
+            ours = ours or seconds
+            print_row(NAMES[arm], f"{seconds:.1f}", f"{seconds / ours:.2f}", f"{first:.1f} s" if first else "", epochs)
+
+
+if __name__ == "__main__":
+    main()
