@@ -4,8 +4,10 @@ Pruned and diverged trials are told as complete, since most samplers ignore any 
 score so far, and a diverged one as worse than all.
 """
 
+import copy
 import math
 from collections.abc import Iterable
+from datetime import datetime
 
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
@@ -29,6 +31,12 @@ class _Study(optuna.Study):
         self.is_used_up = True
 
 
+class _Template(FrozenTrial):
+    def __deepcopy__(self, memo: object) -> "_Template":
+        """A study copies each trial that it is given. In depth, that would take longer than TPE itself."""
+        return copy.copy(self)
+
+
 class _OptunaProposer(Proposer):
     def __init__(self, experiment: Experiment) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -41,7 +49,15 @@ class _OptunaProposer(Proposer):
         return _Study(optuna.create_study(storage=storage, sampler=sampler).study_name, storage, sampler)
 
     def _frozen(self, draws: Draws, loss: float | None) -> FrozenTrial:
-        return optuna.trial.create_trial(
+        now = datetime.now()
+        return _Template(
+            number=-1,
+            trial_id=-1,
+            datetime_start=now,
+            datetime_complete=None if loss is None else now,
+            user_attrs={},
+            system_attrs={},
+            intermediate_values={},
             state=TrialState.RUNNING if loss is None else TrialState.COMPLETE,
             value=loss,
             params={name: encode(self._params[name].domain, draw) for name, draw in draws.items()},
