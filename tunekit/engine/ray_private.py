@@ -10,11 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import services
-from ray._private.node import Node
-from ray.air._internal import usage
 
-from tunekit.spec.errors import TunekitError
+from tunekit.training.ray_names import replace, require
 
 # The raylet insists on an agent that lives as long as it does, and waits to be told each port that is 0.
 _OUTLAST_THE_PARENT = "import os, time\nparent = os.getppid()\nwhile os.getppid() == parent: time.sleep(1)"
@@ -26,13 +23,14 @@ _NO_AGENT = [
 
 def without_api_server() -> AbstractContextManager[None]:
     """Ray starts this process even with the dashboard off, and it asks cloud metadata addresses about the host."""
-    return _disabled(Node, "start_api_server")
+    return _disabled(require("ray._private.node", "Node"), "start_api_server")
 
 
 @contextmanager
 def without_idle_processes(workers: int) -> Iterator[None]:
     """Each would import Ray once more: the autoscaler, log forwarding, the metrics agent and a worker per CPU."""
-    start = _require(services, "start_ray_process")
+    node = require("ray._private.node", "Node")
+    start = require("ray._private.services", "start_ray_process")
 
     def start_without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
         if any(word.startswith("--dashboard_agent_command=") for word in command):
@@ -40,42 +38,40 @@ def without_idle_processes(workers: int) -> Iterator[None]:
         return start(command, *arguments, **keywords)
 
     with (
-        _disabled(Node, "start_monitor"),
-        _disabled(Node, "start_log_monitor"),
-        _replaced(services, "start_ray_process", start_without_agent),
+        _disabled(node, "start_monitor"),
+        _disabled(node, "start_log_monitor"),
+        _replaced("ray._private.services", "start_ray_process", start_without_agent),
     ):
         yield
 
 
 def without_actor_environment() -> AbstractContextManager[None]:
     """Tune gives its actors a `runtime_env`, which keeps them from using the workers that Ray has prestarted."""
-    from ray.tune.execution.class_cache import _ActorClassCache
-
+    classes = require("ray.tune.execution.class_cache", "_ActorClassCache")
     remote = cache(ray.remote)
-    return _replaced(_ActorClassCache, "get", lambda self, kind: remote(kind))
+    return _replaced(classes, "get", lambda self, kind: remote(kind))
 
 
 def without_callback_census() -> AbstractContextManager[None]:
     """Tune imports MLflow and other trackers to classify its callbacks, even with usage statistics off."""
-    return _disabled(usage, "tag_callbacks")
+    return _disabled("ray.air._internal.usage", "tag_callbacks")
 
 
 def actor_of(tune_trial: Any) -> Any:
     """The handle of the actor that runs a Tune trial, or `None` while it has none."""
-    return _require(_require(tune_trial, "temporary_state"), "ray_actor")
+    return require(require(tune_trial, "temporary_state"), "ray_actor")
 
 
 def trial_folder(trainable: Any) -> Path:
     """Beside the trial's results if those are on a local disk, or else its working folder."""
-    storage = _require(trainable, "_storage")
-    return Path(storage.trial_fs_path if storage.storage_filesystem.type_name == "local" else trainable.logdir)
+    storage = require(trainable, "_storage")
+    is_local = require(storage, "storage_filesystem").type_name == "local"
+    return Path(require(storage, "trial_fs_path") if is_local else trainable.logdir)
 
 
 def no_checkpoint() -> Any:
     """What `Trainable.save` returns when there is nothing to save."""
-    from ray.train._internal.session import _TrainingResult
-
-    return _TrainingResult(checkpoint=None, metrics={})
+    return require("ray.train._internal.session", "_TrainingResult")(checkpoint=None, metrics={})
 
 
 @dataclass(frozen=True)
@@ -89,14 +85,12 @@ class OwnedActor:
 
 def actors_owned_by(actor_id: str) -> list[OwnedActor]:
     """From the head's table, as `ray.util.state` needs the dashboard."""
-    from ray._private.state import state
-    from ray.core.generated.gcs_pb2 import ActorTableData
-
-    table = _require(state, "_connect_and_get_accessor")()
-    owner = ActorTableData.FromString(table.get_actor_info(ray.ActorID(bytes.fromhex(actor_id)))).address
+    parse = require("ray.core.generated.gcs_pb2", "ActorTableData").FromString
+    table = require(require("ray._private.state", "state"), "_connect_and_get_accessor")()
+    owner = parse(require(table, "get_actor_info")(ray.ActorID(bytes.fromhex(actor_id)))).address
     owned = []
     for status in ("ALIVE", "PENDING_CREATION"):
-        for actor in map(ActorTableData.FromString, table.get_actor_table(None, status)):
+        for actor in map(parse, require(table, "get_actor_table")(None, status)):
             if actor.owner_address.worker_id == owner.worker_id:
                 # Inside a placement group, `CPU` is called `CPU_group_<id>`.
                 needs = {name.partition("_group_")[0]: amount for name, amount in actor.required_resources.items()}
@@ -111,15 +105,9 @@ def _disabled(owner: object, name: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    original = _require(owner, name)
-    setattr(owner, name, replacement)
+    original = require(owner, name)
+    replace(owner, name, replacement)
     try:
         yield
     finally:
-        setattr(owner, name, original)
-
-
-def _require(owner: object, name: str) -> Any:
-    if not hasattr(owner, name):
-        raise TunekitError(f"Ray {ray.__version__} lacks `{name}`, which tunekit needs; install 'ray[tune]==2.61.*'")
-    return getattr(owner, name)
+        replace(owner, name, original)

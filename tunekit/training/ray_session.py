@@ -10,6 +10,7 @@ from typing import Any
 
 from tunekit.spec.errors import TunekitError
 from tunekit.system.imports import when_imported
+from tunekit.training.ray_names import lacking, replace, require
 from tunekit.training.trial import Trial
 
 _BOOKKEEPING = ("done", "trial_id", "should_checkpoint", "num_training_step_calls_per_iteration")
@@ -20,7 +21,7 @@ def install(trial: Trial) -> None:
     session = _Session(trial)
 
     def patch() -> None:
-        sys.modules["ray.train._internal.session"]._session = session  # type: ignore[attr-defined]
+        replace("ray.train._internal.session", "_session", session)
         # Ray's own `report` has dropped the older `tune.report(loss=...)`.
         sys.modules["ray.tune"].report = session.report  # type: ignore[attr-defined]
 
@@ -43,22 +44,20 @@ def _forbid_a_second_ray() -> None:
 def construct(kind: Any, config: dict[str, Any], trial: Trial) -> Any:
     """A `Trainable` that knows its trial, and whose `logdir` is `trial.dir` rather than in the home folder."""
     from ray.tune import Trainable
-    from ray.tune.result import TRIAL_INFO
 
-    Trainable._setup_logdir = lambda self: setattr(self, "_logdir", str(trial.dir))
+    replace(Trainable, "_setup_logdir", lambda self: setattr(self, "_logdir", str(trial.dir)))
     session = _Session(trial)
     info = SimpleNamespace(**{name: getattr(session, name) for name in ("trial_id", "trial_name", "trial_resources")})
-    return kind(config={**config, TRIAL_INFO: info})
+    return kind(config={**config, require("ray.tune.result", "TRIAL_INFO"): info})
 
 
 def set_iteration(trainable: Any, epoch: int) -> None:
-    trainable._iteration = epoch
+    replace(trainable, "_iteration", epoch)
 
 
 def without_bookkeeping(result: Mapping[str, Any]) -> dict[str, Any]:
-    from ray.tune.result import AUTO_RESULT_KEYS
-
-    return {name: value for name, value in result.items() if name not in (*AUTO_RESULT_KEYS, *_BOOKKEEPING)}
+    bookkeeping = (*require("ray.tune.result", "AUTO_RESULT_KEYS"), *_BOOKKEEPING)
+    return {name: value for name, value in result.items() if name not in bookkeeping}
 
 
 def with_parameters(kind: Any, parameters: Mapping[str, Any]) -> Any:
@@ -70,10 +69,8 @@ def with_parameters(kind: Any, parameters: Mapping[str, Any]) -> Any:
 
 def bundles_of(request: Any) -> list[dict[str, float]]:
     """From a `PlacementGroupFactory`, or a dict such as `{"cpu": 2}`."""
-    from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
-
     if isinstance(request, dict):
-        request = resource_dict_to_pg_factory(request)
+        request = require("ray.tune.execution.placement_groups", "resource_dict_to_pg_factory")(request)
     return [bundle for bundle in request.bundles if bundle] if request else []
 
 
@@ -124,11 +121,12 @@ class _Session:
 
 def registered_here(name: str) -> Any:
     """What `tune.register_trainable` was given under this name, if anything."""
-    from ray.tune import registry
-    from ray.tune.trainable import FunctionTrainable
-
-    if not registry._has_trainable(name):
+    if not require("ray.tune.registry", "_has_trainable")(name):
         return None
-    kind = registry.get_trainable_cls(name)
-    is_function = issubclass(kind, FunctionTrainable)
-    return inspect.getclosurevars(kind._trainable_func).nonlocals["train_func"] if is_function else kind
+    kind = require("ray.tune.registry", "get_trainable_cls")(name)
+    if not issubclass(kind, require("ray.tune.trainable", "FunctionTrainable")):
+        return kind
+    enclosed = inspect.getclosurevars(require(kind, "_trainable_func")).nonlocals
+    if "train_func" not in enclosed:
+        raise lacking("train_func")
+    return enclosed["train_func"]
