@@ -1,6 +1,7 @@
 """What the sampler and the scheduler cost the driver per trial as a search grows, and what a resume's replay costs.
 
-Losses are made up, four trials run at a time, and all times are this process's CPU time.
+Losses are made up, four trials run at a time, and all times are this process's CPU time. A short search and a
+long one take turns over their last trials, so that a busy machine slows both alike.
 """
 
 import argparse
@@ -8,6 +9,8 @@ import itertools
 import random
 import time
 from pathlib import Path
+
+import numpy as np
 
 from tunekit.engine.pruning import Pruner
 from tunekit.sampling.sampler import Sampler
@@ -29,24 +32,28 @@ def report(trial, noise):
 
 
 def search(experiment):
-    """The trials, and the time at which each was asked for."""
+    """Yields each trial as it starts."""
     sampler, pruner, noise = Sampler(experiment), Pruner(experiment), random.Random(0)
-    trials, times, running = [], [], {}
+    numbers, running = itertools.count(), {}
     for worker in itertools.cycle(range(WORKERS)):
         if worker not in running:
-            times.append(time.process_time())
-            if len(trials) == TRIALS:
-                break
-            draws = sampler.ask(len(trials), running.values())
-            running[worker] = TrialRecord(len(trials), experiment.objective, draws, draws)
-            trials.append(running[worker])
+            number = next(numbers)
+            draws = sampler.ask(number, running.values())
+            running[worker] = TrialRecord(number, experiment.objective, draws, draws)
+            yield running[worker]
         trial = running[worker]
         report(trial, noise)
         if pruner.judge(trial) or trial.epochs == EPOCHS:
             trial.apply(TrialEnded(trial.id, "completed" if trial.epochs == EPOCHS else "pruned", None))
             sampler.tell(running.pop(worker))
             pruner.judge(trial)
-    return trials, times
+
+
+def add_trial(trials, source):
+    """Returns the milliseconds that it took."""
+    start = time.process_time()
+    trials.append(next(source))
+    return 1000 * (time.process_time() - start)
 
 
 def replay_seconds(experiment, trials):
@@ -74,8 +81,9 @@ def main():
     for name in parser.parse_args().samplers:
         basics = {"name": "cost", "trainable": "cost:train", "metric": "loss", "mode": "min", "trials": TRIALS}
         experiment = build_experiment(basics | {"epochs": EPOCHS, "space": SPACE, "sampler": name}, Path())
-        trials, times = search(experiment)
-        early, late = (1000 * (times[count] - times[count - WINDOW]) / WINDOW for count in (200, TRIALS))
+        short, long = search(experiment), search(experiment)
+        few, trials = list(itertools.islice(short, 200 - WINDOW)), list(itertools.islice(long, TRIALS - WINDOW))
+        early, late = np.mean([(add_trial(few, short), add_trial(trials, long)) for _ in range(WINDOW)], axis=0)
         replay = replay_seconds(experiment, trials)
         print(f"| {name} | {early:.1f} ms | {late:.1f} ms | {late / early:.2f} | {replay:.2f} s |", flush=True)
 

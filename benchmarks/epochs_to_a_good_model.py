@@ -6,6 +6,7 @@ rows that are better than its best so far. An arm has arrived when its mean rank
 
 import argparse
 import logging
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,7 @@ RESAMPLES = 1000
 
 ARMS = baselines.ARMS | {
     "tunekit, random": partial(search, partial(Tunekit, sampler="random")),
+    "tunekit, plain ASHA": partial(search, partial(Tunekit, scheduler={"type": "asha", "look_back": False})),
     "tunekit": partial(search, Tunekit),
 }
 
@@ -72,6 +74,7 @@ def main():
         parser.error(f"no .npz table in {', '.join(empty)}; record one with record_curves.py")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     logging.getLogger("ray.tune.search.optuna").setLevel(logging.ERROR)  # It warns of each NaN.
+    warnings.filterwarnings("ignore", "All-NaN slice")  # From Ray's ASHA, at a rung where all have diverged.
 
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     others = [arm for arm in ARMS if arm != REFERENCE]

@@ -79,7 +79,7 @@ def standings(outcomes: Sequence[Outcome]) -> Array:
     shares[scored] = (np.arange(len(scored)) + 0.5) / len(scored)
     for level in range(depths.max()):
         there = np.flatnonzero(depths > level)
-        losses = np.array([outcomes[index].curve[level] for index in there])
+        losses = np.array([outcomes[index].curve[level] for index in there.tolist()])
         order = np.lexsort((-depths[there], losses))
         places, there, losses = np.sort(shares[there]), there[order], losses[order]
         # Only those that end here share a tie's places. The next milestone can still tell the others apart.
