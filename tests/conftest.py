@@ -1,4 +1,5 @@
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -54,6 +55,13 @@ def empty_database(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, leftovers):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def mlflow_store(project, empty_database):
+    """The project's default store is already there."""
+    project.folder.path.parent.mkdir()
+    shutil.copy(empty_database, project.folder.path.parent)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -204,3 +205,20 @@ def test_a_node_that_joins_with_another_tunekit_ends_the_search_with_the_differe
     assert "on the node node-old" in status["message"]
     assert "tunekit is 0.0.1 (" in status["message"]
     assert f"the driver's is {tunekit.__version__} (" in status["message"]
+
+
+def test_trials_that_are_never_placed_fail_as_unschedulable_at_the_deadline(cluster, empty_database):
+    uri = f"sqlite:///{shutil.copy(empty_database, cluster.private)}"
+    search = Search(cluster, cluster.shared / "unplaced", mlflow={"uri": uri}, max_failed_trials=1, trials=1)
+
+    output = search.search("--set", "resources.cpu=10000", "--set", "ray.wait=3s", expect=1).stdout
+
+    status = search.status()
+    assert (status["state"], status["reason"]) == ("aborted", "unschedulable")
+    assert {(trial["status"], trial["cause"]) for trial in status["trials"]} == {("failed", "unschedulable")}
+    assert "unschedulable" in output
+    assert "ray.wait" in output
+    search.assert_mlflow_matches(status)
+
+    search.finish(search.start("--retry-failed"))
+    search.assert_mlflow_matches(assert_whole(search, trials=1))

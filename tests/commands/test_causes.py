@@ -159,6 +159,7 @@ def train(config, trial):
     assert (trial["status"], trial["attempts"], trial["incidents"]) == ("completed", 1, [])
 
 
+@pytest.mark.usefixtures("mlflow_store")
 def test_five_trials_that_fail_alike_abort_the_search_with_that_error(project):
     code = "def train(config, trial):\n    return config['learning_rate']\n"
     output = project.write(code, trials=50, concurrency=1).search(expect=1).stdout

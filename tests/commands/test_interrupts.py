@@ -1,7 +1,6 @@
 """A search that is hit from outside ends, says why, and can be resumed."""
 
 import os
-import secrets
 import shutil
 import signal
 import socket
@@ -17,7 +16,6 @@ from support.parts import family, find_part
 from tunekit.engine.roster import SUPERVISOR_SILENCE
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
-from tunekit.system.files import make_scratch
 
 # Most of these start Ray several times.
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
@@ -41,6 +39,7 @@ def assert_resumes(project):
     return status
 
 
+@pytest.mark.usefixtures("mlflow_store")
 def test_ctrl_c_sigterm_and_stop_end_a_search_promptly_and_it_resumes(project, leftovers):
     write_gated(project, mlflow=None)
 
@@ -85,6 +84,7 @@ def test_ctrl_c_while_ray_starts_leaves_nothing_running(project, part):
     assert project.folder.read().state == "interrupted"
 
 
+@pytest.mark.usefixtures("mlflow_store")
 def test_sigkill_of_the_command_or_its_driver_ends_the_trials_and_loses_nothing(project, leftovers):
     write_gated(project, mlflow=None)
 
@@ -151,6 +151,7 @@ def test_a_ray_that_cannot_be_reached_or_loses_its_head_gives_a_clear_error(proj
     assert_resumes(project)
 
 
+@pytest.mark.usefixtures("mlflow_store")
 def test_a_suspended_search_goes_on_without_an_incident(project):
     write_gated(project, mlflow=None, watchdog={"hang": "10s", "stale": "30s"})
     command = start_to_gate(project, process_group=0)  # The kernel hangs up on a stopped group that is orphaned.
@@ -227,48 +228,3 @@ def test_a_full_disk_stops_the_search_until_there_is_room(project, small_disk, c
     assert_whole(project, trials=12)
     if "checkpoints" not in settings:
         assert epochs_run_again(project) == {GATE_EPOCH}
-
-
-CLUSTER = """
-import sys, pathlib, ray
-from tunekit.engine.ray_start import start_ray
-scratch = pathlib.Path(sys.argv[1])
-start_ray(None, scratch)
-(scratch / "draft").write_text(ray.get_runtime_context().gcs_address)
-(scratch / "draft").rename(scratch / "address")
-sys.stdin.read()
-"""
-
-
-@pytest.fixture
-def cluster(leftovers, monkeypatch):
-    """The address of a Ray on loopback that the search did not start."""
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    scratch = make_scratch()
-    with subprocess.Popen([sys.executable, "-c", CLUSTER, scratch], stdin=subprocess.PIPE) as head:
-        try:
-            wait_until(lambda: (scratch / "address").exists() or head.poll() is not None, 120)
-            yield (scratch / "address").read_text()
-        finally:
-            members = family(head)
-            processes.kill_all(lambda: members, 10)
-    shutil.rmtree(scratch)
-
-
-def test_trials_that_a_cluster_never_places_fail_as_unschedulable_at_the_deadline(project, cluster):
-    waiting = {"address": cluster, "wait": "3s"}
-    write_gated(project, mlflow=None, resources={"cpu": 10_000}, ray=waiting, max_failed_trials=1)
-    output = project.search(expect=1).stdout
-
-    status = project.status()
-    assert (status["state"], status["reason"]) == ("aborted", "unschedulable")
-    assert {(trial["status"], trial["cause"]) for trial in status["trials"]} == {("failed", "unschedulable")}
-    assert "unschedulable" in output
-    assert "ray.wait" in output
-    project.assert_mlflow_matches(status)
-
-    write_gated(project, mlflow=None, ray={"address": cluster})
-    project.search("--retry-failed")
-    project.assert_mlflow_matches(assert_whole(project))

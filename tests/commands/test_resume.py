@@ -120,6 +120,7 @@ def test_time_already_spent_counts_even_after_a_kill_and_a_larger_time_budget_ex
     assert epochs_run_again(project) == {GATE_EPOCH}
 
 
+@pytest.mark.usefixtures("mlflow_store")
 def test_a_finished_search_is_left_alone_extended_or_started_afresh(project):
     write_gated(project, mlflow=None).search()
     first = assert_whole(project)
@@ -197,6 +198,7 @@ FLAWED_CODE = """
 """
 
 
+@pytest.mark.usefixtures("mlflow_store")
 def test_retry_failed_runs_only_the_failed_trials_with_the_fixed_code(project):
     write_gated(project, FLAWED_CODE.replace("FLAWED", "True"), mlflow=None).search()
     status = project.status()

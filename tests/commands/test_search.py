@@ -170,6 +170,7 @@ def test_a_plain_tune_function_reports_and_resumes_from_its_checkpoint(project):
 
 
 @pytest.mark.ray
+@pytest.mark.usefixtures("mlflow_store")
 def test_a_target_and_then_a_time_budget_end_the_search_and_interrupt_its_trials(project):
     code = """
         import time

@@ -76,20 +76,26 @@ def test_population_based_training_moves_checkpoints_between_trials(fit, form):
     import for_tune
     from ray import tune
 
-    monitored = form == "function"
+    class Watcher(tune.Callback):
+        """Tune's own result files lose rows when a trial is paused."""
+
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if trial is trials[0]:
+                slow[result["training_iteration"]] = result["loss"]
+
+    monitored, slow = form == "function", {}
     scheduler = tune.schedulers.PopulationBasedTraining(
         "training_iteration", perturbation_interval=2, hyperparam_mutations={"rate": lambda: 100.0}, synch=True
     )
     results = fit(
         tunekit.wrap(getattr(for_tune, form), epochs=5),
         {"rate": tune.grid_search([0.001, 100.0])},
-        {"callbacks": [tunekit.Monitor(mlflow=False)] * monitored},
+        {"callbacks": [Watcher(), *[tunekit.Monitor(mlflow=False)] * monitored]},
         scheduler=scheduler,
     )
 
     assert (results.errors, [result.metrics["training_iteration"] for result in results]) == ([], [5, 5])
     # Three epochs of its own, at a mutated rate, could not get the slow trial this far.
-    slow = results[0].metrics_dataframe.set_index("training_iteration")["loss"]
     assert slow[2] > -1
     assert slow[3] <= -280
     assert all(result.checkpoint for result in results)

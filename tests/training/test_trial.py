@@ -282,3 +282,14 @@ def test_a_plain_tune_function_reports_and_resumes(tune_bench):
 def test_there_is_no_current_trial_outside_one():
     with pytest.raises(tunekit.TunekitError, match="no trial is running"):
         tunekit.current_trial()
+
+
+def test_a_trial_with_a_gpu_sees_only_its_supervisors_and_gets_it_as_its_device(torch_bench, monkeypatch):
+    def train(config, trial):
+        (trial.dir / "seen").write_text(f"{os.environ['CUDA_VISIBLE_DEVICES']} {trial.device}")
+        return 1.0
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    trial = torch_bench.run(train, gpu=True, epochs=1)
+
+    assert torch_bench.file(trial, "seen") == "3 cuda:0"

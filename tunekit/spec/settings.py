@@ -67,7 +67,7 @@ Interval = Annotated[int | str | None, _unless("auto", _interval), _typed_as("au
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
 
 
 class Bundle(Section):

@@ -18,7 +18,7 @@ from tunekit.system.files import FileLock, sync_folder
 FORMAT = 1
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(
-    Annotated[Event, Field(discriminator="event")], config=ConfigDict(ser_json_inf_nan="strings")
+    Annotated[Event, Field(discriminator="event")], config=ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 )
 
 

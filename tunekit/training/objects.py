@@ -1,7 +1,7 @@
 """Write named objects into a checkpoint folder, and load them back in place.
 
 Each object is one file: `<name>.pt`, which `torch.load(weights_only=True)` reads, or `<name>.json` if it is
-plain data in a process without torch. Loading never runs code from the file.
+plain data. Loading never runs code from the file.
 """
 
 import json
@@ -36,7 +36,7 @@ def save_objects(folder: Path, objects: Mapping[str, Any], write: bool = True) -
         state = _portable(_state_of(value), name)
         if not write:
             continue
-        if "torch" not in sys.modules and _survives_json(state):
+        if (isinstance(value, dict | list) or "torch" not in sys.modules) and _survives_json(state):
             (folder / f"{name}.json").write_text(json.dumps(state))
         else:
             with (folder / f"{name}.pt").open("wb") as file:
