@@ -265,7 +265,7 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
 
     assert {"gcs_server", "raylet"} <= {name for name, _ in listeners}
     assert [(name, ip) for name, ip in listeners if not (getattr(ip, "ipv4_mapped", None) or ip).is_loopback] == []
-    for part in ("tunekit.engine.driver", "tunekit.tracking.worker", "default_worker.py"):
+    for part in ("tunekit.engine.driver", "tunekit.tracking.worker", "runtime_env/agent/main.py"):
         assert part in guard.guarded_commands()
     assert guard.attempts() == []
     assert list(home.rglob("*")) == []

@@ -32,7 +32,7 @@ def start_small(start, trainable, **settings):
 def main():
     scratch = make_scratch()
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    start_ray(None, scratch, workers=0)
+    start_ray(scratch)
     tunekit.start = api.start = partial(start_small, api.start)
     tunekit.wrap = partial(tunekit.wrap, isolation="spawn")
     tunekit.Monitor = partial(tunekit.Monitor, mlflow=False)

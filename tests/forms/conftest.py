@@ -12,6 +12,8 @@ def users_ray(private_environment):
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("PYTHONPATH", str(CODE), prepend=":")
         patch.syspath_prepend(CODE)
+        # Or each supervisor would preload every library that some other test has imported.
+        patch.setattr("tunekit.supervision.preload.for_this_process", list)
         import ray
 
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)

@@ -33,6 +33,8 @@ def find_part(project, command, part):
     found = []
     for member in members:
         with suppress(psutil.NoSuchProcess):
+            if part == "driver" and member.ppid() != command.pid:
+                continue  # Its forks have the same command line.
             words = member.cmdline()
             # Python runs tunekit's helpers as `python -P -c CODE`.
             if any(re.search(_MARKS[part], word) for word in words[:1] + (words[3:4] if "-c" in words else [])):

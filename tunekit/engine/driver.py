@@ -25,6 +25,7 @@ from tunekit.engine import planning, ray_start
 from tunekit.engine.agenda import Agenda
 from tunekit.engine.cluster import Cluster, Room
 from tunekit.engine.node_check import Questions, marked
+from tunekit.engine.nursery import open_nursery
 from tunekit.engine.orders import Alive, Done, Failed, Run
 from tunekit.engine.shipping import Shipment, pack
 from tunekit.engine.tuner import Conductor
@@ -55,6 +56,7 @@ class Driver:
         self._owner = owner
         self._scratch = scratch
         self._address = address
+        self._nursery = [] if address else open_nursery(scratch, owner)
         self._runs: queue.Queue[Run] = queue.Queue()
         self._stop: Ending | None = None
         self._ray_processes: dict[str, psutil.Process] = {}
@@ -110,19 +112,18 @@ class Driver:
         self._owner.offer(Done())
 
     def _reach_ray(self, run: Run, experiment: Experiment, storage: Place | None) -> Shipment:
-        shipment = Shipment()
         if self._address:
             shipment = pack(run.plan.code.root, self._scratch / "code.zip", storage)
+            ray_start.join_ray(self._address, shipment.archive)
+            return shipment
         if not ray.is_initialized():
             most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in run.bundles)))
-            ray_start.start_ray(
-                self._address, self._scratch, min(experiment.concurrency or most, most), shipment.archive
-            )
+            ray_start.start_ray(self._scratch, min(experiment.concurrency or most, most), self._nursery)
             children = psutil.Process().children()
             self._ray_processes = {
                 child.name(): child for child in children if child.name() in ("gcs_server", "raylet")
             }
-        return shipment
+        return Shipment()
 
     def _conduct(self, run: Run, experiment: Experiment, callbacks: list[Any], resources: Any, room: Room) -> None:
         recorder = Recorder(run.plan.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize)

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +13,7 @@ import ray
 
 from tunekit.training.ray_names import replace, require
 
+_WORKER_COMMAND = "--python_worker_command="
 # The raylet insists on an agent that lives as long as it does, and waits to be told each port that is 0.
 _OUTLAST_THE_PARENT = "import os, time\nparent = os.getppid()\nwhile os.getppid() == parent: time.sleep(1)"
 _NO_AGENT = [
@@ -27,13 +28,17 @@ def without_api_server() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def without_idle_processes(workers: int) -> Iterator[None]:
-    """Each would import Ray once more: the autoscaler, log forwarding, the metrics agent and a worker per CPU."""
+def without_idle_processes(workers: int, through: Sequence[str] = ()) -> Iterator[None]:
+    """Each would import Ray once more: the autoscaler, log forwarding, the metrics agent and a worker per CPU.
+
+    `through` goes before the command that starts a worker.
+    """
     node = require("ray._private.node", "Node")
     start = require("ray._private.services", "start_ray_process")
 
     def start_without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
         if any(word.startswith("--dashboard_agent_command=") for word in command):
+            command = [word.replace(_WORKER_COMMAND, f"{_WORKER_COMMAND}{shlex.join(through)} ") for word in command]
             command = [*command, *_NO_AGENT, f"--num_prestart_python_workers={workers}"]
         return start(command, *arguments, **keywords)
 

@@ -4,6 +4,7 @@ import logging
 import math
 import socket
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,17 @@ from tunekit.system import machine
 from tunekit.system.clock import wait_until
 
 _HEAD_SECONDS = 10.0
+_QUIET = {"log_to_driver": False, "logging_level": logging.WARNING}
 
 
-def start_ray(address: str | None, scratch: Path, workers: int, code: Path | None = None) -> None:
-    """The environment that keeps a private Ray on loopback is set by `DriverProcess`."""
-    quiet = {"log_to_driver": False, "logging_level": logging.WARNING}
-    if address:
-        _wait_for_head(address)
-        ray.init(address=address, runtime_env={"working_dir": str(code)} if code else None, **quiet)
-        return
-    with without_api_server(), without_idle_processes(workers):
+def join_ray(address: str, code: Path | None) -> None:
+    _wait_for_head(address)
+    ray.init(address=address, runtime_env={"working_dir": str(code)} if code else None, **_QUIET)
+
+
+def start_ray(scratch: Path, workers: int = 0, nursery: Sequence[str] = ()) -> None:
+    """The environment that keeps it on loopback is set by `DriverProcess`."""
+    with without_api_server(), without_idle_processes(workers, nursery):
         ray.init(
             address="local",
             num_cpus=machine.cpus(),
@@ -34,8 +36,7 @@ def start_ray(address: str | None, scratch: Path, workers: int, code: Path | Non
             object_store_memory=max(100_000_000, min(2_000_000_000, machine.memory().total // 10)),
             include_dashboard=False,
             _temp_dir=str(scratch),
-            _system_config={"preload_python_modules": ["tunekit.engine.warm_worker"]},
-            **quiet,
+            **_QUIET,
         )
 
 

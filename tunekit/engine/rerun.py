@@ -68,5 +68,5 @@ def main() -> None:
     from tunekit.training import attempt
     from tunekit.training.protocol import MEETING_VARIABLE
 
-    start_ray(None, Path(os.environ[MEETING_VARIABLE]).parent, workers=0)
+    start_ray(Path(os.environ[MEETING_VARIABLE]).parent)
     attempt.main()

@@ -1,0 +1,72 @@
+"""Fork the private Ray's workers from the driver's imports, which each would otherwise spend seconds repeating.
+
+The raylet starts a stub in a worker's place. The stub passes its arguments and environment to the nursery, and lives
+as long as the fork does. It becomes an ordinary worker if it has a `runtime_env`, as all that run user code do, or if
+the nursery does not answer.
+"""
+
+import json
+import os
+import runpy
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from tunekit.system import processes
+from tunekit.system.wire import Wire, listen
+
+_STUB = """
+import json, os, socket, sys
+
+address, *command = sys.argv[1:]
+nursery = socket.socket(socket.AF_UNIX)
+if any(word.startswith("--serialized-runtime-env-context") for word in command) or nursery.connect_ex(address):
+    os.execv(command[0], command)
+nursery.sendall(json.dumps([command, dict(os.environ)]).encode() + b"\\n")
+nursery.recv(1)
+"""
+_SECONDS_FOR_A_REQUEST = 30.0
+
+
+def open_nursery(scratch: Path, not_for_the_child: Wire) -> list[str]:
+    """Call this before any thread or Ray is started. Returns what to put before the raylet's worker command."""
+    if sys.platform != "linux":
+        return []
+    address, stub = scratch / "nursery", scratch / "worker.py"
+    stub.write_text(_STUB)
+    with listen(address) as listener:
+        if os.fork() == 0:
+            not_for_the_child.close()
+            _serve(listener)
+    return [sys.executable, "-IS", str(stub), str(address)]
+
+
+def _serve(listener: socket.socket) -> NoReturn:
+    try:
+        processes.die_with_parent()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the forks.
+        while True:
+            with listener.accept()[0] as stub:
+                if os.fork() == 0:
+                    listener.close()
+                    _be_a_worker(stub)
+                    os._exit(0)
+    except SystemExit:
+        os._exit(0)
+    except BaseException:  # noqa: BLE001 - a fork must never return into the driver's code
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _be_a_worker(stub: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    stub.settimeout(_SECONDS_FOR_A_REQUEST)
+    command, environment = json.loads(stub.makefile().readline())
+    os.environ.clear()
+    os.environ.update(environment)
+    start = next(index for index, word in enumerate(command) if word.endswith("default_worker.py"))
+    sys.argv = [word for word in command[start:] if not word.startswith("--language")]
+    runpy.run_path(sys.argv[0], run_name="__main__")
