@@ -1,9 +1,11 @@
 """Every form of training code completes, is pruned, and resumes after a hang as if it had not happened.
 
 The forms that need Ray are in test_tuner.py and test_nested.py.
+With TUNEKIT_TEST_SPAWN=1, every form runs under `isolation: spawn`.
 """
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
@@ -44,7 +46,10 @@ FORMS = {
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * bool(FORMS[name].libraries)) for name in FORMS])
 def form(request):
-    return FORMS[request.param]
+    form = FORMS[request.param]
+    if os.environ.get("TUNEKIT_TEST_SPAWN") == "1":
+        return replace(form, libraries=(), settings=form.settings | {"spawn": True})  # Spawning preloads nothing.
+    return form
 
 
 @pytest.fixture
