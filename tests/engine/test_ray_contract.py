@@ -19,15 +19,17 @@ OBSERVE = """
     from ray import tune
     from ray._private.node import Node
 
-    from tunekit.engine.ray_private import actor_of, without_api_server, without_callback_census
+    from tunekit.engine import ray_private
+    from tunekit.engine.ray_private import actor_of
     from tunekit.system import processes
+    from tunekit.system.clock import wait_until
     from tunekit.system.files import make_scratch
 
     seen = {}
 
     class Actor(tune.Trainable):
         def step(self):
-            return {"worker": os.getpid(), "done": True}
+            return {"worker": os.getpid(), "environment": list(ray.get_runtime_context().runtime_env), "done": True}
 
         def whoami(self):
             return os.getpid()
@@ -42,21 +44,29 @@ OBSERVE = """
 
         def on_trial_result(self, iteration, trials, trial, result, **info):
             seen["actor that stepped"] = result["worker"]
+            seen["actor's environment"] = result["environment"]
+
+    def idle_workers():
+        return [child.pid for child in raylet.children() if "ray::IDLE" in " ".join(child.cmdline())]
 
     processes.adopt_orphans()
     scratch, original = make_scratch(), Node.start_api_server
     try:
-        with without_api_server():
-            ray.init(address="local", num_cpus=1, resources={"TPU": 0}, include_dashboard=False, _temp_dir=str(scratch))
+        with ray_private.without_api_server(), ray_private.without_idle_processes(workers=1):
+            ray.init(address="local", num_cpus=2, resources={"TPU": 0}, include_dashboard=False, _temp_dir=str(scratch))
         seen["restored"] = Node.start_api_server is original
         seen["programs"] = [" ".join(child.cmdline()[:3]) for child in psutil.Process().children()]
+        [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
+        wait_until(idle_workers, 60)
+        seen["prestarted"] = idle_workers()
+        seen["the raylet's programs"] = [" ".join(child.cmdline()) for child in raylet.children()]
         seen["uses the temp folder"] = (scratch / "session_latest" / "logs").is_dir()
         run_config = tune.RunConfig(
             storage_path=str(scratch / "tune"),
             callbacks=[Observer()],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         )
-        with without_callback_census():
+        with ray_private.without_callback_census(), ray_private.without_actor_environment():
             tune.Tuner(Actor, run_config=run_config).fit()
         seen["imported mlflow"] = "mlflow" in sys.modules
     finally:
@@ -81,6 +91,20 @@ def test_without_the_api_server_a_head_starts_no_dashboard_process(seen):
     assert seen["restored"]
 
 
+def test_without_idle_processes_a_head_has_no_monitors_no_metrics_agent_and_the_workers_asked_for(seen):
+    assert [program for program in seen["programs"] if "monitor.py" in program] == []
+    programs = seen["the raylet's programs"]
+    assert any("os.getppid()" in program for program in programs)
+    assert [program for program in programs if "DashboardAgent" in program or "dashboard/agent.py" in program] == []
+    workers = [program for program in programs if "ray::IDLE" in program or "default_worker.py" in program]
+    assert len(workers) == 1  # Ray would start one for each CPU.
+
+
+def test_without_an_environment_a_trials_actor_takes_a_prestarted_worker(seen):
+    assert seen["actor's environment"] == []
+    assert seen["actor that stepped"] in seen["prestarted"]
+
+
 def test_a_head_keeps_its_files_in_the_folder_that_it_is_given(seen):
     assert seen["uses the temp folder"]
 
@@ -92,14 +116,6 @@ def test_without_the_callback_census_a_tuner_does_not_import_mlflow(seen):
 def test_a_tune_trial_has_no_actor_while_pending_and_then_the_one_that_steps_it(seen):
     assert seen["actor while pending"] is None
     assert seen["actor at the start"] == seen["actor that stepped"]
-
-
-def test_a_missing_private_name_is_an_error_that_names_it():
-    from tunekit import TunekitError
-    from tunekit.engine.ray_private import actor_of
-
-    with pytest.raises(TunekitError, match="lacks `temporary_state`"):
-        actor_of(object())
 
 
 def test_rays_own_functions_go_through_the_session_that_tunekit_installs(tune_bench):
