@@ -27,7 +27,7 @@ docs: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	@# Most of these libraries' files are never imported, so only those in use are compiled.
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev,examples,lightning,rllib,transformers]"
-	$(BIN)/python -c "import torch._dynamo, sklearn.datasets" & $(BIN)/python -c "import ray.tune, mlflow"; wait
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,examples,lightning,rllib,transformers]"
+	@# Where Python may not write bytecode, every process of a search would compile the package anew.
+	$(BIN)/python -m compileall -q tunekit
 	touch $@
