@@ -246,7 +246,7 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
                 while epoch == 2 and not Path("go").exists():
                     trial.heartbeat()
                     time.sleep(0.05)
-                trial.report(loss=config["x"])
+                trial.report(loss=config["x"] / epoch)
     """
     home, guard = tmp_path_factory.mktemp("bare-home"), NetworkGuard(project.root / "guard")
     environment = guard.environment(HOME=str(home))

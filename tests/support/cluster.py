@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -88,8 +88,11 @@ class Cluster:
 
     def trial_processes(self):
         """Fork servers, keepers and attempts."""
-        tree = [process for node in self.nodes.values() for process in node.processes()]
-        return [p for p in tree if "tunekit.supervision" in " ".join(p.as_dict(["cmdline"])["cmdline"] or [])]
+        found = []
+        for process in [process for node in self.nodes.values() for process in node.processes()]:
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * ("tunekit.supervision" in " ".join(process.cmdline()))
+        return found
 
 
 def _ray_start(*options):

@@ -14,7 +14,7 @@ try:
     from transformers.trainer_callback import ExportableState
 except ImportError as error:
     raise TunekitError(
-        f"HuggingFaceCallback needs transformers ({error}); install 'transformers>=5' and 'accelerate>=1'"
+        f"HuggingFaceCallback needs transformers ({error}); install 'transformers>=5' and 'accelerate>=1.3'"
     ) from error
 
 

@@ -18,7 +18,7 @@ def _callback_class() -> type:
     try:
         return type("Callback", tuple(import_module(name).Callback for name in names or ["lightning.pytorch"]), {})
     except ImportError as error:
-        raise TunekitError(f"LightningCallback needs Lightning ({error}); install 'lightning>=2.5'") from error
+        raise TunekitError(f"LightningCallback needs Lightning ({error}); install 'lightning>=2.5.3'") from error
 
 
 if TYPE_CHECKING:
