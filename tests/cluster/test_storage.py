@@ -7,13 +7,16 @@ import pytest
 from support.bench import losses
 from tunekit.engine import courier
 from tunekit.engine.courier import Courier, Mailroom, Parcel
+from tunekit.review.result import TrialResult
 from tunekit.spec.errors import InputError
+from tunekit.spec.events import SearchStarted
 from tunekit.spec.validation import build_experiment
+from tunekit.store import remote
 from tunekit.store.checkpoints import MANIFEST, CheckpointError
 from tunekit.store.folder import SearchFolder
 from tunekit.store.remote import Remote, reading
 from tunekit.store.spool import Logged
-from tunekit.store.storage import sweep_remote
+from tunekit.store.storage import home_in_storage, sweep_remote
 
 pytestmark = pytest.mark.xdist_group("storage")
 
@@ -21,6 +24,13 @@ pytestmark = pytest.mark.xdist_group("storage")
 @pytest.fixture
 def home(s3, tmp_path):
     return Remote(f"s3://bucket/{tmp_path.name}{s3[1]}")
+
+
+def count_down(config, trial):
+    state = {"loss": 0}
+    for _ in trial.epochs(state=state):
+        state["loss"] -= 1
+        trial.report(state)
 
 
 def fill(folder):
@@ -42,7 +52,7 @@ def test_a_sweep_removes_what_the_journal_does_not_list(home, tmp_path):
     kept, _, unfinished = [(home / "trials/0/checkpoints").write_checkpoint(tmp_path, n, fill)[0] for n in (1, 2, 3)]
     (unfinished / MANIFEST).unlink()
 
-    sweep_remote(home, {str(kept)})
+    sweep_remote(home, {kept.uri.partition("?")[0].split("/", 4)[4]})
 
     assert {file.parts[3][:10] for file in home.files()} == {"epoch-0001"}
 
@@ -64,7 +74,37 @@ def test_a_retry_goes_back_past_a_checkpoint_that_was_damaged_in_the_store(bench
     assert [warning.kind for warning in trial.warnings] == ["damaged_checkpoint"]
 
 
-@pytest.mark.parametrize(("uri", "words"), [("s3://key:secret@bucket/x", "environment"), ("ftp://host/x", "s3, gs")])
+def test_after_an_edit_of_the_options_earlier_checkpoints_are_kept_and_reached_the_new_way(bench, home):
+    def start(storage):
+        bench.recorder.append(SearchStarted(bench.recorder.record.experiment | {"storage": storage}))
+        return home_in_storage(bench.recorder.record)
+
+    trial = bench.run(count_down, storage=start(f"{home}&allow_bucket_creation=false"))
+    start(home.uri)
+    bench.recorder.sweep_storage(60)
+
+    assert "allow_bucket_creation" not in trial.best_checkpoint.path
+    state = {}
+    TrialResult(bench.folder, bench.folder.read().trials[0]).restore(state=state)
+    assert state == {"loss": -4}
+
+
+def test_an_outage_stops_the_search_and_fails_no_trial(bench, s3):
+    def train(config, trial):
+        remote._PAUSES = (0.01,)
+        count_down(config, trial)
+
+    trial = bench.run(train, storage=Remote(f"s3://no-such-bucket/x{s3[1]}"))
+
+    [incident] = trial.incidents
+    assert (trial.status, incident.action) == ("interrupted", "stop_search")
+    assert incident.message.startswith("StorageOutage: the storage does not serve s3://no-such-bucket/x/")
+
+
+@pytest.mark.parametrize(
+    ("uri", "words"),
+    [("s3://key:secret@bucket/x", "environment"), ("abfs://a/b?sig=secret", "environment"), ("ftp://host/x", "s3, gs")],
+)
 def test_a_uri_that_cannot_serve_is_refused_without_showing_its_secret(uri, words, tmp_path):
     written = {"name": "x", "trainable": "a.b:c", "metric": "m", "mode": "min", "epochs": 1, "trials": 1}
     with pytest.raises(InputError, match=words) as refusal:

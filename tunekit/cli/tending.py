@@ -22,7 +22,11 @@ def stop_search(path: Path) -> None:
         print(f"No search is running in {shown_path(folder.path)}.")
         return
     # A file rather than a signal: it also reaches a notebook, or another machine that shares the folder.
-    folder.stop_request.touch()
+    try:
+        folder.stop_request.touch()
+    except OSError as error:
+        fix = f"stop it as the user who runs it: {folder.holder()}"
+        raise refusal(f"cannot write to {folder.path}: {error.strerror}", fix) from None
     if not wait_until(lambda: not folder.is_held, _STOP_SECONDS):
         raise TunekitError(f"the search has not stopped within {_STOP_SECONDS:.0f} s; it is held by {folder.holder()}")
     print("Stopped. The command that started it resumes it.")

@@ -1,9 +1,11 @@
 """The Tune actor: a supervisor that is reused from trial to trial, and never imports the user's code."""
 
 import shutil
+import tempfile
 import time
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,11 @@ from tunekit.engine.nested import hosts_for
 from tunekit.engine.node_check import Site
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Reported
+from tunekit.store.remote import Remote
 from tunekit.supervision.launcher import Hosts
 from tunekit.supervision.plan import Assignment, Plan
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system.clock import Deadline
-from tunekit.system.files import make_scratch
 
 # Tune would act on these, or choke on them, if a user's metric had the name.
 _RESERVED = ("done", "should_checkpoint", "timestamp", "time_this_iter_s", "config")
@@ -76,8 +78,11 @@ class SupervisorActor(tune.Trainable):
             site = _await_site(answers, uplink)
             if site is None:
                 return
-            stand_in = Path() if site.sees_folder else make_scratch()
+            stand_in = Path() if site.sees_folder else Path(tempfile.mkdtemp(prefix="tunekit-"))
             plan = site.adapt(self._plan, stand_in)
+            if isinstance(plan.storage, Remote):
+                staging = tempfile.TemporaryDirectory(prefix="tunekit-", ignore_cleanup_errors=True)
+                plan = replace(plan, staging=Path(cleanup.enter_context(staging)))
             if not site.sees_folder:
                 cleanup.callback(_clear, stand_in, uplink.hire_courier(plan.folder, assignment.record.id))
             self._launcher = self._launcher or hosts_for(plan)
@@ -94,8 +99,6 @@ def _await_site(answers: Mapping[str, Any], uplink: DriverUplink) -> Site | None
         if ray.wait([answer], timeout=0.5)[0]:
             if isinstance(site := read_answer(answer), Site):
                 return site
-            if site is None:
-                raise TunekitError("the check of its node crashed")
             time.sleep(0.5)
         if deadline.passed:
             raise TunekitError(f"its node was not checked within {_SECONDS_FOR_THE_NODE_CHECK:.0f} s")

@@ -13,6 +13,7 @@ from tunekit.spec.objects import resume_caveats
 from tunekit.spec.values import derive_seed, plain
 from tunekit.store.recorder import Recorder
 from tunekit.store.records import TrialRecord
+from tunekit.store.remote import StorageOutage
 from tunekit.store.retention import CAUSES_THAT_START_OVER
 from tunekit.supervision.plan import Assignment
 from tunekit.system.clock import WatchClock
@@ -103,7 +104,11 @@ class Agenda:
             self._warn_of_twins(trial)
             self.cut(self._failures.add(trial))
         elif trial.incidents and trial.incidents[-1].action == "stop_search":
-            self.cut(Ending("aborted", "disk_full", f"the disk is full ({trial.incidents[-1].message})"))
+            message = trial.incidents[-1].message
+            if message.startswith(StorageOutage.__name__):
+                self.cut(Ending("aborted", "storage_failed", message.partition(": ")[2]))
+            else:
+                self.cut(Ending("aborted", "disk_full", f"the disk is full ({message})"))
         self.review()
 
     def lost(self, trial: TrialRecord, cause: Cause, message: str, stack: str = "") -> None:

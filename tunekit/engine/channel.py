@@ -21,7 +21,7 @@ from tunekit.store.recorder import Recorder
 from tunekit.supervision.plan import Interrupt, Uplink
 from tunekit.system import processes
 from tunekit.system.clock import Deadline
-from tunekit.system.wire import Readable, Wire, WireClosed
+from tunekit.system.wire import Readable, Wire, WireClosed, listen_at
 
 _KEY_BYTES = 32
 _PATIENCE = 300.0
@@ -63,6 +63,8 @@ class Lease:
         self.stop_watch: processes.StopWatch | None = None
         """Only for a supervisor on the driver's machine."""
         self.revoked = False
+        self.is_fetching = False
+        """Its line is busy with files, and would hold up whoever else sends."""
 
 
 class Hub:
@@ -70,7 +72,7 @@ class Hub:
 
     def __init__(self, recorder: Recorder, host: str) -> None:
         self._recorder = recorder
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._listener = listen_at(host)
         self._listener.settimeout(1.0)
         self._leases: dict[int, Lease] = {}
         self._interrupt: Interrupt | None = None
@@ -95,7 +97,7 @@ class Hub:
         with self._recorder.lock:
             self._interrupt = Interrupt(seconds)
             for lease in self._leases.values():
-                if lease.wire:
+                if lease.wire and not lease.is_fetching:
                     lease.wire.offer(self._interrupt)
 
     def close(self) -> None:
@@ -156,12 +158,22 @@ class Hub:
                 if not lease.revoked:
                     self._recorder.append(message)
 
+    def _send_files(self, lease: Lease, wire: Wire, mailroom: Mailroom) -> None:
+        with self._recorder.lock:
+            lease.is_fetching = True
+        try:
+            for parcel in mailroom.own_files():
+                lease.messages += wire.offer(parcel)
+        finally:
+            lease.is_fetching = False
+        if self._interrupt:
+            wire.offer(self._interrupt)
+
     def _carry(self, lease: Lease, wire: Wire, message: Parcel | SendFiles) -> None:
         mailroom = Mailroom(self._recorder.folder, lease.trial)
         try:
             if isinstance(message, SendFiles):
-                for parcel in mailroom.own_files():
-                    lease.messages += wire.offer(parcel)
+                self._send_files(lease, wire, mailroom)
                 return
             with self._recorder.lock:
                 if not lease.revoked:

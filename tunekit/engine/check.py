@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunekit.engine import estimates, planning, provenance
+from tunekit.engine.node_check import marked
 from tunekit.engine.rehearsal import Pace, Rehearsal
 from tunekit.review import wording
 from tunekit.sampling.sampler import Sampler
 from tunekit.spec.changes import unsound_changes
-from tunekit.spec.errors import InputError, refusal
+from tunekit.spec.errors import refusal
 from tunekit.spec.events import Incident
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import masked_uri
@@ -23,6 +24,7 @@ from tunekit.spec.validation import doubts
 from tunekit.spec.values import derive_seed, plain
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.remote import Place, place
 from tunekit.supervision.launcher import ForkServer
 from tunekit.supervision.plan import Interrupt, Uplink
 from tunekit.supervision.probe import probe
@@ -55,18 +57,15 @@ class Check:
 
     def run(self) -> Iterator[Remark]:
         """Each remark as soon as it is known. Raises `InputError` for whatever `search` would refuse."""
-        try:
-            with ExitStack() as cleanup:
-                for remark in self._run(cleanup):
-                    self._end_if_stopped()
-                    yield remark
-        except InputError as error:
-            raise InputError(*(self._experiment.locate(p) if p.key else p for p in error.problems)) from None
+        with planning.placing_problems(self._experiment), ExitStack() as cleanup:
+            for remark in self._run(cleanup):
+                self._end_if_stopped()
+                yield remark
 
     def _run(self, cleanup: ExitStack) -> Iterator[Remark]:
         experiment, space = self._experiment, self._experiment.search_space
         plan = planning.make_plan(experiment)
-        described = planning.describe(experiment) | {"source": provenance.source(experiment)}
+        described = planning.describe(experiment)
         server = cleanup.enter_context(closing(ForkServer(plan.preload, plan.threads)))
         plan = replace(plan, fork_server=server.address)
         yield from (Remark("space", doubt, "warning") for doubt in doubts(experiment))
@@ -82,6 +81,8 @@ class Check:
         concurrency, remark = self._room(bundles)
         yield remark
         yield self._earlier_search(described)
+        if experiment.checkpoints and (storage := described["storage"]):
+            yield _storage(place(storage, Path()))
 
         trial = trials[0]
         config = pickling.dumps(space.config(trial.draws, trial.config, trial.seed))
@@ -218,6 +219,11 @@ def _incident_text(incident: Incident) -> str:
 
 def _seconds(seconds: float) -> str:
     return format_duration(seconds) if seconds >= 0.01 else "under 0.01 s"
+
+
+def _storage(storage: Place) -> Remark:
+    with marked(_nearest_existing(storage) if isinstance(storage, Path) else storage):
+        return Remark("storage", f"this machine can write to {storage}", "ok")
 
 
 def _nearest_existing(path: Path) -> Path:

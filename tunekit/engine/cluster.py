@@ -7,13 +7,14 @@ from typing import Any
 
 import cloudpickle
 import ray
-from ray.exceptions import NodeDiedError, RayError, TaskUnschedulableError, WorkerCrashedError
+from ray.exceptions import NodeDiedError, RayError, TaskUnschedulableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tunekit.engine import node_check, ray_start
 from tunekit.engine.node_check import Questions, Site
 from tunekit.spec.errors import InputError, Problem
 from tunekit.system.clock import Deadline
+from tunekit.system.wire import listen_at
 
 _CENSUS_SECONDS = 2.0
 _SECONDS_FOR_ANSWERS = 120.0
@@ -25,14 +26,16 @@ class Cluster:
         """By node, a reference to its `Site` or to what is wrong with it."""
         self.fit = 0
         """How many trials the living nodes can run at once."""
-        self._questions = ray.put(cloudpickle.dumps(questions))
+        # Nothing is read from it: a node only tries whether it can connect, as its supervisors will have to.
+        self._listener = listen_at(ray.util.get_node_ip_address())
+        self._questions = ray.put(cloudpickle.dumps(replace(questions, driver=self._listener.getsockname()[:2])))
         self._request = request
         self._ask = ray.remote(num_cpus=0, max_retries=3)(_portable_question())
         self._awaited: dict[Any, str] = {}
         self._next_census = 0.0
 
     def vet(self, keep_waiting: Callable[[], bool]) -> None:
-        """Raises `InputError` for an unfit node. A slow one is not waited for, but it runs nothing until it answers."""
+        """Raises `InputError` for an unfit node. After the deadline, a slow one just runs nothing until it answers."""
         deadline = Deadline(_SECONDS_FOR_ANSWERS)
         while not (problem := self.problem()) and self._awaited and keep_waiting() and not deadline.passed:
             time.sleep(0.05)
@@ -55,10 +58,11 @@ class Cluster:
         self.fit = ray_start.fit(self._request, nodes)
         home = ray.get_runtime_context().get_node_id()
         for node in nodes:
-            if node["NodeID"] not in self.answers and ray_start.fits(self._request.bundles[0], node["Resources"]):
+            holds = ray_start.fits(self._request.bundles[0], node["Resources"])
+            if holds and node["NodeID"] not in self.answers:
                 there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 ask = self._ask.options(scheduling_strategy=there)
-                answer = ask.remote(node_check.build(), self._questions, node["NodeID"] == home)
+                answer = ask.remote(node_check.build(), self._questions, node["NodeID"] == home, holds)
                 self.answers[node["NodeID"]] = answer
                 self._awaited[answer] = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
 
@@ -83,7 +87,7 @@ def read_answer(reference: Any) -> Site | Problem | None:
     """`None` if the node was lost meanwhile."""
     try:
         answer = ray.get(reference, timeout=30)
-    except (NodeDiedError, TaskUnschedulableError, WorkerCrashedError):
+    except (NodeDiedError, TaskUnschedulableError):
         return None
     except RayError as error:
         last_line = str(error).strip().rpartition("\n")[2]
@@ -94,16 +98,16 @@ def read_answer(reference: Any) -> Site | Problem | None:
     return answer
 
 
-def _portable_question() -> Callable[[str, bytes, bool], object]:
+def _portable_question() -> Callable[[str, bytes, bool, int], object]:
     """An inner function is pickled by value, so it runs where tunekit is missing or different."""
 
-    def ask(build: str, questions: bytes, is_home: bool) -> object:
+    def ask(build: str, questions: bytes, is_home: bool, holds: int) -> object:
         try:
             from tunekit.engine import node_check
         except ImportError as error:
             return f"tunekit {build} cannot be imported: {error}"
         if node_check.build() != build:
             return f"tunekit is {node_check.build()}, but the driver's is {build}"
-        return node_check.answer(questions, is_home)
+        return node_check.answer(questions, is_home, holds)
 
     return ask

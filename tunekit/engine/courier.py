@@ -53,6 +53,8 @@ class Mailroom:
             draft = self._folder.trial(self._trial) / ".arriving"
             path.parent.mkdir(parents=True, exist_ok=True)
             with draft.open("ab" if parcel.offset else "wb") as file:
+                if file.tell() != parcel.offset:
+                    raise OSError(f"a part of {parcel.name} was lost")
                 file.write(parcel.data)
             if parcel.is_last:
                 draft.replace(path)
@@ -120,9 +122,11 @@ class Courier(Mailroom):
                 message = f"a file of over {format_size(LARGEST_FILE)} stays on its node: {os.uname().nodename}:{path}"
                 self._send(Warned(self._trial, "large_file", message))
             elif version[0] <= LARGEST_FILE and self._sent.get(path) != version:
-                self._sent[path] = version
                 for parcel in self.parcels(path):
+                    if parcel.is_last and _version(path) != version:
+                        return  # It is being written, so the earlier copy stays for now.
                     self._send(parcel)
+                self._sent[path] = version
         except FileNotFoundError:
             return  # The trial has just deleted it.
 

@@ -4,6 +4,8 @@ import hashlib
 import os
 import pickle
 import secrets
+import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,14 +14,17 @@ from pathlib import Path
 
 import tunekit
 from tunekit.engine.shipping import Shipment
-from tunekit.spec.errors import InputError, Problem, refusal
+from tunekit.spec.errors import InputError, Problem, TunekitError, refusal
 from tunekit.store.folder import SearchFolder
 from tunekit.store.remote import Place
 from tunekit.supervision.plan import Plan
 from tunekit.supervision.probe import probe
 from tunekit.system.clock import wait_until
+from tunekit.system.detached import call_within
 
 _SECONDS_FOR_A_NETWORK_FOLDER = 3.0
+_SECONDS_FOR_AN_ANSWER = 30.0
+_MARK = b"A running search uses this file to see that its nodes share this storage.\n"
 
 
 @cache
@@ -40,6 +45,7 @@ class Questions:
     """Of the search folder, which tells it from another folder with the same path."""
     mark: Place | None
     """A file that the driver has put in `storage`."""
+    driver: tuple[str, int] = ("", 0)
 
 
 @dataclass(frozen=True)
@@ -51,9 +57,12 @@ class Site:
     root: Path | None = None
     """Its copy of the experiment's folder."""
     sees_folder: bool = True
+    holds: int = sys.maxsize
+    """How many trials fit on it."""
 
     def adapt(self, plan: Plan, stand_in: Path) -> Plan:
         """`stand_in` takes the place of a search folder that cannot be seen from here."""
+        plan = replace(plan, neighbours=min(plan.neighbours, self.holds))
         if self.is_home:
             return plan
         code = plan.code.moved_to(self.root or plan.code.root)
@@ -61,17 +70,24 @@ class Site:
         return replace(plan, code=code, folder=folder, fork_server=None, lends_files=self.sees_folder)
 
 
-def answer(pickled: bytes, is_home: bool) -> Site | Problem:
+def answer(pickled: bytes, is_home: bool, holds: int) -> Site | Problem:
     """Runs as a Ray task, and so in the copy of the experiment's folder."""
     questions: Questions = pickle.loads(pickled)
     try:
-        return Site() if is_home else _examine(questions)
+        return replace(Site() if is_home else _examine(questions), holds=holds)
     except InputError as error:
         return error.problems[0]
+    except (TunekitError, OSError) as error:
+        return Problem((), f"its check failed: {error}", "mend that node, or remove it")
 
 
 def _examine(questions: Questions) -> Site:
     plan, shipment = questions.plan, questions.shipment
+    try:
+        socket.create_connection(questions.driver, timeout=_SECONDS_FOR_AN_ANSWER).close()
+    except OSError as error:
+        fix = "let the nodes reach every TCP port of the driver's node"
+        raise refusal(f"the driver at {questions.driver[0]} cannot be reached: {error}", fix) from None
     sees_folder = plan.folder.holder() == questions.holder and os.access(plan.folder.path, os.W_OK)
     if questions.mark:
         _try_storage(questions.mark)
@@ -97,7 +113,7 @@ def _try_storage(mark: Place) -> None:
 
     try:
         wait_until(is_there, _SECONDS_FOR_A_NETWORK_FOLDER)
-        mark.write_bytes(mark.read_bytes())
+        call_within(_SECONDS_FOR_AN_ANSWER, lambda: mark.write_bytes(mark.read_bytes()))
     except (OSError, ValueError) as error:
         reason = "it does not see what the driver wrote there" if isinstance(error, FileNotFoundError) else error
         fix = "use a folder that every node mounts at that path, or give every node the store's credentials"
@@ -114,7 +130,7 @@ def marked(storage: Place | None) -> Iterator[Place | None]:
     try:
         if isinstance(storage, Path):
             storage.mkdir(parents=True, exist_ok=True)
-        mark.write_bytes(b"A running search uses this file to see that its nodes share this storage.\n")
+        call_within(_SECONDS_FOR_AN_ANSWER, lambda: mark.write_bytes(_MARK))
     except (OSError, ValueError) as error:
         fix = "check that it exists and may be written to, and the credentials in the environment"
         raise refusal(f"cannot write to {storage}: {error}", fix, ("storage",)) from None
@@ -122,4 +138,4 @@ def marked(storage: Place | None) -> Iterator[Place | None]:
         yield mark
     finally:
         with suppress(OSError):  # An outage has been reported by now, and the file does no harm.
-            mark.unlink()
+            call_within(2.0, mark.unlink)

@@ -2,7 +2,7 @@
 
 The raylet starts a stub in a worker's place. The stub passes its arguments and environment to the nursery, and lives
 as long as the fork does. It becomes an ordinary worker if it has a `runtime_env`, as all that run user code do, or if
-the nursery does not answer.
+the nursery is gone. The raylet's own deadline for a worker's start covers a nursery that is frozen.
 """
 
 import json

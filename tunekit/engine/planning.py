@@ -4,13 +4,16 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import tunekit
+from tunekit.engine import provenance
 from tunekit.engine.closures import unpicklable_part
-from tunekit.spec.errors import refusal
+from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.settings import Bundle
 from tunekit.store.folder import SearchFolder
@@ -27,6 +30,15 @@ from tunekit.watchdog.endings import budget_ending
 
 # What a pickle holds if its code has Ray objects, actors or tasks.
 _RAY_IN_A_PICKLE = re.compile(rb"_object_ref_deserializer|_actor_handle_deserializer|ray\.(actor|remote_function|data)")
+
+
+@contextmanager
+def placing_problems(experiment: Experiment) -> Iterator[None]:
+    """Gives each refusal the file and line of its key."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(*(experiment.locate(p) if p.key else p for p in error.problems)) from None
 
 
 def make_plan(experiment: Experiment) -> Plan:
@@ -113,7 +125,7 @@ def pickled(value: object, key: str) -> bytes:
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
-    described = experiment.describe()
+    described = experiment.describe() | {"source": provenance.source(experiment)}
     if experiment.storage:
         described["storage"] = str(place(experiment.storage, experiment.root.resolve()))
     if experiment.mlflow:

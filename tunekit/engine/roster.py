@@ -52,6 +52,7 @@ class Roster:
         return seat
 
     def lease(self, seat: Seat) -> Lease:
+        self._recorder.folder.take_back_files(seat.trial.id)
         seat.lease, seat.heard = self.hub.lease(seat.trial.id), self.clock.now()
         return seat.lease
 

@@ -1,8 +1,8 @@
 """One run of a search, as the command or notebook sees it: prepare, start the parts, follow, and clean up."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -62,12 +62,12 @@ class Search:
         self._stop: Ending | None = None
         self._stopped_at: float | None = None
         # Now, before a later cell can change the code or its data.
-        with self._placing_problems():
+        with planning.placing_problems(experiment):
             self._plan, self._address = planning.make_plan(experiment), planning.ray_address(experiment)
             self._configs = planning.pickled(experiment.search_space.corners(), "space")
             settings = experiment.model_copy(update={"trainable": None})
             self._pickled = planning.pickled((settings, self._tune_callbacks), "callbacks")
-            self._described = planning.describe(experiment) | {"source": provenance.source(experiment)}
+            self._described = planning.describe(experiment)
 
     def stop(self, reason: str, message: str) -> None:
         """Safe to call from a signal handler or another thread."""
@@ -77,7 +77,7 @@ class Search:
         """`None` if it was stopped before it began."""
         self._display, snapshot = display, None
         try:
-            with self._placing_problems(), ExitStack() as cleanup:
+            with planning.placing_problems(self._experiment), ExitStack() as cleanup:
                 self._run(cleanup)
             if self._record.experiment:
                 snapshot = Snapshot.of(self.folder, self._record)
@@ -86,13 +86,6 @@ class Search:
             for _, lane in self._listeners:
                 lane.close(1.0 if self._stop else 5.0)
             self._display.finish(snapshot)
-
-    @contextmanager
-    def _placing_problems(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(*(self._experiment.locate(p) if p.key else p for p in error.problems)) from None
 
     def _run(self, cleanup: ExitStack) -> None:
         experiment, plan, address, described = self._experiment, self._plan, self._address, self._described

@@ -102,7 +102,6 @@ class Conductor(tune.Callback):
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if seat := self.roster.remove(trial.trial_id):
-            self._recorder.folder.take_back_files(seat.trial.id)
             error = trial.get_pickled_error()
             if isinstance(error, RayTaskError):
                 self.agenda.lost(seat.trial, "crashed", f"its supervisor failed: {error.cause}", str(error))
@@ -136,7 +135,8 @@ class Conductor(tune.Callback):
             self.roster.close()
             self.before_end()
             ending = self.agenda.ending
-            self._recorder.sweep_storage(1.0 if ending.state == "interrupted" else _SECONDS_TO_SWEEP)
+            if ending.state != "interrupted":  # That must be quick, and the resume will sweep.
+                self._recorder.sweep_storage(_SECONDS_TO_SWEEP)
             self._recorder.append(SearchEnded(ending.state, ending.reason, ending.message, round(self.agenda.spent, 3)))
             self._recorder.close()
 

@@ -16,6 +16,7 @@ from tunekit.spec.errors import Problem
 from tunekit.spec.events import Draws, Mode
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SamplerObject, SchedulerObject, as_sampler, as_scheduler
+from tunekit.spec.secrets import masked_uri
 from tunekit.spec.settings import Count, Number, OptionalDuration, Section, Whole, switchable
 from tunekit.spec.space import Space
 from tunekit.spec.space_forms import parse_space, parse_start
@@ -57,7 +58,7 @@ def _storage(value: object) -> object:
         return unquote(parts.path)
     if parts.scheme not in _STORAGE_SCHEMES:
         raise ValueError(f"`{parts.scheme}://` is not known; use a shared folder, or {', '.join(_STORAGE_SCHEMES)}")
-    if parts.password:
+    if masked_uri(path) != path:
         raise ValueError("its credentials would be recorded with every checkpoint; give them in the environment")
     return path
 

@@ -3,7 +3,8 @@
 import os
 import threading
 import uuid
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 
 from tunekit.spec.events import (
@@ -23,8 +24,8 @@ from tunekit.store.journal import FORMAT, JournalWriter
 from tunekit.store.records import SearchRecord, TrialRecord
 from tunekit.store.remote import Place, Remote
 from tunekit.store.retention import surplus
-from tunekit.store.storage import home_in_storage, sweep_remote
-from tunekit.system.detached import Detached
+from tunekit.store.storage import home_in_storage, listed_checkpoints, sweep_remote
+from tunekit.system.detached import Detached, call_within
 
 _RESERVE_BYTES = 256 * 1024
 _TIDY_SECONDS = 0.5
@@ -76,10 +77,11 @@ class Recorder:
     def sweep_storage(self, seconds: float) -> None:
         """Before the search's end, so that a failure is still recorded. No trial may be running."""
         if isinstance(home := home_in_storage(self.record), Remote):
-            listed = {saved.path for trial in self.record.trials.values() for saved in trial.checkpoints}
-            self._remover.submit(self._journal.sync)
-            self._remover.submit(lambda: sweep_remote(home, listed))
-            self._remover.close(seconds)
+            try:
+                self._journal.sync()
+                call_within(seconds, partial(sweep_remote, home, listed_checkpoints(self.record)))
+            except OSError as error:
+                self.append(Warned(None, "storage", f"old checkpoints may be left in {home}: {error}"))
 
     def close(self) -> None:
         with self.lock:
@@ -145,21 +147,24 @@ class Recorder:
     def _remove(self, checkpoint: Place) -> bool:
         if isinstance(checkpoint, Path):
             return remove_checkpoint(checkpoint)
-        self._remover.submit(checkpoint.remove_checkpoint)
+        self._remover.submit(partial(_remove_or_leave_to_the_sweep, checkpoint))
         return True
 
     @cached_property
     def _remover(self) -> Detached:
-        """A slow or failing store must not hold up the journal."""
+        """A slow store must not hold up the journal."""
         name = "deleting old checkpoints from storage"
         return Detached(name, lambda text: self.append(Warned(None, "storage", text)), patience=120.0)
 
     def _sweep(self) -> None:
         """Delete what the journal does not list: drafts, and checkpoints that a kill left unrecorded."""
-        shared = home_in_storage(self.record)
-        homes = [self.folder, SearchFolder(shared)] if isinstance(shared, Path) else [self.folder]
-        for trial in self.record.trials.values():
-            listed = {Path(saved.path).name for saved in trial.checkpoints}
-            for entry in [entry for home in homes for entry in home.checkpoints(trial.id).glob("*epoch-*")]:
-                if entry.name not in listed:
+        listed = listed_checkpoints(self.record)
+        for home in self.folder.path, home_in_storage(self.record):
+            for entry in list(home.glob("trials/*/checkpoints/*epoch-*")) if isinstance(home, Path) else ():
+                if "/".join(entry.parts[-4:]) not in listed:
                     remove_checkpoint(entry)
+
+
+def _remove_or_leave_to_the_sweep(checkpoint: Remote) -> None:
+    with suppress(OSError):
+        checkpoint.remove_checkpoint()

@@ -189,6 +189,7 @@ class SearchRecord:
                 self.objective = Objective(event.experiment["metric"], event.experiment["mode"])
                 self.state, self.reason, self.message, self.updated = "running", "", "", event.time
                 self._starts.append((event.time, self.spent))
+                self._adopt_storage_options()
             case events.SearchEnded():
                 self.state, self.reason, self.message = event.state, event.reason, event.message
                 self.spent = self.spent if event.spent is None else event.spent
@@ -210,6 +211,14 @@ class SearchRecord:
             self.spent += min(max(event.time - self.updated, 0.0), _LONGEST_CHARGED_GAP)
         self.updated = event.time
         self.lines += 1
+
+    def _adopt_storage_options(self) -> None:
+        """After an edit of the endpoint or region in `storage`, earlier checkpoints are reached the new way too."""
+        base, mark, options = (self.experiment.get("storage") or "").partition("?")
+        for trial in self.trials.values() if "://" in base else ():
+            for saved in trial.checkpoints:
+                if saved.path.startswith(base):
+                    saved.path = saved.path.partition("?")[0] + mark + options
 
     def _learn(self, event: Event) -> None:
         spans: dict[Phase, float] = {}

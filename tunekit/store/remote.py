@@ -3,8 +3,10 @@
 An object store has no rename, so the manifest is the commit marker: it is written last and deleted first.
 """
 
+import errno
 import json
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +18,11 @@ from urllib.parse import quote, unquote, urlsplit
 from tunekit.store.checkpoints import MANIFEST, CheckpointError, open_checkpoint, write_checkpoint
 
 _BLOCK = 8 << 20
+_PAUSES = (1.0, 3.0, 9.0)
+
+
+class StorageOutage(OSError):
+    """Not the trial's fault, and no other trial would fare better."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,19 @@ class Remote:
             filesystem.delete_dir(path)
 
     def _copy(self, file: Path, is_upload: bool) -> None:
+        for pause in (*_PAUSES, None):
+            try:
+                return self._copy_once(file, is_upload)
+            except OSError as error:
+                is_local = error.filename or error.errno == errno.ENOSPC
+                if is_local or (isinstance(error, FileNotFoundError) and not is_upload):
+                    raise
+                if pause is None:
+                    raise StorageOutage(f"the storage does not serve {self}: {error}") from None
+                time.sleep(pause)
+        return None
+
+    def _copy_once(self, file: Path, is_upload: bool) -> None:
         filesystem, path = self._open()
         if is_upload:
             with file.open("rb") as source, filesystem.open_output_stream(path, compression=None) as target:

@@ -19,8 +19,14 @@ def checkpoints_in(home: Place, trial: int) -> Place:
     return home / "trials" / str(trial) / "checkpoints"
 
 
-def sweep_remote(home: Remote, listed: Collection[str]) -> None:
-    """Delete the checkpoints that are not listed, with or without their commit marker."""
+def sweep_remote(home: Remote, kept: Collection[str]) -> None:
+    """Delete the checkpoints, with or without their commit marker, whose paths below `home` are not `kept`."""
     for folder in {"/".join(file.parts[:4]) for file in home.files() if file.parts[2:3] == ("checkpoints",)}:
-        if str(home / folder) not in listed:
+        if folder not in kept:
             (home / folder).remove_checkpoint()
+
+
+def listed_checkpoints(record: SearchRecord) -> set[str]:
+    """As `trials/<id>/checkpoints/<name>`, however the way to their home is spelt."""
+    paths = (saved.path.partition("?")[0] for trial in record.trials.values() for saved in trial.checkpoints)
+    return {"/".join(path.split("/")[-4:]) for path in paths}

@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,6 +67,9 @@ def main() -> None:
             # If the code really needs it, its own import fails the same way, and says so.
             with suppress(Exception):
                 pkgutil.resolve_name(name)
+        # Or each attempt would take torch's operators apart as it exits, which is most of the time that takes.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
         gc.freeze()  # Or each child's first collection would copy every page of every library.
         gc.enable()
         _serve(owner, listener, scratch)

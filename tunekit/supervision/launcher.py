@@ -35,7 +35,7 @@ def trial_environment(threads: int) -> dict[str, str]:
 
 
 class ForkServer:
-    """One server serves every supervisor on its machine, so the libraries are imported and held once."""
+    """One server can serve every supervisor on its machine, so the libraries are imported and held once."""
 
     def __init__(self, preload: Sequence[str], threads: int) -> None:
         self._scratch = make_scratch()
@@ -151,7 +151,7 @@ class Launcher:
             try:
                 self._keeper = _connect(self._shared, keep_waiting)
             except (OSError, WireClosed):
-                self._shared = None  # It is on another machine, or dead.
+                self._shared = None  # It is dead or frozen.
             else:
                 return self._keeper
         self._server = ForkServer(self._preload, self._threads)

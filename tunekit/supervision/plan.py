@@ -50,6 +50,8 @@ class Plan:
     fork_server: Path | None = None
     storage: Place | None = None
     """Takes the checkpoints, instead of `folder`."""
+    staging: Path | None = None
+    """For checkpoints on their way to or from a URI."""
     lends_files: bool = False
     """Whether this machine may be given up for lost, and later write to `folder` again."""
 

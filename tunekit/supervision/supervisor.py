@@ -124,6 +124,8 @@ class Supervisor:
         if isinstance(code.pickled, bytes):
             code = replace(code, pickled=_written_once(host.scratch, code.pickled))
         paths = [(saved.epoch, plan.folder.locate(saved.path)) for saved in reversed(record.checkpoints)]
+        # Retention may have deleted older ones. If the newest is missing, the attempt says so.
+        paths[1:] = [(epoch, path) for epoch, path in paths[1:] if isinstance(path, Remote) or path.exists()]
         paths += filter(None, [self._assignment.borrowed])
         return Job(
             code,
@@ -135,7 +137,8 @@ class Supervisor:
             plan.epochs,
             files=self._files,
             checkpoints=checkpoints_in(plan.storage or plan.folder.path, record.id) if plan.checkpoints else None,
-            resume_from=tuple((epoch, path) for epoch, path in paths if isinstance(path, Remote) or path.exists()),
+            resume_from=tuple(paths),
+            staging=plan.staging,
             spool=plan.folder.spool(record.id).path if plan.spools else None,
             threads=plan.threads,
             gpu=plan.gpu,

@@ -4,8 +4,25 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from tunekit.system.clock import wait_until
+
+
+def call_within(seconds: float, call: Callable[[], object]) -> None:
+    """For a call that has no timeout of its own. After a `TimeoutError`, it is left running on its thread."""
+    outcome: Future[object] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:  # noqa: BLE001 - raised again in the caller
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    if not wait_until(outcome.done, seconds):
+        raise TimeoutError(f"no answer within {seconds:g} s")
+    outcome.result()
 
 
 class Detached:

@@ -43,6 +43,12 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
+def listen_at(host: str) -> socket.socket:
+    """On a free port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+
+
 class Wire:
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_SEND_SECONDS)

@@ -91,6 +91,7 @@ class Job:
     checkpoints: Place | None = None
     resume_from: tuple[tuple[int, Place], ...] = ()
     """Epochs and their checkpoints, in order of preference."""
+    staging: Path | None = None
     spool: Path | None = None
     threads: int = 1
     gpu: bool = False

@@ -56,6 +56,7 @@ class Trial:
         self.rank = link.rank
         self.ranks = link.job.ranks
         self._link = link
+        self._staging = link.job.staging or link.meeting.path
         self._objects: dict[str, Any] | None = None
         self._write: Writer = self._write_objects
         self._epoch: int | None = None
@@ -165,7 +166,7 @@ class Trial:
         for epoch, place in self._link.job.resume_from:
             self._link.tell(protocol.Loading())
             try:
-                folder = place.fetch_checkpoint(self._link.meeting.path) if isinstance(place, Remote) else place
+                folder = place.fetch_checkpoint(self._staging) if isinstance(place, Remote) else place
                 # Kept for the life of the process, as the code may read the folder at any time.
                 self._checkpoint_lock = open_checkpoint(folder)
             except CheckpointError as error:
@@ -237,7 +238,7 @@ class Trial:
                 (folder / _RANDOM_STATE).write_text(json.dumps(sharded.from_every_rank(random_state())))
 
         if self.rank == 0 and isinstance(parent, Remote):
-            self._link.tell(protocol.Saved(*parent.write_checkpoint(self._link.meeting.path, epoch, fill)))
+            self._link.tell(protocol.Saved(*parent.write_checkpoint(self._staging, epoch, fill)))
         elif self.rank == 0 and isinstance(parent, Path):
             self._link.tell(protocol.Saved(*write_checkpoint(parent, epoch, fill)))
         elif not offered:

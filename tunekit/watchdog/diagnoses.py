@@ -100,6 +100,12 @@ DIAGNOSES = [
     ),
     Diagnosis(
         ("exception",),
+        r"\bStorageOutage\b",
+        "Check the store and its credentials on that node, then run the same command to resume.",
+        action="stop_search",
+    ),
+    Diagnosis(
+        ("exception",),
         r"\bMemoryError\b|DefaultCPUAllocator: (can't allocate|not enough) memory",
         "An allocation failed. Use a smaller batch or model, or run fewer trials at a time.",
         cause="oom",
