@@ -37,14 +37,14 @@ def sleepy(trials):
 
 
 def digits():
-    """Configs differ tenfold in cost, so both arms are given the same ones."""
+    """Configs differ tenfold in cost, so both arms are given the same ones, and Ray's own rule for pruning."""
     folder = HERE.parent / "experiments" / "digits"
     written = YAML(typ="safe").load(folder / "exp.yaml")
     written |= {"name": "exp", "trainable": f"{folder / 'train.py'}:train", "concurrency": 2}
     experiment = build_experiment(written | {"sampler": "random"}, folder)
     sampler = Sampler(experiment)
     configs = [experiment.search_space.config(sampler.ask(number)) for number in range(experiment.trials)]
-    return written | {"start_with": configs}
+    return written | {"start_with": configs, "scheduler": {"type": "asha", "look_back": False}}
 
 
 SEARCHES = {
