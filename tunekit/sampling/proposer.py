@@ -27,7 +27,7 @@ class Outcome:
             return cls(trial.id, trial.draws, [math.inf] * len(milestones), math.inf)
         curve: list[float] = []
         least, is_completed = math.inf, trial.status == "completed"
-        for epoch in trial.history:
+        for epoch in list(trial.history):
             if (score := trial.score_at(epoch)) is not None:
                 least = min(least, trial.objective.loss(score))
                 curve += [least] * (bisect.bisect(milestones, epoch) - len(curve))

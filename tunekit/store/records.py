@@ -39,6 +39,9 @@ class TrialRecord:
     spans: dict[int, tuple[float, float | None]] = field(default_factory=dict)
     """When each attempt began and ended."""
     history: dict[int, Reported] = field(default_factory=dict)
+    """In the driver, another thread adds to it while the trial runs: copy it before iterating."""
+    epochs: int = 0
+    """The last in `history`."""
     summary: dict[str, float] = field(default_factory=dict)
     score: float | None = None
     best_epoch: int | None = None
@@ -53,10 +56,6 @@ class TrialRecord:
     last_report: float | None = None
     _seconds_before_attempt: float = 0.0
     _last_heard: float = 0.0
-
-    @property
-    def epochs(self) -> int:
-        return next(reversed(self.history), 0)
 
     @property
     def is_final(self) -> bool:
@@ -110,7 +109,7 @@ class TrialRecord:
             case events.TrialReopened():
                 self.status, self.cause, self.retries_used, self.seconds = "pending", None, 0, 0.0
                 if event.from_scratch:
-                    self.history, self.summary, self.checkpoints = {}, {}, []
+                    self.epochs, self.history, self.summary, self.checkpoints = 0, {}, {}, []
                     self.score = self.best_epoch = None
                     self.generation += 1
         self._last_heard = event.time
@@ -127,6 +126,7 @@ class TrialRecord:
             )
         else:
             self.history[event.epoch] = event
+            self.epochs = event.epoch
         self.seconds += event.seconds
         self.last_report = event.time
         score, loss = self.score_at(event.epoch), self.objective.loss
