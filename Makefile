@@ -2,16 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo tour test test-quick lint docs
+.PHONY: demo setup tour test test-quick lint docs
 
 demo: $(READY)
 	$(BIN)/tunekit search experiments/digits/exp.yaml
+
+setup: $(READY)
 
 tour: $(READY)
 	$(BIN)/tunekit search experiments/faults/exp.yaml --fresh
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 test-quick: $(READY)
 	$(BIN)/pytest -n 4 -m "not ray and not slow"
@@ -27,7 +29,7 @@ docs: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,examples,lightning,rllib,transformers]"
-	@# Where Python may not write bytecode, every process of a search would compile the package anew.
-	$(BIN)/python -m compileall -q tunekit
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev,examples,lightning,rllib,transformers]"
+	@# pip compiles on one core. Its status is ignored, as some libraries ship files that are not valid Python.
+	$(BIN)/python -m compileall -qq -j0 -x '/(tests|transformers/models)/' .venv/lib tunekit || true
 	touch $@
