@@ -17,7 +17,7 @@ _WATCH_SECONDS = 0.5
 
 
 def show_status(path: Path, as_json: bool) -> None:
-    gc.disable()  # All that is read stays in use, and looking through it would take a third of the time.
+    gc.disable()  # All that is read stays in use, so looking for garbage only takes time.
     snapshot = Snapshot.read(path)
     if as_json:
         from tunekit.review.status import status_json
