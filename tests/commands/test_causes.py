@@ -58,7 +58,7 @@ def search(tmp_path_factory):
         )
         done = project.search()
     project.terminal = done.stdout + done.stderr
-    project.ended = project.status()
+    project.ended = project.printed_status()
     project.trials = {trial["config"]["fault"]: trial for trial in project.ended["trials"]}
     return project
 

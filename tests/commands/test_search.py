@@ -11,6 +11,10 @@ import pytest
 import tunekit
 from support.network_guard import NetworkGuard
 from support.project import shared_project
+from tunekit.engine import planning
+from tunekit.review import wording
+from tunekit.spec.reader import read_experiment
+from tunekit.store.records import SearchRecord
 
 DIGITS = Path(__file__).parents[2] / "experiments" / "digits"
 HEAVY = {"ray", "torch", "mlflow", "optuna", "pandas", "numpy"}
@@ -25,7 +29,7 @@ def digits(tmp_path_factory):
     with shared_project(tmp_path_factory.mktemp("digits")) as project:
         small = ["--set", "trials=6", "--set", "epochs=4", "--set", "checkpoints.keep=2"]
         output = project.run("search", DIGITS / "exp.yaml", *small, "--output", "runs/exp").stdout
-    return project, project.status(), output
+    return project, project.printed_status(), output
 
 
 @pytest.mark.ray
@@ -278,3 +282,11 @@ def listening_sockets(process):
         return [connection for connection in process.net_connections() if connection.laddr and not connection.raddr]
     except psutil.NoSuchProcess:
         return []
+
+
+def test_a_grid_without_a_budget_knows_how_far_it_has_come(project):
+    project.write("def train(config): pass", trials=None, space={"a": {"grid": [1, 2, 3]}, "b": {"grid": [1, 2]}})
+
+    record = SearchRecord(experiment=planning.describe(read_experiment(project.root / "exp.yaml")))
+
+    assert wording.progress_line(record).startswith("0/6 trials")

@@ -6,10 +6,13 @@ import subprocess
 import sys
 import sysconfig
 import textwrap
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from support.leftovers import Leftovers
+from tunekit.review.snapshot import Snapshot
+from tunekit.review.status import status_json
 from tunekit.store.folder import SearchFolder
 from tunekit.system.clock import wait_until
 
@@ -61,6 +64,10 @@ class Project:
         return (self.root / "output.txt").read_text()
 
     def status(self):
+        """As the command prints it, without the cost of its process."""
+        return json.loads(json.dumps(status_json(Snapshot.read(self.folder.path)), allow_nan=False))
+
+    def printed_status(self):
         def refuse(word):
             raise AssertionError(f"{word} is not strict JSON")
 
@@ -68,7 +75,7 @@ class Project:
 
     def wait_for(self, condition, seconds=120):
         """Until `condition` holds for the journal's record of the search."""
-        assert wait_until(lambda: condition(self.folder.read()), seconds), self.output()
+        assert wait_until(lambda: condition(self.folder.read()) or time.sleep(0.1), seconds), self.output()
 
     def assert_mlflow_matches(self, status=None):
         """One run per trial, with the journal's statuses, causes, params, epochs and values, each once."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tunekit.engine.rehearsal import Pace
-from tunekit.spec.experiment import Experiment
+from tunekit.spec.experiment import MOST_TRIALS_COUNTED, Experiment
 from tunekit.training.ray_forms import Bundles
 
-_MOST_TRIALS_COUNTED = 1_000_000
 _KEPT_WHILE_RUNNING = 3  # A trial's best checkpoint, and its last two.
 
 
@@ -35,27 +34,18 @@ def fit(bundles: Bundles, offered: Mapping[str, float]) -> int:
     return math.floor(min(fits, default=1) + 1e-9)
 
 
-def planned_trials(experiment: Experiment) -> int | None:
-    """`None` if only the time budget ends the search."""
-    space = experiment.search_space
-    if not space.is_finite:
-        return experiment.trials
-    cells = space.count(space.params, experiment.trials or _MOST_TRIALS_COUNTED)
-    return cells if experiment.trials or cells < _MOST_TRIALS_COUNTED else None
-
-
 def mean_epochs(experiment: Experiment, trials: int | None) -> float:
     """Per trial. ASHA lets a rung's first trial through, and then one in `reduction`; others count as no pruning."""
-    reaching, epochs = float(trials or _MOST_TRIALS_COUNTED), 0.0
+    reaching, epochs = float(trials or MOST_TRIALS_COUNTED), 0.0
     for start, end in pairwise([0, *map(math.ceil, experiment.rungs or []), experiment.epochs]):
         epochs += reaching * (end - start)
         reaching = 1 + (reaching - 1) / experiment.scheduler.reduction
-    return epochs / (trials or _MOST_TRIALS_COUNTED)
+    return epochs / (trials or MOST_TRIALS_COUNTED)
 
 
 def forecast(experiment: Experiment, pace: Pace, saving: float, concurrency: int) -> Forecast:
     """`saving` is the seconds that one checkpoint takes."""
-    trials, budget = planned_trials(experiment), experiment.time_budget or math.inf
+    trials, budget = experiment.planned_trials, experiment.time_budget or math.inf
     every = experiment.checkpoints and experiment.checkpoints.every
     epoch = pace.epoch + saving / (every if isinstance(every, int) else 1)
     epochs = mean_epochs(experiment, trials)

@@ -125,7 +125,10 @@ def pickled(value: object, key: str) -> bytes:
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
-    described = experiment.describe() | {"source": provenance.source(experiment)}
+    described = experiment.describe() | {
+        "source": provenance.source(experiment),
+        "planned_trials": experiment.planned_trials,
+    }
     if experiment.storage:
         described["storage"] = str(place(experiment.storage, experiment.root.resolve()))
     if experiment.mlflow:

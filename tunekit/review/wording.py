@@ -129,15 +129,19 @@ def ended_line(record: SearchRecord, trial: TrialRecord) -> str:
     return f"{line} · {config_line(record, trial)}".removesuffix(" · ")
 
 
+def _planned_trials(record: SearchRecord) -> int | None:
+    return record.experiment.get("planned_trials", record.experiment.get("trials"))
+
+
 def fraction_done(record: SearchRecord) -> float | None:
-    trials, budget = record.experiment.get("trials"), record.experiment.get("time_budget")
+    trials, budget = _planned_trials(record), record.experiment.get("time_budget")
     ended = sum(trial.is_final for trial in record.trials.values())
     fractions = [done / total for done, total in ((ended, trials), (record.spent, budget)) if total]
     return min(max(fractions), 1.0) if fractions else None
 
 
 def progress_line(record: SearchRecord) -> str:
-    ended, total = sum(trial.is_final for trial in record.trials.values()), record.experiment.get("trials")
+    ended, total = sum(trial.is_final for trial in record.trials.values()), _planned_trials(record)
     parts = [f"{ended}{f'/{total}' if total else ''} trials", format_duration(record.spent)]
     if record.state == "running" and (done := fraction_done(record)) and done >= 0.05:
         parts.append(f"about {format_duration(record.spent * (1 - done) / done)} left")

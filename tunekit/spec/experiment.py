@@ -23,6 +23,7 @@ from tunekit.spec.space_forms import parse_space, parse_start
 from tunekit.spec.values import plain
 
 MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
+MOST_TRIALS_COUNTED = 1_000_000
 _STORAGE_SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs")
 
 
@@ -174,6 +175,15 @@ class Experiment(Section):
         while (rung := self.scheduler.grace * self.scheduler.reduction ** len(rungs)) < self.epochs:
             rungs.append(rung)
         return rungs
+
+    @property
+    def planned_trials(self) -> int | None:
+        """`trials`, or a finite space's configs if they are fewer. `None` if only the time budget ends the search."""
+        space = self.search_space
+        if not space.is_finite:
+            return self.trials
+        cells = space.count(space.params, self.trials or MOST_TRIALS_COUNTED)
+        return cells if self.trials or cells < MOST_TRIALS_COUNTED else None
 
     @cached_property
     def search_space(self) -> Space:
