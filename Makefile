@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+NEED_HEAVY_LIBRARIES := docs engine examples notebooks sampling training/test_gradients.py
 
 .PHONY: demo setup tour test test-quick lint docs
 
@@ -16,7 +17,7 @@ test: lint
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 test-quick: $(READY)
-	$(BIN)/pytest -n 4 -m "not ray and not slow"
+	$(BIN)/pytest -n 4 -m "not ray and not slow" $(addprefix --ignore=tests/,$(NEED_HEAVY_LIBRARIES))
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -111,3 +111,10 @@ def torch_bench(bench_with):
 @pytest.fixture
 def tune_bench(bench_with):
     return bench_with("ray.tune")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"torch_bench", "tune_bench", "s3"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)

@@ -135,3 +135,13 @@ def test_the_courier_brings_each_line_call_and_file_once_and_names_what_it_leave
     assert [metric[3] for metric in driver.spool(0).read(0)[0].metrics] == [0, 1, 2]
     assert [(file.name, file.read_bytes()) for file in driver.files(0).iterdir()] == [("blob", blob)]
     assert [warning.message.endswith("huge") for warning in warnings] == [True]
+
+
+def test_a_storage_folder_that_moved_with_its_project_is_found(tmp_path):
+    checkpoint = "store/exp-0a1b2c3d/trials/0/checkpoints/epoch-0001-abcdef"
+    (tmp_path / "new" / checkpoint).mkdir(parents=True)
+    folder = SearchFolder(tmp_path / "new/runs/exp")
+
+    assert folder.locate(str(tmp_path / "old" / checkpoint)) == tmp_path / "new" / checkpoint
+    other = tmp_path / "old" / checkpoint.replace("0a1b", "ffff")
+    assert folder.locate(str(other)) == other

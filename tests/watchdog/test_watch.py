@@ -112,6 +112,7 @@ def test_only_steady_growth_is_a_leak(megabytes, rate):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_no_simulated_healthy_trial_is_killed_and_hangs_meet_their_targets():
     simulation = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "watchdog.py"))
     with_heartbeats, silent, needs_allowance = simulation["POPULATIONS"].values()

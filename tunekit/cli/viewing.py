@@ -14,6 +14,7 @@ from tunekit.store.live import Vitals
 from tunekit.store.records import SearchRecord
 
 _WATCH_SECONDS = 0.5
+_LEADERS = 10
 
 
 def show_status(path: Path, as_json: bool) -> None:
@@ -31,8 +32,10 @@ def show_status(path: Path, as_json: bool) -> None:
 
     console = Console(highlight=False)
     console.print(board.cell(summary_text(snapshot)), soft_wrap=True)
-    for part in board.tables(snapshot, leaders=10):
+    for part in board.tables(snapshot, leaders=_LEADERS):
         console.print(part)
+    if (ranked := len(snapshot.record.ranking())) > _LEADERS:
+        console.print(f"The best {_LEADERS} of {ranked:,}; --json and `tunekit report` have more.", style="dim")
 
 
 def watch_status(path: Path, as_json: bool) -> None:

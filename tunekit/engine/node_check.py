@@ -132,7 +132,12 @@ def marked(storage: Place | None) -> Iterator[Place | None]:
             storage.mkdir(parents=True, exist_ok=True)
         call_within(_SECONDS_FOR_AN_ANSWER, lambda: mark.write_bytes(_MARK))
     except (OSError, ValueError) as error:
-        fix = "check that it exists and may be written to, and the credentials in the environment"
+        is_folder = isinstance(storage, Path)
+        fix = (
+            "name a folder that may be written to"
+            if is_folder
+            else "check the URI, and the credentials in the environment"
+        )
         raise refusal(f"cannot write to {storage}: {error}", fix, ("storage",)) from None
     try:
         yield mark

@@ -15,8 +15,12 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from tunekit.system import processes
-from tunekit.system.wire import Wire, listen
+from tunekit.system.clock import WatchClock
+from tunekit.system.processes import StopWatch
+from tunekit.system.wire import Wire, listen, wait_readable
 
 _STUB = """
 import json, os, socket, sys
@@ -29,6 +33,7 @@ nursery.sendall(json.dumps([command, dict(os.environ)]).encode() + b"\\n")
 nursery.recv(1)
 """
 _SECONDS_FOR_A_REQUEST = 30.0
+_SECONDS_FROZEN = 15.0  # Longer than the driver waits, which can say more about it.
 
 
 def open_nursery(scratch: Path, not_for_the_child: Wire) -> list[str]:
@@ -48,12 +53,19 @@ def _serve(listener: socket.socket) -> NoReturn:
     try:
         processes.die_with_parent()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the forks.
+        clock, watches = WatchClock(), dict[psutil.Process, StopWatch]()
         while True:
-            with listener.accept()[0] as stub:
-                if os.fork() == 0:
-                    listener.close()
-                    _be_a_worker(stub)
-                    os._exit(0)
+            if wait_readable([listener], 1.0):
+                with listener.accept()[0] as stub:
+                    if os.fork() == 0:
+                        listener.close()
+                        _be_a_worker(stub)
+                        os._exit(0)
+            # The driver cannot end a worker that freezes before Tune has a handle on it, and its trial would wait.
+            workers = processes.children(psutil.Process())
+            watches = {worker: watches.get(worker) or StopWatch(worker, _SECONDS_FROZEN) for worker in workers}
+            now = clock.now()
+            processes.send([worker for worker, watch in watches.items() if watch.is_overdue(now)], signal.SIGKILL)
     except SystemExit:
         os._exit(0)
     except BaseException:  # noqa: BLE001 - a fork must never return into the driver's code

@@ -125,7 +125,7 @@ def pickled(value: object, key: str) -> bytes:
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
-    described = experiment.describe() | {
+    described: dict[str, Any] = experiment.describe() | {
         "source": provenance.source(experiment),
         "planned_trials": experiment.planned_trials,
     }

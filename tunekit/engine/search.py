@@ -29,6 +29,7 @@ from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target
 from tunekit.watchdog.endings import Ending
 
+_NOTHING_LEFT = "Nothing is left to run. A larger `trials` or `time_budget` extends this search; --fresh starts anew."
 _REFRESH_SECONDS = 0.25
 # After an interrupt, the command is gone within ten seconds.
 _SECONDS_FOR_THE_DRIVER, _SECONDS_FOR_MLFLOW = 6.0, 8.0
@@ -99,7 +100,7 @@ class Search:
         if not planning.has_work(experiment, self._record, self._retry_failed):
             for change in changes:
                 self._warn(change)
-            self._display.say("Nothing is left to run. A larger budget extends this search, and --fresh starts anew.")
+            self._display.say(_NOTHING_LEFT)
             if sync and not Snapshot.of(self.folder, self._record).mlflow_is_complete:
                 sync.finish(lambda: not self._stop)
             return

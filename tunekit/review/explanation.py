@@ -36,6 +36,9 @@ def explain_search(snapshot: Snapshot, read_stacks: StackReader) -> str:
     sections += ["\n".join(_group(snapshot, group)) for group in incident_groups(record)]
     if len(sections) == 1:
         sections.append("No trial has had an incident" + (", and none is silent." if snapshot.live.trials else "."))
+    if failed := [trial.id for trial in record.trials.values() if trial.status == "failed"]:
+        rerun = f"tunekit rerun {wording.shown_path(snapshot.folder.path)} {failed[0]}"
+        sections.append(f"To debug one: {rerun}. After a fix, search again with --retry-failed.")
     warnings = wording.lasting_warnings(record)
     sections += ["\n".join(map(wording.warning_text, warnings))] if warnings else []
     return wording.harmless("\n\n".join(sections))
@@ -59,7 +62,10 @@ def _group(snapshot: Snapshot, incidents: list[Incident]) -> Iterator[str]:
     if alike := wording.alike_line(incidents):
         yield f"{alike}. For example:"
     yield wording.incident_text(example, snapshot.folder.path)
-    yield from _labelled("fix", example.fix)
+    if example.action == "fail" and (status := snapshot.record.trials[example.trial].status) != "failed":
+        yield f"  since then it was run again, and is now {status}"
+    else:
+        yield from _labelled("fix", example.fix)
 
 
 def incident_details(incident: Incident) -> Iterator[str]:

@@ -49,7 +49,9 @@ class Snapshot:
     def trial(self, number: int) -> TrialRecord:
         trials = self.record.trials
         if number not in trials:
-            raise refusal(f"there is no trial {number}", f"this search has {count(len(trials), 'trial')}, from 0")
+            raise refusal(
+                f"there is no trial {number}", f"this search has {count(len(trials), 'trial')}, numbered from 0"
+            )
         return trials[number]
 
     def report_age(self, trial: TrialRecord) -> float | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from tunekit.spec.errors import refusal
 from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
-from tunekit.store.remote import Place, place
+from tunekit.store.remote import Place, Remote, place
 from tunekit.store.spool import Spool
 from tunekit.system.files import FileLock
 
@@ -71,7 +71,13 @@ class SearchFolder:
 
     def locate(self, recorded: str) -> Place:
         """A checkpoint, from its path in the journal."""
-        return place(recorded, self.path)
+        found = place(recorded, self.path)
+        if isinstance(found, Remote) or not Path(recorded).is_absolute() or os.path.exists(found):
+            return found
+        # A `storage` folder may have moved along with this one. The last five parts name the search, so no other fits.
+        tails = [found.parts[start:] for start in range(1, len(found.parts) - 4)]
+        moved = (parent.joinpath(*tail) for parent in self.path.parents for tail in tails)
+        return next(filter(os.path.exists, moved), found)
 
     def as_recorded(self, checkpoint: Place) -> str:
         """Relative if it lies in this folder, which can then be moved."""

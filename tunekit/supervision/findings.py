@@ -65,7 +65,8 @@ def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float) -> Find
     if watch.phase == "shutdown":
         fix = "Look for a `finally` block, an exit handler or a thread that never ends."
         return Finding("hung", f"it did not exit within {silence} ({limit}), {state}", fix, evidence=_time(reading))
-    fix = 'If this stretch is healthy, wrap it in `with trial.allow("20m"):` or call trial.heartbeat() in it'
+    fix = "Look at the stuck line. If it is only slow, "
+    fix += 'wrap it in `with trial.allow("20m"):` or call trial.heartbeat() in it'
     fix += f", or raise {reading.setting}." if reading.setting else "."
     return Finding("hung", f"no progress for {silence} ({limit}), {state}", fix, evidence=_time(reading))
 

@@ -56,9 +56,8 @@ class StopWatch:
     A suspended job's processes are stopped and continued one after another, so a short stop means nothing.
     """
 
-    SECONDS = 8.0
-
-    def __init__(self, process: psutil.Process) -> None:
+    def __init__(self, process: psutil.Process, seconds: float = 8.0) -> None:
+        self._seconds = seconds
         self._process = process
         self._since: float | None = None
 
@@ -68,7 +67,7 @@ class StopWatch:
             self._since = None
         elif self._since is None:
             self._since = now
-        return self._since is not None and now - self._since > self.SECONDS
+        return self._since is not None and now - self._since > self._seconds
 
 
 def descendants(root: psutil.Process) -> list[psutil.Process]:
@@ -84,6 +83,12 @@ def descendants(root: psutil.Process) -> list[psutil.Process]:
     for pid in pids:
         pids.extend(_children(pid))
     return [process for pid in pids if (process := find(pid))]
+
+
+def children(parent: psutil.Process) -> list[psutil.Process]:
+    if not _KERNEL_LISTS_CHILDREN:
+        return parent.children()
+    return [process for pid in _children(parent.pid) if (process := find(pid))]
 
 
 def with_descendants(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
