@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-NEED_HEAVY_LIBRARIES := docs engine examples notebooks sampling training/test_gradients.py
+NEED_HEAVY_LIBRARIES := docs engine examples notebooks sampling $(addprefix training/test_,gradients.py guard.py managed.py)
 
 .PHONY: demo setup tour test test-quick lint docs
 
