@@ -17,7 +17,7 @@ test: lint
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 test-quick: $(READY)
-	$(BIN)/pytest -n 4 -m "not ray and not slow" $(addprefix --ignore=tests/,$(NEED_HEAVY_LIBRARIES))
+	$(BIN)/pytest -n 6 --dist worksteal -m "not ray and not slow" $(addprefix --ignore=tests/,$(NEED_HEAVY_LIBRARIES))
 
 lint: $(READY)
 	$(BIN)/ruff check .

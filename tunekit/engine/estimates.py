@@ -35,7 +35,7 @@ def fit(bundles: Bundles, offered: Mapping[str, float]) -> int:
 
 
 def mean_epochs(experiment: Experiment, trials: int | None) -> float:
-    """Per trial. ASHA lets a rung's first trial through, and then one in `reduction`; others count as no pruning."""
+    """Per trial. ASHA lets a rung's first trial through, and then at most one in `reduction`; others prune none."""
     reaching, epochs = float(trials or MOST_TRIALS_COUNTED), 0.0
     for start, end in pairwise([0, *map(math.ceil, experiment.rungs or []), experiment.epochs]):
         epochs += reaching * (end - start)
