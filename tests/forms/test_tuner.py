@@ -2,14 +2,23 @@
 
 import json
 import os
+import pickle
 import signal
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import tunekit
+from support.bench import Bench
 from support.project import Project
+from tunekit.spec.events import TrialCreated
+from tunekit.spec.objective import Objective
+from tunekit.supervision.plan import Assignment, Plan
+from tunekit.system import pickling
+from tunekit.system.clock import wait_until
+from tunekit.training.protocol import Code
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("tuner")]
 
@@ -204,3 +213,33 @@ def test_the_managed_loop_runs_under_wrap_and_hands_tune_its_checkpoint(users_ra
     assert (result.error, result.metrics["training_iteration"], result.metrics["lr"]) == (None, 3, 0.1)
     weights = torch.load(Path(result.checkpoint.path, "model.pt"), weights_only=True)
     assert weights["weight"].item() == pytest.approx(3, abs=0.05)
+
+
+def test_a_supervisor_shows_that_it_is_alive_until_its_code_arrives(users_ray, tmp_path):
+    """On a cluster that can take long, as when Ray first asks a frozen node for it."""
+    from tunekit.engine.actor import SupervisorActor
+    from tunekit.engine.channel import Hub
+
+    def held_back(plan):
+        assert wait_until((tmp_path / "go").exists, 120)
+        return plan
+
+    bench = Bench(tmp_path / "search", launcher=None)
+    code = Code(tmp_path, pickled=pickling.dumps(lambda config: {"loss": 1.0}))
+    plan = Plan(code, bench.folder, Objective("loss", "min"), epochs=1)
+    bench.recorder.append(TrialCreated(0, {}, {}, seed=0))
+    trial = bench.recorder.record.trials[0]
+    actor = users_ray.remote(SupervisorActor).remote()
+    with closing(Hub(bench.recorder, "127.0.0.1")) as hub, closing(bench.recorder):
+        lease = hub.lease(trial.id)
+        late = users_ray.remote(held_back).remote(plan)
+        actor.assign.remote([late], Assignment(trial, pickle.dumps({})), lease.ticket, {})
+        step = actor.step.remote()
+
+        assert wait_until(lambda: lease.messages > 3, 60)
+        assert trial.attempts == 0
+        (tmp_path / "go").touch()
+
+        assert users_ray.get(step, timeout=60) == {"done": True}
+        assert (trial.status, trial.score) == ("completed", 1.0)
+    users_ray.get(actor.stop.remote(), timeout=30)

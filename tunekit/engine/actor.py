@@ -3,11 +3,11 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray import tune
@@ -27,7 +27,18 @@ from tunekit.system.clock import Deadline
 
 # Tune would act on these, or choke on them, if a user's metric had the name.
 _RESERVED = ("done", "should_checkpoint", "timestamp", "time_this_iter_s", "config")
-_SECONDS_FOR_THE_NODE_CHECK = 900.0
+_SECONDS_TO_ARRIVE = 900.0
+_LARGEST_CODE_IN_A_CALL = 50_000  # Ray moves an argument of twice that size to its object store.
+
+
+def packed(plan: Plan) -> list[Any]:
+    """Large code goes through the object store, so that it reaches each actor only once.
+
+    Other code does not: Ray fetches an object from any node that has a copy, and waits long for one that is frozen.
+    In a list, a reference is not fetched before the call, when the supervisor could not show that it is alive.
+    """
+    is_large = isinstance(plan.code.pickled, bytes) and len(plan.code.pickled) > _LARGEST_CODE_IN_A_CALL
+    return [ray.put(plan) if is_large else plan]
 
 
 def tune_result(report: Reported) -> dict[str, Any]:
@@ -39,14 +50,14 @@ class SupervisorActor(tune.Trainable):
     """Ray runs an actor's calls in order, so the driver's `assign` and `prune` come before the next `step`."""
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._plan: Plan | None = None
+        self._plan: Plan | ray.ObjectRef | None = None
         self._launcher: Hosts | None = None
         self._work: tuple[Assignment, Ticket, Mapping[str, Any]] | None = None
         self._epochs: Generator[Reported, None, None] | None = None
 
     def assign(self, plan: list[Any], assignment: Assignment, ticket: Ticket, answers: Mapping[str, Any]) -> None:
-        """`plan` holds a reference, so that pickled training code reaches each actor only once."""
-        self._plan = self._plan or ray.get(plan[0], timeout=600)
+        """`plan` is what `packed` gives."""
+        self._plan = self._plan or plan[0]
         self._work = (assignment, ticket, answers)
 
     def prune(self) -> None:
@@ -72,11 +83,12 @@ class SupervisorActor(tune.Trainable):
     def _supervise(
         self, assignment: Assignment, ticket: Ticket, answers: Mapping[str, Any]
     ) -> Generator[Reported, None, None]:
-        assert self._plan
         with ExitStack() as cleanup:
             uplink = cleanup.enter_context(closing(DriverUplink(ticket)))
             site = _await_site(answers, uplink)
-            if site is None:
+            if isinstance(self._plan, ray.ObjectRef) and _arrives(self._plan, "the training code", uplink):
+                self._plan = ray.get(self._plan, timeout=30)
+            if site is None or not isinstance(self._plan, Plan):
                 return
             stand_in = Path() if site.sees_folder else Path(tempfile.mkdtemp(prefix="tunekit-"))
             plan = site.adapt(self._plan, stand_in)
@@ -94,17 +106,25 @@ def _await_site(answers: Mapping[str, Any], uplink: DriverUplink) -> Site | None
     """`None` if the search is ended first, as it is for an unfit node."""
     if not answers:
         return Site()
-    answer, deadline = answers[ray.get_runtime_context().get_node_id()], Deadline(_SECONDS_FOR_THE_NODE_CHECK)
+    answer = answers[ray.get_runtime_context().get_node_id()]
+    if _arrives(answer, "the check of its node", uplink, lambda: isinstance(read_answer(answer), Site)):
+        return cast(Site, read_answer(answer))
+    return None
+
+
+def _arrives(reference: Any, what: str, uplink: DriverUplink, is_good: Callable[[], bool] = lambda: True) -> bool:
+    """Keeps up the pulse while it waits. False if the search is ended first."""
+    deadline = Deadline(_SECONDS_TO_ARRIVE)
     while not uplink.interrupt:
-        if ray.wait([answer], timeout=0.5)[0]:
-            if isinstance(site := read_answer(answer), Site):
-                return site
+        if ray.wait([reference], timeout=0.5)[0]:
+            if is_good():
+                return True
             time.sleep(0.5)
         if deadline.passed:
-            raise TunekitError(f"its node was not checked within {_SECONDS_FOR_THE_NODE_CHECK:.0f} s")
+            raise TunekitError(f"{what} did not arrive within {_SECONDS_TO_ARRIVE:.0f} s")
         uplink.pulse(None)
         uplink.listen()
-    return None
+    return False
 
 
 def _clear(stand_in: Path, courier: Courier) -> None:

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import tune
 from ray.exceptions import RayTaskError
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
-from tunekit.engine.actor import SupervisorActor
+from tunekit.engine.actor import SupervisorActor, packed
 from tunekit.engine.agenda import Agenda
 from tunekit.engine.cluster import Room
 from tunekit.engine.ray_private import actor_of, without_actor_environment, without_callback_census
@@ -50,7 +49,7 @@ class Conductor(tune.Callback):
         self.roster = Roster(recorder)
         self.before_end: Callable[[], object] = lambda: None
         self._recorder = recorder
-        self._plan = [ray.put(plan)]
+        self._plan = packed(plan)
         self._shutdown = plan.watchdog.shutdown
         self._wait = wait
         self._check_in = check_in
