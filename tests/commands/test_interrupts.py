@@ -112,6 +112,25 @@ def test_sigkill_of_the_command_or_its_driver_ends_the_trials_and_loses_nothing(
     project.assert_mlflow_matches(assert_resumes(project))
 
 
+def test_a_driver_that_is_killed_as_its_workers_start_leaves_none_of_them(project):
+    command = write_gated(project).start()
+    assert wait_until(lambda: find_part(project, command, "worker"), 120)
+    [driver] = find_part(project, command, "driver")
+    driver.kill()
+    assert command.wait(90) == 1
+
+
+def test_a_frozen_driver_whose_command_is_killed_still_ends_its_ray(project, leftovers):
+    command = write_gated(project).start()
+    assert wait_until(lambda: find_part(project, command, "raylet"), 120)
+    [driver] = find_part(project, command, "driver")
+    driver.suspend()
+    assert wait_until(lambda: processes.is_stopped(driver), 10)
+    command.kill()
+    command.wait(SECONDS_TO_STOP)
+    leftovers.assert_none(within=SECONDS_TO_STOP)
+
+
 def test_trials_of_a_killed_and_a_frozen_supervisor_are_requeued_from_their_checkpoints(project):
     command = start_to_gate(write_gated(project, watchdog={"retries": 0}))
     killed, frozen = find_part(project, command, "supervisor")

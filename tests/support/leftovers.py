@@ -20,4 +20,4 @@ class Leftovers:
         wait_until(lambda: not self.alive(), within)
         left = [f"{process.pid} {process.as_dict(['cmdline'])['cmdline']}" for process in self.alive()]
         processes.kill_all(self.alive, 10)
-        assert left == []
+        assert not left, left

@@ -12,6 +12,7 @@ _MARKS = {
     "driver": "tunekit.engine.driver",
     "sync": "tunekit.tracking.worker",
     "supervisor": "ray::(SupervisorActor|ResourceTrainable)",  # Ray renames it for each call.
+    "worker": "ray::(IDLE|SupervisorActor|ResourceTrainable)",
     "gcs_server": "/gcs_server",
     "raylet": "/raylet/raylet",
 }

@@ -48,6 +48,7 @@ def main() -> None:
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, all_threads=True)
     processes.adopt_orphans()
+    processes.wake_when_orphaned()
     Driver(processes.wire_to_parent(), Path(sys.argv[2]), sys.argv[3] or None).serve()
 
 

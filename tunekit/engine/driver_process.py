@@ -6,8 +6,6 @@ import shutil
 import time
 from pathlib import Path
 
-import psutil
-
 from tunekit.engine.orders import Alive, Done, Failed, Run
 from tunekit.spec.errors import InputError
 from tunekit.system import processes
@@ -60,12 +58,11 @@ class DriverProcess:
                 address or "",
                 env=ray_environment(address),
                 log=log,
+                leads_a_session=True,
             )
         self._clock = WatchClock()
         self._stop_watch = processes.StopWatch(self._helper.process)
         self._heard = 0.0
-        self._seen: set[psutil.Process] = set()
-        self._next_census = 0.0
         self.is_searching = False
 
     @property
@@ -92,13 +89,6 @@ class DriverProcess:
                 return message
             self._heard, self.is_searching = self._clock.now(), True
         now = self._clock.now()
-        if now >= self._next_census:
-            # Once the driver is dead, its orphans can no longer be found through it.
-            self._next_census = now + 1.0
-            self._seen = {
-                *filter(processes.is_alive, self._seen),
-                *processes.descendants(self._helper.process),
-            }
         if (code := self._helper.exit_code) is not None:
             last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2][-300:] if code > 0 else ""
             return Failed(f"the driver {processes.describe_exit(code)}{f': {last_words}' if last_words else ''}")
@@ -125,7 +115,5 @@ class DriverProcess:
 
     def close(self) -> None:
         self._helper.dismiss()
-        processes.kill_all(
-            lambda: [member for seen in self._seen for member in (seen, *processes.descendants(seen))], 5
-        )
+        processes.kill_all(lambda: processes.session_of(self._helper.process), 5)
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -95,6 +95,18 @@ def with_descendants(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
     return list(dict.fromkeys(member for root in roots for member in (root, *descendants(root))))
 
 
+def session_of(leader: psutil.Process) -> list[psutil.Process]:
+    """With their descendants. Unlike the tree below the leader, a session outlasts its death."""
+    if find(leader.pid) not in (None, leader):
+        return []  # A pid is not reused while its session has a member.
+    members = []
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == leader.pid and (member := find(pid)):
+                members.append(member)
+    return with_descendants(members)
+
+
 def _children(pid: int) -> list[int]:
     pids: list[int] = []
     with suppress(FileNotFoundError, ProcessLookupError):
@@ -165,6 +177,11 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def wake_when_orphaned() -> None:
+    """A process that a signal has stopped could not clean up after its parent's death."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def adopt_orphans() -> None:
     """Become the parent of descendants whose own parent dies, so that none escapes through `setsid`."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -185,6 +202,7 @@ class Helper:
         log: IO[bytes] | int,
         env: Mapping[str, str] | None = None,
         descriptors: Iterable[int] = (),
+        leads_a_session: bool = False,
     ) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -195,7 +213,9 @@ class Helper:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, **(env or {})},
-                process_group=0,  # Ctrl-C in a terminal must reach only the command, which orders the end.
+                # Either way, Ctrl-C in a terminal reaches only the command, which orders the end.
+                start_new_session=leads_a_session,
+                process_group=None if leads_a_session else 0,
             )
         self.wire = Wire(ours)
         self.process = psutil.Process(self._popen.pid)
