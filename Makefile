@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
+PROJECT := -e ".[dev,examples,lightning,rllib,transformers]"
 NEED_HEAVY_LIBRARIES := docs engine examples notebooks sampling $(addprefix training/test_,gradients.py guard.py managed.py)
 
 .PHONY: demo setup tour test test-quick lint docs
@@ -30,7 +32,9 @@ docs: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev,examples,lightning,rllib,transformers]"
-	@# pip compiles on one core. Its status is ignored, as some libraries ship files that are not valid Python.
+	@# uv is far quicker, but knows none of pip's settings. So pip chooses torch's build, and takes over if uv fails.
+	$(PIP_INSTALL) --no-deps uv torch
+	$(BIN)/uv pip install --quiet --python .venv -c constraints.txt $(PROJECT) || $(PIP_INSTALL) $(PROJECT)
+	@# Its status is ignored, as some libraries ship files that are not valid Python.
 	$(BIN)/python -m compileall -qq -j0 -x '/(tests|transformers/models)/' .venv/lib tunekit || true
 	touch $@
