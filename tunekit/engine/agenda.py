@@ -10,7 +10,6 @@ from tunekit.sampling.sampler import Sampler
 from tunekit.spec.events import Cause, Incident, Tick, TrialCreated, TrialEnded, TrialReopened, Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objects import resume_caveats
-from tunekit.spec.values import derive_seed, plain
 from tunekit.store.recorder import Recorder
 from tunekit.store.records import TrialRecord
 from tunekit.store.remote import StorageOutage
@@ -83,8 +82,7 @@ class Agenda:
         if (draws := self._sampler.ask(number, self._open.values())) is None:
             self._used_up = True
             return None
-        seed = derive_seed(self._experiment.seed, number)
-        config = plain(self._experiment.search_space.config(draws, seed=seed))
+        config, seed = self._experiment.config_and_seed(number, draws)
         self._recorder.append(TrialCreated(number, config, draws, seed))
         if trial := self._record.trials.get(number):
             self._open[number] = trial

@@ -21,7 +21,6 @@ from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import masked_uri
 from tunekit.spec.units import count, format_amounts, format_duration, format_size
 from tunekit.spec.validation import doubts
-from tunekit.spec.values import derive_seed, plain
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord, TrialRecord
 from tunekit.store.remote import Place, place
@@ -102,8 +101,7 @@ class Check:
         experiment, sampler = self._experiment, Sampler(self._experiment)
         for number in range(min(_SAMPLES, experiment.trials or _SAMPLES)):
             if (draws := sampler.ask(number)) is not None:
-                seed = derive_seed(experiment.seed, number)
-                config = plain(experiment.search_space.config(draws, seed=seed))
+                config, seed = experiment.config_and_seed(number, draws)
                 yield TrialRecord(number, experiment.objective, config, draws, seed)
 
     def _pruning(self) -> str:
@@ -119,7 +117,8 @@ class Check:
         """How many trials run at once."""
         wanted, address = self._experiment.concurrency, planning.ray_address(self._experiment)
         has = {"CPU": machine.cpus(), "GPU": machine.gpus(), "memory": machine.memory().free}
-        needs, fit = estimates.needs(bundles), estimates.fit(bundles, has)
+        needs = estimates.needs(bundles)
+        fit = machine.fits(needs, has)
         offered = format_amounts({name: has.get(name, 0) for name in needs})
         sizes = f"one trial needs {format_amounts(needs)}, and this machine has {offered}"
         if address:

@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tunekit.engine import node_check, ray_start
 from tunekit.engine.node_check import Questions, Site
 from tunekit.spec.errors import InputError, Problem
+from tunekit.system import machine
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import listen_at
 
@@ -58,7 +59,7 @@ class Cluster:
         self.fit = ray_start.fit(self._request, nodes)
         home = ray.get_runtime_context().get_node_id()
         for node in nodes:
-            holds = ray_start.fits(self._request.bundles[0], node["Resources"])
+            holds = machine.fits(self._request.bundles[0], node["Resources"])
             if holds and node["NodeID"] not in self.answers:
                 there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 ask = self._ask.options(scheduling_strategy=there)

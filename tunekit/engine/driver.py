@@ -27,6 +27,7 @@ from tunekit.engine.cluster import Cluster, Room
 from tunekit.engine.node_check import Questions, marked
 from tunekit.engine.nursery import open_nursery
 from tunekit.engine.orders import Alive, Done, Failed, Run
+from tunekit.engine.roster import WAIT_ON_A_CLUSTER
 from tunekit.engine.shipping import Shipment, pack
 from tunekit.engine.tuner import Conductor
 from tunekit.engine.user_callbacks import GuardedCallbacks
@@ -41,7 +42,7 @@ from tunekit.system.wire import Wire
 from tunekit.training.protocol import STACK_SIGNAL
 from tunekit.watchdog.endings import Ending
 
-_PRIVATE_WAIT, _CLUSTER_WAIT = 180.0, 1800.0
+_WAIT_ON_A_PRIVATE_RAY = 180.0
 
 
 def main() -> None:
@@ -137,7 +138,7 @@ class Driver:
         # Tune's callbacks expect a result for every epoch.
         rungs = None if callbacks else run.plan.rungs
         plan = replace(run.plan, neighbours=room.trials, rungs=rungs, storage=home_in_storage(recorder.record))
-        wait = experiment.ray.wait or (_CLUSTER_WAIT if self._address else _PRIVATE_WAIT)
+        wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
         conductor = Conductor(
             Agenda(experiment, recorder, run.retry_failed), recorder, plan, wait, self._check_in, room
         )

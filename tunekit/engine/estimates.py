@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -26,12 +25,6 @@ def needs(bundles: Bundles) -> dict[str, float]:
     for bundle in bundles:
         total.update(bundle)
     return dict(total)
-
-
-def fit(bundles: Bundles, offered: Mapping[str, float]) -> int:
-    """How many trials a machine holds at once."""
-    fits = (offered.get(name, 0) / amount for name, amount in needs(bundles).items() if amount)
-    return math.floor(min(fits, default=1) + 1e-9)
 
 
 def mean_epochs(experiment: Experiment, trials: int | None) -> float:

@@ -9,12 +9,12 @@ from typing import Any
 from ray import tune
 
 from tunekit.engine import planning, ray_private
-from tunekit.engine.roster import Roster
+from tunekit.engine.roster import WAIT_ON_A_CLUSTER, Roster, nothing_placed
 from tunekit.engine.wrapped_actor import WrappedActor
 from tunekit.review.wording import shown_path
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Cause, Incident, SearchEnded, SearchStarted, TrialCreated, TrialEnded
-from tunekit.spec.units import count, format_duration
+from tunekit.spec.units import count
 from tunekit.spec.validation import build_experiment
 from tunekit.spec.values import derive_seed, plain
 from tunekit.store.folder import SearchFolder
@@ -23,8 +23,6 @@ from tunekit.store.records import TrialRecord
 from tunekit.system.clock import WatchClock
 from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target
-
-_DEFAULT_WAIT = 1800.0
 
 
 class Monitor(tune.Callback):
@@ -80,7 +78,7 @@ class Monitor(tune.Callback):
             described = {"name": experiment.name, "mlflow": planning.describe(experiment)["mlflow"]}
             self.folder = experiment.folder
             self._session = _Session(
-                SearchFolder(self.folder), wrapped, described, experiment.ray.wait or _DEFAULT_WAIT
+                SearchFolder(self.folder), wrapped, described, experiment.ray.wait or WAIT_ON_A_CLUSTER
             )
         return self._session
 
@@ -161,8 +159,7 @@ class _Session:
         if seats:
             self._last_running = now
         elif now - self._last_running > self._wait:
-            message = f"Ray gave no trial its resources within {format_duration(self._wait)}"
-            self._end_with("unschedulable", f"{message}; ask for less, or raise Monitor(wait=...)")
+            self._end_with("unschedulable", f"{nothing_placed(self._wait)}; ask for less, or raise Monitor(wait=...)")
 
     def close(self, was_stopped_on_purpose: bool) -> None:
         self._roster.close()

@@ -1,7 +1,6 @@
 """Start a private Ray, or join the one that was named, and see what fits on it."""
 
 import logging
-import math
 import socket
 from collections import Counter
 from collections.abc import Sequence
@@ -66,7 +65,7 @@ def fit(request: PlacementGroupFactory, nodes: list[dict[str, Any]]) -> int:
     offers = [node["Resources"] for node in nodes]
     largest = max(request.bundles, key=lambda needs: (needs.get("GPU", 0), needs.get("CPU", 0)))
     totals = {name: sum(offer.get(name, 0) for offer in offers) for name in request.required_resources}
-    return min(sum(fits(largest, offer) for offer in offers), fits(request.required_resources, totals))
+    return min(sum(machine.fits(largest, offer) for offer in offers), machine.fits(request.required_resources, totals))
 
 
 def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
@@ -85,7 +84,3 @@ def capacity(request: PlacementGroupFactory, may_grow: bool) -> int:
     )
     fix = "ask for less, or on a cluster that can grow set `ray.wait`"
     raise refusal(f"one trial needs {needed}, but {offered}", fix, ("resources",))
-
-
-def fits(needs: dict[str, float], has: dict[str, float]) -> int:
-    return min(math.floor(has.get(name, 0) / amount + 1e-9) for name, amount in needs.items())

@@ -17,7 +17,12 @@ from tunekit.system.clock import WatchClock
 
 # A supervisor pulses twice a second, except while it takes stacks or kills, each of which is bounded.
 SUPERVISOR_SILENCE = 30.0
+WAIT_ON_A_CLUSTER = 1800.0
 _LIVE_SECONDS = 0.5
+
+
+def nothing_placed(wait: float) -> str:
+    return f"Ray gave no trial its resources within {format_duration(wait)}"
 
 
 @dataclass

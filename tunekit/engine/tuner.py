@@ -15,9 +15,8 @@ from tunekit.engine.actor import SupervisorActor, packed
 from tunekit.engine.agenda import Agenda
 from tunekit.engine.cluster import Room
 from tunekit.engine.ray_private import actor_of, without_actor_environment, without_callback_census
-from tunekit.engine.roster import Roster, Seat
+from tunekit.engine.roster import Roster, Seat, nothing_placed
 from tunekit.spec.events import SearchEnded
-from tunekit.spec.units import format_duration
 from tunekit.store.recorder import Recorder
 from tunekit.supervision.plan import Plan
 from tunekit.watchdog.endings import Ending
@@ -115,8 +114,8 @@ class Conductor(tune.Callback):
         agenda.review()
         roster.watch()
         if roster.unscheduled_for > self._wait and not agenda.cut_short:
-            message = f"Ray gave no trial its resources within {format_duration(self._wait)}"
-            agenda.unschedulable([seat.trial for key in list(roster.seats) if (seat := roster.remove(key))], message)
+            waiting = [seat.trial for key in list(roster.seats) if (seat := roster.remove(key))]
+            agenda.unschedulable(waiting, nothing_placed(self._wait))
         if (ending := agenda.cut_short) and ending != self._cut_for:
             seconds = self._shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, self._shutdown)
             self._cut_for = ending

@@ -20,7 +20,7 @@ from tunekit.spec.secrets import masked_uri
 from tunekit.spec.settings import Count, Number, OptionalDuration, Section, Whole, switchable
 from tunekit.spec.space import Space
 from tunekit.spec.space_forms import parse_space, parse_start
-from tunekit.spec.values import plain
+from tunekit.spec.values import derive_seed, plain
 
 MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
 MOST_TRIALS_COUNTED = 1_000_000
@@ -192,6 +192,11 @@ class Experiment(Section):
     @cached_property
     def starts(self) -> list[Draws]:
         return [parse_start(self.search_space, entry) for entry in self.start_with]
+
+    def config_and_seed(self, trial: int, draws: Draws) -> tuple[dict[str, Any], int]:
+        """As the journal holds them."""
+        seed = derive_seed(self.seed, trial)
+        return plain(self.search_space.config(draws, seed=seed)), seed
 
     def locate(self, problem: Problem) -> Problem:
         """The problem with the file and line of its key."""

@@ -1,7 +1,8 @@
 """What this machine, or the container on it, has to give."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +64,12 @@ def gpus() -> int:
         return 0  # There is no driver.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return count if visible is None else len(set(visible.split(",")) - {"", "-1"})
+
+
+def fits(needs: Mapping[str, float], has: Mapping[str, float]) -> int:
+    """How many times a node's resources cover these needs."""
+    times = (has.get(name, 0) / amount for name, amount in needs.items() if amount)
+    return math.floor(min(times, default=1) + 1e-9)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
