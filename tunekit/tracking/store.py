@@ -11,6 +11,7 @@ from mlflow.exceptions import MlflowException
 from tunekit.tracking.target import Target, sqlite_uri
 
 _LOCK_SECONDS = 10.0
+_ARTIFACTS = "mlflow-artifacts"
 
 
 def open_store(target: Target) -> tuple[MlflowClient, str]:
@@ -20,11 +21,12 @@ def open_store(target: Target) -> tuple[MlflowClient, str]:
         _create_database(database)
     elif database:
         _check_readable(database)
+        _follow_a_move(database)
     client = MlflowClient(target.uri)
     experiment = client.get_experiment_by_name(target.experiment)
     if experiment is None:
         # Or a local store would put artifacts into the working directory.
-        artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
+        artifacts = database.with_name(_ARTIFACTS).as_uri() if database else None
         try:
             return client, client.create_experiment(target.experiment, artifacts)
         except MlflowException as error:
@@ -40,6 +42,27 @@ def _check_readable(path: Path) -> None:
     """MLflow would retry a locked database for minutes, and say nothing."""
     with closing(sqlite3.connect(path, timeout=_LOCK_SECONDS)) as connection:
         connection.execute("SELECT count(*) FROM sqlite_master")
+
+
+def _follow_a_move(path: Path) -> None:
+    """MLflow holds absolute paths to artifacts, and has no call that changes them."""
+    here = path.with_name(_ARTIFACTS)
+    with closing(sqlite3.connect(path, timeout=_LOCK_SECONDS)) as connection, connection:
+        if not here.is_dir() or not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchone():
+            return
+        elsewhere = """
+            SELECT artifact_location, run_uuid FROM experiments JOIN runs USING (experiment_id)
+            WHERE artifact_location LIKE ? AND artifact_location != ?
+        """
+        runs = connection.execute(elsewhere, (f"file:%/{_ARTIFACTS}", here.as_uri())).fetchall()
+        for old in {location for location, run in runs if (here / run).is_dir()}:
+            move = {"old": old, "new": here.as_uri()}
+            connection.execute("UPDATE experiments SET artifact_location = :new WHERE artifact_location = :old", move)
+            connection.execute(
+                "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1)"
+                " WHERE instr(artifact_uri, :old || '/') = 1",
+                move,
+            )
 
 
 def _create_database(path: Path) -> None:
