@@ -1,5 +1,6 @@
 """Searches that would run to their end without doing anything."""
 
+import contextlib
 import copy
 import json
 import pickle
@@ -8,6 +9,7 @@ import time
 import pytest
 
 from support.bench import line_of
+from tunekit.spec.events import TrialCreated
 from tunekit.supervision import observer, usage
 from tunekit.training.config_use import WatchedConfig
 
@@ -121,3 +123,20 @@ def test_pages_shared_with_loader_workers_count_once_until_they_are_copied(torch
 
     assert trial.cause == ("oom" if rows == "list" else None)
     assert all("copy-on-write" in found.fix and "counted once" in found.message for found in trial.incidents)
+
+
+def test_a_misspelt_key_of_the_config_fails_with_the_nearest_name(bench):
+    def train(config, trial):
+        with contextlib.suppress(KeyError):
+            config["optional"]
+        {}["other"] if config["fault"] == "elsewhere" else config["model"]["hiden"]
+
+    def incident(fault):
+        config = {"model": {"hidden": 8}, "fault": fault}
+        bench.recorder.append(TrialCreated(number := len(bench.recorder.record.trials), config, {"fault": fault}, 7))
+        return bench.run(train, config=config, resume=bench.recorder.record.trials[number]).incidents[0]
+
+    misspelt, elsewhere = incident("config"), incident("elsewhere")
+
+    assert (misspelt.message, elsewhere.message) == ("KeyError: 'hiden'", "KeyError: 'other'")
+    assert (misspelt.fix, elsewhere.fix) == ("This trial's config has no `hiden`: did you mean `hidden`?", "")

@@ -300,3 +300,10 @@ def test_rerun_repeats_a_trial_under_a_debugger_and_leaves_the_record_alone(sear
     assert terminal.finish() == 0
     assert on_disk() == before
     assert "there is no trial 9" in search.run("rerun", "exp.yaml", 9, expect=2).stderr
+
+
+def test_best_stands_for_the_best_trials_number(search):
+    best = search.status()["best"]["id"]
+
+    assert search.run("explain", "exp.yaml", "best").stdout == search.run("explain", "exp.yaml", best).stdout
+    assert "give a trial's number, or `best`" in search.run("rerun", "exp.yaml", "worst", expect=2).stderr

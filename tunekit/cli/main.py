@@ -18,11 +18,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_TRIAL = "A trial's number, or `best`."
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The search folder, or its experiment file.")]
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment file.")]
 Assignments = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as watchdog.hang=5m."),
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as trials=100 or watchdog.hang=5m."),
 ]
 
 
@@ -82,7 +83,7 @@ def status(
 
 
 @app.command()
-def explain(folder: Folder, trial: Annotated[int | None, typer.Argument(help="A trial's number.")] = None) -> None:
+def explain(folder: Folder, trial: Annotated[str | None, typer.Argument(help=_TRIAL)] = None) -> None:
     """Say why trials failed or are silent now: cause, stuck line, evidence and fix."""
     from tunekit.cli.viewing import show_explanation
 
@@ -90,7 +91,7 @@ def explain(folder: Folder, trial: Annotated[int | None, typer.Argument(help="A 
 
 
 @app.command()
-def rerun(folder: Folder, trial: Annotated[int, typer.Argument(help="A trial's number.")]) -> None:
+def rerun(folder: Folder, trial: Annotated[str, typer.Argument(help=_TRIAL)]) -> None:
     """Repeat one trial in the foreground, where breakpoint() works. The search's record stays as it is."""
     from tunekit.cli.rerunning import rerun_trial
 

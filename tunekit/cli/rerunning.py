@@ -10,10 +10,10 @@ from tunekit.review.snapshot import Snapshot
 from tunekit.spec.events import Event, Incident, Reported, Summarized, Warned
 
 
-def rerun_trial(path: Path, number: int) -> int:
+def rerun_trial(path: Path, which: str) -> int:
     """Returns the exit status."""
     snapshot = Snapshot.read(path)
-    record, trial = snapshot.record, snapshot.trial(number)
+    record, trial = snapshot.record, snapshot.trial(snapshot.number_of(which))
 
     def show(event: Event) -> None:
         if isinstance(event, Reported):
@@ -31,7 +31,7 @@ def rerun_trial(path: Path, number: int) -> int:
     interrupts: list[int] = []
     signal.signal(signal.SIGINT, lambda received, frame: interrupts.append(received))
     signal.signal(signal.SIGTERM, lambda received, frame: sys.exit(128 + received))
-    _say(f"trial {number} again, with seed {trial.seed}: {wording.config_line(record, trial)}")
+    _say(f"trial {trial.id} again, with seed {trial.seed}: {wording.config_line(record, trial)}")
     is_experiment_file = path.is_file() and path.name != snapshot.folder.journal.name
     again = rerun(snapshot, trial, path.absolute().parent if is_experiment_file else None, show)
     _say(f"{wording.ended_line(record, again)}\nThe search's record is unchanged.")

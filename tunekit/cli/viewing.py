@@ -59,11 +59,14 @@ def watch_status(path: Path, as_json: bool) -> None:
     show_status(path, as_json)
 
 
-def show_explanation(path: Path, trial: int | None) -> None:
+def show_explanation(path: Path, trial: str | None) -> None:
     from tunekit.review.explanation import explain_search, explain_trial
 
     snapshot = Snapshot.read(path)
-    print(explain_search(snapshot, _live_stacks) if trial is None else explain_trial(snapshot, trial, _live_stacks))
+    if trial is None:
+        print(explain_search(snapshot, _live_stacks))
+    else:
+        print(explain_trial(snapshot, snapshot.number_of(trial), _live_stacks))
 
 
 def _live_stacks(vitals: Vitals) -> tuple[str, str]:

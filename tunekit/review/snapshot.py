@@ -54,6 +54,16 @@ class Snapshot:
             )
         return trials[number]
 
+    def number_of(self, trial: str) -> int:
+        """From a trial as it is typed: its number, or `best`."""
+        if trial == "best":
+            if not (best := self.record.best):
+                raise refusal("this search has no best trial", "`tunekit explain` shows why its trials failed")
+            return best.id
+        if not trial.isdecimal():
+            raise refusal(f"{trial!r} is not a trial", "give a trial's number, or `best`")
+        return int(trial)
+
     def report_age(self, trial: TrialRecord) -> float | None:
         if trial.status != "running" or trial.last_report is None:
             return None

@@ -23,7 +23,7 @@ _VERBS = {
     "oom": "ran out of memory (oom)",
     "crashed": "crashed",
     "exception": "raised an exception",
-    "bad_report": "gave a bad_report",
+    "bad_report": "made no usable report (bad_report)",
     "unschedulable": "was unschedulable",
     "node_lost": "lost its supervisor (node_lost)",
 }

@@ -12,7 +12,7 @@ from tunekit.store.records import TrialRecord
 from tunekit.supervision.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
 from tunekit.supervision.usage import Memory, Usage
 from tunekit.system.processes import describe_exit
-from tunekit.training.protocol import FORWARD_CALL, Raised
+from tunekit.training.protocol import FORWARD_CALL, NO_SUCH_KEY, Raised
 from tunekit.watchdog.diagnoses import diagnose
 from tunekit.watchdog.watch import Reading, Watch
 
@@ -87,8 +87,10 @@ def raised(error: Raised, root: Path) -> Finding:
     if error.exit_status is not None:
         message = f"the process exited with status {error.exit_status} ({summary})"
         return Finding("crashed", message, "", own.location(), stack, kind=summary)
+    last_line = printable(error.text.rstrip().rpartition("\n")[2])
+    fix = last_line if last_line.startswith(NO_SUCH_KEY) else ""
     # Numbers in a message, such as shapes, vary with the config.
-    finding = Finding("exception", summary, "", own.location(), stack, kind=re.sub(r"[\d.]+(e-?\d+)?", "N", summary))
+    finding = Finding("exception", summary, fix, own.location(), stack, kind=re.sub(r"[\d.]+(e-?\d+)?", "N", summary))
     # The unindented lines are the messages of the whole chain: torch hides a killed worker in a cause.
     return finding.diagnosed("\n".join([error.summary, *re.findall(r"^\S.*", error.text, re.MULTILINE)]))
 

@@ -1,11 +1,13 @@
-"""Notice a searched hyperparameter that the training code never reads."""
+"""Notice a searched hyperparameter that the training code never reads, or asks for by a wrong name."""
 
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tunekit.spec.errors import suggest
 from tunekit.system.imports import when_imported
+from tunekit.training.protocol import NO_SUCH_KEY
 
 
 class WatchedConfig(dict[Any, Any]):
@@ -18,7 +20,11 @@ class WatchedConfig(dict[Any, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         self._read.add(key)
-        return super().__getitem__(key)
+        try:
+            return super().__getitem__(key)
+        except KeyError as error:
+            error.add_note(f"{NO_SUCH_KEY} `{key}`: {suggest(str(key), map(str, dict.keys(self)))}"[:500])
+            raise
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The one dict type that `torch.load(weights_only=True)` rebuilds from a reduction.

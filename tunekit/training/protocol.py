@@ -22,6 +22,8 @@ STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it does no harm to a chil
 STEPS, OTHER_BEATS, COUNTERS = 0, 1, 2
 FORWARD_CALL = "The forward call of that operation:"
 """In an exception's text, it heads the traceback that is to blame."""
+NO_SUCH_KEY = "This trial's config has no"
+"""In an exception's text, it heads a note that is the fix."""
 
 
 @dataclass(frozen=True)
