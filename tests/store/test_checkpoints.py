@@ -1,9 +1,13 @@
+import shutil
+from contextlib import closing, contextmanager
+
 import pytest
 
 from tunekit.spec.events import AttemptStarted, CheckpointSaved, Reported, SearchStarted, TrialCreated, TrialEnded
 from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
+from tunekit.store.storage import checkpoints_in, home_in_storage
 from tunekit.system.clock import wait_until
 
 
@@ -26,8 +30,9 @@ def add_epochs(recorder, number, losses):
         recorder.append(AttemptStarted(number, 1))
     for epoch, loss in enumerate(losses, recorder.record.trials[number].epochs + 1):
         recorder.append(Reported(number, 1, epoch, {"loss": loss}))
-        folder, size = write_checkpoint(recorder.folder.checkpoints(number), epoch, fill)
-        recorder.append(CheckpointSaved(number, epoch, str(folder.relative_to(recorder.folder.path)), size, 0, True))
+        home = home_in_storage(recorder.record) or recorder.folder.path
+        folder, size = write_checkpoint(checkpoints_in(home, number), epoch, fill)
+        recorder.append(CheckpointSaved(number, epoch, recorder.folder.as_recorded(folder), size, 0, True))
     return folder
 
 
@@ -71,3 +76,35 @@ def test_a_checkpoint_in_use_goes_only_after_its_reader(recorder):
     assert (folder / "inner" / "weights").read_text() == "1234"
     reader.release()
     assert wait_until(lambda: on_disk(recorder, 0) == [3, 4], 30)
+
+
+@contextmanager
+def with_storage(project):
+    (path := project / "runs" / "exp").mkdir(parents=True, exist_ok=True)
+    with closing(Recorder(SearchFolder(path), keep=2)) as recorder:
+        recorder.append(SearchStarted({"name": "x", "metric": "loss", "mode": "min", "storage": f"{project}/store"}))
+        yield recorder
+
+
+def in_storage(project):
+    return sorted(int(path.name.split("-")[-2]) for path in project.glob("store/*/trials/0/checkpoints/*"))
+
+
+def test_a_question_mark_in_a_storage_folder_is_part_of_its_name(tmp_path):
+    with with_storage(tmp_path / "why?") as recorder:
+        add_epochs(recorder, 0, [9, 8, 7])
+
+    assert in_storage(tmp_path / "why?") == [2, 3]
+
+
+def test_a_copy_of_a_project_deletes_nothing_in_the_storage_of_the_original(tmp_path):
+    original, copy = tmp_path / "original", tmp_path / "copy"
+    with with_storage(original) as recorder:
+        add_epochs(recorder, 0, [9, 8])
+        shutil.copytree(original, copy)
+        add_epochs(recorder, 0, [7])
+
+    with with_storage(copy) as recorder:
+        add_epochs(recorder, 0, [6, 5])
+
+    assert (in_storage(original), in_storage(copy)) == ([2, 3], [3, 4])

@@ -24,7 +24,7 @@ from tunekit.store.journal import FORMAT, JournalWriter
 from tunekit.store.records import SearchRecord, TrialRecord
 from tunekit.store.remote import Place, Remote
 from tunekit.store.retention import surplus
-from tunekit.store.storage import home_in_storage, listed_checkpoints, sweep_remote
+from tunekit.store.storage import below_home, home_in_storage, listed_checkpoints, sweep_remote
 from tunekit.system.detached import Detached, call_within
 
 _RESERVE_BYTES = 256 * 1024
@@ -56,7 +56,8 @@ class Recorder:
         self._tidier = threading.Thread(target=self._keep_tidy, name="tunekit-tidy", daemon=True)
         self._tidier.start()
         try:
-            self._sweep()
+            # Not yet the storage: until the search has started, that may be another copy's.
+            self._sweep(folder.path)
             folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
         except OSError as error:
             self._fail(error)
@@ -91,7 +92,9 @@ class Recorder:
         self._tidier.join(timeout=60)
         try:
             self._journal.sync()
-            self._sweep()
+            self._sweep(self.folder.path)
+            if isinstance(home := home_in_storage(self.record), Path):
+                self._sweep(home)
             self.folder.reserve.unlink(missing_ok=True)
         finally:
             self._journal.close()
@@ -126,8 +129,15 @@ class Recorder:
         for saved in list(surplus(self._holders.values(), self._keep)):
             self.append(CheckpointRemoved(saved.trial, saved.path))
             if not self._out_of_room:
-                self._doomed.append(self.folder.locate(saved.path))
+                self._doomed.append(self._own_copy(saved.path))
         self._holders = {number: trial for number, trial in self._holders.items() if trial.checkpoints}
+
+    def _own_copy(self, checkpoint: str) -> Place:
+        """The journal of a project that was copied with its storage still names the original's checkpoints."""
+        home = home_in_storage(self.record)
+        if isinstance(home, Path) and os.path.exists(own := home / below_home(checkpoint)):
+            return own
+        return self.folder.locate(checkpoint)
 
     def _keep_tidy(self) -> None:
         while not self._closing.wait(_TIDY_SECONDS):
@@ -156,13 +166,12 @@ class Recorder:
         name = "deleting old checkpoints from storage"
         return Detached(name, lambda text: self.append(Warned(None, "storage", text)), patience=120.0)
 
-    def _sweep(self) -> None:
+    def _sweep(self, home: Path) -> None:
         """Delete what the journal does not list: drafts, and checkpoints that a kill left unrecorded."""
         listed = listed_checkpoints(self.record)
-        for home in self.folder.path, home_in_storage(self.record):
-            for entry in list(home.glob("trials/*/checkpoints/*epoch-*")) if isinstance(home, Path) else ():
-                if "/".join(entry.parts[-4:]) not in listed:
-                    remove_checkpoint(entry)
+        for entry in list(home.glob("trials/*/checkpoints/*epoch-*")):
+            if below_home(str(entry)) not in listed:
+                remove_checkpoint(entry)
 
 
 def _remove_or_leave_to_the_sweep(checkpoint: Remote) -> None:

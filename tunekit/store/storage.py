@@ -27,6 +27,10 @@ def sweep_remote(home: Remote, kept: Collection[str]) -> None:
 
 
 def listed_checkpoints(record: SearchRecord) -> set[str]:
-    """As `trials/<id>/checkpoints/<name>`, however the way to their home is spelt."""
-    paths = (saved.path.partition("?")[0] for trial in record.trials.values() for saved in trial.checkpoints)
-    return {"/".join(path.split("/")[-4:]) for path in paths}
+    return {below_home(saved.path) for trial in record.trials.values() for saved in trial.checkpoints}
+
+
+def below_home(checkpoint: str) -> str:
+    """As `trials/<id>/checkpoints/<name>`, however the way to its home is spelt."""
+    path = checkpoint.partition("?")[0] if "://" in checkpoint else checkpoint
+    return "/".join(path.split("/")[-4:])
