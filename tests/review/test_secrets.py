@@ -19,6 +19,8 @@ def test_the_vocabulary_of_models_is_not(name):
         ("postgresql://me:p@ss@db:5432/x", "postgresql://me:***@db:5432/x"),
         (f"https://{'t' * 30}@host/repo", "https://***@host/repo"),
         ("https://host/data?v=1&X-Amz-Signature=abc&b=2", "https://host/data?v=1&X-Amz-Signature=***&b=2"),
+        (f"abfss://{'container' * 3}@account/x", f"abfss://{'container' * 3}@account/x"),
+        ("abfss://container:key@account/x", "abfss://container:***@account/x"),
         ("http://host:5000/a@b", "http://host:5000/a@b"),
     ],
 )

@@ -12,7 +12,8 @@ _SECRET_NAME = re.compile(
     r"|(api|access|secret|private|account|license|auth|wandb)_?key(_id)?)$"
 )
 _VOCABULARY = re.compile(r"(^|_)(pad|[bes]os|eot|unk|cls|sep|mask|start|end|stop|special|image|per)_token$")
-_USER_INFO = re.compile(r"(://[^:/@\s]*:)[^\s/]*@|(://)[^:/@\s]{20,}@")
+# A long user name is a token, except in Azure's URIs, where it is the container.
+_USER_INFO = re.compile(r"(://[^:/@\s]*:)[^\s/]*@|(?<!abfs)(?<!abfss)(://)[^:/@\s]{20,}@")
 _IN_A_QUERY = re.compile(r"([?&;][\w-]*(?:token|password|pwd|secret|signature|sig|key)=)[^&;\s'\"]+", re.IGNORECASE)
 
 
