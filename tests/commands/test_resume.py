@@ -181,6 +181,12 @@ def test_a_search_folder_that_was_moved_loads_and_resumes(project):
     assert not (project.root / "runs" / "exp").exists()
     project.assert_mlflow_matches(status)
 
+    shelf = moved.parent.rename(project.root / "shelf")
+    project.folder = SearchFolder(shelf / moved.name)
+    assert "Nothing is left to run" in project.search("--output", project.folder.path).stdout
+    _, runs = project.assert_mlflow_matches()
+    assert runs[0].info.artifact_uri.startswith(shelf.as_uri())
+
 
 FLAWED_CODE = """
     def train(config, trial):

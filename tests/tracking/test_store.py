@@ -52,3 +52,14 @@ def test_a_database_that_was_moved_alone_keeps_its_artifacts_where_they_are(tmp_
     client, _ = opened(tmp_path / "new")
 
     assert [file.path for file in artifacts(client, run).list_artifacts()] == ["before.txt"]
+
+
+def test_a_store_that_was_moved_before_its_first_artifact_takes_that_along(tmp_path, empty_database):
+    (folder := tmp_path / "old").mkdir()
+    shutil.copy(empty_database, folder)
+    opened(folder)
+
+    client, experiment = opened(folder.rename(tmp_path / "new"))
+    artifacts(client, client.create_run(experiment).info.run_id).log_artifact(__file__)
+
+    assert [file.is_relative_to(tmp_path / "new") for file in tmp_path.rglob("test_store.py")] == [True]

@@ -9,7 +9,6 @@ from tunekit.review.result import Result
 from tunekit.review.snapshot import Snapshot
 from tunekit.review.wording import shown_path
 from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.secrets import masked_uri
 
 
 def write_report(path: Path, output: Path | None, formats: list[str]) -> None:
@@ -30,8 +29,7 @@ def serve_ui(path: Path, port: int | None) -> None:
     record, target = snapshot.record, Target.of(snapshot.record.experiment, snapshot.folder)
     if target is None:
         raise refusal("this search ran with `mlflow: false`", "use `tunekit report`, or run it again with MLflow on")
-    is_elsewhere = snapshot.tracking.uri != masked_uri(target.uri) or (target.database and not target.database.exists())
-    if record.state != "running" and (is_elsewhere or record.state != "finished" or not snapshot.mlflow_is_complete):
+    if record.state != "running" and not (record.state == "finished" and target.holds(snapshot)):
         sync_search(path, None)
     experiment_id = Snapshot.read(path).tracking.experiment_id
     if experiment_id is None:

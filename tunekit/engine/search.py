@@ -101,7 +101,7 @@ class Search:
             for change in changes:
                 self._warn(change)
             self._display.say(_NOTHING_LEFT)
-            if sync and not Snapshot.of(self.folder, self._record).mlflow_is_complete:
+            if sync and target and not target.holds(Snapshot.of(self.folder, self._record)):
                 sync.finish(lambda: not self._stop)
             return
 

@@ -4,6 +4,7 @@ import os
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
@@ -25,8 +26,7 @@ def open_store(target: Target) -> tuple[MlflowClient, str]:
     client = MlflowClient(target.uri)
     experiment = client.get_experiment_by_name(target.experiment)
     if experiment is None:
-        # Or a local store would put artifacts into the working directory.
-        artifacts = database.with_name(_ARTIFACTS).as_uri() if database else None
+        artifacts = _make_room_for_artifacts(database) if database else None
         try:
             return client, client.create_experiment(target.experiment, artifacts)
         except MlflowException as error:
@@ -36,6 +36,12 @@ def open_store(target: Target) -> tuple[MlflowClient, str]:
     if experiment.lifecycle_stage == "deleted":
         raise MlflowException(f"the experiment {target.experiment!r} is deleted; restore it, or set mlflow.experiment")
     return client, experiment.experiment_id
+
+
+def _make_room_for_artifacts(database: Path) -> str:
+    """Or a local store would put them into the working directory."""
+    (folder := database.with_name(_ARTIFACTS)).mkdir(exist_ok=True)
+    return folder.as_uri()
 
 
 def _check_readable(path: Path) -> None:
@@ -51,11 +57,12 @@ def _follow_a_move(path: Path) -> None:
         if not here.is_dir() or not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchone():
             return
         elsewhere = """
-            SELECT artifact_location, run_uuid FROM experiments JOIN runs USING (experiment_id)
+            SELECT artifact_location, run_uuid FROM experiments LEFT JOIN runs USING (experiment_id)
             WHERE artifact_location LIKE ? AND artifact_location != ?
         """
         runs = connection.execute(elsewhere, (f"file:%/{_ARTIFACTS}", here.as_uri())).fetchall()
-        for old in {location for location, run in runs if (here / run).is_dir()}:
+        gone = {old for old, _ in runs if not os.path.exists(unquote(old.removeprefix("file://")))}
+        for old in gone | {old for old, run in runs if run and (here / run).is_dir()}:
             move = {"old": old, "new": here.as_uri()}
             connection.execute("UPDATE experiments SET artifact_location = :new WHERE artifact_location = :old", move)
             connection.execute(

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from tunekit.review.snapshot import Snapshot
+from tunekit.spec.secrets import masked_uri
 from tunekit.store.folder import SearchFolder
 
 _SQLITE = "sqlite:///"
@@ -30,6 +32,11 @@ class Target:
     def database(self) -> Path | None:
         is_sqlite = self.uri.startswith(_SQLITE)
         return Path(unquote(self.uri.removeprefix(_SQLITE).partition("?")[0])) if is_sqlite else None
+
+    def holds(self, snapshot: Snapshot) -> bool:
+        """Whether the whole search was synced to here, and not to a store that was since moved or deleted."""
+        exists = self.database is None or self.database.exists()
+        return exists and snapshot.tracking.uri == masked_uri(self.uri) and snapshot.mlflow_is_complete
 
 
 def sqlite_uri(path: Path) -> str:
