@@ -74,6 +74,21 @@ def test_a_retry_goes_back_past_a_checkpoint_that_was_damaged_in_the_store(bench
     assert [warning.kind for warning in trial.warnings] == ["damaged_checkpoint"]
 
 
+def test_what_an_attempt_fetched_is_gone_before_the_next(bench, home):
+    def train(config, trial):
+        for epoch in trial.epochs(state={}):
+            with (trial.dir / "fetched").open("a") as file:
+                print(trial._staging, len(list(trial._staging.glob("*/state.json"))), file=file)
+            if epoch == trial.attempt + 1:
+                os._exit(1)
+            trial.report(loss=1)
+
+    trial = bench.run(train, storage=home, retries=3)
+
+    folders, copies = zip(*map(str.split, bench.file(trial, "fetched").splitlines()), strict=True)
+    assert (trial.attempts, max(copies), any(map(os.path.exists, folders))) == (4, "1", False)
+
+
 def test_after_an_edit_of_the_options_earlier_checkpoints_are_kept_and_reached_the_new_way(bench, home):
     def start(storage):
         bench.recorder.append(SearchStarted(bench.recorder.record.experiment | {"storage": storage}))

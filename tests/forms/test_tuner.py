@@ -15,6 +15,7 @@ from support.bench import Bench
 from support.project import Project
 from tunekit.spec.events import TrialCreated
 from tunekit.spec.objective import Objective
+from tunekit.store.checkpoints import epoch_of
 from tunekit.supervision.plan import Assignment, Plan
 from tunekit.system import pickling
 from tunekit.system.clock import wait_until
@@ -97,7 +98,8 @@ def test_population_based_training_moves_checkpoints_between_trials(fit, form):
         "training_iteration", perturbation_interval=2, hyperparam_mutations={"rate": lambda: 100.0}, synch=True
     )
     results = fit(
-        tunekit.wrap(getattr(for_tune, form), epochs=5),
+        # In turn, as Ray's PBT ends a trial early if it exploits one whose pause is still being saved.
+        tune.with_resources(tunekit.wrap(getattr(for_tune, form), epochs=5), {"cpu": 4}),
         {"rate": tune.grid_search([0.001, 100.0])},
         {"callbacks": [Watcher(), *[tunekit.Monitor(mlflow=False)] * monitored]},
         scheduler=scheduler,
@@ -112,6 +114,69 @@ def test_population_based_training_moves_checkpoints_between_trials(fit, form):
         trials = tunekit.load("runs/exp").trials
         assert len(trials) > 2
         assert list(trials.status.unique()) in (["pruned", "completed"], ["completed", "pruned"])
+
+
+def test_tune_gets_the_checkpoint_of_the_epoch_that_it_asks_for_though_saving_is_costly(fit):
+    import for_tune
+    from ray import tune
+
+    class Costly(for_tune.Class):
+        def save_checkpoint(self, checkpoint_dir):
+            time.sleep(0.6)
+            return super().save_checkpoint(checkpoint_dir)
+
+    run = {"checkpoint_config": tune.CheckpointConfig(checkpoint_frequency=2)}
+    [result] = fit(tunekit.wrap(Costly, epochs=4), {}, run)
+
+    assert [epoch_of(folder) for folder in sorted(Path(result.path).glob("checkpoint_*"))] == [2, 4]
+
+
+def test_the_last_actor_of_a_paused_trial_leaves_the_next_its_checkpoint(users_ray, tmp_path):
+    """Tune starts the next actor without waiting for the last one to end."""
+    import for_tune
+    from ray import tune
+
+    @users_ray.remote
+    class Actor(tunekit.wrap(for_tune.function, epochs=3)):
+        trial_resources = tune.PlacementGroupFactory([{"CPU": 1}])
+
+    storage = tune.trainable.trainable.StorageContext(str(tmp_path), "exp", trial_dir_name="trial")
+    last, following = (Actor.remote(storage=storage) for _ in range(2))
+
+    def call(method, *arguments):
+        return users_ray.get(method.remote(*arguments), timeout=120)
+
+    call(last.train)
+    call(following.restore, call(last.save))
+    call(last.stop)
+
+    assert call(following.step)["training_iteration"] == 2
+    call(following.stop)
+    assert [path.parts[-2] for path in tmp_path.rglob("state")] == ["checkpoint_000000"]
+
+
+def test_a_supervisor_shows_that_it_is_alive_while_tune_moves_its_checkpoint(fit, tmp_path):
+    import for_tune
+    from ray import tune
+
+    monitor, heard = tunekit.Monitor(mlflow=False), []
+
+    class SlowStorage(tunekit.wrap(for_tune.function, epochs=1)):
+        def save_checkpoint(self, checkpoint_dir):
+            (tmp_path / "saving").touch()
+            assert wait_until((tmp_path / "go").exists, 25)
+
+    class Listener(tune.Callback):
+        def on_step_end(self, iteration, trials, **info):
+            if (tmp_path / "saving").exists():
+                heard.extend(seat.lease.messages for seat in monitor._session._roster.seats.values())
+                if heard[-1] > heard[0] + 1:
+                    (tmp_path / "go").touch()
+
+    run = {"callbacks": [monitor, Listener()], "checkpoint_config": tune.CheckpointConfig(checkpoint_at_end=True)}
+    [result] = fit(SlowStorage, {}, run)
+
+    assert (result.error, (tmp_path / "go").exists()) == (None, True)
 
 
 def test_tune_run_with_parameters_on_either_side_and_a_searcher(users_ray, tmp_path):
@@ -215,8 +280,8 @@ def test_the_managed_loop_runs_under_wrap_and_hands_tune_its_checkpoint(users_ra
     assert weights["weight"].item() == pytest.approx(3, abs=0.05)
 
 
-def test_a_supervisor_shows_that_it_is_alive_until_its_code_arrives(users_ray, tmp_path):
-    """On a cluster that can take long, as when Ray first asks a frozen node for it."""
+def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code_and_for_tune(users_ray, tmp_path):
+    """Both can take long: Ray may first ask a frozen node for the code, and Tune serves one trial at a time."""
     from tunekit.engine.actor import SupervisorActor
     from tunekit.engine.channel import Hub
 
@@ -226,7 +291,7 @@ def test_a_supervisor_shows_that_it_is_alive_until_its_code_arrives(users_ray, t
 
     bench = Bench(tmp_path / "search", launcher=None)
     code = Code(tmp_path, pickled=pickling.dumps(lambda config: {"loss": 1.0}))
-    plan = Plan(code, bench.folder, Objective("loss", "min"), epochs=1)
+    plan = Plan(code, bench.folder, Objective("loss", "min"), epochs=1, rungs=None)
     bench.recorder.append(TrialCreated(0, {}, {}, seed=0))
     trial = bench.recorder.record.trials[0]
     actor = users_ray.remote(SupervisorActor).remote()
@@ -240,6 +305,10 @@ def test_a_supervisor_shows_that_it_is_alive_until_its_code_arrives(users_ray, t
         assert trial.attempts == 0
         (tmp_path / "go").touch()
 
-        assert users_ray.get(step, timeout=60) == {"done": True}
+        assert users_ray.get(step, timeout=60)["loss"] == 1.0
+        before = lease.messages
+        assert wait_until(lambda: lease.messages > before + 1, 30)
+
+        assert users_ray.get(actor.step.remote(), timeout=60) == {"done": True}
         assert (trial.status, trial.score) == ("completed", 1.0)
     users_ray.get(actor.stop.remote(), timeout=30)

@@ -4,8 +4,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,9 +18,8 @@ from tunekit.engine.nested import hosts_for
 from tunekit.engine.node_check import Site
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Reported
-from tunekit.store.remote import Remote
 from tunekit.supervision.launcher import Hosts
-from tunekit.supervision.plan import Assignment, Plan
+from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system.clock import Deadline
 
@@ -54,6 +52,7 @@ class SupervisorActor(tune.Trainable):
         self._launcher: Hosts | None = None
         self._work: tuple[Assignment, Ticket, Mapping[str, Any]] | None = None
         self._epochs: Generator[Reported, None, None] | None = None
+        self._uplink = Uplink()
 
     def assign(self, plan: list[Any], assignment: Assignment, ticket: Ticket, answers: Mapping[str, Any]) -> None:
         """`plan` is what `packed` gives."""
@@ -65,13 +64,17 @@ class SupervisorActor(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         if self._work:
-            self._epochs, self._work = self._supervise(*self._work), None
-        report = next(self._epochs, None) if self._epochs else None
+            (assignment, ticket, answers), self._work = self._work, None
+            self._uplink = uplink = DriverUplink(ticket)
+            self._epochs = self._supervise(assignment, uplink, answers)
+        with self._uplink.stepping():
+            report = next(self._epochs, None) if self._epochs else None
         return tune_result(report) if report else {"done": True}
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         if self._epochs:
             self._epochs.close()
+        self._uplink.close()
         self._epochs = self._work = None
         return True
 
@@ -81,20 +84,16 @@ class SupervisorActor(tune.Trainable):
             self._launcher.close()
 
     def _supervise(
-        self, assignment: Assignment, ticket: Ticket, answers: Mapping[str, Any]
+        self, assignment: Assignment, uplink: DriverUplink, answers: Mapping[str, Any]
     ) -> Generator[Reported, None, None]:
+        site = _await_site(answers, uplink)
+        if isinstance(self._plan, ray.ObjectRef) and _arrives(self._plan, "the training code", uplink):
+            self._plan = ray.get(self._plan, timeout=30)
+        if site is None or not isinstance(self._plan, Plan):
+            return
+        stand_in = Path() if site.sees_folder else Path(tempfile.mkdtemp(prefix="tunekit-"))
+        plan = site.adapt(self._plan, stand_in)
         with ExitStack() as cleanup:
-            uplink = cleanup.enter_context(closing(DriverUplink(ticket)))
-            site = _await_site(answers, uplink)
-            if isinstance(self._plan, ray.ObjectRef) and _arrives(self._plan, "the training code", uplink):
-                self._plan = ray.get(self._plan, timeout=30)
-            if site is None or not isinstance(self._plan, Plan):
-                return
-            stand_in = Path() if site.sees_folder else Path(tempfile.mkdtemp(prefix="tunekit-"))
-            plan = site.adapt(self._plan, stand_in)
-            if isinstance(plan.storage, Remote):
-                staging = tempfile.TemporaryDirectory(prefix="tunekit-", ignore_cleanup_errors=True)
-                plan = replace(plan, staging=Path(cleanup.enter_context(staging)))
             if not site.sees_folder:
                 cleanup.callback(_clear, stand_in, uplink.hire_courier(plan.folder, assignment.record.id))
             self._launcher = self._launcher or hosts_for(plan)

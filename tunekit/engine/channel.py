@@ -8,6 +8,9 @@ import hmac
 import secrets
 import socket
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -25,6 +28,7 @@ from tunekit.system.wire import Readable, Wire, WireClosed, listen_at
 
 _KEY_BYTES = 32
 _PATIENCE = 300.0
+_PATIENCE_WITH_TUNE = 3600.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ class _Pulse:
 
 
 @dataclass(frozen=True)
+class _Waiting:
+    """A pulse that gets no answer, which nobody would read."""
+
+
+@dataclass(frozen=True)
 class _Hello:
     """Which process the supervisor is. The start time tells it from a namesake in another container."""
 
@@ -51,6 +60,9 @@ class _Hello:
     @classmethod
     def of(cls, process: psutil.Process) -> "_Hello":
         return cls(socket.gethostname(), process.pid, process.create_time())
+
+
+_Message = _Hello | _Pulse | _Waiting | Parcel | SendFiles | int | Event
 
 
 class Lease:
@@ -141,7 +153,7 @@ class Hub:
             None,
         )
 
-    def _take(self, lease: Lease, wire: Wire, message: _Hello | _Pulse | Parcel | SendFiles | int | Event) -> None:
+    def _take(self, lease: Lease, wire: Wire, message: _Message) -> None:
         lease.messages += 1
         if isinstance(message, _Pulse):
             lease.vitals = message.vitals
@@ -153,7 +165,7 @@ class Hub:
                 lease.stop_watch = processes.StopWatch(process)
         elif isinstance(message, Parcel | SendFiles):
             self._carry(lease, wire, message)
-        else:
+        elif not isinstance(message, _Waiting):
             with self._recorder.lock:
                 if not lease.revoked:
                     self._recorder.append(message)
@@ -196,6 +208,17 @@ class DriverUplink(Uplink):
         self._wire.send(_Hello.of(psutil.Process()))
         self._marked = self._echoed = 0
         self._courier: Courier | None = None
+        self._wait_for_tune: Deadline | None = Deadline(_PATIENCE_WITH_TUNE)
+        threading.Thread(target=self._pulse_between_steps, name="tunekit-waiting", daemon=True).start()
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """In a step the supervisor must pulse by itself, as a thread would go on through its deadlock."""
+        self._wait_for_tune = None
+        try:
+            yield
+        finally:
+            self._wait_for_tune = Deadline(_PATIENCE_WITH_TUNE)
 
     def hire_courier(self, stand_in: SearchFolder, trial: int) -> Courier:
         """For a node that cannot see the search folder. Returns once the files of earlier attempts are here."""
@@ -241,3 +264,10 @@ class DriverUplink(Uplink):
 
     def close(self) -> None:
         self._wire.close()
+
+    def _pulse_between_steps(self) -> None:
+        """Tune may be busy with other trials, or be moving a large checkpoint through this process."""
+        while not self._wire.closed:
+            time.sleep(1.0)
+            if (wait := self._wait_for_tune) and not wait.passed and not self._wire.offer(_Waiting()):
+                return

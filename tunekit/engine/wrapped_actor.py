@@ -3,10 +3,11 @@
 import math
 import os
 import pickle
+import secrets
 import shutil
 import sys
 from collections.abc import Generator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -52,21 +53,26 @@ class WrappedActor(tune.Trainable):
     def setup(self, config: dict[str, Any], **parameters: Any) -> None:
         self._parameters = cloudpickle.dumps(parameters) if parameters else None
         self._hosts: Hosts | None = None
-        self._epochs: Generator[Reported, None, None] | None = None
-        self.reset_config(config)
+        self._begin_trial()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._end_attempt()
+        self._begin_trial()
+        return True
+
+    def _begin_trial(self) -> None:
         suffix = self.trial_id.rpartition("_")[2]
         number = int(suffix) if "_" in self.trial_id and suffix.isdigit() else derive_seed(self.trial_id)
         self._record = TrialRecord(number, self.plan.objective, seed=derive_seed(self.seed, number))
         self._folder = SearchFolder(ray_private.trial_folder(self) / "tunekit")
         self._ticket: Ticket | None = None
+        self._uplink = Uplink()
+        self._epochs: Generator[Reported, None, None] | None = None
+        self._turn = secrets.token_hex(3)
         self._spools = False
         self._borrowed: tuple[int, Path] | None = None
         self._handover: tuple[int, Path] | None = None
         self._given = self._handed_over = 0
-        return True
 
     def attach(self, folder: SearchFolder, record: TrialRecord, ticket: Ticket, spools: bool) -> None:
         """Called by a `Monitor`, before the first step."""
@@ -79,10 +85,11 @@ class WrappedActor(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         self._epochs = self._epochs or self._supervise()
-        for report in self._epochs:
-            # The last epoch waits for the summary, and Tune aborts on a result that lacks its metric.
-            if report.epoch < self.plan.epochs and self._is_a_result(report.epoch):
-                return self._result(report)
+        with self._connect().stepping():
+            for report in self._epochs:
+                # The last epoch waits for the summary, and Tune aborts on a result that lacks its metric.
+                if report.epoch < self.plan.epochs and self._is_a_result(report.epoch):
+                    return self._result(report)
         record = self._record
         if record.status == "failed" or (record.incidents and record.incidents[-1].action == "stop_search"):
             incident = record.incidents[-1]
@@ -106,13 +113,13 @@ class WrappedActor(tune.Trainable):
 
     def restore(self, checkpoint_path: Any) -> None:
         """Takes a copy, as Tune may delete its own before the training code has read it."""
+        self._connect()
         checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
         checkpoint = tune.Checkpoint.from_directory(checkpoint) if isinstance(checkpoint, str) else checkpoint
         with checkpoint.as_directory() as source:
             epoch = epoch_of(Path(source)) or getattr(checkpoint_path, "metrics", {}).get("training_iteration", 0)
-            parent = self._folder.trial(self._record.id) / "borrowed"
             folder, _ = write_checkpoint(
-                parent, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True)
+                self._desk, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True)
             )
         self._borrowed = self._handover = (epoch, folder)
 
@@ -121,6 +128,17 @@ class WrappedActor(tune.Trainable):
         if self._hosts:
             self._hosts.close()
 
+    @property
+    def _desk(self) -> Path:
+        """For copies of checkpoints. After a pause, a trial's next actor can begin before its last one has ended."""
+        return self._folder.trial(self._record.id) / f"turn-{self._turn}"
+
+    def _connect(self) -> Uplink:
+        """Not in `attach`, whose errors nobody would see."""
+        if self._ticket and not isinstance(self._uplink, DriverUplink):
+            self._uplink = DriverUplink(self._ticket)
+        return self._uplink
+
     def _supervise(self) -> Generator[Reported, None, None]:
         reserved, code = self.trial_resources.bundles[0], self.plan.code
         plan = replace(
@@ -128,6 +146,7 @@ class WrappedActor(tune.Trainable):
             # On another node, Ray has put the user's `working_dir` on the path.
             code=code if code.root.is_dir() else code.moved_to(Path.cwd()),
             folder=self._folder,
+            storage=None if self._ticket else self._desk,
             spools=self._spools,
             threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.ranks)),
             gpu=bool(reserved.get("GPU")),
@@ -138,28 +157,24 @@ class WrappedActor(tune.Trainable):
         config = cloudpickle.dumps(self.config)
         tune_trial = (self.trial_id, self.trial_name)
         assignment = Assignment(self._record, config, None, self._borrowed, self._parameters, tune_trial)
-        self._uplink = DriverUplink(self._ticket) if self._ticket else Uplink()
-        try:
-            self._supervisor = Supervisor(plan, assignment, self._hosts, self._uplink, self._on_event)
-            yield from self._supervisor.run()
-        finally:
-            self._uplink.close()
+        self._supervisor = Supervisor(plan, assignment, self._hosts, self._uplink, self._on_event)
+        yield from self._supervisor.run()
 
     def _end_attempt(self, is_pruned: bool = False) -> None:
         epochs, self._epochs = self._epochs, None
-        if epochs is None:
-            return
         # Without a Monitor a pause cannot be told from a stop.
-        if is_pruned or not self._ticket:
+        if epochs and (is_pruned or not self._ticket):
             self._supervisor.prune()
         else:
             self._uplink.interrupt = Interrupt(self.plan.watchdog.shutdown)
-        with suppress(WireClosed):  # The Monitor has moved on, and the attempt was killed.
-            for _ in epochs:
+        # With `WireClosed`, the Monitor has moved on, and the attempt was killed.
+        with closing(self._uplink), suppress(WireClosed):
+            for _ in epochs or ():
                 pass
-        trial = self._folder.trial(self._record.id)
-        for name in ["handover", "borrowed", *([] if self._ticket else ["checkpoints"])]:
-            shutil.rmtree(trial / name, ignore_errors=True)
+        # With no actor to follow, those of killed actors go too.
+        is_last = is_pruned or self._record.status == "completed"
+        for desk in list(self._desk.parent.glob("turn-*")) if is_last else [self._desk]:
+            shutil.rmtree(desk, ignore_errors=True)
 
     def _is_a_result(self, epoch: int) -> bool:
         return self.plan.objective.metric is None or self._record.score_at(epoch) is not None
@@ -173,7 +188,7 @@ class WrappedActor(tune.Trainable):
     def _on_event(self, event: Event) -> None:
         if isinstance(event, CheckpointSaved):
             # Links, so that it outlasts the original for as long as Tune may ask for it.
-            handover = self._folder.trial(event.trial) / "handover"
+            handover = self._desk / "handover"
             shutil.rmtree(handover, ignore_errors=True)
             shutil.copytree(self._folder.path / event.path, handover, copy_function=_link_or_copy)
             self._handover = (event.epoch, handover)

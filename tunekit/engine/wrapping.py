@@ -39,6 +39,9 @@ def wrap(
         warns_of_text=False,
     )
     is_class = is_trainable_class(trainable)
+    if is_class and plan.checkpoints and plan.checkpoints.every is None:
+        # Tune may ask a class for a checkpoint after any epoch, and takes it for that epoch's.
+        plan = replace(plan, checkpoints=plan.checkpoints.model_copy(update={"every": 1}))
     request = trainable.default_resource_request if is_class else getattr(trainable, "_resources", None)
     attributes = {
         "plan": replace(plan, nested=plan.nested or is_rllib(trainable)),

@@ -7,11 +7,13 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from tunekit.store.remote import Remote
 from tunekit.supervision.forking import Launch
 from tunekit.supervision.launcher import Host
 from tunekit.supervision.log import TrialLog
@@ -32,6 +34,9 @@ class Attempt:
         self.meeting = Meeting(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
         self.log = log
         self.host = host
+        if any(isinstance(place, Remote) for place in (job.checkpoints, *dict(job.resume_from).values())):
+            # Not in the scratch folder, which is chosen for its short path and may be on a small disk.
+            job = replace(job, staging=Path(tempfile.mkdtemp(prefix="tunekit-")))
         self._job = job
         self._strangers: list[Wire] = []
         self._wires: dict[int, Wire] = {}
@@ -50,7 +55,7 @@ class Attempt:
         # Ray sets this in the supervisor, to the GPUs that it has reserved.
         env |= {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
         command = processes.python_command("tunekit.training.attempt") if spawn else None
-        for launch in self._launches(Launch(self.meeting, env, command)):
+        for launch in self._launches(Launch(self.meeting, env, command, staging=job.staging)):
             host.launch(launch)
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
@@ -89,7 +94,8 @@ class Attempt:
             wire.close()
         self._listener.close()
         self._output.close()
-        shutil.rmtree(self.meeting.path, ignore_errors=True)
+        for folder in filter(None, [self.meeting.path, self._job.staging]):
+            shutil.rmtree(folder, ignore_errors=True)
         return survivors
 
     def _launches(self, launch: Launch) -> list[Launch]:

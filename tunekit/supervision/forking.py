@@ -44,6 +44,8 @@ class Launch:
     directory: Path | None = None
     tracer: int = 0
     """Who may read the stacks of a program that does not say so itself."""
+    staging: Path | None = None
+    """A folder to remove if the supervisor dies first."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ def _keep(supervisor: Wire, server_scratch: Path) -> None:
                     supervisor.offer(Exited(ended.meeting, code, ended.rank))
     finally:
         processes.kill_descendants()
-        shutil.rmtree(scratch, ignore_errors=True)
+        for folder in filter(None, [scratch, *(launch.staging for launch in launched.values())]):
+            shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):  # Only if the server is dead and we are the last.
             server_scratch.rmdir()
 

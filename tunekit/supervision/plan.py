@@ -1,6 +1,7 @@
 """What a supervisor is given, and how it answers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,8 +51,6 @@ class Plan:
     fork_server: Path | None = None
     storage: Place | None = None
     """Takes the checkpoints, instead of `folder`."""
-    staging: Path | None = None
-    """For checkpoints on their way to or from a URI."""
     lends_files: bool = False
     """Whether this machine may be given up for lost, and later write to `folder` again."""
 
@@ -84,6 +83,10 @@ class Uplink:
     def sources(self) -> list[Readable]:
         """Readable when `listen` has something to do."""
         return []
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Around each of Tune's steps."""
+        return nullcontext()
 
     def listen(self) -> None:
         """Bring `peers` and `interrupt` up to date, without waiting."""

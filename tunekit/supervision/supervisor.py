@@ -138,7 +138,6 @@ class Supervisor:
             files=self._files,
             checkpoints=checkpoints_in(plan.storage or plan.folder.path, record.id) if plan.checkpoints else None,
             resume_from=tuple(paths),
-            staging=plan.staging,
             spool=plan.folder.spool(record.id).path if plan.spools else None,
             threads=plan.threads,
             gpu=plan.gpu,

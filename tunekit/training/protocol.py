@@ -94,6 +94,7 @@ class Job:
     resume_from: tuple[tuple[int, Place], ...] = ()
     """Epochs and their checkpoints, in order of preference."""
     staging: Path | None = None
+    """For checkpoints on their way to or from a URI."""
     spool: Path | None = None
     threads: int = 1
     gpu: bool = False
