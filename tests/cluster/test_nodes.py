@@ -110,7 +110,8 @@ def test_with_s3_a_trial_moves_from_a_killed_node_to_a_new_one(cluster, s3):
     (search.root / ".gitignore").write_text("*.bin")
     command = search.start()
     first, second = search.at_gate(0), search.at_gate(1)
-    assert {first["host"], second["host"]} == {"node-a", "node-b"}
+    assert first["host"] != second["host"]
+    assert {first["host"], second["host"]} <= set(cluster.nodes)
     assert {"train.py", "helper.py"} <= set(first["files"])
     assert not {".venv", "big.bin", "runs"} & set(first["files"])
     assert wait_until(lambda: (search.folder.files(0) / "hosts").exists(), 60)

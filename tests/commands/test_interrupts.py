@@ -150,8 +150,12 @@ def test_trials_of_a_killed_and_a_frozen_supervisor_are_requeued_from_their_chec
 
 
 def test_a_frozen_worker_that_tune_has_no_handle_on_is_ended(project):
+    def idle_workers():
+        return [member for member in family(command) if member.name() == "ray::IDLE"]
+
     command = start_to_gate(write_gated(project, trials=1), trials=1)
-    [idle] = [member for member in family(command) if member.name() == "ray::IDLE"]
+    assert wait_until(idle_workers, 60)
+    [idle] = idle_workers()
 
     idle.suspend()
 

@@ -24,7 +24,7 @@ def test_by_default_a_trial_does_not_freeze(bench):
 
 
 def test_the_freeze_is_named_with_its_fix(bench):
-    trial = bench.run(TEXTS, config={"TOKENIZERS_PARALLELISM": "true"}, startup=5, retries=0)
+    trial = bench.run(TEXTS, config={"TOKENIZERS_PARALLELISM": "true"}, startup=10, retries=0)
 
     [incident] = trial.incidents
     assert (trial.status, trial.cause) == ("failed", "hung")

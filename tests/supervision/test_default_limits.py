@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.bench import Bench
+from tunekit.spec.settings import Checkpoints
 from tunekit.supervision.launcher import Launcher
 from tunekit.watchdog.limits import IDLE_FLOOR
 
@@ -61,7 +62,7 @@ def run_case(case, path):
     bench = Bench(path, launcher)
     try:
         bench.run(peer, epochs=1)
-        return bench.run(train, epochs=1 if case == "slow config" else 3)
+        return bench.run(train, epochs=1 if case == "slow config" else 3, checkpoints=Checkpoints())
     finally:
         bench.recorder.close()
         launcher.close()

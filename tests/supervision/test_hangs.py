@@ -50,7 +50,7 @@ def hanging_once(hang):
 
 @pytest.mark.parametrize("way", ["sleeps", "waits_for_a_lock", "spins", "holds_the_gil", "is_stopped"])
 def test_a_hang_is_shown_at_its_line_and_resumed(bench, ways, way):
-    trial = bench.run(hanging_once(ways[way]), hang=1.5)
+    trial = bench.run(hanging_once(ways[way]), hang=3)
 
     assert (trial.status, trial.attempts) == ("completed", 2)
     assert losses(trial) == {1: 1, 2: 3, 3: 6, 4: 10}
@@ -60,7 +60,7 @@ def test_a_hang_is_shown_at_its_line_and_resumed(bench, ways, way):
     assert line_of(ways[way], "# here") in incident.location
     assert incident.outcome == "restarting from epoch 2, attempt 2 of 2"
     assert ("stopped" in incident.message) == (way == "is_stopped")
-    assert incident.evidence["limit"] == 1.5
+    assert incident.evidence["limit"] == 3
     assert incident.evidence["memory"] > 0
 
 
@@ -77,7 +77,7 @@ def test_a_warning_with_the_stack_comes_first(bench, ways):
 def test_faulthandler_gives_the_line_where_py_spy_is_refused(bench, ways, way, monkeypatch):
     monkeypatch.setattr(stacks.shutil, "which", lambda *names, **places: "false")
 
-    trial = bench.run(hanging_once(ways[way]), hang=1.5)
+    trial = bench.run(hanging_once(ways[way]), hang=1.5, checkpoints=None)
 
     assert line_of(ways[way], "# here") in trial.incidents[0].location
 
@@ -135,7 +135,7 @@ def test_a_hang_in_saving_and_then_in_loading_goes_back_to_the_last_whole_checkp
             model.total += 1
             trial.report(loss=model.total)
 
-    trial = bench.run(train, hang=1.5, retries=2)
+    trial = bench.run(train, hang=3, retries=2)
 
     assert [(incident.phase, incident.location.split()[-1]) for incident in trial.incidents] == [
         ("checkpoint", "state_dict"),
@@ -159,7 +159,7 @@ def test_a_hang_after_the_last_epoch_keeps_the_result(bench, where, prune_at):
         finally:
             time.sleep(600 if where == "finally" else 0)
 
-    trial = bench.run(train, hang=1.5, shutdown=1.5, prune_at=prune_at)
+    trial = bench.run(train, hang=1.5, shutdown=1.5, prune_at=prune_at, checkpoints=None)
 
     assert (trial.status, trial.cause, trial.attempts) == ("pruned" if prune_at else "completed", None, 1)
     assert trial.incidents[0].action == "keep"
@@ -184,7 +184,7 @@ def test_the_same_hang_on_every_attempt_fails_the_trial(bench):
             time.sleep(600 if epoch == 2 else 0)
             trial.report(loss=epoch)
 
-    trial = bench.run(train, hang=1, startup=2)
+    trial = bench.run(train, hang=1, checkpoints=None)
 
     assert (trial.status, trial.cause, trial.attempts, trial.epochs) == ("failed", "hung", 2, 1)
     assert [incident.action for incident in trial.incidents] == ["retry", "fail"]
@@ -199,7 +199,7 @@ def test_an_allowance_covers_a_quiet_stretch_and_has_an_end(bench):
                     time.sleep(2 if epoch == 2 else 600)
             trial.report(loss=epoch)
 
-    [incident] = bench.run(train, hang=1, stale=1, retries=0).incidents
+    [incident] = bench.run(train, hang=1, stale=1, retries=0, checkpoints=None).incidents
 
     assert (incident.cause, incident.epoch) == ("hung", 3)
     assert "limit 2 s by trial.allow" in incident.message

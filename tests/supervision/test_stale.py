@@ -17,7 +17,7 @@ def test_optimizer_steps_without_reports_are_stale(torch_bench):
                 time.sleep(0.01)
             trial.report(loss=epoch)
 
-    trial = torch_bench.run(train, hang=1.5, stale=2.5)
+    trial = torch_bench.run(train, hang=1.5, stale=2.5, checkpoints=None)
 
     [incident] = trial.incidents
     assert (incident.cause, incident.epoch, trial.status) == ("stale", 2, "completed")
@@ -30,22 +30,18 @@ def test_forward_calls_count_as_progress_even_when_compiled(torch_bench):
         import torch
 
         model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.ReLU())
-        compiled = torch.compile(model, backend="eager", fullgraph=True)
-        compiled(torch.ones(1))
+        with trial.allow("5m"):
+            compiled = torch.compile(model, backend="eager", fullgraph=True)
+            compiled(torch.ones(1))
         for epoch in trial.epochs(model=compiled):
+            with trial.allow("5m"):  # It may compile again, now that it is watched.
+                compiled(torch.ones(1))
             for _ in range(25):
                 (compiled if epoch == 1 else model)(torch.ones(1))
                 time.sleep(0.1)
             trial.report(loss=epoch)
 
-    def train_after_compiling(config, trial):
-        with trial.allow("5m"):
-            import torch
-
-            torch.compile(torch.nn.Linear(1, 1), backend="eager")(torch.ones(1))
-        train(config, trial)
-
-    trial = torch_bench.run(train_after_compiling, hang=2, epochs=2)
+    trial = torch_bench.run(train, hang=2, epochs=2, checkpoints=None)
 
     assert (trial.status, trial.incidents) == ("completed", [])
     assert not torch_bench.folder.log(trial.id).exists()

@@ -50,7 +50,8 @@ class Bench:
             code = Code(self.folder.path, train)
         else:
             code = Code(TESTS, pickled=pickling.dumps(train), sys_path=(str(TESTS),))
-        defaults = {"epochs": 4, "rungs": None, "checkpoints": Checkpoints(), "objective": Objective("loss", "min")}
+        every_epoch = Checkpoints(every=1)  # What `auto` saves depends on the machine's speed.
+        defaults = {"epochs": 4, "rungs": None, "checkpoints": every_epoch, "objective": Objective("loss", "min")}
         plan = Plan(code, self.folder, watchdog=Watchdog(**watchdog), **defaults | settings)
         with self.recorder.lock:
             number = resume.id if resume else len(self.recorder.record.trials)
