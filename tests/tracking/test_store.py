@@ -34,7 +34,9 @@ def old(tmp_path, empty_database):
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
 def test_artifacts_follow_a_store_that_was_moved_or_copied(tmp_path, old, carry):
     folder, run = old
-    carry(folder, new := tmp_path / "né w")
+    carry(folder, between := tmp_path / "between")
+    opened(between)
+    carry(between, new := tmp_path / "né w")
 
     client, experiment = opened(new)
     for each in run, client.create_run(experiment).info.run_id:
@@ -48,18 +50,22 @@ def test_a_database_that_was_moved_alone_keeps_its_artifacts_where_they_are(tmp_
     folder, run = old
     (tmp_path / "new" / "mlflow-artifacts").mkdir(parents=True)
     shutil.move(folder / "mlflow.db", tmp_path / "new")
+    unmounted = folder.rename(tmp_path / "unmounted")
 
     client, _ = opened(tmp_path / "new")
+    unmounted.rename(folder)
 
     assert [file.path for file in artifacts(client, run).list_artifacts()] == ["before.txt"]
 
 
-def test_a_store_that_was_moved_before_its_first_artifact_takes_that_along(tmp_path, empty_database):
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+def test_a_store_that_left_before_its_first_artifact_takes_that_along(tmp_path, empty_database, carry):
     (folder := tmp_path / "old").mkdir()
     shutil.copy(empty_database, folder)
     opened(folder)
+    carry(folder, tmp_path / "new")
 
-    client, experiment = opened(folder.rename(tmp_path / "new"))
+    client, experiment = opened(tmp_path / "new")
     artifacts(client, client.create_run(experiment).info.run_id).log_artifact(__file__)
 
     assert [file.is_relative_to(tmp_path / "new") for file in tmp_path.rglob("test_store.py")] == [True]

@@ -4,7 +4,6 @@ import os
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
-from urllib.parse import unquote
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
@@ -13,6 +12,7 @@ from tunekit.tracking.target import Target, sqlite_uri
 
 _LOCK_SECONDS = 10.0
 _ARTIFACTS = "mlflow-artifacts"
+_LOCATIONS = ".tunekit-locations"
 
 
 def open_store(target: Target) -> tuple[MlflowClient, str]:
@@ -26,7 +26,8 @@ def open_store(target: Target) -> tuple[MlflowClient, str]:
     client = MlflowClient(target.uri)
     experiment = client.get_experiment_by_name(target.experiment)
     if experiment is None:
-        artifacts = _make_room_for_artifacts(database) if database else None
+        # Or a local store would put artifacts into the working directory.
+        artifacts = _note_location(database.with_name(_ARTIFACTS)) if database else None
         try:
             return client, client.create_experiment(target.experiment, artifacts)
         except MlflowException as error:
@@ -38,32 +39,35 @@ def open_store(target: Target) -> tuple[MlflowClient, str]:
     return client, experiment.experiment_id
 
 
-def _make_room_for_artifacts(database: Path) -> str:
-    """Or a local store would put them into the working directory."""
-    (folder := database.with_name(_ARTIFACTS)).mkdir(exist_ok=True)
-    return folder.as_uri()
-
-
 def _check_readable(path: Path) -> None:
     """MLflow would retry a locked database for minutes, and say nothing."""
     with closing(sqlite3.connect(path, timeout=_LOCK_SECONDS)) as connection:
         connection.execute("SELECT count(*) FROM sqlite_master")
 
 
+def _note_location(artifacts: Path) -> str:
+    """The folder lists each place at which it has been, which is the proof that it has moved. Returns its URI."""
+    artifacts.mkdir(exist_ok=True)
+    if artifacts.as_uri() not in _locations(artifacts):
+        with (artifacts / _LOCATIONS).open("a") as file:
+            file.write(f"{artifacts.as_uri()}\n")
+    return artifacts.as_uri()
+
+
+def _locations(artifacts: Path) -> set[str]:
+    path = artifacts / _LOCATIONS
+    return set(path.read_text().split()) if path.exists() else set()
+
+
 def _follow_a_move(path: Path) -> None:
     """MLflow holds absolute paths to artifacts, and has no call that changes them."""
     here = path.with_name(_ARTIFACTS)
+    earlier = _locations(here) - {here.as_uri()}
     with closing(sqlite3.connect(path, timeout=_LOCK_SECONDS)) as connection, connection:
-        if not here.is_dir() or not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchone():
+        if not earlier or not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchone():
             return
-        elsewhere = """
-            SELECT artifact_location, run_uuid FROM experiments LEFT JOIN runs USING (experiment_id)
-            WHERE artifact_location LIKE ? AND artifact_location != ?
-        """
-        runs = connection.execute(elsewhere, (f"file:%/{_ARTIFACTS}", here.as_uri())).fetchall()
-        gone = {old for old, _ in runs if not os.path.exists(unquote(old.removeprefix("file://")))}
-        for old in gone | {old for old, run in runs if run and (here / run).is_dir()}:
-            move = {"old": old, "new": here.as_uri()}
+        for old in earlier & {row[0] for row in connection.execute("SELECT artifact_location FROM experiments")}:
+            move = {"old": old, "new": _note_location(here)}
             connection.execute("UPDATE experiments SET artifact_location = :new WHERE artifact_location = :old", move)
             connection.execute(
                 "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1)"
