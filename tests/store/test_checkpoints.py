@@ -97,14 +97,16 @@ def test_a_question_mark_in_a_storage_folder_is_part_of_its_name(tmp_path):
     assert in_storage(tmp_path / "why?") == [2, 3]
 
 
-def test_a_copy_of_a_project_deletes_nothing_in_the_storage_of_the_original(tmp_path):
+@pytest.mark.parametrize("left_out", ["nothing", "store"])
+def test_a_copy_of_a_project_deletes_nothing_in_the_storage_of_the_original(tmp_path, left_out):
     original, copy = tmp_path / "original", tmp_path / "copy"
     with with_storage(original) as recorder:
         add_epochs(recorder, 0, [9, 8])
-        shutil.copytree(original, copy)
+        shutil.copytree(original, copy, ignore=shutil.ignore_patterns(left_out))
         add_epochs(recorder, 0, [7])
 
     with with_storage(copy) as recorder:
-        add_epochs(recorder, 0, [6, 5])
+        add_epochs(recorder, 0, [6, 5, 4])
+        assert wait_until(lambda: in_storage(copy) == [4, 5], 30)
 
-    assert (in_storage(original), in_storage(copy)) == ([2, 3], [3, 4])
+    assert in_storage(original) == [2, 3]

@@ -93,7 +93,7 @@ class Recorder:
         try:
             self._journal.sync()
             self._sweep(self.folder.path)
-            if isinstance(home := home_in_storage(self.record), Path):
+            if not self._out_of_room and isinstance(home := home_in_storage(self.record), Path):
                 self._sweep(home)
             self.folder.reserve.unlink(missing_ok=True)
         finally:
@@ -128,16 +128,16 @@ class Recorder:
     def _retire_checkpoints(self) -> None:
         for saved in list(surplus(self._holders.values(), self._keep)):
             self.append(CheckpointRemoved(saved.trial, saved.path))
-            if not self._out_of_room:
-                self._doomed.append(self._own_copy(saved.path))
+            if not self._out_of_room and (own := self._own_copy(saved.path)):
+                self._doomed.append(own)
         self._holders = {number: trial for number, trial in self._holders.items() if trial.checkpoints}
 
-    def _own_copy(self, checkpoint: str) -> Place:
+    def _own_copy(self, checkpoint: str) -> Place | None:
         """The journal of a project that was copied with its storage still names the original's checkpoints."""
+        if not os.path.isabs(checkpoint):
+            return self.folder.locate(checkpoint)
         home = home_in_storage(self.record)
-        if isinstance(home, Path) and os.path.exists(own := home / below_home(checkpoint)):
-            return own
-        return self.folder.locate(checkpoint)
+        return home / below_home(checkpoint) if isinstance(home, Path) else None
 
     def _keep_tidy(self) -> None:
         while not self._closing.wait(_TIDY_SECONDS):
