@@ -228,6 +228,7 @@ def test_the_monitor_replaces_a_frozen_supervisor(fit):
         [1, 1, 2, 2],
         ["node_lost"],
     )
+    assert wait_until(lambda: not list(Path("runs/exp/trials/0").glob("turn-*")), 30)
 
 
 def test_the_monitor_ends_a_tuner_whose_resources_never_come(fit):

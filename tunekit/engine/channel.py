@@ -29,6 +29,7 @@ from tunekit.system.wire import Readable, Wire, WireClosed, listen_at
 _KEY_BYTES = 32
 _PATIENCE = 300.0
 _PATIENCE_WITH_TUNE = 3600.0
+_WAITING_PULSE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -268,6 +269,6 @@ class DriverUplink(Uplink):
     def _pulse_between_steps(self) -> None:
         """Tune may be busy with other trials, or be moving a large checkpoint through this process."""
         while not self._wire.closed:
-            time.sleep(1.0)
+            time.sleep(_WAITING_PULSE_SECONDS)
             if (wait := self._wait_for_tune) and not wait.passed and not self._wire.offer(_Waiting()):
                 return

@@ -69,6 +69,7 @@ class WrappedActor(tune.Trainable):
         self._uplink = Uplink()
         self._epochs: Generator[Reported, None, None] | None = None
         self._turn = secrets.token_hex(3)
+        self._earlier_desks: list[Path] = []
         self._spools = False
         self._borrowed: tuple[int, Path] | None = None
         self._handover: tuple[int, Path] | None = None
@@ -140,6 +141,7 @@ class WrappedActor(tune.Trainable):
         return self._uplink
 
     def _supervise(self) -> Generator[Reported, None, None]:
+        self._earlier_desks = list(self._desk.parent.glob("turn-*"))  # An actor that was killed leaves its own.
         reserved, code = self.trial_resources.bundles[0], self.plan.code
         plan = replace(
             self.plan,
@@ -171,9 +173,7 @@ class WrappedActor(tune.Trainable):
         with closing(self._uplink), suppress(WireClosed):
             for _ in epochs or ():
                 pass
-        # With no actor to follow, those of killed actors go too.
-        is_last = is_pruned or self._record.status == "completed"
-        for desk in list(self._desk.parent.glob("turn-*")) if is_last else [self._desk]:
+        for desk in [*self._earlier_desks, self._desk]:
             shutil.rmtree(desk, ignore_errors=True)
 
     def _is_a_result(self, epoch: int) -> bool:
