@@ -9,6 +9,7 @@ from tunekit.review.wording import harmless, shown_path
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.secrets import masked_uri
 from tunekit.spec.units import format_duration
+from tunekit.store.live import TRACKING
 from tunekit.system.clock import wait_until
 from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target, resolve_uri
@@ -49,6 +50,8 @@ def sync_search(path: Path, uri: str | None) -> None:
     sync = Sync(snapshot.folder, target, lambda message: print(harmless(f"warning: {message}"), file=sys.stderr))
     try:
         if not sync.finish():
+            if uri and snapshot.tracking.uri not in ("", masked_uri(target.uri)):
+                TRACKING.write(snapshot.folder.tracking, snapshot.tracking)  # Half a copy does not replace its store.
             raise TunekitError(f"MLflow at {masked_uri(target.uri)} is not up to date; try again when it answers")
     finally:
         sync.close()
