@@ -11,6 +11,7 @@ import tunekit
 from support.cluster import running_cluster
 from support.gated import EPOCHS, assert_whole
 from support.project import Project
+from tunekit.store.storage import checkpoints_in
 from tunekit.system.clock import wait_until
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(300)]
@@ -160,7 +161,7 @@ def test_a_trial_that_comes_back_from_a_frozen_node_cannot_write_over_its_succes
     assert search.folder.journal.read_bytes() == journal
     status = assert_whole(search, trials=1)
     assert [incident["cause"] for incident in status["trials"][0]["incidents"]] == ["node_lost"]
-    assert len(list(search.folder.checkpoints(0).iterdir())) == 1
+    assert len(list(checkpoints_in(search.folder.path, 0).iterdir())) == 1
     cluster.remove(before["host"])
     cluster.add("node-d").wait_until_up()
 

@@ -37,7 +37,7 @@ def add_epochs(recorder, number, losses):
 
 
 def on_disk(recorder, number):
-    return sorted(int(path.name.split("-")[-2]) for path in recorder.folder.checkpoints(number).iterdir())
+    return sorted(int(path.name.split("-")[-2]) for path in checkpoints_in(recorder.folder.path, number).iterdir())
 
 
 def test_a_failed_write_leaves_nothing(tmp_path):

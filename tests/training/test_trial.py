@@ -12,6 +12,7 @@ from support.bench import losses
 from tunekit.review.result import TrialResult
 from tunekit.spec.events import CheckpointSaved, Reported
 from tunekit.spec.settings import Checkpoints
+from tunekit.store.storage import checkpoints_in
 from tunekit.supervision.plan import Interrupt
 
 
@@ -181,7 +182,7 @@ def test_a_damaged_or_unfinished_checkpoint_is_passed_over(bench, damage):
 
     assert (trial.status, losses(trial)[4]) == ("completed", -10)
     assert [warning.kind for warning in trial.warnings] == ([] if damage == "killed" else ["damaged_checkpoint"])
-    assert [path.name[:10] for path in bench.folder.checkpoints(0).iterdir()] == ["epoch-0004"]
+    assert [path.name[:10] for path in checkpoints_in(bench.folder.path, 0).iterdir()] == ["epoch-0004"]
 
 
 @pytest.mark.parametrize(("checkpoints", "epochs"), [({"every": 3}, [3, 6, 7]), ({"every": "1h"}, [7]), (None, [])])

@@ -66,9 +66,6 @@ class SearchFolder:
     def spool(self, trial: int) -> Spool:
         return Spool(self.trial(trial) / "mlflow")
 
-    def checkpoints(self, trial: int) -> Path:
-        return self.trial(trial) / "checkpoints"
-
     def locate(self, recorded: str) -> Place:
         """A checkpoint, from its path in the journal."""
         found = place(recorded, self.path)
