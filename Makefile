@@ -16,7 +16,7 @@ tour: $(READY)
 	$(BIN)/tunekit search experiments/faults/exp.yaml --fresh
 
 test: lint
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest -n 4 --dist loadgroup
 
 test-quick: $(READY)
 	$(BIN)/pytest -n 6 --dist worksteal -m "not ray and not slow" $(addprefix --ignore=tests/,$(NEED_HEAVY_LIBRARIES))
