@@ -14,6 +14,7 @@ from tunekit.tracking.target import Target
 
 LONGEST_PARAM, _LONGEST_TAG = 6000, 8000
 _METRICS_PER_BATCH = 800
+_SECONDS_TO_CREATE_A_DATABASE = 120.0
 _SLOWEST_BYTES_PER_SECOND = 500_000
 
 # MLflow draws KILLED like FAILED, so a pruned trial, which did nothing wrong, is FINISHED.
@@ -53,6 +54,8 @@ class Runs:
     """`made_progress` is called between requests, with the seconds that the next may need beyond the usual."""
 
     def __init__(self, target: Target, search: str, made_progress: Callable[[float], object]) -> None:
+        if target.database and not target.database.exists():
+            made_progress(_SECONDS_TO_CREATE_A_DATABASE)
         self._client, self.experiment_id = open_store(target)
         self._uri = target.uri
         self._search = search

@@ -31,7 +31,7 @@ _MOST_RESTARTS = 5
 class Progress:
     error: str | None = None
     needs: float = 0.0
-    """Further seconds that the next request may take, for a large file."""
+    """Further seconds that the next request may take, for a large file or a new database."""
 
 
 class Sync:
@@ -93,8 +93,9 @@ class Sync:
 
     def finish(self, keep_waiting: Callable[[], bool] = lambda: True) -> bool:
         """Wait as long as MLflow makes progress. True if it now has everything."""
-        self._finishing, self._heard = True, self._clock.now()
+        self._finishing = True
         if self._helper:
+            self._heard = max(self._heard, self._clock.now())  # A request may have been given longer.
             self._helper.wire.offer("finish")
         else:
             self.follow()
