@@ -14,6 +14,8 @@ import os, signal, time
 
 def train(config, trial):
     fault = config["fault"]
+    # Before the loop, as a busy machine can take longer over it than `hang` allows.
+    ballast = b"x" * 400_000_000 if fault == "oom" else b""
     for epoch in trial.epochs():
         if epoch == 4 and fault != "timeout":
             break
@@ -24,8 +26,6 @@ def train(config, trial):
         if epoch == 2:
             if fault == "hung":
                 time.sleep(3600)
-            if fault == "oom":
-                ballast = b"x" * 400_000_000
             while fault in ("stale", "oom"):
                 trial.heartbeat()
                 time.sleep(0.05)

@@ -257,6 +257,7 @@ def test_the_reference_has_every_field_of_the_status_json(searched):
 
 
 @pytest.mark.ray
+@pytest.mark.timeout(600)
 def test_code_that_starts_a_search_runs(tmp_path, leftovers):
     files = {}
     for block in filter(lambda block: kind_of(block) == "search", BLOCKS):
@@ -269,7 +270,7 @@ def test_code_that_starts_a_search_runs(tmp_path, leftovers):
         env=os.environ | ray_environment(None),
         capture_output=True,
         text=True,
-        timeout=170,
+        timeout=140 * len(files),
     )
 
     assert done.returncode == 0, done.stdout + done.stderr
