@@ -67,8 +67,12 @@ class SupervisorActor(tune.Trainable):
             (assignment, ticket, answers), self._work = self._work, None
             self._uplink = uplink = DriverUplink(ticket)
             self._epochs = self._supervise(assignment, uplink, answers)
-        with self._uplink.stepping():
-            report = next(self._epochs, None) if self._epochs else None
+        try:
+            with self._uplink.stepping():
+                report = next(self._epochs, None) if self._epochs else None
+        except Exception:
+            self.cleanup()  # Tune discards this actor, but Ray's kill can miss a node that was frozen.
+            raise
         return tune_result(report) if report else {"done": True}
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
