@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tunekit.engine.pruning import Pruner
 from tunekit.sampling.sampler import Sampler
+from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.events import Reported, TrialEnded
 from tunekit.spec.validation import build_experiment
 from tunekit.store.records import TrialRecord

@@ -15,7 +15,7 @@ from statistics import median
 import torch
 from torch.utils.data import DataLoader
 
-from tunekit.training.guard import Guard
+from tunekit.training.pytorch.guard import Guard
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 WARM_UP = 20

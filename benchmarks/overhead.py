@@ -8,7 +8,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 from stage import TUNEKIT, print_head, print_row, staged
 
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
 from tunekit.sampling.sampler import Sampler
 from tunekit.spec.validation import build_experiment
 
@@ -61,7 +61,7 @@ def measure(arm, experiment):
         if arm == "tunekit":
             seconds = stage.seconds(*TUNEKIT, "search", "exp.json")
             epochs = sum(trial.epochs for trial in stage.folder.read().trials.values())
-            assert Snapshot.read(stage.folder.path).mlflow_is_complete
+            assert SearchView.read(stage.folder.path).mlflow_is_complete
         else:
             seconds = stage.seconds(sys.executable, HERE / "work" / "peers.py", arm, "exp.json")
             epochs = int((stage.path / "epochs").read_text())

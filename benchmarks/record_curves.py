@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
 from tunekit.spec.reader import read_experiment
 from tunekit.spec.space import Choice
 
@@ -58,7 +58,7 @@ def main():
         if status := subprocess.run([*command, *(f"--set={assignment}" for assignment in assignments)]).returncode:
             sys.exit(status)
         experiment = read_experiment(options.experiment, assignments)
-        arrays = as_arrays(experiment, Snapshot.read(folder).record.trials.values())
+        arrays = as_arrays(experiment, SearchView.read(folder).record.trials.values())
     np.savez_compressed(options.table, **arrays)
     print(f"{options.table}: {len(arrays['y'])} of {options.trials} curves")
 

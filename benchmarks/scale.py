@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 from stage import TUNEKIT, print_head, print_row, staged
 
-from tunekit.engine.agenda import Agenda
+from tunekit.scheduling.coordinator import Coordinator
 from tunekit.spec.reader import read_experiment
 from tunekit.store.journal import JournalReader
 from tunekit.store.recorder import Recorder
@@ -26,7 +26,7 @@ def experiment(function, **settings):
 def driver_of(command):
     def drivers():
         children = psutil.Process(command.pid).children()
-        return [child for child in children if "tunekit.engine.driver" in " ".join(child.cmdline())]
+        return [child for child in children if "tunekit.ray_backend.driver" in " ".join(child.cmdline())]
 
     wait_until(drivers, 60)
     return drivers()[0]
@@ -80,7 +80,7 @@ def replay(stage):
     settings = read_experiment(stage.path / "exp.json", ["trials=9999"])
     start = time.monotonic()
     recorder = Recorder(stage.folder, keep=3)
-    assert Agenda(settings, recorder, retry_failed=False).next_trial()
+    assert Coordinator(settings, recorder, retry_failed=False).next_trial()
     seconds = time.monotonic() - start
     recorder.close()
     return seconds

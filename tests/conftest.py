@@ -8,7 +8,7 @@ from hypothesis import settings
 from support.bench import Bench
 from support.leftovers import Leftovers
 from support.project import Project
-from tunekit.supervision.launcher import Launcher
+from tunekit.supervision.process.launcher import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -89,7 +89,7 @@ def bench_with(tmp_path, launchers):
             launcher.host()
             leftovers = Leftovers()
             cleanup.callback(
-                lambda: leftovers.assert_none(besides=[keeper := launcher.host().process, keeper.parent()])
+                lambda: leftovers.assert_none(besides=[reaper := launcher.host().process, reaper.parent()])
             )
             bench = Bench(tmp_path / "search", launcher)
             cleanup.callback(bench.recorder.close)

@@ -7,24 +7,24 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tunekit.api import RunningSearch, load, search, start
-    from tunekit.engine.monitor import Monitor
-    from tunekit.engine.wrapping import wrap
+    from tunekit.own_tuner.monitor import Monitor
+    from tunekit.own_tuner.wrap import wrap
     from tunekit.review.result import Result, TrialResult
     from tunekit.spec.errors import InputError, TunekitError
-    from tunekit.training.huggingface_callback import HuggingFaceCallback
-    from tunekit.training.lightning_callback import LightningCallback
-    from tunekit.training.managed import TorchTrainable
+    from tunekit.training.integrations.huggingface_callback import HuggingFaceCallback
+    from tunekit.training.integrations.lightning_callback import LightningCallback
+    from tunekit.training.pytorch.managed import TorchTrainable
     from tunekit.training.trial import Trial, current_trial
 
 # Names load on first use, so that `import tunekit` costs a trial or the command nothing.
 _HOMES = {
-    "HuggingFaceCallback": "training.huggingface_callback",
+    "HuggingFaceCallback": "training.integrations.huggingface_callback",
     "InputError": "spec.errors",
-    "LightningCallback": "training.lightning_callback",
-    "Monitor": "engine.monitor",
+    "LightningCallback": "training.integrations.lightning_callback",
+    "Monitor": "own_tuner.monitor",
     "Result": "review.result",
     "RunningSearch": "api",
-    "TorchTrainable": "training.managed",
+    "TorchTrainable": "training.pytorch.managed",
     "Trial": "training.trial",
     "TrialResult": "review.result",
     "TunekitError": "spec.errors",
@@ -32,7 +32,7 @@ _HOMES = {
     "load": "api",
     "search": "api",
     "start": "api",
-    "wrap": "engine.wrapping",
+    "wrap": "own_tuner.wrap",
 }
 
 __all__ = [

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tunekit.engine.console import console_display
-from tunekit.engine.search import Search
 from tunekit.review.display import Display
 from tunekit.review.notebook import is_in_notebook
 from tunekit.review.result import Result
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
+from tunekit.runner.console import console_display
+from tunekit.runner.search import Search
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.reader import read_experiment
@@ -62,7 +62,7 @@ def start(
 
 def load(path: str | os.PathLike[str]) -> Result:
     """The search in a folder, or that of an experiment file, as it stands now."""
-    return Result(Snapshot.read(Path(path)))
+    return Result(SearchView.read(Path(path)))
 
 
 class RunningSearch:
@@ -71,7 +71,7 @@ class RunningSearch:
     def __init__(self, search: Search, display: Display, screen: ExitStack) -> None:
         self.folder = search.folder.path
         self._search = search
-        self._outcome: Snapshot | BaseException | None = None
+        self._outcome: SearchView | BaseException | None = None
         self._over = threading.Event()
         atexit.register(self._end, "stopped", "the program that started it has ended")
         threading.Thread(target=self._run, args=(display, screen), name="tunekit-search", daemon=True).start()

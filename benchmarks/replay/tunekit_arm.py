@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from tunekit.engine.pruning import Pruner
 from tunekit.sampling.sampler import Sampler
+from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.events import Reported, TrialEnded
 from tunekit.spec.validation import build_experiment
 from tunekit.store.records import TrialRecord

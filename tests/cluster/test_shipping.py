@@ -1,7 +1,7 @@
 import zipfile
 
-from tunekit.engine import shipping
-from tunekit.engine.shipping import pack
+from tunekit.planning import shipping
+from tunekit.planning.shipping import pack
 
 
 def make(root, **files):

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from support.bench import losses
-from tunekit.engine import courier
-from tunekit.engine.courier import Courier, Mailroom, Parcel
+from tunekit.control import file_transfer
+from tunekit.control.file_transfer import Chunk, FileSender, TrialFiles
 from tunekit.review.result import TrialResult
 from tunekit.spec.errors import InputError
 from tunekit.spec.events import SearchStarted
@@ -129,20 +129,20 @@ def test_a_uri_that_cannot_serve_is_refused_without_showing_its_secret(uri, word
 
 def test_the_courier_brings_each_line_call_and_file_once_and_names_what_it_leaves(tmp_path):
     node, driver, warnings = SearchFolder(tmp_path / "node"), SearchFolder(tmp_path / "driver"), []
-    mailroom = Mailroom(driver, 0)
-    carrier = Courier(node, 0, lambda sent: (mailroom.deliver if isinstance(sent, Parcel) else warnings.append)(sent))
+    mailroom = TrialFiles(driver, 0)
+    carrier = FileSender(node, 0, lambda sent: (mailroom.deliver if isinstance(sent, Chunk) else warnings.append)(sent))
     node.files(0).mkdir(parents=True)
     blob = os.urandom(2_500_000)
     (node.files(0) / "blob").write_bytes(blob)
     with (node.files(0) / "huge").open("wb") as file:
-        file.truncate(courier.LARGEST_FILE + 1)
+        file.truncate(file_transfer.LARGEST_FILE + 1)
 
     for step, output in enumerate(["one\n", "two\n", "x" * 1_000_000 + "end\n"]):
         with node.log(0).open("a") as log:
             log.write(output)
         node.spool(0).append(Logged(metrics=[("own", 0.5, 0, step)]))
-        carrier.go_round(with_files=True)
-        carrier.go_round()
+        carrier.send_changes(with_files=True)
+        carrier.send_changes()
 
     log = driver.log(0).read_text()
     assert log.startswith("one\ntwo\n\n[tunekit: output was left out here]\nxxx")

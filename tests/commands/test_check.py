@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from support.project import TUNEKIT
-from tunekit.engine import estimates
-from tunekit.engine.check import Check
-from tunekit.engine.rehearsal import Pace
+from tunekit.local import estimates
+from tunekit.local.check import Check
+from tunekit.local.dry_run import Timing
 from tunekit.spec.errors import InputError
 from tunekit.spec.events import SearchStarted
 from tunekit.spec.reader import read_experiment
@@ -228,6 +228,6 @@ def test_a_server_that_never_answers_is_given_up(leftovers, monkeypatch):
 def test_the_forecast(project, settings, expected):
     planned = experiment(project, **{"epochs": 9, "trials": 10} | settings)
 
-    forecast = estimates.forecast(planned, Pace(epoch=1.5, overhead=2.0), saving=0.5, concurrency=2)
+    forecast = estimates.forecast(planned, Timing(epoch=1.5, overhead=2.0), saving=0.5, concurrency=2)
 
     assert forecast == estimates.Forecast(*expected)

@@ -11,7 +11,7 @@ import pytest
 import tunekit
 from support.network_guard import NetworkGuard
 from support.project import shared_project
-from tunekit.engine import planning
+from tunekit.planning import build
 from tunekit.review import wording
 from tunekit.spec.reader import read_experiment
 from tunekit.store.records import SearchRecord
@@ -269,7 +269,7 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
 
     assert {"gcs_server", "raylet"} <= {name for name, _ in listeners}
     assert [(name, ip) for name, ip in listeners if not (getattr(ip, "ipv4_mapped", None) or ip).is_loopback] == []
-    for part in ("tunekit.engine.driver", "tunekit.tracking.worker", "runtime_env/agent/main.py"):
+    for part in ("tunekit.ray_backend.driver", "tunekit.tracking.worker", "runtime_env/agent/main.py"):
         assert part in guard.guarded_commands()
     assert guard.attempts() == []
     assert list(home.rglob("*")) == []
@@ -287,6 +287,6 @@ def listening_sockets(process):
 def test_a_grid_without_a_budget_knows_how_far_it_has_come(project):
     project.write("def train(config): pass", trials=None, space={"a": {"grid": [1, 2, 3]}, "b": {"grid": [1, 2]}})
 
-    record = SearchRecord(experiment=planning.describe(read_experiment(project.root / "exp.yaml")))
+    record = SearchRecord(experiment=build.describe(read_experiment(project.root / "exp.yaml")))
 
     assert wording.progress_line(record).startswith("0/6 trials")

@@ -16,7 +16,7 @@ from ray import tune
 
 import tunekit
 from tunekit import api
-from tunekit.engine.ray_start import start_ray
+from tunekit.ray_backend.ray_start import start_ray
 from tunekit.system.files import make_scratch
 
 

@@ -21,10 +21,10 @@ import tunekit
 from docs.manual import PAGES, ROOT, anchors_of, blocks_of, prose_of
 from support.frameworks import FRAMEWORKS
 from tunekit.cli.main import app
-from tunekit.engine import planning
-from tunekit.engine.driver_process import ray_environment
-from tunekit.review.snapshot import Snapshot
+from tunekit.planning import build
+from tunekit.ray_backend.environment import ray_environment
 from tunekit.review.status import status_json
+from tunekit.review.view import SearchView
 from tunekit.spec.events import SearchEnded, SearchStarted, TrialCreated
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objective import Objective
@@ -197,7 +197,7 @@ def test_training_code_runs_as_a_trial(block, bench, tmp_path):
     ]
     experiment = read_as_experiment(shown[0] if shown else "space: {lr: 0.01, hidden: 8}\n", tmp_path)
     metric = "eval_loss" if "HuggingFaceCallback" in block.text else experiment.metric
-    bench.recorder.append(SearchStarted(planning.describe(experiment) | {"metric": metric}))
+    bench.recorder.append(SearchStarted(build.describe(experiment) | {"metric": metric}))
 
     trial = bench.run(
         as_training_code(block, tmp_path),
@@ -219,7 +219,7 @@ def searched(bench, tmp_path, monkeypatch):
     space = "space: {lr: {loguniform: [1e-4, 1e-1]}, hidden: {choice: [4, 8]}}\nmlflow: false\n"
     experiment = read_as_experiment(space, tmp_path)
     code = as_training_code(blocks_of(ROOT / "docs" / "training-code.md")[0], tmp_path)
-    bench.recorder.append(SearchStarted(planning.describe(experiment)))
+    bench.recorder.append(SearchStarted(build.describe(experiment)))
     for number, config in enumerate([{"lr": 0.1, "hidden": 4}, {"lr": 0.001, "hidden": 8}]):
         bench.recorder.append(TrialCreated(number, config, config | {"hidden": str(config["hidden"])}, seed=number))
         trial = bench.recorder.record.trials[number]
@@ -251,7 +251,7 @@ def test_code_that_uses_a_result_runs(block, searched):
 def test_the_reference_has_every_field_of_the_status_json(searched):
     section = prose_of(REFERENCE).partition("## Status as JSON")[2].partition("\n## ")[0]
     tables = [re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE) for table in section.split("| Field")[1:]]
-    status = status_json(Snapshot.read(searched))
+    status = status_json(SearchView.read(searched))
 
     assert [set(re.findall(r"\w+", " ".join(rows))) for rows in tables] == [set(status), set(status["trials"][0])]
 

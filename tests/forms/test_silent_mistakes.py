@@ -10,7 +10,8 @@ import pytest
 
 from support.bench import line_of
 from tunekit.spec.events import TrialCreated
-from tunekit.supervision import observer, usage
+from tunekit.supervision import observer
+from tunekit.supervision.process import usage
 from tunekit.training.config_use import WatchedConfig
 
 

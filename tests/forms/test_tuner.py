@@ -283,8 +283,8 @@ def test_the_managed_loop_runs_under_wrap_and_hands_tune_its_checkpoint(users_ra
 
 def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code_and_for_tune(users_ray, tmp_path):
     """Both can take long: Ray may first ask a frozen node for the code, and Tune serves one trial at a time."""
-    from tunekit.engine.actor import SupervisorActor
-    from tunekit.engine.channel import Hub
+    from tunekit.control.channel import ControlServer
+    from tunekit.ray_backend.actor import SupervisorActor
 
     def held_back(plan):
         assert wait_until((tmp_path / "go").exists, 120)
@@ -296,8 +296,8 @@ def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code_and_for
     bench.recorder.append(TrialCreated(0, {}, {}, seed=0))
     trial = bench.recorder.record.trials[0]
     actor = users_ray.remote(SupervisorActor).remote()
-    with closing(Hub(bench.recorder, "127.0.0.1")) as hub, closing(bench.recorder):
-        lease = hub.lease(trial.id)
+    with closing(ControlServer(bench.recorder, "127.0.0.1")) as server, closing(bench.recorder):
+        lease = server.lease(trial.id)
         late = users_ray.remote(held_back).remote(plan)
         actor.assign.remote([late], Assignment(trial, pickle.dumps({})), lease.ticket, {})
         step = actor.step.remote()

@@ -5,7 +5,7 @@ import pytest
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 
 from support.serial import experiment
-from tunekit.engine.pruning import Pruner
+from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.events import Reported
 from tunekit.store.records import TrialRecord
 

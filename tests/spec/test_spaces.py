@@ -11,8 +11,8 @@ from optuna import distributions
 from ray import tune
 
 from support.serial import experiment
-from tunekit.engine.agenda import Agenda
 from tunekit.sampling.sampler import Sampler
+from tunekit.scheduling.coordinator import Coordinator
 from tunekit.spec.errors import InputError, TunekitError
 from tunekit.spec.events import SearchStarted, TrialCreated
 from tunekit.spec.space_forms import parse_space
@@ -88,8 +88,8 @@ def test_a_computed_value_is_in_the_journal_and_the_same_on_a_resume(tmp_path):
     def configs_of_a_run():
         with closing(Recorder(SearchFolder(tmp_path), keep=0)) as recorder:
             recorder.append(SearchStarted(searched.describe()))
-            agenda = Agenda(searched, recorder, retry_failed=False)
-            return [pickle.loads(agenda.assignment(agenda.next_trial()).config) for _ in range(2)]
+            coordinator = Coordinator(searched, recorder, retry_failed=False)
+            return [pickle.loads(coordinator.assignment(coordinator.next_trial()).config) for _ in range(2)]
 
     first, resumed = configs_of_a_run(), configs_of_a_run()
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.bench import Bench
 from tunekit.spec.settings import Checkpoints
-from tunekit.supervision.launcher import Launcher
+from tunekit.supervision.process.launcher import Launcher
 from tunekit.watchdog.limits import IDLE_FLOOR
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("default limits")]

@@ -13,7 +13,7 @@ import pytest
 
 from support.bench import line_of, losses
 from tunekit.spec.events import Reported
-from tunekit.supervision.log import LARGEST_FILE
+from tunekit.supervision.process.log import LARGEST_FILE
 from tunekit.system import processes
 
 
@@ -103,13 +103,13 @@ def test_a_transient_exception_is_retried(bench):
 
 @pytest.mark.parametrize(
     ("how", "said"),
-    [("segfault", "SIGSEGV"), ("kill", "SIGKILL"), ("_exit", "status 0"), ("exit", "status 3"), ("keeper", "SIGKILL")],
+    [("segfault", "SIGSEGV"), ("kill", "SIGKILL"), ("_exit", "status 0"), ("exit", "status 3"), ("reaper", "SIGKILL")],
 )
 def test_a_crash_is_named_and_resumed(bench, how, said):
     def crash():
         if how == "segfault":
             ctypes.string_at(0)
-        if how in ("kill", "keeper"):
+        if how in ("kill", "reaper"):
             os.kill(os.getpid() if how == "kill" else os.getppid(), signal.SIGKILL)
             time.sleep(600)
         os._exit(0) if how == "_exit" else sys.exit(3)

@@ -87,7 +87,7 @@ class Cluster:
         self.nodes.pop(name).kill()
 
     def trial_processes(self):
-        """Fork servers, keepers and attempts."""
+        """Fork servers, reapers and attempts."""
         found = []
         for process in [process for node in self.nodes.values() for process in node.processes()]:
             with suppress(psutil.NoSuchProcess):

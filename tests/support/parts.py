@@ -9,7 +9,7 @@ from tunekit.store.live import LIVE
 from tunekit.system import processes
 
 _MARKS = {
-    "driver": "tunekit.engine.driver",
+    "driver": "tunekit.ray_backend.driver",
     "sync": "tunekit.tracking.worker",
     "supervisor": "ray::(SupervisorActor|ResourceTrainable)",  # Ray renames it for each call.
     "worker": "ray::(IDLE|SupervisorActor|ResourceTrainable)",

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from support.leftovers import Leftovers
-from tunekit.review.snapshot import Snapshot
 from tunekit.review.status import status_json
+from tunekit.review.view import SearchView
 from tunekit.store.folder import SearchFolder
 from tunekit.system.clock import wait_until
 
@@ -65,7 +65,7 @@ class Project:
 
     def status(self):
         """As the command prints it, without the cost of its process."""
-        return json.loads(json.dumps(status_json(Snapshot.read(self.folder.path)), allow_nan=False))
+        return json.loads(json.dumps(status_json(SearchView.read(self.folder.path)), allow_nan=False))
 
     def printed_status(self):
         def refuse(word):

@@ -29,7 +29,7 @@ def test_cgroup_limits_are_honoured(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    assert machine.memory(tmp_path) == machine.Memory(total=900_000_000, free=300_000_000)
+    assert machine.memory(tmp_path) == machine.MachineMemory(total=900_000_000, free=300_000_000)
     assert machine.cpus(tmp_path) == 1
     assert machine.oom_kills(tmp_path) == 2
 

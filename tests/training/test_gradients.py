@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tunekit.training.gradients import with_bad_gradients
+from tunekit.training.pytorch.gradients import with_bad_gradients
 
 KINDS = {
     "float32": lambda values: values,

@@ -43,7 +43,7 @@ def _options(
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Created if need be.")] = Path()) -> None:
     """Write a starter project that runs as it is. Nothing is overwritten."""
-    from tunekit.cli.starting import write_starter
+    from tunekit.cli.init import write_starter
 
     write_starter(folder)
 
@@ -51,7 +51,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Created i
 @app.command()
 def check(file: File, assignments: Assignments = None) -> None:
     """Validate, preview configs and cost, and run one epoch of one trial. Nothing is kept."""
-    from tunekit.cli.checking import run_check
+    from tunekit.cli.check import run_check
 
     raise typer.Exit(run_check(file, assignments or []))
 
@@ -65,7 +65,7 @@ def search(
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the failed trials again.")] = False,
 ) -> None:
     """Run a search. Run again, it resumes; with a larger budget, it extends."""
-    from tunekit.cli.searching import run_search
+    from tunekit.cli.search import run_search
 
     raise typer.Exit(run_search(file, assignments or [], output, fresh, retry_failed))
 
@@ -77,7 +77,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Follow a running search until it ends.")] = False,
 ) -> None:
     """Show the state and leaderboard of a live or ended search."""
-    from tunekit.cli.viewing import show_status, watch_status
+    from tunekit.cli.status import show_status, watch_status
 
     (watch_status if watch else show_status)(folder, as_json)
 
@@ -85,7 +85,7 @@ def status(
 @app.command()
 def explain(folder: Folder, trial: Annotated[str | None, typer.Argument(help=_TRIAL)] = None) -> None:
     """Say why trials failed or are silent now: cause, stuck line, evidence and fix."""
-    from tunekit.cli.viewing import show_explanation
+    from tunekit.cli.explain import show_explanation
 
     show_explanation(folder, trial)
 
@@ -93,7 +93,7 @@ def explain(folder: Folder, trial: Annotated[str | None, typer.Argument(help=_TR
 @app.command()
 def rerun(folder: Folder, trial: Annotated[str, typer.Argument(help=_TRIAL)]) -> None:
     """Repeat one trial in the foreground, where breakpoint() works. The search's record stays as it is."""
-    from tunekit.cli.rerunning import rerun_trial
+    from tunekit.cli.rerun import rerun_trial
 
     raise typer.Exit(rerun_trial(folder, trial))
 
@@ -106,7 +106,7 @@ def report(
     parquet: Annotated[bool, typer.Option("--parquet", help="Also write them as Parquet.")] = False,
 ) -> None:
     """Write one HTML file with the result, plots and incidents."""
-    from tunekit.cli.sharing import write_report
+    from tunekit.cli.report import write_report
 
     write_report(folder, output, ["csv"] * csv + ["parquet"] * parquet)
 
@@ -117,7 +117,7 @@ def ui(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or any free one.")] = None,
 ) -> None:
     """Serve the MLflow UI on loopback, and print the link to this search's leaderboard."""
-    from tunekit.cli.sharing import serve_ui
+    from tunekit.cli.ui import serve_ui
 
     serve_ui(folder, port)
 
@@ -125,7 +125,7 @@ def ui(
 @app.command()
 def stop(folder: Folder) -> None:
     """Stop a running search gracefully. It can be resumed."""
-    from tunekit.cli.tending import stop_search
+    from tunekit.cli.stop import stop_search
 
     stop_search(folder)
 
@@ -136,7 +136,7 @@ def sync(
     uri: Annotated[str | None, typer.Option(help="Another tracking URI than the search's.")] = None,
 ) -> None:
     """Bring MLflow up to date with the journal."""
-    from tunekit.cli.tending import sync_search
+    from tunekit.cli.sync import sync_search
 
     sync_search(folder, uri)
 
@@ -144,7 +144,7 @@ def sync(
 @app.command()
 def schema() -> None:
     """Print the experiment file's JSON Schema, for editors."""
-    from tunekit.cli.starting import schema_text
+    from tunekit.cli.schema import schema_text
 
     print(schema_text(), end="")
 

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tunekit.review import wording
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
 from tunekit.review.wording import number
 from tunekit.store.records import SearchRecord
 
@@ -23,16 +23,16 @@ def cell(text: object, style: str = "") -> Text:
     return Text(wording.harmless(str(text)), style=style)
 
 
-def live_board(snapshot: Snapshot) -> RenderableType:
-    record = snapshot.record
+def live_board(view: SearchView) -> RenderableType:
+    record = view.record
     head = Table.grid(padding=(0, 1))
     bar = ProgressBar(total=1.0, completed=wording.fraction_done(record) or 0.0, width=24)
     head.add_row(cell(record.name, "bold"), bar, cell(wording.progress_line(record)))
-    return Group("", head, *tables(snapshot, leaders=5))
+    return Group("", head, *tables(view, leaders=5))
 
 
-def tables(snapshot: Snapshot, leaders: int) -> list[RenderableType]:
-    filled = [table for table in (_leaderboard(snapshot.record, leaders), _running(snapshot)) if table.rows]
+def tables(view: SearchView, leaders: int) -> list[RenderableType]:
+    filled = [table for table in (_leaderboard(view.record, leaders), _running(view)) if table.rows]
     return [part for table in filled for part in ("", table)]
 
 
@@ -54,8 +54,8 @@ def _leaderboard(record: SearchRecord, leaders: int) -> Table:
     return table
 
 
-def _running(snapshot: Snapshot) -> Table:
+def _running(view: SearchView) -> Table:
     table = _table(*wording.RUNNING_COLUMNS)
-    for row in wording.running_rows(snapshot):
+    for row in wording.running_rows(view):
         table.add_row(*(cell(text, "yellow" if text.startswith("silent") else "") for text in row))
     return table

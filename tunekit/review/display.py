@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.live import Live
 
 from tunekit.review import board, wording
-from tunekit.review.snapshot import Snapshot
 from tunekit.review.summary import summary_text
+from tunekit.review.view import SearchView
 from tunekit.spec.events import Event, Incident, SearchStarted, TrialEnded, Warned
 from tunekit.spec.units import count
 
@@ -21,29 +21,29 @@ _MOST_ALIKE = 5
 class Display:
     """This one shows nothing."""
 
-    def update(self, snapshot: Snapshot, events: Sequence[Event]) -> None:
+    def update(self, view: SearchView, events: Sequence[Event]) -> None:
         pass
 
     def say(self, text: str) -> None:
         pass
 
-    def finish(self, snapshot: Snapshot | None) -> None:
+    def finish(self, view: SearchView | None) -> None:
         pass
 
 
-def news(snapshot: Snapshot, events: Sequence[Event], told: Counter[str]) -> Iterator[tuple[str, str]]:
+def news(view: SearchView, events: Sequence[Event], told: Counter[str]) -> Iterator[tuple[str, str]]:
     """What is worth a line, and its style. `told` keeps the same trouble from flooding the view."""
-    record = snapshot.record
+    record = view.record
     for event in events:
         if isinstance(event, SearchStarted):
             earlier = sum(trial.created < event.time for trial in record.trials.values())
             start = f"resuming {record.name} after {count(earlier, 'trial')}" if earlier else f"search {record.name}"
-            yield f"{start} in {wording.shown_path(snapshot.folder.path)}", "bold"
+            yield f"{start} in {wording.shown_path(view.folder.path)}", "bold"
         elif isinstance(event, Incident):
             told[event.signature] += 1
             if told[event.signature] <= _MOST_ALIKE:
                 yield (
-                    wording.incident_text(event, snapshot.folder.path),
+                    wording.incident_text(event, view.folder.path),
                     "red" if event.action == "fail" else "yellow",
                 )
         elif isinstance(event, Warned):
@@ -59,10 +59,10 @@ class TerminalDisplay(Display):
         self._told: Counter[str] = Counter()
         self._last_line = time.monotonic()
 
-    def update(self, snapshot: Snapshot, events: Sequence[Event]) -> None:
-        record = snapshot.record
+    def update(self, view: SearchView, events: Sequence[Event]) -> None:
+        record = view.record
         for event in events:
-            for text, style in news(snapshot, [event], self._told):
+            for text, style in news(view, [event], self._told):
                 self._print(text, style)
             if isinstance(event, TrialEnded) and not self._console.is_interactive:
                 self._print(wording.ended_line(record, record.trials[event.trial]))
@@ -78,7 +78,7 @@ class TerminalDisplay(Display):
                     redirect_stderr=False,
                 )
                 self._live.start()
-            self._live.update(board.live_board(snapshot), refresh=True)
+            self._live.update(board.live_board(view), refresh=True)
         elif time.monotonic() - self._last_line > _SIGN_OF_LIFE_SECONDS:
             running = [trial for trial in record.trials.values() if trial.status == "running"]
             epochs = "".join(f" · trial {trial.id} in epoch {trial.epochs + 1}" for trial in running[:4])
@@ -87,13 +87,13 @@ class TerminalDisplay(Display):
     def say(self, text: str) -> None:
         self._print(text, "yellow")
 
-    def finish(self, snapshot: Snapshot | None) -> None:
+    def finish(self, view: SearchView | None) -> None:
         if self._live:
             self._live.stop()
-        if snapshot:
-            for part in board.tables(snapshot, leaders=5) if self._console.is_interactive else []:
+        if view:
+            for part in board.tables(view, leaders=5) if self._console.is_interactive else []:
                 self._console.print(part)
-            self._print(f"\n{summary_text(snapshot)}")
+            self._print(f"\n{summary_text(view)}")
 
     def _print(self, text: str, style: str = "") -> None:
         # Unwrapped, so that paths and commands can be copied.

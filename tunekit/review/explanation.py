@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from tunekit.review import wording
-from tunekit.review.snapshot import Snapshot
 from tunekit.review.summary import state_line
+from tunekit.review.view import SearchView
 from tunekit.spec.events import Incident
 from tunekit.spec.units import format_duration, format_size
 from tunekit.store.live import Vitals
@@ -27,42 +27,42 @@ def incident_groups(record: SearchRecord) -> list[list[Incident]]:
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def explain_search(snapshot: Snapshot, read_stacks: StackReader) -> str:
-    record = snapshot.record
-    sections = [state_line(snapshot)]
-    for number, vitals in snapshot.live.trials.items():
+def explain_search(view: SearchView, read_stacks: StackReader) -> str:
+    record = view.record
+    sections = [state_line(view)]
+    for number, vitals in view.live.trials.items():
         if number in record.trials and vitals.silent_for >= _SILENT_SECONDS:
-            sections.append("\n".join(_live(snapshot, record.trials[number], vitals, read_stacks, full=False)))
-    sections += ["\n".join(_group(snapshot, group)) for group in incident_groups(record)]
+            sections.append("\n".join(_live(view, record.trials[number], vitals, read_stacks, full=False)))
+    sections += ["\n".join(_group(view, group)) for group in incident_groups(record)]
     if len(sections) == 1:
-        sections.append("No trial has had an incident" + (", and none is silent." if snapshot.live.trials else "."))
+        sections.append("No trial has had an incident" + (", and none is silent." if view.live.trials else "."))
     if failed := [trial.id for trial in record.trials.values() if trial.status == "failed"]:
-        rerun = f"tunekit rerun {wording.shown_path(snapshot.folder.path)} {failed[0]}"
+        rerun = f"tunekit rerun {wording.shown_path(view.folder.path)} {failed[0]}"
         sections.append(f"To debug one: {rerun}. After a fix, search again with --retry-failed.")
     warnings = wording.lasting_warnings(record)
     sections += ["\n".join(map(wording.warning_text, warnings))] if warnings else []
     return wording.harmless("\n\n".join(sections))
 
 
-def explain_trial(snapshot: Snapshot, number: int, read_stacks: StackReader) -> str:
-    record, trial = snapshot.record, snapshot.trial(number)
+def explain_trial(view: SearchView, number: int, read_stacks: StackReader) -> str:
+    record, trial = view.record, view.trial(number)
     sections = [wording.ended_line(record, trial)]
-    if trial.status == "running" and (vitals := snapshot.live.trials.get(number)):
-        sections.append("\n".join(_live(snapshot, trial, vitals, read_stacks, full=True)))
+    if trial.status == "running" and (vitals := view.live.trials.get(number)):
+        sections.append("\n".join(_live(view, trial, vitals, read_stacks, full=True)))
     sections += ["\n".join(incident_details(incident)) for incident in trial.incidents]
     sections += ["It has had no incident."] if not trial.incidents else []
     sections += ["\n".join(map(wording.warning_text, trial.warnings))] if trial.warnings else []
-    if snapshot.folder.log(number).exists():
-        sections.append(f"log: {wording.shown_path(snapshot.folder.log(number))}")
+    if view.folder.log(number).exists():
+        sections.append(f"log: {wording.shown_path(view.folder.log(number))}")
     return wording.harmless("\n\n".join(sections))
 
 
-def _group(snapshot: Snapshot, incidents: list[Incident]) -> Iterator[str]:
+def _group(view: SearchView, incidents: list[Incident]) -> Iterator[str]:
     example = incidents[-1]
     if alike := wording.alike_line(incidents):
         yield f"{alike}. For example:"
-    yield wording.incident_text(example, snapshot.folder.path)
-    if example.action == "fail" and (status := snapshot.record.trials[example.trial].status) != "failed":
+    yield wording.incident_text(example, view.folder.path)
+    if example.action == "fail" and (status := view.record.trials[example.trial].status) != "failed":
         yield f"  since then it was run again, and is now {status}"
     else:
         yield from _labelled("fix", example.fix)
@@ -83,10 +83,8 @@ def incident_details(incident: Incident) -> Iterator[str]:
     yield from _block("end of its log", incident.log_tail)
 
 
-def _live(
-    snapshot: Snapshot, trial: TrialRecord, vitals: Vitals, read_stacks: StackReader, full: bool
-) -> Iterator[str]:
-    age = snapshot.report_age(trial)
+def _live(view: SearchView, trial: TrialRecord, vitals: Vitals, read_stacks: StackReader, full: bool) -> Iterator[str]:
+    age = view.report_age(trial)
     reported = "no report yet" if age is None else f"last report {format_duration(age)} ago"
     yield (
         f"trial {trial.id} is running epoch {vitals.epoch}: no progress for {format_duration(vitals.silent_for)} "

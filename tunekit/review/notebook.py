@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from tunekit.review.display import Display
-from tunekit.review.snapshot import Snapshot
 from tunekit.review.summary import summary_text
+from tunekit.review.view import SearchView
 from tunekit.spec.events import Event
 
 _REFRESH_SECONDS = 1.0
@@ -27,22 +27,22 @@ class NotebookDisplay(Display):
         self._remarks: list[str] = []
         self._next_refresh = 0.0
 
-    def update(self, snapshot: Snapshot, events: Sequence[Event]) -> None:
-        if snapshot.record.state == "running" and time.monotonic() >= self._next_refresh:
+    def update(self, view: SearchView, events: Sequence[Event]) -> None:
+        if view.record.state == "running" and time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + _REFRESH_SECONDS
-            self._show(snapshot)
+            self._show(view)
 
     def say(self, text: str) -> None:
         self._remarks.append(text)
 
-    def finish(self, snapshot: Snapshot | None) -> None:
-        if snapshot:
-            self._show(snapshot)
+    def finish(self, view: SearchView | None) -> None:
+        if view:
+            self._show(view)
         else:
             self._handle.update({"text/plain": "\n".join([*self._remarks, "The search did not run."])}, raw=True)
 
-    def _show(self, snapshot: Snapshot) -> None:
+    def _show(self, view: SearchView) -> None:
         from tunekit.review.pages import panel_html
 
-        text = "\n".join([summary_text(snapshot), *self._remarks])
-        self._handle.update({"text/html": panel_html(snapshot, self._remarks), "text/plain": text}, raw=True)
+        text = "\n".join([summary_text(view), *self._remarks])
+        self._handle.update({"text/html": panel_html(view, self._remarks), "text/plain": text}, raw=True)

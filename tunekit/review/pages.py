@@ -10,7 +10,7 @@ import jinja2
 
 from tunekit.review import figures, summary, wording
 from tunekit.review.explanation import incident_groups
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
 from tunekit.spec.secrets import masked
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import flatten
@@ -26,20 +26,20 @@ _PLOTS = [
 ]
 
 
-def panel_html(snapshot: Snapshot, remarks: list[str] | None = None) -> str:
+def panel_html(view: SearchView, remarks: list[str] | None = None) -> str:
     """Without scripts, so that it reads the same in a saved notebook."""
-    return _render("panel.html", snapshot, remarks=remarks or [])
+    return _render("panel.html", view, remarks=remarks or [])
 
 
-def report_html(snapshot: Snapshot) -> str:
+def report_html(view: SearchView) -> str:
     """One file that needs no network."""
-    record, plotly = snapshot.record, find_spec("plotly")
+    record, plotly = view.record, find_spec("plotly")
     assert plotly
     assert plotly.origin
     plots = [(title, caption, figure) for title, caption, draw in _PLOTS if (figure := draw(record))["data"]]
     return _render(
         "report.html",
-        snapshot,
+        view,
         plots=plots,
         best_config=flatten(masked(record.best.config)) if record.best else {},
         compute=_compute(record),
@@ -70,16 +70,16 @@ def _compute(record: SearchRecord) -> list[tuple[str, str]]:
     ]
 
 
-def _render(template: str, snapshot: Snapshot, **extra: Any) -> str:
-    record = snapshot.record
+def _render(template: str, view: SearchView, **extra: Any) -> str:
+    record = view.record
     return (
         _environment()
         .get_template(template)
         .render(
-            snapshot=snapshot,
+            view=view,
             record=record,
-            state_line=summary.state_line(snapshot),
-            rows=list(summary.summary_rows(snapshot)),
+            state_line=summary.state_line(view),
+            rows=list(summary.summary_rows(view)),
             groups=incident_groups(record),
             wording=wording,
             duration=format_duration,

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunekit.review.snapshot import Snapshot
 from tunekit.review.summary import summary_text
+from tunekit.review.view import SearchView
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import CheckpointSaved, State
 from tunekit.spec.secrets import masked
@@ -17,8 +17,8 @@ from tunekit.store.folder import SearchFolder
 from tunekit.store.records import TrialRecord
 from tunekit.store.remote import Remote, reading
 from tunekit.system.files import replace_file
-from tunekit.training.framework_weights import load_framework_weights
-from tunekit.training.objects import load_objects
+from tunekit.training.state.framework_weights import load_framework_weights
+from tunekit.training.state.objects import load_objects
 
 if TYPE_CHECKING:
     import optuna
@@ -83,11 +83,11 @@ class TrialResult:
 class Result:
     """A search as it stood when it was loaded."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._record = record = snapshot.record
+    def __init__(self, view: SearchView) -> None:
+        self._view = view
+        self._record = record = view.record
         self.name = record.name
-        self.folder: Path = snapshot.folder.path
+        self.folder: Path = view.folder.path
         self.state: State = record.state
         self.reason = record.reason
         self.message = record.message
@@ -99,7 +99,7 @@ class Result:
         return self.trial(best.id) if best else None
 
     def trial(self, trial: int) -> TrialResult:
-        return TrialResult(self._snapshot.folder, self._snapshot.trial(trial))
+        return TrialResult(self._view.folder, self._view.trial(trial))
 
     @cached_property
     def trials(self) -> "pd.DataFrame":
@@ -143,7 +143,7 @@ class Result:
         file = file / "report.html" if file.is_dir() else file
         with _writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(file, report_html(self._snapshot).encode())
+            replace_file(file, report_html(self._view).encode())
         return file
 
     def export(self, folder: str | os.PathLike[str], format: str = "csv") -> list[Path]:
@@ -154,12 +154,12 @@ class Result:
             return export(self._record, Path(folder).expanduser(), format)
 
     def __repr__(self) -> str:
-        return summary_text(self._snapshot)
+        return summary_text(self._view)
 
     def _repr_html_(self) -> str:
         from tunekit.review.pages import panel_html
 
-        return panel_html(self._snapshot)
+        return panel_html(self._view)
 
 
 @contextmanager

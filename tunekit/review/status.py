@@ -6,18 +6,18 @@ from dataclasses import asdict
 from typing import Any
 
 from tunekit.review import wording
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
 from tunekit.spec.events import Incident, Warned
 from tunekit.spec.secrets import masked
 from tunekit.store.records import TrialRecord
 
 
-def status_json(snapshot: Snapshot) -> dict[str, Any]:
-    record, best = snapshot.record, snapshot.record.best
+def status_json(view: SearchView) -> dict[str, Any]:
+    record, best = view.record, view.record.best
     epochs_run, epochs_saved = wording.epochs_run_and_saved(record)
     return {
         "name": record.name,
-        "folder": str(snapshot.folder.path),
+        "folder": str(view.folder.path),
         "state": record.state,
         "reason": record.reason or None,
         "message": record.message or None,
@@ -26,11 +26,10 @@ def status_json(snapshot: Snapshot) -> dict[str, Any]:
         "seconds": round(record.spent, 3),
         "epochs_run": epochs_run,
         "epochs_saved": epochs_saved,
-        "best": best
-        and {"id": best.id, "config": masked(best.config), "score": best.score, **_best_epoch(snapshot, best)},
-        "trials": [_trial(snapshot, trial) for trial in record.trials.values()],
+        "best": best and {"id": best.id, "config": masked(best.config), "score": best.score, **_best_epoch(view, best)},
+        "trials": [_trial(view, trial) for trial in record.trials.values()],
         "warnings": [_warning(warning) for warning in record.warnings],
-        "mlflow": _mlflow(snapshot) if snapshot.uses_mlflow else None,
+        "mlflow": _mlflow(view) if view.uses_mlflow else None,
     }
 
 
@@ -41,26 +40,26 @@ def incident_json(incident: Incident) -> dict[str, Any]:
     return fields | {"message": "; ".join(filter(None, lines))}
 
 
-def _best_epoch(snapshot: Snapshot, trial: TrialRecord) -> dict[str, Any]:
+def _best_epoch(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
     saved = trial.best_checkpoint
-    return {"epoch": trial.best_epoch, "checkpoint": saved and str(snapshot.folder.locate(saved.path))}
+    return {"epoch": trial.best_epoch, "checkpoint": saved and str(view.folder.locate(saved.path))}
 
 
-def _trial(snapshot: Snapshot, trial: TrialRecord) -> dict[str, Any]:
-    vitals = snapshot.live.trials.get(trial.id) if trial.status == "running" else None
-    age = snapshot.report_age(trial)
+def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
+    vitals = view.live.trials.get(trial.id) if trial.status == "running" else None
+    age = view.report_age(trial)
     return {
         "id": trial.id,
         "status": trial.status,
         "cause": trial.cause,
         "config": masked(trial.config),
         "score": trial.score,
-        **_best_epoch(snapshot, trial),
+        **_best_epoch(view, trial),
         "epochs": trial.epochs,
         "attempts": trial.attempts,
         "seed": trial.seed,
         "seconds": round(trial.seconds, 3),
-        "log": str(snapshot.folder.log(trial.id)),
+        "log": str(view.folder.log(trial.id)),
         "last_report_age": None if age is None else round(age, 1),
         "live": vitals and {key: value for key, value in asdict(vitals).items() if key != "scratch"},
         "summary": _finite(trial.summary),
@@ -74,14 +73,14 @@ def _warning(warning: Warned) -> dict[str, Any]:
     return {"kind": warning.kind, "message": warning.message, "stack": warning.stack, "time": warning.time}
 
 
-def _mlflow(snapshot: Snapshot) -> dict[str, Any]:
-    tracking = snapshot.tracking
+def _mlflow(view: SearchView) -> dict[str, Any]:
+    tracking = view.tracking
     return {
         "uri": tracking.uri or None,
         "experiment_id": tracking.experiment_id,
         "parent_run_id": tracking.parent_run_id,
-        "complete": snapshot.mlflow_is_complete,
-        "lag": round(snapshot.mlflow_lag, 1),
+        "complete": view.mlflow_is_complete,
+        "lag": round(view.mlflow_lag, 1),
         "error": tracking.error,
     }
 

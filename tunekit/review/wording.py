@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
 from tunekit.spec.events import Incident, Warned
 from tunekit.spec.secrets import masked
 from tunekit.spec.units import count, format_duration, format_size
@@ -148,19 +148,19 @@ def progress_line(record: SearchRecord) -> str:
     return " · ".join(parts)
 
 
-def running_rows(snapshot: Snapshot) -> list[list[str]]:
+def running_rows(view: SearchView) -> list[list[str]]:
     """For the trials whose last report is oldest."""
-    running = [trial for trial in snapshot.record.trials.values() if trial.status == "running"]
+    running = [trial for trial in view.record.trials.values() if trial.status == "running"]
     running.sort(key=lambda trial: trial.last_report or trial.created)
     rows = []
     for trial in sorted(running[:_MOST_RUNNING], key=lambda trial: trial.id):
-        age, vitals = snapshot.report_age(trial), snapshot.live.trials.get(trial.id)
+        age, vitals = view.report_age(trial), view.live.trials.get(trial.id)
         note = f"attempt {trial.attempts}" if trial.attempts > 1 else ""
         if vitals and vitals.silent_for > min(vitals.limit / 3, 60):
             note = f"silent {format_duration(vitals.silent_for)} of {format_duration(vitals.limit)}"
         use = [f"{vitals.cpu:.0%}", format_size(vitals.memory)] if vitals else ["", ""]
         reported = "none yet" if age is None else f"{format_duration(age)} ago"
-        rows.append([str(trial.id), f"{trial.epochs}/{snapshot.record.experiment['epochs']}", reported, *use, note])
+        rows.append([str(trial.id), f"{trial.epochs}/{view.record.experiment['epochs']}", reported, *use, note])
     return rows
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tunekit.sampling.cube import Array, Cube
 from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales, usual_scales
-from tunekit.sampling.proposer import Memory, Outcome, Proposer
+from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
@@ -25,23 +25,23 @@ class Auto(Proposer):
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         self._cube = Cube(experiment.search_space)
-        self._memory = Memory(_REMEMBERED)
+        self._window = OutcomeWindow(_REMEMBERED)
         self._points: dict[int, Array] = {}
         self._learned = self._completed = 0
         self._to_fit: list[Outcome] = []
         self._scales: Array | None = None
 
     def learn(self, outcome: Outcome) -> None:
-        self._memory.add(outcome)
+        self._window.add(outcome)
         self._learned += 1
         self._completed += outcome.is_completed
         if self._learned % _REFIT_EVERY == 0:
-            self._to_fit = list(self._memory.outcomes)  # Only the last of these is fitted in a replay.
+            self._to_fit = list(self._window.outcomes)  # Only the last of these is fitted in a replay.
 
     def propose(self, trial: int, fixed: Draws, running: Iterable[Outcome]) -> Draws:
         cube, experiment = self._cube, self._experiment
         random = np.random.default_rng(derive_seed(experiment.seed, "sampler", trial))
-        outcomes = [*self._memory.outcomes, *running]
+        outcomes = [*self._window.outcomes, *running]
         if (
             trial < experiment.sampler.startup_trials
             or len({outcome.loss for outcome in outcomes if outcome.curve}) < 2

@@ -51,7 +51,7 @@ class Proposer:
         """The trial has ended, and says nothing about its config."""
 
 
-class Memory:
+class OutcomeWindow:
     """The best outcomes and the latest, so that a model costs the same however long the search is."""
 
     def __init__(self, size: int) -> None:

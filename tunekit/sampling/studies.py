@@ -15,7 +15,7 @@ from optuna.samplers import BaseSampler, GPSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tunekit.sampling.encoding import decode, distribution, encode
-from tunekit.sampling.proposer import Memory, Outcome, Proposer, finite
+from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, finite
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
@@ -86,13 +86,13 @@ class Named(_OptunaProposer):
 
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
-        self._memory = Memory(_REMEMBERED)
+        self._window = OutcomeWindow(_REMEMBERED)
 
     def learn(self, outcome: Outcome) -> None:
-        self._memory.add(outcome)
+        self._window.add(outcome)
 
     def propose(self, trial: int, fixed: Draws, running: Iterable[Outcome]) -> Draws:
-        settings, ended = self._experiment.sampler, self._memory.outcomes
+        settings, ended = self._experiment.sampler, self._window.outcomes
         kind = GPSampler if settings.type == "gp" else TPESampler
         seed = derive_seed(self._experiment.seed, "sampler", trial)
         study = self._new_study(kind(seed=seed, n_startup_trials=min(settings.startup_trials, _REMEMBERED)))

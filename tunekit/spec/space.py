@@ -129,7 +129,7 @@ class Param:
 @dataclass(frozen=True)
 class Space:
     template: Mapping[Any, Any] = field(default_factory=dict)
-    """The config, with a `Slot` wherever a hyperparameter goes."""
+    """The config, with a `Placeholder` wherever a hyperparameter goes."""
     params: Sequence[Param] = ()
     """Each after those that its condition names."""
     computed: Sequence[Computed] = ()
@@ -211,7 +211,7 @@ class Space:
         by_name = {param.name: param for param in self.params}
 
         def fill(node: Any, known: Any) -> Any:
-            if isinstance(node, Slot):
+            if isinstance(node, Placeholder):
                 domain, draw = by_name[node.name].domain, draws[node.name]
                 return domain.by_label.get(str(draw), known) if isinstance(domain, Choice) else draw
             if isinstance(node, Constant):
@@ -222,7 +222,7 @@ class Space:
                 return {
                     key: fill(item, known.get(str(key)) if isinstance(known, dict) else None)
                     for key, item in node.items()
-                    if not isinstance(item, Slot) or item.name in draws
+                    if not isinstance(item, Placeholder) or item.name in draws
                 }
             items = known if isinstance(known, list) and len(known) == len(node) else [None] * len(node)
             return type(node)(map(fill, node, items))
@@ -241,7 +241,7 @@ class Space:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Placeholder:
     name: str
 
 
@@ -265,7 +265,7 @@ def _constants(node: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:
         yield from flatten({dotted(path): plain(node.value)}).items()
     elif isinstance(node, Computed):
         yield dotted(path), repr(node)
-    elif not isinstance(node, Slot):
+    elif not isinstance(node, Placeholder):
         for key, item in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _constants(item, (*path, key))
 

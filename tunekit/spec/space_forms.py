@@ -13,7 +13,7 @@ from tunekit.spec.document import DEEPEST_NESTING
 from tunekit.spec.errors import InputError, KeyPath, Problem, nearest, refusal, suggest
 from tunekit.spec.events import Draws
 from tunekit.spec.foreign_domains import as_form, is_sample_from
-from tunekit.spec.space import Choice, Constant, Domain, Normal, Param, Range, Slot, Space, dotted
+from tunekit.spec.space import Choice, Constant, Domain, Normal, Param, Placeholder, Range, Space, dotted
 from tunekit.spec.values import label
 
 MOST_HYPERPARAMETERS = 500
@@ -101,7 +101,7 @@ class _Parser:
             self._params[dotted(path)] = Param(path, domain)
             if isinstance(value, Mapping) and "when" in value:
                 self._conditions[dotted(path)] = value["when"]
-            return Slot(dotted(path))
+            return Placeholder(dotted(path))
         if isinstance(value, Mapping) and set(value) == {"value"}:
             return Constant(value["value"])
         if isinstance(value, dict):

@@ -25,7 +25,7 @@ from tunekit.store.records import SearchRecord, TrialRecord
 from tunekit.store.remote import Place, Remote
 from tunekit.store.retention import surplus
 from tunekit.store.storage import below_home, home_in_storage, listed_checkpoints, sweep_remote
-from tunekit.system.detached import Detached, call_within
+from tunekit.system.background import BackgroundCalls, call_within
 
 _RESERVE_BYTES = 256 * 1024
 _TIDY_SECONDS = 0.5
@@ -161,10 +161,10 @@ class Recorder:
         return True
 
     @cached_property
-    def _remover(self) -> Detached:
+    def _remover(self) -> BackgroundCalls:
         """A slow store must not hold up the journal."""
         name = "deleting old checkpoints from storage"
-        return Detached(name, lambda text: self.append(Warned(None, "storage", text)), patience=120.0)
+        return BackgroundCalls(name, lambda text: self.append(Warned(None, "storage", text)), patience=120.0)
 
     def _sweep(self, home: Path) -> None:
         """Delete what the journal does not list: drafts, and checkpoints that a kill left unrecorded."""

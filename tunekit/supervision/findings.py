@@ -9,8 +9,8 @@ from tunekit.spec.events import Action, Cause
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
 from tunekit.store.records import TrialRecord
-from tunekit.supervision.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
-from tunekit.supervision.usage import Memory, Usage
+from tunekit.supervision.process.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
+from tunekit.supervision.process.usage import MemoryUse, Usage
 from tunekit.system.processes import describe_exit
 from tunekit.training.protocol import FORWARD_CALL, NO_SUCH_KEY, Raised
 from tunekit.watchdog.diagnoses import diagnose
@@ -134,7 +134,7 @@ _WORKER_FIX = (
 )
 
 
-def out_of_memory(used: Memory, limit: int, rate: float | None) -> Finding:
+def out_of_memory(used: MemoryUse, limit: int, rate: float | None) -> Finding:
     message = f"it uses {format_size(used.total)} (limit {format_size(limit)})"
     message += f" and grows by {format_size(rate)} per epoch" if rate else ""
     fix = _LEAK_FIX if rate else _MEMORY_FIX

@@ -8,10 +8,10 @@ from tunekit.spec.events import Event, Measured, Warned
 from tunekit.store.live import Vitals
 from tunekit.store.records import TrialRecord
 from tunekit.supervision import findings
-from tunekit.supervision.attempt import Attempt
 from tunekit.supervision.findings import Finding
 from tunekit.supervision.plan import Plan
-from tunekit.supervision.usage import Memory, MemoryMeter, Usage, UsageMeter
+from tunekit.supervision.process.attempt import Attempt
+from tunekit.supervision.process.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
 from tunekit.system import machine
 from tunekit.watchdog.limits import Pace
 from tunekit.watchdog.memory import LeakWatch
@@ -32,7 +32,7 @@ class Observer:
         self.watch = Watch(plan.watchdog, Pace.of(record, {}), now, record.retries_used, record.seconds)
         self.leak = LeakWatch()
         self.usage = Usage()
-        self.memory = Memory()
+        self.memory = MemoryUse()
         self._plan = plan
         self._record = record
         self._attempt = attempt
@@ -127,7 +127,7 @@ class Observer:
             cpu=round(self.usage.cpu, 2),
             memory=self.memory.total,
             host=socket.gethostname(),
-            scratch=str(self._attempt.meeting.path),
+            scratch=str(self._attempt.folder.path),
             pids=self._pids,
         )
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from tunekit.spec.errors import refusal
 from tunekit.supervision import findings
-from tunekit.supervision.attempt import Attempt
-from tunekit.supervision.forking import Exited
-from tunekit.supervision.launcher import Launcher
-from tunekit.supervision.log import TrialLog
 from tunekit.supervision.plan import Plan
-from tunekit.supervision.stacks import is_users
+from tunekit.supervision.process.attempt import Attempt
+from tunekit.supervision.process.forking import Exited
+from tunekit.supervision.process.launcher import Launcher
+from tunekit.supervision.process.log import TrialLog
+from tunekit.supervision.process.stacks import is_users
 from tunekit.system.clock import Deadline
 from tunekit.system.processes import describe_exit
 from tunekit.training import protocol
@@ -22,11 +22,11 @@ def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> proto
     """Raises `InputError` if the import fails. One that hangs is left to the watchdog, which shows where."""
     launcher = Launcher(plan.preload, plan.threads, plan.fork_server)
     try:
-        keeper = launcher.host(keep_waiting)
-        if keeper is None:
+        reaper = launcher.host(keep_waiting)
+        if reaper is None:
             return None
         job = protocol.Job(plan.code, configs, threads=plan.threads, supervisor=os.getpid(), only_load=True)
-        attempt = Attempt(keeper, job, TrialLog(None), plan.spawn)
+        attempt = Attempt(reaper, job, TrialLog(None), plan.spawn)
         try:
             return _await_load(attempt, plan, keep_waiting)
         finally:

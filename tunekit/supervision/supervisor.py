@@ -22,13 +22,13 @@ from tunekit.spec.events import (
 from tunekit.store.remote import Remote
 from tunekit.store.storage import checkpoints_in
 from tunekit.supervision import findings
-from tunekit.supervision.attempt import Attempt
-from tunekit.supervision.launcher import Host, Hosts
-from tunekit.supervision.log import TrialLog
-from tunekit.supervision.minder import Minder, Trial, Trouble
+from tunekit.supervision.attempt_loop import AttemptLoop, Trial, Trouble
 from tunekit.supervision.plan import Assignment, Plan, Uplink
-from tunekit.supervision.program import ProgramAttempt, RankedProgramAttempt
-from tunekit.supervision.ranks import RankedAttempt
+from tunekit.supervision.process.attempt import Attempt
+from tunekit.supervision.process.launcher import Host, Hosts
+from tunekit.supervision.process.log import TrialLog
+from tunekit.supervision.process.program import ProgramAttempt, RankedProgramAttempt
+from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.system.files import replace_file
 from tunekit.training.protocol import Job
 from tunekit.watchdog.diagnoses import CURABLE
@@ -73,15 +73,15 @@ class Supervisor:
             self._log.begin_attempt(self.record.attempts)
             attempt = _kind_of_attempt(self._plan)(host, self._job(host), self._log, self._plan.spawn)
             try:
-                self.minder = minder = Minder(self._trial, attempt)
-                for _ in minder.run():
+                self.loop = loop = AttemptLoop(self._trial, attempt)
+                for _ in loop.run():
                     yield from self._epochs_to_judge()
             finally:
                 survivors = attempt.destroy()
             if survivors:
                 pids = ", ".join(str(process.pid) for process in survivors)
                 self._emit(Warned(self.record.id, "unkillable", f"process {pids} outlived SIGKILL, in the kernel"))
-            if self._conclude(minder):
+            if self._conclude(loop):
                 return
             yield from self._epochs_to_judge()
 
@@ -91,7 +91,7 @@ class Supervisor:
     @property
     def others(self) -> dict[str, Any]:
         """The latest epoch's values that are not numbers."""
-        return self.minder.ledger.others
+        return self.loop.progress.others
 
     def _emit(self, event: Event) -> None:
         self.record.apply(event)
@@ -148,20 +148,18 @@ class Supervisor:
             tune_trial=self._assignment.tune_trial,
         )
 
-    def _conclude(self, minder: Minder) -> bool:
+    def _conclude(self, loop: AttemptLoop) -> bool:
         """Record how the attempt went. True if the trial is over."""
-        record, trouble, ending = self.record, minder.trouble, minder.ending
-        spans = minder.observer.watch.spans
+        record, trouble, ending = self.record, loop.trouble, loop.ending
+        spans = loop.observer.watch.spans
         healthy = {phase: round(spans[phase], 3) for phase in _LEARNED_PHASES if phase in spans}
         is_typical = not trouble and ending != "interrupted"
-        self._emit(
-            AttemptEnded(record.id, record.attempts, round(minder.clock.now(), 3), healthy if is_typical else {})
-        )
+        self._emit(AttemptEnded(record.id, record.attempts, round(loop.clock.now(), 3), healthy if is_typical else {}))
         if self._log.failure:
-            minder.ledger.warn_once("log", f"its log is incomplete: {self._log.failure}")
+            loop.progress.warn_once("log", f"its log is incomplete: {self._log.failure}")
         if trouble:
             action = self._action(trouble, is_done=ending in ("completed", "pruned"))
-            self._record_incident(trouble, action, minder)
+            self._record_incident(trouble, action, loop)
             if action in ("retry", "restart"):
                 return False
             if action == "fail":
@@ -169,8 +167,8 @@ class Supervisor:
         if ending in (None, "interrupted"):
             return self._end("interrupted")
         if record.objective.metric and record.score is None:
-            finding = findings.never_scored(record, minder.ledger.others)
-            self._record_incident(Trouble(finding, record.epochs, "finishing", self._log.tail()), "fail", minder)
+            finding = findings.never_scored(record, loop.progress.others)
+            self._record_incident(Trouble(finding, record.epochs, "finishing", self._log.tail()), "fail", loop)
             return self._end("failed", finding.cause)
         return self._end(ending)
 
@@ -181,17 +179,17 @@ class Supervisor:
         out_of_retries = self.record.retries_used >= self._plan.watchdog.retries
         return "fail" if action == "retry" and out_of_retries else action
 
-    def _record_incident(self, trouble: Trouble, action: Action, minder: Minder) -> None:
+    def _record_incident(self, trouble: Trouble, action: Action, loop: AttemptLoop) -> None:
         record, finding = self.record, trouble.finding
         saved = record.checkpoints[-1].epoch if record.checkpoints else 0
-        will_resume = saved and (minder.ledger.can_resume or not minder.ledger.epoch)
+        will_resume = saved and (loop.progress.can_resume or not loop.progress.epoch)
         restart = f"restarting from epoch {saved}" if will_resume else "starting over"
         attempts = record.attempts + self._plan.watchdog.retries - record.retries_used
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
             "restart": f"{restart} in a clean process, which uses up no retry",
             "fail": "failed, with no retry left" if _wish(finding) == "retry" else "failed",
-            "keep": f"warning only: its epochs were done, so it stays {minder.ending}",
+            "keep": f"warning only: its epochs were done, so it stays {loop.ending}",
             "stop_search": "stopping the search; the trial can be resumed",
         }
         self._emit(

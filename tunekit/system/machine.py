@@ -10,12 +10,12 @@ import psutil
 
 
 @dataclass(frozen=True)
-class Memory:
+class MachineMemory:
     total: int
     free: int
 
 
-def memory(root: Path = Path("/")) -> Memory:
+def memory(root: Path = Path("/")) -> MachineMemory:
     """The machine's memory, or that of the tightest cgroup around this process."""
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
@@ -28,7 +28,7 @@ def memory(root: Path = Path("/")) -> Memory:
         prefix = "total_" if "total_inactive_file" in stat else ""
         reclaimable = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
         total, free = min(total, limit), min(free, limit - used + reclaimable)
-    return Memory(total, max(free, 0))
+    return MachineMemory(total, max(free, 0))
 
 
 def oom_kills(root: Path = Path("/")) -> int:

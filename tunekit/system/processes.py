@@ -50,7 +50,7 @@ def is_stopped(process: psutil.Process) -> bool:
         return False
 
 
-class StopWatch:
+class SuspensionWatch:
     """Tells when a process that a signal has stopped is not going to be continued.
 
     A suspended job's processes are stopped and continued one after another, so a short stop means nothing.

@@ -4,8 +4,8 @@ import re
 
 from tunekit.review import wording
 from tunekit.review.explanation import incident_details
-from tunekit.review.snapshot import Snapshot
 from tunekit.review.summary import state_line
+from tunekit.review.view import SearchView
 from tunekit.spec.secrets import masked
 from tunekit.spec.values import flatten, label
 from tunekit.store.records import TrialRecord
@@ -29,9 +29,9 @@ def incidents_text(trial: TrialRecord) -> str:
     return "\n\n".join("\n".join(incident_details(incident)) for incident in trial.incidents)
 
 
-def search_note(snapshot: Snapshot) -> str:
-    record, best = snapshot.record, snapshot.record.best
-    lines = [] if record.state == "running" else [_code(state_line(snapshot))]
+def search_note(view: SearchView) -> str:
+    record, best = view.record, view.record.best
+    lines = [] if record.state == "running" else [_code(state_line(view))]
     if best:
         score = _code(f"{record.objective.metric} {wording.number(best.score)}")
         lines.insert(0, f"**Best: trial {best.id}**, {score} at epoch {best.best_epoch}")

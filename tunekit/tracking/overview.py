@@ -7,7 +7,7 @@ from typing import get_args
 from mlflow.entities import Metric
 
 from tunekit.review import wording
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
 from tunekit.spec.events import Status
 from tunekit.spec.secrets import masked, masked_source
 from tunekit.store.checkpoints import CheckpointError
@@ -28,7 +28,7 @@ class Overview:
         self._record = record
         self._metric_names = metric_names
         self._param_names = param_names
-        self._view = ""
+        self._leaderboard = ""
 
     @property
     def best_metric(self) -> str:
@@ -45,9 +45,9 @@ class Overview:
         runs.write(parent, outdated | self._tags(), fixed, metrics)
         runs.set_status(parent, record.state, record.updated)
         params = [self._param_names[key] for key in wording.searched_names(record)]
-        if (view := leaderboard.view(record, name, params)) != self._view:
+        if (view := leaderboard.view(record, name, params)) != self._leaderboard:
             runs.tag_experiment(leaderboard.tag(record), view)
-            self._view = view
+            self._leaderboard = view
 
     def push_files(self, runs: Runs, parent: Run) -> None:
         """Once the search has ended. An interrupt must be quick, so its files wait for `tunekit sync` or a resume."""
@@ -60,7 +60,7 @@ class Overview:
         experiment = dict(record.experiment)
         source = experiment.pop("source", {})
         texts = {
-            "report.html": report_html(self._snapshot),
+            "report.html": report_html(self._view),
             "experiment.json": masked_source(json.dumps(masked(experiment), indent=1), record.secrets),
         }
         if source.get("text"):
@@ -78,8 +78,8 @@ class Overview:
         runs.write(parent, tags, {})
 
     @property
-    def _snapshot(self) -> Snapshot:
-        return Snapshot(self._folder, self._record, Live(), Tracking())
+    def _view(self) -> SearchView:
+        return SearchView(self._folder, self._record, Live(), Tracking())
 
     def _tags(self) -> dict[str, str]:
         record, source = self._record, self._record.experiment.get("source", {})
@@ -88,7 +88,7 @@ class Overview:
             "tunekit.status": record.state,
             "tunekit.reason": record.message,
             "tunekit.folder": str(self._folder.path),
-            "mlflow.note.content": notes.search_note(self._snapshot),
+            "mlflow.note.content": notes.search_note(self._view),
             "mlflow.source.name": source.get("file") or "",
             "mlflow.source.git.commit": source.get("git") or "",
             **{f"trials.{status}": str(counts[status] or "") for status in get_args(Status)},

@@ -9,7 +9,7 @@ from tunekit.spec.secrets import masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import TRACKING, Tracking
 from tunekit.system.clock import WatchClock, wait_until
-from tunekit.system.processes import Helper, StopWatch, describe_exit
+from tunekit.system.processes import Helper, SuspensionWatch, describe_exit
 from tunekit.tracking.target import Target
 
 ENVIRONMENT = {
@@ -49,7 +49,7 @@ class Sync:
     def start(self) -> None:
         """Begin importing MLflow. The folder is not touched before `follow`."""
         self._helper = Helper("tunekit.tracking.worker", env=ENVIRONMENT, log=subprocess.DEVNULL)
-        self._stop_watch = StopWatch(self._helper.process)
+        self._suspension = SuspensionWatch(self._helper.process)
         self._heard = self._clock.now()
         self._has_spoken = self._failing = False
 
@@ -79,7 +79,7 @@ class Sync:
             self._outcome = code == 0
         elif code is not None:
             self._restart(describe_exit(code))
-        elif self._stop_watch.is_overdue(self._clock.now()):
+        elif self._suspension.is_overdue(self._clock.now()):
             self._restart("was stopped by a signal")
         elif self._clock.now() - self._heard > self._patience:
             silence = f"no answer for {self._patience:.0f} s"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from tunekit.review.snapshot import Snapshot
+from tunekit.review.view import SearchView
 from tunekit.spec.secrets import masked_uri
 from tunekit.store.folder import SearchFolder
 
@@ -33,10 +33,10 @@ class Target:
         is_sqlite = self.uri.startswith(_SQLITE)
         return Path(unquote(self.uri.removeprefix(_SQLITE).partition("?")[0])) if is_sqlite else None
 
-    def holds(self, snapshot: Snapshot) -> bool:
+    def holds(self, view: SearchView) -> bool:
         """Whether the whole search was synced to here, and not to a store that was since moved or deleted."""
         exists = self.database is None or self.database.exists()
-        return exists and snapshot.tracking.uri == masked_uri(self.uri) and snapshot.mlflow_is_complete
+        return exists and view.tracking.uri == masked_uri(self.uri) and view.mlflow_is_complete
 
 
 def sqlite_uri(path: Path) -> str:

@@ -16,11 +16,13 @@ from typing import NoReturn
 from tunekit.store.spool import Spool
 from tunekit.system.imports import when_imported
 from tunekit.system.processes import allow_tracing_by
-from tunekit.training import protocol, ray_forms, ray_session, torch_hooks
+from tunekit.training import protocol
 from tunekit.training.forms import runner_for
+from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.loading import load_code
-from tunekit.training.randomness import seed_everything
+from tunekit.training.pytorch import torch_hooks
+from tunekit.training.state.randomness import seed_everything
 from tunekit.training.trial import Trial
 
 
@@ -43,12 +45,14 @@ def begin_trial(link: Link) -> Trial:
     job = link.job
     allow_tracing_by(job.supervisor)
     faulthandler.enable(sys.__stderr__ or sys.stderr)
-    stacks = os.open(link.meeting.stacks, os.O_WRONLY | os.O_APPEND)
+    stacks = os.open(link.folder.stacks, os.O_WRONLY | os.O_APPEND)
     faulthandler.register(protocol.STACK_SIGNAL, stacks, all_threads=True)
     seed_everything(job.seed)
     when_imported("torch", lambda: torch_hooks.install(link.beats, job.threads))
     if spool := job.spool:
-        when_imported("mlflow", lambda: import_module("tunekit.training.mlflow_store").install(Spool(spool)))
+        when_imported(
+            "mlflow", lambda: import_module("tunekit.training.integrations.mlflow_store").install(Spool(spool))
+        )
     trial = Trial(link)
     ray_session.install(trial)
     return trial

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from tunekit.spec.errors import TunekitError
-from tunekit.training import ray_forms, ray_session
 from tunekit.training.config_use import WatchedConfig, watched
+from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import StopTrial
-from tunekit.training.managed import TorchTrainable
+from tunekit.training.pytorch.managed import TorchTrainable
 from tunekit.training.trial import Trial
 
 Runner = Callable[[dict[str, Any], Trial], None]
@@ -51,7 +51,7 @@ def run_noting_unread(run: Runner, config: dict[str, Any], trial: Trial) -> None
 
 
 def _managed(kind: type[TorchTrainable], parameters: Mapping[str, Any]) -> Runner:
-    from tunekit.training import managed_loop
+    from tunekit.training.pytorch import managed_loop
 
     if missing := sorted(kind.__abstractmethods__):
         raise TunekitError(f"{kind.__name__} is incomplete; define {', '.join(f'{name}()' for name in missing)}")

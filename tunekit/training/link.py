@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.system.wire import Wire, WireClosed
-from tunekit.training.protocol import MEETING_VARIABLE, STOP_SIGNAL, Hello, Job, Meeting, Stopping
+from tunekit.training.protocol import ATTEMPT_VARIABLE, STOP_SIGNAL, AttemptFolder, Hello, Job, Stopping
 
 
 class StopTrial(BaseException):
@@ -20,14 +20,14 @@ class StopTrial(BaseException):
 
 class Link:
     def __init__(self) -> None:
-        self.meeting = Meeting(Path(os.environ[MEETING_VARIABLE]))
-        self.job: Job = pickle.loads(self.meeting.job.read_bytes())
+        self.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]))
+        self.job: Job = pickle.loads(self.folder.job.read_bytes())
         self.rank = int(os.environ["RANK"]) if self.job.ranks > 1 else 0
-        with self.meeting.beats.open("r+b") as file:
+        with self.folder.beats.open("r+b") as file:
             # Shared memory: a heartbeat is one increment, which the supervisor reads from outside.
             self.beats = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
         self.stopping = False
-        self._wire = Wire.connect(self.meeting.socket)
+        self._wire = Wire.connect(self.folder.socket)
         self._talking = threading.RLock()
         self._speaker: threading.Thread | None = None
         self._stop_pending = False

@@ -12,8 +12,8 @@ from typing import Any
 
 from tunekit.spec.errors import TunekitError, suggest
 from tunekit.spec.trainable import Reference
+from tunekit.training.integrations.ray_forms import registered
 from tunekit.training.protocol import Code
-from tunekit.training.ray_forms import registered
 
 
 def load_code(code: Code) -> Any:

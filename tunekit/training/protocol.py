@@ -16,7 +16,7 @@ from tunekit.store.remote import Place
 if TYPE_CHECKING:
     from tunekit.spec.command import Command
 
-MEETING_VARIABLE = "TUNEKIT_ATTEMPT"
+ATTEMPT_VARIABLE = "TUNEKIT_ATTEMPT"
 STOP_SIGNAL = signal.SIGUSR2
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it does no harm to a child that is not Python.
 STEPS, OTHER_BEATS, COUNTERS = 0, 1, 2
@@ -27,7 +27,7 @@ NO_SUCH_KEY = "This trial's config has no"
 
 
 @dataclass(frozen=True)
-class Meeting:
+class AttemptFolder:
     path: Path
 
     @property

@@ -17,16 +17,17 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.units import parse_duration
 from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
 from tunekit.store.remote import Remote
-from tunekit.training import protocol, sharded
+from tunekit.training import protocol
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.metrics import split_metrics
-from tunekit.training.objects import check_objects, load_objects, save_objects
-from tunekit.training.randomness import random_state, set_random_state
+from tunekit.training.state import sharded
+from tunekit.training.state.objects import check_objects, load_objects, save_objects
+from tunekit.training.state.randomness import random_state, set_random_state
 
 if TYPE_CHECKING:
     import torch
 
-    from tunekit.training.guard import Guard
+    from tunekit.training.pytorch.guard import Guard
 
 _RANDOM_STATE = "random-state.json"
 
@@ -37,7 +38,7 @@ _current: "Trial | None" = None
 
 def current_trial() -> "Trial":
     """The trial that this process is running."""
-    if _current is None and protocol.MEETING_VARIABLE in os.environ:
+    if _current is None and protocol.ATTEMPT_VARIABLE in os.environ:
         from tunekit.training.in_program import join
 
         return join()
@@ -56,7 +57,7 @@ class Trial:
         self.rank = link.rank
         self.ranks = link.job.ranks
         self._link = link
-        self._staging = link.job.staging or link.meeting.path
+        self._staging = link.job.staging or link.folder.path
         self._objects: dict[str, Any] | None = None
         self._write: Writer = self._write_objects
         self._epoch: int | None = None
@@ -109,7 +110,7 @@ class Trial:
         scaler: "torch.amp.GradScaler | None" = None,
     ) -> "Guard":
         """Fail before a step with a gradient that is not finite, and at the report of an epoch without a step."""
-        from tunekit.training.guard import Guard
+        from tunekit.training.pytorch.guard import Guard
 
         if self._guard is not None:
             raise TunekitError(

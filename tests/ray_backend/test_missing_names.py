@@ -1,0 +1,83 @@
+"""A Ray release that lacks a private name gives a message that names it, wherever the name is used."""
+
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tunekit import TunekitError
+from tunekit.training.integrations import ray_names, ray_session
+
+pytestmark = pytest.mark.ray
+
+TRIAL = SimpleNamespace(id=0, _link=SimpleNamespace(job=SimpleNamespace(tune_trial=None)))
+
+
+def enter(context):
+    with context:
+        pass
+
+
+# By the name that is hidden, a call that needs it. Each is given the module `ray_private`.
+USES = {
+    "ray._private.node.Node": lambda private: enter(private.without_api_server()),
+    "ray._private.node.Node.start_api_server": lambda private: enter(private.without_api_server()),
+    "ray._private.node.Node.start_log_monitor": lambda private: enter(private.without_idle_processes(1)),
+    "ray._private.services.start_ray_process": lambda private: enter(private.without_idle_processes(1)),
+    "ray._private.state.state": lambda private: private.actors_owned_by(""),
+    "ray.air._internal.usage.tag_callbacks": lambda private: enter(private.without_callback_census()),
+    "ray.core.generated.gcs_pb2.ActorTableData": lambda private: private.actors_owned_by(""),
+    "ray.train._internal.session._TrainingResult": lambda private: private.no_checkpoint(),
+    "ray.train._internal.session._session": lambda _: ray_session.install(TRIAL),
+    "ray.tune.Trainable._setup_logdir": lambda _: ray_session.construct(object, {}, TRIAL),
+    "ray.tune.execution.class_cache._ActorClassCache": lambda private: enter(private.without_actor_environment()),
+    "ray.tune.execution.placement_groups.resource_dict_to_pg_factory": lambda _: ray_session.bundles_of({"cpu": 1}),
+    "ray.tune.registry._has_trainable": lambda _: ray_session.registered_here("mine"),
+    "ray.tune.result.AUTO_RESULT_KEYS": lambda _: ray_session.without_bookkeeping({}),
+}
+
+
+@pytest.fixture
+def private():
+    import ray.tune  # noqa: F401 - it must be whole before a name is hidden
+
+    from tunekit.ray_backend import ray_private
+
+    return ray_private
+
+
+def lacks(name):
+    return pytest.raises(TunekitError, match=rf"^Ray \S+ lacks `{re.escape(name)}`, which tunekit needs; install")
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_missing_name(name, private, monkeypatch):
+    monkeypatch.delattr(name)
+
+    with lacks(name.rpartition(".")[2]):
+        USES[name](private)
+
+
+def test_a_missing_module(private, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray.air._internal.usage", None)
+
+    with lacks("ray.air._internal.usage"):
+        enter(private.without_callback_census())
+
+
+def test_a_missing_attribute_of_an_object(private):
+    with lacks("temporary_state"):
+        private.actor_of(object())
+    with lacks("_storage"):
+        private.trial_folder(object())
+    with lacks("_iteration"):
+        ray_session.set_iteration(SimpleNamespace(), 1)
+
+
+def test_ray_is_not_blamed_for_another_missing_package(tmp_path, monkeypatch):
+    (tmp_path / "needy.py").write_text("import absent_package")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    with pytest.raises(ModuleNotFoundError, match="absent_package"):
+        ray_names.require("needy", "anything")

@@ -1,0 +1,32 @@
+"""`tunekit explain`."""
+
+import socket
+from pathlib import Path
+
+from tunekit.review.view import SearchView
+from tunekit.store.live import Vitals
+
+
+def show_explanation(path: Path, trial: str | None) -> None:
+    from tunekit.review.explanation import explain_search, explain_trial
+
+    view = SearchView.read(path)
+    if trial is None:
+        print(explain_search(view, _live_stacks))
+    else:
+        print(explain_trial(view, view.number_of(trial), _live_stacks))
+
+
+def _live_stacks(vitals: Vitals) -> tuple[str, str]:
+    from tunekit.supervision.process.stacks import read_stacks
+    from tunekit.system import processes
+    from tunekit.training.protocol import AttemptFolder
+
+    folder = AttemptFolder(Path(vitals.scratch))
+    if vitals.host != socket.gethostname():
+        return "", f"It runs on {vitals.host}; run this command there to see its stacks."
+    # The attempt's folder goes when the attempt does, so its pids have not passed to other processes.
+    if not folder.path.exists():
+        return "", "Its attempt has just ended, or belongs to another user."
+    stacks = read_stacks([process for pid in vitals.pids if (process := processes.find(pid))], folder, Path.cwd())
+    return stacks.location(), stacks.text()

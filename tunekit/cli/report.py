@@ -1,0 +1,14 @@
+"""`tunekit report`."""
+
+from pathlib import Path
+
+from tunekit.review.result import Result
+from tunekit.review.view import SearchView
+from tunekit.review.wording import shown_path
+
+
+def write_report(path: Path, output: Path | None, formats: list[str]) -> None:
+    result = Result(SearchView.read(path))
+    report = result.report(output)
+    for file in [report, *(table for kind in formats for table in result.export(report.parent, kind))]:
+        print(shown_path(file))

@@ -1,0 +1,31 @@
+"""`tunekit search`."""
+
+import signal
+from pathlib import Path
+
+from tunekit.api import from_working_directory
+from tunekit.runner.console import console_display
+from tunekit.runner.search import Search
+from tunekit.spec.reader import read_experiment
+
+
+def run_search(file: Path, assignments: list[str], output: Path | None, fresh: bool, retry_failed: bool) -> int:
+    """Returns the exit status."""
+    experiment = read_experiment(file, assignments, {"output": from_working_directory(output)} if output else None)
+    received: list[int] = []
+    with console_display() as display:
+        search = Search(experiment, fresh=fresh, retry_failed=retry_failed)
+
+        def interrupt(number: int, frame: object) -> None:
+            received.append(number)
+            name = signal.Signals(number).name
+            search.stop(name, f"it got {'Ctrl-C' if number == signal.SIGINT else name}")
+
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, interrupt)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
+            signal.signal(signal.SIGHUP, interrupt)
+        view = search.run(display)
+    if received or view is None or view.record.state == "interrupted":
+        return 128 + (received[0] if received else signal.SIGTERM)
+    return 0 if view.record.state == "finished" and view.record.best else 1

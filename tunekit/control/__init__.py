@@ -1,0 +1,1 @@
+"""The socket between each supervisor and the driver."""

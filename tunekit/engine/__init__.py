@@ -1,1 +1,0 @@
-"""Run a search on Ray Tune."""

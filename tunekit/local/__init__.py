@@ -1,0 +1,1 @@
+"""Run one trial on this machine without a search: `tunekit check` and `tunekit rerun`."""

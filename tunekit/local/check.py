@@ -1,0 +1,232 @@
+"""Try an experiment before it costs anything. Nothing here writes to the search folder or to MLflow."""
+
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from tunekit.local import estimates
+from tunekit.local.dry_run import DryRun, Timing
+from tunekit.planning import build, provenance
+from tunekit.ray_backend.node_check import marked
+from tunekit.review import wording
+from tunekit.sampling.sampler import Sampler
+from tunekit.spec.changes import unsound_changes
+from tunekit.spec.errors import refusal
+from tunekit.spec.events import Incident
+from tunekit.spec.experiment import Experiment
+from tunekit.spec.secrets import masked_uri
+from tunekit.spec.units import count, format_amounts, format_duration, format_size
+from tunekit.spec.validation import doubts
+from tunekit.store.folder import SearchFolder
+from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.remote import Place, place
+from tunekit.supervision.plan import Interrupt, Uplink
+from tunekit.supervision.probe import probe
+from tunekit.supervision.process.launcher import ForkServer
+from tunekit.system import machine, pickling
+from tunekit.tracking.ping import trouble_with
+from tunekit.tracking.target import Target
+from tunekit.training.integrations.ray_forms import Bundles
+
+_SAMPLES = 5
+_SECONDS_TO_END = 5.0
+_JOURNAL_BYTES_PER_EPOCH, _JOURNAL_BYTES_PER_METRIC = 400, 40
+
+
+@dataclass(frozen=True)
+class Remark:
+    topic: str
+    text: str
+    verdict: Literal["", "ok", "warning", "failed"] = ""
+
+
+class Check:
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._folder = SearchFolder(experiment.folder)
+        self._uplink = Uplink()
+
+    def stop(self) -> None:
+        """Safe to call from a signal handler. `run` then cleans up, and raises `KeyboardInterrupt`."""
+        self._uplink.interrupt = Interrupt(_SECONDS_TO_END)
+
+    def run(self) -> Iterator[Remark]:
+        """Each remark as soon as it is known. Raises `InputError` for whatever `search` would refuse."""
+        with build.placing_problems(self._experiment), ExitStack() as cleanup:
+            for remark in self._run(cleanup):
+                self._end_if_stopped()
+                yield remark
+
+    def _run(self, cleanup: ExitStack) -> Iterator[Remark]:
+        experiment, space = self._experiment, self._experiment.search_space
+        plan = build.make_plan(experiment)
+        described = build.describe(experiment)
+        server = cleanup.enter_context(closing(ForkServer(plan.preload, plan.threads)))
+        plan = replace(plan, fork_server=server.address)
+        yield from (Remark("space", doubt, "warning") for doubt in doubts(experiment))
+        trials, record = list(self._first_trials()), SearchRecord(experiment=described)
+        for trial in trials:
+            yield Remark(f"trial {trial.id}", wording.config_line(record, trial) or "the constants")
+        yield Remark("pruning", self._pruning())
+
+        corners = build.pickled(space.corners(), "space")
+        loaded = None if experiment.command else probe(plan, corners, self._may_go_on)
+        self._end_if_stopped()
+        plan, bundles = build.with_resources(experiment, plan, loaded)
+        concurrency, remark = self._room(bundles)
+        yield remark
+        yield self._earlier_search(described)
+        if experiment.checkpoints and (storage := described["storage"]):
+            yield _storage(place(storage, Path()))
+
+        trial = trials[0]
+        config = pickling.dumps(space.config(trial.draws, trial.config, trial.seed))
+        plan = replace(plan, gpu=plan.gpu and machine.gpus() > 0)
+        dry_run = cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink)))
+        timing = dry_run.train()
+        yield from self._first_epoch(trial, timing)
+        is_sound = not trial.incidents
+        if is_sound:
+            yield self._checkpoint(trial, dry_run.restore)
+        yield from (Remark("trial 0", warning.message, "warning") for warning in trial.warnings)
+        yield self._mlflow(Target.of(described, self._folder))
+        if is_sound and timing:
+            yield from self._cost(trial, timing, concurrency)
+
+    def _first_trials(self) -> Iterator[TrialRecord]:
+        experiment, sampler = self._experiment, Sampler(self._experiment)
+        for number in range(min(_SAMPLES, experiment.trials or _SAMPLES)):
+            if (draws := sampler.ask(number)) is not None:
+                config, seed = experiment.config_and_seed(number, draws)
+                yield TrialRecord(number, experiment.objective, config, draws, seed)
+
+    def _pruning(self) -> str:
+        experiment, rungs = self._experiment, self._experiment.rungs
+        if rungs is None:
+            return f"the scheduler may prune a trial at any epoch from {experiment.scheduler.grace} on"
+        if not rungs:
+            return f"none: a trial runs for {count(experiment.epochs, 'epoch')}"
+        epochs = ", ".join(dict.fromkeys(str(math.ceil(rung)) for rung in rungs))
+        return f"ASHA's rungs: epoch {epochs} of {experiment.epochs}; 1 in {experiment.scheduler.reduction:g} goes on"
+
+    def _room(self, bundles: Bundles) -> tuple[int, Remark]:
+        """How many trials run at once."""
+        wanted, address = self._experiment.concurrency, build.ray_address(self._experiment)
+        has = {"CPU": machine.cpus(), "GPU": machine.gpus(), "memory": machine.memory().free}
+        needs = estimates.needs(bundles)
+        fit = machine.fits(needs, has)
+        offered = format_amounts({name: has.get(name, 0) for name in needs})
+        sizes = f"one trial needs {format_amounts(needs)}, and this machine has {offered}"
+        if address:
+            text = f"{sizes}; the cluster at {address} is not asked, so {wanted or max(fit, 1)} at once is assumed"
+            return wanted or max(fit, 1), Remark("resources", text)
+        if not fit:
+            raise refusal(sizes, "ask for less, or name a cluster in `ray.address`", ("resources",))
+        text = f"{count(fit, 'trial')} can run at once: {sizes}" + (f"; concurrency is {wanted}" if wanted else "")
+        return min(wanted or fit, fit), Remark("resources", text, "warning" if (wanted or 0) > fit else "ok")
+
+    def _earlier_search(self, described: dict[str, Any]) -> Remark:
+        folder, shown = self._folder, wording.shown_path(self._folder.path)
+        nearest = _nearest_existing(folder.path)
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise refusal(f"cannot write to {nearest}", "choose another folder", ("output",))
+        folder.refuse_other_files()
+        if not (record := folder.read()).experiment:
+            return Remark("folder", f"{shown} will hold a new search", "ok")
+        if problems := list(unsound_changes(record.experiment, described)):
+            edits = "\n".join(str(self._experiment.locate(problem)) for problem in problems)
+            return Remark("folder", f"the search in {shown} cannot be resumed:\n{edits}", "warning")
+        edits = "".join(f"\n{edit}" for edit in provenance.changes(record, described))
+        text = f"{shown} holds {count(len(record.trials), 'trial')}, which the search keeps{edits}"
+        return Remark("folder", text, "warning" if edits else "ok")
+
+    def _first_epoch(self, trial: TrialRecord, timing: Timing | None) -> Iterator[Remark]:
+        if trial.incidents or not timing:
+            incident, epochs = trial.incidents[0], self._experiment.epochs
+            was_cut = incident.cause == "bad_report" and trial.epochs < epochs and incident.phase == "finishing"
+            note = f"\nIt was given {trial.epochs} of its {epochs} epochs." if was_cut else ""
+            yield Remark("epoch", _incident_text(incident) + note, "failed")
+            return
+        rest = (
+            "start-up included" if timing.overhead is None else f"a trial's start and end {_seconds(timing.overhead)}"
+        )
+        yield Remark(
+            "epoch", f"trial 0 ran {count(trial.epochs, 'epoch')}; one takes {_seconds(timing.epoch)}, {rest}", "ok"
+        )
+        yield Remark(
+            "metric", f"{self._experiment.metric} is {wording.number(trial.score)} at epoch {trial.best_epoch}", "ok"
+        )
+
+    def _checkpoint(self, trial: TrialRecord, restore: Callable[[], int]) -> Remark:
+        starts_over = "so a trial that is retried or resumed starts over"
+        if not self._experiment.checkpoints:
+            return Remark("checkpoint", f"they are off, {starts_over}")
+        if not trial.checkpoints:
+            text = f"the code saved none, {starts_over}; trial.epochs(model=...) saves and restores"
+            return Remark("checkpoint", text, "warning" if self._experiment.epochs > 1 else "")
+        last = trial.checkpoints[-1]
+        saved = f"{format_size(last.size)} saved in {_seconds(last.seconds)}"
+        restored = restore()
+        if trial.incidents:
+            return Remark("checkpoint", f"{saved}, but on restoring it {_incident_text(trial.incidents[0])}", "failed")
+        if not restored:
+            return Remark("checkpoint", f"{saved}, but the code does not read it back, {starts_over}", "warning")
+        return Remark("checkpoint", f"{saved}, and restored in a new process", "ok")
+
+    def _mlflow(self, target: Target | None) -> Remark:
+        if target is None:
+            return Remark("MLflow", "it is off")
+        uri = masked_uri(target.uri)
+        if trouble := trouble_with(target, self._may_go_on):
+            fix = "A search would run all the same, and `tunekit sync` catches MLflow up later."
+            return Remark("MLflow", f"{uri} cannot be used: {trouble}\n{fix}", "failed")
+        is_new = target.database and not target.database.exists()
+        return Remark("MLflow", f"{uri} {'will be created' if is_new else 'answers'}", "ok")
+
+    def _cost(self, trial: TrialRecord, timing: Timing, concurrency: int) -> Iterator[Remark]:
+        experiment, saved = self._experiment, trial.checkpoints[:1]
+        ahead = estimates.forecast(experiment, timing, sum(each.seconds for each in saved), concurrency)
+        work = f"{count(ahead.trials, 'trial')} and {count(ahead.epochs, 'epoch')}, {concurrency} at once"
+        usual, unpruned = format_duration(ahead.seconds), format_duration(ahead.seconds_unpruned)
+        worst = f" ({unpruned} if none is pruned)" if experiment.rungs and unpruned != usual else ""
+        yield Remark("time", f"about {usual}{worst} and Ray's start, for {work}, at trial 0's pace")
+
+        checkpoints = estimates.checkpoint_bytes(
+            experiment, sum(each.size for each in saved), ahead.trials, concurrency
+        )
+        metrics = max(len(report.metrics) for report in trial.history.values())
+        journal = ahead.epochs * (_JOURNAL_BYTES_PER_EPOCH + _JOURNAL_BYTES_PER_METRIC * metrics)
+        free = shutil.disk_usage(_nearest_existing(self._folder.path)).free
+        text = f"about {format_size(checkpoints + journal)} of checkpoints and journal; {format_size(free)} is free"
+        yield Remark("disk", text, "warning" if checkpoints + journal > free else "")
+
+    def _may_go_on(self) -> bool:
+        return self._uplink.interrupt is None
+
+    def _end_if_stopped(self) -> None:
+        if self._uplink.interrupt:
+            raise KeyboardInterrupt
+
+
+def _incident_text(incident: Incident) -> str:
+    """With all that `explain` would add, as the trial's folder is about to go."""
+    lines = [wording.headline(incident), wording.location_line(incident), incident.fix and f"fix: {incident.fix}"]
+    return "\n".join(filter(None, [*lines, (incident.stack or incident.log_tail).rstrip()]))
+
+
+def _seconds(seconds: float) -> str:
+    return format_duration(seconds) if seconds >= 0.01 else "under 0.01 s"
+
+
+def _storage(storage: Place) -> Remark:
+    with marked(_nearest_existing(storage) if isinstance(storage, Path) else storage):
+        return Remark("storage", f"this machine can write to {storage}", "ok")
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if os.path.exists(place))

@@ -1,0 +1,207 @@
+"""The supervisor as an actor of a user's own Tuner, where Tune's results and checkpoints are the record."""
+
+import math
+import os
+import pickle
+import secrets
+import shutil
+import sys
+from collections.abc import Generator
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import cloudpickle
+from ray import tune
+
+from tunekit.control.channel import DriverUplink, Ticket
+from tunekit.ray_backend import ray_private
+from tunekit.ray_backend.actor import tune_result
+from tunekit.ray_backend.nested import hosts_for
+from tunekit.review import wording
+from tunekit.spec.errors import TunekitError
+from tunekit.spec.events import CheckpointSaved, Event, Incident, Reported, Warned
+from tunekit.spec.values import derive_seed
+from tunekit.store.checkpoints import epoch_of, remove_checkpoint, write_checkpoint
+from tunekit.store.folder import SearchFolder
+from tunekit.store.records import TrialRecord
+from tunekit.supervision.plan import Assignment, Interrupt, Plan, Uplink
+from tunekit.supervision.process.launcher import Hosts
+from tunekit.supervision.supervisor import Supervisor
+from tunekit.system.wire import WireClosed
+from tunekit.training.integrations.ray_session import bundles_of
+
+
+class TrialFailed(TunekitError):
+    """A wrapped trial's error in Tune's results."""
+
+
+class WrappedActor(tune.Trainable):
+    plan: ClassVar[Plan]
+    seed: ClassVar[int]
+    is_class: ClassVar[bool]
+    request: ClassVar[bytes | None]
+    """The training code's own resource request, pickled so that only the driver ever loads it."""
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        request = pickle.loads(cls.request) if cls.request else None
+        bundles = bundles_of(request if request is None or hasattr(request, "bundles") else request(config))
+        return tune.PlacementGroupFactory(bundles or [{"CPU": cls.plan.ranks}])
+
+    def setup(self, config: dict[str, Any], **parameters: Any) -> None:
+        self._parameters = cloudpickle.dumps(parameters) if parameters else None
+        self._hosts: Hosts | None = None
+        self._begin_trial()
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._end_attempt()
+        self._begin_trial()
+        return True
+
+    def _begin_trial(self) -> None:
+        suffix = self.trial_id.rpartition("_")[2]
+        number = int(suffix) if "_" in self.trial_id and suffix.isdigit() else derive_seed(self.trial_id)
+        self._record = TrialRecord(number, self.plan.objective, seed=derive_seed(self.seed, number))
+        self._folder = SearchFolder(ray_private.trial_folder(self) / "tunekit")
+        self._ticket: Ticket | None = None
+        self._uplink = Uplink()
+        self._epochs: Generator[Reported, None, None] | None = None
+        self._turn = secrets.token_hex(3)
+        self._earlier_desks: list[Path] = []
+        self._spools = False
+        self._borrowed: tuple[int, Path] | None = None
+        self._handover: tuple[int, Path] | None = None
+        self._given = self._handed_over = 0
+
+    def attach(self, folder: SearchFolder, record: TrialRecord, ticket: Ticket, spools: bool) -> None:
+        """Called by a `Monitor`, before the first step."""
+        self._spools = spools
+        self._folder, self._record, self._ticket, self._given = folder, record, ticket, record.epochs
+
+    def finish(self) -> None:
+        """Tune has stopped the trial for good, so its loop ends as a pruned trial's does."""
+        self._end_attempt(is_pruned=True)
+
+    def step(self) -> dict[str, Any]:
+        self._epochs = self._epochs or self._supervise()
+        with self._connect().stepping():
+            for report in self._epochs:
+                # The last epoch waits for the summary, and Tune aborts on a result that lacks its metric.
+                if report.epoch < self.plan.epochs and self._is_a_result(report.epoch):
+                    return self._result(report)
+        record = self._record
+        if record.status == "failed" or (record.incidents and record.incidents[-1].action == "stop_search"):
+            incident = record.incidents[-1]
+            lines = [f"{incident.cause}: {wording.headline(incident)}", wording.location_line(incident), incident.fix]
+            raise TrialFailed("\n".join(filter(None, [*lines, f"log: {self._folder.log(record.id)}", incident.stack])))
+        last = next(filter(self._is_a_result, reversed(record.history)), 0)
+        if last > self._given or (last and record.summary):
+            return record.summary | self._result(record.history[last]) | {"done": True}
+        return {"__duplicate__": True}
+
+    def save(self, checkpoint_dir: str | None = None) -> Any:
+        """Tune copies the latest checkpoint into its own storage."""
+        is_repeat_at_end = self._record.is_final and self._handover and self._handover[0] == self._handed_over
+        if self._handover is None or is_repeat_at_end:
+            return ray_private.no_checkpoint()
+        self._handed_over = self._handover[0]
+        return super().save(str(self._handover[1]))
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """`save` passes a folder that is already filled."""
+
+    def restore(self, checkpoint_path: Any) -> None:
+        """Takes a copy, as Tune may delete its own before the training code has read it."""
+        self._connect()
+        checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
+        checkpoint = tune.Checkpoint.from_directory(checkpoint) if isinstance(checkpoint, str) else checkpoint
+        with checkpoint.as_directory() as source:
+            epoch = epoch_of(Path(source)) or getattr(checkpoint_path, "metrics", {}).get("training_iteration", 0)
+            folder, _ = write_checkpoint(
+                self._desk, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True)
+            )
+        self._borrowed = self._handover = (epoch, folder)
+
+    def cleanup(self) -> None:
+        self._end_attempt()
+        if self._hosts:
+            self._hosts.close()
+
+    @property
+    def _desk(self) -> Path:
+        """For copies of checkpoints. After a pause, a trial's next actor can begin before its last one has ended."""
+        return self._folder.trial(self._record.id) / f"turn-{self._turn}"
+
+    def _connect(self) -> Uplink:
+        """Not in `attach`, whose errors nobody would see."""
+        if self._ticket and not isinstance(self._uplink, DriverUplink):
+            self._uplink = DriverUplink(self._ticket)
+        return self._uplink
+
+    def _supervise(self) -> Generator[Reported, None, None]:
+        self._earlier_desks = list(self._desk.parent.glob("turn-*"))  # An actor that was killed leaves its own.
+        reserved, code = self.trial_resources.bundles[0], self.plan.code
+        plan = replace(
+            self.plan,
+            # On another node, Ray has put the user's `working_dir` on the path.
+            code=code if code.root.is_dir() else code.moved_to(Path.cwd()),
+            folder=self._folder,
+            storage=None if self._ticket else self._desk,
+            spools=self._spools,
+            threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.ranks)),
+            gpu=bool(reserved.get("GPU")),
+            memory=int(reserved.get("memory", 0)) or None,
+            nested=self.plan.nested or len(self.trial_resources.bundles) > 1,
+        )
+        self._hosts = self._hosts or hosts_for(plan)
+        config = cloudpickle.dumps(self.config)
+        tune_trial = (self.trial_id, self.trial_name)
+        assignment = Assignment(self._record, config, None, self._borrowed, self._parameters, tune_trial)
+        self._supervisor = Supervisor(plan, assignment, self._hosts, self._uplink, self._on_event)
+        yield from self._supervisor.run()
+
+    def _end_attempt(self, is_pruned: bool = False) -> None:
+        epochs, self._epochs = self._epochs, None
+        # Without a Monitor a pause cannot be told from a stop.
+        if epochs and (is_pruned or not self._ticket):
+            self._supervisor.prune()
+        else:
+            self._uplink.interrupt = Interrupt(self.plan.watchdog.shutdown)
+        # With `WireClosed`, the Monitor has moved on, and the attempt was killed.
+        with closing(self._uplink), suppress(WireClosed):
+            for _ in epochs or ():
+                pass
+        for desk in [*self._earlier_desks, self._desk]:
+            shutil.rmtree(desk, ignore_errors=True)
+
+    def _is_a_result(self, epoch: int) -> bool:
+        return self.plan.objective.metric is None or self._record.score_at(epoch) is not None
+
+    def _result(self, report: Reported) -> dict[str, Any]:
+        self._given = report.epoch
+        is_new = self._handover is not None and self._handover[0] == report.epoch != self._handed_over
+        # A Trainable class is saved when the user's CheckpointConfig says so, and a function when it reports one.
+        return self._supervisor.others | tune_result(report) | {"should_checkpoint": is_new and not self.is_class}
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, CheckpointSaved):
+            # Links, so that it outlasts the original for as long as Tune may ask for it.
+            handover = self._desk / "handover"
+            shutil.rmtree(handover, ignore_errors=True)
+            shutil.copytree(self._folder.path / event.path, handover, copy_function=_link_or_copy)
+            self._handover = (event.epoch, handover)
+            for saved in [] if self._ticket else self._record.checkpoints[-4:-2]:
+                remove_checkpoint(self._folder.path / saved.path)
+        elif isinstance(event, Incident):
+            print(wording.headline(event), wording.location_line(event), event.outcome, sep="\n  ", file=sys.stderr)
+        elif isinstance(event, Warned):
+            print(wording.warning_text(event), file=sys.stderr)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

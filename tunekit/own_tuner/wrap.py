@@ -1,0 +1,52 @@
+"""`tunekit.wrap`: supervised trials inside a user's own Tuner."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tunekit.own_tuner.actor import WrappedActor
+from tunekit.planning import build
+from tunekit.spec.errors import refusal, suggest
+from tunekit.spec.objective import Objective
+from tunekit.spec.validation import build_experiment
+from tunekit.training.integrations.ray_forms import is_rllib, is_trainable_class, registered
+
+_SETTINGS = ("watchdog", "checkpoints", "patience", "seed", "ranks", "isolation")
+
+
+def wrap(
+    trainable: Any, *, epochs: int, metric: str | None = None, mode: str | None = None, **settings: Any
+) -> type[WrappedActor]:
+    """Training code as a Tune trainable that ends at `epochs`, is watched, and restarts from its checkpoints.
+
+    `metric` and `mode` switch on the checks of the objective. `settings` are `watchdog`, `checkpoints`,
+    `patience`, `seed`, `ranks` and `isolation`, as in an experiment file.
+    """
+    if unknown := [key for key in settings if key not in _SETTINGS]:
+        raise refusal("is not a setting of wrap", suggest(unknown[0], _SETTINGS), (unknown[0],))
+    if settings.get("patience") and not metric:
+        raise refusal("needs an objective", "give `metric` and `mode` too", ("patience",))
+    trainable = build.resolve_registered(trainable)
+    if isinstance(trainable, str) and ":" not in trainable:
+        trainable = registered(trainable)
+    objective = {"metric": metric} | ({"mode": mode} if mode else {}) if metric else {"metric": "-", "mode": "min"}
+    written = {"name": "wrap", "trainable": trainable, "epochs": epochs, "trials": 1, **objective, **settings}
+    experiment = build_experiment(written, Path.cwd())
+    plan = replace(
+        build.make_plan(experiment),
+        objective=experiment.objective if metric else Objective(),
+        rungs=None,
+        warns_of_text=False,
+    )
+    is_class = is_trainable_class(trainable)
+    if is_class and plan.checkpoints and plan.checkpoints.every is None:
+        # Tune may ask a class for a checkpoint after any epoch, and takes it for that epoch's.
+        plan = replace(plan, checkpoints=plan.checkpoints.model_copy(update={"every": 1}))
+    request = trainable.default_resource_request if is_class else getattr(trainable, "_resources", None)
+    attributes = {
+        "plan": replace(plan, nested=plan.nested or is_rllib(trainable)),
+        "seed": experiment.seed,
+        "is_class": is_class,
+        "request": request and build.pickled(request, "trainable"),
+    }
+    return type(getattr(trainable, "__name__", "train"), (WrappedActor,), attributes)

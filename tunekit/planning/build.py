@@ -1,0 +1,161 @@
+"""Turn an experiment into what the driver and the supervisors are given."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+import tunekit
+from tunekit.planning import provenance
+from tunekit.planning.closures import unpicklable_part
+from tunekit.scheduling.endings import budget_ending
+from tunekit.spec.errors import InputError, refusal
+from tunekit.spec.experiment import Experiment
+from tunekit.spec.settings import Bundle
+from tunekit.store.folder import SearchFolder
+from tunekit.store.records import SearchRecord
+from tunekit.store.remote import place
+from tunekit.supervision.plan import Plan
+from tunekit.supervision.process import preload
+from tunekit.system import pickling
+from tunekit.tracking.target import resolve_uri
+from tunekit.training.integrations import ray_session
+from tunekit.training.integrations.ray_forms import Bundles
+from tunekit.training.protocol import Code, Loaded
+
+# What a pickle holds if its code has Ray objects, actors or tasks.
+_RAY_IN_A_PICKLE = re.compile(rb"_object_ref_deserializer|_actor_handle_deserializer|ray\.(actor|remote_function|data)")
+
+
+@contextmanager
+def placing_problems(experiment: Experiment) -> Iterator[None]:
+    """Gives each refusal the file and line of its key."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(*(experiment.locate(p) if p.key else p for p in error.problems)) from None
+
+
+def make_plan(experiment: Experiment) -> Plan:
+    code, libraries, uses_ray = _code(experiment)
+    isolation = experiment.isolation
+    if isolation == "auto":
+        can_nest = experiment.ranks == 1 and not experiment.command
+        is_nested = can_nest and (uses_ray or bool(experiment.resources.extra))
+        isolation = "ray" if is_nested else "fork" if sys.platform == "linux" else "spawn"
+    return Plan(
+        code,
+        SearchFolder(experiment.folder),
+        experiment.objective,
+        experiment.epochs,
+        experiment.watchdog,
+        experiment.checkpoints,
+        experiment.patience,
+        experiment.target,
+        experiment.rungs,
+        threads=experiment.threads,
+        gpu=experiment.resources.gpu > 0,
+        memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
+        ranks=experiment.ranks,
+        warns_of_unread=not experiment.search_space.computed,
+        spools=experiment.mlflow is not None,
+        spawn=isolation == "spawn",
+        nested=isolation == "ray",
+        preload=libraries if isolation == "fork" else [],
+    )
+
+
+def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) -> tuple[Plan, Bundles]:
+    """What a trial reserves: the experiment's `resources`, or else what the training code asks Ray for."""
+    resources = experiment.resources
+    if not (loaded and loaded.bundles) or (resources.model_fields_set and not loaded.needs_ray):
+        return plan, [_bundle(resources, experiment.ranks), *filter(None, map(_bundle, resources.extra))]
+    main, *extra = loaded.bundles
+    is_nested = plan.nested or (experiment.isolation == "auto" and (loaded.needs_ray or bool(extra)))
+    threads = max(1, int(main.get("CPU", 1) / experiment.ranks))
+    plan = replace(
+        plan, threads=threads, gpu=bool(main.get("GPU")), nested=is_nested, warns_of_text=not loaded.needs_ray
+    )
+    return plan, [*loaded.bundles, *filter(None, map(_bundle, resources.extra))]
+
+
+def _bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:
+    amounts = {"CPU": wanted.cpu, "GPU": wanted.gpu, "memory": wanted.memory}
+    return {name: amount * times for name, amount in amounts.items() if amount}
+
+
+def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
+    """The code, the libraries to preload for it, and whether it seems to use Ray itself."""
+    code = Code(experiment.root, sys_path=tuple(os.path.abspath(path) for path in sys.path), command=experiment.command)
+    trainable = resolve_registered(experiment.trainable)
+    if experiment.command:
+        return code, [], False
+    if isinstance(trainable, str):
+        libraries = preload.for_reference(trainable, code.root)
+        return replace(code, reference=trainable), libraries, preload.uses_ray(trainable, code.root)
+    data = pickled(trainable, "trainable")
+    return replace(code, pickled=data), preload.for_this_process(), bool(_RAY_IN_A_PICKLE.search(data))
+
+
+def resolve_registered(trainable: Any) -> Any:
+    """A name that this process has given to `tune.register_trainable` becomes the code itself."""
+    if isinstance(trainable, str) and ":" not in trainable and "ray.tune" in sys.modules:
+        return ray_session.registered_here(trainable) or trainable
+    return trainable
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("ray", "optuna", "torch", "mlflow")}
+    return {"tunekit": tunekit.__version__, "python": platform.python_version(), **libraries}
+
+
+def pickled(value: object, key: str) -> bytes:
+    try:
+        return pickling.dumps(value)
+    except Exception as error:  # noqa: BLE001 - an object's own reducer can raise anything
+        fix = "create such objects inside the training function"
+        raise refusal(
+            f"{unpicklable_part(value) or 'it'} cannot be sent to the trials ({error})", fix, (key,)
+        ) from None
+
+
+def describe(experiment: Experiment) -> dict[str, Any]:
+    described: dict[str, Any] = experiment.describe() | {
+        "source": provenance.source(experiment),
+        "planned_trials": experiment.planned_trials,
+    }
+    if experiment.storage:
+        described["storage"] = str(place(experiment.storage, experiment.root.resolve()))
+    if experiment.mlflow:
+        described["mlflow"]["uri"] = resolve_uri(experiment.mlflow.uri, experiment.root)
+    return described
+
+
+def ray_address(experiment: Experiment) -> str | None:
+    """`None` for a private Ray."""
+    address = experiment.ray.address or os.environ.get("RAY_ADDRESS")
+    if not address and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        address = sys.modules["ray"].get_runtime_context().gcs_address
+    if address and address.startswith("ray://"):
+        fix = "run tunekit on a node of the cluster, with `auto` or the head's host:port"
+        raise refusal("Ray Client addresses cannot be used", fix, ("ray", "address"))
+    return None if address in ("", "local") else address
+
+
+def has_work(experiment: Experiment, record: SearchRecord, retry_failed: bool) -> bool:
+    """False for a finished search whose budget has not grown."""
+    trials = record.trials.values()
+    if record.state != "finished":
+        return True
+    if budget_ending(experiment, record.best.score if record.best else None, record.spent):
+        return False
+    if any(not trial.is_final or (retry_failed and trial.status == "failed") for trial in trials):
+        return True
+    if record.reason == "space" and record.experiment["space"] == experiment.search_space.describe():
+        return False
+    return not experiment.trials or len(trials) < experiment.trials

@@ -1,0 +1,114 @@
+"""The driver's view of a Ray that it did not start: which nodes there are, and whether each can run trials."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle
+import ray
+from ray.exceptions import NodeDiedError, RayError, TaskUnschedulableError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tunekit.ray_backend import node_check, ray_start
+from tunekit.ray_backend.node_check import NodeCheck, NodeSetup
+from tunekit.spec.errors import InputError, Problem
+from tunekit.system import machine
+from tunekit.system.clock import Deadline
+from tunekit.system.wire import listen_at
+
+_CENSUS_SECONDS = 2.0
+_SECONDS_FOR_ANSWERS = 120.0
+
+
+class Cluster:
+    def __init__(self, check: NodeCheck, request: Any) -> None:
+        self.answers: dict[str, Any] = {}
+        """By node, a reference to its `NodeSetup` or to what is wrong with it."""
+        self.fit = 0
+        """How many trials the living nodes can run at once."""
+        # Nothing is read from it: a node only tries whether it can connect, as its supervisors will have to.
+        self._listener = listen_at(ray.util.get_node_ip_address())
+        self._check = ray.put(cloudpickle.dumps(replace(check, driver=self._listener.getsockname()[:2])))
+        self._request = request
+        self._ask = ray.remote(num_cpus=0, max_retries=3)(_portable_question())
+        self._awaited: dict[Any, str] = {}
+        self._next_census = 0.0
+
+    def vet(self, keep_waiting: Callable[[], bool]) -> None:
+        """Raises `InputError` for an unfit node. After the deadline, a slow one just runs nothing until it answers."""
+        deadline = Deadline(_SECONDS_FOR_ANSWERS)
+        while not (problem := self.problem()) and self._awaited and keep_waiting() and not deadline.passed:
+            time.sleep(0.05)
+        if problem:
+            raise InputError(problem)
+
+    def problem(self) -> Problem | None:
+        """What is wrong with a node that has answered since the last call."""
+        if time.monotonic() >= self._next_census:
+            self.take_census()
+        for reference in ray.wait(list(self._awaited), num_returns=len(self._awaited) or 1, timeout=0)[0]:
+            name = self._awaited.pop(reference)
+            if isinstance(found := read_answer(reference), Problem):
+                return replace(found, message=f"on the node {name}, {found.message}")
+        return None
+
+    def take_census(self) -> None:
+        self._next_census = time.monotonic() + _CENSUS_SECONDS
+        nodes = ray_start.living_nodes()
+        self.fit = ray_start.fit(self._request, nodes)
+        home = ray.get_runtime_context().get_node_id()
+        for node in nodes:
+            holds = machine.fits(self._request.bundles[0], node["Resources"])
+            if holds and node["NodeID"] not in self.answers:
+                there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                ask = self._ask.options(scheduling_strategy=there)
+                answer = ask.remote(node_check.build(), self._check, node["NodeID"] == home, holds)
+                self.answers[node["NodeID"]] = answer
+                self._awaited[answer] = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How many trials may run at once."""
+
+    wanted: int | None
+    fit_at_first: int
+    cluster: Cluster | None
+    may_grow: bool
+
+    @property
+    def trials(self) -> int:
+        fit = max(self.cluster.fit, 1) if self.cluster else self.fit_at_first
+        # Only trials that wait make an autoscaler add nodes.
+        return self.wanted if self.wanted and self.may_grow else min(self.wanted or fit, fit)
+
+
+def read_answer(reference: Any) -> NodeSetup | Problem | None:
+    """`None` if the node was lost meanwhile."""
+    try:
+        answer = ray.get(reference, timeout=30)
+    except (NodeDiedError, TaskUnschedulableError):
+        return None
+    except RayError as error:
+        last_line = str(error).strip().rpartition("\n")[2]
+        return Problem((), f"Ray cannot start a worker for this search: {last_line}", "see Ray's logs there")
+    if isinstance(answer, str):
+        return Problem((), answer, "install the same tunekit, with its dependencies, on every node")
+    assert isinstance(answer, NodeSetup | Problem)
+    return answer
+
+
+def _portable_question() -> Callable[[str, bytes, bool, int], object]:
+    """An inner function is pickled by value, so it runs where tunekit is missing or different."""
+
+    def ask(build: str, check: bytes, is_home: bool, holds: int) -> object:
+        try:
+            from tunekit.ray_backend import node_check
+        except ImportError as error:
+            return f"tunekit {build} cannot be imported: {error}"
+        if node_check.build() != build:
+            return f"tunekit is {node_check.build()}, but the driver's is {build}"
+        return node_check.answer(check, is_home, holds)
+
+    return ask

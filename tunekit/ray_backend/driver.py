@@ -1,0 +1,155 @@
+"""The driver process, which owns Ray and the journal.
+
+It is a child of the command or notebook, because Ray takes over signal handlers and environment variables,
+and ends its own process when the head is lost. The parent stays clean, and alive to say what happened.
+"""
+
+import faulthandler
+import os
+import pickle
+import queue
+import shutil
+import sys
+import threading
+import time
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray import tune
+
+from tunekit.planning import build
+from tunekit.planning.shipping import Shipment, pack
+from tunekit.ray_backend import ray_start
+from tunekit.ray_backend.cluster import Capacity, Cluster
+from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
+from tunekit.ray_backend.node_check import NodeCheck, marked
+from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER
+from tunekit.ray_backend.tuner import TuneLoop
+from tunekit.ray_backend.user_callbacks import GuardedCallbacks
+from tunekit.ray_backend.worker_fork import start_worker_forker
+from tunekit.scheduling.coordinator import Coordinator
+from tunekit.scheduling.endings import Ending
+from tunekit.spec.errors import InputError, TunekitError
+from tunekit.spec.events import SearchStarted, Warned
+from tunekit.spec.experiment import Experiment
+from tunekit.store.recorder import Recorder
+from tunekit.store.remote import Place, place
+from tunekit.store.storage import home_in_storage
+from tunekit.system import machine, processes
+from tunekit.system.wire import Wire
+from tunekit.training.protocol import STACK_SIGNAL
+
+_WAIT_ON_A_PRIVATE_RAY = 180.0
+
+
+def main() -> None:
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, all_threads=True)
+    processes.adopt_orphans()
+    processes.wake_when_orphaned()
+    Driver(processes.wire_to_parent(), Path(sys.argv[2]), sys.argv[3] or None).serve()
+
+
+class Driver:
+    def __init__(self, owner: Wire, scratch: Path, address: str | None) -> None:
+        self._owner = owner
+        self._scratch = scratch
+        self._address = address
+        self._forker = [] if address else start_worker_forker(scratch, owner)
+        self._runs: queue.Queue[StartSearch] = queue.Queue()
+        self._stop: Ending | None = None
+        self._ray_processes: dict[str, psutil.Process] = {}
+        self._next_check_in = 0.0
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, name="tunekit-orders", daemon=True).start()
+        while True:
+            run = self._runs.get()  # For as long as the owner lives: `_listen` ends the process.
+            try:
+                self._search(run)
+            except InputError as error:
+                self._owner.offer(error)
+            except Exception as error:  # noqa: BLE001 - the owner records it as the reason for the abort
+                traceback.print_exc()
+                kind = "" if isinstance(error, TunekitError) else f"{type(error).__name__}: "
+                doing = "the driver failed" if ray.is_initialized() else "Ray did not start"
+                last_line = str(error).strip().rpartition("\n")[2]
+                self._owner.offer(Failed(f"{doing}: {kind}{last_line[:500]}"))
+
+    def _listen(self) -> None:
+        while not self._owner.closed:
+            for order in self._owner.drain(0.5):
+                if isinstance(order, StartSearch):
+                    self._stop = None
+                    self._runs.put(order)
+                else:
+                    self._stop = order
+            for name, process in list(self._ray_processes.items()):
+                if not processes.is_alive(process):
+                    del self._ray_processes[name]
+                    self._owner.offer(Failed(f"Ray's head died: its {name} process is gone"))
+        processes.kill_descendants()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        os._exit(1)
+
+    def _search(self, run: StartSearch) -> None:
+        sys.path[:0] = [path for path in run.plan.code.sys_path if path not in sys.path]
+        experiment: Experiment
+        experiment, callbacks = pickle.loads(run.pickled)
+        storage = place(run.described["storage"], Path()) if run.described["storage"] else None
+        shipment = self._reach_ray(run, experiment, storage)
+        resources = tune.PlacementGroupFactory(run.bundles)
+        may_grow = bool(self._address and experiment.ray.wait)
+        fit = ray_start.capacity(resources, may_grow)
+        with marked(storage if experiment.checkpoints else None) as mark:
+            cluster = None
+            if self._address:
+                cluster = Cluster(NodeCheck(run.plan, run.configs, shipment, run.plan.folder.holder(), mark), resources)
+                cluster.vet(lambda: not self._check_in())
+            room = Capacity(experiment.concurrency, fit, cluster, may_grow)
+            self._conduct(run, experiment, callbacks, resources, room)
+        self._owner.offer(Done())
+
+    def _reach_ray(self, run: StartSearch, experiment: Experiment, storage: Place | None) -> Shipment:
+        if self._address:
+            shipment = pack(run.plan.code.root, self._scratch / "code.zip", storage)
+            ray_start.join_ray(self._address, shipment.archive)
+            return shipment
+        if not ray.is_initialized():
+            most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in run.bundles)))
+            ray_start.start_ray(self._scratch, min(experiment.concurrency or most, most), self._forker)
+            children = psutil.Process().children()
+            self._ray_processes = {
+                child.name(): child for child in children if child.name() in ("gcs_server", "raylet")
+            }
+        return Shipment()
+
+    def _conduct(
+        self, run: StartSearch, experiment: Experiment, callbacks: list[Any], resources: Any, room: Capacity
+    ) -> None:
+        recorder = Recorder(run.plan.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize)
+        recorder.append(SearchStarted(run.described, build.versions()))
+        for change in run.changes:
+            recorder.append(Warned(None, change, change))
+        if (experiment.concurrency or 0) > room.trials:
+            message = f"concurrency is {experiment.concurrency}, but the resources allow {room.trials}"
+            recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
+        # Tune's callbacks expect a result for every epoch.
+        rungs = None if callbacks else run.plan.rungs
+        plan = replace(run.plan, neighbours=room.trials, rungs=rungs, storage=home_in_storage(recorder.record))
+        wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
+        loop = TuneLoop(Coordinator(experiment, recorder, run.retry_failed), recorder, plan, wait, self._check_in, room)
+        guarded = GuardedCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
+        loop.before_end = guarded.close
+        loop.run(resources, self._scratch / "tune", [guarded] if callbacks else [])
+
+    def _check_in(self) -> Ending | None:
+        # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.
+        if time.monotonic() >= self._next_check_in and self._owner.has_room:
+            self._next_check_in = time.monotonic() + 0.5
+            self._owner.offer(Alive())
+        return self._stop

@@ -1,0 +1,32 @@
+"""The environment variables that configure Ray. They must be set before Ray is imported."""
+
+import secrets
+
+_FOR_ANY_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # The journal does the job of Tune's snapshots.
+    "MLFLOW_DISABLE_TELEMETRY": "true",  # A user's callback may import it.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_FOR_A_PRIVATE_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps every listener on loopback.
+    "RAY_AUTH_MODE": "token",
+    "RAY_memory_monitor_refresh_ms": "0",  # Ray's monitor kills the newest worker, not the leaking trial.
+    "RAY_health_check_failure_threshold": "1000",  # A suspended machine is not a lost node.
+    "RAY_worker_niceness": "0",  # Trials wait for their supervisors, which Ray would run at a lower priority.
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    # Nothing reads these without a dashboard.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+}
+
+
+def ray_environment(address: str | None) -> dict[str, str]:
+    # A token of its own keeps other users of the machine out, and Ray out of the home folder.
+    return _FOR_ANY_RAY | ({} if address else _FOR_A_PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})

@@ -1,0 +1,120 @@
+"""`isolation: ray`: each attempt is a Ray actor in the trial's placement group, so it can use Ray itself."""
+
+import atexit
+import os
+import shutil
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tunekit.ray_backend import ray_private
+from tunekit.spec.errors import TunekitError
+from tunekit.spec.units import format_amounts
+from tunekit.supervision.plan import Plan
+from tunekit.supervision.process import forking
+from tunekit.supervision.process.forking import Exited, Launch
+from tunekit.supervision.process.launcher import Hosts, Launcher, trial_environment
+from tunekit.system import processes
+from tunekit.system.clock import Deadline
+from tunekit.system.files import make_scratch
+from tunekit.system.wire import Readable
+from tunekit.training import attempt
+
+_START_SECONDS = 600.0
+_CENSUS_SECONDS = 2.0
+
+
+def hosts_for(plan: Plan) -> Hosts:
+    return NestedHosts(plan) if plan.nested else Launcher(plan.preload, plan.threads, plan.fork_server)
+
+
+class _Attempt:
+    def identify(self) -> tuple[int, str]:
+        return os.getpid(), ray.get_runtime_context().get_actor_id()
+
+    def run(self, launch: Launch) -> None:
+        processes.adopt_orphans()
+        atexit._clear()  # Ray's own exit handlers would wait for this very call.
+        atexit.register(processes.kill_descendants)
+        forking.enter(launch)
+        attempt.main()
+
+
+class NestedHost:
+    def __init__(self, actor: Any, pid: int, actor_id: str) -> None:
+        self.scratch = make_scratch()
+        self._actor = actor
+        self._actor_id = actor_id
+        self._process = psutil.Process(pid)
+        self._launch: Launch | None = None
+        self._known = [self._process]
+        self._helpers: list[ray_private.OwnedActor] = []
+        self._next_census = 0.0
+
+    def launch(self, launch: Launch) -> None:
+        self._launch = launch
+        self._actor.run.remote(launch)
+
+    def sources(self) -> list[Readable]:
+        return []
+
+    def exits(self) -> list[Exited]:
+        # Only its parent, the raylet, learns the exit status.
+        return [Exited(self._launch.folder, None)] if self._launch and not processes.is_alive(self._process) else []
+
+    def processes(self) -> list[psutil.Process]:
+        """With the actors that it has started on this machine: while they work, the trial is not idle."""
+        if time.monotonic() >= self._next_census:
+            self._next_census = time.monotonic() + _CENSUS_SECONDS
+            self._helpers = ray_private.actors_owned_by(self._actor_id)
+            self._known += [found for helper in self._helpers if helper.pid and (found := processes.find(helper.pid))]
+        self._known = processes.with_descendants(filter(processes.is_alive, self._known))
+        return self._known
+
+    def unmet_needs(self) -> str:
+        waiting = [helper for helper in self._helpers if helper.is_pending]
+        reserved = _total(ray.util.get_current_placement_group().bundle_specs[1:])
+        wanted = _total([helper.resources for helper in self._helpers])
+        if not waiting or all(amount <= reserved.get(name, 0) for name, amount in wanted.items()):
+            return ""
+        names = ", ".join(dict.fromkeys(helper.name for helper in waiting))
+        return (
+            f"it waits for Ray actors ({names}) that cannot start: its actors need {format_amounts(wanted)}, "
+            f"but {format_amounts(reserved) or 'nothing'} is reserved for them"
+        )
+
+    def release(self, is_orderly: bool) -> None:
+        ray.kill(self._actor)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class NestedHosts:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def host(self, keep_waiting: Callable[[], bool]) -> NestedHost | None:
+        plan = self._plan
+        # In the supervisor's own bundle, which puts both on one machine.
+        strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 0, True)
+        env = trial_environment(plan.threads) | {"PYTHONPATH": os.pathsep.join(plan.code.search_path)}
+        options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": env}}
+        actor = ray.remote(_Attempt).options(**options).remote()
+        identity = actor.identify.remote()
+        deadline = Deadline(_START_SECONDS)
+        while not ray.wait([identity], timeout=0.2)[0]:
+            if deadline.passed:
+                raise TunekitError(f"Ray did not start the trial's actor within {_START_SECONDS:.0f} s")
+            if not keep_waiting():
+                return None
+        return NestedHost(actor, *ray.get(identity))
+
+    def close(self) -> None:
+        """Each attempt's actor has already ended with it."""
+
+
+def _total(bundles: list[dict[str, float]]) -> dict[str, float]:
+    return {name: total for name in ("CPU", "GPU") if (total := sum(bundle.get(name, 0) for bundle in bundles))}

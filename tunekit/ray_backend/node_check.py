@@ -1,0 +1,146 @@
+"""What a node of a cluster finds out about itself before it runs a trial."""
+
+import hashlib
+import os
+import pickle
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import tunekit
+from tunekit.planning.shipping import Shipment
+from tunekit.spec.errors import InputError, Problem, TunekitError, refusal
+from tunekit.store.folder import SearchFolder
+from tunekit.store.remote import Place
+from tunekit.supervision.plan import Plan
+from tunekit.supervision.probe import probe
+from tunekit.system.background import call_within
+from tunekit.system.clock import wait_until
+
+_SECONDS_FOR_A_NETWORK_FOLDER = 3.0
+_SECONDS_FOR_AN_ANSWER = 30.0
+_MARK = b"A running search uses this file to see that its nodes share this storage.\n"
+
+
+@cache
+def build() -> str:
+    """Two installs from git can have one version, and the messages between them are not stable."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(tunekit.__file__).parent.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return f"{tunekit.__version__} ({digest.hexdigest()[:8]})"
+
+
+@dataclass(frozen=True)
+class NodeCheck:
+    plan: Plan
+    configs: bytes
+    shipment: Shipment
+    holder: str
+    """Of the search folder, which tells it from another folder with the same path."""
+    mark: Place | None
+    """A file that the driver has put in `storage`."""
+    driver: tuple[str, int] = ("", 0)
+
+
+@dataclass(frozen=True)
+class NodeSetup:
+    """How trials run on a node."""
+
+    is_home: bool = True
+    """It is the driver's own."""
+    root: Path | None = None
+    """Its copy of the experiment's folder."""
+    sees_folder: bool = True
+    holds: int = sys.maxsize
+    """How many trials fit on it."""
+
+    def adapt(self, plan: Plan, stand_in: Path) -> Plan:
+        """`stand_in` takes the place of a search folder that cannot be seen from here."""
+        plan = replace(plan, neighbours=min(plan.neighbours, self.holds))
+        if self.is_home:
+            return plan
+        code = plan.code.moved_to(self.root or plan.code.root)
+        folder = plan.folder if self.sees_folder else SearchFolder(stand_in)
+        return replace(plan, code=code, folder=folder, fork_server=None, lends_files=self.sees_folder)
+
+
+def answer(pickled: bytes, is_home: bool, holds: int) -> NodeSetup | Problem:
+    """Runs as a Ray task, and so in the copy of the experiment's folder."""
+    check: NodeCheck = pickle.loads(pickled)
+    try:
+        return replace(NodeSetup() if is_home else _examine(check), holds=holds)
+    except InputError as error:
+        return error.problems[0]
+    except (TunekitError, OSError) as error:
+        return Problem((), f"its check failed: {error}", "mend that node, or remove it")
+
+
+def _examine(check: NodeCheck) -> NodeSetup:
+    plan, shipment = check.plan, check.shipment
+    try:
+        socket.create_connection(check.driver, timeout=_SECONDS_FOR_AN_ANSWER).close()
+    except OSError as error:
+        fix = "let the nodes reach every TCP port of the driver's node"
+        raise refusal(f"the driver at {check.driver[0]} cannot be reached: {error}", fix) from None
+    sees_folder = plan.folder.holder() == check.holder and os.access(plan.folder.path, os.W_OK)
+    if check.mark:
+        _try_storage(check.mark)
+    elif plan.checkpoints and not sees_folder:
+        fix = "set `storage` to a folder or URI that all nodes share, or put `output` on a shared disk"
+        raise refusal(
+            f"it cannot write to {plan.folder.path}, so a trial there could not keep checkpoints", fix, ("storage",)
+        )
+    if shipment.archive:
+        shipment.finish_unpacking(Path.cwd())
+    elif not (sees_folder and plan.code.root.is_dir()):
+        fix = "list what trials do not need in a .rayignore file, and keep data on shared storage"
+        raise refusal(f"{plan.code.root} cannot be sent there: {shipment.obstacle}", fix, ("trainable",))
+    setup = NodeSetup(is_home=False, root=Path.cwd() if shipment.archive else None, sees_folder=sees_folder)
+    if not plan.code.command:
+        probe(replace(setup.adapt(plan, Path()), preload=[]), check.configs, lambda: True)
+    return setup
+
+
+def _try_storage(mark: Place) -> None:
+    def is_there() -> bool:
+        return not isinstance(mark, Path) or mark.exists()
+
+    try:
+        wait_until(is_there, _SECONDS_FOR_A_NETWORK_FOLDER)
+        call_within(_SECONDS_FOR_AN_ANSWER, lambda: mark.write_bytes(mark.read_bytes()))
+    except (OSError, ValueError) as error:
+        reason = "it does not see what the driver wrote there" if isinstance(error, FileNotFoundError) else error
+        fix = "use a folder that every node mounts at that path, or give every node the store's credentials"
+        raise refusal(f"it cannot use the storage: {reason}", fix, ("storage",)) from None
+
+
+@contextmanager
+def marked(storage: Place | None) -> Iterator[Place | None]:
+    """The driver's own trial of the storage, which leaves a file for the nodes to look for."""
+    if storage is None:
+        yield None
+        return
+    mark = storage / f".tunekit-{secrets.token_hex(8)}"
+    try:
+        if isinstance(storage, Path):
+            storage.mkdir(parents=True, exist_ok=True)
+        call_within(_SECONDS_FOR_AN_ANSWER, lambda: mark.write_bytes(_MARK))
+    except (OSError, ValueError) as error:
+        is_folder = isinstance(storage, Path)
+        fix = (
+            "name a folder that may be written to"
+            if is_folder
+            else "check the URI, and the credentials in the environment"
+        )
+        raise refusal(f"cannot write to {storage}: {error}", fix, ("storage",)) from None
+    try:
+        yield mark
+    finally:
+        with suppress(OSError):  # An outage has been reported by now, and the file does no harm.
+            call_within(2.0, mark.unlink)

@@ -1,0 +1,100 @@
+"""Watch the supervisors from the driver."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from tunekit.control.channel import ControlServer, Lease
+from tunekit.ray_backend.ray_private import actor_of
+from tunekit.spec.units import format_duration
+from tunekit.store.live import LIVE, Live
+from tunekit.store.recorder import Recorder
+from tunekit.store.records import TrialRecord
+from tunekit.system.clock import WatchClock
+
+# A supervisor pulses twice a second, except while it takes stacks or kills, each of which is bounded.
+SUPERVISOR_SILENCE = 30.0
+WAIT_ON_A_CLUSTER = 1800.0
+_LIVE_SECONDS = 0.5
+
+
+def nothing_placed(wait: float) -> str:
+    return f"Ray gave no trial its resources within {format_duration(wait)}"
+
+
+@dataclass
+class Slot:
+    """A trial that Tune has been given."""
+
+    trial: TrialRecord
+    heard: float
+    lease: Lease | None = None
+    tune_trial: Any = None
+    messages: int = 0
+    killed_because: str | None = None
+
+
+def _why_frozen(slot: Slot, now: float) -> str | None:
+    if slot.lease and slot.lease.suspension and slot.lease.suspension.is_overdue(now):
+        return "was stopped by a signal"
+    return f"was silent for {format_duration(SUPERVISOR_SILENCE)}" if now - slot.heard > SUPERVISOR_SILENCE else None
+
+
+class Supervisors:
+    def __init__(self, recorder: Recorder) -> None:
+        self.server = ControlServer(recorder, ray.util.get_node_ip_address())
+        self.slots: dict[str, Slot] = {}
+        self.clock = WatchClock()
+        self._recorder = recorder
+        self._next_live = 0.0
+        self._last_with_a_supervisor = 0.0
+
+    def add(self, tune_id: str, trial: TrialRecord) -> Slot:
+        slot = self.slots[tune_id] = Slot(trial, self.clock.now())
+        return slot
+
+    def lease(self, slot: Slot) -> Lease:
+        self._recorder.folder.take_back_files(slot.trial.id)
+        slot.lease, slot.heard = self.server.lease(slot.trial.id), self.clock.now()
+        return slot.lease
+
+    def remove(self, tune_id: str) -> Slot | None:
+        if slot := self.slots.pop(tune_id, None):
+            self.server.revoke(slot.trial.id)
+        return slot
+
+    def watch(self) -> None:
+        """Kill supervisors that have gone silent; Tune then reports their trials as errors."""
+        now = self.clock.now()
+        for slot in self.slots.values():
+            messages = slot.lease.messages if slot.lease else 0
+            actor = slot.tune_trial and actor_of(slot.tune_trial)
+            if messages != slot.messages or not actor:
+                slot.messages, slot.heard = messages, now
+            elif not slot.killed_because and (reason := _why_frozen(slot, now)):
+                slot.killed_because = reason
+                self.server.revoke(slot.trial.id)
+                ray.kill(actor)
+            if actor:
+                self._last_with_a_supervisor = now
+        if now >= self._next_live:
+            self._next_live = now + _LIVE_SECONDS
+            with suppress(OSError):  # Only a hint; the journal's writer reports a full disk.
+                LIVE.write(self._recorder.folder.live, Live(time.time(), self.server.vitals()))
+
+    @property
+    def unscheduled_for(self) -> float:
+        """How long trials have waited with none of them getting a supervisor."""
+        return self.clock.now() - self._last_with_a_supervisor if self.slots else 0.0
+
+    def close(self) -> None:
+        self.server.close()
+        self._recorder.folder.live.unlink(missing_ok=True)
+
+    def kill_all(self) -> None:
+        for slot in self.slots.values():
+            if actor := slot.tune_trial and actor_of(slot.tune_trial):
+                ray.kill(actor)

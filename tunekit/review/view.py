@@ -1,0 +1,89 @@
+"""Everything that a view shows of a search at one moment."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunekit.spec.errors import refusal
+from tunekit.spec.units import count
+from tunekit.store.folder import SearchFolder
+from tunekit.store.live import LIVE, TRACKING, Live, Tracking
+from tunekit.store.records import SearchRecord, TrialRecord
+
+
+@dataclass(frozen=True)
+class SearchView:
+    folder: SearchFolder
+    record: SearchRecord
+    live: Live
+    tracking: Tracking
+    now: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, folder: SearchFolder, record: SearchRecord) -> "SearchView":
+        live = LIVE.read(folder.live) if record.state == "running" else Live()
+        return cls(folder, record, live, TRACKING.read(folder.tracking))
+
+    @classmethod
+    def read(cls, path: Path) -> "SearchView":
+        folder = find_folder(path)
+        record = folder.read()
+        if not record.experiment:
+            why = "is still starting" if folder.is_held else "was stopped before it began"
+            raise refusal(f"the search in {folder.path} {why}", "try again once it has a trial")
+        return cls.of(folder, record)
+
+    @property
+    def uses_mlflow(self) -> bool:
+        return self.record.experiment.get("mlflow") is not None
+
+    @property
+    def mlflow_lag(self) -> float:
+        """Seconds of the journal that MLflow does not have yet."""
+        return max(self.record.updated - max(self.tracking.through, self.record.created), 0.0)
+
+    @property
+    def mlflow_is_complete(self) -> bool:
+        return self.tracking.lines >= self.record.lines and not self.tracking.error
+
+    def trial(self, number: int) -> TrialRecord:
+        trials = self.record.trials
+        if number not in trials:
+            raise refusal(
+                f"there is no trial {number}", f"this search has {count(len(trials), 'trial')}, numbered from 0"
+            )
+        return trials[number]
+
+    def number_of(self, trial: str) -> int:
+        """From a trial as it is typed: its number, or `best`."""
+        if trial == "best":
+            if not (best := self.record.best):
+                raise refusal("this search has no best trial", "`tunekit explain` shows why its trials failed")
+            return best.id
+        if not trial.isdecimal():
+            raise refusal(f"{trial!r} is not a trial", "give a trial's number, or `best`")
+        return int(trial)
+
+    def report_age(self, trial: TrialRecord) -> float | None:
+        if trial.status != "running" or trial.last_report is None:
+            return None
+        return max(self.now - trial.last_report, 0.0)
+
+
+def find_folder(path: Path) -> SearchFolder:
+    """From the folder itself or from its experiment file."""
+    path = path.expanduser()
+    if path.name == SearchFolder(path).journal.name:
+        path = path.parent
+    elif path.is_file():
+        from tunekit.spec.reader import read_folder
+
+        path = read_folder(path)
+    folder = SearchFolder(path.resolve())
+    if not folder.journal.exists() and not folder.is_held:
+        inside = sorted(
+            str(journal.parent) for depth in ("*", "runs/*") for journal in path.glob(f"{depth}/journal.jsonl")
+        )
+        fix = f"use one of: {', '.join(inside[:8])}" if inside else "give a search folder, such as runs/digits"
+        raise refusal(f"there is no search in {path}", fix)
+    return folder

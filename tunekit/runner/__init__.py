@@ -1,0 +1,1 @@
+"""The command's or notebook's side of a search: start the driver, follow it, and clean up."""

@@ -1,0 +1,90 @@
+"""Start the driver process, and watch it."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+from tunekit.ray_backend.environment import ray_environment
+from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
+from tunekit.scheduling.endings import Ending
+from tunekit.spec.errors import InputError
+from tunekit.system import processes
+from tunekit.system.clock import WatchClock
+from tunekit.system.files import make_scratch
+from tunekit.training.protocol import STACK_SIGNAL
+
+_START_SECONDS = 120.0
+_LOOP_SECONDS = 90.0
+
+
+class DriverProcess:
+    def __init__(self, address: str | None) -> None:
+        self._scratch = make_scratch()
+        self._log = self._scratch / "driver.log"
+        with self._log.open("ab") as log:
+            self._helper = processes.Helper(
+                "tunekit.ray_backend.driver",
+                str(self._scratch),
+                address or "",
+                env=ray_environment(address),
+                log=log,
+                leads_a_session=True,
+            )
+        self._clock = WatchClock()
+        self._suspension = processes.SuspensionWatch(self._helper.process)
+        self._heard = 0.0
+        self.is_searching = False
+
+    @property
+    def is_well(self) -> bool:
+        """Between searches."""
+        has_failed = any(isinstance(message, Failed) for message in self._helper.wire.drain())
+        return not (has_failed or self._helper.wire.closed or self._helper.is_stopped)
+
+    def run(self, run: StartSearch) -> None:
+        self._heard, self.is_searching = self._clock.now(), False
+        self._helper.wire.offer(run)
+
+    def stop(self, ending: Ending) -> None:
+        self._helper.wire.offer(ending)
+
+    def poll(self, seconds: float) -> Done | Failed | None:
+        """Raises `InputError` if the driver refuses the search."""
+        wire = self._helper.wire
+        for message in wire.drain(seconds):
+            if isinstance(message, InputError):
+                raise message
+            if not isinstance(message, Alive):
+                assert isinstance(message, Done | Failed)
+                return message
+            self._heard, self.is_searching = self._clock.now(), True
+        now = self._clock.now()
+        if (code := self._helper.exit_code) is not None:
+            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2][-300:] if code > 0 else ""
+            return Failed(f"the driver {processes.describe_exit(code)}{f': {last_words}' if last_words else ''}")
+        if wire.closed:
+            time.sleep(0.01)
+        if self._suspension.is_overdue(now):
+            return Failed("the driver was stopped by a signal, and not continued")
+        if now - self._heard > (_LOOP_SECONDS if self.is_searching else _START_SECONDS):
+            processes.send([self._helper.process], STACK_SIGNAL)
+            time.sleep(0.2)
+            if self.is_searching:
+                return Failed(f"the driver's loop has stood still for {_LOOP_SECONDS:.0f} s; Ray may be frozen or lost")
+            return Failed(f"Ray did not start, or could not be reached, within {_START_SECONDS:.0f} s")
+        return None
+
+    def save_logs(self, path: Path) -> None:
+        """The ends of the driver's and Ray's logs, which are otherwise deleted."""
+        logs = self._scratch / "session_latest" / "logs"
+        with path.open("wb") as saved:
+            for log in [self._log, *logs.glob("gcs_server.*"), *logs.glob("raylet.*")]:
+                with log.open("rb") as file:
+                    file.seek(max(0, os.fstat(file.fileno()).st_size - 50_000))
+                    saved.write(f"===== {log.name}\n".encode() + file.read())
+
+    def close(self) -> None:
+        self._helper.dismiss()
+        processes.kill_all(lambda: processes.session_of(self._helper.process), 5)
+        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,86 @@
+"""The processes that run a search. A notebook keeps them warm for its next one."""
+
+import atexit
+import os
+import threading
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tunekit.runner.driver_process import DriverProcess
+from tunekit.supervision.plan import Plan
+from tunekit.supervision.process.launcher import ForkServer
+
+_WARM_SECONDS = 1800.0
+
+
+class SearchProcesses:
+    _idle: ClassVar["SearchProcesses | None"] = None
+    _lock: ClassVar = threading.Lock()
+
+    def __init__(self, plan: Plan, address: str | None) -> None:
+        self._surroundings = _surroundings(address)
+        self._libraries: tuple[Sequence[str], int] = (plan.preload, plan.threads)
+        self._expiry: threading.Timer | None = None
+        self.fork_server = ForkServer(*self._libraries)
+        try:
+            self.driver = DriverProcess(address)
+        except BaseException:
+            self.fork_server.close()
+            raise
+
+    @classmethod
+    def acquire(cls, plan: Plan, address: str | None) -> "SearchProcesses":
+        """The spare one, unless it was started in another environment or has lost a process."""
+        processes = cls._swap(None)
+        if processes and processes._surroundings == _surroundings(address) and processes.driver.is_well:
+            processes._preload(plan)
+            return processes
+        if processes:
+            processes.close()
+        return cls(plan, address)
+
+    def keep_warm(self) -> None:
+        self._expiry = threading.Timer(_WARM_SECONDS, self.close_idle)
+        self._expiry.daemon = True
+        self._expiry.start()
+        if other := self._swap(self):
+            other.close()
+
+    @classmethod
+    def close_idle(cls) -> None:
+        if processes := cls._swap(None):
+            processes.close()
+
+    def close(self) -> None:
+        try:
+            self.driver.close()
+        finally:
+            self.fork_server.close()
+
+    def _preload(self, plan: Plan) -> None:
+        libraries, threads = self._libraries
+        missing = _packages(plan.preload) - _packages(libraries)
+        if missing or threads != plan.threads or self.fork_server.helper.exit_code is not None:
+            self.fork_server.close()
+            self._libraries = (plan.preload, plan.threads)
+            self.fork_server = ForkServer(*self._libraries)
+
+    @classmethod
+    def _swap(cls, new: "SearchProcesses | None") -> "SearchProcesses | None":
+        with cls._lock:
+            old, cls._idle = cls._idle, new
+        if old and old._expiry:
+            old._expiry.cancel()
+        return old
+
+
+def _surroundings(address: str | None) -> object:
+    return address, os.getcwd(), dict(os.environ)
+
+
+def _packages(modules: Sequence[str]) -> set[str]:
+    """Without those that looking at a result imports, and that are quick to import in a trial that wants them."""
+    return {name.partition(".")[0] for name in modules} - {"numpy", "pandas", "scipy"}
+
+
+atexit.register(SearchProcesses.close_idle)

@@ -1,0 +1,228 @@
+"""One run of a search, as the command or notebook sees it: prepare, start the parts, follow, and clean up."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tunekit.planning import build, provenance
+from tunekit.ray_backend.messages import Done, Failed, StartSearch
+from tunekit.review.display import Display
+from tunekit.review.view import SearchView
+from tunekit.review.wording import shown_path
+from tunekit.runner.driver_process import DriverProcess
+from tunekit.runner.processes import SearchProcesses
+from tunekit.scheduling.endings import Ending
+from tunekit.spec.changes import FIX, unsound_changes
+from tunekit.spec.errors import InputError, Problem, TunekitError
+from tunekit.spec.events import Event, SearchEnded, SearchStarted
+from tunekit.spec.experiment import Experiment
+from tunekit.spec.validation import doubts
+from tunekit.store.folder import SearchFolder
+from tunekit.store.journal import JournalReader, JournalWriter
+from tunekit.store.records import SearchRecord
+from tunekit.supervision.probe import probe
+from tunekit.system.background import BackgroundCalls
+from tunekit.system.clock import WatchClock
+from tunekit.tracking.sync import Sync
+from tunekit.tracking.target import Target
+
+_NOTHING_LEFT = "Nothing is left to run. A larger `trials` or `time_budget` extends this search; --fresh starts anew."
+_REFRESH_SECONDS = 0.25
+# After an interrupt, the command is gone within ten seconds.
+_SECONDS_FOR_THE_DRIVER, _SECONDS_FOR_MLFLOW = 6.0, 8.0
+
+
+class Search:
+    def __init__(
+        self,
+        experiment: Experiment,
+        *,
+        fresh: bool = False,
+        retry_failed: bool = False,
+        callbacks: Sequence[Any] = (),
+        keep_warm: bool = False,
+    ) -> None:
+        self._keep_warm = keep_warm
+        self.folder = SearchFolder(experiment.folder)
+        self._experiment = experiment
+        self._display = Display()
+        self._fresh = fresh
+        self._retry_failed = retry_failed
+        self._tune_callbacks = [callback for callback in callbacks if hasattr(callback, "on_trial_result")]
+        self._listeners: list[tuple[Callable[[Event], object], BackgroundCalls]] = [
+            (callback, BackgroundCalls(f"the callback {getattr(callback, '__name__', callback)}", self._warn))
+            for callback in callbacks
+            if callback not in self._tune_callbacks
+        ]
+        self._journal = JournalReader(self.folder.journal)
+        self._record = SearchRecord()
+        self._clock = WatchClock()
+        self._stop: Ending | None = None
+        self._stopped_at: float | None = None
+        # Now, before a later cell can change the code or its data.
+        with build.placing_problems(experiment):
+            self._plan, self._address = build.make_plan(experiment), build.ray_address(experiment)
+            self._configs = build.pickled(experiment.search_space.corners(), "space")
+            settings = experiment.model_copy(update={"trainable": None})
+            self._pickled = build.pickled((settings, self._tune_callbacks), "callbacks")
+            self._described = build.describe(experiment)
+
+    def stop(self, reason: str, message: str) -> None:
+        """Safe to call from a signal handler or another thread."""
+        self._stop = self._stop or Ending("interrupted", reason, message)
+
+    def run(self, display: Display) -> SearchView | None:
+        """`None` if it was stopped before it began."""
+        self._display, view = display, None
+        try:
+            with build.placing_problems(self._experiment), ExitStack() as cleanup:
+                self._run(cleanup)
+            if self._record.experiment:
+                view = SearchView.of(self.folder, self._record)
+            return view
+        finally:
+            for _, lane in self._listeners:
+                lane.close(1.0 if self._stop else 5.0)
+            self._display.finish(view)
+
+    def _run(self, cleanup: ExitStack) -> None:
+        experiment, plan, address, described = self._experiment, self._plan, self._address, self._described
+        cleanup.enter_context(self.folder.held())
+        changes = [] if self._fresh else self._take_up_earlier_search(described)
+        changes += doubts(experiment)
+        target = Target.of(described, self.folder)
+        sync = Sync(self.folder, target, self._warn) if target else None
+        if sync:
+            cleanup.callback(sync.close)
+        if not build.has_work(experiment, self._record, self._retry_failed):
+            for change in changes:
+                self._warn(change)
+            self._display.say(_NOTHING_LEFT)
+            if sync and target and not target.holds(SearchView.of(self.folder, self._record)):
+                sync.finish(lambda: not self._stop)
+            return
+
+        with ExitStack() as workers:
+            # The fork server, the driver and the sync import their libraries side by side.
+            processes = SearchProcesses.acquire(plan, address)
+            workers.callback(processes.close)
+            if sync:
+                sync.start()
+            plan = replace(plan, fork_server=processes.fork_server.address)
+            loaded = None if experiment.command else probe(plan, self._configs, self._may_go_on)
+            plan, bundles = build.with_resources(experiment, plan, loaded)
+            if self._stop:
+                self._record = SearchRecord()
+                return
+            if self._fresh and self.folder.journal.exists():
+                self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
+                cleanup.enter_context(self.folder.held())
+            processes.driver.run(
+                StartSearch(self._pickled, described, plan, self._configs, bundles, self._retry_failed, changes)
+            )
+            if sync:
+                sync.follow()
+            ending = self._follow(processes.driver, sync)
+            if self._keep_warm and not ending and not address:
+                workers.pop_all()
+                processes.keep_warm()
+        if ending:
+            self._record_ending(ending, described)
+        if sync:
+            sync.finish(lambda: not self._overdue(_SECONDS_FOR_MLFLOW))
+
+    def _take_up_earlier_search(self, described: dict[str, Any]) -> list[str]:
+        """Refuses edits that would mix results which cannot be compared, and returns the others."""
+        self._read_journal()
+        record = self._record
+        problems = list(unsound_changes(record.experiment, described)) if record.experiment else []
+        is_object = callable(self._experiment.trainable)
+        if is_object and provenance.code_has_changed(record, described) and not self._retry_failed:
+            message = "its code, or data that it refers to, has changed since this search began"
+            problems.append(Problem(("trainable",), message, f"{FIX}; retry_failed=True goes on with the new code"))
+        if problems and is_object and all(trial.score is None for trial in record.trials.values()):
+            # Fixing a cell that never gave a score should take no more than running it again.
+            self._fresh, self._journal, self._record = True, JournalReader(self.folder.journal), SearchRecord()
+        elif problems:
+            raise InputError(*problems)
+        return list(provenance.changes(self._record, described))
+
+    def _follow(self, driver: DriverProcess, sync: Sync | None) -> Ending | None:
+        """Until the driver is done. Returns an ending if it could not record one itself."""
+        next_refresh, told = 0.0, False
+        while True:
+            outcome = driver.poll(0.1)
+            if outcome or time.monotonic() >= next_refresh:
+                next_refresh = time.monotonic() + _REFRESH_SECONDS
+                self._show(self._read_journal())
+                if sync:
+                    sync.tend()
+            if isinstance(outcome, Done):
+                is_recorded = self._record.experiment and self._record.state != "running"
+                return None if is_recorded else Ending("aborted", "disk_full", "the disk is full")
+            if not self._may_go_on():
+                assert self._stop
+                if outcome or not driver.is_searching or self._overdue(_SECONDS_FOR_THE_DRIVER):
+                    return self._stop
+                if not told:
+                    driver.stop(self._stop)
+                    self._display.say(f"Stopping, as {self._stop.message}.")
+                    told = True
+            elif isinstance(outcome, Failed):
+                with suppress(OSError):  # The message matters more than the logs.
+                    driver.save_logs(self.folder.driver_log)
+                return Ending("aborted", "driver_failed", f"{outcome.message} (see driver.log in the search folder)")
+
+    def _record_ending(self, ending: Ending, described: dict[str, Any]) -> None:
+        """The driver is dead by now, so the journal is free."""
+        self._show(self._read_journal())
+        if not self._record.experiment:
+            if ending.state == "aborted":
+                raise TunekitError(ending.message)
+            return
+        events: list[Event] = (
+            [] if self._record.state == "running" else [SearchStarted(described, self._record.versions)]
+        )
+        events.append(SearchEnded(ending.state, ending.reason, ending.message))
+        try:
+            self.folder.live.unlink(missing_ok=True)
+            self.folder.reserve.unlink(missing_ok=True)
+            journal = JournalWriter(self.folder.journal)
+            try:
+                for event in events:
+                    journal.append(event)
+            finally:
+                journal.close()
+        except OSError as error:
+            raise TunekitError(f"{ending.message}, and the journal cannot be written: {error.strerror}") from None
+        self._read_journal()
+
+    def _read_journal(self) -> list[Event]:
+        events = self._journal.read()
+        for event in events:
+            self._record.apply(event)
+        return events
+
+    def _show(self, events: list[Event]) -> None:
+        if self._record.experiment:
+            self._display.update(SearchView.of(self.folder, self._record), events)
+        for callback, lane in self._listeners:
+            for event in events:
+                lane.submit(partial(callback, event))
+
+    def _may_go_on(self) -> bool:
+        if not self._stop and self.folder.stop_request.exists():
+            self.stop("stopped", "`tunekit stop` asked for it")
+        return not self._overdue(0.0)
+
+    def _overdue(self, seconds: float) -> bool:
+        now = self._clock.now()
+        if self._stop and self._stopped_at is None:
+            self._stopped_at = now
+        return self._stopped_at is not None and now - self._stopped_at >= seconds
+
+    def _warn(self, message: str) -> None:
+        self._display.say(f"warning: {message}")

@@ -1,0 +1,1 @@
+"""Launch, inspect and kill an attempt's processes."""

@@ -1,0 +1,141 @@
+"""One attempt's processes, seen from outside."""
+
+import mmap
+import os
+import pickle
+import shutil
+import signal
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tunekit.store.remote import Remote
+from tunekit.supervision.process.forking import Launch
+from tunekit.supervision.process.launcher import Host
+from tunekit.supervision.process.log import TrialLog
+from tunekit.supervision.process.stacks import Stacks, read_stacks
+from tunekit.system import processes
+from tunekit.system.clock import wait_until
+from tunekit.system.wire import Readable, Wire, listen, wait_readable
+from tunekit.training import protocol
+from tunekit.training.protocol import AttemptFolder, Job
+
+_KILL_SECONDS = 10.0
+
+
+class Attempt:
+    """Training code in one process. Subclasses make several ranks, or any program, look the same."""
+
+    def __init__(self, host: Host, job: Job, log: TrialLog, spawn: bool = False) -> None:
+        self.folder = AttemptFolder(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
+        self.log = log
+        self.host = host
+        if any(isinstance(place, Remote) for place in (job.checkpoints, *dict(job.resume_from).values())):
+            # Not in the scratch folder, which is chosen for its short path and may be on a small disk.
+            job = replace(job, staging=Path(tempfile.mkdtemp(prefix="tunekit-")))
+        self._job = job
+        self._strangers: list[Wire] = []
+        self._wires: dict[int, Wire] = {}
+        self._ranks: dict[int, psutil.Process] = {}
+        self._running = set(range(job.ranks))
+        self.folder.job.write_bytes(pickle.dumps(job))
+        self.folder.stacks.touch()
+        with self.folder.beats.open("w+b", buffering=0) as file:
+            file.write(bytes(8 * protocol.COUNTERS))
+            self._beats = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+        os.mkfifo(self.folder.output)
+        # Open for writing too, so that the pipe never reads as closed.
+        self._output = open(os.open(self.folder.output, os.O_RDWR | os.O_NONBLOCK), "rb", 0)  # noqa: SIM115
+        self._listener = listen(self.folder.socket)
+        env = {protocol.ATTEMPT_VARIABLE: str(self.folder.path)}
+        # Ray sets this in the supervisor, to the GPUs that it has reserved.
+        env |= {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
+        command = processes.python_command("tunekit.training.attempt") if spawn else None
+        for launch in self._launches(Launch(self.folder, env, command, staging=job.staging)):
+            host.launch(launch)
+
+    def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
+        """What the attempt has said, ending with `Exited` once its process is gone."""
+        return [message for _, message in self._hear(seconds, also)]
+
+    def reply(self, answer: object) -> None:
+        if 0 in self._wires:
+            self._wires[0].offer(answer)
+
+    def beats(self) -> tuple[int, int]:
+        """Optimizer steps, and other heartbeats."""
+        return self._beats[protocol.STEPS], self._beats[protocol.OTHER_BEATS]
+
+    def processes(self) -> list[psutil.Process]:
+        """The whole tree, the ranks first."""
+        order = {process: rank for rank, process in self._ranks.items()}
+        return sorted(self.host.processes(), key=lambda process: order.get(process, self._job.ranks))
+
+    def stacks(self) -> Stacks:
+        return read_stacks(self.processes(), self.folder, self._job.code.root)
+
+    def ask_to_stop(self) -> None:
+        """Raise `StopTrial` in the training code, so that its `finally` blocks run."""
+        processes.send(self._ranks.values(), protocol.STOP_SIGNAL, signal.SIGCONT)
+
+    def destroy(self) -> list[psutil.Process]:
+        """Terminate, then kill, whatever is left. Returns the processes that even that did not end."""
+        if left := self._living():
+            processes.send(left, signal.SIGTERM, signal.SIGCONT)
+            wait_until(lambda: not self._living(), 0.5)
+        survivors = processes.kill_all(self.processes, _KILL_SECONDS)
+        self.host.release(is_orderly=wait_until(self._has_exited, 2))
+        self._pump_output()
+        for wire in [*self._wires.values(), *self._strangers]:
+            wire.close()
+        self._listener.close()
+        self._output.close()
+        for folder in filter(None, [self.folder.path, self._job.staging]):
+            shutil.rmtree(folder, ignore_errors=True)
+        return survivors
+
+    def _launches(self, launch: Launch) -> list[Launch]:
+        return [launch]
+
+    def _hear(self, seconds: float, also: Sequence[Readable] = ()) -> list[tuple[int, Any]]:
+        wires = [wire for wire in (*self._wires.values(), *self._strangers) if not wire.closed]
+        wait_readable([*wires, *self.host.sources(), self._listener, self._output, *also], seconds)
+        # Exits are read first and delivered last, so that no last words are missed.
+        exits = [end for end in self.host.exits() if end.folder == self.folder and end.rank in self._running]
+        self._running -= {end.rank for end in exits}
+        while wait_readable([self._listener], 0):
+            self._strangers.append(Wire(self._listener.accept()[0]))
+        self._pump_output()
+        heard = [(rank, message) for rank, wire in self._wires.items() for message in wire.drain()]
+        for wire in list(self._strangers):
+            if messages := wire.drain():
+                self._strangers.remove(wire)
+                heard += self._admit(wire, messages)
+        return [*heard, *((end.rank, end) for end in exits)]
+
+    def _admit(self, wire: Wire, messages: list[Any]) -> list[tuple[int, Any]]:
+        hello: protocol.Hello = messages[0]
+        if hello.rank in self._wires:
+            wire.close()
+            return []
+        self._wires[hello.rank] = wire
+        if process := processes.find(hello.pid):
+            self._ranks[hello.rank] = process
+        return [(hello.rank, message) for message in messages]
+
+    def _has_exited(self) -> bool:
+        if self._running:
+            self._hear(0.01)
+        return not self._running
+
+    def _living(self) -> list[psutil.Process]:
+        return [process for process in self.processes() if processes.is_alive(process)]
+
+    def _pump_output(self) -> bytes:
+        data = self._output.read(1 << 20) or b""
+        self.log.write(data)
+        return data

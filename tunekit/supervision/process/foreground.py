@@ -1,0 +1,62 @@
+"""Start attempts as plain children that share this terminal, so that a debugger works in them."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+
+import psutil
+
+from tunekit.supervision.plan import Plan
+from tunekit.supervision.process.forking import Exited, Launch
+from tunekit.supervision.process.launcher import trial_environment
+from tunekit.system import processes
+from tunekit.system.files import make_scratch
+from tunekit.system.wire import Readable
+
+
+class Foreground:
+    """Both the `Hosts` of a supervisor and their one `Host`. `command` runs the attempt of Python code."""
+
+    def __init__(self, plan: Plan, command: list[str], env: dict[str, str]) -> None:
+        processes.adopt_orphans()
+        self.scratch = make_scratch()
+        self._env = {**os.environ, **trial_environment(plan.threads), **env}
+        self._command = command
+        self._children: dict[subprocess.Popen[bytes], Launch] = {}
+
+    def host(self, keep_waiting: Callable[[], bool]) -> "Foreground":
+        return self
+
+    def launch(self, launch: Launch) -> None:
+        # A program's output may hold its reports, so it has to pass through the supervisor.
+        with launch.folder.output.open("wb") as pipe:
+            output = pipe if launch.command else None
+            child = subprocess.Popen(
+                launch.command or self._command,
+                cwd=launch.directory,
+                env=self._env | launch.env,
+                stdin=subprocess.DEVNULL if launch.rank else None,
+                stdout=output,
+                stderr=output,
+            )
+        self._children[child] = launch
+
+    def sources(self) -> list[Readable]:
+        return []
+
+    def exits(self) -> list[Exited]:
+        ended = [(launch, code) for child, launch in self._children.items() if (code := child.poll()) is not None]
+        return [Exited(launch.folder, code, launch.rank) for launch, code in ended]
+
+    def processes(self) -> list[psutil.Process]:
+        return processes.descendants(psutil.Process())
+
+    def unmet_needs(self) -> str:
+        return ""
+
+    def release(self, is_orderly: bool) -> None:
+        self._children.clear()
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)

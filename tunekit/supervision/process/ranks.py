@@ -1,0 +1,126 @@
+"""Several ranks that make one attempt.
+
+Rank 0 speaks for all. The others ask the same questions in the same order, and get rank 0's answers, so all
+ranks save and stop at the same epoch.
+"""
+
+import re
+import socket
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tunekit.supervision.process.attempt import Attempt
+from tunekit.supervision.process.forking import Exited, Launch
+from tunekit.supervision.process.stacks import Stacks, ThreadStack, read_stacks
+from tunekit.system import processes
+from tunekit.system.clock import Deadline
+from tunekit.system.wire import Readable
+from tunekit.training import protocol
+
+_QUESTIONS = (protocol.AskToSave, protocol.AskToProceed)
+_FROM_ANY_RANK = (protocol.Allow, protocol.Notice, protocol.Stopping)
+_PEER_IS_GONE = re.compile(r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe", re.IGNORECASE)
+_WAITS_FOR_OTHERS = re.compile(r"torch/distributed/|torch/nn/parallel/|torch/autograd/|tunekit/system/wire")
+_SECONDS_FOR_THE_CAUSE = 1.0
+
+
+class RankedAttempt(Attempt):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._answers: list[object] = []
+        self._asked: Counter[int] = Counter()
+        self._answered: Counter[int] = Counter()
+        self._returned: set[int] = set()
+        self._is_ending = self._has_failed = False
+        self._echo: tuple[protocol.Raised, Deadline] | None = None
+
+    def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
+        messages = [passed for rank, message in self._hear(seconds, also) for passed in self._filter(rank, message)]
+        if self._echo and (self._echo[1].passed or not self._running):
+            messages += self._fail(self._echo[0])
+        self._answer_followers()
+        if not self._running:
+            messages.append(Exited(self.folder, 0))
+        return messages
+
+    def reply(self, answer: object) -> None:
+        self._answers.append(answer)
+        super().reply(answer)
+        self._answer_followers()
+        if answer == protocol.ProceedAnswer("abort"):
+            # A rank that never reports never asks, and would wait in its next collective.
+            self._is_ending = True
+            silent = [process for rank, process in self._ranks.items() if rank and not self._asked[rank]]
+            processes.send(silent, protocol.STOP_SIGNAL)
+
+    def ask_to_stop(self) -> None:
+        self._is_ending = True
+        super().ask_to_stop()
+
+    def stacks(self) -> Stacks:
+        names = {process: f"rank {rank}" for rank, process in self._ranks.items()}
+        stacks = read_stacks(self.processes(), self.folder, self._job.code.root, names)
+        mains = [
+            thread for thread in stacks.threads if thread.thread == "MainThread" and thread.process in names.values()
+        ]
+        waiting = [thread.process for thread in mains if _is_waiting(thread)]
+        absent = [f"rank {rank}" for rank in range(self._job.ranks) if f"rank {rank}" not in waiting]
+        if not waiting or not absent:
+            return stacks
+        remark = f"{', '.join(absent)} did not arrive at the collective in which {', '.join(waiting)} waits"
+        threads = sorted(stacks.threads, key=lambda thread: thread.process not in absent)
+        return replace(stacks, threads=threads, remark=remark)
+
+    def _launches(self, launch: Launch) -> list[Launch]:
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:
+            port = placeholder.getsockname()[1]
+        size = str(self._job.ranks)
+        # What torchrun sets, so `init_process_group()` needs no arguments.
+        shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        shared |= {"GROUP_RANK": "0", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+        return [
+            replace(launch, env=launch.env | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, rank=rank)
+            for rank in range(self._job.ranks)
+        ]
+
+    def _filter(self, rank: int, message: Any) -> list[Any]:
+        if isinstance(message, protocol.Raised):
+            raised = replace(message, rank=rank)
+            if not _PEER_IS_GONE.search(message.summary):
+                return self._fail(raised)
+            # Only an echo of another rank's end, whose own news may be a moment behind.
+            self._returned.add(rank)
+            if not self._is_ending:
+                self._echo = self._echo or (raised, Deadline(_SECONDS_FOR_THE_CAUSE))
+            return []
+        if isinstance(message, Exited):
+            return (
+                [] if rank in self._returned or self._is_ending else self._fail(protocol.RankDied(rank, message.code))
+            )
+        if isinstance(message, protocol.Returned):
+            self._returned.add(rank)
+            is_last = len(self._returned) == self._job.ranks and not self._echo
+            return [message] if is_last or (rank == 0 and self._is_ending) else []
+        if rank and isinstance(message, _QUESTIONS):
+            self._asked[rank] += 1
+        return [message] if rank == 0 or isinstance(message, _FROM_ANY_RANK) else []
+
+    def _fail(self, cause: object) -> list[Any]:
+        first, self._has_failed, self._echo = not self._has_failed, True, None
+        self.ask_to_stop()
+        return [cause] if first else []
+
+    def _answer_followers(self) -> None:
+        for rank, asked in self._asked.items():
+            for answer in self._answers[self._answered[rank] : asked]:
+                self._wires[rank].offer(answer)
+                self._answered[rank] += 1
+            if self._is_ending and self._answered[rank] < asked and (self._has_failed or 0 not in self._running):
+                self._wires[rank].close()  # Rank 0 will never ask this, and a closed wire stops a trial.
+
+
+def _is_waiting(thread: ThreadStack) -> bool:
+    return any(_WAITS_FOR_OTHERS.search(frame.file) for frame in thread.frames[:1])

@@ -1,0 +1,167 @@
+"""Read the Python stacks of a process tree from outside, and find the user's own line in them."""
+
+import json
+import re
+import shutil
+import subprocess
+import sysconfig
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tunekit.system import processes
+from tunekit.system.clock import wait_until
+from tunekit.training.protocol import STACK_SIGNAL, AttemptFolder, Frame
+
+_SECONDS_PER_PROCESS = 4.0
+_SECONDS_IN_ALL = 10.0
+_MOST_FRAMES = 40
+_PACKAGE = str(Path(__file__).parents[1])
+_LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{_PACKAGE}/", "<frozen", "<string>")
+_TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
+_FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+@dataclass(frozen=True)
+class ThreadStack:
+    process: str
+    """Empty for the main process."""
+    thread: str
+    frames: Sequence[Frame]
+    """Innermost first."""
+
+
+@dataclass(frozen=True)
+class Stacks:
+    threads: Sequence[ThreadStack]
+    root: Path
+    remark: str = ""
+
+    def location(self) -> str:
+        """The user's innermost line, in the thread that the others are waiting for."""
+        threads = list(self.threads)
+        if threads and any(frame.function == "_try_get_data" for frame in threads[0].frames):
+            threads.sort(key=lambda thread: not thread.process.startswith("DataLoader"))
+        for thread in threads:
+            if frame := next(filter(is_users, thread.frames), None):
+                return self._line(frame) + (f" ({thread.process})" if thread.process else "")
+        return next((self._line(thread.frames[0]) for thread in threads if thread.frames), "")
+
+    def text(self) -> str:
+        lines = []
+        for thread in self.threads:
+            lines.append(", ".join(filter(None, [thread.process or "main process", thread.thread])))
+            lines += [f"  {'>' if is_users(frame) else ' '} {self._line(frame)}" for frame in thread.frames]
+        return "\n".join(lines)
+
+    def _line(self, frame: Frame) -> str:
+        file = frame.file.rpartition("site-packages/")[2]
+        for prefix in (self.root, sysconfig.get_path("stdlib"), Path(_PACKAGE).parent):
+            file = file.removeprefix(f"{prefix}/")
+        return f"{file}:{frame.line} in {frame.function}"
+
+
+def is_users(frame: Frame) -> bool:
+    return is_users_file(frame.file)
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith(_LIBRARY_ROOTS) and not re.search(r"/(site|dist)-packages/", file)
+
+
+def frames_in(text: str) -> list[Frame]:
+    """From faulthandler's output, in its order."""
+    return [Frame(file, int(line), name) for file, line, name in _FAULTHANDLER_FRAME.findall(text)]
+
+
+def traceback_frames(text: str) -> list[Frame]:
+    """From a printed traceback, innermost first."""
+    return [Frame(file, int(line), name) for file, line, name in reversed(_TRACEBACK_FRAME.findall(text))]
+
+
+def read_stacks(
+    tree: Sequence[psutil.Process], folder: AttemptFolder, root: Path, names: Mapping[psutil.Process, str] | None = None
+) -> Stacks:
+    """`tree` has the main process first."""
+    give_up = time.monotonic() + _SECONDS_IN_ALL
+    threads: list[ThreadStack] = []
+    workers = 0
+    for index, process in enumerate(tree):
+        if not processes.is_alive(process):
+            continue
+        found = []
+        if time.monotonic() < give_up:
+            found = _from_py_spy(process) or _from_faulthandler(process, folder, is_main=index == 0)
+        label = (names or {}).get(process, f"child process {process.pid}" if index else "")
+        if index and any(frame.function == "_worker_loop" for _, frames in found for frame in frames):
+            label, workers = f"DataLoader worker {workers}", workers + 1
+        threads += [ThreadStack(label, name, _own_part(frames)) for name, frames in found]
+        threads += [] if found else [ThreadStack(label, f"no Python stack: {_command(process)}", [])]
+    return Stacks(threads, root)
+
+
+def _own_part(frames: list[Frame]) -> list[Frame]:
+    """Without what a forked process inherited, and without tunekit's way into the user's code."""
+    for index, frame in enumerate(frames):
+        is_entry = frame.function == "_bootstrap" and "multiprocessing" in frame.file
+        if index and (
+            is_entry
+            or frame.file.endswith(
+                (
+                    "tunekit/training/forms.py",
+                    "tunekit/training/integrations/ray_forms.py",
+                    "tunekit/training/loading.py",
+                )
+            )
+        ):
+            frames = frames[:index]
+            break
+    return [frame for frame in frames if not frame.file.startswith("<frozen importlib")][:_MOST_FRAMES]
+
+
+def _command(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline())[:200]
+    except psutil.Error as error:
+        return str(error)
+
+
+def _from_py_spy(process: psutil.Process) -> list[tuple[str, list[Frame]]]:
+    """Nothing if py-spy is missing or refused, or the process is not Python."""
+    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+    try:
+        # Pausing a process that is already stopped would never return.
+        flags = ["--nonblocking"] if process.status() == psutil.STATUS_STOPPED else []
+        command = [program or "py-spy", "dump", "--json", "--pid", str(process.pid), *flags]
+        done = subprocess.run(command, capture_output=True, timeout=_SECONDS_PER_PROCESS, check=True)
+        dump = json.loads(done.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError, psutil.Error):
+        return []
+    dump.sort(key=lambda thread: (thread["thread_name"] or "MainThread") != "MainThread")
+    return [
+        (
+            thread["thread_name"] or "MainThread",
+            [Frame(frame["filename"], frame["line"], frame["name"].split(".")[-1]) for frame in thread["frames"]],
+        )
+        for thread in dump
+    ]
+
+
+def _from_faulthandler(process: psutil.Process, folder: AttemptFolder, is_main: bool) -> list[tuple[str, list[Frame]]]:
+    """Asks the process to write its own stacks, which works under a held GIL but not while it is stopped."""
+    try:
+        with folder.stacks.open(errors="replace") as file:
+            file.read()
+            start = file.tell()
+            processes.send([process], STACK_SIGNAL)
+            if wait_until(lambda: folder.stacks.stat().st_size > start, 1.0 if is_main else 0.3):
+                time.sleep(0.05)  # It writes a few bytes at a time.
+            blocks = file.read().split("\n\n")
+    except FileNotFoundError:
+        return []
+    # faulthandler lists the main thread last.
+    stacks = [frames for block in reversed(blocks) if (frames := frames_in(block))]
+    return [(f"thread {number}" if number else "MainThread", frames) for number, frames in enumerate(stacks)]

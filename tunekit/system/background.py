@@ -1,0 +1,69 @@
+"""Run calls that may block or raise where they can hold up nobody."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from tunekit.system.clock import wait_until
+
+
+def call_within(seconds: float, call: Callable[[], object]) -> None:
+    """For a call that has no timeout of its own. After a `TimeoutError`, it is left running on its thread."""
+    outcome: Future[object] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:  # noqa: BLE001 - raised again in the caller
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    if not wait_until(outcome.done, seconds):
+        raise TimeoutError(f"no answer within {seconds:g} s")
+    outcome.result()
+
+
+class BackgroundCalls:
+    """Runs calls in order on a thread. After one raises or blocks, the rest are dropped, with one warning."""
+
+    def __init__(self, name: str, warn: Callable[[str], None], patience: float = 30.0) -> None:
+        self._name = name
+        self._warn = warn
+        self._patience = patience
+        self._calls: queue.Queue[Callable[[], object] | None] = queue.Queue()
+        self._busy_since: float | None = None
+        self.dropped = False
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def submit(self, call: Callable[[], object]) -> None:
+        since = self._busy_since
+        if since is not None and time.monotonic() - since > self._patience:
+            self._drop(f"it has been blocked for over {self._patience:g} s")
+        if not self.dropped:
+            self._calls.put(call)
+
+    @property
+    def is_done(self) -> bool:
+        return self.dropped or not self._calls.unfinished_tasks
+
+    def close(self, seconds: float) -> None:
+        if not wait_until(lambda: self.is_done, seconds):
+            self._drop("it was still blocked or behind when the search ended")
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        while (call := self._calls.get()) and not self.dropped:
+            self._busy_since = time.monotonic()
+            try:
+                call()
+            except BaseException as error:  # noqa: BLE001 - even `sys.exit` is reported as the reason for the drop
+                self._drop(f"it raised {type(error).__name__}: {error}")
+            self._busy_since = None
+            self._calls.task_done()
+
+    def _drop(self, reason: str) -> None:
+        if not self.dropped:
+            self.dropped = True
+            self._warn(f"{self._name} was dropped, because {reason}. The search is not affected.")

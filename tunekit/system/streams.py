@@ -1,0 +1,46 @@
+"""A text stream that never makes its writer wait."""
+
+import io
+import os
+from collections.abc import Callable
+from typing import IO
+
+from tunekit.system.background import BackgroundCalls
+
+
+class NonBlockingStream(io.TextIOBase):
+    """Writes from a thread, and gives up with one warning if the stream is closed or never read."""
+
+    def __init__(self, stream: IO[str] | None, name: str, warn: Callable[[str], None]) -> None:
+        self._stream = stream
+        self._writer = BackgroundCalls(name, warn, patience=300.0)
+        try:
+            # Past Python's buffer, whose lock a blocked thread would hold when the interpreter exits.
+            self._descriptor = stream.fileno() if isinstance(stream, io.TextIOWrapper) else None
+            if stream:
+                stream.flush()
+        except (OSError, ValueError):
+            self._descriptor = None
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return getattr(self._stream, "encoding", None) or "utf-8"
+
+    def isatty(self) -> bool:
+        return self._descriptor is not None and os.isatty(self._descriptor)
+
+    def write(self, text: str) -> int:
+        self._writer.submit(lambda: self._write(text))
+        return len(text)
+
+    def finish(self, seconds: float) -> None:
+        self._writer.close(seconds)
+
+    def _write(self, text: str) -> None:
+        if self._descriptor is not None:
+            data = text.encode(self.encoding, errors="replace")
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+        elif self._stream:
+            self._stream.write(text)
+            self._stream.flush()

@@ -1,0 +1,1 @@
+"""Adapters for Lightning, Hugging Face, Ray Tune and MLflow inside an attempt."""

@@ -1,0 +1,1 @@
+"""The managed loop, the guards and the hooks for PyTorch."""

@@ -1,0 +1,190 @@
+"""Stop a training loop at a mistake that would otherwise show much later, or never.
+
+A guard says what it saw. The cause and the fix are in the table of diagnoses, which knows these messages.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from tunekit.spec.errors import TunekitError
+from tunekit.training.protocol import FORWARD_CALL
+from tunekit.training.pytorch import replay
+from tunekit.training.pytorch.batches import copied_to_cpu, defect_of, tensors_in
+from tunekit.training.pytorch.gradients import is_finite, with_bad_gradients
+from tunekit.training.state.objects import unwrapped
+
+if TYPE_CHECKING:
+    from tunekit.training.trial import Trial
+
+Batch = TypeVar("Batch")
+
+# A GradScaler halves its scale at each overflow. Below float16's smallest normal number, overflow is no excuse.
+_SMALLEST_SCALE = 2.0**-14
+_TIME_FOR_A_REPLAY = "10m"
+
+
+class GuardError(TunekitError):
+    """A guard has stopped the trial."""
+
+
+@dataclass
+class _Tally:
+    """Of one epoch."""
+
+    first_scale: float | None
+    steps: int = 0
+    checks: int = 0
+    checks_under_anomaly_detection: int = 0
+    skipped_batches: int | None = None
+
+
+class Guard:
+    """What `trial.guard` returns. The optimizers' steps are checked even if neither method is used."""
+
+    def __init__(self, trial: "Trial", model: torch.nn.Module, optimizers: Sequence[Any], scaler: Any) -> None:
+        are_optimizers = all(isinstance(optimizer, torch.optim.Optimizer) for optimizer in optimizers)
+        if not (isinstance(model, torch.nn.Module) and optimizers and are_optimizers):
+            given = ", ".join(type(value).__name__ for value in (model, *optimizers))
+            raise TunekitError(f"trial.guard() got ({given}); call it like trial.guard(model, optimizer)")
+        self._trial = trial
+        self._model = unwrapped(model)
+        self._parameters = list(model.parameters())
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._is_checked = False
+        self._begin_epoch()
+        for optimizer in optimizers:
+            optimizer.register_step_pre_hook(self._before_step)
+
+    def batches(self, loader: Iterable[Batch], required_keys: Sequence[str] = ()) -> Iterator[Batch]:
+        """The loader's batches, less those that are `None` or lack a key. Fails if that leaves none."""
+        if isinstance(required_keys, str):
+            raise TunekitError(f"required_keys is a list of names; write [{required_keys!r}]")
+        return self._usable(loader, required_keys, "training")
+
+    def backward(self, loss_of: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
+        """Run `loss_of(batch).backward()`, through the scaler if there is one, and return the loss.
+
+        If that fails or spoils a gradient, the batch is saved, and replayed to find the operation.
+        """
+        random_state = replay.RandomState()
+        loss = loss_of(batch)
+        if not (torch.is_tensor(loss) and loss.numel() == 1 and loss.requires_grad):
+            raise TunekitError(f"the loss is {_kind_of(loss)}; return a one-element tensor that has a gradient")
+        try:
+            (self._scaler.scale(loss) if self._scaler else loss).backward()
+        except RuntimeError as error:
+            if replay.IN_PLACE not in str(error):
+                raise
+            seen = f"{self._now}, a tensor that the backward pass needs was {replay.IN_PLACE}"
+            raise self._investigated(seen, loss_of, batch, random_state) from error
+        # Checked now, since clipping spreads one NaN to every parameter, and accumulation hides the batch.
+        self._is_checked = True
+        if (bad := self._check(self._parameters)) and not self._may_be_overflow():
+            if not is_finite(loss):
+                inputs = "" if all(map(is_finite, tensors_in(batch))) else ", and its batch holds NaN or infinity"
+                raise GuardError(f"{self._now}, the loss is {loss.item()}{inputs}; {self._save(batch)}")
+            seen = f"{self._now}, the loss is finite but {self._describe(bad)}"
+            raise self._investigated(seen, loss_of, batch, random_state)
+        return loss.detach()
+
+    # The rest is for the trial and the managed loop.
+
+    def _begin_epoch(self) -> None:
+        self._tally = _Tally(self._scale())
+
+    def _before_report(self, must_have_trained: bool) -> dict[str, float]:
+        """Returns the guard's own metrics."""
+        tally = self._tally
+        if must_have_trained and not (tally.steps or tally.checks) and self._scale() == tally.first_scale:
+            raise GuardError("the epoch trained on nothing: it made no optimizer step before its report")
+        if tally.checks == tally.checks_under_anomaly_detection > 0:
+            self._trial._notice(
+                "anomaly_detection",
+                "anomaly detection has been on for a whole epoch, which slows every step; remove "
+                "set_detect_anomaly or detect_anomaly, as the guard switches it on for a batch that fails",
+            )
+        return {} if tally.skipped_batches is None else {"skipped_batches": tally.skipped_batches}
+
+    def _usable(self, loader: Iterable[Batch], required_keys: Sequence[str], purpose: str) -> Iterator[Batch]:
+        tally, defect, used, skipped = self._tally, None, 0, 0
+        if required_keys:
+            tally.skipped_batches = tally.skipped_batches or 0
+        for batch in loader:
+            if found := defect_of(batch, required_keys):
+                defect, skipped = defect or found, skipped + 1
+                tally.skipped_batches = (tally.skipped_batches or 0) + 1
+            else:
+                used += 1
+                yield batch
+        skips = f"{skipped} of {used + skipped} {purpose} batches were skipped, of which the first {defect}"
+        if not used:
+            verb = "trained" if purpose == "training" else "validated"
+            raise GuardError(f"the epoch {verb} on nothing: {skips if skipped else 'the loader gave no batch'}")
+        if skipped:
+            self._trial._notice(f"skipped_{purpose}", f"{skips}; check the Dataset and its collate_fn")
+
+    def _before_step(self, optimizer: Any, arguments: object, keywords: object) -> None:
+        # A GradScaler does not call a step that it skips, except on a fused optimizer, which gets `found_inf`.
+        if not self._is_checked and getattr(optimizer, "found_inf", None) is None:
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            if bad := self._check(parameters):
+                hint = "with guard.backward(loss_of, batch), the batch would be saved and the operation named"
+                raise GuardError(f"{self._now}, {self._describe(bad)}; {hint}")
+        self._is_checked = False
+        self._tally.steps += 1
+
+    def _check(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self._tally.checks += 1
+        self._tally.checks_under_anomaly_detection += torch.is_anomaly_enabled()
+        return with_bad_gradients(parameters)
+
+    def _scale(self) -> float | None:
+        return self._scaler.get_scale() if self._scaler else None
+
+    def _may_be_overflow(self) -> bool:
+        """Then the scaler skips the step, and the weights are safe."""
+        return (self._scale() or 0) >= _SMALLEST_SCALE
+
+    @property
+    def _now(self) -> str:
+        return f"at step {self._tally.steps + 1} of the epoch"
+
+    def _describe(self, bad: Sequence[torch.Tensor]) -> str:
+        names = (f"`{name}`" for name, parameter in self._model.named_parameters() if parameter is bad[0])
+        others = f" (and {len(bad) - 1} more)" if len(bad) > 1 else ""
+        return f"the gradient of {next(names, 'a parameter outside the model')}{others} is not finite"
+
+    def _investigated(
+        self, seen: str, loss_of: Callable[[Any], Any], batch: Any, random_state: replay.RandomState
+    ) -> GuardError:
+        with self._trial.allow(_TIME_FOR_A_REPLAY):
+            saved = self._save(batch)
+            random_state.rewind()
+            try:
+                operation = replay.failing_operation(partial(loss_of, batch))
+            except Exception as error:  # noqa: BLE001 - told, but it must not replace what was seen
+                return GuardError(f"{seen}; {saved}; its replay raised {error!r}")
+        if operation is None:
+            return GuardError(f"{seen}; it did not happen again in a replay; {saved}")
+        found = GuardError(f"{seen}; a replay traces it to {operation.name}; {saved}")
+        found.add_note(f"{FORWARD_CALL}\n{operation.forward_call}")
+        return found
+
+    def _save(self, batch: Any) -> str:
+        trial = self._trial
+        try:
+            path = trial.dir / (f"bad-batch-rank{trial.rank}.pt" if trial.ranks > 1 else "bad-batch.pt")
+            torch.save({"batch": copied_to_cpu(batch), "model": self._model.state_dict()}, path)
+        except Exception as error:  # noqa: BLE001 - as above; a batch can hold anything
+            return f"the batch could not be saved ({error!r})"
+        return f"the batch and the weights are in {path}"
+
+
+def _kind_of(loss: Any) -> str:
+    if not torch.is_tensor(loss):
+        return f"a {type(loss).__name__}"
+    return "detached from the model" if loss.numel() == 1 else f"a tensor of shape {tuple(loss.shape)}"

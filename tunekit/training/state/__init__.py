@@ -1,0 +1,1 @@
+"""Save and restore the objects and the random state of a trial."""

@@ -1,0 +1,28 @@
+"""Load a model from a checkpoint that has a framework's format, without importing the framework."""
+
+from pathlib import Path
+from typing import Any
+
+from tunekit.spec.errors import TunekitError
+from tunekit.training.state.objects import load_objects
+
+LIGHTNING = "lightning"
+
+
+def load_framework_weights(folder: Path, model: Any) -> bool:
+    """False if this is no checkpoint of Lightning's or Hugging Face's."""
+    if (folder / "model.pt").exists():
+        return False
+    if (folder / f"{LIGHTNING}.pt").exists():
+        checkpoint: dict[str, Any] = {}
+        load_objects(folder, {LIGHTNING: checkpoint})
+        model.load_state_dict(checkpoint["state_dict"])
+    elif (folder / "model.safetensors").exists():
+        from safetensors.torch import load_model
+
+        load_model(model, folder / "model.safetensors")  # It knows that tied weights are saved once.
+    elif (folder / "trainer_state.json").exists():
+        raise TunekitError(f"the checkpoint holds an adapter or shards; load it with from_pretrained('{folder}')")
+    else:
+        return False
+    return True
