@@ -16,7 +16,7 @@ from support.project import Project
 from tunekit.spec.events import TrialCreated
 from tunekit.spec.objective import Objective
 from tunekit.store.checkpoints import epoch_of
-from tunekit.supervision.plan import Assignment, Plan
+from tunekit.supervision.plan import Assignment, Placement, Plan, Rules
 from tunekit.system import pickling
 from tunekit.system.clock import wait_until
 from tunekit.training.protocol import Code
@@ -292,7 +292,7 @@ def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code_and_for
 
     bench = Bench(tmp_path / "search", launcher=None)
     code = Code(tmp_path, pickled=pickling.dumps(lambda config: {"loss": 1.0}))
-    plan = Plan(code, bench.folder, Objective("loss", "min"), epochs=1, rungs=None)
+    plan = Plan(code, Rules(Objective("loss", "min"), epochs=1, rungs=None), Placement(bench.folder))
     bench.recorder.append(TrialCreated(0, {}, {}, seed=0))
     trial = bench.recorder.record.trials[0]
     actor = users_ray.remote(SupervisorActor).remote()

@@ -10,7 +10,7 @@ from tunekit.spec.objective import Objective
 from tunekit.spec.settings import Checkpoints, Watchdog
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
-from tunekit.supervision.plan import Assignment, Plan, Uplink
+from tunekit.supervision.plan import Assignment, Placement, Plan, Rules, Uplink
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system import pickling
 from tunekit.training.protocol import Code
@@ -42,7 +42,7 @@ class Bench:
         self.judged = []
 
     def run(self, train, *, config=None, resume=None, prune_at=None, on_event=lambda event, uplink: None, **settings):
-        """Returns the trial as the journal has it. `settings` are a plan's fields, or the watchdog's."""
+        """Returns the trial as the journal has it. `settings` are fields of the plan's parts."""
         watchdog = {name: settings.pop(name) for name in list(settings) if name in Watchdog.model_fields}
         if isinstance(train, Code):
             code = train
@@ -52,7 +52,10 @@ class Bench:
             code = Code(TESTS, pickled=pickling.dumps(train), sys_path=(str(TESTS),))
         every_epoch = Checkpoints(every=1)  # What `auto` saves depends on the machine's speed.
         defaults = {"epochs": 4, "rungs": None, "checkpoints": every_epoch, "objective": Objective("loss", "min")}
-        plan = Plan(code, self.folder, watchdog=Watchdog(**watchdog), **defaults | settings)
+        placement = {name: settings.pop(name) for name in list(settings) if name in Placement.__dataclass_fields__}
+        plan = Plan(
+            code, Rules(watchdog=Watchdog(**watchdog), **defaults | settings), Placement(self.folder, **placement)
+        )
         with self.recorder.lock:
             number = resume.id if resume else len(self.recorder.record.trials)
             if not resume:

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,8 +66,8 @@ class Check:
         experiment, space = self._experiment, self._experiment.search_space
         plan = build.make_plan(experiment)
         described = build.describe(experiment)
-        server = cleanup.enter_context(closing(ForkServer(plan.preload, plan.threads)))
-        plan = replace(plan, fork_server=server.address)
+        server = cleanup.enter_context(closing(ForkServer(plan.placement.preload, plan.placement.threads)))
+        plan = plan.with_placement(fork_server=server.address)
         yield from (Remark("space", doubt, "warning") for doubt in doubts(experiment))
         trials, record = list(self._first_trials()), SearchRecord(experiment=described)
         for trial in trials:
@@ -86,7 +86,7 @@ class Check:
 
         trial = trials[0]
         config = pickling.dumps(space.config(trial.draws, trial.config, trial.seed))
-        plan = replace(plan, gpu=plan.gpu and machine.gpus() > 0)
+        plan = plan.with_placement(gpu=plan.placement.gpu and machine.gpus() > 0)
         dry_run = cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink)))
         timing = dry_run.train()
         yield from self._first_epoch(trial, timing)

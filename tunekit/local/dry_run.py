@@ -38,15 +38,14 @@ class DryRun:
 
     def __init__(self, plan: Plan, trial: TrialRecord, config: bytes, uplink: Uplink) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tunekit-check-")
-        startup = plan.watchdog.startup and plan.watchdog.startup + _SECONDS_FOR_RAY * plan.nested
-        self._plan = replace(
-            plan,
-            folder=SearchFolder(Path(self._folder.name)),
-            watchdog=plan.watchdog.model_copy(update={"retries": 0, "startup": startup}),
-            checkpoints=plan.checkpoints and Checkpoints(every=1),
+        startup = plan.rules.watchdog.startup and plan.rules.watchdog.startup + _SECONDS_FOR_RAY * plan.placement.nested
+        self._plan = plan.with_rules(
+            watchdog=plan.rules.watchdog.model_copy(update={"retries": 0, "startup": startup}),
+            checkpoints=plan.rules.checkpoints and Checkpoints(every=1),
             target=None,
             rungs=None,
-            spawn=plan.spawn and not plan.nested,
+        ).with_placement(
+            folder=SearchFolder(Path(self._folder.name)), spawn=plan.placement.spawn and not plan.placement.nested
         )
         self._trial = trial
         self._config = config
@@ -83,7 +82,7 @@ class DryRun:
 
     def _supervise(self, last_epoch: int | None, is_enough: Callable[[AttemptLoop], bool]) -> AttemptLoop:
         plan = self._plan
-        hosts: Hosts = _BesideRay(plan) if plan.nested else Launcher(plan.preload, plan.threads, plan.fork_server)
+        hosts: Hosts = _BesideRay(plan) if plan.placement.nested else Launcher.of(plan.placement)
         with closing(hosts):
             supervisor = Supervisor(plan, Assignment(self._trial, self._config, last_epoch), hosts, self._uplink)
             for _ in supervisor.run():

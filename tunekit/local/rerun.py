@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +36,14 @@ def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Cal
     watchdog = Watchdog(retries=0, nan_grace=view.record.experiment["watchdog"]["nan_grace"], **limits)
     record = TrialRecord(trial.id, trial.objective, trial.config, trial.draws, trial.seed)
     assignment = Assignment(record, cloudpickle.dumps(trial.config), trial.epochs if trial.status == "pruned" else None)
-    entry = python_command(__name__ if plan.nested else "tunekit.training.attempt")
+    entry = python_command(__name__ if plan.placement.nested else "tunekit.training.attempt")
     with (
         tempfile.TemporaryDirectory(prefix="tunekit-rerun-") as folder,
-        closing(Foreground(plan, entry, ray_environment(None) if plan.nested else {})) as host,
+        closing(Foreground(plan, entry, ray_environment(None) if plan.placement.nested else {})) as host,
     ):
-        plan = replace(plan, folder=SearchFolder(Path(folder)), watchdog=watchdog, rungs=(), spawn=False, echo=True)
+        plan = plan.with_rules(watchdog=watchdog, rungs=()).with_placement(
+            folder=SearchFolder(Path(folder)), spawn=False, echo=True
+        )
         for _ in Supervisor(plan, assignment, host, Uplink(), on_event).run():
             pass
     return record

@@ -48,7 +48,7 @@ class WrappedActor(tune.Trainable):
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
         request = pickle.loads(cls.request) if cls.request else None
         bundles = bundles_of(request if request is None or hasattr(request, "bundles") else request(config))
-        return tune.PlacementGroupFactory(bundles or [{"CPU": cls.plan.ranks}])
+        return tune.PlacementGroupFactory(bundles or [{"CPU": cls.plan.placement.ranks}])
 
     def setup(self, config: dict[str, Any], **parameters: Any) -> None:
         self._parameters = cloudpickle.dumps(parameters) if parameters else None
@@ -63,7 +63,7 @@ class WrappedActor(tune.Trainable):
     def _begin_trial(self) -> None:
         suffix = self.trial_id.rpartition("_")[2]
         number = int(suffix) if "_" in self.trial_id and suffix.isdigit() else derive_seed(self.trial_id)
-        self._record = TrialRecord(number, self.plan.objective, seed=derive_seed(self.seed, number))
+        self._record = TrialRecord(number, self.plan.rules.objective, seed=derive_seed(self.seed, number))
         self._folder = SearchFolder(ray_private.trial_folder(self) / "tunekit")
         self._ticket: Ticket | None = None
         self._uplink = Uplink()
@@ -89,7 +89,7 @@ class WrappedActor(tune.Trainable):
         with self._connect().stepping():
             for report in self._epochs:
                 # The last epoch waits for the summary, and Tune aborts on a result that lacks its metric.
-                if report.epoch < self.plan.epochs and self._is_a_result(report.epoch):
+                if report.epoch < self.plan.rules.epochs and self._is_a_result(report.epoch):
                     return self._result(report)
         record = self._record
         if record.status == "failed" or (record.incidents and record.incidents[-1].action == "stop_search"):
@@ -143,17 +143,15 @@ class WrappedActor(tune.Trainable):
     def _supervise(self) -> Generator[Reported, None, None]:
         self._earlier_desks = list(self._desk.parent.glob("turn-*"))  # An actor that was killed leaves its own.
         reserved, code = self.trial_resources.bundles[0], self.plan.code
-        plan = replace(
-            self.plan,
-            # On another node, Ray has put the user's `working_dir` on the path.
-            code=code if code.root.is_dir() else code.moved_to(Path.cwd()),
+        # On another node, Ray has put the user's `working_dir` on the path.
+        plan = replace(self.plan, code=code if code.root.is_dir() else code.moved_to(Path.cwd()))
+        plan = plan.with_rules(spools=self._spools).with_placement(
             folder=self._folder,
             storage=None if self._ticket else self._desk,
-            spools=self._spools,
-            threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.ranks)),
+            threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.placement.ranks)),
             gpu=bool(reserved.get("GPU")),
             memory=int(reserved.get("memory", 0)) or None,
-            nested=self.plan.nested or len(self.trial_resources.bundles) > 1,
+            nested=self.plan.placement.nested or len(self.trial_resources.bundles) > 1,
         )
         self._hosts = self._hosts or hosts_for(plan)
         config = cloudpickle.dumps(self.config)
@@ -168,7 +166,7 @@ class WrappedActor(tune.Trainable):
         if epochs and (is_pruned or not self._ticket):
             self._supervisor.prune()
         else:
-            self._uplink.interrupt = Interrupt(self.plan.watchdog.shutdown)
+            self._uplink.interrupt = Interrupt(self.plan.rules.watchdog.shutdown)
         # With `WireClosed`, the Monitor has moved on, and the attempt was killed.
         with closing(self._uplink), suppress(WireClosed):
             for _ in epochs or ():
@@ -177,7 +175,7 @@ class WrappedActor(tune.Trainable):
             shutil.rmtree(desk, ignore_errors=True)
 
     def _is_a_result(self, epoch: int) -> bool:
-        return self.plan.objective.metric is None or self._record.score_at(epoch) is not None
+        return self.plan.rules.objective.metric is None or self._record.score_at(epoch) is not None
 
     def _result(self, report: Reported) -> dict[str, Any]:
         self._given = report.epoch

@@ -94,8 +94,12 @@ class _Session:
         if folder.journal.exists():
             _say(f"the earlier search is now in {shown_path(folder.move_aside())}")
             self._cleanup.enter_context(folder.held())
-        self._recorder = Recorder(folder, plan.checkpoints.keep if plan.checkpoints else 0)
-        described |= {"metric": plan.objective.metric, "mode": plan.objective.mode, "epochs": plan.epochs}
+        self._recorder = Recorder(folder, plan.rules.checkpoints.keep if plan.rules.checkpoints else 0)
+        described |= {
+            "metric": plan.rules.objective.metric,
+            "mode": plan.rules.objective.mode,
+            "epochs": plan.rules.epochs,
+        }
         self._recorder.append(SearchStarted(described, build.versions()))
         target = Target.of(described, folder)
         self._sync = Sync(folder, target, _say) if target else None

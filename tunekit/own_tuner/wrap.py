@@ -1,6 +1,5 @@
 """`tunekit.wrap`: supervised trials inside a user's own Tuner."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +31,18 @@ def wrap(
     objective = {"metric": metric} | ({"mode": mode} if mode else {}) if metric else {"metric": "-", "mode": "min"}
     written = {"name": "wrap", "trainable": trainable, "epochs": epochs, "trials": 1, **objective, **settings}
     experiment = build_experiment(written, Path.cwd())
-    plan = replace(
-        build.make_plan(experiment),
+    plan = build.make_plan(experiment).with_rules(
         objective=experiment.objective if metric else Objective(),
         rungs=None,
         warns_of_text=False,
     )
     is_class = is_trainable_class(trainable)
-    if is_class and plan.checkpoints and plan.checkpoints.every is None:
+    if is_class and plan.rules.checkpoints and plan.rules.checkpoints.every is None:
         # Tune may ask a class for a checkpoint after any epoch, and takes it for that epoch's.
-        plan = replace(plan, checkpoints=plan.checkpoints.model_copy(update={"every": 1}))
+        plan = plan.with_rules(checkpoints=plan.rules.checkpoints.model_copy(update={"every": 1}))
     request = trainable.default_resource_request if is_class else getattr(trainable, "_resources", None)
     attributes = {
-        "plan": replace(plan, nested=plan.nested or is_rllib(trainable)),
+        "plan": plan.with_placement(nested=plan.placement.nested or is_rllib(trainable)),
         "seed": experiment.seed,
         "is_class": is_class,
         "request": request and build.pickled(request, "trainable"),

@@ -20,7 +20,7 @@ from tunekit.spec.settings import Bundle
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import place
-from tunekit.supervision.plan import Plan
+from tunekit.supervision.plan import Placement, Plan, Rules
 from tunekit.supervision.process import preload
 from tunekit.system import pickling
 from tunekit.tracking.target import resolve_uri
@@ -48,9 +48,7 @@ def make_plan(experiment: Experiment) -> Plan:
         can_nest = experiment.ranks == 1 and not experiment.command
         is_nested = can_nest and (uses_ray or bool(experiment.resources.extra))
         isolation = "ray" if is_nested else "fork" if sys.platform == "linux" else "spawn"
-    return Plan(
-        code,
-        SearchFolder(experiment.folder),
+    rules = Rules(
         experiment.objective,
         experiment.epochs,
         experiment.watchdog,
@@ -58,16 +56,20 @@ def make_plan(experiment: Experiment) -> Plan:
         experiment.patience,
         experiment.target,
         experiment.rungs,
+        warns_of_unread=not experiment.search_space.computed,
+        spools=experiment.mlflow is not None,
+    )
+    placement = Placement(
+        SearchFolder(experiment.folder),
         threads=experiment.threads,
         gpu=experiment.resources.gpu > 0,
         memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
         ranks=experiment.ranks,
-        warns_of_unread=not experiment.search_space.computed,
-        spools=experiment.mlflow is not None,
         spawn=isolation == "spawn",
         nested=isolation == "ray",
         preload=libraries if isolation == "fork" else [],
     )
+    return Plan(code, rules, placement)
 
 
 def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) -> tuple[Plan, Bundles]:
@@ -76,11 +78,10 @@ def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) ->
     if not (loaded and loaded.bundles) or (resources.model_fields_set and not loaded.needs_ray):
         return plan, [_bundle(resources, experiment.ranks), *filter(None, map(_bundle, resources.extra))]
     main, *extra = loaded.bundles
-    is_nested = plan.nested or (experiment.isolation == "auto" and (loaded.needs_ray or bool(extra)))
+    is_nested = plan.placement.nested or (experiment.isolation == "auto" and (loaded.needs_ray or bool(extra)))
     threads = max(1, int(main.get("CPU", 1) / experiment.ranks))
-    plan = replace(
-        plan, threads=threads, gpu=bool(main.get("GPU")), nested=is_nested, warns_of_text=not loaded.needs_ray
-    )
+    plan = plan.with_placement(threads=threads, gpu=bool(main.get("GPU")), nested=is_nested)
+    plan = plan.with_rules(warns_of_text=not loaded.needs_ray)
     return plan, [*loaded.bundles, *filter(None, map(_bundle, resources.extra))]
 
 

@@ -99,7 +99,9 @@ class SupervisorActor(tune.Trainable):
         plan = setup.adapt(self._plan, stand_in)
         with ExitStack() as cleanup:
             if not setup.sees_folder:
-                cleanup.callback(_clear, stand_in, uplink.start_file_sender(plan.folder, assignment.record.id))
+                cleanup.callback(
+                    _clear, stand_in, uplink.start_file_sender(plan.placement.folder, assignment.record.id)
+                )
             self._launcher = self._launcher or hosts_for(plan)
             self._supervisor = Supervisor(plan, assignment, self._launcher, uplink)
             yield from self._supervisor.run()

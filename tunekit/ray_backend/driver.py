@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +107,9 @@ class Driver:
         with marked(storage if experiment.checkpoints else None) as mark:
             cluster = None
             if self._address:
-                cluster = Cluster(NodeCheck(run.plan, run.configs, shipment, run.plan.folder.holder(), mark), resources)
+                cluster = Cluster(
+                    NodeCheck(run.plan, run.configs, shipment, run.plan.placement.folder.holder(), mark), resources
+                )
                 cluster.vet(lambda: not self._check_in())
             room = Capacity(experiment.concurrency, fit, cluster, may_grow)
             self._conduct(run, experiment, callbacks, resources, room)
@@ -131,7 +132,9 @@ class Driver:
     def _conduct(
         self, run: StartSearch, experiment: Experiment, callbacks: list[Any], resources: Any, room: Capacity
     ) -> None:
-        recorder = Recorder(run.plan.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize)
+        recorder = Recorder(
+            run.plan.placement.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize
+        )
         recorder.append(SearchStarted(run.described, build.versions()))
         for change in run.changes:
             recorder.append(Warned(None, change, change))
@@ -139,8 +142,10 @@ class Driver:
             message = f"concurrency is {experiment.concurrency}, but the resources allow {room.trials}"
             recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
         # Tune's callbacks expect a result for every epoch.
-        rungs = None if callbacks else run.plan.rungs
-        plan = replace(run.plan, neighbours=room.trials, rungs=rungs, storage=home_in_storage(recorder.record))
+        rungs = None if callbacks else run.plan.rules.rungs
+        plan = run.plan.with_rules(rungs=rungs).with_placement(
+            neighbours=room.trials, storage=home_in_storage(recorder.record)
+        )
         wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
         loop = TuneLoop(Coordinator(experiment, recorder, run.retry_failed), recorder, plan, wait, self._check_in, room)
         guarded = GuardedCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))

@@ -29,7 +29,7 @@ _CENSUS_SECONDS = 2.0
 
 
 def hosts_for(plan: Plan) -> Hosts:
-    return NestedHosts(plan) if plan.nested else Launcher(plan.preload, plan.threads, plan.fork_server)
+    return NestedHosts(plan) if plan.placement.nested else Launcher.of(plan.placement)
 
 
 class _Attempt:
@@ -100,7 +100,7 @@ class NestedHosts:
         plan = self._plan
         # In the supervisor's own bundle, which puts both on one machine.
         strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 0, True)
-        env = trial_environment(plan.threads) | {"PYTHONPATH": os.pathsep.join(plan.code.search_path)}
+        env = trial_environment(plan.placement.threads) | {"PYTHONPATH": os.pathsep.join(plan.code.search_path)}
         options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": env}}
         actor = ray.remote(_Attempt).options(**options).remote()
         identity = actor.identify.remote()

@@ -62,12 +62,12 @@ class NodeSetup:
 
     def adapt(self, plan: Plan, stand_in: Path) -> Plan:
         """`stand_in` takes the place of a search folder that cannot be seen from here."""
-        plan = replace(plan, neighbours=min(plan.neighbours, self.holds))
+        plan = plan.with_placement(neighbours=min(plan.placement.neighbours, self.holds))
         if self.is_home:
             return plan
         code = plan.code.moved_to(self.root or plan.code.root)
-        folder = plan.folder if self.sees_folder else SearchFolder(stand_in)
-        return replace(plan, code=code, folder=folder, fork_server=None, lends_files=self.sees_folder)
+        folder = plan.placement.folder if self.sees_folder else SearchFolder(stand_in)
+        return replace(plan, code=code).with_placement(folder=folder, fork_server=None, lends_files=self.sees_folder)
 
 
 def answer(pickled: bytes, is_home: bool, holds: int) -> NodeSetup | Problem:
@@ -88,13 +88,15 @@ def _examine(check: NodeCheck) -> NodeSetup:
     except OSError as error:
         fix = "let the nodes reach every TCP port of the driver's node"
         raise refusal(f"the driver at {check.driver[0]} cannot be reached: {error}", fix) from None
-    sees_folder = plan.folder.holder() == check.holder and os.access(plan.folder.path, os.W_OK)
+    sees_folder = plan.placement.folder.holder() == check.holder and os.access(plan.placement.folder.path, os.W_OK)
     if check.mark:
         _try_storage(check.mark)
-    elif plan.checkpoints and not sees_folder:
+    elif plan.rules.checkpoints and not sees_folder:
         fix = "set `storage` to a folder or URI that all nodes share, or put `output` on a shared disk"
         raise refusal(
-            f"it cannot write to {plan.folder.path}, so a trial there could not keep checkpoints", fix, ("storage",)
+            f"it cannot write to {plan.placement.folder.path}, so a trial there could not keep checkpoints",
+            fix,
+            ("storage",),
         )
     if shipment.archive:
         shipment.finish_unpacking(Path.cwd())
@@ -103,7 +105,7 @@ def _examine(check: NodeCheck) -> NodeSetup:
         raise refusal(f"{plan.code.root} cannot be sent there: {shipment.obstacle}", fix, ("trainable",))
     setup = NodeSetup(is_home=False, root=Path.cwd() if shipment.archive else None, sees_folder=sees_folder)
     if not plan.code.command:
-        probe(replace(setup.adapt(plan, Path()), preload=[]), check.configs, lambda: True)
+        probe(setup.adapt(plan, Path()).with_placement(preload=[]), check.configs, lambda: True)
     return setup
 
 

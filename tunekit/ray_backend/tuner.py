@@ -49,7 +49,7 @@ class TuneLoop(tune.Callback):
         self.before_end: Callable[[], object] = lambda: None
         self._recorder = recorder
         self._plan = packed(plan)
-        self._shutdown = plan.watchdog.shutdown
+        self._shutdown = plan.rules.watchdog.shutdown
         self._wait = wait
         self._check_in = check_in
         self._cut_for: Ending | None = None

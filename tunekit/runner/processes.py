@@ -19,7 +19,7 @@ class SearchProcesses:
 
     def __init__(self, plan: Plan, address: str | None) -> None:
         self._surroundings = _surroundings(address)
-        self._libraries: tuple[Sequence[str], int] = (plan.preload, plan.threads)
+        self._libraries: tuple[Sequence[str], int] = (plan.placement.preload, plan.placement.threads)
         self._expiry: threading.Timer | None = None
         self.fork_server = ForkServer(*self._libraries)
         try:
@@ -59,10 +59,10 @@ class SearchProcesses:
 
     def _preload(self, plan: Plan) -> None:
         libraries, threads = self._libraries
-        missing = _packages(plan.preload) - _packages(libraries)
-        if missing or threads != plan.threads or self.fork_server.helper.exit_code is not None:
+        missing = _packages(plan.placement.preload) - _packages(libraries)
+        if missing or threads != plan.placement.threads or self.fork_server.helper.exit_code is not None:
             self.fork_server.close()
-            self._libraries = (plan.preload, plan.threads)
+            self._libraries = (plan.placement.preload, plan.placement.threads)
             self.fork_server = ForkServer(*self._libraries)
 
     @classmethod

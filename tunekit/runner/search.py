@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -111,7 +110,7 @@ class Search:
             workers.callback(processes.close)
             if sync:
                 sync.start()
-            plan = replace(plan, fork_server=processes.fork_server.address)
+            plan = plan.with_placement(fork_server=processes.fork_server.address)
             loaded = None if experiment.command else probe(plan, self._configs, self._may_go_on)
             plan, bundles = build.with_resources(experiment, plan, loaded)
             if self._stop:

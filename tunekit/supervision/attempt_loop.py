@@ -55,7 +55,7 @@ class AttemptLoop:
         """When the code asked for its checkpoint, which it does just before its first epoch."""
         self.clock = WatchClock()
         now = self.clock.now()
-        self.progress = Progress(trial.plan, trial.record, trial.emit, now)
+        self.progress = Progress(trial.plan.rules, trial.record, trial.emit, now)
         self.observer = Observer(trial.plan, trial.record, attempt, trial.emit, now)
         self._watch = self.observer.watch
         self._trial = trial
@@ -74,7 +74,9 @@ class AttemptLoop:
                 self.observer.count_beats(now)
                 if isinstance(message, protocol.AskToProceed):
                     verdict = yield from self._verdict(message)
-                    self._attempt.reply(protocol.ProceedAnswer(verdict, self.progress.epoch < self._trial.plan.epochs))
+                    self._attempt.reply(
+                        protocol.ProceedAnswer(verdict, self.progress.epoch < self._trial.plan.rules.epochs)
+                    )
                 else:
                     self._handle(message, now)
             uplink.listen()
@@ -121,7 +123,7 @@ class AttemptLoop:
                 else:
                     watch.progress(now, repeats=1)
                 if (value := progress.diverged) is not None:
-                    self._fail(findings.diverged(self._trial.plan.objective.metric, value), progress.epoch)
+                    self._fail(findings.diverged(self._trial.plan.rules.objective.metric, value), progress.epoch)
                     self._wind_down(now)
                     self._signal(now)
             case protocol.Summary():
@@ -137,7 +139,7 @@ class AttemptLoop:
             case protocol.AskToSave():
                 self._attempt.reply(protocol.SaveAnswer(progress.epoch if self._should_save(message, now) else None))
             case protocol.Saved():
-                progress.saved(message, now)
+                progress.saved(message, self._trial.plan.placement.folder, now)
                 watch.enter("epoch", now)
             case protocol.LeftLoop() if not self.trouble and not self.ending:
                 self.ending, progress.unsettled = "completed", False
@@ -202,7 +204,9 @@ class AttemptLoop:
     @property
     def _is_cut_short(self) -> bool:
         plan = self._trial.plan
-        return bool(self._trial.uplink.interrupt) or plan.objective.reaches(self._trial.record.score, plan.target)
+        return bool(self._trial.uplink.interrupt) or plan.rules.objective.reaches(
+            self._trial.record.score, plan.rules.target
+        )
 
     def _check_for_leak(self, now: float) -> None:
         observer, leak = self.observer, self.observer.leak
@@ -211,7 +215,7 @@ class AttemptLoop:
             return
         limit = observer.memory_limit()
         finding = findings.out_of_memory(observer.memory, limit, rate)
-        if leak.is_worth_a_warning(limit, self._trial.plan.epochs - self.progress.epoch):
+        if leak.is_worth_a_warning(limit, self._trial.plan.rules.epochs - self.progress.epoch):
             self.progress.warn_once("leak", f"{finding.message}. {finding.fix}")
         if leak.must_restart(limit) and self.progress.can_resume:
             self._leak = replace(finding, action="restart")

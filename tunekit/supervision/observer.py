@@ -29,7 +29,7 @@ class Observer:
     def __init__(
         self, plan: Plan, record: TrialRecord, attempt: Attempt, emit: Callable[[Event], None], now: float
     ) -> None:
-        self.watch = Watch(plan.watchdog, Pace.of(record, {}), now, record.retries_used, record.seconds)
+        self.watch = Watch(plan.rules.watchdog, Pace.of(record, {}), now, record.retries_used, record.seconds)
         self.leak = LeakWatch()
         self.usage = Usage()
         self.memory = MemoryUse()
@@ -37,8 +37,8 @@ class Observer:
         self._record = record
         self._attempt = attempt
         self._emit = emit
-        self._usage_meter = UsageMeter(now, plan.gpu)
-        self._memory_meter = MemoryMeter(plan.ranks)
+        self._usage_meter = UsageMeter(now, plan.placement.gpu)
+        self._memory_meter = MemoryMeter(plan.placement.ranks)
         self._beats = (0, 0)
         self._pids: list[int] = []
         self._next_sample = now + _SAMPLE_SECONDS
@@ -111,12 +111,12 @@ class Observer:
 
     def memory_limit(self) -> int:
         """The user's limit, or else what the trial has plus what is still free."""
-        if limit := self._plan.watchdog.memory or self._plan.memory:
+        if limit := self._plan.rules.watchdog.memory or self._plan.placement.memory:
             return limit
         memory = machine.memory()
         room = self.memory.total + memory.free - _MEMORY_RESERVE * memory.total
         # When memory runs short, a modest trial must not be blamed for a neighbour's growth.
-        return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.neighbours + 1)))
+        return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.placement.neighbours + 1)))
 
     def vitals(self, epoch: int, now: float) -> Vitals:
         return Vitals(

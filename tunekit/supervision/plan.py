@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tunekit.spec.events import Event, Phase
 from tunekit.spec.objective import Objective
@@ -17,11 +18,9 @@ from tunekit.training.protocol import Code
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The same for every trial of a search."""
+class Rules:
+    """How a trial is scored, saved, watched and ended, wherever it runs."""
 
-    code: Code
-    folder: SearchFolder
     objective: Objective
     epochs: int
     watchdog: Watchdog = field(default_factory=Watchdog)
@@ -29,7 +28,25 @@ class Plan:
     patience: int | None = None
     target: float | None = None
     rungs: Sequence[float] | None = ()
-    """The epochs at which the scheduler can stop a trial, and so is waited for. `None`: every epoch."""
+    warns_of_text: bool = True
+    """Whether reported values that are not numbers are lost, and probably a mistake."""
+    warns_of_unread: bool = True
+    """Whether a hyperparameter that the code never reads is probably a mistake. A computed value may use it."""
+    spools: bool = False
+    """Whether the code's own MLflow calls are caught, for the trial's run."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a trial's files go, what it has reserved, and how its processes start."""
+
+    folder: SearchFolder
+    storage: Place | None = None
+    """Takes the checkpoints, instead of `folder`."""
+    lends_files: bool = False
+    """Whether this machine may be given up for lost, and later write to `folder` again."""
+    echo: bool = False
+    """Whether the log goes to this process's own output too."""
     threads: int = 1
     gpu: bool = False
     memory: int | None = None
@@ -38,21 +55,24 @@ class Plan:
     ranks: int = 1
     spawn: bool = False
     nested: bool = False
-    """Attempts are Ray actors."""
-    warns_of_text: bool = True
-    """Whether reported values that are not numbers are lost, and probably a mistake."""
-    warns_of_unread: bool = True
-    """Whether a hyperparameter that the code never reads is probably a mistake. A computed value may use it."""
-    spools: bool = False
-    """Whether the code's own MLflow calls are caught, for the trial's run."""
-    echo: bool = False
-    """Whether the log goes to this process's own output too."""
+    """Whether attempts are Ray actors."""
     preload: Sequence[str] = ()
     fork_server: Path | None = None
-    storage: Place | None = None
-    """Takes the checkpoints, instead of `folder`."""
-    lends_files: bool = False
-    """Whether this machine may be given up for lost, and later write to `folder` again."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The same for every trial of a search."""
+
+    code: Code
+    rules: Rules
+    placement: Placement
+
+    def with_rules(self, **changes: Any) -> "Plan":
+        return replace(self, rules=replace(self.rules, **changes))
+
+    def with_placement(self, **changes: Any) -> "Plan":
+        return replace(self, placement=replace(self.placement, **changes))
 
 
 @dataclass(frozen=True)

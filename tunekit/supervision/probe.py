@@ -20,13 +20,13 @@ _LONGEST_IMPORT = 600.0
 
 def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:
     """Raises `InputError` if the import fails. One that hangs is left to the watchdog, which shows where."""
-    launcher = Launcher(plan.preload, plan.threads, plan.fork_server)
+    launcher = Launcher.of(plan.placement)
     try:
         reaper = launcher.host(keep_waiting)
         if reaper is None:
             return None
-        job = protocol.Job(plan.code, configs, threads=plan.threads, supervisor=os.getpid(), only_load=True)
-        attempt = Attempt(reaper, job, TrialLog(None), plan.spawn)
+        job = protocol.Job(plan.code, configs, threads=plan.placement.threads, supervisor=os.getpid(), only_load=True)
+        attempt = Attempt(reaper, job, TrialLog(None), plan.placement.spawn)
         try:
             return _await_load(attempt, plan, keep_waiting)
         finally:
@@ -36,14 +36,14 @@ def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> proto
 
 
 def _await_load(attempt: Attempt, plan: Plan, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:
-    deadline = Deadline(plan.watchdog.startup or _LONGEST_IMPORT)
+    deadline = Deadline(plan.rules.watchdog.startup or _LONGEST_IMPORT)
     while keep_waiting() and not deadline.passed:
         for message in attempt.poll(0.1):
             if isinstance(message, protocol.Loaded):
                 return message
             if isinstance(message, protocol.Raised):
                 finding = findings.raised(message, plan.code.root)
-                if plan.nested and "uses Ray itself" in finding.message:
+                if plan.placement.nested and "uses Ray itself" in finding.message:
                     return None  # Only a real attempt has a Ray.
                 if finding.message.startswith("TunekitError: "):
                     problem, _, fix = finding.message.removeprefix("TunekitError: ").rpartition("; ")

@@ -7,8 +7,9 @@ from typing import Any, Literal
 from tunekit.spec.errors import nearest
 from tunekit.spec.events import CheckpointSaved, Event, Reported, Warned
 from tunekit.spec.units import parse_duration
+from tunekit.store.folder import SearchFolder
 from tunekit.store.records import TrialRecord
-from tunekit.supervision.plan import Plan
+from tunekit.supervision.plan import Rules
 from tunekit.training.protocol import AskToSave, Report, Saved
 
 # With `every: auto`, saving is costly once it takes longer than this, and over a tenth of the time.
@@ -18,7 +19,7 @@ _EPOCHS_OF_A_FLAT_CURVE = 5
 
 
 class Progress:
-    def __init__(self, plan: Plan, record: TrialRecord, emit: Callable[[Event], None], now: float) -> None:
+    def __init__(self, rules: Rules, record: TrialRecord, emit: Callable[[Event], None], now: float) -> None:
         self.epoch = 0
         """The last epoch that this attempt has done or restored."""
         self.began_at = 0
@@ -28,7 +29,7 @@ class Progress:
         self.unsettled = False
         """Something was recorded, and the trial has not yet asked to go on."""
         self.others: dict[str, Any] = {}
-        self._plan = plan
+        self._rules = rules
         self._record = record
         self._emit = emit
         self._value: float | None = None
@@ -43,7 +44,7 @@ class Progress:
     def count(self, report: Report, now: float) -> bool:
         """Record a report. False for a repeat, of which only names that are new to the epoch are kept."""
         is_new = self._advances(report)
-        if is_new and self.epoch >= self._plan.epochs:
+        if is_new and self.epoch >= self._rules.epochs:
             return False
         seconds = 0.0
         if is_new:
@@ -51,7 +52,7 @@ class Progress:
             seconds, self._epoch_began = round(now - self._epoch_began, 4), now
             self._value, self.others = None, {}
         self.others |= report.others
-        value = self._plan.objective.value(report.metrics)
+        value = self._rules.objective.value(report.metrics)
         if self._value is None:
             self._value = value
         elif value is not None and report.epoch is not None:
@@ -68,12 +69,12 @@ class Progress:
     @property
     def diverged(self) -> float | None:
         """The objective, if it is not finite and the grace is over."""
-        past_grace = self.epoch > self._plan.watchdog.nan_grace
+        past_grace = self.epoch > self._rules.watchdog.nan_grace
         return self._value if self._value is not None and not math.isfinite(self._value) and past_grace else None
 
     def ending(self, pruned_at: int | None) -> Literal["completed", "pruned"] | None:
-        record, patience = self._record, self._plan.patience
-        if self.epoch >= self._plan.epochs:
+        record, patience = self._record, self._rules.patience
+        if self.epoch >= self._rules.epochs:
             return "completed"
         if pruned_at is not None and self.epoch >= pruned_at:
             return "pruned"
@@ -83,10 +84,10 @@ class Progress:
         return None
 
     def should_save(self, question: AskToSave, now: float, last_chance: bool) -> bool:
-        if not (question.possible and self.unsettled and self._plan.checkpoints):
+        if not (question.possible and self.unsettled and self._rules.checkpoints):
             return False
         self._save_began = now
-        every, since = self._plan.checkpoints.every, now - self._last_saved
+        every, since = self._rules.checkpoints.every, now - self._last_saved
         if question.offered or last_chance:
             return True
         if isinstance(every, int):
@@ -96,9 +97,9 @@ class Progress:
         is_cheap = self._save_cost <= max(_CHEAP_SAVE_SECONDS, _SAVING_SHARE * since)
         return is_cheap or self.epoch == self._record.best_epoch
 
-    def saved(self, saved: Saved, now: float) -> None:
+    def saved(self, saved: Saved, folder: SearchFolder, now: float) -> None:
         self._save_cost, self._last_saved, self.saved_epoch = now - self._save_began, now, self.epoch
-        path = self._plan.folder.as_recorded(saved.folder)
+        path = folder.as_recorded(saved.folder)
         scored = self._value is not None and self._value == self._record.score_at(self.epoch)
         self._emit(CheckpointSaved(self._record.id, self.epoch, path, saved.size, round(self._save_cost, 4), scored))
 
@@ -132,17 +133,17 @@ class Progress:
         self.epoch = self.began_at = max((report.epoch for report in earlier), default=0)
 
     def _check_movement(self) -> None:
-        if self.epoch == min(_EPOCHS_OF_A_FLAT_CURVE, self._plan.epochs) > 2:
+        if self.epoch == min(_EPOCHS_OF_A_FLAT_CURVE, self._rules.epochs) > 2:
             scores = [
                 score for epoch in range(1, self.epoch + 1) if (score := self._record.score_at(epoch)) is not None
             ]
             if len(scores) > 2 and len(set(scores)) == 1:
-                message = f"{self._plan.objective.metric} has been {scores[0]:.6g} in every epoch"
+                message = f"{self._rules.objective.metric} has been {scores[0]:.6g} in every epoch"
                 self.warn_once("flat", f"{message}; check that the optimizer steps, and holds this model's parameters")
 
     def _check_names(self, report: Report) -> None:
-        metric = self._plan.objective.metric
-        if report.others and self._plan.warns_of_text:
+        metric = self._rules.objective.metric
+        if report.others and self._rules.warns_of_text:
             names = ", ".join(list(report.others)[:5])
             self.warn_once("not_a_number", f"only numbers are recorded, so these are left out: {names}")
         if metric and self.epoch == 1 and metric not in report.metrics:

@@ -52,8 +52,10 @@ class Supervisor:
         self._launcher = launcher
         self._uplink = uplink
         self._on_event = on_event
-        self._log = TrialLog(plan.folder.log(self.record.id), plan.echo)
-        self._files = (plan.folder.lend_files if plan.lends_files else plan.folder.files)(self.record.id)
+        self._log = TrialLog(plan.placement.folder.log(self.record.id), plan.placement.echo)
+        self._files = (plan.placement.folder.lend_files if plan.placement.lends_files else plan.placement.folder.files)(
+            self.record.id
+        )
         self._offered = self.record.epochs
         self._judged = max(
             (epoch for epoch in self.record.history if self.record.score_at(epoch) is not None), default=0
@@ -71,7 +73,7 @@ class Supervisor:
                 return
             self._emit(AttemptStarted(self.record.id, self.record.attempts + 1))
             self._log.begin_attempt(self.record.attempts)
-            attempt = _kind_of_attempt(self._plan)(host, self._job(host), self._log, self._plan.spawn)
+            attempt = _kind_of_attempt(self._plan)(host, self._job(host), self._log, self._plan.placement.spawn)
             try:
                 self.loop = loop = AttemptLoop(self._trial, attempt)
                 for _ in loop.run():
@@ -104,7 +106,7 @@ class Supervisor:
         return self._uplink.interrupt is None
 
     def _epochs_to_judge(self) -> Iterator[Reported]:
-        rungs = self._plan.rungs
+        rungs = self._plan.rules.rungs
         while self._offered < self.record.epochs and self._trial.pruned_at is None:
             self._offered = epoch = self._offered + 1
             if epoch not in self.record.history:
@@ -113,7 +115,7 @@ class Supervisor:
                 if self.record.score_at(epoch) is None:
                     continue
                 before, self._judged = self._judged, epoch
-                if epoch >= self._plan.epochs or not any(before < rung <= epoch for rung in rungs):
+                if epoch >= self._plan.rules.epochs or not any(before < rung <= epoch for rung in rungs):
                     continue
             self._uplink.settle(fully=True)
             yield self.record.history[epoch]
@@ -123,7 +125,7 @@ class Supervisor:
         code = plan.code
         if isinstance(code.pickled, bytes):
             code = replace(code, pickled=_written_once(host.scratch, code.pickled))
-        paths = [(saved.epoch, plan.folder.locate(saved.path)) for saved in reversed(record.checkpoints)]
+        paths = [(saved.epoch, plan.placement.folder.locate(saved.path)) for saved in reversed(record.checkpoints)]
         # Retention may have deleted older ones. If the newest is missing, the attempt says so.
         paths[1:] = [(epoch, path) for epoch, path in paths[1:] if isinstance(path, Remote) or path.exists()]
         paths += filter(None, [self._assignment.borrowed])
@@ -133,17 +135,19 @@ class Supervisor:
             record.id,
             record.attempts,
             record.seed,
-            plan.objective.metric,
-            plan.epochs,
+            plan.rules.objective.metric,
+            plan.rules.epochs,
             files=self._files,
-            checkpoints=checkpoints_in(plan.storage or plan.folder.path, record.id) if plan.checkpoints else None,
+            checkpoints=checkpoints_in(plan.placement.storage or plan.placement.folder.path, record.id)
+            if plan.rules.checkpoints
+            else None,
             resume_from=tuple(paths),
-            spool=plan.folder.spool(record.id).path if plan.spools else None,
-            threads=plan.threads,
-            gpu=plan.gpu,
+            spool=plan.placement.folder.spool(record.id).path if plan.rules.spools else None,
+            threads=plan.placement.threads,
+            gpu=plan.placement.gpu,
             supervisor=os.getpid(),
-            ranks=plan.ranks,
-            searched=tuple(record.draws) if plan.warns_of_unread else (),
+            ranks=plan.placement.ranks,
+            searched=tuple(record.draws) if plan.rules.warns_of_unread else (),
             parameters=self._assignment.parameters,
             tune_trial=self._assignment.tune_trial,
         )
@@ -176,7 +180,7 @@ class Supervisor:
         if is_done:
             return "keep"
         action = _wish(trouble.finding)
-        out_of_retries = self.record.retries_used >= self._plan.watchdog.retries
+        out_of_retries = self.record.retries_used >= self._plan.rules.watchdog.retries
         return "fail" if action == "retry" and out_of_retries else action
 
     def _record_incident(self, trouble: Trouble, action: Action, loop: AttemptLoop) -> None:
@@ -184,7 +188,7 @@ class Supervisor:
         saved = record.checkpoints[-1].epoch if record.checkpoints else 0
         will_resume = saved and (loop.progress.can_resume or not loop.progress.epoch)
         restart = f"restarting from epoch {saved}" if will_resume else "starting over"
-        attempts = record.attempts + self._plan.watchdog.retries - record.retries_used
+        attempts = record.attempts + self._plan.rules.watchdog.retries - record.retries_used
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
             "restart": f"{restart} in a clean process, which uses up no retry",
@@ -225,8 +229,8 @@ def _wish(finding: findings.Finding) -> Action:
 
 def _kind_of_attempt(plan: Plan) -> type[Attempt]:
     if plan.code.command:
-        return RankedProgramAttempt if plan.ranks > 1 else ProgramAttempt
-    return RankedAttempt if plan.ranks > 1 else Attempt
+        return RankedProgramAttempt if plan.placement.ranks > 1 else ProgramAttempt
+    return RankedAttempt if plan.placement.ranks > 1 else Attempt
 
 
 def _written_once(folder: Path, data: bytes) -> Path:

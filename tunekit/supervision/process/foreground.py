@@ -21,7 +21,7 @@ class Foreground:
     def __init__(self, plan: Plan, command: list[str], env: dict[str, str]) -> None:
         processes.adopt_orphans()
         self.scratch = make_scratch()
-        self._env = {**os.environ, **trial_environment(plan.threads), **env}
+        self._env = {**os.environ, **trial_environment(plan.placement.threads), **env}
         self._command = command
         self._children: dict[subprocess.Popen[bytes], Launch] = {}
 

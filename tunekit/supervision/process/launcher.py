@@ -11,6 +11,7 @@ from typing import Protocol
 import psutil
 
 from tunekit.spec.errors import TunekitError
+from tunekit.supervision.plan import Placement
 from tunekit.supervision.process.forking import Exited, Launch, ReaperReady
 from tunekit.system import processes
 from tunekit.system.clock import Deadline
@@ -142,6 +143,10 @@ class Launcher:
         self._shared = shared
         self._server: ForkServer | None = None
         self._reaper: Reaper | None = None
+
+    @classmethod
+    def of(cls, placement: Placement) -> "Launcher":
+        return cls(placement.preload, placement.threads, placement.fork_server)
 
     def host(self, keep_waiting: Callable[[], bool] = lambda: True) -> Reaper | None:
         if self._reaper and self._reaper.is_well:
