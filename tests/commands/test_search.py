@@ -1,8 +1,11 @@
 import ipaddress
 import json
 import runpy
+import stat
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -264,9 +267,13 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
         for process in psutil.Process(search.pid).children(recursive=True)
         for connection in listening_sockets(process)
     ]
+    outermost = {path: outermost_folder(path) for path in private_paths(psutil.Process(search.pid))}
+    modes = {str(path): stat.filemode(folder.stat().st_mode) for path, folder in outermost.items()}
     (project.root / "go").touch()
     assert search.wait(120) == 0, project.output()
 
+    assert {"worker.py", "raylet", "server", "socket"} <= {path.name for path in outermost}
+    assert {path: mode for path, mode in modes.items() if mode != "drwx------"} == {}
     assert {"gcs_server", "raylet"} <= {name for name, _ in listeners}
     assert [(name, ip) for name, ip in listeners if not (getattr(ip, "ipv4_mapped", None) or ip).is_loopback] == []
     for part in ("tunekit.ray_backend.driver", "tunekit.tracking.worker", "runtime_env/agent/main.py"):
@@ -275,6 +282,19 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
     assert list(home.rglob("*")) == []
     own_words = ("search exp ", "trial ", "still running: ", "  ")
     assert [line for line in project.output().splitlines() if line and not line.startswith(own_words)] == []
+
+
+def private_paths(command):
+    """The sockets on which the search's processes listen, and the script that the raylet runs."""
+    for process in command.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            yield from (Path(each.laddr) for each in process.net_connections("unix") if each.laddr.startswith("/"))
+            yield from (Path(word) for word in process.cmdline() if word.endswith("/worker.py"))
+
+
+def outermost_folder(path):
+    """The one directly in the machine's shared temporary folder."""
+    return next(folder for folder in path.parents if folder.parent in (Path("/tmp"), Path(tempfile.gettempdir())))
 
 
 def listening_sockets(process):

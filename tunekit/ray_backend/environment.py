@@ -1,6 +1,7 @@
-"""The environment variables that configure Ray. They must be set before Ray is imported."""
+"""Ray's folder, and the environment variables that must be set before Ray is imported."""
 
 import secrets
+from pathlib import Path
 
 _FOR_ANY_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -30,3 +31,8 @@ _FOR_A_PRIVATE_RAY = {
 def ray_environment(address: str | None) -> dict[str, str]:
     # A token of its own keeps other users of the machine out, and Ray out of the home folder.
     return _FOR_ANY_RAY | ({} if address else _FOR_A_PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+
+
+def ray_folder(scratch: Path) -> Path:
+    """Ray makes its folder writable for everyone. Inside the private scratch folder, nobody else can reach it."""
+    return scratch / "ray"

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.tune import PlacementGroupFactory
 
+from tunekit.ray_backend.environment import ray_folder
 from tunekit.ray_backend.ray_private import without_api_server, without_idle_processes
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.units import format_amounts
@@ -34,7 +35,7 @@ def start_ray(scratch: Path, workers: int = 0, forker: Sequence[str] = ()) -> No
             resources={"TPU": 0},  # On a TPU host Ray would ask the metadata server about it.
             object_store_memory=max(100_000_000, min(2_000_000_000, machine.memory().total // 10)),
             include_dashboard=False,
-            _temp_dir=str(scratch),
+            _temp_dir=str(ray_folder(scratch)),
             **_QUIET,
         )
 

@@ -5,7 +5,7 @@ import shutil
 import time
 from pathlib import Path
 
-from tunekit.ray_backend.environment import ray_environment
+from tunekit.ray_backend.environment import ray_environment, ray_folder
 from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
 from tunekit.scheduling.endings import Ending
 from tunekit.spec.errors import InputError
@@ -77,7 +77,7 @@ class DriverProcess:
 
     def save_logs(self, path: Path) -> None:
         """The ends of the driver's and Ray's logs, which are otherwise deleted."""
-        logs = self._scratch / "session_latest" / "logs"
+        logs = ray_folder(self._scratch) / "session_latest" / "logs"
         with path.open("wb") as saved:
             for log in [self._log, *logs.glob("gcs_server.*"), *logs.glob("raylet.*")]:
                 with log.open("rb") as file:

@@ -8,12 +8,12 @@ from typing import Self
 
 from tunekit.system.clock import wait_until
 
-# Socket paths end at 107 bytes, and Ray adds about 65 to the folder that it is given.
+# Socket paths end at 107 bytes, and Ray's lie about 69 below the scratch folder.
 _LONGEST_TEMP_ROOT = 24
 
 
 def make_scratch() -> Path:
-    """A private folder whose path is short enough for sockets."""
+    """A folder of mode 0700 whose path is short enough for sockets."""
     root = tempfile.gettempdir()
     if len(os.fsencode(root)) > _LONGEST_TEMP_ROOT:
         root = "/tmp"
