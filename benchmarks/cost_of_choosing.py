@@ -43,10 +43,10 @@ def search(experiment):
             yield running[worker]
         trial = running[worker]
         report(trial, noise)
-        if pruner.judge(trial) or trial.epochs == EPOCHS:
+        if pruner.judge(trial) == "stop" or trial.epochs == EPOCHS:
             trial.apply(TrialEnded(trial.id, "completed" if trial.epochs == EPOCHS else "pruned", None))
             sampler.tell(running.pop(worker))
-            pruner.judge(trial)
+            pruner.finish(trial)
 
 
 def add_trial(trials, source):
@@ -68,7 +68,7 @@ def replay_seconds(experiment, trials):
     for trial in trials:
         sampler.add(trial.id, trial.draws)
         sampler.tell(trial)
-        pruner.judge(trial)
+        pruner.finish(trial)
     sampler.ask(len(trials))
     return time.process_time() - start
 

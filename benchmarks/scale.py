@@ -80,7 +80,7 @@ def replay(stage):
     settings = read_experiment(stage.path / "exp.json", ["trials=9999"])
     start = time.monotonic()
     recorder = Recorder(stage.folder, keep=3)
-    assert Coordinator(settings, recorder, retry_failed=False).next_trial()
+    assert Coordinator(settings, recorder).next_trial()
     seconds = time.monotonic() - start
     recorder.close()
     return seconds

@@ -34,7 +34,7 @@ class Tunekit:
         record.apply(Reported(trial, 1, epoch, {"loss": loss}))
         if math.isnan(loss):
             record.apply(TrialEnded(trial, "failed", "diverged"))
-        elif self.pruner.judge(record) is not None:
+        elif self.pruner.judge(record) == "stop":
             record.apply(TrialEnded(trial, "pruned", None))
         elif is_last:
             record.apply(TrialEnded(trial, "completed", None))

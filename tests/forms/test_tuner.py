@@ -169,7 +169,7 @@ def test_a_supervisor_shows_that_it_is_alive_while_tune_moves_its_checkpoint(fit
     class Listener(tune.Callback):
         def on_step_end(self, iteration, trials, **info):
             if (tmp_path / "saving").exists():
-                heard.extend(seat.lease.messages for seat in monitor._session._roster.seats.values())
+                heard.extend(slot.lease.messages for slot in monitor._session._supervisors.slots.values())
                 if heard[-1] > heard[0] + 1:
                     (tmp_path / "go").touch()
 
@@ -281,9 +281,9 @@ def test_the_managed_loop_runs_under_wrap_and_hands_tune_its_checkpoint(users_ra
     assert weights["weight"].item() == pytest.approx(3, abs=0.05)
 
 
-def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code_and_for_tune(users_ray, tmp_path):
-    """Both can take long: Ray may first ask a frozen node for the code, and Tune serves one trial at a time."""
-    from tunekit.control.channel import ControlServer
+def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code(users_ray, tmp_path):
+    """That can take long, as Ray may first ask a frozen node for it."""
+    from tunekit.control.server import ControlServer
     from tunekit.ray_backend.actor import SupervisorActor
 
     def held_back(plan):
@@ -292,11 +292,11 @@ def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code_and_for
 
     bench = Bench(tmp_path / "search", launcher=None)
     code = Code(tmp_path, pickled=pickling.dumps(lambda config: {"loss": 1.0}))
-    plan = Plan(code, Rules(Objective("loss", "min"), epochs=1, rungs=None), Placement(bench.folder))
+    plan = Plan(code, Rules(Objective("loss", "min"), epochs=1), Placement(bench.folder))
     bench.recorder.append(TrialCreated(0, {}, {}, seed=0))
     trial = bench.recorder.record.trials[0]
     actor = users_ray.remote(SupervisorActor).remote()
-    with closing(ControlServer(bench.recorder, "127.0.0.1")) as server, closing(bench.recorder):
+    with closing(ControlServer(bench.recorder, "127.0.0.1", lambda trial: True)) as server, closing(bench.recorder):
         lease = server.lease(trial.id)
         late = users_ray.remote(held_back).remote(plan)
         actor.assign.remote([late], Assignment(trial, pickle.dumps({})), lease.ticket, {})
@@ -306,10 +306,6 @@ def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code_and_for
         assert trial.attempts == 0
         (tmp_path / "go").touch()
 
-        assert users_ray.get(step, timeout=60)["loss"] == 1.0
-        before = lease.messages
-        assert wait_until(lambda: lease.messages > before + 1, 30)
-
-        assert users_ray.get(actor.step.remote(), timeout=60) == {"done": True}
+        assert users_ray.get(step, timeout=60) == {"done": True}
         assert (trial.status, trial.score) == ("completed", 1.0)
     users_ray.get(actor.stop.remote(), timeout=30)

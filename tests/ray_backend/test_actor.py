@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from tunekit.control.channel import ControlServer
+from tunekit.control.server import ControlServer
 from tunekit.ray_backend.actor import SupervisorActor
 from tunekit.spec.events import TrialCreated
 from tunekit.spec.objective import Objective
@@ -32,7 +32,7 @@ def test_a_supervisor_that_was_given_up_leaves_no_process_though_ray_never_ends_
     actor = SupervisorActor.__new__(SupervisorActor)  # Tune's constructor needs Ray.
     actor.setup({})
 
-    with closing(ControlServer(bench.recorder, "127.0.0.1")) as server:
+    with closing(ControlServer(bench.recorder, "127.0.0.1", lambda trial: True)) as server:
         actor.assign([plan], assignment, server.lease(0).ticket, {})
         threading.Thread(target=lambda: (wait_until(begun.exists, 120), server.revoke(0)), daemon=True).start()
         with pytest.raises(WireClosed):

@@ -43,6 +43,7 @@ OBSERVE = """
             seen["actor at the start"] = ray.get(actor_of(trial).whoami.remote(), timeout=60)
 
         def on_trial_result(self, iteration, trials, trial, result, **info):
+            seen["name"], seen["error"] = ray_private.tuner_name(trial), ray_private.error_of(trial)
             seen["actor that stepped"] = result["worker"]
             seen["actor's environment"] = result["environment"]
 
@@ -62,11 +63,12 @@ OBSERVE = """
         seen["the raylet's programs"] = [" ".join(child.cmdline()) for child in raylet.children()]
         seen["uses the temp folder"] = (scratch / "session_latest" / "logs").is_dir()
         run_config = tune.RunConfig(
+            name="contract",
             storage_path=str(scratch / "tune"),
             callbacks=[Observer()],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         )
-        with ray_private.without_callback_census(), ray_private.without_actor_environment():
+        with ray_private.without_tunes_overhead():
             tune.Tuner(Actor, run_config=run_config).fit()
         seen["imported mlflow"] = "mlflow" in sys.modules
     finally:
@@ -116,6 +118,23 @@ def test_without_the_callback_census_a_tuner_does_not_import_mlflow(seen):
 def test_a_tune_trial_has_no_actor_while_pending_and_then_the_one_that_steps_it(seen):
     assert seen["actor while pending"] is None
     assert seen["actor at the start"] == seen["actor that stepped"]
+
+
+def test_a_tune_trial_knows_its_tuners_name_and_its_error(seen):
+    assert (seen["name"], seen["error"]) == ("contract", None)
+
+
+def test_the_names_that_the_commands_process_reads():
+    import ray
+    from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
+
+    from tunekit.spec import ray_private
+
+    assert [ray_private.has_several_brackets(ASHAScheduler(brackets=number)) for number in (1, 2)] == [False, True]
+    rules = [MedianStoppingRule(hard_stop=is_hard) for is_hard in (True, False)]
+    assert list(map(ray_private.pauses_instead_of_stopping, rules)) == [False, True]
+    pickles = [ray.cloudpickle.dumps(code) for code in (lambda: 1, ray.remote(lambda: 1))]
+    assert list(map(ray_private.refers_to_ray, pickles)) == [False, True]
 
 
 def test_rays_own_functions_go_through_the_session_that_tunekit_installs(tune_bench):

@@ -88,8 +88,9 @@ def test_a_computed_value_is_in_the_journal_and_the_same_on_a_resume(tmp_path):
     def configs_of_a_run():
         with closing(Recorder(SearchFolder(tmp_path), keep=0)) as recorder:
             recorder.append(SearchStarted(searched.describe()))
-            coordinator = Coordinator(searched, recorder, retry_failed=False)
-            return [pickle.loads(coordinator.assignment(coordinator.next_trial()).config) for _ in range(2)]
+            coordinator = Coordinator(searched, recorder)
+            trials = [coordinator.next_trial() for _ in range(2)]
+            return [searched.search_space.config(trial.draws, trial.config, trial.seed) for trial in trials]
 
     first, resumed = configs_of_a_run(), configs_of_a_run()
 

@@ -35,9 +35,9 @@ def test_nan_grace_counts_early_nans_as_missing(bench):
         for epoch in trial.epochs():
             trial.report(loss=math.nan if epoch <= 2 else epoch)
 
-    trial = bench.run(train, nan_grace=2, rungs=[1, 3])
+    trial = bench.run(train, nan_grace=2)
 
-    assert (trial.status, trial.score, bench.judged) == ("completed", 3, [3])
+    assert (trial.status, trial.score, trial.score_at(2)) == ("completed", 3, None)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ class Bench:
         else:
             code = Code(TESTS, pickled=pickling.dumps(train), sys_path=(str(TESTS),))
         every_epoch = Checkpoints(every=1)  # What `auto` saves depends on the machine's speed.
-        defaults = {"epochs": 4, "rungs": None, "checkpoints": every_epoch, "objective": Objective("loss", "min")}
+        defaults = {"epochs": 4, "checkpoints": every_epoch, "objective": Objective("loss", "min")}
         placement = {name: settings.pop(name) for name in list(settings) if name in Placement.__dataclass_fields__}
         plan = Plan(
             code, Rules(watchdog=Watchdog(**watchdog), **defaults | settings), Placement(self.folder, **placement)
@@ -62,12 +62,13 @@ class Bench:
                 self.recorder.append(TrialCreated(number, {}, {}, seed=7))
             record = self.recorder.record.trials[number]
             assignment = Assignment(copy.deepcopy(record), pickle.dumps(config or {}))
-        supervisor = Supervisor(plan, assignment, self.launcher, JournalUplink(self.recorder, on_event))
         self.judged = []
-        for report in supervisor.run():
+
+        def judge(report):
             self.judged.append(report.epoch)
-            if report.epoch == prune_at:
-                supervisor.prune()
+            return report.epoch != prune_at
+
+        Supervisor(plan, assignment, self.launcher, JournalUplink(self.recorder, on_event), judge=judge).run()
         return record
 
     def file(self, trial, name):

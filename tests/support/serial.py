@@ -19,17 +19,17 @@ def run(experiment, count, earlier=(), cause=lambda config: None, prune_all=Fals
     for trial in trials:
         sampler.add(trial.id, trial.draws)
         sampler.tell(trial)
-        pruner.judge(trial)
+        pruner.finish(trial)
     while len(trials) < count and (draws := sampler.ask(len(trials))) is not None:
         trial = TrialRecord(len(trials), experiment.objective, experiment.search_space.config(draws), draws)
         status = "completed"
         for epoch in range(1, experiment.epochs + 1):
             trial.apply(Reported(trial.id, 1, epoch, {"loss": trial.config.get("x", 0) + 1 / epoch}))
-            if pruner.judge(trial) or prune_all:
+            if pruner.judge(trial) == "stop" or prune_all:
                 status = "pruned"
                 break
         trial.apply(TrialEnded(trial.id, "failed" if cause(trial.config) else status, cause(trial.config)))
         sampler.tell(trial)
-        pruner.judge(trial)
+        pruner.finish(trial)
         trials.append(trial)
     return trials

@@ -38,10 +38,10 @@ def restored(bench, trial, **keywords):
 
 
 def test_pruning_ends_the_loop_normally(bench):
-    trial = bench.run(counting(), prune_at=3, rungs=[1, 3], epochs=9)
+    trial = bench.run(counting(), prune_at=3, epochs=9)
 
     assert (trial.status, trial.epochs, trial.summary) == ("pruned", 3, {"test": 3})
-    assert bench.judged == [1, 3]
+    assert bench.judged == [1, 2, 3]
     assert bench.file(trial, "finally") == "ran"
 
 
@@ -77,14 +77,14 @@ def test_two_reports_in_one_epoch_merge_and_an_epoch_may_have_none(bench):
                 trial.report(train_loss=epoch)
                 trial.report(loss=epoch, train_loss=0)
 
-    trial = bench.run(train, rungs=[1, 3], epochs=5)
+    trial = bench.run(train, epochs=5)
 
     assert [report.metrics for report in trial.history.values()] == [
         *({}, {"loss": 2, "train_loss": 2}),
         *({}, {"loss": 4, "train_loss": 4}),
         {},
     ]
-    assert bench.judged == [2, 4]
+    assert bench.judged == [1, 2, 3, 4, 5]
 
 
 def test_patience_completes_a_trial(bench):
@@ -117,7 +117,7 @@ def test_an_interrupted_trial_resumes_with_the_same_random_stream(bench):
 def test_an_interrupt_reaches_a_trial_in_mid_epoch(bench):
     def interrupt(event, uplink):
         if isinstance(event, Reported):
-            uplink.pulse = lambda vitals: setattr(uplink, "interrupt", Interrupt(60))
+            uplink.heartbeat = lambda vitals: setattr(uplink, "interrupt", Interrupt(60))
 
     trial = bench.run(counting(lambda trial, epoch: time.sleep(600 * (epoch - 1))), on_event=interrupt)
 

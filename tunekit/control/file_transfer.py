@@ -72,7 +72,7 @@ class TrialFiles:
 
 
 class FileSender(TrialFiles):
-    """The node's end, whose folder is a stand-in."""
+    """The node's end. Its supervisor writes to a temporary folder, and this sends what changes there to the driver."""
 
     def __init__(self, folder: SearchFolder, trial: int, send: Callable[[Chunk | Warned], None]) -> None:
         super().__init__(folder, trial)

@@ -6,7 +6,7 @@ import pickle
 import secrets
 import shutil
 import sys
-from collections.abc import Generator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +15,12 @@ from typing import Any, ClassVar
 import cloudpickle
 from ray import tune
 
-from tunekit.control.channel import DriverUplink, Ticket
+from tunekit.control.client import DriverUplink
+from tunekit.control.messages import Ticket
+from tunekit.own_tuner.stepper import Stepper
 from tunekit.ray_backend import ray_private
-from tunekit.ray_backend.actor import tune_result
 from tunekit.ray_backend.nested import hosts_for
+from tunekit.ray_backend.user_callbacks import tune_result
 from tunekit.review import wording
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import CheckpointSaved, Event, Incident, Reported, Warned
@@ -67,9 +69,9 @@ class WrappedActor(tune.Trainable):
         self._folder = SearchFolder(ray_private.trial_folder(self) / "tunekit")
         self._ticket: Ticket | None = None
         self._uplink = Uplink()
-        self._epochs: Generator[Reported, None, None] | None = None
-        self._turn = secrets.token_hex(3)
-        self._earlier_desks: list[Path] = []
+        self._stepper: Stepper | None = None
+        self._suffix = secrets.token_hex(3)
+        self._earlier_copies: list[Path] = []
         self._spools = False
         self._borrowed: tuple[int, Path] | None = None
         self._handover: tuple[int, Path] | None = None
@@ -85,12 +87,10 @@ class WrappedActor(tune.Trainable):
         self._end_attempt(is_pruned=True)
 
     def step(self) -> dict[str, Any]:
-        self._epochs = self._epochs or self._supervise()
-        with self._connect().stepping():
-            for report in self._epochs:
-                # The last epoch waits for the summary, and Tune aborts on a result that lacks its metric.
-                if report.epoch < self.plan.rules.epochs and self._is_a_result(report.epoch):
-                    return self._result(report)
+        while report := self._connect().step():
+            # The last epoch waits for the summary, and Tune aborts on a result that lacks its metric.
+            if report.epoch < self.plan.rules.epochs and self._is_a_result(report.epoch):
+                return self._result(report)
         record = self._record
         if record.status == "failed" or (record.incidents and record.incidents[-1].action == "stop_search"):
             incident = record.incidents[-1]
@@ -99,7 +99,7 @@ class WrappedActor(tune.Trainable):
         last = next(filter(self._is_a_result, reversed(record.history)), 0)
         if last > self._given or (last and record.summary):
             return record.summary | self._result(record.history[last]) | {"done": True}
-        return {"__duplicate__": True}
+        return {ray_private.NO_NEW_RESULT: True}
 
     def save(self, checkpoint_dir: str | None = None) -> Any:
         """Tune copies the latest checkpoint into its own storage."""
@@ -120,7 +120,7 @@ class WrappedActor(tune.Trainable):
         with checkpoint.as_directory() as source:
             epoch = epoch_of(Path(source)) or getattr(checkpoint_path, "metrics", {}).get("training_iteration", 0)
             folder, _ = write_checkpoint(
-                self._desk, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True)
+                self._copies, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True)
             )
         self._borrowed = self._handover = (epoch, folder)
 
@@ -130,24 +130,25 @@ class WrappedActor(tune.Trainable):
             self._hosts.close()
 
     @property
-    def _desk(self) -> Path:
+    def _copies(self) -> Path:
         """For copies of checkpoints. After a pause, a trial's next actor can begin before its last one has ended."""
-        return self._folder.trial(self._record.id) / f"turn-{self._turn}"
+        return self._folder.trial(self._record.id) / f"copies-{self._suffix}"
 
-    def _connect(self) -> Uplink:
+    def _connect(self) -> Stepper:
         """Not in `attach`, whose errors nobody would see."""
         if self._ticket and not isinstance(self._uplink, DriverUplink):
             self._uplink = DriverUplink(self._ticket)
-        return self._uplink
+        self._stepper = self._stepper or Stepper(self._supervise, lambda: self._uplink.heartbeat())
+        return self._stepper
 
-    def _supervise(self) -> Generator[Reported, None, None]:
-        self._earlier_desks = list(self._desk.parent.glob("turn-*"))  # An actor that was killed leaves its own.
+    def _supervise(self, judge: Callable[[Reported], bool]) -> None:
+        self._earlier_copies = list(self._copies.parent.glob("copies-*"))  # An actor that was killed leaves its own.
         reserved, code = self.trial_resources.bundles[0], self.plan.code
         # On another node, Ray has put the user's `working_dir` on the path.
         plan = replace(self.plan, code=code if code.root.is_dir() else code.moved_to(Path.cwd()))
         plan = plan.with_rules(spools=self._spools).with_placement(
             folder=self._folder,
-            storage=None if self._ticket else self._desk,
+            storage=None if self._ticket else self._copies,
             threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.placement.ranks)),
             gpu=bool(reserved.get("GPU")),
             memory=int(reserved.get("memory", 0)) or None,
@@ -156,23 +157,22 @@ class WrappedActor(tune.Trainable):
         self._hosts = self._hosts or hosts_for(plan)
         config = cloudpickle.dumps(self.config)
         tune_trial = (self.trial_id, self.trial_name)
-        assignment = Assignment(self._record, config, None, self._borrowed, self._parameters, tune_trial)
-        self._supervisor = Supervisor(plan, assignment, self._hosts, self._uplink, self._on_event)
-        yield from self._supervisor.run()
+        assignment = Assignment(self._record, config, self._borrowed, self._parameters, tune_trial)
+        self._supervisor = Supervisor(plan, assignment, self._hosts, self._uplink, self._on_event, judge)
+        self._supervisor.run()
 
     def _end_attempt(self, is_pruned: bool = False) -> None:
-        epochs, self._epochs = self._epochs, None
+        stepper, self._stepper = self._stepper, None
         # Without a Monitor a pause cannot be told from a stop.
-        if epochs and (is_pruned or not self._ticket):
-            self._supervisor.prune()
-        else:
+        is_pause = bool(stepper and stepper.has_begun and self._ticket and not is_pruned)
+        if is_pause:
             self._uplink.interrupt = Interrupt(self.plan.rules.watchdog.shutdown)
         # With `WireClosed`, the Monitor has moved on, and the attempt was killed.
         with closing(self._uplink), suppress(WireClosed):
-            for _ in epochs or ():
+            while stepper and stepper.step(may_go_on=is_pause):
                 pass
-        for desk in [*self._earlier_desks, self._desk]:
-            shutil.rmtree(desk, ignore_errors=True)
+        for folder in [*self._earlier_copies, self._copies]:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _is_a_result(self, epoch: int) -> bool:
         return self.plan.rules.objective.metric is None or self._record.score_at(epoch) is not None
@@ -181,12 +181,16 @@ class WrappedActor(tune.Trainable):
         self._given = report.epoch
         is_new = self._handover is not None and self._handover[0] == report.epoch != self._handed_over
         # A Trainable class is saved when the user's CheckpointConfig says so, and a function when it reports one.
-        return self._supervisor.others | tune_result(report) | {"should_checkpoint": is_new and not self.is_class}
+        return (
+            self._supervisor.loop.progress.others
+            | tune_result(report)
+            | {"should_checkpoint": is_new and not self.is_class}
+        )
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, CheckpointSaved):
             # Links, so that it outlasts the original for as long as Tune may ask for it.
-            handover = self._desk / "handover"
+            handover = self._copies / "handover"
             shutil.rmtree(handover, ignore_errors=True)
             shutil.copytree(self._folder.path / event.path, handover, copy_function=_link_or_copy)
             self._handover = (event.epoch, handover)

@@ -13,15 +13,16 @@ from tunekit.planning import build
 from tunekit.ray_backend import ray_private
 from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER, Supervisors, nothing_placed
 from tunekit.review.wording import shown_path
+from tunekit.scheduling.endings import Ending, disk_ending
+from tunekit.scheduling.losses import record_loss
 from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import Cause, Incident, SearchEnded, SearchStarted, TrialCreated, TrialEnded
+from tunekit.spec.events import TrialCreated, TrialEnded
 from tunekit.spec.units import count
 from tunekit.spec.validation import build_experiment
 from tunekit.spec.values import derive_seed, plain
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
 from tunekit.store.records import TrialRecord
-from tunekit.system.clock import WatchClock
 from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target
 
@@ -75,7 +76,7 @@ class Monitor(tune.Callback):
                 raise TunekitError(
                     "tunekit.Monitor() needs a wrapped trainable: Tuner(tunekit.wrap(train, epochs=...))"
                 )
-            experiment = self._settings.model_copy(update={"name": trial.storage.experiment_dir_name})
+            experiment = self._settings.model_copy(update={"name": ray_private.tuner_name(trial)})
             described = {"name": experiment.name, "mlflow": build.describe(experiment)["mlflow"]}
             self.folder = experiment.folder
             self._session = _Session(
@@ -94,13 +95,12 @@ class _Session:
         if folder.journal.exists():
             _say(f"the earlier search is now in {shown_path(folder.move_aside())}")
             self._cleanup.enter_context(folder.held())
-        self._recorder = Recorder(folder, plan.rules.checkpoints.keep if plan.rules.checkpoints else 0)
         described |= {
             "metric": plan.rules.objective.metric,
             "mode": plan.rules.objective.mode,
             "epochs": plan.rules.epochs,
         }
-        self._recorder.append(SearchStarted(described, build.versions()))
+        self._recorder = Recorder.start_search(folder, plan.rules.checkpoints, described, build.versions())
         target = Target.of(described, folder)
         self._sync = Sync(folder, target, _say) if target else None
         if self._sync:
@@ -108,11 +108,10 @@ class _Session:
         self._supervisors = Supervisors(self._recorder)
         self._seed = wrapped.seed
         self._wait = wait
-        self._clock = WatchClock(longest_gap=30.0)
         self._last_running = 0.0
         self._records: dict[str, TrialRecord] = {}
         self._stopped_by_tune: list[TrialRecord] = []
-        self._abort: SearchEnded | None = None
+        self._abort: Ending | None = None
 
     def start(self, trial: Any) -> None:
         record, config = self._records.get(trial.trial_id), plain(trial.config)
@@ -121,7 +120,7 @@ class _Session:
             self._stopped_by_tune += filter(None, [record])
             number = len(self._recorder.record.trials)
             self._recorder.append(TrialCreated(number, config, {}, derive_seed(self._seed, number)))
-            self._raise_if_disk_failed()
+            self._abort_for(disk_ending(self._recorder.failure))
             record = self._records[trial.trial_id] = self._recorder.record.trials[number]
         slot = self._supervisors.add(trial.trial_id, record)
         slot.tune_trial = trial
@@ -140,31 +139,24 @@ class _Session:
     def lose(self, trial: Any, is_final: bool) -> None:
         slot = self._supervisors.remove(trial.trial_id)
         if slot and not slot.trial.is_final:
-            record = slot.trial
-            cause: Cause = "node_lost"
-            message = f"its supervisor {slot.killed_because or 'died or failed, or its node was lost'}"
-            incident = Incident(record.id, record.attempts, cause, record.epochs + 1, "epoch", message, signature=cause)
-            incident.action = "fail" if is_final else "restart"
-            incident.outcome = (
-                "failed; FailureConfig(max_failures=...) would retry it" if is_final else "Tune retries it"
-            )
-            self._recorder.append(incident)
-            self._recorder.append(
-                TrialEnded(record.id, "failed", cause) if is_final else TrialEnded(record.id, "interrupted")
-            )
+            outcome = "failed; FailureConfig(max_failures=...) would retry it" if is_final else "Tune retries it"
+            record_loss(self._recorder, slot.trial, "node_lost", slot.loss_message(), is_final, outcome)
+            if not is_final:
+                self._recorder.append(TrialEnded(slot.trial.id, "interrupted"))
 
     def watch(self) -> None:
-        slots, now = self._supervisors.slots, self._clock.now()
+        slots, now = self._supervisors.slots, self._supervisors.search_clock.now()
         for tune_id in [tune_id for tune_id, slot in slots.items() if slot.tune_trial.status != "RUNNING"]:
             del slots[tune_id]  # Paused, so its silence means nothing.
         self._supervisors.watch()
         if self._sync:
             self._sync.tend()
-        self._raise_if_disk_failed()
+        self._abort_for(disk_ending(self._recorder.failure))
         if slots:
             self._last_running = now
         elif now - self._last_running > self._wait:
-            self._end_with("unschedulable", f"{nothing_placed(self._wait)}; ask for less, or raise Monitor(wait=...)")
+            message = f"{nothing_placed(self._wait)}; ask for less, or raise Monitor(wait=...)"
+            self._abort_for(Ending("aborted", "unschedulable", message))
 
     def close(self, was_stopped_on_purpose: bool) -> None:
         self._supervisors.close()
@@ -172,24 +164,20 @@ class _Session:
         for trial in self._stopped_by_tune:
             if not trial.is_final:
                 self._recorder.append(TrialEnded(trial.id, "pruned"))
-        ending = SearchEnded("finished", "trials", f"its Tuner has run {count(len(self._records), 'trial')}")
+        ending = Ending("finished", "trials", f"its Tuner has run {count(len(self._records), 'trial')}")
         if not was_stopped_on_purpose and not all(trial.is_final for trial in record.trials.values()):
-            ending = SearchEnded("interrupted", "stopped", "its Tuner was interrupted")
+            ending = Ending("interrupted", "stopped", "its Tuner was interrupted")
         with self._cleanup:
-            self._recorder.append(self._abort or ending)
-            self._recorder.close()
+            self._recorder.end_search(*(self._abort or ending))
             if self._sync:
                 self._sync.finish()
         _say(f"tunekit status {shown_path(self._recorder.folder.path)} shows this search")
 
-    def _raise_if_disk_failed(self) -> None:
-        if failure := self._recorder.failure:
-            self._end_with("disk_error", f"cannot write to the search folder: {failure.strerror}")
-
-    def _end_with(self, reason: str, message: str) -> None:
+    def _abort_for(self, ending: Ending | None) -> None:
         """An error from a callback ends the Tuner, which calls `on_experiment_end` on its way out."""
-        self._abort = SearchEnded("aborted", reason, message)
-        raise TunekitError(message)
+        if ending:
+            self._abort = ending
+            raise TunekitError(ending.message)
 
 
 def _say(message: str) -> None:

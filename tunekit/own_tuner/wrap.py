@@ -33,7 +33,6 @@ def wrap(
     experiment = build_experiment(written, Path.cwd())
     plan = build.make_plan(experiment).with_rules(
         objective=experiment.objective if metric else Objective(),
-        rungs=None,
         warns_of_text=False,
     )
     is_class = is_trainable_class(trainable)

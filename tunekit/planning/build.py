@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from tunekit.planning.closures import unpicklable_part
 from tunekit.scheduling.endings import budget_ending
 from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.experiment import Experiment
+from tunekit.spec.ray_private import refers_to_ray
 from tunekit.spec.settings import Bundle
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
@@ -27,9 +27,6 @@ from tunekit.tracking.target import resolve_uri
 from tunekit.training.integrations import ray_session
 from tunekit.training.integrations.ray_forms import Bundles
 from tunekit.training.protocol import Code, Loaded
-
-# What a pickle holds if its code has Ray objects, actors or tasks.
-_RAY_IN_A_PICKLE = re.compile(rb"_object_ref_deserializer|_actor_handle_deserializer|ray\.(actor|remote_function|data)")
 
 
 @contextmanager
@@ -55,7 +52,6 @@ def make_plan(experiment: Experiment) -> Plan:
         experiment.checkpoints,
         experiment.patience,
         experiment.target,
-        experiment.rungs,
         warns_of_unread=not experiment.search_space.computed,
         spools=experiment.mlflow is not None,
     )
@@ -100,7 +96,7 @@ def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
         libraries = preload.for_reference(trainable, code.root)
         return replace(code, reference=trainable), libraries, preload.uses_ray(trainable, code.root)
     data = pickled(trainable, "trainable")
-    return replace(code, pickled=data), preload.for_this_process(), bool(_RAY_IN_A_PICKLE.search(data))
+    return replace(code, pickled=data), preload.for_this_process(), refers_to_ray(data)
 
 
 def resolve_registered(trainable: Any) -> Any:

@@ -27,7 +27,7 @@ class Cluster:
         """By node, a reference to its `NodeSetup` or to what is wrong with it."""
         self.fit = 0
         """How many trials the living nodes can run at once."""
-        # Nothing is read from it: a node only tries whether it can connect, as its supervisors will have to.
+        # Each node connects to this socket once, to prove that its supervisors will be able to reach the driver.
         self._listener = listen_at(ray.util.get_node_ip_address())
         self._check = ray.put(cloudpickle.dumps(replace(check, driver=self._listener.getsockname()[:2])))
         self._request = request
@@ -35,8 +35,8 @@ class Cluster:
         self._awaited: dict[Any, str] = {}
         self._next_census = 0.0
 
-    def vet(self, keep_waiting: Callable[[], bool]) -> None:
-        """Raises `InputError` for an unfit node. After the deadline, a slow one just runs nothing until it answers."""
+    def check_nodes(self, keep_waiting: Callable[[], bool]) -> None:
+        """Raises `InputError` for an unfit node. A node that misses the deadline runs nothing until it answers."""
         deadline = Deadline(_SECONDS_FOR_ANSWERS)
         while not (problem := self.problem()) and self._awaited and keep_waiting() and not deadline.passed:
             time.sleep(0.05)
@@ -76,6 +76,8 @@ class Capacity:
     fit_at_first: int
     cluster: Cluster | None
     may_grow: bool
+    wait: float
+    """How long trials may wait while Ray places none of them."""
 
     @property
     def trials(self) -> int:

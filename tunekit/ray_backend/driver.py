@@ -28,12 +28,11 @@ from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
 from tunekit.ray_backend.node_check import NodeCheck, marked
 from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER
 from tunekit.ray_backend.tuner import TuneLoop
-from tunekit.ray_backend.user_callbacks import GuardedCallbacks
 from tunekit.ray_backend.worker_fork import start_worker_forker
 from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import Ending
 from tunekit.spec.errors import InputError, TunekitError
-from tunekit.spec.events import SearchStarted, Warned
+from tunekit.spec.events import Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.store.recorder import Recorder
 from tunekit.store.remote import Place, place
@@ -59,7 +58,7 @@ class Driver:
         self._scratch = scratch
         self._address = address
         self._forker = [] if address else start_worker_forker(scratch, owner)
-        self._runs: queue.Queue[StartSearch] = queue.Queue()
+        self._orders: queue.Queue[StartSearch] = queue.Queue()
         self._stop: Ending | None = None
         self._ray_processes: dict[str, psutil.Process] = {}
         self._next_check_in = 0.0
@@ -67,9 +66,9 @@ class Driver:
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="tunekit-orders", daemon=True).start()
         while True:
-            run = self._runs.get()  # For as long as the owner lives: `_listen` ends the process.
+            order = self._orders.get()  # For as long as the owner lives: `_listen` ends the process.
             try:
-                self._search(run)
+                self._search(order)
             except InputError as error:
                 self._owner.offer(error)
             except Exception as error:  # noqa: BLE001 - the owner records it as the reason for the abort
@@ -84,7 +83,7 @@ class Driver:
             for order in self._owner.drain(0.5):
                 if isinstance(order, StartSearch):
                     self._stop = None
-                    self._runs.put(order)
+                    self._orders.put(order)
                 else:
                     self._stop = order
             for name, process in list(self._ray_processes.items()):
@@ -95,33 +94,35 @@ class Driver:
         shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(1)
 
-    def _search(self, run: StartSearch) -> None:
-        sys.path[:0] = [path for path in run.plan.code.sys_path if path not in sys.path]
+    def _search(self, order: StartSearch) -> None:
+        sys.path[:0] = [path for path in order.plan.code.sys_path if path not in sys.path]
         experiment: Experiment
-        experiment, callbacks = pickle.loads(run.pickled)
-        storage = place(run.described["storage"], Path()) if run.described["storage"] else None
-        shipment = self._reach_ray(run, experiment, storage)
-        resources = tune.PlacementGroupFactory(run.bundles)
+        experiment, callbacks = pickle.loads(order.pickled)
+        storage = place(order.described["storage"], Path()) if order.described["storage"] else None
+        shipment = self._reach_ray(order, experiment, storage)
+        resources = tune.PlacementGroupFactory(order.bundles)
         may_grow = bool(self._address and experiment.ray.wait)
         fit = ray_start.capacity(resources, may_grow)
         with marked(storage if experiment.checkpoints else None) as mark:
             cluster = None
             if self._address:
                 cluster = Cluster(
-                    NodeCheck(run.plan, run.configs, shipment, run.plan.placement.folder.holder(), mark), resources
+                    NodeCheck(order.plan, order.configs, shipment, order.plan.placement.folder.holder(), mark),
+                    resources,
                 )
-                cluster.vet(lambda: not self._check_in())
-            room = Capacity(experiment.concurrency, fit, cluster, may_grow)
-            self._conduct(run, experiment, callbacks, resources, room)
+                cluster.check_nodes(lambda: not self._check_in())
+            wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
+            capacity = Capacity(experiment.concurrency, fit, cluster, may_grow, wait)
+            self._run_trials(order, experiment, callbacks, resources, capacity)
         self._owner.offer(Done())
 
-    def _reach_ray(self, run: StartSearch, experiment: Experiment, storage: Place | None) -> Shipment:
+    def _reach_ray(self, order: StartSearch, experiment: Experiment, storage: Place | None) -> Shipment:
         if self._address:
-            shipment = pack(run.plan.code.root, self._scratch / "code.zip", storage)
+            shipment = pack(order.plan.code.root, self._scratch / "code.zip", storage)
             ray_start.join_ray(self._address, shipment.archive)
             return shipment
         if not ray.is_initialized():
-            most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in run.bundles)))
+            most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in order.bundles)))
             ray_start.start_ray(self._scratch, min(experiment.concurrency or most, most), self._forker)
             children = psutil.Process().children()
             self._ray_processes = {
@@ -129,28 +130,21 @@ class Driver:
             }
         return Shipment()
 
-    def _conduct(
-        self, run: StartSearch, experiment: Experiment, callbacks: list[Any], resources: Any, room: Capacity
+    def _run_trials(
+        self, order: StartSearch, experiment: Experiment, callbacks: list[Any], resources: Any, capacity: Capacity
     ) -> None:
-        recorder = Recorder(
-            run.plan.placement.folder, experiment.checkpoints.keep if experiment.checkpoints else sys.maxsize
+        recorder = Recorder.start_search(
+            order.plan.placement.folder, experiment.checkpoints, order.described, build.versions()
         )
-        recorder.append(SearchStarted(run.described, build.versions()))
-        for change in run.changes:
+        for change in order.changes:
             recorder.append(Warned(None, change, change))
-        if (experiment.concurrency or 0) > room.trials:
-            message = f"concurrency is {experiment.concurrency}, but the resources allow {room.trials}"
+        if (experiment.concurrency or 0) > capacity.trials:
+            message = f"concurrency is {experiment.concurrency}, but the resources allow {capacity.trials}"
             recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
-        # Tune's callbacks expect a result for every epoch.
-        rungs = None if callbacks else run.plan.rules.rungs
-        plan = run.plan.with_rules(rungs=rungs).with_placement(
-            neighbours=room.trials, storage=home_in_storage(recorder.record)
-        )
-        wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
-        loop = TuneLoop(Coordinator(experiment, recorder, run.retry_failed), recorder, plan, wait, self._check_in, room)
-        guarded = GuardedCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
-        loop.before_end = guarded.close
-        loop.run(resources, self._scratch / "tune", [guarded] if callbacks else [])
+        plan = order.plan.with_placement(neighbours=capacity.trials, storage=home_in_storage(recorder.record))
+        coordinator = Coordinator(experiment, recorder, order.retry_failed)
+        loop = TuneLoop(experiment, coordinator, recorder, plan, capacity, self._check_in, callbacks)
+        loop.run(resources, self._scratch / "tune")
 
     def _check_in(self) -> Ending | None:
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.

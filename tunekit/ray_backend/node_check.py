@@ -60,13 +60,13 @@ class NodeSetup:
     holds: int = sys.maxsize
     """How many trials fit on it."""
 
-    def adapt(self, plan: Plan, stand_in: Path) -> Plan:
-        """`stand_in` takes the place of a search folder that cannot be seen from here."""
+    def adapt(self, plan: Plan, local_copy: Path) -> Plan:
+        """`local_copy` takes the place of a search folder that cannot be seen from here."""
         plan = plan.with_placement(neighbours=min(plan.placement.neighbours, self.holds))
         if self.is_home:
             return plan
         code = plan.code.moved_to(self.root or plan.code.root)
-        folder = plan.placement.folder if self.sees_folder else SearchFolder(stand_in)
+        folder = plan.placement.folder if self.sees_folder else SearchFolder(local_copy)
         return replace(plan, code=code).with_placement(folder=folder, fork_server=None, lends_files=self.sees_folder)
 
 

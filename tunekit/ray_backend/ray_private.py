@@ -2,17 +2,22 @@
 
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from tunekit.spec.errors import TunekitError
 from tunekit.training.integrations.ray_names import replace, require
 
+WORKER_SCRIPT, RUNTIME_ENV_FLAG = "default_worker.py", "--serialized-runtime-env-context"
+"""In the command with which the raylet starts a worker."""
+NO_NEW_RESULT = "__duplicate__"
+"""A result with this key ends a Tune trial, and repeats its last result."""
 _WORKER_COMMAND = "--python_worker_command="
 # The raylet insists on an agent that lives as long as it does, and waits to be told each port that is 0.
 _OUTLAST_THE_PARENT = "import os, time\nparent = os.getppid()\nwhile os.getppid() == parent: time.sleep(1)"
@@ -24,7 +29,7 @@ _NO_AGENT = [
 
 def without_api_server() -> AbstractContextManager[None]:
     """Ray starts this process even with the dashboard off, and it asks cloud metadata addresses about the host."""
-    return _disabled(require("ray._private.node", "Node"), "start_api_server")
+    return _patched("ray._private.node", "Node", "start_api_server", wrap=_do_nothing)
 
 
 @contextmanager
@@ -33,33 +38,47 @@ def without_idle_processes(workers: int, through: Sequence[str] = ()) -> Iterato
 
     `through` goes before the command that starts a worker.
     """
-    node = require("ray._private.node", "Node")
-    start = require("ray._private.services", "start_ray_process")
 
-    def start_without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
-        if any(word.startswith("--dashboard_agent_command=") for word in command):
-            command = [word.replace(_WORKER_COMMAND, f"{_WORKER_COMMAND}{shlex.join(through)} ") for word in command]
-            command = [*command, *_NO_AGENT, f"--num_prestart_python_workers={workers}"]
-        return start(command, *arguments, **keywords)
+    def without_agent(start: Callable[..., Any]) -> Callable[..., Any]:
+        def patched(command: list[str], *arguments: Any, **keywords: Any) -> Any:
+            if any(word.startswith("--dashboard_agent_command=") for word in command):
+                command = [
+                    each.replace(_WORKER_COMMAND, f"{_WORKER_COMMAND}{shlex.join(through)} ") for each in command
+                ]
+                command = [*command, *_NO_AGENT, f"--num_prestart_python_workers={workers}"]
+            return start(command, *arguments, **keywords)
+
+        return patched
 
     with (
-        _disabled(node, "start_monitor"),
-        _disabled(node, "start_log_monitor"),
-        _replaced("ray._private.services", "start_ray_process", start_without_agent),
+        _for_speed("ray._private.node", "Node", "start_monitor", wrap=_do_nothing),
+        _for_speed("ray._private.node", "Node", "start_log_monitor", wrap=_do_nothing),
+        _for_speed("ray._private.services", "start_ray_process", wrap=without_agent),
     ):
         yield
 
 
-def without_actor_environment() -> AbstractContextManager[None]:
-    """Tune gives its actors a `runtime_env`, which keeps them from using the workers that Ray has prestarted."""
-    classes = require("ray.tune.execution.class_cache", "_ActorClassCache")
+@contextmanager
+def without_tunes_overhead() -> Iterator[None]:
+    """Tune gives its actors a `runtime_env`, which keeps them from using the workers that Ray has prestarted.
+
+    It also imports MLflow and other trackers to classify its callbacks, even with usage statistics off.
+    """
     remote = cache(ray.remote)
-    return _replaced(classes, "get", lambda self, kind: remote(kind))
+    classes = ("ray.tune.execution.class_cache", "_ActorClassCache", "get")
+    with (
+        _for_speed(*classes, wrap=lambda get: lambda self, kind: remote(kind)),
+        _for_speed("ray.air._internal.usage", "tag_callbacks", wrap=_do_nothing),
+    ):
+        yield
 
 
-def without_callback_census() -> AbstractContextManager[None]:
-    """Tune imports MLflow and other trackers to classify its callbacks, even with usage statistics off."""
-    return _disabled("ray.air._internal.usage", "tag_callbacks")
+def error_of(tune_trial: Any) -> Any:
+    return require(tune_trial, "get_pickled_error")()
+
+
+def tuner_name(tune_trial: Any) -> Any:
+    return require(tune_trial.storage, "experiment_dir_name")
 
 
 def actor_of(tune_trial: Any) -> Any:
@@ -104,15 +123,26 @@ def actors_owned_by(actor_id: str) -> list[OwnedActor]:
     return owned
 
 
-def _disabled(owner: object, name: str) -> AbstractContextManager[None]:
-    return _replaced(owner, name, lambda *arguments, **keywords: None)
+def _do_nothing(original: object) -> object:
+    return lambda *arguments, **keywords: None
 
 
 @contextmanager
-def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    original = require(owner, name)
-    replace(owner, name, replacement)
+def _patched(module: str, *names: str, wrap: Callable[[Any], object]) -> Iterator[None]:
+    """Replace the attribute that `names` lead to by `wrap(original)`. Raises if this Ray lacks it."""
+    owner: object = reduce(require, names[:-1], module)
+    original = require(owner, names[-1])
+    replace(owner, names[-1], wrap(original))
     try:
         yield
     finally:
-        replace(owner, name, original)
+        replace(owner, names[-1], original)
+
+
+@contextmanager
+def _for_speed(module: str, *names: str, wrap: Callable[[Any], object]) -> Iterator[None]:
+    """A patch that only saves time, so a Ray that lacks the name runs without it."""
+    with ExitStack() as patch:
+        with suppress(TunekitError):
+            patch.enter_context(_patched(module, *names, wrap=wrap))
+        yield

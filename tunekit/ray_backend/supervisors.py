@@ -1,13 +1,15 @@
 """Watch the supervisors from the driver."""
 
+import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from tunekit.control.channel import ControlServer, Lease
+from tunekit.control.server import ControlServer, Lease
 from tunekit.ray_backend.ray_private import actor_of
 from tunekit.spec.units import format_duration
 from tunekit.store.live import LIVE, Live
@@ -15,7 +17,7 @@ from tunekit.store.recorder import Recorder
 from tunekit.store.records import TrialRecord
 from tunekit.system.clock import WatchClock
 
-# A supervisor pulses twice a second, except while it takes stacks or kills, each of which is bounded.
+# A supervisor sends a heartbeat twice a second, except while it takes stacks or kills, each of which is bounded.
 SUPERVISOR_SILENCE = 30.0
 WAIT_ON_A_CLUSTER = 1800.0
 _LIVE_SECONDS = 0.5
@@ -35,6 +37,15 @@ class Slot:
     tune_trial: Any = None
     messages: int = 0
     killed_because: str | None = None
+    results: int = 0
+    """The last epoch that the user's callbacks were given."""
+
+    def loss_message(self) -> str:
+        host = self.lease and self.lease.vitals and self.lease.vitals.host
+        supervisor = "its supervisor" + (f" on {host}" if host and host != socket.gethostname() else "")
+        if self.killed_because:
+            return f"{supervisor} {self.killed_because}, and was killed"
+        return f"{supervisor} died, or its node was lost"
 
 
 def _why_frozen(slot: Slot, now: float) -> str | None:
@@ -44,16 +55,17 @@ def _why_frozen(slot: Slot, now: float) -> str | None:
 
 
 class Supervisors:
-    def __init__(self, recorder: Recorder) -> None:
-        self.server = ControlServer(recorder, ray.util.get_node_ip_address())
+    def __init__(self, recorder: Recorder, may_go_on: Callable[[TrialRecord], bool] = lambda trial: True) -> None:
+        self.server = ControlServer(recorder, ray.util.get_node_ip_address(), may_go_on)
         self.slots: dict[str, Slot] = {}
         self.clock = WatchClock()
+        self.search_clock = WatchClock(longest_gap=30.0)  # A slow sampler's time counts towards the budget.
         self._recorder = recorder
         self._next_live = 0.0
         self._last_with_a_supervisor = 0.0
 
     def add(self, tune_id: str, trial: TrialRecord) -> Slot:
-        slot = self.slots[tune_id] = Slot(trial, self.clock.now())
+        slot = self.slots[tune_id] = Slot(trial, self.clock.now(), results=trial.epochs)
         return slot
 
     def lease(self, slot: Slot) -> Lease:
@@ -68,6 +80,8 @@ class Supervisors:
 
     def watch(self) -> None:
         """Kill supervisors that have gone silent; Tune then reports their trials as errors."""
+        if self.server.failure:
+            raise self.server.failure
         now = self.clock.now()
         for slot in self.slots.values():
             messages = slot.lease.messages if slot.lease else 0
@@ -86,7 +100,7 @@ class Supervisors:
                 LIVE.write(self._recorder.folder.live, Live(time.time(), self.server.vitals()))
 
     @property
-    def unscheduled_for(self) -> float:
+    def unplaced_for(self) -> float:
         """How long trials have waited with none of them getting a supervisor."""
         return self.clock.now() - self._last_with_a_supervisor if self.slots else 0.0
 

@@ -1,30 +1,35 @@
-"""Run an coordinator on a `ray.tune.Tuner`: its searcher, its scheduler and its callback."""
+"""Let a `ray.tune.Tuner` place and queue the trials that the coordinator starts.
+
+To Tune, a whole trial is one step of a supervisor's actor. Reports and decisions travel over the control socket.
+"""
 
 import contextlib
-import socket
+import math
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 from ray import tune
 from ray.exceptions import RayTaskError
-from ray.tune.schedulers import FIFOScheduler, TrialScheduler
+from ray.tune.schedulers import FIFOScheduler
 
+from tunekit.ray_backend import ray_private
 from tunekit.ray_backend.actor import SupervisorActor, packed
 from tunekit.ray_backend.cluster import Capacity
-from tunekit.ray_backend.ray_private import actor_of, without_actor_environment, without_callback_census
 from tunekit.ray_backend.supervisors import Slot, Supervisors, nothing_placed
+from tunekit.ray_backend.user_callbacks import UserCallbacks
 from tunekit.scheduling.coordinator import Coordinator
-from tunekit.scheduling.endings import Ending
-from tunekit.spec.events import SearchEnded
+from tunekit.scheduling.endings import Ending, disk_ending
+from tunekit.spec.events import Warned
+from tunekit.spec.experiment import Experiment
 from tunekit.store.recorder import Recorder
-from tunekit.supervision.plan import Plan
+from tunekit.supervision.plan import Assignment, Plan
 
 INTERRUPT_SECONDS = 3.0
 _SECONDS_TO_KILL = 2.0
-_SECONDS_TO_SWEEP = 30.0
-_MORE_THAN_ANY_ROOM = 1_000_000  # The searcher keeps the limit, as it changes with the cluster.
+_NO_LIMIT = 1_000_000  # The searcher keeps the real limit, as it changes with the cluster.
 
 
 class _Over(Exception):
@@ -32,38 +37,42 @@ class _Over(Exception):
 
 
 class TuneLoop(tune.Callback):
-    """`check_in` is called at each turn of Tune's loop, and gives an ending if the search was told to stop."""
+    """`check_in` is called at each turn of Tune's loop, and gives an ending if the search was told to stop.
+
+    The control server's threads call the coordinator's `may_go_on` under the recorder's lock, so calls that reach
+    the scheduler take that lock too. `next_trial` does not, so that a slow sampler holds up no running trial.
+    """
 
     def __init__(
         self,
+        experiment: Experiment,
         coordinator: Coordinator,
         recorder: Recorder,
         plan: Plan,
-        wait: float,
+        capacity: Capacity,
         check_in: Callable[[], Ending | None],
-        room: Capacity,
+        callbacks: list[Any],
     ) -> None:
-        self.room = room
+        self.capacity = capacity
         self.coordinator = coordinator
-        self.supervisors = Supervisors(recorder)
-        self.before_end: Callable[[], object] = lambda: None
+        self.supervisors = Supervisors(recorder, coordinator.may_go_on)
+        self._experiment = experiment
         self._recorder = recorder
         self._plan = packed(plan)
-        self._shutdown = plan.rules.watchdog.shutdown
-        self._wait = wait
         self._check_in = check_in
-        self._cut_for: Ending | None = None
-        self._give_up_at = float("inf")
-        self._ended = False
+        self._callbacks = UserCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
+        self._tune_trials: list[Any] = []
+        self._interrupted_for: Ending | None = None
+        self._give_up_at = math.inf
 
-    def run(self, resources: Any, scratch: Path, callbacks: list[Any]) -> None:
+    def run(self, resources: Any, scratch: Path) -> None:
         tuner = tune.Tuner(
             tune.with_resources(SupervisorActor, resources),
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(self),
-                scheduler=_Scheduler(self),
+                scheduler=_Queue(self.supervisors),
                 num_samples=-1,
-                max_concurrent_trials=_MORE_THAN_ANY_ROOM,
+                max_concurrent_trials=_NO_LIMIT,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: "trial",
             ),
@@ -71,82 +80,83 @@ class TuneLoop(tune.Callback):
                 name=uuid.uuid4().hex[:8],
                 storage_path=str(scratch),
                 verbose=0,
-                callbacks=[self, *callbacks],
+                callbacks=[self],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )
-        with contextlib.suppress(_Over), without_callback_census(), without_actor_environment():
+        with contextlib.suppress(_Over), ray_private.without_tunes_overhead():
             if self.coordinator.has_work:
                 tuner.fit()
-        self._end()
+        self.supervisors.close()
+        self._callbacks.close(self._tune_trials)
+        self._recorder.end_search(*self.coordinator.ending, spent=self.coordinator.spent)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tuner pickles its configuration, for a restore that is never used.
 
-    def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+    def setup(self, **info: Any) -> None:
+        self._callbacks.call("setup", **info)
+
+    def on_trial_start(self, trial: Any, **info: Any) -> None:
+        self._tune_trials = info["trials"]
+        self._callbacks.call("on_trial_start", trial=trial, **info)
         slot = self.supervisors.slots.get(trial.trial_id)
-        if slot and not self.coordinator.cut_short:
-            ticket = self.supervisors.lease(slot).ticket
-            if cluster := self.room.cluster:
+        if slot and not self.coordinator.early_ending:
+            ticket, record = self.supervisors.lease(slot).ticket, slot.trial
+            if cluster := self.capacity.cluster:
                 cluster.take_census()  # The actor may be on a node that has just joined.
+            config = cloudpickle.dumps(self._experiment.search_space.config(record.draws, record.config, record.seed))
             answers = cluster.answers if cluster else {}
-            actor_of(trial).assign.remote(self._plan, self.coordinator.assignment(slot.trial), ticket, answers)
+            ray_private.actor_of(trial).assign.remote(self._plan, Assignment(record, config), ticket, answers)
 
-    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        if slot := self.supervisors.remove(trial.trial_id):
-            self.coordinator.returned(slot.trial)
-            if not slot.trial.is_final and not self.coordinator.cut_short:
-                self.coordinator.lost(slot.trial, "node_lost", "its supervisor gave it up before its end")
+    def on_trial_complete(self, trial: Any, **info: Any) -> None:
+        if slot := self._remove(trial, info):
+            with self._recorder.lock:
+                self.coordinator.returned(slot.trial)
+        self._callbacks.call("on_trial_complete", trial=trial, **info)
 
-    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        if slot := self.supervisors.remove(trial.trial_id):
-            error = trial.get_pickled_error()
-            if isinstance(error, RayTaskError):
-                self.coordinator.lost(slot.trial, "crashed", f"its supervisor failed: {error.cause}", str(error))
-            else:
-                self.coordinator.lost(slot.trial, "node_lost", loss_message(slot))
+    def on_trial_error(self, trial: Any, **info: Any) -> None:
+        if slot := self._remove(trial, info):
+            error = ray_private.error_of(trial)
+            with self._recorder.lock:
+                if isinstance(error, RayTaskError):
+                    self.coordinator.lost(slot.trial, "crashed", f"its supervisor failed: {error.cause}", str(error))
+                else:
+                    self.coordinator.lost(slot.trial, "node_lost", slot.loss_message())
+        self._callbacks.call("on_trial_error", trial=trial, **info)
 
-    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+    def on_step_end(self, **info: Any) -> None:
         coordinator, supervisors = self.coordinator, self.supervisors
-        coordinator.cut(self._check_in())
-        if self.room.cluster and (problem := self.room.cluster.problem()):
-            coordinator.cut(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
-        coordinator.review()
+        coordinator.end_early(self._check_in())
+        if self.capacity.cluster and (problem := self.capacity.cluster.problem()):
+            coordinator.end_early(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
+        coordinator.end_early(disk_ending(self._recorder.failure))
+        coordinator.advance(supervisors.search_clock.now())
         supervisors.watch()
-        if supervisors.unscheduled_for > self._wait and not coordinator.cut_short:
-            waiting = [slot.trial for key in list(supervisors.slots) if (slot := supervisors.remove(key))]
-            coordinator.unschedulable(waiting, nothing_placed(self._wait))
-        if (ending := coordinator.cut_short) and ending != self._cut_for:
-            seconds = self._shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, self._shutdown)
-            self._cut_for = ending
+        for slot in supervisors.slots.values():
+            self._give_results(slot, info)
+        if supervisors.unplaced_for > self.capacity.wait and not coordinator.early_ending:
+            waiting = [each.trial for key in list(supervisors.slots) if (each := supervisors.remove(key))]
+            coordinator.unschedulable(waiting, nothing_placed(self.capacity.wait))
+        if (ending := coordinator.early_ending) and ending != self._interrupted_for:
+            shutdown = self._experiment.watchdog.shutdown
+            seconds = shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, shutdown)
+            self._interrupted_for = ending
             self._give_up_at = min(self._give_up_at, supervisors.clock.now() + seconds + _SECONDS_TO_KILL)
             supervisors.server.interrupt(seconds)
         is_busy = any(slot.lease or not ending for slot in supervisors.slots.values())
         if not (is_busy or coordinator.has_work) or supervisors.clock.now() > self._give_up_at:
             supervisors.kill_all()
-            self._end()
             raise _Over
 
-    def _end(self) -> None:
-        if not self._ended:
-            self._ended = True
-            self.supervisors.close()
-            self.before_end()
-            ending = self.coordinator.ending
-            if ending.state != "interrupted":  # That must be quick, and the resume will sweep.
-                self._recorder.sweep_storage(_SECONDS_TO_SWEEP)
-            self._recorder.append(
-                SearchEnded(ending.state, ending.reason, ending.message, round(self.coordinator.spent, 3))
-            )
-            self._recorder.close()
+    def _remove(self, trial: Any, info: dict[str, Any]) -> Slot | None:
+        if slot := self.supervisors.remove(trial.trial_id):
+            self._give_results(slot, info)
+        return slot
 
-
-def loss_message(slot: Slot) -> str:
-    host = slot.lease and slot.lease.vitals and slot.lease.vitals.host
-    supervisor = "its supervisor" + (f" on {host}" if host and host != socket.gethostname() else "")
-    if slot.killed_because:
-        return f"{supervisor} {slot.killed_because}, and was killed"
-    return f"{supervisor} died, or its node was lost"
+    def _give_results(self, slot: Slot, info: dict[str, Any]) -> None:
+        given, slot.results = slot.results, max(slot.results, slot.lease.asked_after if slot.lease else 0)
+        self._callbacks.give_results(slot.trial, range(given + 1, slot.results + 1), slot.tune_trial, **info)
 
 
 class _Searcher(tune.search.Searcher):
@@ -159,7 +169,7 @@ class _Searcher(tune.search.Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         supervisors = self._loop.supervisors
-        has_room = len(supervisors.slots) < self._loop.room.trials
+        has_room = len(supervisors.slots) < self._loop.capacity.trials
         trial = self._loop.coordinator.next_trial() if has_room else None
         if trial is None:
             # While trials run, one may yet be requeued. With none, `None` would block Tune for ten minutes.
@@ -168,7 +178,7 @@ class _Searcher(tune.search.Searcher):
         return trial.config
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The loop tells the sampler, from the journal's record of the trial."""
+        """The coordinator tells the sampler, from the journal's record of the trial."""
 
     def get_state(self) -> dict[str, Any]:
         return {}
@@ -177,22 +187,19 @@ class _Searcher(tune.search.Searcher):
         """The journal is the saved state."""
 
 
-class _Scheduler(FIFOScheduler):
-    def __init__(self, loop: TuneLoop) -> None:
+class _Queue(FIFOScheduler):
+    """Tune's own FIFO scheduler walks through every trial that has ended to find the next one."""
+
+    def __init__(self, supervisors: Supervisors) -> None:
         super().__init__()
-        self._loop = loop
+        self._slots = supervisors.slots
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        self._loop.supervisors.slots[trial.trial_id].tune_trial = trial
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
-        slot = self._loop.supervisors.slots.get(trial.trial_id)
-        if slot and self._loop.coordinator.pruner.judge(slot.trial) is not None:
-            actor_of(trial).prune.remote()
-        # Even a pruned trial goes on in Tune's eyes, until its `finally` blocks and summary are done.
-        return TrialScheduler.CONTINUE
+        self._slots[trial.trial_id].tune_trial = trial
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
-        """As FIFO does, but without walking through every trial that has ended."""
-        waiting = (slot.tune_trial for slot in self._loop.supervisors.slots.values())
+        waiting = (slot.tune_trial for slot in self._slots.values())
         return next((trial for trial in waiting if trial and trial.status == "PENDING"), None)

@@ -1,52 +1,46 @@
-"""Run the user's Tune callbacks where they cannot freeze or abort the search."""
+"""Give the user's Tune callbacks a result for each epoch, where they cannot freeze or abort the search."""
 
 from collections.abc import Callable
+from datetime import datetime
 from functools import partial
 from typing import Any
 
-from ray import tune
-
+from tunekit.spec.events import Reported
+from tunekit.store.records import TrialRecord
 from tunekit.system.background import BackgroundCalls
 from tunekit.system.clock import wait_until
 
+# Tune would act on these, or choke on them, if a user's metric had the name.
+_RESERVED = ("done", "should_checkpoint", "timestamp", "time_this_iter_s", "config")
 _SECONDS_TO_CATCH_UP = 5.0
 
 
-class GuardedCallbacks(tune.Callback):
+def tune_result(report: Reported) -> dict[str, Any]:
+    metrics = {name: value for name, value in report.metrics.items() if name not in _RESERVED}
+    return {**metrics, "training_iteration": report.epoch}
+
+
+class UserCallbacks:
     """Each callback gets its calls in order, on a thread of its own. Step hooks are not passed on."""
 
     def __init__(self, callbacks: list[Any], warn: Callable[[str], None]) -> None:
-        self._lanes = [
-            (callback, BackgroundCalls(f"the callback {type(callback).__name__}", warn)) for callback in callbacks
-        ]
-        self._trials: list[Any] = []
+        self._queues = [(each, BackgroundCalls(f"the callback {type(each).__name__}", warn)) for each in callbacks]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
+    def call(self, hook: str, **arguments: Any) -> None:
+        for callback, queue in self._queues:
+            queue.submit(partial(getattr(callback, hook), **arguments))
 
-    def setup(self, **info: Any) -> None:
-        self._forward("setup", info)
+    def give_results(self, record: TrialRecord, epochs: range, trial: Any, **arguments: Any) -> None:
+        """Tune gets one result for a whole trial, so those of its epochs are made here from the journal."""
+        for report in filter(None, map(record.history.get, epochs if self._queues else ())):
+            result = tune_result(report) | {"trial_id": trial.trial_id, "config": trial.config, "done": False}
+            result |= {"time_this_iter_s": report.seconds, "time_total_s": record.seconds}
+            result |= {"timestamp": int(report.time), "date": f"{datetime.fromtimestamp(report.time):%F_%H-%M-%S}"}
+            trial.update_last_result(dict(result))
+            self.call("on_trial_result", trial=trial, result=result, **arguments)
 
-    def on_trial_start(self, **info: Any) -> None:
-        self._trials = info["trials"]
-        self._forward("on_trial_start", info)
-
-    def on_trial_result(self, **info: Any) -> None:
-        if not info["result"]["done"]:
-            self._forward("on_trial_result", info | {"result": dict(info["result"])})
-
-    def on_trial_complete(self, **info: Any) -> None:
-        self._forward("on_trial_complete", info)
-
-    def on_trial_error(self, **info: Any) -> None:
-        self._forward("on_trial_error", info)
-
-    def close(self) -> None:
-        self._forward("on_experiment_end", {"trials": self._trials})
-        wait_until(lambda: all(lane.is_done for _, lane in self._lanes), _SECONDS_TO_CATCH_UP)
-        for _, lane in self._lanes:
-            lane.close(0.0)
-
-    def _forward(self, hook: str, info: dict[str, Any]) -> None:
-        for callback, lane in self._lanes:
-            lane.submit(partial(getattr(callback, hook), **info))
+    def close(self, trials: list[Any]) -> None:
+        self.call("on_experiment_end", trials=trials)
+        wait_until(lambda: all(queue.is_done for _, queue in self._queues), _SECONDS_TO_CATCH_UP)
+        for _, queue in self._queues:
+            queue.close(0.0)

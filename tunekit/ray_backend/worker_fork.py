@@ -17,17 +17,19 @@ from typing import NoReturn
 
 import psutil
 
+from tunekit.ray_backend.ray_private import RUNTIME_ENV_FLAG, WORKER_SCRIPT
 from tunekit.system import processes
 from tunekit.system.clock import WatchClock
 from tunekit.system.processes import SuspensionWatch
 from tunekit.system.wire import Wire, listen, wait_readable
 
-_STUB = """
+_STUB = f"""
 import json, os, socket, sys
 
 address, *command = sys.argv[1:]
 forker = socket.socket(socket.AF_UNIX)
-if any(word.startswith("--serialized-runtime-env-context") for word in command) or forker.connect_ex(address):
+is_plain = any(word.endswith("{WORKER_SCRIPT}") for word in command) and "{RUNTIME_ENV_FLAG}" not in " ".join(command)
+if not is_plain or forker.connect_ex(address):
     os.execv(command[0], command)
 forker.sendall(json.dumps([command, dict(os.environ)]).encode() + b"\\n")
 forker.recv(1)
@@ -79,6 +81,6 @@ def _be_a_worker(stub: socket.socket) -> None:
     command, environment = json.loads(stub.makefile().readline())
     os.environ.clear()
     os.environ.update(environment)
-    start = next(index for index, word in enumerate(command) if word.endswith("default_worker.py"))
+    start = next(index for index, word in enumerate(command) if word.endswith(WORKER_SCRIPT))
     sys.argv = [word for word in command[start:] if not word.startswith("--language")]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,9 +1,10 @@
 """When a search is over, and why."""
 
+import errno
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from tunekit.spec.events import State
+from tunekit.spec.events import Incident, State
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.units import count, format_duration
 from tunekit.store.records import SearchRecord, TrialRecord
@@ -11,8 +12,7 @@ from tunekit.store.records import SearchRecord, TrialRecord
 SAME_FAILURES = 5
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(NamedTuple):
     state: State
     reason: str
     message: str
@@ -25,6 +25,21 @@ def budget_ending(experiment: Experiment, best: float | None, spent: float) -> E
     if experiment.time_budget and spent >= experiment.time_budget:
         return Ending("finished", "time_budget", f"its {format_duration(experiment.time_budget)} are used up")
     return None
+
+
+def disk_ending(failure: OSError | None) -> Ending | None:
+    """For an error in writing the journal."""
+    if failure is None:
+        return None
+    reason = "disk_full" if failure.errno in (errno.ENOSPC, errno.EDQUOT) else "disk_error"
+    return Ending("aborted", reason, f"cannot write to the search folder: {failure.strerror}")
+
+
+def storage_ending(incident: Incident) -> Ending | None:
+    """For an incident that any other trial would have too."""
+    if incident.ends_search == "disk_full":
+        return Ending("aborted", "disk_full", f"the disk is full ({incident.message})")
+    return incident.ends_search and Ending("aborted", incident.ends_search, incident.message.partition(": ")[2])
 
 
 def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:

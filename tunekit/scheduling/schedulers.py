@@ -1,20 +1,28 @@
-"""Ray's ASHA and median rule, with each rung kept sorted, so that a decision costs the same at any trial count.
-
-Ray's own go through every trial for each decision. Results hold `epoch`, and `reward`, which is better when higher.
-"""
+"""ASHA and the median rule. They decide as Ray's do, but keep each rung sorted, so a decision's cost is constant."""
 
 import bisect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from ray.tune.schedulers import FIFOScheduler
+from tunekit.spec.events import Verdict
+from tunekit.store.records import TrialRecord
 
 _FEWEST_FOR_A_MEDIAN = 3
 
 
-class Asha(FIFOScheduler):
+class Scheduler:
+    """This one prunes nothing."""
+
+    def judge(self, trial: TrialRecord, epoch: int, loss: float) -> Verdict | None:
+        """Called once for each score of a trial, in order. `None` where no trial is ever pruned."""
+        return None
+
+    def finish(self, trial: TrialRecord) -> None:
+        """The trial has ended."""
+
+
+class Asha(Scheduler):
     """At each rung, a trial goes on if it is in the best `1 / reduction` of those that were there before.
 
     That lets poor trials through a rung that few have reached, or where most tie. So `look_back` adds the fuller rungs
@@ -23,26 +31,25 @@ class Asha(FIFOScheduler):
     """
 
     def __init__(self, rungs: Sequence[float], reduction: float, look_back: bool) -> None:
-        super().__init__()
         self._rungs = rungs
         self._reduction = reduction
         self._look_back = look_back
         self._rewards: list[list[float]] = [[] for _ in rungs]
-        self._passed: defaultdict[str, int] = defaultdict(int)
-        self._bests: dict[str, float] = {}
+        self._passed: defaultdict[tuple[int, int], int] = defaultdict(int)
+        self._bests: dict[tuple[int, int], float] = {}
 
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: Mapping[str, float]) -> Any:
-        reward, reached = result["reward"], bisect.bisect(self._rungs, result["epoch"])
-        self._bests[trial.trial_id] = best = max(reward, self._bests.get(trial.trial_id, reward))
-        if reached == self._passed[trial.trial_id]:
-            return self.CONTINUE
-        self._passed[trial.trial_id] = reached
+    def judge(self, trial: TrialRecord, epoch: int, loss: float) -> Verdict | None:
+        reward, reached = -loss, bisect.bisect(self._rungs, epoch)
+        self._bests[trial.key] = best = max(reward, self._bests.get(trial.key, reward))
+        if reached == self._passed[trial.key]:
+            return None
+        self._passed[trial.key] = reached
         below = range(reached - 1) if self._look_back else ()
         is_behind = reward < self._cutoff(reached - 1, 1) or any(
             best < self._cutoff(rung, reached - rung) for rung in below
         )
         bisect.insort(self._rewards[reached - 1], reward)
-        return self.STOP if is_behind else self.CONTINUE
+        return "stop" if is_behind else "go"
 
     def _cutoff(self, rung: int, reductions: int) -> float:
         rewards = self._rewards[rung]
@@ -56,26 +63,25 @@ class _Tally:
     count: int = 0
 
 
-class MedianRule(FIFOScheduler):
+class MedianRule(Scheduler):
     """A trial goes on if its best epoch is no worse than the median of the others' means up to this epoch."""
 
     def __init__(self, grace: int) -> None:
-        super().__init__()
         self._grace = grace
-        self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+        self._tallies: defaultdict[tuple[int, int], _Tally] = defaultdict(_Tally)
         self._means: defaultdict[float, list[float]] = defaultdict(list)
 
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: Mapping[str, float]) -> Any:
-        tally = self._tallies[trial.trial_id]
-        tally.best = max(tally.best, result["reward"])
-        if result["epoch"] < self._grace:
-            return self.CONTINUE
-        tally.total += result["reward"]
+    def judge(self, trial: TrialRecord, epoch: int, loss: float) -> Verdict | None:
+        tally = self._tallies[trial.key]
+        tally.best = max(tally.best, -loss)
+        if epoch < self._grace:
+            return None
+        tally.total += -loss
         tally.count += 1
-        others = self._means[result["epoch"]]
+        others = self._means[epoch]
         is_behind = len(others) >= _FEWEST_FOR_A_MEDIAN and tally.best < _percentile(others, 50)
         bisect.insort(others, tally.total / tally.count)
-        return self.STOP if is_behind else self.CONTINUE
+        return "stop" if is_behind else "go"
 
 
 def _percentile(ordered: Sequence[float], percent: float) -> float:

@@ -26,6 +26,8 @@ Action = Literal[
     "keep",  # the epochs were all done, so the trial keeps its result
     "stop_search",  # not the trial's fault, and no other trial would fare better
 ]
+Verdict = Literal["go", "stop"]
+StorageFault = Literal["disk_full", "storage_failed"]
 Draws = dict[str, int | float | str]
 """What the sampler drew for each hyperparameter; a choice is given by its label."""
 
@@ -63,7 +65,7 @@ class SearchEnded(_Event):
 
 @dataclass(slots=True)
 class Tick(_Event):
-    """Written in quiet stretches, so that the time spent is known after a kill."""
+    """Written every few seconds, so that the time spent is known after a kill."""
 
     event: Literal["tick"] = "tick"
 
@@ -123,6 +125,16 @@ class Reported(_Event):
 
 
 @dataclass(slots=True)
+class Decided(_Event):
+    """The scheduler's verdict on a trial, at an epoch where it could have been pruned."""
+
+    trial: int
+    epoch: int
+    verdict: Verdict
+    event: Literal["decision"] = "decision"
+
+
+@dataclass(slots=True)
 class Summarized(_Event):
     trial: int
     metrics: dict[str, float]
@@ -178,6 +190,8 @@ class Incident(_Event):
     signature: str = ""
     """The same for trials that failed alike."""
     evidence: dict[str, float] = field(default_factory=dict)
+    ends_search: StorageFault | None = None
+    """Why, for the action `stop_search`."""
     event: Literal["incident"] = "incident"
 
 
@@ -201,6 +215,7 @@ Event = (
     | AttemptStarted
     | AttemptEnded
     | Reported
+    | Decided
     | Summarized
     | Measured
     | CheckpointSaved

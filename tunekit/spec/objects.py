@@ -8,6 +8,7 @@ from typing import Any
 
 import cloudpickle
 
+from tunekit.spec.ray_private import has_several_brackets, pauses_instead_of_stopping
 from tunekit.spec.settings import Sampler, Scheduler, Section, typed
 
 _USE_WRAP = "run it in your own Tuner, with the training code in `tunekit.wrap`"
@@ -49,7 +50,7 @@ def as_sampler(value: object) -> object:
 
 def as_scheduler(value: object) -> object:
     name, lineage = type(value).__name__, _lineage(value, "ray")
-    if lineage & _PAUSING or ("MedianStoppingRule" in lineage and not getattr(value, "_hard_stop", True)):
+    if lineage & _PAUSING or ("MedianStoppingRule" in lineage and pauses_instead_of_stopping(value)):
         raise ValueError(f"{name} pauses trials, and a search only prunes them; {_USE_WRAP}")
     if "TrialScheduler" in lineage:
         return SchedulerObject(type=name, pickled=_pickled(value))
@@ -64,14 +65,14 @@ def resume_caveats(sampler: Sampler, scheduler: Scheduler) -> Iterator[tuple[str
             f"{sampler.type} keeps state that a resume cannot restore: it will be told every result, but may then "
             "choose other configs than without the break; a sampler given by name resumes exactly",
         )
-    if isinstance(scheduler, SchedulerObject):
-        picks_at_random = len(getattr(scheduler.fresh_copy(), "_brackets", ())) > 1
-        if picks_at_random or scheduler.type not in _REBUILT_BY_A_REPLAY:
-            yield (
-                "scheduler_state",
-                f"{scheduler.type} may keep state that a resume cannot restore: it will be shown every report again, "
-                "but may then prune other trials than without the break; a scheduler given by name resumes exactly",
-            )
+    if isinstance(scheduler, SchedulerObject) and (
+        has_several_brackets(scheduler.fresh_copy()) or scheduler.type not in _REBUILT_BY_A_REPLAY
+    ):
+        yield (
+            "scheduler_state",
+            f"{scheduler.type} may keep state that a resume cannot restore: it will be shown every report again, "
+            "but may then prune other trials than without the break; a scheduler given by name resumes exactly",
+        )
 
 
 def _written(value: object, kind: str) -> object:

@@ -15,7 +15,7 @@ from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import Event, SearchCreated
 from tunekit.system.files import FileLock, sync_folder
 
-FORMAT = 1
+FORMAT = 2
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(
     Annotated[Event, Field(discriminator="event")], config=ConfigDict(ser_json_inf_nan="strings", defer_build=True)

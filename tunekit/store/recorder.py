@@ -1,11 +1,13 @@
 """The one owner of a search's journal and of its checkpoints' lives."""
 
 import os
+import sys
 import threading
 import uuid
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from tunekit.spec.events import (
     CheckpointRemoved,
@@ -14,10 +16,13 @@ from tunekit.spec.events import (
     Incident,
     SearchCreated,
     SearchEnded,
+    SearchStarted,
+    State,
     TrialEnded,
     Warned,
 )
 from tunekit.spec.secrets import masked_text
+from tunekit.spec.settings import Checkpoints
 from tunekit.store.checkpoints import remove_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalWriter
@@ -29,6 +34,7 @@ from tunekit.system.background import BackgroundCalls, call_within
 
 _RESERVE_BYTES = 256 * 1024
 _TIDY_SECONDS = 0.5
+_SECONDS_TO_SWEEP = 30.0
 
 
 class Recorder:
@@ -64,6 +70,15 @@ class Recorder:
         if not self.record.uid:
             self.append(SearchCreated(FORMAT, uuid.uuid4().hex))
 
+    @classmethod
+    def start_search(
+        cls, folder: SearchFolder, checkpoints: Checkpoints | None, experiment: dict[str, Any], versions: dict[str, str]
+    ) -> "Recorder":
+        """Open the journal, and record a start or a resume. With checkpoints off, earlier ones are all kept."""
+        recorder = cls(folder, checkpoints.keep if checkpoints else sys.maxsize)
+        recorder.append(SearchStarted(experiment, versions))
+        return recorder
+
     def append(self, event: Event) -> None:
         with self.lock:
             self._mask(event)
@@ -75,14 +90,17 @@ class Recorder:
                 self._holders[event.trial] = self.record.trials[event.trial]
                 self._retire_checkpoints()
 
-    def sweep_storage(self, seconds: float) -> None:
-        """Before the search's end, so that a failure is still recorded. No trial may be running."""
-        if isinstance(home := home_in_storage(self.record), Remote):
+    def end_search(self, state: State, reason: str, message: str, spent: float | None = None) -> None:
+        """Record the search's end, and close the journal. No trial may be running."""
+        # An interrupt must be quick, so it leaves the storage to the next resume.
+        if state != "interrupted" and isinstance(home := home_in_storage(self.record), Remote):
             try:
                 self._journal.sync()
-                call_within(seconds, partial(sweep_remote, home, listed_checkpoints(self.record)))
+                call_within(_SECONDS_TO_SWEEP, partial(sweep_remote, home, listed_checkpoints(self.record)))
             except OSError as error:
                 self.append(Warned(None, "storage", f"old checkpoints may be left in {home}: {error}"))
+        self.append(SearchEnded(state, reason, message, spent and round(spent, 3)))
+        self.close()
 
     def close(self) -> None:
         with self.lock:

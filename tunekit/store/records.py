@@ -1,7 +1,7 @@
 """What is known of a search and its trials: the journal's events, folded."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from tunekit.spec import events
 from tunekit.spec.events import (
@@ -45,6 +45,9 @@ class TrialRecord:
     summary: dict[str, float] = field(default_factory=dict)
     score: float | None = None
     best_epoch: int | None = None
+    decided_at: int = 0
+    """The latest epoch that has a verdict."""
+    pruned_at: int | None = None
     checkpoints: list[CheckpointSaved] = field(default_factory=list)
     """Those not yet removed, oldest first."""
     incidents: list[Incident] = field(default_factory=list)
@@ -60,6 +63,11 @@ class TrialRecord:
     @property
     def is_final(self) -> bool:
         return self.status in ("completed", "pruned", "failed")
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """To a scheduler, a trial that was started over is another trial."""
+        return self.id, self.generation
 
     @property
     def best_checkpoint(self) -> CheckpointSaved | None:
@@ -85,6 +93,8 @@ class TrialRecord:
         match event:
             case Reported():
                 self._report(event)
+            case events.Decided():
+                self.decided_at, self.pruned_at = event.epoch, event.epoch if event.verdict == "stop" else None
             case CheckpointSaved():
                 self.checkpoints.append(event)
             case events.CheckpointRemoved():
@@ -102,6 +112,7 @@ class TrialRecord:
             case Incident():
                 self.incidents.append(event)
                 self.retries_used += event.action == "retry"
+                self.cause = event.cause if event.action == "fail" else self.cause
             case Warned():
                 self.warnings.append(event)
             case events.TrialEnded():
@@ -110,7 +121,8 @@ class TrialRecord:
                 self.status, self.cause, self.retries_used, self.seconds = "pending", None, 0, 0.0
                 if event.from_scratch:
                     self.epochs, self.history, self.summary, self.checkpoints = 0, {}, {}, []
-                    self.score = self.best_epoch = None
+                    self.score = self.best_epoch = self.pruned_at = None
+                    self.decided_at = 0
                     self.generation += 1
         self._last_heard = event.time
 
@@ -242,3 +254,11 @@ class SearchRecord:
         self.state, self.reason = "interrupted", "driver_died"
         self.message = "the driver is dead: it was killed before it could end the search"
         self.interrupt_trials()
+
+
+class Journal(Protocol):
+    """Where decisions are written. `record` has an event once `append` returns, unless the disk has failed."""
+
+    record: SearchRecord
+
+    def append(self, event: Event) -> None: ...

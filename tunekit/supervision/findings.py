@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tunekit.spec.errors import suggest
-from tunekit.spec.events import Action, Cause
+from tunekit.spec.events import Action, Cause, StorageFault
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
 from tunekit.store.records import TrialRecord
@@ -29,6 +29,7 @@ class Finding:
     evidence: dict[str, float] = field(default_factory=dict)
     action: Action | None = None
     """Where the cause alone does not decide it."""
+    ends_search: StorageFault | None = None
     kind: str = ""
     """What trials must share, besides cause and line, to have failed alike."""
 
@@ -38,7 +39,11 @@ class Finding:
 
     def diagnosed(self, text: str) -> "Finding":
         row = diagnose(self.cause, text)
-        return replace(self, cause=row.cause or self.cause, fix=row.fix, action=row.action) if row else self
+        return (
+            replace(self, cause=row.cause or self.cause, fix=row.fix, action=row.action, ends_search=row.ends_search)
+            if row
+            else self
+        )
 
 
 def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float) -> Finding:

@@ -1,7 +1,6 @@
 """What a supervisor is given, and how it answers."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,6 @@ class Rules:
     checkpoints: Checkpoints | None = field(default_factory=Checkpoints)
     patience: int | None = None
     target: float | None = None
-    rungs: Sequence[float] | None = ()
     warns_of_text: bool = True
     """Whether reported values that are not numbers are lost, and probably a mistake."""
     warns_of_unread: bool = True
@@ -80,7 +78,6 @@ class Assignment:
     record: TrialRecord
     """The trial so far. The supervisor keeps its copy current with the events that it sends."""
     config: bytes
-    pruned_at: int | None = None
     borrowed: tuple[int, Path] | None = None
     """An epoch and its checkpoint from Tune, which may be another trial's."""
     parameters: bytes | None = None
@@ -94,7 +91,7 @@ class Interrupt:
 
 
 class Uplink:
-    """The way to whoever keeps the journal. This one leads nowhere."""
+    """A supervisor's connection to the driver. This base class serves a trial that runs without one."""
 
     def __init__(self) -> None:
         self.peers: Mapping[Phase, float] = {}
@@ -104,21 +101,18 @@ class Uplink:
         """Readable when `listen` has something to do."""
         return []
 
-    def stepping(self) -> AbstractContextManager[None]:
-        """Around each of Tune's steps."""
-        return nullcontext()
-
     def listen(self) -> None:
         """Bring `peers` and `interrupt` up to date, without waiting."""
 
     def send(self, event: Event) -> None:
         pass
 
-    def pulse(self, vitals: Vitals | None) -> None:
-        """Show that the supervisor is alive."""
+    def heartbeat(self, vitals: Vitals | None = None) -> None:
+        """Show that the supervisor is alive, and `listen`."""
 
-    def settle(self, fully: bool) -> None:
-        """Wait until the journal has what was sent: all of it, or what came before the last call."""
+    def ask(self) -> bool:
+        """Wait until the journal has all that was sent. Returns whether the trial may go on."""
+        return True
 
     def close(self) -> None:
         pass

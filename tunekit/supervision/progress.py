@@ -72,11 +72,11 @@ class Progress:
         past_grace = self.epoch > self._rules.watchdog.nan_grace
         return self._value if self._value is not None and not math.isfinite(self._value) and past_grace else None
 
-    def ending(self, pruned_at: int | None) -> Literal["completed", "pruned"] | None:
+    def outcome(self) -> Literal["completed", "pruned"] | None:
         record, patience = self._record, self._rules.patience
         if self.epoch >= self._rules.epochs:
             return "completed"
-        if pruned_at is not None and self.epoch >= pruned_at:
+        if record.pruned_at is not None and self.epoch >= record.pruned_at:
             return "pruned"
         is_scored = self.epoch == record.epochs and record.score_at(self.epoch) is not None
         if patience and is_scored and self.epoch - (record.best_epoch or 0) >= patience:

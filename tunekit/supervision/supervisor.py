@@ -1,10 +1,9 @@
 """Run one trial to its end, over as many attempts as it needs and deserves."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tunekit.spec.events import (
     Action,
@@ -22,7 +21,8 @@ from tunekit.spec.events import (
 from tunekit.store.remote import Remote
 from tunekit.store.storage import checkpoints_in
 from tunekit.supervision import findings
-from tunekit.supervision.attempt_loop import AttemptLoop, Trial, Trouble
+from tunekit.supervision.attempt_loop import AttemptLoop
+from tunekit.supervision.attempt_state import Failure
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.launcher import Host, Hosts
@@ -37,63 +37,47 @@ _LEARNED_PHASES: tuple[Phase, ...] = ("startup", "finishing")
 
 
 class Supervisor:
+    """Where no coordinator decides, `judge` gets each new report and returns whether the trial may go on."""
+
     def __init__(
         self,
         plan: Plan,
         assignment: Assignment,
-        launcher: Hosts,
+        hosts: Hosts,
         uplink: Uplink,
         on_event: Callable[[Event], None] = lambda event: None,
+        judge: Callable[[Reported], bool] = lambda report: True,
     ) -> None:
-        self.record = assignment.record
-        self._trial = Trial(plan, self.record, uplink, self._emit, assignment.pruned_at)
-        self._plan = plan
-        self._assignment = assignment
-        self._launcher = launcher
-        self._uplink = uplink
-        self._on_event = on_event
-        self._log = TrialLog(plan.placement.folder.log(self.record.id), plan.placement.echo)
-        self._files = (plan.placement.folder.lend_files if plan.placement.lends_files else plan.placement.folder.files)(
-            self.record.id
-        )
-        self._offered = self.record.epochs
-        self._judged = max(
-            (epoch for epoch in self.record.history if self.record.score_at(epoch) is not None), default=0
-        )
+        self.record = record = assignment.record
+        self._plan, self._assignment, self._hosts = plan, assignment, hosts
+        self._uplink, self._on_event, self._judge = uplink, on_event, judge
+        folder = plan.placement.folder
+        self._log = TrialLog(folder.log(record.id), plan.placement.echo)
+        self._files = (folder.lend_files if plan.placement.lends_files else folder.files)(record.id)
+        self._judged = record.epochs
 
-    def run(self) -> Iterator[Reported]:
-        """Yields each epoch that the scheduler must judge, once, while the trial waits.
-
-        To prune the trial, call `prune` before taking the next. At the end, `record` has its final status.
-        """
+    def run(self) -> None:
+        """When it returns, `record` has the trial's final status, or `interrupted`."""
         while True:
-            host = self._launcher.host(self._keep_waiting)
+            host = self._hosts.host(self._keep_waiting)
             if host is None or not self._keep_waiting():
                 self._end("interrupted")
                 return
+            if self.record.history:
+                self._consult()  # The last attempt may have ended between a report and its verdict.
             self._emit(AttemptStarted(self.record.id, self.record.attempts + 1))
             self._log.begin_attempt(self.record.attempts)
             attempt = _kind_of_attempt(self._plan)(host, self._job(host), self._log, self._plan.placement.spawn)
             try:
-                self.loop = loop = AttemptLoop(self._trial, attempt)
-                for _ in loop.run():
-                    yield from self._epochs_to_judge()
+                self.loop = AttemptLoop(self._plan, self.record, attempt, self._uplink, self._emit, self._consult)
+                self.loop.run()
             finally:
                 survivors = attempt.destroy()
             if survivors:
                 pids = ", ".join(str(process.pid) for process in survivors)
                 self._emit(Warned(self.record.id, "unkillable", f"process {pids} outlived SIGKILL, in the kernel"))
-            if self._conclude(loop):
+            if self._conclude(self.loop):
                 return
-            yield from self._epochs_to_judge()
-
-    def prune(self) -> None:
-        self._trial.pruned_at = self._offered
-
-    @property
-    def others(self) -> dict[str, Any]:
-        """The latest epoch's values that are not numbers."""
-        return self.loop.progress.others
 
     def _emit(self, event: Event) -> None:
         self.record.apply(event)
@@ -101,24 +85,17 @@ class Supervisor:
         self._uplink.send(event)
 
     def _keep_waiting(self) -> bool:
-        self._uplink.pulse(None)
-        self._uplink.listen()
+        self._uplink.heartbeat()
         return self._uplink.interrupt is None
 
-    def _epochs_to_judge(self) -> Iterator[Reported]:
-        rungs = self._plan.rules.rungs
-        while self._offered < self.record.epochs and self._trial.pruned_at is None:
-            self._offered = epoch = self._offered + 1
-            if epoch not in self.record.history:
-                continue  # It began from a borrowed checkpoint.
-            if rungs is not None:
-                if self.record.score_at(epoch) is None:
-                    continue
-                before, self._judged = self._judged, epoch
-                if epoch >= self._plan.rules.epochs or not any(before < rung <= epoch for rung in rungs):
-                    continue
-            self._uplink.settle(fully=True)
-            yield self.record.history[epoch]
+    def _consult(self) -> None:
+        record = self.record
+        may_go_on = self._uplink.ask()
+        if may_go_on and record.pruned_at is None and self._judged < record.epochs:
+            self._judged = record.epochs
+            may_go_on = self._judge(record.history[record.epochs])
+        if not may_go_on:
+            record.pruned_at = record.pruned_at or record.epochs
 
     def _job(self, host: Host) -> Job:
         plan, record = self._plan, self.record
@@ -154,37 +131,37 @@ class Supervisor:
 
     def _conclude(self, loop: AttemptLoop) -> bool:
         """Record how the attempt went. True if the trial is over."""
-        record, trouble, ending = self.record, loop.trouble, loop.ending
+        record, failure, outcome = self.record, loop.state.failure, loop.state.outcome
         spans = loop.observer.watch.spans
         healthy = {phase: round(spans[phase], 3) for phase in _LEARNED_PHASES if phase in spans}
-        is_typical = not trouble and ending != "interrupted"
+        is_typical = not failure and outcome != "interrupted"
         self._emit(AttemptEnded(record.id, record.attempts, round(loop.clock.now(), 3), healthy if is_typical else {}))
         if self._log.failure:
             loop.progress.warn_once("log", f"its log is incomplete: {self._log.failure}")
-        if trouble:
-            action = self._action(trouble, is_done=ending in ("completed", "pruned"))
-            self._record_incident(trouble, action, loop)
+        if failure:
+            action = self._action(failure, is_done=outcome in ("completed", "pruned"))
+            self._record_incident(failure, action, loop)
             if action in ("retry", "restart"):
                 return False
             if action == "fail":
-                return self._end("failed", trouble.finding.cause)
-        if ending in (None, "interrupted"):
+                return self._end("failed", failure.finding.cause)
+        if outcome in (None, "interrupted"):
             return self._end("interrupted")
         if record.objective.metric and record.score is None:
             finding = findings.never_scored(record, loop.progress.others)
-            self._record_incident(Trouble(finding, record.epochs, "finishing", self._log.tail()), "fail", loop)
+            self._record_incident(Failure(finding, record.epochs, "finishing", self._log.tail()), "fail", loop)
             return self._end("failed", finding.cause)
-        return self._end(ending)
+        return self._end(outcome)
 
-    def _action(self, trouble: Trouble, is_done: bool) -> Action:
+    def _action(self, failure: Failure, is_done: bool) -> Action:
         if is_done:
             return "keep"
-        action = _wish(trouble.finding)
+        action = _usual_action(failure.finding)
         out_of_retries = self.record.retries_used >= self._plan.rules.watchdog.retries
         return "fail" if action == "retry" and out_of_retries else action
 
-    def _record_incident(self, trouble: Trouble, action: Action, loop: AttemptLoop) -> None:
-        record, finding = self.record, trouble.finding
+    def _record_incident(self, failure: Failure, action: Action, loop: AttemptLoop) -> None:
+        record, finding = self.record, failure.finding
         saved = record.checkpoints[-1].epoch if record.checkpoints else 0
         will_resume = saved and (loop.progress.can_resume or not loop.progress.epoch)
         restart = f"restarting from epoch {saved}" if will_resume else "starting over"
@@ -192,8 +169,8 @@ class Supervisor:
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
             "restart": f"{restart} in a clean process, which uses up no retry",
-            "fail": "failed, with no retry left" if _wish(finding) == "retry" else "failed",
-            "keep": f"warning only: its epochs were done, so it stays {loop.ending}",
+            "fail": "failed, with no retry left" if _usual_action(finding) == "retry" else "failed",
+            "keep": f"warning only: its epochs were done, so it stays {loop.state.outcome}",
             "stop_search": "stopping the search; the trial can be resumed",
         }
         self._emit(
@@ -201,17 +178,18 @@ class Supervisor:
                 record.id,
                 record.attempts,
                 finding.cause,
-                trouble.epoch,
-                trouble.phase,
+                failure.epoch,
+                failure.phase,
                 finding.message,
                 action,
                 outcomes[action],
                 finding.location,
                 finding.fix,
                 finding.stack,
-                trouble.log_tail,
+                failure.log_tail,
                 signature=" | ".join([finding.cause, finding.kind, finding.location]),
                 evidence=finding.evidence,
+                ends_search=finding.ends_search if action == "stop_search" else None,
             )
         )
         if action == "keep":
@@ -219,11 +197,11 @@ class Supervisor:
 
     def _end(self, status: Status, cause: Cause | None = None) -> bool:
         self._emit(TrialEnded(self.record.id, status, cause))
-        self._uplink.settle(fully=True)
+        self._uplink.ask()
         return True
 
 
-def _wish(finding: findings.Finding) -> Action:
+def _usual_action(finding: findings.Finding) -> Action:
     return finding.action or ("retry" if finding.cause in CURABLE else "fail")
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tunekit.spec.events import Action, Cause
+from tunekit.spec.events import Action, Cause, StorageFault
 
 CURABLE: tuple[Cause, ...] = ("hung", "stale", "crashed")
 
@@ -16,6 +16,7 @@ class Diagnosis:
     fix: str
     cause: Cause | None = None
     action: Action | None = None
+    ends_search: StorageFault | None = None
 
 
 # The first match wins.
@@ -96,12 +97,14 @@ DIAGNOSES = [
         ("exception",),
         r"No space left on device|Disk quota exceeded",
         "The disk is full. Make room, then run the same command to resume.",
+        ends_search="disk_full",
         action="stop_search",
     ),
     Diagnosis(
         ("exception",),
         r"\bStorageOutage\b",
         "Check the store and its credentials on that node, then run the same command to resume.",
+        ends_search="storage_failed",
         action="stop_search",
     ),
     Diagnosis(

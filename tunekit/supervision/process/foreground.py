@@ -1,4 +1,4 @@
-"""Start attempts as plain children that share this terminal, so that a debugger works in them."""
+"""Start attempts as plain children of this process. With `echo` they share its terminal, so a debugger works."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import psutil
 
-from tunekit.supervision.plan import Plan
+from tunekit.supervision.plan import Placement
 from tunekit.supervision.process.forking import Exited, Launch
 from tunekit.supervision.process.launcher import trial_environment
 from tunekit.system import processes
@@ -18,11 +18,12 @@ from tunekit.system.wire import Readable
 class Foreground:
     """Both the `Hosts` of a supervisor and their one `Host`. `command` runs the attempt of Python code."""
 
-    def __init__(self, plan: Plan, command: list[str], env: dict[str, str]) -> None:
+    def __init__(self, placement: Placement, command: list[str], env: dict[str, str]) -> None:
         processes.adopt_orphans()
         self.scratch = make_scratch()
-        self._env = {**os.environ, **trial_environment(plan.placement.threads), **env}
+        self._env = {**os.environ, **trial_environment(placement.threads), **env}
         self._command = command
+        self._echo = placement.echo
         self._children: dict[subprocess.Popen[bytes], Launch] = {}
 
     def host(self, keep_waiting: Callable[[], bool]) -> "Foreground":
@@ -31,7 +32,7 @@ class Foreground:
     def launch(self, launch: Launch) -> None:
         # A program's output may hold its reports, so it has to pass through the supervisor.
         with launch.folder.output.open("wb") as pipe:
-            output = pipe if launch.command else None
+            output = None if self._echo and not launch.command else pipe
             child = subprocess.Popen(
                 launch.command or self._command,
                 cwd=launch.directory,

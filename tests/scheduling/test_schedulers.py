@@ -22,7 +22,7 @@ def last_epochs(scheduler, mode="min", every=1):
         trial = noise.choice(running)
         epoch = trial.epochs + 1
         trial.apply(Reported(trial.id, 1, epoch, {} if epoch % every else {"loss": noise.randrange(12) / 8}))
-        if pruner.judge(trial) or epoch == EPOCHS:
+        if pruner.judge(trial) == "stop" or epoch == EPOCHS:
             running.remove(trial)
             running += [waiting.pop()] if waiting else []
     return [trial.epochs for trial in trials]
@@ -59,9 +59,9 @@ def pruned_at(curves, scheduler="asha"):
     pruner, ends = Pruner(search), []
     for number, curve in enumerate(curves):
         trial = TrialRecord(number, search.objective)
-        while trial.epochs < 27 and not pruner.judge(trial):
+        while trial.epochs < 27 and pruner.judge(trial) != "stop":
             trial.apply(Reported(number, 1, trial.epochs + 1, {"loss": curve[min(trial.epochs, len(curve) - 1)]}))
-        ends.append(pruner.judge(trial))
+        ends.append(trial.epochs if trial.epochs < 27 else None)
     return ends
 
 
@@ -92,3 +92,13 @@ def test_a_given_reduction_means_rays_rule_unless_told_otherwise(options, looks_
     described = experiment({}, scheduler={"type": "asha"} | options).describe()["scheduler"]
 
     assert experiment({}, scheduler=described).scheduler.look_back == looks_back
+
+
+def test_a_rung_without_a_finite_score_is_judged_at_the_next_score():
+    search = experiment({}, epochs=9)
+    pruner, trial, verdicts = Pruner(search), TrialRecord(0, search.objective), []
+    for epoch, metrics in enumerate([{"loss": math.nan}, {"loss": 2.0}, {}, {"loss": 1.0}, {"loss": 1.0}], 1):
+        trial.apply(Reported(0, 1, epoch, metrics))
+        verdicts.append(pruner.judge(trial))
+
+    assert verdicts == [None, "go", None, "go", None]

@@ -1,0 +1,77 @@
+"""The supervisor's end of its socket to the driver."""
+
+import socket
+
+import psutil
+
+from tunekit.control.file_transfer import Chunk, FileSender, RequestFiles
+from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
+from tunekit.spec.errors import TunekitError
+from tunekit.spec.events import AttemptEnded, Event
+from tunekit.store.folder import SearchFolder
+from tunekit.store.live import Vitals
+from tunekit.supervision.plan import Interrupt, Uplink
+from tunekit.system.clock import Deadline
+from tunekit.system.wire import Readable, Wire, WireClosed
+
+_SECONDS_FOR_AN_ANSWER = 300.0
+
+
+class DriverUplink(Uplink):
+    """Raises `WireClosed` once the driver is gone or has revoked the ticket, which ends the trial's processes."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        super().__init__()
+        connection = socket.create_connection(ticket.address, timeout=30)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(ticket.key)
+        self._wire = Wire(connection)
+        self._wire.send(Hello.of(psutil.Process()))
+        self._answers: list[Answer] = []
+        self._sender: FileSender | None = None
+
+    def start_file_sender(self, local_copy: SearchFolder, trial: int) -> FileSender:
+        """For a node that cannot see the search folder. Returns once the files of earlier attempts are here."""
+        self._sender = FileSender(local_copy, trial, self._wire.send)
+        self._wire.send(RequestFiles())
+        self.ask()
+        return self._sender
+
+    def sources(self) -> list[Readable]:
+        return [self._wire]
+
+    def listen(self, seconds: float = 0.0) -> None:
+        for message in self._wire.drain(seconds):
+            if isinstance(message, Interrupt):
+                self.interrupt = message
+            elif isinstance(message, Answer):
+                self._answers.append(message)
+            elif isinstance(message, Chunk) and self._sender:
+                self._sender.deliver(message)
+            else:
+                self.peers = message
+        if self._wire.closed:
+            raise WireClosed("the driver is gone")
+
+    def send(self, event: Event) -> None:
+        if self._sender and isinstance(event, AttemptEnded):
+            self._sender.send_changes(with_files=True)
+        self._wire.send(event)
+
+    def heartbeat(self, vitals: Vitals | None = None) -> None:
+        if self._sender:
+            self._sender.send_changes()
+        self._wire.send(Heartbeat(vitals))
+        self.listen()
+
+    def ask(self) -> bool:
+        self._wire.send(Ask())
+        deadline = Deadline(_SECONDS_FOR_AN_ANSWER)
+        while not self._answers:
+            self.listen(0.5)
+            if deadline.passed:
+                raise TunekitError(f"the driver has not answered for {deadline.seconds:.0f} s")
+        return self._answers.pop().may_go_on
+
+    def close(self) -> None:
+        self._wire.close()

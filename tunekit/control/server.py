@@ -1,0 +1,171 @@
+"""The driver's end of the supervisors' sockets.
+
+Tune carries a result only when a step ends, and a hung trial never ends one. So a supervisor sends its events and
+vitals over a socket of its own, and gets decisions and interrupts back on it.
+"""
+
+import hmac
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+
+from tunekit.control.file_transfer import Chunk, RequestFiles, TrialFiles
+from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
+from tunekit.spec.events import Event, Warned
+from tunekit.store.live import Vitals
+from tunekit.store.recorder import Recorder
+from tunekit.store.records import TrialRecord
+from tunekit.supervision.plan import Interrupt
+from tunekit.system import processes
+from tunekit.system.wire import Wire, listen_at
+
+_KEY_BYTES = 32
+
+
+class Lease:
+    """One supervisor's right to write about one trial."""
+
+    def __init__(self, trial: int, ticket: Ticket) -> None:
+        self.trial = trial
+        self.ticket = ticket
+        self.messages = 0
+        self.vitals: Vitals | None = None
+        self.wire: Wire | None = None
+        self.suspension: processes.SuspensionWatch | None = None
+        """Only for a supervisor on the driver's machine."""
+        self.revoked = False
+        self.is_fetching = False
+        """Whether its socket is busy with files, so that another message would block the sender."""
+        self.asked_after = 0
+        """The epoch after which it last asked, by when all metrics of that epoch were in."""
+
+
+class ControlServer:
+    """A thread per supervisor writes its events to the journal as they come."""
+
+    def __init__(self, recorder: Recorder, host: str, may_go_on: Callable[[TrialRecord], bool]) -> None:
+        self.failure: Exception | None = None
+        """What `may_go_on` has raised."""
+        self._may_go_on = may_go_on
+        self._recorder = recorder
+        self._listener = listen_at(host)
+        self._listener.settimeout(1.0)
+        self._leases: dict[int, Lease] = {}
+        self._interrupt: Interrupt | None = None
+        threading.Thread(target=self._accept, name="tunekit-server", daemon=True).start()
+
+    def lease(self, trial: int) -> Lease:
+        self.revoke(trial)
+        ticket = Ticket(self._listener.getsockname()[:2], secrets.token_bytes(_KEY_BYTES))
+        lease = self._leases[trial] = Lease(trial, ticket)
+        return lease
+
+    def revoke(self, trial: int) -> None:
+        """Nothing more is recorded from that trial's supervisor, even if it comes back to life."""
+        with self._recorder.lock:
+            if lease := self._leases.pop(trial, None):
+                lease.revoked = True
+
+    def vitals(self) -> dict[int, Vitals]:
+        return {lease.trial: lease.vitals for lease in list(self._leases.values()) if lease.vitals}
+
+    def interrupt(self, seconds: float) -> None:
+        with self._recorder.lock:
+            self._interrupt = Interrupt(seconds)
+            for lease in self._leases.values():
+                if lease.wire and not lease.is_fetching:
+                    lease.wire.offer(self._interrupt)
+
+    def close(self) -> None:
+        for trial in list(self._leases):
+            self.revoke(trial)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        while self._listener.fileno() >= 0:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                continue
+            threading.Thread(target=self._serve, args=(connection,), name="tunekit-lease", daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection:
+            if lease := self._admit(connection):
+                wire = Wire(connection)
+                with self._recorder.lock:
+                    lease.wire = wire
+                    wire.offer(dict(self._recorder.record.longest))
+                    if self._interrupt:
+                        wire.offer(self._interrupt)
+                while not wire.closed and not lease.revoked:
+                    for message in wire.drain(1.0):
+                        self._take(lease, wire, message)
+
+    def _admit(self, connection: socket.socket) -> Lease | None:
+        """Nothing is unpickled before the key has been checked."""
+        key = b""
+        try:
+            connection.settimeout(30)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while len(key) < _KEY_BYTES and (part := connection.recv(_KEY_BYTES - len(key))):
+                key += part
+        except OSError:
+            return None
+        return next(
+            (lease for lease in list(self._leases.values()) if hmac.compare_digest(lease.ticket.key, key)),
+            None,
+        )
+
+    def _take(self, lease: Lease, wire: Wire, message: Hello | Heartbeat | Ask | Chunk | RequestFiles | Event) -> None:
+        lease.messages += 1
+        if isinstance(message, Heartbeat):
+            lease.vitals = message.vitals or lease.vitals
+            wire.offer(dict(self._recorder.record.longest))
+        elif isinstance(message, Hello):
+            if (process := processes.find(message.pid)) and Hello.of(process) == message:
+                lease.suspension = processes.SuspensionWatch(process)
+        elif isinstance(message, Chunk | RequestFiles):
+            self._transfer(lease, wire, message)
+        else:
+            with self._recorder.lock:
+                if lease.revoked:
+                    return
+                if isinstance(message, Ask):
+                    self._answer(lease, wire)
+                else:
+                    self._recorder.append(message)
+
+    def _answer(self, lease: Lease, wire: Wire) -> None:
+        trial = self._recorder.record.trials[lease.trial]
+        lease.asked_after = trial.epochs
+        try:
+            wire.offer(Answer(self._may_go_on(trial)))
+        except Exception as error:  # noqa: BLE001 - a user's scheduler can raise anything, and the driver reports it
+            self.failure = error
+
+    def _send_files(self, lease: Lease, wire: Wire, files: TrialFiles) -> None:
+        with self._recorder.lock:
+            lease.is_fetching = True
+        try:
+            for chunk in files.own_files():
+                lease.messages += wire.offer(chunk)
+        finally:
+            lease.is_fetching = False
+        if self._interrupt:
+            wire.offer(self._interrupt)
+
+    def _transfer(self, lease: Lease, wire: Wire, message: Chunk | RequestFiles) -> None:
+        files = TrialFiles(self._recorder.folder, lease.trial)
+        try:
+            if isinstance(message, RequestFiles):
+                self._send_files(lease, wire, files)
+                return
+            with self._recorder.lock:
+                if not lease.revoked:
+                    files.deliver(message)
+        except OSError as error:
+            with self._recorder.lock:
+                if all(warning.kind != "files" for warning in self._recorder.record.trials[lease.trial].warnings):
+                    self._recorder.append(Warned(lease.trial, "files", f"its log or files are incomplete: {error}"))

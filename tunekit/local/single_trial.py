@@ -1,0 +1,58 @@
+"""Run one trial on this machine, with no driver, in a folder that is thrown away."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from tunekit.ray_backend.environment import ray_environment
+from tunekit.spec.events import Event, Reported
+from tunekit.store.folder import SearchFolder
+from tunekit.supervision.plan import Assignment, Plan, Uplink
+from tunekit.supervision.process.foreground import Foreground
+from tunekit.supervision.process.launcher import Hosts, Launcher
+from tunekit.supervision.supervisor import Supervisor
+from tunekit.system.processes import python_command
+
+
+class SingleTrial:
+    """With the plan's `echo`, the trial shares this terminal, so that a debugger works in it."""
+
+    def __init__(self, plan: Plan, assignment: Assignment, uplink: Uplink) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="tunekit-trial-")
+        spawn = plan.placement.spawn and not (plan.placement.nested or plan.placement.echo)
+        self._plan = plan.with_placement(folder=SearchFolder(Path(self._folder.name)), spawn=spawn)
+        self._assignment = assignment
+        self._uplink = uplink
+
+    def run(
+        self,
+        on_event: Callable[[Event], None] = lambda event: None,
+        judge: Callable[[Reported], bool] = lambda report: True,
+    ) -> None:
+        """A second call goes on from the first one's checkpoints, as a retry would."""
+        with closing(self._hosts()) as hosts:
+            self.supervisor = Supervisor(self._plan, self._assignment, hosts, self._uplink, on_event, judge)
+            self.supervisor.run()
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def _hosts(self) -> Hosts:
+        placement = self._plan.placement
+        if placement.nested:
+            return Foreground(placement, python_command(__name__), ray_environment(None))
+        if placement.echo:
+            return Foreground(placement, python_command("tunekit.training.attempt"), {})
+        return Launcher.of(placement)
+
+
+def main() -> None:
+    """The attempt of code that uses Ray itself, beside a private Ray."""
+    from tunekit.ray_backend.ray_start import start_ray
+    from tunekit.training import attempt
+    from tunekit.training.protocol import ATTEMPT_VARIABLE
+
+    start_ray(Path(os.environ[ATTEMPT_VARIABLE]).parent)
+    attempt.main()
