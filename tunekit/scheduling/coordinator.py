@@ -7,7 +7,8 @@ decides it again. It knows nothing of Ray, sockets or threads, and the time is p
 from collections import Counter, deque
 
 from tunekit.sampling.sampler import Sampler
-from tunekit.scheduling.endings import Ending, FailureCount, budget_ending, count_ending, storage_ending
+from tunekit.scheduling.breaker import Breaker
+from tunekit.scheduling.endings import Ending, budget_ending, count_ending, failure_cap_ending, storage_ending
 from tunekit.scheduling.losses import record_loss
 from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.events import Cause, Decided, Tick, TrialCreated, TrialEnded, TrialReopened, Warned
@@ -37,10 +38,10 @@ class Coordinator:
         self._waiting = deque(self._open.values())
         self._best_ended = next((trial.score for trial in record.ranking() if trial.is_final), None)
         self._losses: Counter[tuple[int, int]] = Counter()
-        self._failures = FailureCount(experiment.max_failed_trials, record)
+        self._breaker = Breaker(record)
         self._is_space_used_up = False
         self._curves: dict[tuple[float | None, ...], TrialRecord] = {}
-        self.early_ending: Ending | None = self._failures.over_the_cap()
+        self.early_ending = failure_cap_ending(experiment, record)
         """Set once the search is to end before its trials have."""
         self._check_budgets()
 
@@ -61,16 +62,9 @@ class Coordinator:
         self._check_budgets()
         if not self.has_work:
             return None
-        if self._waiting:
-            return self._waiting.popleft()
-        number = len(self._record.trials)
-        if (draws := self._sampler.ask(number, self._open.values())) is None:
-            self._is_space_used_up = True
-            return None
-        config, seed = self._experiment.config_and_seed(number, draws)
-        self._journal.append(TrialCreated(number, config, draws, seed))
-        if trial := self._record.trials.get(number):  # Unless the disk is full.
-            self._open[number] = trial
+        trial = self._waiting.popleft() if self._waiting else self._create_trial()
+        if trial:
+            self._breaker.started(trial)
         return trial
 
     def may_go_on(self, trial: TrialRecord) -> bool:
@@ -87,7 +81,11 @@ class Coordinator:
             self._learn_from(trial)
             self._best_ended = self._best([trial])
             self._warn_of_twins(trial)
-            self.end_early(self._failures.add(trial))
+            self._breaker.ended(trial)
+            if not self._open:  # The breaker lets running trials finish, since they may be healthy.
+                self.end_early(self._breaker.ending(self.has_work))
+            if trial.status == "failed":
+                self.end_early(failure_cap_ending(self._experiment, self._record))
         elif trial.incidents and trial.incidents[-1].attempt == trial.attempts:
             self.end_early(storage_ending(trial.incidents[-1]))
         self._check_budgets()
@@ -126,6 +124,19 @@ class Coordinator:
         if self.spent - self._last_tick > _TICK_SECONDS:
             self._last_tick = self.spent
             self._journal.append(Tick())
+
+    def _create_trial(self) -> TrialRecord | None:
+        if self._breaker.ending(has_work=True):
+            return None
+        number = len(self._record.trials)
+        if (draws := self._sampler.ask(number, self._open.values())) is None:
+            self._is_space_used_up = True
+            return None
+        config, seed = self._experiment.config_and_seed(number, draws)
+        self._journal.append(TrialCreated(number, config, draws, seed))
+        if trial := self._record.trials.get(number):  # Unless the disk is full.
+            self._open[number] = trial
+        return trial
 
     def _take_up(self, trial: TrialRecord, retry_failed: bool) -> None:
         """Rebuild what the sampler and the scheduler knew of a trial from before this start."""

@@ -1,15 +1,12 @@
 """When a search is over, and why."""
 
 import errno
-from collections import Counter
 from typing import NamedTuple
 
 from tunekit.spec.events import Incident, State
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.units import count, format_duration
 from tunekit.store.records import SearchRecord, TrialRecord
-
-SAME_FAILURES = 5
 
 
 class Ending(NamedTuple):
@@ -50,36 +47,13 @@ def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:
     return Ending("finished", "space", f"every config has been tried, in {count(trials, 'trial')}")
 
 
-class FailureCount:
-    """Aborts a search that can only go on failing."""
-
-    def __init__(self, most_failures: int | None, record: SearchRecord) -> None:
-        self._most = most_failures
-        self._failed = sum(map(_counts, record.trials.values()))
-        self._succeeded = any(trial.status in ("completed", "pruned") for trial in record.trials.values())
-        # Only failures since this start count as alike: the code may have been fixed in between.
-        self._alike: Counter[str] = Counter()
-
-    def over_the_cap(self) -> Ending | None:
-        if self._most is None or self._failed < self._most:
-            return None
-        message = f"{count(self._failed, 'trial')} failed, and max_failed_trials is {self._most}"
-        return Ending("aborted", "max_failed_trials", message)
-
-    def add(self, trial: TrialRecord) -> Ending | None:
-        self._succeeded |= trial.status in ("completed", "pruned")
-        if not _counts(trial):
-            return None
-        self._failed += 1
-        incident = trial.incidents[-1]
-        self._alike[incident.signature] += 1
-        if not self._succeeded and self._alike[incident.signature] >= SAME_FAILURES:
-            where = f", at {incident.location}" if incident.location else ""
-            message = f"{SAME_FAILURES} trials failed alike and none succeeded: {incident.message}{where}"
-            return Ending("aborted", "same_failure", message)
-        return self.over_the_cap()
+def failure_cap_ending(experiment: Experiment, record: SearchRecord) -> Ending | None:
+    most = experiment.max_failed_trials
+    if most is None or (failed := sum(map(is_failure_of_the_code, record.trials.values()))) < most:
+        return None
+    return Ending("aborted", "max_failed_trials", f"{count(failed, 'trial')} failed, and max_failed_trials is {most}")
 
 
-def _counts(trial: TrialRecord) -> bool:
+def is_failure_of_the_code(trial: TrialRecord) -> bool:
     """Divergence and running out of memory say something about a config, not about the code."""
     return trial.status == "failed" and trial.cause not in ("diverged", "oom")
