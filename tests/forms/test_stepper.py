@@ -30,8 +30,13 @@ def test_heartbeats_come_only_while_tune_is_awaited_and_not_for_ever(monkeypatch
     assert wait_until(beats_in_a_while, 30)
     assert (steps.step().epoch, beats_in_a_while()) == (2, 0)
     assert (steps.step(), steps.step()) == (None, None)
+    steps.close(may_go_on=False)
+    assert not beats[0].is_alive()
 
 
 def test_the_supervisors_error_is_raised_in_tunes_step():
+    steps = stepper.Stepper(lambda judge: 1 / 0, lambda: None)
+
     with pytest.raises(ZeroDivisionError):
-        stepper.Stepper(lambda judge: 1 / 0, lambda: None).step()
+        steps.step()
+    steps.close(may_go_on=False)

@@ -309,3 +309,38 @@ def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code(users_r
         assert users_ray.get(step, timeout=60) == {"done": True}
         assert (trial.status, trial.score) == ("completed", 1.0)
     users_ray.get(actor.stop.remote(), timeout=30)
+
+
+def stop_forms():
+    from ray import tune
+
+    class All(tune.Stopper):
+        is_over = False
+
+        def __call__(self, trial_id, result):
+            self.is_over = result["training_iteration"] >= 2
+            return False
+
+        def stop_all(self):
+            return self.is_over
+
+    return {
+        "dict": {"training_iteration": 2},
+        "function": lambda trial_id, result: result["training_iteration"] >= 2,
+        "list": [tune.stopper.MaximumIterationStopper(2), tune.stopper.TimeoutStopper(600)],
+        "stop_all": All(),
+    }
+
+
+@pytest.mark.parametrize("form", ["dict", "function", "list", "stop_all"])
+def test_a_monitor_works_with_each_form_of_stop(fit, tmp_path, form):
+    def train(config, trial):
+        for epoch in trial.epochs():
+            trial.report(loss=1 / epoch)
+
+    run = {"stop": stop_forms()[form], "callbacks": [tunekit.Monitor(mlflow=False)]}
+    [result] = fit(tunekit.wrap(train, epochs=50, metric="loss", mode="min"), {}, run)
+
+    search = tunekit.load(tmp_path / "runs" / "exp")
+    assert (result.error, result.metrics["training_iteration"]) == (None, 2)
+    assert (search.state, list(search.trials["status"])) == ("finished", ["pruned"])

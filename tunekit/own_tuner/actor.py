@@ -7,7 +7,7 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -31,7 +31,6 @@ from tunekit.store.records import TrialRecord
 from tunekit.supervision.plan import Assignment, Interrupt, Plan, Uplink
 from tunekit.supervision.process.launcher import Hosts
 from tunekit.supervision.supervisor import Supervisor
-from tunekit.system.wire import WireClosed
 from tunekit.training.integrations.ray_session import bundles_of
 
 
@@ -167,10 +166,9 @@ class WrappedActor(tune.Trainable):
         is_pause = bool(stepper and stepper.has_begun and self._ticket and not is_pruned)
         if is_pause:
             self._uplink.interrupt = Interrupt(self.plan.rules.watchdog.shutdown)
-        # With `WireClosed`, the Monitor has moved on, and the attempt was killed.
-        with closing(self._uplink), suppress(WireClosed):
-            while stepper and stepper.step(may_go_on=is_pause):
-                pass
+        with closing(self._uplink):
+            if stepper:
+                stepper.close(may_go_on=is_pause)
         for folder in [*self._earlier_copies, self._copies]:
             shutil.rmtree(folder, ignore_errors=True)
 

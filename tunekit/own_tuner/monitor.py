@@ -45,12 +45,9 @@ class Monitor(tune.Callback):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}
 
-    def setup(self, stop: Any = None, **info: Any) -> None:
-        self._stopper = stop
-
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         if trials:
-            self._open(trials[0]).watch()
+            self._open(trials[0]).watch(trials)
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self._open(trial).start(trial)
@@ -67,7 +64,7 @@ class Monitor(tune.Callback):
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
         session, self._session = self._session, None
         if session:
-            session.close(was_stopped_on_purpose=bool(self._stopper and self._stopper.stop_all()))
+            session.close()
 
     def _open(self, trial: Any) -> "_Session":
         if self._session is None:
@@ -111,6 +108,7 @@ class _Session:
         self._last_running = 0.0
         self._records: dict[str, TrialRecord] = {}
         self._stopped_by_tune: list[TrialRecord] = []
+        self._has_ended_all = False
         self._abort: Ending | None = None
 
     def start(self, trial: Any) -> None:
@@ -144,10 +142,12 @@ class _Session:
             if not is_final:
                 self._recorder.append(TrialEnded(slot.trial.id, "interrupted"))
 
-    def watch(self) -> None:
+    def watch(self, tune_trials: list[Any]) -> None:
         slots, now = self._supervisors.slots, self._supervisors.search_clock.now()
         for tune_id in [tune_id for tune_id, slot in slots.items() if slot.tune_trial.status != "RUNNING"]:
             del slots[tune_id]  # Paused, so its silence means nothing.
+        # A stopper's `stop_all` and `time_budget_s` end trials with no callback. Ctrl-C does so only after this call.
+        self._has_ended_all = not slots and all(trial.is_finished() for trial in tune_trials)
         self._supervisors.watch()
         if self._sync:
             self._sync.tend()
@@ -158,14 +158,14 @@ class _Session:
             message = f"{nothing_placed(self._wait)}; ask for less, or raise Monitor(wait=...)"
             self._abort_for(Ending("aborted", "unschedulable", message))
 
-    def close(self, was_stopped_on_purpose: bool) -> None:
+    def close(self) -> None:
         self._supervisors.close()
         record = self._recorder.record
-        for trial in self._stopped_by_tune:
+        for trial in record.trials.values() if self._has_ended_all else self._stopped_by_tune:
             if not trial.is_final:
                 self._recorder.append(TrialEnded(trial.id, "pruned"))
         ending = Ending("finished", "trials", f"its Tuner has run {count(len(self._records), 'trial')}")
-        if not was_stopped_on_purpose and not all(trial.is_final for trial in record.trials.values()):
+        if not all(trial.is_final for trial in record.trials.values()):
             ending = Ending("interrupted", "stopped", "its Tuner was interrupted")
         with self._cleanup:
             self._recorder.end_search(*(self._abort or ending))

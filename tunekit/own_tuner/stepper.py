@@ -21,7 +21,8 @@ class Stepper:
         self._heartbeat = heartbeat
         self._verdicts: queue.Queue[bool] = queue.Queue()
         self._outcomes: queue.Queue[Reported | BaseException | None] = queue.Queue()
-        threading.Thread(target=self._run, args=(supervise,), name="tunekit-supervisor", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, args=(supervise,), name="tunekit-supervisor", daemon=True)
+        self._thread.start()
 
     def step(self, may_go_on: bool = True) -> Reported | None:
         """The next epoch's report, or `None` once the trial is over. The watchdog bounds this wait."""
@@ -35,6 +36,14 @@ class Stepper:
             raise outcome
         return outcome
 
+    def close(self, may_go_on: bool) -> None:
+        """Let the trial come to its end, with this verdict on any further epoch."""
+        with suppress(WireClosed):  # The Monitor has moved on, and the attempt was killed.
+            while self.step(may_go_on):
+                pass
+        self._verdicts.put(False)
+        self._thread.join(timeout=30)
+
     def _run(self, supervise: Callable[[Callable[[Reported], bool]], None]) -> None:
         try:
             if self._await_verdict():
@@ -42,6 +51,7 @@ class Stepper:
             self._outcomes.put(None)
         except BaseException as error:  # noqa: BLE001 - `step` raises it
             self._outcomes.put(error)
+        self._await_verdict()  # Tune may still be moving the last checkpoint.
 
     def _judge(self, report: Reported) -> bool:
         self._outcomes.put(report)
