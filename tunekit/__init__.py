@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from tunekit.own_tuner.wrap import wrap
     from tunekit.review.result import Result, TrialResult
     from tunekit.spec.errors import InputError, TunekitError
+    from tunekit.training.current import current_trial
     from tunekit.training.integrations.huggingface_callback import HuggingFaceCallback
     from tunekit.training.integrations.lightning_callback import LightningCallback
     from tunekit.training.pytorch.managed import TorchTrainable
-    from tunekit.training.trial import Trial, current_trial
+    from tunekit.training.trial import Trial
 
 # Names load on first use, so that `import tunekit` costs a trial or the command nothing.
 _HOMES = {
@@ -28,7 +29,7 @@ _HOMES = {
     "Trial": "training.trial",
     "TrialResult": "review.result",
     "TunekitError": "spec.errors",
-    "current_trial": "training.trial",
+    "current_trial": "training.current",
     "load": "api",
     "search": "api",
     "start": "api",

@@ -215,7 +215,7 @@ def test_the_monitor_replaces_a_frozen_supervisor(fit):
     def train(config, trial):
         for epoch in trial.epochs():
             if (epoch, trial.attempt) == (3, 1):
-                os.kill(trial._link.job.supervisor, signal.SIGSTOP)
+                os.kill(trial._session.job.supervisor, signal.SIGSTOP)
                 time.sleep(600)
             trial.report(loss=trial.attempt)
 

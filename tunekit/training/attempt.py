@@ -22,8 +22,8 @@ from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.loading import load_code
 from tunekit.training.pytorch import torch_hooks
+from tunekit.training.session import Session
 from tunekit.training.state.randomness import seed_everything
-from tunekit.training.trial import Trial
 
 
 def main() -> NoReturn:
@@ -40,7 +40,7 @@ def main() -> NoReturn:
     exit_quickly(int(isinstance(outcome, protocol.Raised)))
 
 
-def begin_trial(link: Link) -> Trial:
+def begin_session(link: Link) -> Session:
     """Set this process up to be watched, and to repeat exactly."""
     job = link.job
     allow_tracing_by(job.supervisor)
@@ -53,14 +53,14 @@ def begin_trial(link: Link) -> Trial:
         when_imported(
             "mlflow", lambda: import_module("tunekit.training.integrations.mlflow_store").install(Spool(spool))
         )
-    trial = Trial(link)
-    ray_session.install(trial)
-    return trial
+    session = Session(link)
+    ray_session.install(session)
+    return session
 
 
 def _train(link: Link) -> protocol.Returned | protocol.Raised:
     try:
-        trial = begin_trial(link)
+        session = begin_session(link)
         trainable = load_code(link.job.code)
         run = runner_for(trainable, pickle.loads(link.job.parameters) if link.job.parameters else {})
         config = pickle.loads(link.job.config)
@@ -69,7 +69,7 @@ def _train(link: Link) -> protocol.Returned | protocol.Raised:
         else:
             # Again, or a module that seeds at import would give every trial the same stream.
             seed_everything(link.job.seed)
-            run(config, trial)
+            run(config, session)
     except StopTrial:
         pass
     except SystemExit as error:

@@ -10,9 +10,10 @@ from tunekit.training.config_use import WatchedConfig, watched
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import StopTrial
 from tunekit.training.pytorch.managed import TorchTrainable
-from tunekit.training.trial import Trial
+from tunekit.training.session import Session
+from tunekit.training.trial import Trial, trial_of
 
-Runner = Callable[[dict[str, Any], Trial], None]
+Runner = Callable[[dict[str, Any], Session], None]
 
 
 def runner_for(trainable: Any, parameters: Mapping[str, Any]) -> Runner:
@@ -31,20 +32,20 @@ def runner_for(trainable: Any, parameters: Mapping[str, Any]) -> Runner:
     )
 
 
-def run_noting_unread(run: Runner, config: dict[str, Any], trial: Trial) -> None:
-    searched = trial._link.job.searched
-    config = watched(config) if searched and trial.ranks == 1 else config
+def run_noting_unread(run: Runner, config: dict[str, Any], session: Session) -> None:
+    searched = session.job.searched
+    config = watched(config) if searched and session.job.ranks == 1 else config
 
     def warn_of_unread() -> None:
         unread = tuple(f"{name}." for name in config.unread()) if isinstance(config, WatchedConfig) else ()
         if names := [name for name in searched if f"{name}.".startswith(unread)]:
             message = f"it never read the searched {', '.join(f'`{name}`' for name in names)} from its config"
-            trial._notice("never_read", f"{message}; check the spelling, or give it a `when` condition")
+            session.notice("never_read", f"{message}; check the spelling, or give it a `when` condition")
 
     try:
-        run(config, trial)
+        run(config, session)
     except StopTrial:
-        if trial._has_reported:
+        if session.has_reported:
             warn_of_unread()
         raise
     warn_of_unread()
@@ -75,26 +76,26 @@ def _with_trial(function: Callable[..., Any]) -> Callable[[dict[str, Any], Trial
     raise TunekitError(f"the training function takes {signature}; it must take (config) or (config, trial)")
 
 
-def _run_function(function: Callable[[dict[str, Any], Trial], Any], config: dict[str, Any], trial: Trial) -> None:
-    output = function(config, trial)
+def _run_function(function: Callable[[dict[str, Any], Trial], Any], config: dict[str, Any], session: Session) -> None:
+    output = function(config, trial_of(session))
     if not inspect.isgenerator(output):
-        trial._finish()
-        _report_output(output, trial)
+        session.finish()
+        _report_output(output, session)
         return
     try:
         for result in output:
-            _report_output(result, trial)
+            _report_output(result, session)
     finally:
         output.close()
-    trial._finish()
+    session.finish()
 
 
-def _report_output(output: Any, trial: Trial) -> None:
+def _report_output(output: Any, session: Session) -> None:
     """A returned or yielded mapping is a report, and a bare number is the objective."""
     if isinstance(output, Mapping):
         if output:
-            trial.report(output)
+            session.report(output)
     elif hasattr(output, "__float__"):
-        trial.report({trial._link.job.metric or "_metric": output})
+        session.report({session.job.metric or "_metric": output})
     elif output is not None:
-        trial._notice("output", f"the training code gave back a {type(output).__name__}, which is not recorded")
+        session.notice("output", f"the training code gave back a {type(output).__name__}, which is not recorded")

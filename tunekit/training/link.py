@@ -1,4 +1,4 @@
-"""An attempt's line to its supervisor."""
+"""An attempt's connection to its supervisor."""
 
 import mmap
 import os
@@ -31,7 +31,6 @@ class Link:
         self._talking = threading.RLock()
         self._speaker: threading.Thread | None = None
         self._stop_pending = False
-        self._noticed: set[str] = set()
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP_SIGNAL, self._on_stop_signal)
         self.tell(Hello(self.rank, os.getpid()))
@@ -45,11 +44,6 @@ class Link:
             self._wire.send(question)
             # No deadline here: if the supervisor hangs, the driver kills it, which closes the wire.
             return self._wire.receive(None)
-
-    def is_first_notice(self, kind: str) -> bool:
-        first = kind not in self._noticed
-        self._noticed.add(kind)
-        return first
 
     @contextmanager
     def _uninterrupted(self) -> Iterator[None]:

@@ -1,26 +1,26 @@
-"""`trial.epochs` turned inside out, for a framework that owns the loop and has a checkpoint format of its own."""
+"""The loop of epochs as calls, for a framework that runs its own loop and has its own checkpoint format."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tunekit.spec.errors import TunekitError
-from tunekit.training.trial import Writer, current_trial
+from tunekit.training.current import current_session
+from tunekit.training.session import Writer
 
 
 class FrameworkLoop:
     """Call `begin`, then `end_epoch` for as long as they return True, then `end`. Every rank makes each call."""
 
     def __init__(self, write: Writer) -> None:
-        self._trial = current_trial()
+        self._session = current_session()
         self._write = write
-        self.objective = self._trial._link.job.metric
+        self.objective = self._session.job.metric
         self.resumed_from: Path | None = None
 
     def begin(self, load: Callable[[Path], object] = lambda folder: None) -> bool:
         """Fetch the trial's checkpoint, if it has one. Returns whether an epoch is left to run."""
-        trial = self._trial
-        if trial._objects is not None:
+        if self._session.has_loop:
             raise TunekitError(
                 "a trial has one loop of epochs, and this one has had it; "
                 "give the callback to one training run, outside any trial.epochs()"
@@ -30,27 +30,25 @@ class FrameworkLoop:
             self.resumed_from = folder
             load(folder)
 
-        trial._objects = {}
-        trial._write = self._write
-        self._epochs = trial._loop(trial._resume(remember_and_load))
+        self._epochs = self._session.loop(self._write, remember_and_load)
         return next(self._epochs, None) is not None
 
     def end_epoch(self, metrics: Mapping[str, Any]) -> bool:
         """Report, and save if that is due. Returns whether to run another epoch."""
-        self._trial._report(metrics)
+        self._session.report(metrics)
         return next(self._epochs, None) is not None
 
     def end(self) -> None:
         """From here on, reports are summary metrics."""
-        self._trial._leave_loop()
+        self._session.leave_loop()
 
     def restore_random_state(self) -> None:
         """Again, for a framework that seeds or draws between `begin` and its first epoch."""
         if self.resumed_from:
-            self._trial._restore_random_state(self.resumed_from)
+            self._session.restore_random_state(self.resumed_from)
 
     def warn_if_shorter(self, setting: str, epochs: float) -> None:
-        allowed = self._trial._link.job.epochs
+        allowed = self._session.job.epochs
         if 0 < epochs < allowed:
             message = f"its Trainer ends after epoch {epochs:g}, though the search allows {allowed}"
-            self._trial._notice("short_trainer", f"{message}; raise `{setting}`, or lower `epochs`")
+            self._session.notice("short_trainer", f"{message}; raise `{setting}`, or lower `epochs`")

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunekit.spec.errors import TunekitError, suggest
 from tunekit.training.integrations import ray_session
-from tunekit.training.trial import Trial
+from tunekit.training.session import Session
 
 Bundles = list[dict[str, float]]
 
@@ -58,10 +58,10 @@ def _size(bundles: Bundles) -> tuple[float, ...]:
     return tuple(sum(bundle.get(name, 0) for bundle in bundles) for name in ("GPU", "CPU"))
 
 
-def run_class(kind: Any, config: dict[str, Any], trial: Trial) -> None:
+def run_class(kind: Any, config: dict[str, Any], session: Session) -> None:
     from ray import tune
 
-    trainable = ray_session.construct(kind, config, trial)
+    trainable = ray_session.construct(kind, config, session)
     can_save = kind.save_checkpoint is not tune.Trainable.save_checkpoint
 
     def save(folder: Path) -> None:
@@ -69,10 +69,10 @@ def run_class(kind: Any, config: dict[str, Any], trial: Trial) -> None:
 
     try:
         if can_save:
-            ray_session.set_iteration(trainable, trial._resume(lambda folder: trainable.restore(str(folder))))
+            ray_session.set_iteration(trainable, session.resume(lambda folder: trainable.restore(str(folder))))
         while True:
             result = trainable.train()
-            trial._report(ray_session.without_bookkeeping(result), save if can_save else None, offered=False)
+            session.report(ray_session.without_bookkeeping(result), save if can_save else None, offered=False)
             if result["done"]:
                 return
     finally:

@@ -11,22 +11,22 @@ from typing import Any
 from tunekit.spec.errors import TunekitError
 from tunekit.system.imports import when_imported
 from tunekit.training.integrations.ray_names import lacking, replace, require
-from tunekit.training.trial import Trial
+from tunekit.training.session import Session
 
 _BOOKKEEPING = ("done", "trial_id", "should_checkpoint", "num_training_step_calls_per_iteration")
 
 
-def install(trial: Trial) -> None:
+def install(session: Session) -> None:
     """Serve `ray.tune.report`, `get_checkpoint` and `get_context`, which all go through one variable."""
-    session = _Session(trial)
+    stand_in = _TuneSession(session)
 
     def patch() -> None:
-        replace("ray.train._internal.session", "_session", session)
+        replace("ray.train._internal.session", "_session", stand_in)
         # Ray's own `report` has dropped the older `tune.report(loss=...)`.
-        sys.modules["ray.tune"].report = session.report  # type: ignore[attr-defined]
+        sys.modules["ray.tune"].report = stand_in.report  # type: ignore[attr-defined]
 
     when_imported("ray.tune", patch)
-    if not trial._link.job.code.command:
+    if not session.job.code.command:
         when_imported("ray", _forbid_a_second_ray)
 
 
@@ -41,13 +41,13 @@ def _forbid_a_second_ray() -> None:
     ray.init = init
 
 
-def construct(kind: Any, config: dict[str, Any], trial: Trial) -> Any:
+def construct(kind: Any, config: dict[str, Any], session: Session) -> Any:
     """A `Trainable` that knows its trial, and whose `logdir` is `trial.dir` rather than in the home folder."""
     from ray.tune import Trainable
 
-    replace(Trainable, "_setup_logdir", lambda self: setattr(self, "_logdir", str(trial.dir)))
-    session = _Session(trial)
-    info = SimpleNamespace(**{name: getattr(session, name) for name in ("trial_id", "trial_name", "trial_resources")})
+    replace(Trainable, "_setup_logdir", lambda self: setattr(self, "_logdir", str(session.dir)))
+    stand_in = _TuneSession(session)
+    info = SimpleNamespace(**{name: getattr(stand_in, name) for name in ("trial_id", "trial_name", "trial_resources")})
     return kind(config={**config, require("ray.tune.result", "TRIAL_INFO"): info})
 
 
@@ -74,25 +74,28 @@ def bundles_of(request: Any) -> list[dict[str, float]]:
     return [bundle for bundle in request.bundles if bundle] if request else []
 
 
-class _Session:
+class _TuneSession:
     world_rank = None  # How Ray tells a Tune function from a Train worker.
     experiment_name = "tunekit"
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._asked = False
         self._latest: Any = None
-        self.trial_id, self.trial_name = trial._link.job.tune_trial or (str(trial.id), f"trial_{trial.id}")
+        self.trial_id, self.trial_name = session.job.tune_trial or (
+            str(session.job.trial),
+            f"trial_{session.job.trial}",
+        )
 
     @property
     def trial_dir(self) -> str:
-        return str(self._trial.dir)
+        return str(self._session.dir)
 
     @property
     def trial_resources(self) -> Any:
         from ray.tune import PlacementGroupFactory
 
-        job = self._trial._link.job
+        job = self._session.job
         return PlacementGroupFactory([{"CPU": job.threads, "GPU": int(job.gpu)}])
 
     @property
@@ -104,7 +107,7 @@ class _Session:
 
         if not self._asked:
             self._asked = True
-            self._trial._resume(remember)
+            self._session.resume(remember)
         return self._latest
 
     def report(self, metrics: Mapping[str, Any] | None = None, *, checkpoint: Any = None, **named: Any) -> None:
@@ -113,7 +116,7 @@ class _Session:
             with checkpoint.as_directory() as source:
                 shutil.copytree(source, folder, dirs_exist_ok=True)
 
-        self._trial._report({**(metrics or {}), **named}, copy if checkpoint else None)
+        self._session.report({**(metrics or {}), **named}, copy if checkpoint else None)
 
     def _get_or_create_inter_actor_queue(self) -> None:
         return None

@@ -6,7 +6,7 @@ A guard says what it saw. The cause and the fix are in the table of diagnoses, w
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,10 +15,8 @@ from tunekit.training.protocol import FORWARD_CALL
 from tunekit.training.pytorch import replay
 from tunekit.training.pytorch.batches import copied_to_cpu, defect_of, tensors_in
 from tunekit.training.pytorch.gradients import is_finite, with_bad_gradients
+from tunekit.training.session import Session
 from tunekit.training.state.objects import unwrapped
-
-if TYPE_CHECKING:
-    from tunekit.training.trial import Trial
 
 Batch = TypeVar("Batch")
 
@@ -32,8 +30,8 @@ class GuardError(TunekitError):
 
 
 @dataclass
-class _Tally:
-    """Of one epoch."""
+class Tally:
+    """What the guard has counted in one epoch."""
 
     first_scale: float | None
     steps: int = 0
@@ -45,17 +43,17 @@ class _Tally:
 class Guard:
     """What `trial.guard` returns. The optimizers' steps are checked even if neither method is used."""
 
-    def __init__(self, trial: "Trial", model: torch.nn.Module, optimizers: Sequence[Any], scaler: Any) -> None:
+    def __init__(self, session: Session, model: torch.nn.Module, optimizers: Sequence[Any], scaler: Any) -> None:
         are_optimizers = all(isinstance(optimizer, torch.optim.Optimizer) for optimizer in optimizers)
         if not (isinstance(model, torch.nn.Module) and optimizers and are_optimizers):
             given = ", ".join(type(value).__name__ for value in (model, *optimizers))
             raise TunekitError(f"trial.guard() got ({given}); call it like trial.guard(model, optimizer)")
-        self._trial = trial
+        self._session = session
         self._model = unwrapped(model)
         self._parameters = list(model.parameters())
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._is_checked = False
-        self._begin_epoch()
+        self.begin_epoch()
         for optimizer in optimizers:
             optimizer.register_step_pre_hook(self._before_step)
 
@@ -63,7 +61,7 @@ class Guard:
         """The loader's batches, less those that are `None` or lack a key. Fails if that leaves none."""
         if isinstance(required_keys, str):
             raise TunekitError(f"required_keys is a list of names; write [{required_keys!r}]")
-        return self._usable(loader, required_keys, "training")
+        return self.usable_batches(loader, required_keys, "training")
 
     def backward(self, loss_of: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
         """Run `loss_of(batch).backward()`, through the scaler if there is one, and return the loss.
@@ -91,26 +89,26 @@ class Guard:
             raise self._investigated(seen, loss_of, batch, random_state)
         return loss.detach()
 
-    # The rest is for the trial and the managed loop.
+    # The rest is for the session and the managed loop.
 
-    def _begin_epoch(self) -> None:
-        self._tally = _Tally(self._scale())
+    def begin_epoch(self) -> None:
+        self.tally = Tally(self._scale())
 
-    def _before_report(self, must_have_trained: bool) -> dict[str, float]:
+    def before_report(self, must_have_trained: bool) -> dict[str, float]:
         """Returns the guard's own metrics."""
-        tally = self._tally
+        tally = self.tally
         if must_have_trained and not (tally.steps or tally.checks) and self._scale() == tally.first_scale:
             raise GuardError("the epoch trained on nothing: it made no optimizer step before its report")
         if tally.checks == tally.checks_under_anomaly_detection > 0:
-            self._trial._notice(
+            self._session.notice(
                 "anomaly_detection",
                 "anomaly detection has been on for a whole epoch, which slows every step; remove "
                 "set_detect_anomaly or detect_anomaly, as the guard switches it on for a batch that fails",
             )
         return {} if tally.skipped_batches is None else {"skipped_batches": tally.skipped_batches}
 
-    def _usable(self, loader: Iterable[Batch], required_keys: Sequence[str], purpose: str) -> Iterator[Batch]:
-        tally, defect, used, skipped = self._tally, None, 0, 0
+    def usable_batches(self, loader: Iterable[Batch], required_keys: Sequence[str], purpose: str) -> Iterator[Batch]:
+        tally, defect, used, skipped = self.tally, None, 0, 0
         if required_keys:
             tally.skipped_batches = tally.skipped_batches or 0
         for batch in loader:
@@ -125,7 +123,7 @@ class Guard:
             verb = "trained" if purpose == "training" else "validated"
             raise GuardError(f"the epoch {verb} on nothing: {skips if skipped else 'the loader gave no batch'}")
         if skipped:
-            self._trial._notice(f"skipped_{purpose}", f"{skips}; check the Dataset and its collate_fn")
+            self._session.notice(f"skipped_{purpose}", f"{skips}; check the Dataset and its collate_fn")
 
     def _before_step(self, optimizer: Any, arguments: object, keywords: object) -> None:
         # A GradScaler does not call a step that it skips, except on a fused optimizer, which gets `found_inf`.
@@ -135,11 +133,11 @@ class Guard:
                 hint = "with guard.backward(loss_of, batch), the batch would be saved and the operation named"
                 raise GuardError(f"{self._now}, {self._describe(bad)}; {hint}")
         self._is_checked = False
-        self._tally.steps += 1
+        self.tally.steps += 1
 
     def _check(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        self._tally.checks += 1
-        self._tally.checks_under_anomaly_detection += torch.is_anomaly_enabled()
+        self.tally.checks += 1
+        self.tally.checks_under_anomaly_detection += torch.is_anomaly_enabled()
         return with_bad_gradients(parameters)
 
     def _scale(self) -> float | None:
@@ -151,7 +149,7 @@ class Guard:
 
     @property
     def _now(self) -> str:
-        return f"at step {self._tally.steps + 1} of the epoch"
+        return f"at step {self.tally.steps + 1} of the epoch"
 
     def _describe(self, bad: Sequence[torch.Tensor]) -> str:
         names = (f"`{name}`" for name, parameter in self._model.named_parameters() if parameter is bad[0])
@@ -161,7 +159,7 @@ class Guard:
     def _investigated(
         self, seen: str, loss_of: Callable[[Any], Any], batch: Any, random_state: replay.RandomState
     ) -> GuardError:
-        with self._trial.allow(_TIME_FOR_A_REPLAY):
+        with self._session.allow(_TIME_FOR_A_REPLAY):
             saved = self._save(batch)
             random_state.rewind()
             try:
@@ -175,9 +173,9 @@ class Guard:
         return found
 
     def _save(self, batch: Any) -> str:
-        trial = self._trial
+        session = self._session
         try:
-            path = trial.dir / (f"bad-batch-rank{trial.rank}.pt" if trial.ranks > 1 else "bad-batch.pt")
+            path = session.dir / (f"bad-batch-rank{session.rank}.pt" if session.job.ranks > 1 else "bad-batch.pt")
             torch.save({"batch": copied_to_cpu(batch), "model": self._model.state_dict()}, path)
         except Exception as error:  # noqa: BLE001 - as above; a batch can hold anything
             return f"the batch could not be saved ({error!r})"

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from tunekit.training.trial import Trial
+
 if TYPE_CHECKING:
     import torch
-
-    from tunekit.training.trial import Trial
 
 
 class TorchTrainable(ABC):
@@ -25,7 +25,7 @@ class TorchTrainable(ABC):
     required_keys: Sequence[str] = ()
     """A batch that lacks one is skipped, and counted."""
 
-    def __init__(self, config: dict[str, Any], trial: "Trial") -> None:
+    def __init__(self, config: dict[str, Any], trial: Trial) -> None:
         self.config = config
         self.trial = trial
         self.epoch = 0

@@ -16,14 +16,16 @@ from tunekit.training.metrics import split_metrics
 from tunekit.training.pytorch.batches import moved
 from tunekit.training.pytorch.managed import TorchTrainable
 from tunekit.training.pytorch.rank_group import RankGroup
+from tunekit.training.session import Session
 from tunekit.training.state.randomness import seed_everything
 from tunekit.training.state.sharded import from_every_rank
-from tunekit.training.trial import Trial
+from tunekit.training.trial import trial_of
 
 _AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def run(kind: type[TorchTrainable], parameters: Mapping[str, Any], config: dict[str, Any], trial: Trial) -> None:
+def run(kind: type[TorchTrainable], parameters: Mapping[str, Any], config: dict[str, Any], session: Session) -> None:
+    trial = trial_of(session)
     if trial.device.type == "cuda":
         torch.cuda.set_device(trial.device)
     ranks = RankGroup(trial.ranks, trial.device)
@@ -32,11 +34,12 @@ def run(kind: type[TorchTrainable], parameters: Mapping[str, Any], config: dict[
         user.setup(**parameters)
         if problems := list(_bad_settings(user)):
             raise TunekitError(f"in {kind.__name__}, {'; '.join(problems)}")
-        _Loop(user, trial, ranks).run()
+        _Loop(user, session, ranks).run()
 
 
 class _Loop:
-    def __init__(self, user: TorchTrainable, trial: Trial, ranks: RankGroup) -> None:
+    def __init__(self, user: TorchTrainable, session: Session, ranks: RankGroup) -> None:
+        trial, self._job = trial_of(session), session.job
         self._user, self._trial, self._ranks, self._device = user, trial, ranks, trial.device
         self._train_data = _returned("train_data", user.train_data(), Iterable)
         self._val_data = _returned("val_data", user.val_data(), Iterable, optional=True)
@@ -62,11 +65,11 @@ class _Loop:
             metrics = {"lr": float(self._optimizer.param_groups[0]["lr"]), **self._train(epoch)}
             self._ranks.copy_from_rank_0(self._model.buffers())  # The score must be that of the checkpoint.
             metrics |= self._validate()
-            if any(counts := from_every_rank(self._guard._tally.skipped_batches or 0)):
+            if any(counts := from_every_rank(self._guard.tally.skipped_batches or 0)):
                 metrics["skipped_batches"] = sum(counts)
             self._trial.report(metrics)
             if isinstance(self._schedule, ReduceLROnPlateau):
-                names = [self._trial._link.job.metric, "val_loss", "train_loss"]
+                names = [self._job.metric, "val_loss", "train_loss"]
                 self._schedule.step(next(metrics[name] for name in names if name in metrics))
 
     def _planned_steps(self) -> int | None:
@@ -77,7 +80,7 @@ class _Loop:
         lengths = from_every_rank(batches)
         if None in lengths:
             return None
-        return int(math.ceil(max(lengths) / self._user.accumulate) * self._trial._link.job.epochs)
+        return int(math.ceil(max(lengths) / self._user.accumulate) * self._job.epochs)
 
     def _train(self, epoch: int) -> dict[str, float]:
         user, means = self._user, _Means()
@@ -126,7 +129,7 @@ class _Loop:
             return {}
         user, means = self._user, _Means()
         self._model.eval()
-        for batch in self._guard._usable(self._val_data, user.required_keys, "validation"):
+        for batch in self._guard.usable_batches(self._val_data, user.required_keys, "validation"):
             with torch.no_grad(), self._autocast():
                 values = _returned("validate", user.validate(self._model, moved(batch, self._device)), Mapping)
             metrics, others = split_metrics(values)

@@ -1,0 +1,37 @@
+"""Find the trial that this process is running, or join it from a program that `command:` started."""
+
+import atexit
+import os
+import sys
+from types import TracebackType
+
+from tunekit.spec.errors import TunekitError
+from tunekit.training import attempt, protocol
+from tunekit.training.link import Link, StopTrial
+from tunekit.training.session import Session
+from tunekit.training.trial import Trial, trial_of
+
+
+def current_trial() -> Trial:
+    """The trial that this process is running."""
+    return trial_of(current_session())
+
+
+def current_session() -> Session:
+    if Session.current:
+        return Session.current
+    if protocol.ATTEMPT_VARIABLE not in os.environ:
+        raise TunekitError("no trial is running in this process; start this code with `tunekit search`")
+    link = Link()
+    session = attempt.begin_session(link)
+
+    def on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        atexit.unregister(session.finish)
+        link.stopping = True
+        stopped = isinstance(error, StopTrial)
+        link.tell(protocol.Returned() if stopped else attempt.describe(error))
+        attempt.exit_quickly(int(not stopped))
+
+    sys.excepthook = on_uncaught
+    atexit.register(session.finish)
+    return session
