@@ -19,7 +19,7 @@ from tunekit.training.protocol import STACK_SIGNAL, AttemptFolder, Frame
 _SECONDS_PER_PROCESS = 4.0
 _SECONDS_IN_ALL = 10.0
 _MOST_FRAMES = 40
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = str(Path(__file__).parents[2])
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{_PACKAGE}/", "<frozen", "<string>")
 _TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
