@@ -194,7 +194,9 @@ def test_a_node_that_joins_with_another_tunekit_ends_the_search_with_the_differe
     search = Search(cluster, cluster.shared / "mixed", trials=1)
     other = cluster.shared / "other" / "tunekit"
     other.mkdir(parents=True)
-    (other / "__init__.py").write_text(f"__version__ = '0.0.1'\n__path__ = {tunekit.__path__!r}")
+    (other / "__init__.py").write_text(
+        f"__path__ = {tunekit.__path__!r}\nfrom tunekit.system import version\nversion.VERSION = '0.0.1'"
+    )
     command = search.start()
     search.at_gate(0)
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-import tunekit
 from tunekit.planning import provenance
 from tunekit.planning.closures import unpicklable_part
 from tunekit.scheduling.endings import budget_ending
@@ -23,6 +22,7 @@ from tunekit.store.remote import place
 from tunekit.supervision.plan import Placement, Plan, Rules
 from tunekit.supervision.process import preload
 from tunekit.system import pickling
+from tunekit.system.version import VERSION
 from tunekit.tracking.target import resolve_uri
 from tunekit.training.integrations import ray_session
 from tunekit.training.integrations.ray_forms import Bundles
@@ -112,7 +112,7 @@ def resolve_registered(trainable: Any) -> Any:
 
 def versions() -> dict[str, str]:
     libraries = {name: version(name) for name in ("ray", "optuna", "torch", "mlflow")}
-    return {"tunekit": tunekit.__version__, "python": platform.python_version(), **libraries}
+    return {"tunekit": VERSION, "python": platform.python_version(), **libraries}
 
 
 def pickled(value: object, key: str) -> bytes:

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-import tunekit
 from tunekit.planning.shipping import Shipment
 from tunekit.spec.errors import InputError, Problem, TunekitError, refusal
 from tunekit.store.folder import SearchFolder
@@ -21,6 +20,7 @@ from tunekit.supervision.plan import Plan
 from tunekit.supervision.probe import probe
 from tunekit.system.background import call_within
 from tunekit.system.clock import wait_until
+from tunekit.system.version import VERSION
 
 _SECONDS_FOR_A_NETWORK_FOLDER = 3.0
 _SECONDS_FOR_AN_ANSWER = 30.0
@@ -31,9 +31,9 @@ _MARK = b"A running search uses this file to see that its nodes share this stora
 def build() -> str:
     """Two installs from git can have one version, and the messages between them are not stable."""
     digest = hashlib.sha256()
-    for file in sorted(Path(tunekit.__file__).parent.rglob("*.py")):
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
-    return f"{tunekit.__version__} ({digest.hexdigest()[:8]})"
+    return f"{VERSION} ({digest.hexdigest()[:8]})"
 
 
 @dataclass(frozen=True)
