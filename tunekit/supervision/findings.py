@@ -1,6 +1,7 @@
 """Put what went wrong into words."""
 
 import re
+import signal
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from tunekit.store.records import TrialRecord
 from tunekit.supervision.process.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
 from tunekit.supervision.process.usage import MemoryUse, Usage
 from tunekit.system.processes import describe_exit
-from tunekit.training.protocol import FORWARD_CALL, NO_SUCH_KEY, Raised
-from tunekit.watchdog.diagnoses import diagnose
+from tunekit.training.protocol import Raised
+from tunekit.watchdog.diagnoses import NATIVE_CRASH, Diagnosis, EndsSearch, diagnose
 from tunekit.watchdog.watch import Reading, Watch
 
 _LONGEST_STACK = 30_000
+_NATIVE_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL)
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,18 @@ class Finding:
     """Where the cause alone does not decide it."""
     kind: str = ""
     """What trials must share, besides cause and line, to have failed alike."""
+    ends_search: EndsSearch | None = None
 
     def at(self, stacks: Stacks) -> "Finding":
         message = "; ".join(filter(None, [self.message, stacks.remark]))
         return replace(self, message=message, location=stacks.location(), stack=stacks.text()[:_LONGEST_STACK])
 
-    def diagnosed(self, text: str) -> "Finding":
-        row = diagnose(self.cause, text)
-        return replace(self, cause=row.cause or self.cause, fix=row.fix, action=row.action) if row else self
+    def diagnosed(self, known: Diagnosis | None) -> "Finding":
+        if known is None:
+            return self
+        return replace(
+            self, cause=known.cause or self.cause, fix=known.fix, action=known.action, ends_search=known.ends_search
+        )
 
 
 def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float) -> Finding:
@@ -78,7 +84,7 @@ def _time(reading: Reading) -> dict[str, float]:
 def raised(error: Raised, root: Path) -> Finding:
     # An error from a DataLoader worker has the worker's traceback inside its message.
     nested = traceback_frames(error.summary)
-    frames = traceback_frames(error.text.partition(FORWARD_CALL)[2]) or [*nested, *error.frames]
+    frames = traceback_frames(error.explanation.blamed) or [*nested, *error.frames]
     who = "" if error.rank is None else f"rank {error.rank}"
     own = Stacks([ThreadStack(who, "the user's frames", list(filter(is_users, frames)) or frames[:1])], root)
     lines = error.summary.strip().splitlines()
@@ -87,12 +93,11 @@ def raised(error: Raised, root: Path) -> Finding:
     if error.exit_status is not None:
         message = f"the process exited with status {error.exit_status} ({summary})"
         return Finding("crashed", message, "", own.location(), stack, kind=summary)
-    last_line = printable(error.text.rstrip().rpartition("\n")[2])
-    fix = last_line if last_line.startswith(NO_SUCH_KEY) else ""
     # Numbers in a message, such as shapes, vary with the config.
-    finding = Finding("exception", summary, fix, own.location(), stack, kind=re.sub(r"[\d.]+(e-?\d+)?", "N", summary))
+    finding = Finding("exception", summary, "", own.location(), stack, kind=re.sub(r"[\d.]+(e-?\d+)?", "N", summary))
     # The unindented lines are the messages of the whole chain: torch hides a killed worker in a cause.
-    return finding.diagnosed("\n".join([error.summary, *re.findall(r"^\S.*", error.text, re.MULTILINE)]))
+    messages = "\n".join([error.summary, *re.findall(r"^\S.*", error.text, re.MULTILINE)])
+    return finding.diagnosed(error.explanation.diagnosis or diagnose("exception", messages))
 
 
 def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool, who: str = "the process") -> Finding:
@@ -102,7 +107,7 @@ def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool
     finding = Finding("crashed", message, kind=str(code))
     if frames := frames_in(log_tail.partition("Current thread")[2].partition("\n\n")[0]):
         finding = finding.at(Stacks([ThreadStack("", "the thread that crashed", frames)], root))
-    return finding.diagnosed(message)
+    return finding.diagnosed(NATIVE_CRASH if code in _NATIVE_CRASHES else None)
 
 
 def diverged(metric: str | None, value: float) -> Finding:

@@ -13,6 +13,7 @@ from tunekit.supervision.plan import Plan
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
 from tunekit.system import machine
+from tunekit.watchdog.diagnoses import STOPPED
 from tunekit.watchdog.limits import Pace
 from tunekit.watchdog.memory import LeakWatch
 from tunekit.watchdog.watch import WARN_AT, Watch
@@ -84,14 +85,16 @@ class Observer:
             return None
         if reading.fraction < 1 and reading.setting == "trial.allow":
             return None
-        finding = findings.over_limit(reading, self.watch, self.usage, now).at(self._attempt.stacks())
+        stacks = self._attempt.stacks()
+        finding = findings.over_limit(reading, self.watch, self.usage, now).at(stacks)
         if needs := self._attempt.host.unmet_needs():
             fix = "Reserve them under `resources.extra`, or in a Tuner's PlacementGroupFactory."
             finding = replace(finding, message=f"{finding.message}; {needs}", fix=fix, action="fail")
             if reading.fraction >= 1:
                 return finding
         if reading.fraction >= 1:
-            return finding.diagnosed("\n".join([finding.message, finding.stack, self._attempt.log.tail()]))
+            known = STOPPED if self.usage.stopped else stacks.diagnosis()
+            return finding.diagnosed(known if finding.cause == "hung" else None)
         self._has_warned, self._warnings = True, self._warnings + 1
         where = f", at {finding.location}" if finding.location else ""
         self._emit(Warned(self._record.id, f"nearly_{finding.cause}", finding.message + where, finding.stack))

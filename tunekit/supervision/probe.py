@@ -43,10 +43,10 @@ def _await_load(attempt: Attempt, plan: Plan, keep_waiting: Callable[[], bool]) 
                 return message
             if isinstance(message, protocol.Raised):
                 finding = findings.raised(message, plan.code.root)
-                if plan.placement.nested and "uses Ray itself" in finding.message:
+                if plan.placement.nested and message.explanation.needs_ray:
                     return None  # Only a real attempt has a Ray.
-                if finding.message.startswith("TunekitError: "):
-                    problem, _, fix = finding.message.removeprefix("TunekitError: ").rpartition("; ")
+                if message.is_refusal:
+                    problem, _, fix = finding.message.partition(": ")[2].rpartition("; ")
                     raise refusal(problem or fix, fix if problem else "", ("trainable",))
                 where = f" at {finding.location}" if any(map(is_users, message.frames)) else ""
                 is_missing = finding.message.startswith("ModuleNotFoundError")

@@ -13,6 +13,8 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from tunekit.spec.errors import TunekitError
+from tunekit.store.remote import StorageOutage
 from tunekit.store.spool import Spool
 from tunekit.system.imports import when_imported
 from tunekit.system.processes import allow_tracing_by
@@ -24,6 +26,7 @@ from tunekit.training.loading import load_code
 from tunekit.training.pytorch import torch_hooks
 from tunekit.training.session import Session
 from tunekit.training.state.randomness import seed_everything
+from tunekit.watchdog.diagnoses import STORAGE_FAILED
 
 
 def main() -> NoReturn:
@@ -89,7 +92,21 @@ def describe(error: BaseException) -> protocol.Raised:
         os.write(2, text.encode(errors="backslashreplace"))
     frames = [protocol.Frame(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(trace)]
     status = (error.code if isinstance(error.code, int) else 1) if isinstance(error, SystemExit) else None
-    return protocol.Raised(f"{type(error).__name__}: {error}".removesuffix(": "), text, frames[::-1], status)
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return protocol.Raised(summary, text, frames[::-1], status, None, _explanation(error), type(error) is TunekitError)
+
+
+def _explanation(error: BaseException | None) -> protocol.Explanation:
+    """The first along the chain of causes, as the code or its framework may wrap tunekit's error in its own."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, StorageOutage):
+            return protocol.Explanation(STORAGE_FAILED)
+        if isinstance(found := vars(error).get("tunekit_explanation"), protocol.Explanation):
+            return found
+        seen.add(id(error))
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return protocol.Explanation()
 
 
 def _is_ours(module: str) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 
 from tunekit.spec.errors import suggest
 from tunekit.system.imports import when_imported
-from tunekit.training.protocol import NO_SUCH_KEY
+from tunekit.training.protocol import Explanation
+from tunekit.watchdog.diagnoses import Diagnosis
 
 
 class WatchedConfig(dict[Any, Any]):
@@ -23,7 +24,8 @@ class WatchedConfig(dict[Any, Any]):
         try:
             return super().__getitem__(key)
         except KeyError as error:
-            error.add_note(f"{NO_SUCH_KEY} `{key}`: {suggest(str(key), map(str, dict.keys(self)))}"[:500])
+            fix = f"This trial's config has no `{key}`: {suggest(str(key), map(str, dict.keys(self)))}"[:500]
+            Explanation(Diagnosis(fix)).on(error).add_note(fix)
             raise
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -8,10 +8,11 @@ import signal
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tunekit.spec.trainable import Reference
 from tunekit.store.remote import Place
+from tunekit.watchdog.diagnoses import Diagnosis
 
 if TYPE_CHECKING:
     from tunekit.spec.command import Command
@@ -20,10 +21,8 @@ ATTEMPT_VARIABLE = "TUNEKIT_ATTEMPT"
 STOP_SIGNAL = signal.SIGUSR2
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it does no harm to a child that is not Python.
 STEPS, OTHER_BEATS, COUNTERS = 0, 1, 2
-FORWARD_CALL = "The forward call of that operation:"
-"""In an exception's text, it heads the traceback that is to blame."""
-NO_SUCH_KEY = "This trial's config has no"
-"""In an exception's text, it heads a note that is the fix."""
+
+Error = TypeVar("Error", bound=BaseException)
 
 
 @dataclass(frozen=True)
@@ -217,6 +216,20 @@ class Returned:
 
 
 @dataclass(frozen=True)
+class Explanation:
+    """What tunekit knows about an exception, beyond its text."""
+
+    diagnosis: Diagnosis | None = None
+    blamed: str = ""
+    """A traceback, as text, that locates the fault better than the exception's own."""
+    needs_ray: bool = False
+
+    def on(self, error: Error) -> Error:
+        vars(error)["tunekit_explanation"] = self
+        return error
+
+
+@dataclass(frozen=True)
 class Raised:
     summary: str
     text: str
@@ -226,6 +239,9 @@ class Raised:
     exit_status: int | None = None
     """Set for `sys.exit`."""
     rank: int | None = None
+    explanation: Explanation = Explanation()
+    is_refusal: bool = False
+    """It is a plain `TunekitError`, whose message is a problem and its fix."""
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,15 @@ import psutil
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 from tunekit.training.protocol import STACK_SIGNAL, AttemptFolder, Frame
+from tunekit.watchdog import diagnoses
 
 _SECONDS_PER_PROCESS = 4.0
 _SECONDS_IN_ALL = 10.0
 _MOST_FRAMES = 40
 _PACKAGE = str(Path(__file__).parents[2])
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{_PACKAGE}/", "<frozen", "<string>")
+_TOKENIZER = re.compile("tokeniz|encode_batch")
+_ENTRY_FILES = tuple(f"tunekit/training/{name}.py" for name in ("forms", "integrations/ray_forms", "loading"))
 _TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -32,6 +35,7 @@ class ThreadStack:
     thread: str
     frames: Sequence[Frame]
     """Innermost first."""
+    is_loader: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,22 @@ class Stacks:
     threads: Sequence[ThreadStack]
     root: Path
     remark: str = ""
+    """Which ranks the others are waiting for, if any."""
+
+    def diagnosis(self) -> diagnoses.Diagnosis | None:
+        """What the stacks of a hung attempt give away."""
+        loaders = [thread for thread in self.threads if thread.is_loader and thread.thread == "MainThread"]
+        if any(_TOKENIZER.search(self._line(frame)) for thread in loaders for frame in thread.frames[:10]):
+            return diagnoses.FROZEN_TOKENIZER
+        if self.remark:
+            return diagnoses.ABSENT_RANK
+        return diagnoses.WAITING_FOR_LOADER if any(map(_waits_for_loader, self.threads)) else None
 
     def location(self) -> str:
         """The user's innermost line, in the thread that the others are waiting for."""
         threads = list(self.threads)
-        if threads and any(frame.function == "_try_get_data" for frame in threads[0].frames):
-            threads.sort(key=lambda thread: not thread.process.startswith("DataLoader"))
+        if threads and _waits_for_loader(threads[0]):
+            threads.sort(key=lambda thread: not thread.is_loader)
         for thread in threads:
             if frame := next(filter(is_users, thread.frames), None):
                 return self._line(frame) + (f" ({thread.process})" if thread.process else "")
@@ -62,6 +76,10 @@ class Stacks:
         for prefix in (self.root, sysconfig.get_path("stdlib"), Path(_PACKAGE).parent):
             file = file.removeprefix(f"{prefix}/")
         return f"{file}:{frame.line} in {frame.function}"
+
+
+def _waits_for_loader(thread: ThreadStack) -> bool:
+    return any(frame.function == "_try_get_data" for frame in thread.frames)
 
 
 def is_users(frame: Frame) -> bool:
@@ -96,27 +114,19 @@ def read_stacks(
         if time.monotonic() < give_up:
             found = _from_py_spy(process) or _from_faulthandler(process, folder, is_main=index == 0)
         label = (names or {}).get(process, f"child process {process.pid}" if index else "")
-        if index and any(frame.function == "_worker_loop" for _, frames in found for frame in frames):
+        is_loader = index > 0 and any(frame.function == "_worker_loop" for _, frames in found for frame in frames)
+        if is_loader:
             label, workers = f"DataLoader worker {workers}", workers + 1
-        threads += [ThreadStack(label, name, _own_part(frames)) for name, frames in found]
+        threads += [ThreadStack(label, name, _own_part(frames), is_loader) for name, frames in found]
         threads += [] if found else [ThreadStack(label, f"no Python stack: {_command(process)}", [])]
     return Stacks(threads, root)
 
 
 def _own_part(frames: list[Frame]) -> list[Frame]:
-    """Without what a forked process inherited, and without tunekit's way into the user's code."""
+    """Drop the frames that a forked process inherited, and those by which tunekit called the user's code."""
     for index, frame in enumerate(frames):
         is_entry = frame.function == "_bootstrap" and "multiprocessing" in frame.file
-        if index and (
-            is_entry
-            or frame.file.endswith(
-                (
-                    "tunekit/training/forms.py",
-                    "tunekit/training/integrations/ray_forms.py",
-                    "tunekit/training/loading.py",
-                )
-            )
-        ):
+        if index and (is_entry or frame.file.endswith(_ENTRY_FILES)):
             frames = frames[:index]
             break
     return [frame for frame in frames if not frame.file.startswith("<frozen importlib")][:_MOST_FRAMES]

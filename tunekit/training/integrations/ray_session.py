@@ -11,6 +11,7 @@ from typing import Any
 from tunekit.spec.errors import TunekitError
 from tunekit.system.imports import when_imported
 from tunekit.training.integrations.ray_names import lacking, replace, require
+from tunekit.training.protocol import Explanation
 from tunekit.training.session import Session
 
 _BOOKKEEPING = ("done", "trial_id", "should_checkpoint", "num_training_step_calls_per_iteration")
@@ -35,7 +36,8 @@ def _forbid_a_second_ray() -> None:
 
     def init(*arguments: object, **keywords: object) -> None:
         if not ray.is_initialized():
-            raise TunekitError("the training code uses Ray itself; set `isolation: ray`, and reserve `resources.extra`")
+            message = "the training code uses Ray itself; set `isolation: ray`, and reserve `resources.extra`"
+            raise Explanation(needs_ray=True).on(TunekitError(message))
 
     ray: Any = sys.modules["ray"]
     ray.init = init

@@ -1,7 +1,4 @@
-"""Stop a training loop at a mistake that would otherwise show much later, or never.
-
-A guard says what it saw. The cause and the fix are in the table of diagnoses, which knows these messages.
-"""
+"""Stop a training loop at a mistake that would otherwise show much later, or never."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +8,13 @@ from typing import Any, TypeVar
 import torch
 
 from tunekit.spec.errors import TunekitError
-from tunekit.training.protocol import FORWARD_CALL
+from tunekit.training.protocol import Explanation
 from tunekit.training.pytorch import replay
 from tunekit.training.pytorch.batches import copied_to_cpu, defect_of, tensors_in
 from tunekit.training.pytorch.gradients import is_finite, with_bad_gradients
 from tunekit.training.session import Session
 from tunekit.training.state.objects import unwrapped
+from tunekit.watchdog import diagnoses
 
 Batch = TypeVar("Batch")
 
@@ -27,6 +25,12 @@ _TIME_FOR_A_REPLAY = "10m"
 
 class GuardError(TunekitError):
     """A guard has stopped the trial."""
+
+    def __init__(self, message: str, diagnosis: diagnoses.Diagnosis | None = None, forward_call: str = "") -> None:
+        super().__init__(message)
+        Explanation(diagnosis, forward_call).on(self)
+        if forward_call:
+            self.add_note(f"The forward call of that operation:\n{forward_call}")
 
 
 @dataclass
@@ -78,15 +82,16 @@ class Guard:
             if replay.IN_PLACE not in str(error):
                 raise
             seen = f"{self._now}, a tensor that the backward pass needs was {replay.IN_PLACE}"
-            raise self._investigated(seen, loss_of, batch, random_state) from error
+            raise self._investigated(seen, diagnoses.OVERWRITTEN_TENSOR, loss_of, batch, random_state) from error
         # Checked now, since clipping spreads one NaN to every parameter, and accumulation hides the batch.
         self._is_checked = True
         if (bad := self._check(self._parameters)) and not self._may_be_overflow():
             if not is_finite(loss):
                 inputs = "" if all(map(is_finite, tensors_in(batch))) else ", and its batch holds NaN or infinity"
-                raise GuardError(f"{self._now}, the loss is {loss.item()}{inputs}; {self._save(batch)}")
+                diagnosis = diagnoses.BAD_BATCH if inputs else diagnoses.BAD_LOSS
+                raise GuardError(f"{self._now}, the loss is {loss.item()}{inputs}; {self._save(batch)}", diagnosis)
             seen = f"{self._now}, the loss is finite but {self._describe(bad)}"
-            raise self._investigated(seen, loss_of, batch, random_state)
+            raise self._investigated(seen, diagnoses.BAD_GRADIENT, loss_of, batch, random_state)
         return loss.detach()
 
     # The rest is for the session and the managed loop.
@@ -98,7 +103,9 @@ class Guard:
         """Returns the guard's own metrics."""
         tally = self.tally
         if must_have_trained and not (tally.steps or tally.checks) and self._scale() == tally.first_scale:
-            raise GuardError("the epoch trained on nothing: it made no optimizer step before its report")
+            raise GuardError(
+                "the epoch trained on nothing: it made no optimizer step before its report", diagnoses.EMPTY_EPOCH
+            )
         if tally.checks == tally.checks_under_anomaly_detection > 0:
             self._session.notice(
                 "anomaly_detection",
@@ -121,7 +128,9 @@ class Guard:
         skips = f"{skipped} of {used + skipped} {purpose} batches were skipped, of which the first {defect}"
         if not used:
             verb = "trained" if purpose == "training" else "validated"
-            raise GuardError(f"the epoch {verb} on nothing: {skips if skipped else 'the loader gave no batch'}")
+            if skipped:
+                raise GuardError(f"the epoch {verb} on nothing: {skips}", diagnoses.ALL_BATCHES_SKIPPED)
+            raise GuardError(f"the epoch {verb} on nothing: the loader gave no batch", diagnoses.EMPTY_EPOCH)
         if skipped:
             self._session.notice(f"skipped_{purpose}", f"{skips}; check the Dataset and its collate_fn")
 
@@ -131,7 +140,7 @@ class Guard:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             if bad := self._check(parameters):
                 hint = "with guard.backward(loss_of, batch), the batch would be saved and the operation named"
-                raise GuardError(f"{self._now}, {self._describe(bad)}; {hint}")
+                raise GuardError(f"{self._now}, {self._describe(bad)}; {hint}", diagnoses.BAD_GRADIENT)
         self._is_checked = False
         self.tally.steps += 1
 
@@ -157,7 +166,12 @@ class Guard:
         return f"the gradient of {next(names, 'a parameter outside the model')}{others} is not finite"
 
     def _investigated(
-        self, seen: str, loss_of: Callable[[Any], Any], batch: Any, random_state: replay.RandomState
+        self,
+        seen: str,
+        diagnosis: diagnoses.Diagnosis,
+        loss_of: Callable[[Any], Any],
+        batch: Any,
+        random_state: replay.RandomState,
     ) -> GuardError:
         with self._session.allow(_TIME_FOR_A_REPLAY):
             saved = self._save(batch)
@@ -165,12 +179,10 @@ class Guard:
             try:
                 operation = replay.failing_operation(partial(loss_of, batch))
             except Exception as error:  # noqa: BLE001 - told, but it must not replace what was seen
-                return GuardError(f"{seen}; {saved}; its replay raised {error!r}")
+                return GuardError(f"{seen}; {saved}; its replay raised {error!r}", diagnosis)
         if operation is None:
-            return GuardError(f"{seen}; it did not happen again in a replay; {saved}")
-        found = GuardError(f"{seen}; a replay traces it to {operation.name}; {saved}")
-        found.add_note(f"{FORWARD_CALL}\n{operation.forward_call}")
-        return found
+            return GuardError(f"{seen}; it did not happen again in a replay; {saved}", diagnosis)
+        return GuardError(f"{seen}; a replay traces it to {operation.name}; {saved}", diagnosis, operation.forward_call)
 
     def _save(self, batch: Any) -> str:
         session = self._session
