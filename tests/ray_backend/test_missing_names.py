@@ -75,6 +75,14 @@ def test_a_missing_attribute_of_an_object(private):
         ray_session.set_iteration(SimpleNamespace(), 1)
 
 
+def test_the_resources_of_a_function_are_where_tunekit_looks():
+    from ray import tune
+
+    function = tune.with_resources(lambda config: 1, {"cpu": 3})
+
+    assert ray_session.bundles_of(ray_session.resources_of(function)) == [{"CPU": 3}]
+
+
 def test_ray_is_not_blamed_for_another_missing_package(tmp_path, monkeypatch):
     (tmp_path / "needy.py").write_text("import absent_package")
     monkeypatch.syspath_prepend(tmp_path)

@@ -38,9 +38,7 @@ def registered(name: str) -> Any:
 
 def largest_request(trainable: Any, configs: Iterable[dict[str, Any]]) -> Bundles | None:
     """What `default_resource_request` or `tune.with_resources` asks for, at most, over these configs."""
-    ask = (
-        trainable.default_resource_request if is_trainable_class(trainable) else getattr(trainable, "_resources", None)
-    )
+    ask = trainable.default_resource_request if is_trainable_class(trainable) else ray_session.resources_of(trainable)
     if ask is None:
         return None
     requests, refusal = [], None

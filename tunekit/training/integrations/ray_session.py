@@ -69,6 +69,11 @@ def with_parameters(kind: Any, parameters: Mapping[str, Any]) -> Any:
     return type(kind.__name__, (kind,), {"setup": setup}) if parameters else kind
 
 
+def resources_of(function: Any) -> Any:
+    """What `tune.with_resources` has attached to a function, if anything."""
+    return getattr(function, "_resources", None)
+
+
 def bundles_of(request: Any) -> list[dict[str, float]]:
     """From a `PlacementGroupFactory`, or a dict such as `{"cpu": 2}`."""
     if isinstance(request, dict):

@@ -1,18 +1,22 @@
-"""Find gradients that are not finite, at a cost that every step can bear."""
+"""Find gradients that are not finite, cheaply enough to do it at every step."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 
+from tunekit.training.torch_private import finite_check
+
+_FINITE_CHECK = finite_check()  # On a small model it costs a fifth of what the norm does.
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def with_bad_gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """While all is well, this reads each gradient once, and waits for the device once."""
     gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-    if all(map(_is_plain, gradients)):
-        if _pass_the_scalers_check(gradients):
+    if _FINITE_CHECK and gradients and all(map(_is_plain, gradients)):
+        _FINITE_CHECK(gradients, found := torch.zeros_like(_ONE), _ONE)
+        if not found:
             return []
     elif math.isfinite(torch.nn.utils.get_total_norm(map(_dense, gradients))):
         return []
@@ -31,11 +35,3 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 def _is_plain(gradient: torch.Tensor) -> bool:
     is_dense = type(gradient) is torch.Tensor and not gradient.is_sparse
     return is_dense and gradient.is_cpu and gradient.dtype is torch.float32 and not gradient.requires_grad
-
-
-def _pass_the_scalers_check(gradients: list[torch.Tensor]) -> bool:
-    """GradScaler's private kernel, at a scale of 1. On a small model it costs a fifth of what the norm does."""
-    found = torch.zeros_like(_ONE)
-    if gradients:
-        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, _ONE)
-    return not found

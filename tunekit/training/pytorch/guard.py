@@ -13,7 +13,7 @@ from tunekit.training.pytorch import replay
 from tunekit.training.pytorch.batches import copied_to_cpu, defect_of, tensors_in
 from tunekit.training.pytorch.gradients import is_finite, with_bad_gradients
 from tunekit.training.session import Session
-from tunekit.training.state.objects import unwrapped
+from tunekit.training.torch_private import unwrapped
 from tunekit.watchdog import diagnoses
 
 Batch = TypeVar("Batch")

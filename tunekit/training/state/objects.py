@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training.torch_private import unwrapped
 
 _ARRAY = "__numpy_array__"
 
@@ -67,13 +68,6 @@ def _save_tensors(state: Any, file: IO[bytes]) -> None:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
-
-
-def unwrapped(value: Any) -> Any:
-    """The model inside torch.compile or DistributedDataParallel, so that the names of its weights are plain."""
-    while type(value).__name__ in ("OptimizedModule", "DistributedDataParallel", "DataParallel"):
-        value = value._orig_mod if hasattr(value, "_orig_mod") else value.module
-    return value
 
 
 def _state_of(value: Any) -> Any:

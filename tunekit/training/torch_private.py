@@ -1,0 +1,17 @@
+"""The private names of torch that an attempt uses. Importing this module does not import torch."""
+
+from typing import Any
+
+
+def unwrapped(value: Any) -> Any:
+    """The model inside torch.compile or DistributedDataParallel, so that the names of its weights are plain."""
+    while type(value).__name__ in ("OptimizedModule", "DistributedDataParallel", "DataParallel"):
+        value = value._orig_mod if hasattr(value, "_orig_mod") else value.module
+    return value
+
+
+def finite_check() -> Any:
+    """GradScaler's kernel `(gradients, found, inverse_scale)`, or `None` if this torch lacks it."""
+    import torch
+
+    return getattr(torch, "_amp_foreach_non_finite_check_and_unscale_", None)
