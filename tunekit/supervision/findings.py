@@ -1,4 +1,4 @@
-"""Put what went wrong into words."""
+"""Describe a fault of an attempt: its cause, message, location and fix."""
 
 import re
 import signal
@@ -30,7 +30,7 @@ class Finding:
     stack: str = ""
     evidence: dict[str, float] = field(default_factory=dict)
     action: Action | None = None
-    """Where the cause alone does not decide it."""
+    """Set if the action is not the usual one for the cause."""
     kind: str = ""
     """What trials must share, besides cause and line, to have failed alike."""
     ends_search: EndsSearch | None = None

@@ -1,4 +1,4 @@
-"""Gather the evidence about one attempt, and hold it against the limits."""
+"""Measure one attempt's progress and resources, and compare them with the limits."""
 
 import socket
 from collections.abc import Callable
@@ -118,7 +118,7 @@ class Observer:
             return limit
         memory = machine.memory()
         room = self.memory.total + memory.free - _MEMORY_RESERVE * memory.total
-        # When memory runs short, a modest trial must not be blamed for a neighbour's growth.
+        # When memory runs short, a trial within its fair share must not be stopped because another has grown.
         return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.placement.neighbours + 1)))
 
     def vitals(self, epoch: int, now: float) -> Vitals:

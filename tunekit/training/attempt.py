@@ -35,7 +35,7 @@ def main() -> NoReturn:
     try:
         outcome = _train(link)
         link.stopping = True
-        # A child that the code forked, and that fell out of it, must not speak for the trial.
+        # A process that the training code forked can get here too, and must not report the trial's outcome.
         if os.getpid() == pid:
             link.tell(outcome)
     except StopTrial:
@@ -70,7 +70,7 @@ def _train(link: Link) -> protocol.Returned | protocol.Raised:
         if link.job.only_load:
             link.tell(protocol.Loaded(ray_forms.is_rllib(trainable), ray_forms.largest_request(trainable, config)))
         else:
-            # Again, or a module that seeds at import would give every trial the same stream.
+            # Seed again, because a module that seeds at import would give every trial the same stream.
             seed_everything(link.job.seed)
             run(config, session)
     except StopTrial:

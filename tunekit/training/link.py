@@ -28,8 +28,8 @@ class Link:
             self.beats = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
         self.stopping = False
         self._wire = Wire.connect(self.folder.socket)
-        self._talking = threading.RLock()
-        self._speaker: threading.Thread | None = None
+        self._lock = threading.RLock()
+        self._sender: threading.Thread | None = None
         self._stop_pending = False
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP_SIGNAL, self._on_stop_signal)
@@ -47,22 +47,22 @@ class Link:
 
     @contextmanager
     def _uninterrupted(self) -> Iterator[None]:
-        """A stop must not cut a message in half."""
-        with self._talking:
-            self._speaker = threading.current_thread()
+        """Defer the stop signal, so that it cannot interrupt a message halfway."""
+        with self._lock:
+            self._sender = threading.current_thread()
             try:
                 yield
             except WireClosed:
                 self.stopping = True
                 raise StopTrial from None
             finally:
-                self._speaker = None
+                self._sender = None
         if self._stop_pending:
             self._stop_pending = False
             self._on_stop_signal()
 
     def _on_stop_signal(self, *_: object) -> None:
-        if self._speaker is threading.current_thread():
+        if self._sender is threading.current_thread():
             self._stop_pending = True
             return
         already_stopping, self.stopping = self.stopping, True

@@ -1,7 +1,7 @@
 """Several ranks that make one attempt.
 
-Rank 0 speaks for all. The others ask the same questions in the same order, and get rank 0's answers, so all
-ranks save and stop at the same epoch.
+Only rank 0's reports and questions reach the supervisor. The others ask the same questions in the same order,
+and get rank 0's answers, so all ranks save and stop at the same epoch.
 """
 
 import re
@@ -35,13 +35,13 @@ class RankedAttempt(Attempt):
         self._answered: Counter[int] = Counter()
         self._returned: set[int] = set()
         self._is_ending = self._has_failed = False
-        self._echo: tuple[protocol.Raised, Deadline] | None = None
+        self._secondary_error: tuple[protocol.Raised, Deadline] | None = None
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
         messages = [passed for rank, message in self._hear(seconds, also) for passed in self._filter(rank, message)]
-        if self._echo and (self._echo[1].passed or not self._running):
-            messages += self._fail(self._echo[0])
-        self._answer_followers()
+        if self._secondary_error and (self._secondary_error[1].passed or not self._running):
+            messages += self._fail(self._secondary_error[0])
+        self._answer_other_ranks()
         if not self._running:
             messages.append(Exited(self.folder, 0))
         return messages
@@ -49,7 +49,7 @@ class RankedAttempt(Attempt):
     def reply(self, answer: object) -> None:
         self._answers.append(answer)
         super().reply(answer)
-        self._answer_followers()
+        self._answer_other_ranks()
         if answer == protocol.ProceedAnswer("abort"):
             # A rank that never reports never asks, and would wait in its next collective.
             self._is_ending = True
@@ -91,10 +91,10 @@ class RankedAttempt(Attempt):
             raised = replace(message, rank=rank)
             if not _PEER_IS_GONE.search(message.summary):
                 return self._fail(raised)
-            # Only an echo of another rank's end, whose own news may be a moment behind.
+            # This error only follows from another rank's end, so wait briefly for that rank's own error.
             self._returned.add(rank)
             if not self._is_ending:
-                self._echo = self._echo or (raised, Deadline(_SECONDS_FOR_THE_CAUSE))
+                self._secondary_error = self._secondary_error or (raised, Deadline(_SECONDS_FOR_THE_CAUSE))
             return []
         if isinstance(message, Exited):
             return (
@@ -102,18 +102,18 @@ class RankedAttempt(Attempt):
             )
         if isinstance(message, protocol.Returned):
             self._returned.add(rank)
-            is_last = len(self._returned) == self._job.ranks and not self._echo
+            is_last = len(self._returned) == self._job.ranks and not self._secondary_error
             return [message] if is_last or (rank == 0 and self._is_ending) else []
         if rank and isinstance(message, _QUESTIONS):
             self._asked[rank] += 1
         return [message] if rank == 0 or isinstance(message, _FROM_ANY_RANK) else []
 
     def _fail(self, cause: object) -> list[Any]:
-        first, self._has_failed, self._echo = not self._has_failed, True, None
+        first, self._has_failed, self._secondary_error = not self._has_failed, True, None
         self.ask_to_stop()
         return [cause] if first else []
 
-    def _answer_followers(self) -> None:
+    def _answer_other_ranks(self) -> None:
         for rank, asked in self._asked.items():
             for answer in self._answers[self._answered[rank] : asked]:
                 self._wires[rank].offer(answer)

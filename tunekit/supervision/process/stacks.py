@@ -46,7 +46,7 @@ class Stacks:
     """Which ranks the others are waiting for, if any."""
 
     def diagnosis(self) -> diagnoses.Diagnosis | None:
-        """What the stacks of a hung attempt give away."""
+        """The known kind of hang that these stacks show, if any."""
         loaders = [thread for thread in self.threads if thread.is_loader and thread.thread == "MainThread"]
         if any(_TOKENIZER.search(self._line(frame)) for thread in loaders for frame in thread.frames[:10]):
             return diagnoses.FROZEN_TOKENIZER

@@ -66,7 +66,7 @@ def _stop(trainer: "Trainer") -> None:
 
 
 def _save(trainer: "Trainer", folder: Path) -> None:
-    # As the next epoch would. With `max_steps`, a resumed Trainer otherwise takes that epoch for finished.
+    # Reset the batch counter as the next epoch would, or a Trainer with `max_steps` skips that epoch on resume.
     trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
     checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
     # Resuming needs no hyperparameters, so those that could not be loaded safely are left out.

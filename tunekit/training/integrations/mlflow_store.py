@@ -115,8 +115,8 @@ class SpoolStore(AbstractStore):
         self._models[model_id].status = status
         return self._models[model_id]
 
-    def _about_a_link(self, *arguments: Any, **keywords: Any) -> None:
-        """The experiment is the search's, and a model is only its files, so there is nothing to attach this to."""
+    def _ignore(self, *arguments: Any, **keywords: Any) -> None:
+        """A trial cannot tag the search's experiment, and of a model only the files are kept."""
 
-    log_outputs = record_logged_model = log_logged_model_params = set_logged_model_tags = _about_a_link
-    set_experiment_tag = _about_a_link
+    log_outputs = record_logged_model = log_logged_model_params = set_logged_model_tags = _ignore
+    set_experiment_tag = _ignore

@@ -18,7 +18,7 @@ from tunekit.watchdog import diagnoses
 
 Batch = TypeVar("Batch")
 
-# A GradScaler halves its scale at each overflow. Below float16's smallest normal number, overflow is no excuse.
+# A GradScaler halves its scale at each overflow. Below float16's smallest normal number, overflow cannot be the cause.
 _SMALLEST_SCALE = 2.0**-14
 _TIME_FOR_A_REPLAY = "10m"
 
@@ -153,7 +153,7 @@ class Guard:
         return self._scaler.get_scale() if self._scaler else None
 
     def _may_be_overflow(self) -> bool:
-        """Then the scaler skips the step, and the weights are safe."""
+        """Whether the scaler may have caused the bad gradient. It then skips the step by itself."""
         return (self._scale() or 0) >= _SMALLEST_SCALE
 
     @property
@@ -178,7 +178,7 @@ class Guard:
             random_state.rewind()
             try:
                 operation = replay.failing_operation(partial(loss_of, batch))
-            except Exception as error:  # noqa: BLE001 - told, but it must not replace what was seen
+            except Exception as error:  # noqa: BLE001 - it is reported, but must not replace the original fault
                 return GuardError(f"{seen}; {saved}; its replay raised {error!r}", diagnosis)
         if operation is None:
             return GuardError(f"{seen}; it did not happen again in a replay; {saved}", diagnosis)

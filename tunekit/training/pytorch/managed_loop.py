@@ -47,7 +47,7 @@ class _Loop:
         self._parameters = list(self._model.parameters())
         ranks.copy_from_rank_0(self._parameters)
         if trial.rank:
-            seed_everything((trial.seed + trial.rank) % 2**32)  # Or dropout would fall alike on all ranks.
+            seed_everything((trial.seed + trial.rank) % 2**32)  # Each rank needs its own dropout masks.
         self._optimizer = _returned("make_optimizer", user.make_optimizer(self._model), torch.optim.Optimizer)
         self._schedule = user.make_schedule(self._optimizer, self._planned_steps())
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=user.precision == "fp16")
@@ -92,12 +92,12 @@ class _Loop:
         while True:
             group = [(batch, user.examples_in(batch)) for batch in islice(batches, user.accumulate)]
             # A rank that has run out of batches goes on stepping with the others.
-            in_play, total = self._ranks.sum([len(group), sum(examples for _, examples in group)])
-            if not in_play:
+            batches_left, total = self._ranks.sum([len(group), sum(examples for _, examples in group)])
+            if not batches_left:
                 return means.over_all_ranks()
             for batch, examples in group:
                 if examples:
-                    # Shares by examples make the step that of one large batch, however short its parts are.
+                    # Weighting by examples gives the gradient of one large batch, even if some are short.
                     share = examples / total
                     loss = self._guard.backward(partial(self._loss, share), moved(batch, self._device))
                     means.add({"train_loss": loss.item() / share}, examples)

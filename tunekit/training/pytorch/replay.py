@@ -29,7 +29,7 @@ class _NotFinite(Exception):
 
 
 class RandomState:
-    """torch's random state at one moment, so that dropout falls the same way in the replay."""
+    """torch's random state at one moment, so that the replay gets the same dropout masks."""
 
     def __init__(self) -> None:
         self._cpu = torch.get_rng_state()

@@ -15,7 +15,7 @@ def from_every_rank(value: Any) -> list[Any]:
 
 
 def whole(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """The objects, with each FSDP model and its optimizers standing in as if they were not sharded."""
+    """The objects, with each FSDP model and its optimizers replaced by an unsharded view."""
     result = dict(objects)
     for name, model in objects.items():
         if hasattr(model, "modules") and any(map(_is_sharded, model.modules())):
@@ -32,7 +32,7 @@ def _is_sharded(module: object) -> bool:
 
 
 class _Whole:
-    """So that the checkpoint loads into a plain model too."""
+    """Saves and loads the unsharded state, so that the checkpoint loads into a plain model too."""
 
     def __init__(self, model: Any, optimizer: Any = None) -> None:
         from torch.distributed.checkpoint import state_dict
