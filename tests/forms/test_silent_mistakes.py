@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import io
 import json
 import pickle
 import time
@@ -12,7 +14,6 @@ from support.bench import line_of
 from tunekit.spec.events import TrialCreated
 from tunekit.supervision import observer
 from tunekit.supervision.process import usage
-from tunekit.training.config_use import WatchedConfig
 
 
 def kinds(trial):
@@ -29,7 +30,7 @@ def test_an_objective_that_never_changes_is_pointed_out(bench):
 
 
 @pytest.mark.ray
-def test_an_unread_hyperparameter_and_its_identical_curves_are_pointed_out(project):
+def test_the_identical_curves_of_an_ignored_hyperparameter_are_pointed_out(project):
     code = """
         def train(config, trial):
             for epoch in trial.epochs():
@@ -37,19 +38,34 @@ def test_an_unread_hyperparameter_and_its_identical_curves_are_pointed_out(proje
     """
     done = project.write(code, space={"model": {"lr": {"uniform": [0, 1]}}}, trials=2, mlflow=False).search()
 
-    assert "never read the searched `model.lr`" in done.stdout
     assert "its curve is exactly that of trial" in done.stdout
 
 
-@pytest.mark.parametrize("use", [lambda config: dict(**config), json.dumps, copy.deepcopy, pickle.dumps, dict.__call__])
-def test_a_config_that_is_passed_on_whole_counts_as_read(use):
-    config = WatchedConfig({"a": 1, "b": {"c": 2, "d": 3}})
-    assert config["b"]["c"] == 2
-    assert list(config.unread()) == ["a", "b.d"]
+def test_a_config_works_wherever_a_dict_does(torch_bench):
+    def train(config):
+        import torch
+        import yaml
+        from omegaconf import OmegaConf
 
-    use(config)
+        torch.save(config, file := io.BytesIO())
+        copies = [
+            config,
+            dataclasses.asdict(dataclasses.make_dataclass("Settings", ["lr", "optimizer"])(**config)),
+            OmegaConf.to_container(OmegaConf.create(config)),
+            yaml.safe_load(yaml.safe_dump(config)),
+            json.loads(json.dumps(config)),
+            pickle.loads(pickle.dumps(config)),
+            copy.deepcopy(config),
+            torch.load(io.BytesIO(file.getvalue()), weights_only=True),
+        ]
+        return sum(each == config and type(each) is type(each["optimizer"]) is dict for each in copies)
 
-    assert (list(config.unread()), pickle.loads(pickle.dumps(config))) == ([], {"a": 1, "b": {"c": 2, "d": 3}})
+    config = {"lr": 0.1, "optimizer": {"decay": 0.2}}
+    torch_bench.recorder.append(TrialCreated(0, config, {"lr": 0.1}, 7))
+
+    trial = torch_bench.run(train, config=config, resume=torch_bench.recorder.record.trials[0])
+
+    assert (trial.incidents, trial.warnings, trial.score) == ([], [], 8)
 
 
 @pytest.mark.parametrize("utilization", [0.0, 0.8, None])

@@ -56,7 +56,6 @@ def make_plan(experiment: Experiment) -> Plan:
         experiment.patience,
         experiment.target,
         experiment.rungs,
-        warns_of_unread=not experiment.search_space.computed,
         spools=experiment.mlflow is not None,
     )
     placement = Placement(

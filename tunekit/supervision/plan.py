@@ -30,8 +30,6 @@ class Rules:
     rungs: Sequence[float] | None = ()
     warns_of_text: bool = True
     """Whether reported values that are not numbers are lost, and probably a mistake."""
-    warns_of_unread: bool = True
-    """Whether a hyperparameter that the code never reads is probably a mistake. A computed value may use it."""
     spools: bool = False
     """Whether the code's own MLflow calls are caught, for the trial's run."""
 

@@ -147,7 +147,6 @@ class Supervisor:
             gpu=plan.placement.gpu,
             supervisor=os.getpid(),
             ranks=plan.placement.ranks,
-            searched=tuple(record.draws) if plan.rules.warns_of_unread else (),
             parameters=self._assignment.parameters,
             tune_trial=self._assignment.tune_trial,
         )

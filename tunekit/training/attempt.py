@@ -18,7 +18,7 @@ from tunekit.store.remote import StorageOutage
 from tunekit.store.spool import Spool
 from tunekit.system.imports import when_imported
 from tunekit.system.processes import allow_tracing_by
-from tunekit.training import protocol
+from tunekit.training import missing_key, protocol
 from tunekit.training.forms import runner_for
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
@@ -72,7 +72,11 @@ def _train(link: Link) -> protocol.Returned | protocol.Raised:
         else:
             # Seed again, because a module that seeds at import would give every trial the same stream.
             seed_everything(link.job.seed)
-            run(config, session)
+            try:
+                run(config, session)
+            except KeyError as error:
+                missing_key.explain(error, config)
+                raise
     except StopTrial:
         pass
     except SystemExit as error:

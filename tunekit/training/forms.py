@@ -6,9 +6,7 @@ from functools import partial
 from typing import Any
 
 from tunekit.spec.errors import TunekitError
-from tunekit.training.config_use import WatchedConfig, watched
 from tunekit.training.integrations import ray_forms, ray_session
-from tunekit.training.link import StopTrial
 from tunekit.training.pytorch.managed import TorchTrainable
 from tunekit.training.session import Session
 from tunekit.training.trial import Trial, trial_of
@@ -21,34 +19,12 @@ def runner_for(trainable: Any, parameters: Mapping[str, Any]) -> Runner:
     if ray_forms.is_trainable_class(trainable):
         return partial(ray_forms.run_class, ray_session.with_parameters(trainable, parameters))
     if inspect.isclass(trainable) and issubclass(trainable, TorchTrainable):
-        return partial(run_noting_unread, _managed(trainable, parameters))
+        return _managed(trainable, parameters)
     if inspect.isclass(trainable) or not callable(trainable):
         raise TunekitError(f"{trainable!r} is not training code; name a function like train(config, trial)")
     if inspect.iscoroutinefunction(trainable):
         raise TunekitError("the training function is async; wrap it in a plain one that calls asyncio.run")
-    return partial(
-        run_noting_unread,
-        partial(_run_function, _with_trial(partial(trainable, **parameters) if parameters else trainable)),
-    )
-
-
-def run_noting_unread(run: Runner, config: dict[str, Any], session: Session) -> None:
-    searched = session.job.searched
-    config = watched(config) if searched and session.job.ranks == 1 else config
-
-    def warn_of_unread() -> None:
-        unread = tuple(f"{name}." for name in config.unread()) if isinstance(config, WatchedConfig) else ()
-        if names := [name for name in searched if f"{name}.".startswith(unread)]:
-            message = f"it never read the searched {', '.join(f'`{name}`' for name in names)} from its config"
-            session.notice("never_read", f"{message}; check the spelling, or give it a `when` condition")
-
-    try:
-        run(config, session)
-    except StopTrial:
-        if session.has_reported:
-            warn_of_unread()
-        raise
-    warn_of_unread()
+    return partial(_run_function, _with_trial(partial(trainable, **parameters) if parameters else trainable))
 
 
 def _managed(kind: type[TorchTrainable], parameters: Mapping[str, Any]) -> Runner:

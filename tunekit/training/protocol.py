@@ -99,8 +99,6 @@ class Job:
     gpu: bool = False
     supervisor: int = 0
     ranks: int = 1
-    searched: tuple[str, ...] = ()
-    """The dotted names of the config's hyperparameters."""
     parameters: bytes | None = None
     """Pickled keywords from `tune.with_parameters`."""
     tune_trial: tuple[str, str] | None = None

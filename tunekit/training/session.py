@@ -39,7 +39,7 @@ class Session:
         self._staging = link.job.staging or link.folder.path
         self._write: Writer | None = None
         self._epoch: int | None = None
-        self._reported = self.has_reported = self._past_loop = False
+        self._reported = self._has_reported = self._past_loop = False
         self._allowances: list[float] = []
         self._noticed: set[str] = set()
         self._failure_on_leaving: BaseException | None = None
@@ -84,7 +84,7 @@ class Session:
             is_score = metric in metrics if metric else bool(metrics)
             metrics = self.guard.before_report(must_have_trained=is_score and self._epoch is not None) | metrics
         self.link.tell(protocol.Report(metrics, self._epoch, others))
-        self._reported = self.has_reported = True
+        self._reported = self._has_reported = True
         if self._epoch is None:
             self._begin_epoch()
             self._save(checkpoint, offered=offered)
@@ -92,7 +92,7 @@ class Session:
 
     def resume(self, load: Writer) -> int:
         """Give `load` the newest whole checkpoint. Returns its epoch, or 0 if there is none."""
-        if self.has_reported:
+        if self._has_reported:
             return 0
         resumed = 0
         for epoch, place in self.job.resume_from:
