@@ -294,3 +294,46 @@ def test_a_trial_with_a_gpu_sees_only_its_supervisors_and_gets_it_as_its_device(
     trial = torch_bench.run(train, gpu=True, epochs=1)
 
     assert torch_bench.file(trial, "seen") == "3 cuda:0"
+
+
+def done_in_a_loop(config, trial):
+    for epoch in trial.epochs(state={}):
+        trial.report(loss=-epoch)
+        trial.report(done=epoch == 3)
+
+
+def done_yielded(config):
+    for epoch in range(1, 99):
+        yield {"loss": -epoch, "done": epoch == 3}
+
+
+def done_in_tune(config, trial):
+    from ray import tune
+
+    for epoch in range(1, 99):
+        checkpoint = tune.Checkpoint.from_directory(trial.dir) if epoch == 3 else None
+        tune.report({"loss": -epoch, "done": epoch == 3}, checkpoint=checkpoint)
+
+
+@pytest.mark.parametrize(("train", "saved"), [(done_in_a_loop, [3]), (done_yielded, []), (done_in_tune, [3])])
+def test_done_completes_the_trial_with_its_checkpoint_and_is_no_metric(tune_bench, train, saved):
+    trial = tune_bench.run(train, epochs=8, checkpoints=Checkpoints(every=10))
+
+    assert (trial.status, trial.warnings) == ("completed", [])
+    assert [report.metrics for report in trial.history.values()] == [{"loss": -1}, {"loss": -2}, {"loss": -3}]
+    assert [checkpoint.epoch for checkpoint in trial.checkpoints if checkpoint.scored] == saved
+
+
+def test_a_trainable_class_that_is_done_keeps_its_last_checkpoint(tune_bench):
+    from ray import tune
+
+    class Short(tune.Trainable):
+        def step(self):
+            return {"loss": -self.iteration, "done": self.iteration == 2}
+
+        def save_checkpoint(self, checkpoint_dir):
+            return {"iteration": self.iteration}
+
+    trial = tune_bench.run(Short, epochs=8, checkpoints=Checkpoints(every=10))
+
+    assert (trial.status, trial.epochs, trial.best_checkpoint.epoch) == ("completed", 3, 3)

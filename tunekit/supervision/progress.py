@@ -36,6 +36,7 @@ class Progress:
         self._own_counter: tuple[float, float] | None = None
         self._epoch_began = self._last_saved = self._save_began = now
         self._save_cost = 0.0
+        self._done = False
 
     def resumed(self, epoch: int) -> None:
         self.can_resume = True
@@ -63,7 +64,8 @@ class Progress:
             self._emit(Reported(self._record.id, self._record.attempts, self.epoch, added, 0.0 if first else seconds))
             self._check_names(report)
             self._check_movement()
-        self.unsettled |= is_new or bool(added)
+        self._done |= report.done
+        self.unsettled |= is_new or bool(added) or report.done
         return is_new
 
     @property
@@ -74,7 +76,7 @@ class Progress:
 
     def ending(self, pruned_at: int | None) -> Literal["completed", "pruned"] | None:
         record, patience = self._record, self._rules.patience
-        if self.epoch >= self._rules.epochs:
+        if self._done or self.epoch >= self._rules.epochs:
             return "completed"
         if pruned_at is not None and self.epoch >= pruned_at:
             return "pruned"

@@ -136,6 +136,8 @@ class Report:
     """Given inside `trial.epochs`; otherwise the supervisor counts."""
     others: dict[str, Any] = field(default_factory=dict)
     """The values that are not numbers."""
+    done: bool = False
+    """The code ends the trial with this epoch."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,7 @@ class Session:
         `checkpoint` writes this epoch's checkpoint; unless `offered`, only when one is due.
         """
         metrics, others = split_metrics(reported)
+        is_done = bool(metrics.pop("done", False))
         if self._past_loop:
             self.link.tell(protocol.Summary(metrics))
             return
@@ -83,7 +84,7 @@ class Session:
             metric = self.job.metric
             is_score = metric in metrics if metric else bool(metrics)
             metrics = self.guard.before_report(must_have_trained=is_score and self._epoch is not None) | metrics
-        self.link.tell(protocol.Report(metrics, self._epoch, others))
+        self.link.tell(protocol.Report(metrics, self._epoch, others, is_done))
         self._reported = self._has_reported = True
         if self._epoch is None:
             self._begin_epoch()

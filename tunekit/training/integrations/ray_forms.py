@@ -68,10 +68,8 @@ def run_class(kind: Any, config: dict[str, Any], session: Session) -> None:
     try:
         if can_save:
             ray_session.set_iteration(trainable, session.resume(lambda folder: trainable.restore(str(folder))))
-        while True:
+        while True:  # Until a report raises StopTrial.
             result = trainable.train()
             session.report(ray_session.without_bookkeeping(result), save if can_save else None, offered=False)
-            if result["done"]:
-                return
     finally:
         trainable.stop()

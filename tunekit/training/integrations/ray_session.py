@@ -14,7 +14,7 @@ from tunekit.training.integrations.ray_names import lacking, replace, require
 from tunekit.training.protocol import Explanation
 from tunekit.training.session import Session
 
-_BOOKKEEPING = ("done", "trial_id", "should_checkpoint", "num_training_step_calls_per_iteration")
+_BOOKKEEPING = ("trial_id", "should_checkpoint", "num_training_step_calls_per_iteration")
 
 
 def install(session: Session) -> None:
@@ -59,7 +59,7 @@ def set_iteration(trainable: Any, epoch: int) -> None:
 
 def without_bookkeeping(result: Mapping[str, Any]) -> dict[str, Any]:
     bookkeeping = (*require("ray.tune.result", "AUTO_RESULT_KEYS"), *_BOOKKEEPING)
-    return {name: value for name, value in result.items() if name not in bookkeeping}
+    return {name: value for name, value in result.items() if name == "done" or name not in bookkeeping}
 
 
 def with_parameters(kind: Any, parameters: Mapping[str, Any]) -> Any:
