@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from tunekit.system.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from tunekit.api import RunningSearch, load, search, start
@@ -11,10 +13,11 @@ if TYPE_CHECKING:
     from tunekit.own_tuner.wrap import wrap
     from tunekit.review.result import Result, TrialResult
     from tunekit.spec.errors import InputError, TunekitError
+    from tunekit.training.current import current_trial
     from tunekit.training.integrations.huggingface_callback import HuggingFaceCallback
     from tunekit.training.integrations.lightning_callback import LightningCallback
     from tunekit.training.pytorch.managed import TorchTrainable
-    from tunekit.training.trial import Trial, current_trial
+    from tunekit.training.trial import Trial
 
 # Names load on first use, so that `import tunekit` costs a trial or the command nothing.
 _HOMES = {
@@ -28,7 +31,7 @@ _HOMES = {
     "Trial": "training.trial",
     "TrialResult": "review.result",
     "TunekitError": "spec.errors",
-    "current_trial": "training.trial",
+    "current_trial": "training.current",
     "load": "api",
     "search": "api",
     "start": "api",

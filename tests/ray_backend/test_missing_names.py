@@ -11,7 +11,7 @@ from tunekit.training.integrations import ray_names, ray_session
 
 pytestmark = pytest.mark.ray
 
-TRIAL = SimpleNamespace(id=0, _link=SimpleNamespace(job=SimpleNamespace(tune_trial=None)))
+SESSION = SimpleNamespace(job=SimpleNamespace(trial=0, tune_trial=None))
 
 
 def enter(context):
@@ -26,8 +26,8 @@ USES = {
     "ray._private.state.state": lambda private: private.actors_owned_by(""),
     "ray.core.generated.gcs_pb2.ActorTableData": lambda private: private.actors_owned_by(""),
     "ray.train._internal.session._TrainingResult": lambda private: private.no_checkpoint(),
-    "ray.train._internal.session._session": lambda _: ray_session.install(TRIAL),
-    "ray.tune.Trainable._setup_logdir": lambda _: ray_session.construct(object, {}, TRIAL),
+    "ray.train._internal.session._session": lambda _: ray_session.install(SESSION),
+    "ray.tune.Trainable._setup_logdir": lambda _: ray_session.construct(object, {}, SESSION),
     "ray.tune.execution.placement_groups.resource_dict_to_pg_factory": lambda _: ray_session.bundles_of({"cpu": 1}),
     "ray.tune.registry._has_trainable": lambda _: ray_session.registered_here("mine"),
     "ray.tune.result.AUTO_RESULT_KEYS": lambda _: ray_session.without_bookkeeping({}),
@@ -89,6 +89,14 @@ def test_a_missing_attribute_of_an_object(private):
         private.trial_folder(object())
     with lacks("_iteration"):
         ray_session.set_iteration(SimpleNamespace(), 1)
+
+
+def test_the_resources_of_a_function_are_where_tunekit_looks():
+    from ray import tune
+
+    function = tune.with_resources(lambda config: 1, {"cpu": 3})
+
+    assert ray_session.bundles_of(ray_session.resources_of(function)) == [{"CPU": 3}]
 
 
 def test_ray_is_not_blamed_for_another_missing_package(tmp_path, monkeypatch):

@@ -13,17 +13,20 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from tunekit.spec.errors import TunekitError
+from tunekit.store.remote import StorageOutage
 from tunekit.store.spool import Spool
 from tunekit.system.imports import when_imported
 from tunekit.system.processes import allow_tracing_by
-from tunekit.training import protocol
+from tunekit.training import missing_key, protocol
 from tunekit.training.forms import runner_for
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.loading import load_code
 from tunekit.training.pytorch import torch_hooks
+from tunekit.training.session import Session
 from tunekit.training.state.randomness import seed_everything
-from tunekit.training.trial import Trial
+from tunekit.watchdog.diagnoses import STORAGE_FAILED
 
 
 def main() -> NoReturn:
@@ -32,7 +35,7 @@ def main() -> NoReturn:
     try:
         outcome = _train(link)
         link.stopping = True
-        # A child that the code forked, and that fell out of it, must not speak for the trial.
+        # A process that the training code forked can get here too, and must not report the trial's outcome.
         if os.getpid() == pid:
             link.tell(outcome)
     except StopTrial:
@@ -40,7 +43,7 @@ def main() -> NoReturn:
     exit_quickly(int(isinstance(outcome, protocol.Raised)))
 
 
-def begin_trial(link: Link) -> Trial:
+def begin_session(link: Link) -> Session:
     """Set this process up to be watched, and to repeat exactly."""
     job = link.job
     allow_tracing_by(job.supervisor)
@@ -53,23 +56,27 @@ def begin_trial(link: Link) -> Trial:
         when_imported(
             "mlflow", lambda: import_module("tunekit.training.integrations.mlflow_store").install(Spool(spool))
         )
-    trial = Trial(link)
-    ray_session.install(trial)
-    return trial
+    session = Session(link)
+    ray_session.install(session)
+    return session
 
 
 def _train(link: Link) -> protocol.Returned | protocol.Raised:
     try:
-        trial = begin_trial(link)
+        session = begin_session(link)
         trainable = load_code(link.job.code)
         run = runner_for(trainable, pickle.loads(link.job.parameters) if link.job.parameters else {})
         config = pickle.loads(link.job.config)
         if link.job.only_load:
             link.tell(protocol.Loaded(ray_forms.is_rllib(trainable), ray_forms.largest_request(trainable, config)))
         else:
-            # Again, or a module that seeds at import would give every trial the same stream.
+            # Seed again, because a module that seeds at import would give every trial the same stream.
             seed_everything(link.job.seed)
-            run(config, trial)
+            try:
+                run(config, session)
+            except KeyError as error:
+                missing_key.explain(error, config)
+                raise
     except StopTrial:
         pass
     except SystemExit as error:
@@ -89,7 +96,21 @@ def describe(error: BaseException) -> protocol.Raised:
         os.write(2, text.encode(errors="backslashreplace"))
     frames = [protocol.Frame(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(trace)]
     status = (error.code if isinstance(error.code, int) else 1) if isinstance(error, SystemExit) else None
-    return protocol.Raised(f"{type(error).__name__}: {error}".removesuffix(": "), text, frames[::-1], status)
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return protocol.Raised(summary, text, frames[::-1], status, None, _explanation(error), type(error) is TunekitError)
+
+
+def _explanation(error: BaseException | None) -> protocol.Explanation:
+    """The first along the chain of causes, as the code or its framework may wrap tunekit's error in its own."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, StorageOutage):
+            return protocol.Explanation(STORAGE_FAILED)
+        if isinstance(found := vars(error).get("tunekit_explanation"), protocol.Explanation):
+            return found
+        seen.add(id(error))
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return protocol.Explanation()
 
 
 def _is_ours(module: str) -> bool:

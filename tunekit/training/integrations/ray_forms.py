@@ -7,7 +7,7 @@ from typing import Any
 
 from tunekit.spec.errors import TunekitError, suggest
 from tunekit.training.integrations import ray_session
-from tunekit.training.trial import Trial
+from tunekit.training.session import Session
 
 Bundles = list[dict[str, float]]
 
@@ -38,9 +38,7 @@ def registered(name: str) -> Any:
 
 def largest_request(trainable: Any, configs: Iterable[dict[str, Any]]) -> Bundles | None:
     """What `default_resource_request` or `tune.with_resources` asks for, at most, over these configs."""
-    ask = (
-        trainable.default_resource_request if is_trainable_class(trainable) else getattr(trainable, "_resources", None)
-    )
+    ask = trainable.default_resource_request if is_trainable_class(trainable) else ray_session.resources_of(trainable)
     if ask is None:
         return None
     requests, refusal = [], None
@@ -58,10 +56,10 @@ def _size(bundles: Bundles) -> tuple[float, ...]:
     return tuple(sum(bundle.get(name, 0) for bundle in bundles) for name in ("GPU", "CPU"))
 
 
-def run_class(kind: Any, config: dict[str, Any], trial: Trial) -> None:
+def run_class(kind: Any, config: dict[str, Any], session: Session) -> None:
     from ray import tune
 
-    trainable = ray_session.construct(kind, config, trial)
+    trainable = ray_session.construct(kind, config, session)
     can_save = kind.save_checkpoint is not tune.Trainable.save_checkpoint
 
     def save(folder: Path) -> None:
@@ -69,11 +67,9 @@ def run_class(kind: Any, config: dict[str, Any], trial: Trial) -> None:
 
     try:
         if can_save:
-            ray_session.set_iteration(trainable, trial._resume(lambda folder: trainable.restore(str(folder))))
-        while True:
+            ray_session.set_iteration(trainable, session.resume(lambda folder: trainable.restore(str(folder))))
+        while True:  # Until a report raises StopTrial.
             result = trainable.train()
-            trial._report(ray_session.without_bookkeeping(result), save if can_save else None, offered=False)
-            if result["done"]:
-                return
+            session.report(ray_session.without_bookkeeping(result), save if can_save else None, offered=False)
     finally:
         trainable.stop()
