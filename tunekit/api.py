@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -62,7 +63,10 @@ def start(
 
 def load(path: str | os.PathLike[str]) -> Result:
     """The search in a folder, or that of an experiment file, as it stands now."""
-    return Result(SearchView.read(Path(path)))
+    view = SearchView.read(Path(path))
+    for damage in view.record.damage:
+        warnings.warn(damage.message, stacklevel=2)
+    return Result(view)
 
 
 class RunningSearch:

@@ -141,10 +141,10 @@ def test_a_clash_with_an_earlier_search_is_told_and_its_folder_untouched(project
     project.folder.path.mkdir(parents=True)
     with closing(JournalWriter(project.folder.journal)) as journal:
         journal.append(SearchStarted(experiment(project, epochs=9).describe()))
-    before = project.folder.journal.read_bytes()
+    before = {path: path.read_bytes() for path in project.folder.path.iterdir()}
 
     assert re.match(r"(?s)warning: .* cannot be resumed.*epochs: was 9", remarks(project)["folder"])
-    assert [path.read_bytes() for path in project.folder.path.iterdir()] == [before]
+    assert {path: path.read_bytes() for path in project.folder.path.iterdir()} == before
 
 
 def test_an_interrupt_ends_the_trial(project):

@@ -76,14 +76,13 @@ def test_there_is_one_writer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
-    [(b'{"event":"search_created","format":99,"uid":""}', "upgrade tunekit"), (b"{oops", r"journal:2: .* damaged")],
+    "line", [b'{"event":"search_created","format":99,"uid":""}', b'{"event":"search_created","format":99}']
 )
-def test_an_unreadable_journal_is_refused_and_left_as_it_is(tmp_path, line, said):
+def test_a_later_format_is_refused_and_left_as_it_is(tmp_path, line):
     path = tmp_path / "journal"
     path.write_bytes(content := b'{"event":"tick"}\n' + line + b"\n")
 
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match="upgrade tunekit"):
         JournalWriter(path)
     assert path.read_bytes() == content
 
@@ -94,4 +93,4 @@ def test_the_manual_names_every_event_and_field(kind):
     fields = dict(kind.__dataclass_fields__)
     [row] = [line for line in page.splitlines() if line.startswith(f"| `{fields['event'].default}` |")]
 
-    assert [name for name in fields if name not in ("event", "time") and f"`{name}`" not in row] == []
+    assert [name for name in fields if name not in ("event", "time", "serial") and f"`{name}`" not in row] == []

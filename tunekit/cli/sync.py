@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunekit.review.view import SearchView
-from tunekit.review.wording import harmless
+from tunekit.review.wording import harmless, print_damage
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.secrets import masked_uri
 from tunekit.spec.units import format_duration
@@ -17,6 +17,9 @@ from tunekit.tracking.target import Target, resolve_uri
 def sync_search(path: Path, uri: str | None) -> None:
     view = SearchView.read(path)
     experiment = view.record.experiment
+    print_damage(view.record)
+    if experiment.get("is_lost"):
+        raise refusal("the journal no longer says what was searched", "run the search's own command again first")
     if view.record.state == "running":
         if uri or not view.uses_mlflow:
             raise refusal("the search is still running", "sync it once it has ended")

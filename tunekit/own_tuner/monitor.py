@@ -119,7 +119,7 @@ class _Session:
         # PBT goes on under the same Tune trial with another config and another trial's weights.
         if record is None or record.config != config or record.is_final:
             self._stopped_by_tune += filter(None, [record])
-            number = len(self._recorder.record.trials)
+            number = self._recorder.record.next_trial
             self._recorder.append(TrialCreated(number, config, {}, derive_seed(self._seed, number)))
             self._raise_if_disk_failed()
             record = self._records[trial.trial_id] = self._recorder.record.trials[number]

@@ -157,6 +157,7 @@ def has_work(experiment: Experiment, record: SearchRecord, retry_failed: bool) -
         return False
     if any(not trial.is_final or (retry_failed and trial.status == "failed") for trial in trials):
         return True
-    if record.reason == "space" and record.experiment["space"] == experiment.search_space.describe():
+    is_same_space = record.experiment["space"] == experiment.search_space.describe()
+    if record.reason == "space" and is_same_space and not record.has_lost_lines:
         return False
     return not experiment.trials or len(trials) < experiment.trials

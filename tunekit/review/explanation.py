@@ -51,7 +51,8 @@ def explain_trial(view: SearchView, number: int, read_stacks: StackReader) -> st
         sections.append("\n".join(_live(view, trial, vitals, read_stacks, full=True)))
     sections += ["\n".join(incident_details(incident)) for incident in trial.incidents]
     sections += ["It has had no incident."] if not trial.incidents else []
-    sections += ["\n".join(map(wording.warning_text, trial.warnings))] if trial.warnings else []
+    warnings = [*record.damage, *trial.warnings]
+    sections += ["\n".join(map(wording.warning_text, warnings))] if warnings else []
     if view.folder.log(number).exists():
         sections.append(f"log: {wording.shown_path(view.folder.log(number))}")
     return wording.harmless("\n\n".join(sections))

@@ -35,7 +35,7 @@ def status_json(view: SearchView) -> dict[str, Any]:
 
 def incident_json(incident: Incident) -> dict[str, Any]:
     fields = asdict(incident)
-    del fields["event"], fields["signature"]
+    del fields["event"], fields["signature"], fields["serial"]
     lines = [wording.headline(incident), wording.location_line(incident)]
     return fields | {"message": "; ".join(filter(None, lines))}
 

@@ -22,7 +22,10 @@ def to_study(record: SearchRecord) -> optuna.Study:
     """Trial numbers are kept. A trial that was cut short counts as pruned."""
     axes = axes_of(record)
     study = _empty(record)
-    for trial in record.trials.values():
+    for number in range(record.next_trial):
+        if not (trial := record.trials.get(number)):  # A damaged journal has lost it.
+            study.add_trial(optuna.trial.create_trial(state=TrialState.FAIL))
+            continue
         state = _STATES.get(trial.status, TrialState.FAIL if trial.score is None else TrialState.PRUNED)
         is_unscored = state == TrialState.COMPLETE and trial.score is None
         frozen = _frozen(trial, axes, TrialState.FAIL if is_unscored else state)

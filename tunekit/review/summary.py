@@ -31,6 +31,7 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
     else:
         yield "best", "none yet" if record.state == "running" else "none: no trial has a usable score"
     yield from _better_failures(view)
+    yield from (("warning", warning.message) for warning in record.damage)
     yield "trials", wording.status_counts(record)
     run, saved = wording.epochs_run_and_saved(record)
     scheduler = record.experiment.get("scheduler", {}).get("type")

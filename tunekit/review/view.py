@@ -44,14 +44,16 @@ class SearchView:
 
     @property
     def mlflow_is_complete(self) -> bool:
+        if self.record.has_lost_lines and self.tracking.through < self.record.updated:
+            return False  # It counted the lines before some were lost.
         return self.tracking.lines >= self.record.lines and not self.tracking.error
 
     def trial(self, number: int) -> TrialRecord:
         trials = self.record.trials
         if number not in trials:
-            raise refusal(
-                f"there is no trial {number}", f"this search has {count(len(trials), 'trial')}, numbered from 0"
-            )
+            fix = f"this search has {count(len(trials), 'trial')}, numbered from 0"
+            is_lost = self.record.has_lost_lines and 0 <= number < self.record.next_trial
+            raise refusal(f"there is no trial {number}", "the journal is damaged, and has lost it" if is_lost else fix)
         return trials[number]
 
     def number_of(self, trial: str) -> int:

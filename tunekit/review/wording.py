@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -121,6 +122,11 @@ def incident_text(incident: Incident, folder: Path) -> str:
 
 def warning_text(warning: Warned) -> str:
     return f"warning: {'' if warning.trial is None else f'trial {warning.trial}: '}{warning.message}"
+
+
+def print_damage(record: SearchRecord) -> None:
+    for warning in record.damage:
+        print(harmless(warning_text(warning)), file=sys.stderr)
 
 
 def ended_line(record: SearchRecord, trial: TrialRecord) -> str:

@@ -20,7 +20,7 @@ from tunekit.spec.events import Event, SearchEnded, SearchStarted
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.validation import doubts
 from tunekit.store.folder import SearchFolder
-from tunekit.store.journal import JournalReader, JournalWriter
+from tunekit.store.journal import JournalReader, JournalWriter, keep_spare_head
 from tunekit.store.records import SearchRecord
 from tunekit.supervision.probe import probe
 from tunekit.system.background import BackgroundCalls
@@ -136,6 +136,16 @@ class Search:
     def _take_up_earlier_search(self, described: dict[str, Any]) -> list[str]:
         """Refuses edits that would mix results which cannot be compared, and returns the others."""
         self._read_journal()
+        if self._record.damage or self._journal.has_damaged_end:
+            # A writer keeps a copy of the damaged file, and ends its last line.
+            JournalWriter(self.folder.journal).close()
+            self._read_journal()
+        for damage in self._record.damage:
+            self._warn(damage.message)
+        if self._record.experiment.get("is_lost"):
+            keep_spare_head(self.folder.journal, [self._journal.repair.head[0], SearchStarted(described)])
+            self._journal, self._record = JournalReader(self.folder.journal), SearchRecord()
+            self._read_journal()
         record = self._record
         problems = list(unsound_changes(record.experiment, described)) if record.experiment else []
         is_object = callable(self._experiment.trainable)

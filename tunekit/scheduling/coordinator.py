@@ -78,7 +78,7 @@ class Coordinator:
             return None
         if self._waiting:
             return self._waiting.popleft()
-        number = len(self._record.trials)
+        number = self._record.next_trial
         if (draws := self._sampler.ask(number, self._open.values())) is None:
             self._used_up = True
             return None

@@ -14,6 +14,8 @@ FIX = "change it back, or start anew with --fresh or fresh=True (which keeps the
 
 def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Problem]:
     """Both are `Experiment.describe()`. A range may change, as every old score still fits its config."""
+    if old.get("is_lost"):
+        return  # The journal is damaged, and has nothing to compare with.
     for key in _FIXED:
         if key in old and old[key] != new.get(key):
             yield _changed((key,), *(masked_source(label(side.get(key)), ()) for side in (old, new)))

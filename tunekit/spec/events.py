@@ -34,6 +34,8 @@ Draws = dict[str, int | float | str]
 class _Event:
     time: float = 0.0
     """Unix time, set by the journal's writer so that only one machine's clock is ever used."""
+    serial: int = field(default=0, compare=False, repr=False)
+    """Counts the journal's lines from 1, so that a lost one shows. Also set by the writer."""
 
 
 @dataclass(slots=True)

@@ -154,7 +154,7 @@ class SearchFolder:
         """The search as it stands, with a dead driver noticed."""
         held = self.is_held
         record = SearchRecord()
-        for event in JournalReader(self.journal).read():
+        for event in JournalReader(self.journal).read(is_at_rest=not held):
             record.apply(event)
         if record.state == "running" and not held and not self.is_held:
             record.note_driver_death()

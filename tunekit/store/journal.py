@@ -5,15 +5,19 @@ nothing; `sync` bounds what a power cut can take.
 """
 
 import os
+import re
+import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.events import Event, SearchCreated
-from tunekit.system.files import FileLock, sync_folder
+from tunekit.spec.events import Event, SearchCreated, SearchStarted
+from tunekit.store.damage import Repair, trial_folders
+from tunekit.system.files import FileLock, replace_file, sync_folder
 
 FORMAT = 1
 
@@ -22,15 +26,26 @@ _EVENT: TypeAdapter[Event] = TypeAdapter(
 )
 
 
+def _parser() -> Callable[[bytes], Event]:
+    """pydantic's own validator, as the adapter around it takes a fifth of the time of reading."""
+    _EVENT.rebuild()
+    return _EVENT.validator.validate_json
+
+
 class JournalReader:
-    """Reads a journal, and later whatever has been added to it."""
+    """Reads a journal, and later whatever has been added to it. Damage becomes a warning among the events."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0
         self.lines = 0
+        self.has_damaged_end = False
+        self.repair = Repair(path, self._spare_head)
 
-    def read(self) -> list[Event]:
+    def read(self, is_at_rest: bool = False) -> list[Event]:
+        """`is_at_rest`: nobody is writing, so zeros at the end are damage and not a line on its way."""
+        # Listed first: a running search makes a trial's folder only after it has written the trial's line.
+        folders = [] if self.offset else trial_folders(self.path.parent)
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
@@ -38,21 +53,65 @@ class JournalReader:
         except FileNotFoundError:
             return []
         *whole, torn = data.split(b"\n")
-        events = [self._parse(line, self.lines + number) for number, line in enumerate(whole, 1)]
+        found: list[tuple[int, Event]] = []
+        parse = _parser()
+        for number, line in enumerate(whole, self.lines + 1):
+            try:
+                event = parse(line)
+            except ValidationError:
+                event = None
+            if event and type(event) not in (SearchCreated, SearchStarted):
+                found.append((number, event))
+            else:
+                found += [(number, event) for event in self._examine(line, number)]
         self.offset += len(data) - len(torn)
         self.lines += len(whole)
-        return events
+        # A writer that is killed leaves the start of a line, and nothing else.
+        self.has_damaged_end = b"\0" in torn or not b'{"time":'.startswith(torn[:8])
+        if is_at_rest and self.has_damaged_end:
+            self.repair.note("unreadable", self.lines + 1)
+        return self.repair.mend(found, folders, self.lines)
 
-    def _parse(self, line: bytes, number: int) -> Event:
+    def _parse(self, line: bytes) -> Event | None:
         try:
             event = _EVENT.validate_json(line)
-        except ValidationError as error:
-            message = f"{self.path}:{number}: the journal is damaged here ({error.errors()[0]['msg']})"
-            raise refusal(message, "restore the file, or cut it off before that line") from None
-        if isinstance(event, SearchCreated) and event.format > FORMAT:
-            message = f"{self.path} has format {event.format}, and this tunekit reads up to {FORMAT}"
-            raise refusal(message, "upgrade tunekit")
+        except ValidationError:
+            # A later format may have changed even its first line.
+            if later := re.search(rb'"format": ?(\d{1,3})[,}]', line if b'"search_created"' in line else b""):
+                self._check_format(int(later[1]))
+            return None
+        if type(event) is SearchCreated:
+            self._check_format(event.format)
+        elif type(event) is SearchStarted and not {"metric", "mode"} <= set(event.experiment):
+            return None
         return event
+
+    def _check_format(self, version: int) -> None:
+        if version > FORMAT:
+            message = f"{self.path} has format {version}, and this tunekit reads up to {FORMAT}"
+            raise refusal(message, "upgrade tunekit")
+
+    def _examine(self, line: bytes, number: int) -> list[Event]:
+        if event := self._parse(line):
+            return [event]
+        # Damage that took a newline has joined whole lines to a broken one.
+        self.repair.note("unreadable" if line.strip() else "blank", number)
+        return [event for part in re.split(rb'\0+|(?=\{"time":)', line) if part and (event := self._parse(part))]
+
+    def _spare_head(self) -> list[Event]:
+        try:
+            return [event for line in _spare(self.path).read_bytes().splitlines() if (event := self._parse(line))]
+        except FileNotFoundError:
+            return []
+
+
+def keep_spare_head(journal: Path, head: list[Event]) -> None:
+    """A copy of the search's creation and latest start, without which no other line can be understood."""
+    replace_file(_spare(journal), b"".join(_EVENT.dump_json(event) + b"\n" for event in head))
+
+
+def _spare(journal: Path) -> Path:
+    return journal.with_suffix(".head")
 
 
 class JournalWriter:
@@ -61,20 +120,39 @@ class JournalWriter:
         lock = FileLock.acquire(path, seconds=seconds)
         if lock is None:
             raise TunekitError(f"another process is still writing {path}")
-        self._lock = lock
+        self._lock, self._path = lock, path
         try:
-            reader = JournalReader(path)
-            self.earlier_events = reader.read()
-        except TunekitError:
+            reader = self._take_over()
+        except BaseException:
             lock.release()
             raise
-        self._size = reader.offset
+        self.next_trial = reader.repair.next_trial
+        """Above every trial that has left a line or a folder."""
+        self._head, self._serial, self._size = reader.repair.head, reader.repair.next_serial, reader.offset
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         os.ftruncate(self._descriptor, self._size)
         sync_folder(path.parent)
 
+    def _take_over(self) -> JournalReader:
+        """Damaged lines stay where they are, so that every later reader says what is lost."""
+        path, reader = self._path, JournalReader(self._path)
+        self.earlier_events = reader.read(is_at_rest=True)
+        if line := reader.repair.last_damaged_line:
+            if not (copy := path.with_name(f"{path.stem}.damaged-{line}{path.suffix}")).exists():
+                shutil.copy(path, draft := copy.with_name(f".{copy.name}.new"))
+                draft.replace(copy)
+            if line > reader.lines:
+                with path.open("ab") as file:
+                    file.write(b"\n")
+                return self._take_over()
+        return reader
+
     def append(self, event: Event) -> None:
-        event.time = round(time.time(), 3)
+        event.time, event.serial = round(time.time(), 3), self._serial
+        if isinstance(event, SearchCreated):
+            self._head = [event]
+        elif isinstance(event, SearchStarted):
+            keep_spare_head(self._path, [*self._head[:1], event])
         line = _EVENT.dump_json(event) + b"\n"
         written = 0
         try:
@@ -84,6 +162,7 @@ class JournalWriter:
             os.ftruncate(self._descriptor, self._size)
             raise
         self._size += written
+        self._serial += 1
 
     def sync(self) -> None:
         os.fsync(self._descriptor)

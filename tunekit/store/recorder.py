@@ -49,6 +49,9 @@ class Recorder:
         for event in self._journal.earlier_events:
             self.record.apply(event)
         self._journal.earlier_events = []
+        self.record.next_trial = self._journal.next_trial
+        # A lost line may have made any of these the best.
+        self._spared = listed_checkpoints(self.record) if self.record.has_lost_lines else set()
         self._holders: dict[int, TrialRecord] = dict(self.record.trials)
         self._doomed: list[Place] = []
         self._unsynced = self._out_of_room = False
@@ -77,7 +80,7 @@ class Recorder:
 
     def sweep_storage(self, seconds: float) -> None:
         """Before the search's end, so that a failure is still recorded. No trial may be running."""
-        if isinstance(home := home_in_storage(self.record), Remote):
+        if isinstance(home := home_in_storage(self.record), Remote) and not self.record.has_lost_lines:
             try:
                 self._journal.sync()
                 call_within(seconds, partial(sweep_remote, home, listed_checkpoints(self.record)))
@@ -127,6 +130,8 @@ class Recorder:
 
     def _retire_checkpoints(self) -> None:
         for saved in list(surplus(self._holders.values(), self._keep)):
+            if below_home(saved.path) in self._spared:
+                continue
             self.append(CheckpointRemoved(saved.trial, saved.path))
             if not self._out_of_room and (own := self._own_copy(saved.path)):
                 self._doomed.append(own)
@@ -170,7 +175,8 @@ class Recorder:
         """Delete what the journal does not list: drafts, and checkpoints that a kill left unrecorded."""
         listed = listed_checkpoints(self.record)
         for entry in list(home.glob("trials/*/checkpoints/*epoch-*")):
-            if below_home(str(entry)) not in listed:
+            may_be_on_a_lost_line = self.record.has_lost_lines and entry not in self._doomed
+            if below_home(str(entry)) not in listed and not may_be_on_a_lost_line:
                 remove_checkpoint(entry)
 
 

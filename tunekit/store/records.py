@@ -21,6 +21,8 @@ from tunekit.spec.secrets import secrets_in
 
 # Ticks are written far more often, so a longer gap is a suspended machine.
 _LONGEST_CHARGED_GAP = 60.0
+JOURNAL_LOSS, JOURNAL_FLAW = "journal_loss", "journal_flaw"
+"""Kinds of the warnings that a reader adds for a damaged journal. With a flaw, nothing is lost."""
 
 
 @dataclass
@@ -152,6 +154,8 @@ class SearchRecord:
     created: float = 0.0
     updated: float = 0.0
     lines: int = 0
+    next_trial: int = 0
+    """The number for a new trial. Those of trials that a damaged journal has lost are not used again."""
     secrets: set[str] = field(default_factory=set)
     """The values of params that are named like secrets."""
     _starts: list[tuple[float, float]] = field(default_factory=list)
@@ -160,6 +164,14 @@ class SearchRecord:
     @property
     def name(self) -> str:
         return str(self.experiment.get("name", ""))
+
+    @property
+    def damage(self) -> list[Warned]:
+        return [warning for warning in self.warnings if warning.kind in (JOURNAL_LOSS, JOURNAL_FLAW)]
+
+    @property
+    def has_lost_lines(self) -> bool:
+        return any(warning.kind == JOURNAL_LOSS for warning in self.warnings)
 
     def ranking(self) -> list[TrialRecord]:
         """Trials that have a score and did not fail, best first."""
@@ -195,6 +207,7 @@ class SearchRecord:
                 self.spent = self.spent if event.spent is None else event.spent
                 self.interrupt_trials()
             case events.TrialCreated():
+                self.next_trial = max(self.next_trial, event.trial + 1)
                 self.secrets.update(secrets_in(event.config))
                 self.trials[event.trial] = TrialRecord(
                     event.trial, self.objective, event.config, event.draws, event.seed, created=event.time

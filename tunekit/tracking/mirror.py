@@ -106,7 +106,7 @@ class Mirror:
     def _connect(self) -> Runs:
         runs = Runs(self._target, self.record.uid, self._made_progress)
         parent = runs.known.get(None)
-        if parent is None or parent.id != self.tracking.parent_run_id:
+        if parent is None or parent.id != self.tracking.parent_run_id or self.record.damage:
             self.tracking.lines = 0
         self.tracking.experiment_id = runs.experiment_id
         return runs
