@@ -141,7 +141,7 @@ class Check:
         if problems := list(unsound_changes(record.experiment, described)):
             edits = "\n".join(str(self._experiment.locate(problem)) for problem in problems)
             return Remark("folder", f"the search in {shown} cannot be resumed:\n{edits}", "warning")
-        edits = "".join(f"\n{edit}" for edit in provenance.changes(record, described))
+        edits = "".join(f"\n{edit}" for edit in provenance.changes(record, described, self._experiment.root))
         text = f"{shown} holds {count(len(record.trials), 'trial')}, which the search keeps{edits}"
         return Remark("folder", text, "warning" if edits else "ok")
 

@@ -13,6 +13,7 @@ from typing import Any
 import tunekit
 from tunekit.planning import provenance
 from tunekit.planning.closures import unpicklable_part
+from tunekit.planning.snapshot import Sources, read_sources
 from tunekit.scheduling.endings import budget_ending
 from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.experiment import Experiment
@@ -125,9 +126,9 @@ def pickled(value: object, key: str) -> bytes:
         ) from None
 
 
-def describe(experiment: Experiment) -> dict[str, Any]:
+def describe(experiment: Experiment, sources: Sources | None = None) -> dict[str, Any]:
     described: dict[str, Any] = experiment.describe() | {
-        "source": provenance.source(experiment),
+        "source": provenance.source(experiment, read_sources(experiment) if sources is None else sources),
         "planned_trials": experiment.planned_trials,
     }
     if experiment.storage:

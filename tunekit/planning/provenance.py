@@ -4,11 +4,13 @@ import ast
 import hashlib
 import os
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tunekit.planning.closures import fingerprint
+from tunekit.planning.snapshot import Sources, digest, listed, named_files
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import masked
 from tunekit.spec.trainable import Reference
@@ -17,16 +19,32 @@ from tunekit.spec.values import label, printable
 from tunekit.store.records import SearchRecord
 
 
-def source(experiment: Experiment) -> dict[str, Any]:
-    file = experiment.file
+def source(experiment: Experiment, sources: Sources) -> dict[str, Any]:
+    file, code = experiment.file, _code_digest(experiment)
     return {
         "root": printable(os.path.relpath(experiment.root.resolve(), experiment.folder)),
         "file": file and printable(file.name),
         "text": file and file.text,
         "git": _commit(experiment.root),
         "is_object": callable(experiment.trainable),
-        "code": _code_digest(experiment),
+        "code": code,
+        **code_of(experiment, sources, code),
     }
+
+
+def code_of(experiment: Experiment, sources: Sources, named_digest: str | None) -> dict[str, Any]:
+    """The digest of each source file, by its path from the experiment's folder, and one of all the code."""
+    root, is_object = experiment.root.resolve(), callable(experiment.trainable)
+    # The script that calls `tunekit.search` holds the experiment too, and is edited to extend the search.
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "").resolve()
+    counts_script = not is_object and script in named_files(experiment)
+    files = {
+        printable(os.path.relpath(path, root)): digest(path, data)
+        for path, data in sorted(sources.items())
+        if counts_script or path != script
+    }
+    whole = label([files, is_object and named_digest])
+    return {"files": files, "snapshot": hashlib.sha256(whole.encode()).hexdigest()[:12]}
 
 
 def code_has_changed(record: SearchRecord, described: dict[str, Any]) -> bool:
@@ -34,15 +52,25 @@ def code_has_changed(record: SearchRecord, described: dict[str, Any]) -> bool:
     return bool(before and record.trials) and before != described["source"]["code"]
 
 
-def changes(record: SearchRecord, described: dict[str, Any]) -> Iterator[str]:
+def changes(record: SearchRecord, described: dict[str, Any], root: Path) -> Iterator[str]:
     """The edits that a resume goes on under, but not without a word."""
-    edits = ["the training code has changed"] * code_has_changed(record, described)
+    if files := _edited_files(record.experiment.get("source", {}), described, root):
+        edits = [f"the training code has changed ({listed(files)})"]
+    else:
+        edits = ["the training code has changed"] * code_has_changed(record, described)
     before = record.experiment.get("space", {}).get("searched", {})
     for name, form in described["space"]["searched"].items():
         if before.get(name, form) != form:
             edits.append(f"`{name}` was {label(masked(before[name], name))} and is now {label(masked(form, name))}")
     for edit in edits if record.trials else []:
         yield f"{edit}, and {count(len(record.trials), 'trial')} began before that; --fresh (fresh=True) starts anew"
+
+
+def _edited_files(before: dict[str, Any], described: dict[str, Any], root: Path) -> list[str]:
+    """A new file matters only once another imports it. An older release recorded no files."""
+    now = described["source"]["files"]
+    digests = {name: now.get(name) or digest(root.resolve() / name) for name in before.get("files", {})}
+    return [name for name, new in digests.items() if new != before["files"][name] and (new or name.endswith(".py"))]
 
 
 def _code_digest(experiment: Experiment) -> str | None:

@@ -8,20 +8,22 @@ import secrets
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from tunekit.planning.snapshot import SIGNS_OF_NO_CODE, copies_in
 from tunekit.spec.units import format_size
-from tunekit.store.folder import SearchFolder
 from tunekit.store.remote import Place
+from tunekit.training.snapshot_hook import ENTRY
 
 LARGEST, MOST_FILES = 100_000_000, 20_000
+SNAPSHOT = ".tunekit-snapshot"
 
 _IGNORE_FILES = (".gitignore", ".rayignore")
 _NEVER = GitIgnoreSpec.from_lines([".git", "__pycache__", ".ipynb_checkpoints", "mlflow.db*", "mlflow-artifacts"])
-_SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", SearchFolder(Path()).journal, SearchFolder(Path()).lock)
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
@@ -30,13 +32,15 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 class Shipment:
     archive: Path | None = None
     obstacle: str = ""
-    """Why there is no archive."""
+    """Why the experiment's folder is not in the archive."""
     executables: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     """To folders, which are often data that all nodes have mounted."""
 
     def finish_unpacking(self, copy: Path) -> None:
         """What Ray does not restore from an archive."""
+        if (copy / SNAPSHOT).exists():
+            (copy / SNAPSHOT).chmod(0o700)
         for name in self.executables:
             (copy / name).chmod(0o755)
         for name, target in self.links.items():
@@ -45,32 +49,47 @@ class Shipment:
                 (copy / name).symlink_to(target)
 
 
-def pack(root: Path, archive: Path, storage: Place | None = None) -> Shipment:
-    """`storage` is left out if it lies inside."""
-    shipment, files, size = Shipment(archive), [], 0
-    root = root.resolve()
+def pack(root: Path, archive: Path, storage: Place | None = None, snapshot: Path | None = None) -> Shipment:
+    """`storage` is left out if it lies inside. Source files are packed as `snapshot` has them."""
+    root, copies = root.resolve(), copies_in(snapshot) if snapshot else {}
     try:
-        for path in _wanted(root, _rules_above(root), storage):
-            name = str(path.relative_to(root))
-            if path.is_dir():
-                shipment.links[name] = (
-                    os.path.relpath(path.resolve(), path.parent) if _is_in(path, root) else str(path.resolve())
-                )
-                continue
-            files.append(name)
-            shipment.executables += [name] * os.access(path, os.X_OK)
-            size += path.stat().st_size
-            if size > LARGEST or len(files) > MOST_FILES:
-                limit = format_size(LARGEST) if size > LARGEST else f"{MOST_FILES:,} files"
-                return Shipment(obstacle=f"it holds over {limit}, as of {name}")
+        shipment, files = _folder(root, storage, copies)
+    except (OSError, ValueError) as error:
+        shipment, files = Shipment(obstacle=str(error)), {}
+    if snapshot:
+        # For the code that a node would otherwise read in place, from a shared disk.
+        in_place = [copy for path, copy in copies.items() if shipment.obstacle or not path.is_relative_to(root)]
+        files |= {f"{SNAPSHOT}/{file.relative_to(snapshot)}": file for file in (*in_place, snapshot / ENTRY)}
+    elif shipment.obstacle:
+        return shipment
+    try:
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
             # Ray names the copy by the archive's hash, and two searches must not work in one folder.
             packed.writestr(".tunekit-copy", secrets.token_hex(8))
-            for name in files:
-                packed.write(root / name, name)
+            for name, file in files.items():
+                packed.write(file, name)
     except (OSError, ValueError) as error:
         return Shipment(obstacle=str(error))
-    return shipment
+    return replace(shipment, archive=archive)
+
+
+def _folder(root: Path, storage: Place | None, copies: dict[Path, Path]) -> tuple[Shipment, dict[str, Path]]:
+    shipment, size = Shipment(), 0
+    files: dict[str, Path] = {}
+    deleted = [path for path in copies if path.is_relative_to(root) and not path.exists()]
+    for path in chain(_wanted(root, _rules_above(root), storage), deleted):
+        name = str(path.relative_to(root))
+        if path.is_dir():
+            target = os.path.relpath(path.resolve(), path.parent) if _is_in(path, root) else str(path.resolve())
+            shipment.links[name] = target
+            continue
+        files[name] = copies.get(path, path)
+        shipment.executables += [name] * os.access(path, os.X_OK)
+        size += files[name].stat().st_size
+        if size > LARGEST or len(files) > MOST_FILES:
+            limit = format_size(LARGEST) if size > LARGEST else f"{MOST_FILES:,} files"
+            return Shipment(obstacle=f"it holds over {limit}, as of {name}"), {}
+    return shipment, files
 
 
 def _is_in(link: Path, root: Path) -> bool:
@@ -85,7 +104,7 @@ def _wanted(folder: Path, rules: _Rules, storage: Place | None) -> Iterator[Path
             continue
         if path.is_file() or (path.is_dir() and path.is_symlink()):
             yield path
-        elif path.is_dir() and not any((path / sign).exists() for sign in _SIGNS_OF_NO_CODE):
+        elif path.is_dir() and not any((path / sign).exists() for sign in SIGNS_OF_NO_CODE):
             yield from _wanted(path, rules, storage)
 
 

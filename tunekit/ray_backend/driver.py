@@ -22,6 +22,7 @@ from ray import tune
 
 from tunekit.planning import build
 from tunekit.planning.shipping import Shipment, pack
+from tunekit.planning.snapshot import watching_edits
 from tunekit.ray_backend import ray_start
 from tunekit.ray_backend.cluster import Capacity, Cluster
 from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
@@ -117,7 +118,7 @@ class Driver:
 
     def _reach_ray(self, run: StartSearch, experiment: Experiment, storage: Place | None) -> Shipment:
         if self._address:
-            shipment = pack(run.plan.code.root, self._scratch / "code.zip", storage)
+            shipment = pack(run.plan.code.root, self._scratch / "code.zip", storage, run.plan.code.snapshot)
             ray_start.join_ray(self._address, shipment.archive)
             return shipment
         if not ray.is_initialized():
@@ -150,7 +151,8 @@ class Driver:
         loop = TuneLoop(Coordinator(experiment, recorder, run.retry_failed), recorder, plan, wait, self._check_in, room)
         guarded = GuardedCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
         loop.before_end = guarded.close
-        loop.run(resources, self._scratch / "tune", [guarded] if callbacks else [])
+        with watching_edits(plan.code, recorder):
+            loop.run(resources, self._scratch / "tune", [guarded] if callbacks else [])
 
     def _check_in(self) -> Ending | None:
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.

@@ -100,7 +100,9 @@ class NestedHosts:
         plan = self._plan
         # In the supervisor's own bundle, which puts both on one machine.
         strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 0, True)
-        env = trial_environment(plan.placement.threads) | {"PYTHONPATH": os.pathsep.join(plan.code.search_path)}
+        # The actors and tasks that the trial starts inherit this, and with it the snapshot of the code.
+        paths = [*map(str, filter(None, [plan.code.snapshot])), *plan.code.search_path]
+        env = trial_environment(plan.placement.threads) | {"PYTHONPATH": os.pathsep.join(paths)}
         options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": env}}
         actor = ray.remote(_Attempt).options(**options).remote()
         identity = actor.identify.remote()

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 import tunekit
-from tunekit.planning.shipping import Shipment
+from tunekit.planning.shipping import SNAPSHOT, Shipment
 from tunekit.spec.errors import InputError, Problem, TunekitError, refusal
 from tunekit.store.folder import SearchFolder
 from tunekit.store.remote import Place
@@ -56,6 +56,8 @@ class NodeSetup:
     """It is the driver's own."""
     root: Path | None = None
     """Its copy of the experiment's folder."""
+    snapshot: Path | None = None
+    """Its copy of the snapshot of the code."""
     sees_folder: bool = True
     holds: int = sys.maxsize
     """How many trials fit on it."""
@@ -65,7 +67,7 @@ class NodeSetup:
         plan = plan.with_placement(neighbours=min(plan.placement.neighbours, self.holds))
         if self.is_home:
             return plan
-        code = plan.code.moved_to(self.root or plan.code.root)
+        code = replace(plan.code.moved_to(self.root or plan.code.root), snapshot=self.snapshot)
         folder = plan.placement.folder if self.sees_folder else SearchFolder(stand_in)
         return replace(plan, code=code).with_placement(folder=folder, fork_server=None, lends_files=self.sees_folder)
 
@@ -100,10 +102,11 @@ def _examine(check: NodeCheck) -> NodeSetup:
         )
     if shipment.archive:
         shipment.finish_unpacking(Path.cwd())
-    elif not (sees_folder and plan.code.root.is_dir()):
+    if shipment.obstacle and not (sees_folder and plan.code.root.is_dir()):
         fix = "list what trials do not need in a .rayignore file, and keep data on shared storage"
         raise refusal(f"{plan.code.root} cannot be sent there: {shipment.obstacle}", fix, ("trainable",))
-    setup = NodeSetup(is_home=False, root=Path.cwd() if shipment.archive else None, sees_folder=sees_folder)
+    snapshot = Path.cwd() / SNAPSHOT if shipment.archive and plan.code.snapshot else None
+    setup = NodeSetup(False, None if shipment.obstacle else Path.cwd(), snapshot, sees_folder)
     if not plan.code.command:
         probe(setup.adapt(plan, Path()).with_placement(preload=[]), check.configs, lambda: True)
     return setup

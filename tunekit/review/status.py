@@ -57,6 +57,8 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
         **_best_epoch(view, trial),
         "epochs": trial.epochs,
         "attempts": trial.attempts,
+        "code": (code := trial.code.get(trial.attempts)),
+        "earlier_code": [earlier for earlier in dict.fromkeys(trial.code.values()) if earlier != code],
         "seed": trial.seed,
         "seconds": round(trial.seconds, 3),
         "log": str(view.folder.log(trial.id)),

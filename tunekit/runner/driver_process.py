@@ -35,6 +35,8 @@ class DriverProcess:
         self._suspension = processes.SuspensionWatch(self._helper.process)
         self._heard = 0.0
         self.is_searching = False
+        self.snapshot = self._scratch / "code"
+        """A private place for the snapshot of the code, which the driver removes if this process is killed."""
 
     @property
     def is_well(self) -> bool:

@@ -1,12 +1,14 @@
 """One run of a search, as the command or notebook sees it: prepare, start the parts, follow, and clean up."""
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tunekit.planning import build, provenance
+from tunekit.planning import build, provenance, snapshot
 from tunekit.ray_backend.messages import Done, Failed, StartSearch
 from tunekit.review.display import Display
 from tunekit.review.view import SearchView
@@ -67,7 +69,8 @@ class Search:
             self._configs = build.pickled(experiment.search_space.corners(), "space")
             settings = experiment.model_copy(update={"trainable": None})
             self._pickled = build.pickled((settings, self._tune_callbacks), "callbacks")
-            self._described = build.describe(experiment)
+            self._sources = snapshot.read_sources(experiment)
+            self._described = build.describe(experiment, self._sources)
 
     def stop(self, reason: str, message: str) -> None:
         """Safe to call from a signal handler or another thread."""
@@ -110,8 +113,13 @@ class Search:
             workers.callback(processes.close)
             if sync:
                 sync.start()
+            copy = processes.driver.snapshot
+            snapshot.write_snapshot(self._sources, copy)
+            plan = replace(plan, code=replace(plan.code, snapshot=copy))
             plan = plan.with_placement(fork_server=processes.fork_server.address)
             loaded = None if experiment.command else probe(plan, self._configs, self._may_go_on)
+            if (imported := snapshot.sources_in(copy)).keys() - self._sources.keys():
+                described["source"] |= provenance.code_of(experiment, imported, described["source"]["code"])
             plan, bundles = build.with_resources(experiment, plan, loaded)
             if self._stop:
                 self._record = SearchRecord()
@@ -126,6 +134,7 @@ class Search:
                 sync.follow()
             ending = self._follow(processes.driver, sync)
             if self._keep_warm and not ending and not address:
+                shutil.rmtree(copy, ignore_errors=True)
                 workers.pop_all()
                 processes.keep_warm()
         if ending:
@@ -157,7 +166,7 @@ class Search:
             self._fresh, self._journal, self._record = True, JournalReader(self.folder.journal), SearchRecord()
         elif problems:
             raise InputError(*problems)
-        return list(provenance.changes(self._record, described))
+        return list(provenance.changes(self._record, described, self._experiment.root))
 
     def _follow(self, driver: DriverProcess, sync: Sync | None) -> Ending | None:
         """Until the driver is done. Returns an ending if it could not record one itself."""

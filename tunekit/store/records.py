@@ -51,6 +51,8 @@ class TrialRecord:
     """Those not yet removed, oldest first."""
     incidents: list[Incident] = field(default_factory=list)
     warnings: list[Warned] = field(default_factory=list)
+    code: dict[int, str | None] = field(default_factory=dict)
+    """By attempt, the digest of the code that it ran, if that was recorded."""
     generation: int = 0
     """How often the trial was started over with its history cleared."""
     created: float = 0.0
@@ -220,6 +222,8 @@ class SearchRecord:
                 assert event.trial is not None
                 self.trials[event.trial].apply(event)
                 self._learn(event)
+                if isinstance(event, events.AttemptStarted):
+                    self.trials[event.trial].code[event.attempt] = self.experiment.get("source", {}).get("snapshot")
         if self.state == "running":
             self.spent += min(max(event.time - self.updated, 0.0), _LONGEST_CHARGED_GAP)
         self.updated = event.time

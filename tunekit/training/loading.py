@@ -12,12 +12,16 @@ from typing import Any
 
 from tunekit.spec.errors import TunekitError, suggest
 from tunekit.spec.trainable import Reference
+from tunekit.training import snapshot_hook
 from tunekit.training.integrations.ray_forms import registered
 from tunekit.training.protocol import Code
 
 
 def load_code(code: Code) -> Any:
     os.chdir(code.root)
+    if code.snapshot:
+        snapshot_hook.install(str(code.snapshot))
+        snapshot_hook.pass_on(str(code.snapshot))
     sys.path[:0] = [path for path in code.search_path if path not in sys.path]
     importlib.invalidate_caches()
     if code.pickled is not None:

@@ -60,6 +60,8 @@ class Code:
     pickled: bytes | Path | None = None
     sys_path: tuple[str, ...] = ()
     command: "Command | None" = None
+    snapshot: Path | None = None
+    """The copy of its source that trials read. Without one they read the files themselves."""
 
     @property
     def search_path(self) -> list[str]:

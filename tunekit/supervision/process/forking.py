@@ -24,7 +24,7 @@ import psutil
 
 from tunekit.system import processes
 from tunekit.system.wire import Wire, wait_readable
-from tunekit.training import attempt
+from tunekit.training import attempt, snapshot_hook
 from tunekit.training.protocol import AttemptFolder
 
 
@@ -46,6 +46,8 @@ class Launch:
     """Who may read the stacks of a program that does not say so itself."""
     staging: Path | None = None
     """A folder to remove if the supervisor dies first."""
+    snapshot: Path | None = None
+    """The source that a program's Python is to read."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,8 @@ def enter(launch: Launch) -> None:
     os.dup2(output, 2)
     os.close(output)
     os.environ.update(launch.env)
+    if launch.snapshot:
+        snapshot_hook.pass_on(str(launch.snapshot))
     if launch.directory:
         os.chdir(launch.directory)
 

@@ -12,6 +12,7 @@ from tunekit.spec.values import plain
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited, Launch
 from tunekit.supervision.process.ranks import RankedAttempt
+from tunekit.supervision.process.shell import with_held_script
 from tunekit.supervision.process.stacks import traceback_frames
 from tunekit.system import processes
 from tunekit.system.wire import Readable
@@ -63,7 +64,8 @@ class ProgramAttempt(Attempt):
         command = job.code.command.line(
             config, {"config": file, "dir": job.files, "seed": job.seed, "epochs": job.epochs}
         )
-        return super()._launches(replace(launch, command=command, directory=job.code.root, tracer=job.supervisor))
+        launch = replace(launch, command=with_held_script(command, job.code), snapshot=job.code.snapshot)
+        return super()._launches(replace(launch, directory=job.code.root, tracer=job.supervisor))
 
     def _last_words(self, end: Exited) -> list[Any]:
         if end.code == 0 or self._interrupted:

@@ -19,7 +19,7 @@ from tunekit.training.protocol import STACK_SIGNAL, AttemptFolder, Frame
 _SECONDS_PER_PROCESS = 4.0
 _SECONDS_IN_ALL = 10.0
 _MOST_FRAMES = 40
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = str(Path(__file__).parents[2])
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{_PACKAGE}/", "<frozen", "<string>")
 _TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -69,7 +69,7 @@ def is_users(frame: Frame) -> bool:
 
 
 def is_users_file(file: str) -> bool:
-    return not file.startswith(_LIBRARY_ROOTS) and not re.search(r"/(site|dist)-packages/", file)
+    return not file.startswith(_LIBRARY_ROOTS) and not re.search(r"/(site|dist)-packages/|/sitecustomize\.py$", file)
 
 
 def frames_in(text: str) -> list[Frame]:

@@ -1,0 +1,271 @@
+"""Trials run the code as it was when the snapshot was taken."""
+
+import os
+import py_compile
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+import zipfile
+from dataclasses import replace
+
+import pytest
+
+from support.bench import losses
+from tunekit.planning import build, provenance, shipping, snapshot
+from tunekit.spec.validation import build_experiment
+from tunekit.store.records import SearchRecord
+
+CODE = {
+    "train.py": """
+        import multiprocessing, pathlib, subprocess, sys
+        sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1]))
+        import helper
+        def in_child():
+            import lazy
+            sys.exit(lazy.VALUE * 1)
+        def loss():
+            import above
+            from package.inner import VALUE
+            (child := multiprocessing.get_context("spawn").Process(target=in_child)).start()
+            child.join()
+            other = subprocess.check_output([sys.executable, "-m", "package"])
+            data = float(pathlib.Path(__file__).with_name("data.txt").read_text()) * float(open("data.txt").read())
+            return helper.VALUE * above.VALUE * VALUE * child.exitcode * float(other) * data * 1
+        def train(config):
+            return {"loss": loss()}
+        if __name__ == "__main__":
+            print("loss =", loss())
+    """,
+    "helper.py": "VALUE = 1 * 1",
+    "lazy.py": "VALUE = 1 * 1",
+    "../above.py": "VALUE = 1 * 1",
+    "package/__init__.py": "",
+    "package/inner.py": "VALUE = 1 * 1",
+    "package/__main__.py": "from .inner import VALUE; print(VALUE * 1)",
+    "bin/run.sh": '#!/bin/bash\ncd "$(dirname "${BASH_SOURCE[0]}")/.."\n# * 1\n' + f"{sys.executable} train.py",
+    "data.txt": "1",
+    ".gitignore": "helper.py",
+}
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "project" / "exp"
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(textwrap.dedent(text).lstrip("\n"))
+        (root / name).chmod(0o755)
+
+
+def experiment(root, **code):
+    written = {"name": "exp", "metric": "loss", "mode": "min", "epochs": 1, "trials": 1}
+    return build_experiment(written | (code or {"trainable": "train.py:train"}), root)
+
+
+def held(root, **code):
+    time.sleep(0.02)  # File times are this coarse.
+    planned, copy = experiment(root, **code), root.parents[1] / "snapshot"
+    snapshot.write_snapshot(snapshot.read_sources(planned), copy)
+    return replace(build.make_plan(planned).code, snapshot=copy)
+
+
+def edit(root):
+    for file in root.parent.rglob("*.py"):
+        file.write_text(file.read_text().replace("* 1", "* 7"))
+        py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
+    (root / "bin/run.sh").write_text("echo loss = 7")
+
+
+def delete(root):
+    shutil.rmtree(root / "package")
+    for file in [*root.parent.rglob("*.py"), root / "bin/run.sh"]:
+        file.unlink()
+
+
+@pytest.mark.parametrize("change", [edit, delete])
+@pytest.mark.parametrize(
+    ("code", "settings"),
+    [
+        ({"trainable": "train.py:train"}, {}),
+        ({"trainable": "train:train"}, {"spawn": True}),
+        ({"command": "python train.py"}, {}),
+        ({"command": "python -m train"}, {}),
+        ({"command": "bash -e bin/run.sh"}, {}),
+        ({"command": "./bin/run.sh"}, {}),
+    ],
+    ids=str,
+)
+def test_no_change_reaches_a_trial(bench, root, code, settings, change):
+    write(root, CODE)
+    code = held(root, **code)
+    change(root)
+
+    trial = bench.run(code, epochs=1, **settings)
+
+    assert losses(trial) == {1: 1}, bench.folder.log(0).read_text()
+
+
+@pytest.mark.slow
+def test_no_edit_reaches_the_workers_of_torchrun(bench, root):
+    write(root, CODE)
+    options = "--nproc-per-node 1 --master-addr 127.0.0.1 --master-port 0"
+    code = held(root, command=f"python -m torch.distributed.run {options} train.py")
+    edit(root)
+
+    assert losses(bench.run(code, epochs=1)) == {1: 1}, bench.folder.log(0).read_text()
+
+
+@pytest.mark.parametrize("code", [{"trainable": "train.py:train"}, {"command": "python train.py"}], ids=str)
+def test_a_traceback_has_the_users_path_and_the_text_that_ran(bench, root, code):
+    write(root, {"train.py": "def train(config):\n    assert 'as it ran' == ''\nif __name__ == '__main__': train(0)"})
+    code = held(root, **code)
+    write(root, {"train.py": "pass\n'as it is now'\n"})
+
+    [incident] = bench.run(code, retries=0).incidents
+
+    assert incident.location == "train.py:2 in train"
+    assert "assert 'as it ran'" in incident.stack
+    assert "sitecustomize" not in incident.stack
+
+
+@pytest.mark.parametrize("is_left_over", [False, True])
+def test_a_module_that_trials_generate_is_read_as_they_wrote_it(bench, root, is_left_over):
+    source = """
+        import sys
+        sys.dont_write_bytecode = True
+        def train(config):
+            with open("generated.py", "w") as file:
+                file.write(f"VALUE = {config['x']}")
+            import generated
+            return {"loss": generated.VALUE}
+    """
+    write(root, {"train.py": source} | ({"generated.py": "VALUE = 9"} if is_left_over else {}))
+    code = held(root)
+
+    assert [bench.run(code, config={"x": x}, epochs=1).score for x in (1, 2)] == [1, 2]
+    assert list(snapshot.EditWatch(code).news()) == []
+
+
+def test_a_module_in_an_unforeseen_place_is_held_from_its_first_import(bench, root):
+    source = "import sys; sys.path.append('../.far/away'); import far\ndef train(config): return {'loss': far.VALUE}"
+    write(root, {"train.py": source, "../.far/away/far.py": "VALUE = 1"})
+    code = held(root)
+    bench.run(code, epochs=1)
+    write(root, {"../.far/away/far.py": "VALUE = 77"})
+
+    assert bench.run(code, epochs=1).score == 1
+
+
+def test_another_python_keeps_its_own_sitecustomize(root):
+    write(
+        root, {"train.py": "import sitecustomize; print(sitecustomize.WHO, 1)", "own/sitecustomize.py": "WHO = 'own'"}
+    )
+    code = held(root, command="python train.py")
+    write(root, {"train.py": "print(2)"})
+    python = shutil.which("python3", path=os.defpath) or sys.executable
+
+    env = {"PYTHONPATH": f"{code.snapshot}:{root / 'own'}"}
+    done = subprocess.run([python, "train.py"], cwd=root, env=env, capture_output=True, text=True, timeout=30)
+
+    assert (done.stdout, done.stderr) == ("own 1\n", "")
+    assert code.snapshot.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(("command", "is_held"), [("python train.py", True), ("python -I train.py", False)])
+def test_an_edit_is_told_once_and_one_that_reaches_trials_says_so(bench, root, command, is_held):
+    write(root, {"train.py": "print('loss = 1')", "model.yaml": "depth: 1", "other.yaml": "trainable: a.py:b"})
+    watch = snapshot.EditWatch(code := held(root, command=command))
+    bench.run(code, epochs=1)
+    assert list(watch.news()) == []
+
+    write(root, {"train.py": "print('loss = 2')", "other.yaml": "trainable: a.py:c"})
+    [of_code] = watch.news()
+    write(root, {"train.py": "print('loss = 3')", "model.yaml": "depth: 2"})
+    [of_settings] = watch.news()
+
+    assert of_code.message.startswith("train.py changed")
+    assert ("edits apply at the next" in of_code.message) == is_held
+    assert of_settings.message.startswith("model.yaml changed while the search ran; trials that read it")
+
+
+def test_a_resume_names_the_edited_files_but_not_for_comments(root):
+    write(root, CODE)
+    record = SearchRecord(experiment=build.describe(experiment(root)), trials={0: None})
+
+    def changes():
+        return list(provenance.changes(record, build.describe(experiment(root)), root))
+
+    write(root, {"helper.py": "# It's new.\n\nVALUE = 1 * 1  # So is this.\n", "plot.py": "pass"})
+    assert changes() == []
+    write(root, {"../above.py": "VALUE = '#2'"})
+    (root / "lazy.py").unlink()
+    assert changes()[0].startswith("the training code has changed (../above.py, lazy.py), and 1 trial began")
+    del record.experiment["source"]["files"]  # As format 1 has it.
+    assert changes() == []
+
+
+def test_a_large_folder_is_bounded_and_gives_what_is_imported_first(root, monkeypatch):
+    monkeypatch.setattr(snapshot, "MOST_FILES", 10)
+    clutter = {f"a{number}.py": "" for number in range(20)} | {"env/pyvenv.cfg": "", "env/tool.py": ""}
+    write(root, {"train.py": "import z\ndef train(): pass", "z/__init__.py": ""} | clutter)
+
+    sources = snapshot.read_sources(experiment(root))
+
+    assert len(sources) == 10
+    assert {root / "train.py", root / "z/__init__.py"} <= set(sources)
+
+
+@pytest.mark.parametrize("is_too_large", [False, True])
+def test_a_node_gets_the_same_code(bench, root, tmp_path, monkeypatch, is_too_large):
+    monkeypatch.setattr(shipping, "MOST_FILES", 1 if is_too_large else 100)
+    write(root, CODE | {".gitignore": "", "train.py": CODE["train.py"].replace("import above", "import lazy as above")})
+    code = held(root)
+    edit(root)
+
+    packed = shipping.pack(root, tmp_path / "code.zip", snapshot=code.snapshot)
+    zipfile.ZipFile(packed.archive).extractall(copy := tmp_path / "node")
+    packed.finish_unpacking(copy)
+    shutil.rmtree(code.snapshot)
+    code = replace(code.moved_to(root if packed.obstacle else copy), snapshot=copy / shipping.SNAPSHOT)
+
+    assert bool(packed.obstacle) == is_too_large
+    assert losses(bench.run(code, epochs=1)) == {1: 1}, bench.folder.log(0).read_text()
+
+
+@pytest.mark.ray
+def test_a_search_holds_its_code_for_ray_tasks_too_and_a_resume_applies_the_edit(project):
+    source = """
+        import os, time, ray
+        @ray.remote(num_cpus=0)
+        def scale():
+            import helper
+            return helper.SCALE
+        def train(config, trial):
+            for epoch in trial.epochs():
+                while epoch == 2 and not os.path.exists("go"):
+                    time.sleep(0.05)
+                trial.report(loss=config["x"] * (ray.get(scale.remote()) if epoch == 2 else 100))
+    """
+    write(project.root, {"helper.py": "SCALE = 1"})
+    settings = {"epochs": 2, "trials": None, "mlflow": False, "scheduler": "none", "concurrency": 1}
+    with project.write(source, space={"x": {"grid": [1]}}, **settings).start() as search:
+        try:
+            project.wait_for(lambda record: record.best)
+            write(project.root, {"helper.py": "SCALE = 0.25"})
+            project.wait_for(lambda record: any(warning.kind == "edited" for warning in record.warnings))
+        finally:
+            (project.root / "go").touch()
+        assert search.wait(120) == 0
+
+    done = project.write(space={"x": {"grid": [1, 2]}}, **settings).search()
+
+    first, second = project.status()["trials"]
+    assert (first["score"], second["score"]) == (1, 0.5)
+    assert None not in (first["code"], second["code"])
+    assert first["code"] != second["code"]
+    assert "the training code has changed (helper.py)" in done.stdout + done.stderr
