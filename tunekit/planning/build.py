@@ -11,6 +11,7 @@ from typing import Any
 
 from tunekit.planning import provenance
 from tunekit.planning.closures import unpicklable_part
+from tunekit.planning.snapshot import Sources, read_sources
 from tunekit.scheduling.endings import budget_ending
 from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.experiment import Experiment
@@ -120,9 +121,9 @@ def pickled(value: object, key: str) -> bytes:
         ) from None
 
 
-def describe(experiment: Experiment) -> dict[str, Any]:
+def describe(experiment: Experiment, sources: Sources | None = None) -> dict[str, Any]:
     described: dict[str, Any] = experiment.describe() | {
-        "source": provenance.source(experiment),
+        "source": provenance.source(experiment, read_sources(experiment) if sources is None else sources),
         "planned_trials": experiment.planned_trials,
     }
     if experiment.storage:
@@ -152,6 +153,7 @@ def has_work(experiment: Experiment, record: SearchRecord, retry_failed: bool) -
         return False
     if any(not trial.is_final or (retry_failed and trial.status == "failed") for trial in trials):
         return True
-    if record.reason == "space" and record.experiment["space"] == experiment.search_space.describe():
+    is_same_space = record.experiment["space"] == experiment.search_space.describe()
+    if record.reason == "space" and is_same_space and not record.has_lost_lines:
         return False
     return not experiment.trials or len(trials) < experiment.trials

@@ -22,6 +22,7 @@ from ray import tune
 
 from tunekit.planning import build
 from tunekit.planning.shipping import Shipment, pack
+from tunekit.planning.snapshot import watching_edits
 from tunekit.ray_backend import ray_start
 from tunekit.ray_backend.cluster import Capacity, Cluster
 from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
@@ -118,7 +119,7 @@ class Driver:
 
     def _reach_ray(self, order: StartSearch, experiment: Experiment, storage: Place | None) -> Shipment:
         if self._address:
-            shipment = pack(order.plan.code.root, self._scratch / "code.zip", storage)
+            shipment = pack(order.plan.code.root, self._scratch / "code.zip", storage, order.plan.code.snapshot)
             ray_start.join_ray(self._address, shipment.archive)
             return shipment
         if not ray.is_initialized():
@@ -144,7 +145,8 @@ class Driver:
         plan = order.plan.with_placement(neighbours=capacity.trials, storage=home_in_storage(recorder.record))
         coordinator = Coordinator(experiment, recorder, order.retry_failed)
         loop = TuneLoop(experiment, coordinator, recorder, plan, capacity, self._check_in, callbacks)
-        loop.run(resources, self._scratch / "tune")
+        with watching_edits(plan.code, recorder):
+            loop.run(resources, self._scratch / "tune")
 
     def _check_in(self) -> Ending | None:
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.

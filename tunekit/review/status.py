@@ -35,7 +35,7 @@ def status_json(view: SearchView) -> dict[str, Any]:
 
 def incident_json(incident: Incident) -> dict[str, Any]:
     fields = asdict(incident)
-    del fields["event"], fields["signature"], fields["ends_search"]
+    del fields["event"], fields["signature"], fields["ends_search"], fields["serial"]
     lines = [wording.headline(incident), wording.location_line(incident)]
     return fields | {"message": "; ".join(filter(None, lines))}
 
@@ -57,6 +57,8 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
         **_best_epoch(view, trial),
         "epochs": trial.epochs,
         "attempts": trial.attempts,
+        "code": (code := trial.code.get(trial.attempts)),
+        "earlier_code": [earlier for earlier in dict.fromkeys(trial.code.values()) if earlier != code],
         "seed": trial.seed,
         "seconds": round(trial.seconds, 3),
         "log": str(view.folder.log(trial.id)),

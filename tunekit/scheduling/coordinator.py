@@ -128,7 +128,7 @@ class Coordinator:
     def _create_trial(self) -> TrialRecord | None:
         if self._breaker.ending(has_work=True):
             return None
-        number = len(self._record.trials)
+        number = self._record.next_trial
         if (draws := self._sampler.ask(number, self._open.values())) is None:
             self._is_space_used_up = True
             return None

@@ -55,6 +55,9 @@ class Recorder:
         for event in self._journal.earlier_events:
             self.record.apply(event)
         self._journal.earlier_events = []
+        self.record.next_trial = self._journal.next_trial
+        # A lost line may have made any of these the best.
+        self._spared = listed_checkpoints(self.record) if self.record.has_lost_lines else set()
         self._holders: dict[int, TrialRecord] = dict(self.record.trials)
         self._doomed: list[Place] = []
         self._unsynced = self._out_of_room = False
@@ -77,6 +80,8 @@ class Recorder:
         """Open the journal, and record a start or a resume. With checkpoints off, earlier ones are all kept."""
         recorder = cls(folder, checkpoints.keep if checkpoints else sys.maxsize)
         recorder.append(SearchStarted(experiment, versions))
+        if recorder.record.format < FORMAT:  # So that an older release says "upgrade", and not "damaged".
+            recorder.append(SearchCreated(FORMAT, recorder.record.uid))
         return recorder
 
     def append(self, event: Event) -> None:
@@ -93,7 +98,8 @@ class Recorder:
     def end_search(self, state: State, reason: str, message: str, spent: float | None = None) -> None:
         """Record the search's end, and close the journal. No trial may be running."""
         # An interrupt must be quick, so it leaves the storage to the next resume.
-        if state != "interrupted" and isinstance(home := home_in_storage(self.record), Remote):
+        may_sweep = state != "interrupted" and not self.record.has_lost_lines
+        if may_sweep and isinstance(home := home_in_storage(self.record), Remote):
             try:
                 self._journal.sync()
                 call_within(_SECONDS_TO_SWEEP, partial(sweep_remote, home, listed_checkpoints(self.record)))
@@ -145,6 +151,8 @@ class Recorder:
 
     def _retire_checkpoints(self) -> None:
         for saved in list(surplus(self._holders.values(), self._keep)):
+            if below_home(saved.path) in self._spared:
+                continue
             self.append(CheckpointRemoved(saved.trial, saved.path))
             if not self._out_of_room and (own := self._own_copy(saved.path)):
                 self._doomed.append(own)
@@ -188,7 +196,8 @@ class Recorder:
         """Delete what the journal does not list: drafts, and checkpoints that a kill left unrecorded."""
         listed = listed_checkpoints(self.record)
         for entry in list(home.glob("trials/*/checkpoints/*epoch-*")):
-            if below_home(str(entry)) not in listed:
+            may_be_on_a_lost_line = self.record.has_lost_lines and entry not in self._doomed
+            if below_home(str(entry)) not in listed and not may_be_on_a_lost_line:
                 remove_checkpoint(entry)
 
 

@@ -21,6 +21,8 @@ from tunekit.spec.secrets import secrets_in
 
 # Ticks are written far more often, so a longer gap is a suspended machine.
 _LONGEST_CHARGED_GAP = 60.0
+JOURNAL_LOSS, JOURNAL_FLAW = "journal_loss", "journal_flaw"
+"""Kinds of the warnings that a reader adds for a damaged journal. With a flaw, nothing is lost."""
 
 
 @dataclass
@@ -52,6 +54,8 @@ class TrialRecord:
     """Those not yet removed, oldest first."""
     incidents: list[Incident] = field(default_factory=list)
     warnings: list[Warned] = field(default_factory=list)
+    code: dict[int, str | None] = field(default_factory=dict)
+    """By attempt, the digest of the code that it ran, if that was recorded."""
     generation: int = 0
     """How often the trial was started over with its history cleared."""
     created: float = 0.0
@@ -149,6 +153,7 @@ class TrialRecord:
 @dataclass
 class SearchRecord:
     uid: str = ""
+    format: int = 0
     experiment: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     objective: Objective = field(default_factory=Objective)
@@ -164,6 +169,8 @@ class SearchRecord:
     created: float = 0.0
     updated: float = 0.0
     lines: int = 0
+    next_trial: int = 0
+    """The number for a new trial. Those of trials that a damaged journal has lost are not used again."""
     secrets: set[str] = field(default_factory=set)
     """The values of params that are named like secrets."""
     _starts: list[tuple[float, float]] = field(default_factory=list)
@@ -172,6 +179,14 @@ class SearchRecord:
     @property
     def name(self) -> str:
         return str(self.experiment.get("name", ""))
+
+    @property
+    def damage(self) -> list[Warned]:
+        return [warning for warning in self.warnings if warning.kind in (JOURNAL_LOSS, JOURNAL_FLAW)]
+
+    @property
+    def has_lost_lines(self) -> bool:
+        return any(warning.kind == JOURNAL_LOSS for warning in self.warnings)
 
     def ranking(self) -> list[TrialRecord]:
         """Trials that have a score and did not fail, best first."""
@@ -194,7 +209,7 @@ class SearchRecord:
     def apply(self, event: Event) -> None:
         match event:
             case events.SearchCreated():
-                self.uid, self.created = event.uid, event.time
+                self.uid, self.format, self.created = event.uid, event.format, self.created or event.time
             case events.SearchStarted():
                 self.interrupt_trials()
                 self.experiment, self.versions = event.experiment, event.versions
@@ -207,6 +222,7 @@ class SearchRecord:
                 self.spent = self.spent if event.spent is None else event.spent
                 self.interrupt_trials()
             case events.TrialCreated():
+                self.next_trial = max(self.next_trial, event.trial + 1)
                 self.secrets.update(secrets_in(event.config))
                 self.trials[event.trial] = TrialRecord(
                     event.trial, self.objective, event.config, event.draws, event.seed, created=event.time
@@ -219,6 +235,8 @@ class SearchRecord:
                 assert event.trial is not None
                 self.trials[event.trial].apply(event)
                 self._learn(event)
+                if isinstance(event, events.AttemptStarted):
+                    self.trials[event.trial].code[event.attempt] = self.experiment.get("source", {}).get("snapshot")
         if self.state == "running":
             self.spent += min(max(event.time - self.updated, 0.0), _LONGEST_CHARGED_GAP)
         self.updated = event.time

@@ -87,7 +87,7 @@ def is_users(frame: Frame) -> bool:
 
 
 def is_users_file(file: str) -> bool:
-    return not file.startswith(_LIBRARY_ROOTS) and not re.search(r"/(site|dist)-packages/", file)
+    return not file.startswith(_LIBRARY_ROOTS) and not re.search(r"/(site|dist)-packages/|/sitecustomize\.py$", file)
 
 
 def frames_in(text: str) -> list[Frame]:
