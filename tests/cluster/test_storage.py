@@ -160,3 +160,18 @@ def test_a_storage_folder_that_moved_with_its_project_is_found(tmp_path):
     assert folder.locate(str(tmp_path / "old" / checkpoint)) == tmp_path / "new" / checkpoint
     other = tmp_path / "old" / checkpoint.replace("0a1b", "ffff")
     assert folder.locate(str(other)) == other
+
+
+def test_each_rank_gets_its_own_state_back_from_the_store(bench, home):
+    def train(config, trial):
+        data = {"shard": trial.rank, "epochs": 0}
+        for epoch in trial.epochs(data=data):
+            if (epoch, trial.attempt) == (3, 1):
+                os._exit(1)
+            trial.report(loss=-epoch)
+            data["epochs"] += 1
+        (trial.dir / str(trial.rank)).write_text(f"{data['shard']} {data['epochs']}")
+
+    trial = bench.run(train, ranks=2, storage=home)
+
+    assert (trial.attempts, bench.file(trial, "0"), bench.file(trial, "1")) == (2, "0 4", "1 4")

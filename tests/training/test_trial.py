@@ -45,11 +45,11 @@ def test_pruning_ends_the_loop_normally(bench):
     assert bench.file(trial, "finally") == "ran"
 
 
-def test_the_best_epochs_checkpoint_is_kept_with_the_work_after_its_report(bench):
+def test_the_best_epochs_checkpoint_is_kept_as_it_was_at_its_report(bench):
     trial = bench.run(counting(), epochs=6)
 
     assert (trial.best_epoch, [saved.epoch for saved in trial.checkpoints]) == (2, [2])
-    assert restored(bench, trial) == {"epochs": 2}
+    assert restored(bench, trial) == {"epochs": 1}
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -97,7 +97,7 @@ def test_a_trial_stops_itself_at_the_target_with_its_checkpoint(bench):
     trial = bench.run(counting(), target=0.5, checkpoints=Checkpoints(every=10))
 
     assert (trial.status, trial.epochs, trial.summary) == ("interrupted", 2, {})
-    assert restored(bench, trial) == {"epochs": 2}
+    assert restored(bench, trial) == {"epochs": 1}
 
 
 def test_an_interrupted_trial_resumes_with_the_same_random_stream(bench):

@@ -138,6 +138,8 @@ class AttemptLoop:
                     watch.enter("startup", now)
             case protocol.AskToSave():
                 self._attempt.reply(protocol.SaveAnswer(progress.epoch if self._should_save(message, now) else None))
+            case protocol.Drafted():
+                watch.enter("epoch", now)
             case protocol.Saved():
                 progress.saved(message, self._trial.plan.placement.folder, now)
                 watch.enter("epoch", now)
@@ -169,7 +171,8 @@ class AttemptLoop:
     def _should_save(self, question: protocol.AskToSave, now: float) -> bool:
         if self.trouble or self.ending or not self.progress.unsettled:
             return False
-        self._check_for_leak(now)
+        if not question.alone:  # Memory is measured once per epoch.
+            self._check_for_leak(now)
         if self.observer.gpu_is_idle:
             message = "its reserved GPU has been idle so far; move the model and the batches to `trial.device`"
             self.progress.warn_once("idle_gpu", message)

@@ -100,9 +100,13 @@ class Progress:
         return is_cheap or self.epoch == self._record.best_epoch
 
     def saved(self, saved: Saved, folder: SearchFolder, now: float) -> None:
-        self._save_cost, self._last_saved, self.saved_epoch = now - self._save_began, now, self.epoch
+        self._save_cost, self._last_saved, self.saved_epoch = (
+            now - self._save_began + saved.draft_seconds,
+            now,
+            self.epoch,
+        )
         path = folder.as_recorded(saved.folder)
-        scored = self._value is not None and self._value == self._record.score_at(self.epoch)
+        scored = saved.score is not None and saved.score == self._record.score_at(self.epoch)
         self._emit(CheckpointSaved(self._record.id, self.epoch, path, saved.size, round(self._save_cost, 4), scored))
 
     def warn_once(self, kind: str, message: str) -> None:

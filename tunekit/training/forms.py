@@ -74,4 +74,4 @@ def _report_output(output: Any, session: Session) -> None:
     elif hasattr(output, "__float__"):
         session.report({session.job.metric or "_metric": output})
     elif output is not None:
-        session.notice("output", f"the training code gave back a {type(output).__name__}, which is not recorded")
+        session.link.notice("output", f"the training code gave back a {type(output).__name__}, which is not recorded")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.system.wire import Wire, WireClosed
-from tunekit.training.protocol import ATTEMPT_VARIABLE, STOP_SIGNAL, AttemptFolder, Hello, Job, Stopping
+from tunekit.training.protocol import ATTEMPT_VARIABLE, STOP_SIGNAL, AttemptFolder, Hello, Job, Notice, Stopping
 
 
 class StopTrial(BaseException):
@@ -31,6 +31,7 @@ class Link:
         self._lock = threading.RLock()
         self._sender: threading.Thread | None = None
         self._stop_pending = False
+        self._noticed: set[str] = set()
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP_SIGNAL, self._on_stop_signal)
         self.tell(Hello(self.rank, os.getpid()))
@@ -44,6 +45,12 @@ class Link:
             self._wire.send(question)
             # No deadline here: if the supervisor hangs, the driver kills it, which closes the wire.
             return self._wire.receive(None)
+
+    def notice(self, kind: str, message: str) -> None:
+        """Send a warning, once for each kind."""
+        if kind not in self._noticed:
+            self._noticed.add(kind)
+            self.tell(Notice(kind, message))
 
     @contextmanager
     def _uninterrupted(self) -> Iterator[None]:

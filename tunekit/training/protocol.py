@@ -162,6 +162,20 @@ class AskToSave:
     offered: bool
     """The code has already written a checkpoint."""
     possible: bool
+    alone: bool = False
+    """Only rank 0 asks, about a draft."""
+
+
+@dataclass(frozen=True)
+class Drafted:
+    """The state that gave the score is written, and the epoch goes on."""
+
+
+@dataclass(frozen=True)
+class Meet:
+    """A barrier for the ranks. The answer has rank 0's folder, or `None` if the attempt is ending."""
+
+    folder: Path | None
 
 
 @dataclass(frozen=True)
@@ -174,6 +188,9 @@ class SaveAnswer:
 class Saved:
     folder: Place
     size: int
+    score: float | None = None
+    """The objective that this very state gave, if that is known."""
+    draft_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -1,32 +1,21 @@
-"""One attempt as its own process sees it: the loop of epochs, the reports and the checkpoints.
+"""One attempt as its own process sees it: the loop of epochs and the reports.
 
 Training code reaches it through `Trial`. tunekit's wrappers for the other forms of code use it directly.
 """
 
-import dis
-import inspect
-import json
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from types import FrameType
 from typing import Any, ClassVar
 
 from tunekit.spec.units import parse_duration
-from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
-from tunekit.store.remote import Remote
 from tunekit.training import protocol
+from tunekit.training.checkpointer import Checkpointer, Writer
 from tunekit.training.link import Link, StopTrial
+from tunekit.training.loop_site import LoopSite, is_leaving_on_purpose
 from tunekit.training.metrics import split_metrics
-from tunekit.training.state import sharded
-from tunekit.training.state.randomness import random_state, set_random_state
-
-_RANDOM_STATE = "random-state.json"
-
-Writer = Callable[[Path], object]
 
 
 class Session:
@@ -36,12 +25,15 @@ class Session:
         Session.current = self
         self.link, self.job, self.rank = link, link.job, link.rank
         self.guard: Any = None
-        self._staging = link.job.staging or link.folder.path
+        self.checkpointer = Checkpointer(link)
+        self.score: float | None = None
+        """The objective in the latest report."""
+        self.has_loop = False
+        self._site: LoopSite | None = None
         self._write: Writer | None = None
         self._epoch: int | None = None
-        self._reported = self._has_reported = self._past_loop = False
+        self._reported = self._scored = self._has_reported = self._past_loop = False
         self._allowances: list[float] = []
-        self._noticed: set[str] = set()
         self._failure_on_leaving: BaseException | None = None
 
     @cached_property
@@ -49,13 +41,13 @@ class Session:
         self.job.files.mkdir(parents=True, exist_ok=True)
         return self.job.files
 
-    @property
-    def has_loop(self) -> bool:
-        return self._write is not None
+    def loop(self, write: Writer | None = None, load: Writer | None = None) -> Iterator[int]:
+        """Resume now, and return the epochs still to run.
 
-    def loop(self, write: Writer, load: Writer) -> Iterator[int]:
-        """Resume now, and return the epochs still to run."""
-        self._write = write
+        The checkpointer's objects are saved, unless a framework gives `write` and `load`. A framework must take
+        the next epoch right after its report.
+        """
+        self.has_loop, self._write = True, write
         return self._epochs(self.resume(load))
 
     @contextmanager
@@ -75,82 +67,90 @@ class Session:
         """
         metrics, others = split_metrics(reported)
         is_done = bool(metrics.pop("done", False))
-        if self._past_loop:
+        if self._is_summary(metrics):
             self.link.tell(protocol.Summary(metrics))
             return
-        if self.link.stopping:
-            raise StopTrial
-        if self.guard:
-            metric = self.job.metric
-            is_score = metric in metrics if metric else bool(metrics)
-            metrics = self.guard.before_report(must_have_trained=is_score and self._epoch is not None) | metrics
-        self.link.tell(protocol.Report(metrics, self._epoch, others, is_done))
-        self._reported = self._has_reported = True
+        self._report_epoch(metrics, others, is_done)
         if self._epoch is None:
             self._begin_epoch()
-            self._save(checkpoint, offered=offered)
+            self.checkpointer.save_with(checkpoint, self.score, offered=offered)
             self._may_proceed(in_loop=False)
 
-    def resume(self, load: Writer) -> int:
-        """Give `load` the newest whole checkpoint. Returns its epoch, or 0 if there is none."""
-        if self._has_reported:
-            return 0
-        resumed = 0
-        for epoch, place in self.job.resume_from:
-            self.link.tell(protocol.Loading())
-            try:
-                folder = place.fetch_checkpoint(self._staging) if isinstance(place, Remote) else place
-                # Kept for the life of the process, as the code may read the folder at any time.
-                self._checkpoint_lock = open_checkpoint(folder)
-            except CheckpointError as error:
-                self.notice("damaged_checkpoint", f"{error}; going back to an earlier epoch")
-            else:
-                load(folder)
-                self.restore_random_state(folder)
-                resumed = epoch
-                break
-        self.link.tell(protocol.Resumed(resumed))
-        return resumed
-
-    def notice(self, kind: str, message: str) -> None:
-        if kind not in self._noticed:
-            self._noticed.add(kind)
-            self.link.tell(protocol.Notice(kind, message))
+    def resume(self, load: Writer | None) -> int:
+        """Returns the epoch that was restored, or 0. Code that has already reported starts over."""
+        return 0 if self._has_reported else self.checkpointer.resume(load)
 
     def finish(self) -> None:
         """The training code has returned."""
         if self._failure_on_leaving:
             raise self._failure_on_leaving
-        self.leave_loop()
+        self.leave_loop(can_save=False)
+
+    def leave_loop(self, can_save: bool) -> None:
+        """`can_save` if the state is still that of the loop's last epoch, and every rank makes this call."""
+        if self._epoch is not None:
+            self._epoch, self._past_loop, self._site, self.score = None, True, None, None
+            if can_save:
+                self._save()
+            else:
+                self.checkpointer.save_draft()
+            self.link.tell(protocol.LeftLoop())
 
     def _epochs(self, done: int) -> Iterator[int]:
         while self._may_proceed(in_loop=True):
             done += 1
-            self._epoch, self._reported = done, False
+            self._epoch, self._site = done, LoopSite(sys._getframe(1))
+            self._reported = self._scored = False
             self._begin_epoch()
             try:
                 yield done
             except GeneratorExit:
-                try:
-                    if _is_leaving_on_purpose(sys._getframe().f_back):
-                        self.leave_loop()
-                except BaseException as error:  # noqa: BLE001 - Python would only print it, so `_finish` raises it
-                    self._failure_on_leaving = error
+                self._on_iterator_dropped(is_leaving_on_purpose(sys._getframe().f_back))
                 raise
             if not self._reported:
-                self.report({})
-            self._save(self._write)
+                self._report_epoch({}, {}, is_done=False)
+            self._save()
         self._epoch, self._past_loop = None, True
+
+    def _on_iterator_dropped(self, on_purpose: bool) -> None:
+        """After an exception the epoch is left open until `finish`, as the exception may yet fail the trial."""
+        self._past_loop = True
+        try:
+            if on_purpose:
+                # Another rank may keep its iterator and not get here, so ranks save together only if they must.
+                self.leave_loop(can_save=self.job.ranks == 1 or bool(self.checkpointer.collective))
+        except BaseException as error:  # noqa: BLE001 - Python would only print it, so `finish` raises it
+            self._failure_on_leaving = error
+
+    def _is_summary(self, metrics: Mapping[str, float]) -> bool:
+        # An epoch's first score always counts, since code may take one epoch's batches in several `for` statements.
+        is_first_score = self.job.metric in metrics and not self._scored
+        return self._past_loop or bool(self._site and not is_first_score and self._site.is_left())
+
+    def _report_epoch(self, metrics: dict[str, float], others: dict[str, Any], is_done: bool) -> None:
+        if self.link.stopping:
+            raise StopTrial
+        metric = self.job.metric
+        if self.guard:
+            is_score = metric in metrics if metric else bool(metrics)
+            metrics = self.guard.before_report(must_have_trained=is_score and self._epoch is not None) | metrics
+        self.link.tell(protocol.Report(metrics, self._epoch, others, is_done))
+        self._reported = self._has_reported = True
+        self.score = metrics.get(metric) if metric else None
+        if self._epoch is not None and self.score is not None and not self._scored:
+            self._scored = True
+            if not self._write:
+                self.checkpointer.draft(self.score)
+
+    def _save(self) -> None:
+        if self._write:
+            self.checkpointer.save_with(self._write, self.score)
+        else:
+            self.checkpointer.save_objects()
 
     def _begin_epoch(self) -> None:
         if self.guard:
             self.guard.begin_epoch()
-
-    def leave_loop(self) -> None:
-        if self._epoch is not None:
-            self._epoch, self._past_loop = None, True
-            self._save(self._write)
-            self.link.tell(protocol.LeftLoop())
 
     def _may_proceed(self, in_loop: bool) -> bool:
         verdict = self.link.ask(protocol.AskToProceed(in_loop)).verdict
@@ -158,42 +158,3 @@ class Session:
             self.link.stopping = True
             raise StopTrial
         return bool(verdict == "go")
-
-    def _save(self, write: Writer | None, *, offered: bool = False) -> None:
-        parent = self.job.checkpoints
-        possible = write is not None and parent is not None
-        epoch = self.link.ask(protocol.AskToSave(offered, possible)).epoch
-        if epoch is None or write is None or parent is None:
-            return
-
-        def fill(folder: Path) -> None:
-            write(folder)
-            if not offered:
-                (folder / _RANDOM_STATE).write_text(json.dumps(sharded.from_every_rank(random_state())))
-
-        if self.rank == 0 and isinstance(parent, Remote):
-            self.link.tell(protocol.Saved(*parent.write_checkpoint(self._staging, epoch, fill)))
-        elif self.rank == 0 and isinstance(parent, Path):
-            self.link.tell(protocol.Saved(*write_checkpoint(parent, epoch, fill)))
-        elif not offered:
-            with tempfile.TemporaryDirectory() as unused:  # The other ranks only take part in the collectives.
-                fill(Path(unused))
-
-    def restore_random_state(self, folder: Path) -> None:
-        if (path := folder / _RANDOM_STATE).exists():
-            states = json.loads(path.read_text())
-            set_random_state(states[self.rank % len(states)])
-
-
-def _is_leaving_on_purpose(frame: FrameType | None) -> bool:
-    """Whether the loop's iterator is being dropped by `break` or `return`, rather than by an exception.
-
-    A generator is told neither, but the instruction that drops it on purpose is one that cannot raise. If
-    this guesses "no" wrongly, the epoch is merely saved later, when the function returns.
-    """
-    while frame:
-        if dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER"):
-            return True
-        # A wrapper such as tqdm passes the close on from a generator of its own.
-        frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
-    return False

@@ -3,15 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.spec.errors import TunekitError
 from tunekit.training import protocol
 from tunekit.training.session import Session
-from tunekit.training.state import sharded
-from tunekit.training.state.objects import check_objects, load_objects, save_objects
+from tunekit.training.state.objects import check_objects
 
 if TYPE_CHECKING:
     import torch
@@ -48,16 +47,15 @@ class Trial:
     def epochs(self, **objects: Any) -> Iterator[int]:
         """Restore `objects` if the trial has a checkpoint, then yield the epochs still to run, from 1.
 
-        The objects and the random state are saved when the loop comes round or ends. Pruning ends the loop
-        normally, and `break` completes the trial.
+        A checkpoint has the objects as they were at the report of the score, and for a restart as they were
+        when the loop came round. Pruning ends the loop normally, and `break` completes the trial.
         """
         if self._session.has_loop:
             raise TunekitError("trial.epochs() can be called once per trial; put all phases into one loop")
         objects = {name: value for name, value in objects.items() if value is not None}
         check_objects(objects)
-        objects = sharded.whole(objects)
-        save = partial(save_objects, objects=objects, write=self.rank == 0)
-        return self._session.loop(save, partial(load_objects, objects=objects))
+        self._session.checkpointer.track(objects)
+        return self._session.loop()
 
     def report(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record this epoch's metrics, or after the loop summary metrics such as a test score."""

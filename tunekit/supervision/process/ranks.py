@@ -34,7 +34,8 @@ class RankedAttempt(Attempt):
         self._asked: Counter[int] = Counter()
         self._answered: Counter[int] = Counter()
         self._returned: set[int] = set()
-        self._is_ending = self._has_failed = False
+        self._meeting: dict[int, protocol.Meet] = {}
+        self._is_ending = self._has_failed = self._rank_0_asks_alone = False
         self._secondary_error: tuple[protocol.Raised, Deadline] | None = None
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
@@ -42,12 +43,14 @@ class RankedAttempt(Attempt):
         if self._secondary_error and (self._secondary_error[1].passed or not self._running):
             messages += self._fail(self._secondary_error[0])
         self._answer_other_ranks()
+        self._end_meeting()
         if not self._running:
             messages.append(Exited(self.folder, 0))
         return messages
 
     def reply(self, answer: object) -> None:
-        self._answers.append(answer)
+        if not self._rank_0_asks_alone:
+            self._answers.append(answer)
         super().reply(answer)
         self._answer_other_ranks()
         if answer == protocol.ProceedAnswer("abort"):
@@ -59,6 +62,7 @@ class RankedAttempt(Attempt):
     def ask_to_stop(self) -> None:
         self._is_ending = True
         super().ask_to_stop()
+        self._end_meeting()
 
     def stacks(self) -> Stacks:
         names = {process: f"rank {rank}" for rank, process in self._ranks.items()}
@@ -104,14 +108,28 @@ class RankedAttempt(Attempt):
             self._returned.add(rank)
             is_last = len(self._returned) == self._job.ranks and not self._secondary_error
             return [message] if is_last or (rank == 0 and self._is_ending) else []
+        if isinstance(message, protocol.Meet):
+            self._meeting[rank] = message
+            return []
         if rank and isinstance(message, _QUESTIONS):
             self._asked[rank] += 1
+        elif isinstance(message, _QUESTIONS):
+            self._rank_0_asks_alone = isinstance(message, protocol.AskToSave) and message.alone
         return [message] if rank == 0 or isinstance(message, _FROM_ANY_RANK) else []
 
     def _fail(self, cause: object) -> list[Any]:
         first, self._has_failed, self._secondary_error = not self._has_failed, True, None
         self.ask_to_stop()
         return [cause] if first else []
+
+    def _end_meeting(self) -> None:
+        """Answer once all ranks that still train have arrived. A checkpoint must not lack a rank that failed."""
+        is_complete = self._running - self._returned <= self._meeting.keys() and not self._secondary_error
+        if self._is_ending or is_complete:
+            answer = self._meeting[0] if 0 in self._meeting and not self._is_ending else protocol.Meet(None)
+            for rank in self._meeting:
+                self._wires[rank].offer(answer)
+            self._meeting.clear()
 
     def _answer_other_ranks(self) -> None:
         for rank, asked in self._asked.items():

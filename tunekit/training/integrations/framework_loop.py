@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training.checkpointer import Writer
 from tunekit.training.current import current_session
-from tunekit.training.session import Writer
 
 
 class FrameworkLoop:
@@ -33,22 +33,24 @@ class FrameworkLoop:
         self._epochs = self._session.loop(self._write, remember_and_load)
         return next(self._epochs, None) is not None
 
-    def end_epoch(self, metrics: Mapping[str, Any]) -> bool:
+    def end_epoch(self, metrics: Mapping[str, Any], trained_since_score: bool = False) -> bool:
         """Report, and save if that is due. Returns whether to run another epoch."""
         self._session.report(metrics)
+        if trained_since_score:
+            self._session.score = None
         return next(self._epochs, None) is not None
 
     def end(self) -> None:
         """From here on, reports are summary metrics."""
-        self._session.leave_loop()
+        self._session.leave_loop(can_save=True)
 
     def restore_random_state(self) -> None:
         """Again, for a framework that seeds or draws between `begin` and its first epoch."""
         if self.resumed_from:
-            self._session.restore_random_state(self.resumed_from)
+            self._session.checkpointer.restore_random_state(self.resumed_from)
 
     def warn_if_shorter(self, setting: str, epochs: float) -> None:
         allowed = self._session.job.epochs
         if 0 < epochs < allowed:
             message = f"its Trainer ends after epoch {epochs:g}, though the search allows {allowed}"
-            self._session.notice("short_trainer", f"{message}; raise `{setting}`, or lower `epochs`")
+            self._session.link.notice("short_trainer", f"{message}; raise `{setting}`, or lower `epochs`")

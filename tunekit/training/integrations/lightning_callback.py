@@ -36,6 +36,7 @@ class LightningCallback(Callback):
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._loop = FrameworkLoop(partial(_save, trainer))
         self._reported: dict[str, Any] = {}
+        self._validated: tuple[Any, int] = (None, 0)
         self._loop.warn_if_shorter("max_epochs", trainer.max_epochs)
         if not self._loop.begin(partial(_load, trainer)):
             _stop(trainer)
@@ -45,10 +46,18 @@ class LightningCallback(Callback):
         def end_epoch() -> None:
             trainer.fit_loop._restarting = False  # Or with `max_steps`, the epoch after a resume skips that step.
             type(trainer.fit_loop).on_advance_end(trainer.fit_loop)
-            if not self._loop.end_epoch(self._new_metrics(trainer)):
+            metrics = self._new_metrics(trainer)
+            score, step = self._validated
+            is_old = metrics.get(self._loop.objective or "") is score and step != trainer.global_step
+            if not self._loop.end_epoch(metrics, trained_since_score=is_old):
                 _stop(trainer)
 
         trainer.fit_loop.on_advance_end = end_epoch
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """With `val_check_interval`, an epoch may train on after its last validation."""
+        if trainer.state.fn == "fit":
+            self._validated = (trainer.callback_metrics.get(self._loop.objective), trainer.global_step)
 
     def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         del trainer.fit_loop.on_advance_end

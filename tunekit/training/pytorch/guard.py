@@ -107,7 +107,7 @@ class Guard:
                 "the epoch trained on nothing: it made no optimizer step before its report", diagnoses.EMPTY_EPOCH
             )
         if tally.checks == tally.checks_under_anomaly_detection > 0:
-            self._session.notice(
+            self._session.link.notice(
                 "anomaly_detection",
                 "anomaly detection has been on for a whole epoch, which slows every step; remove "
                 "set_detect_anomaly or detect_anomaly, as the guard switches it on for a batch that fails",
@@ -132,7 +132,7 @@ class Guard:
                 raise GuardError(f"the epoch {verb} on nothing: {skips}", diagnoses.ALL_BATCHES_SKIPPED)
             raise GuardError(f"the epoch {verb} on nothing: the loader gave no batch", diagnoses.EMPTY_EPOCH)
         if skipped:
-            self._session.notice(f"skipped_{purpose}", f"{skips}; check the Dataset and its collate_fn")
+            self._session.link.notice(f"skipped_{purpose}", f"{skips}; check the Dataset and its collate_fn")
 
     def _before_step(self, optimizer: Any, arguments: object, keywords: object) -> None:
         # A GradScaler does not call a step that it skips, except on a fused optimizer, which gets `found_inf`.

@@ -7,7 +7,7 @@ plain data. Loading never runs code from the file.
 import json
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +15,8 @@ from tunekit.spec.errors import TunekitError
 from tunekit.training.torch_private import unwrapped
 
 _ARRAY = "__numpy_array__"
+_UNCHANGED = "__tunekit_unchanged__"
+_PLAIN = (bool, int, float, complex, str, bytes, set)
 
 
 def check_objects(objects: Mapping[str, Any]) -> None:
@@ -33,29 +35,77 @@ _WAYS_TO_SAVE = ("state_dict", "get_state", "bit_generator")
 
 def save_objects(folder: Path, objects: Mapping[str, Any], write: bool = True) -> None:
     """Without `write` the states are only taken, which for a sharded model every rank must do."""
-    for name, value in objects.items():
-        state = _portable(_state_of(value), name)
-        if not write:
+    states = states_of(objects)
+    if write:
+        save_states(folder, states, objects)
+
+
+def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _portable(_state_of(value), name) for name, value in objects.items()}
+
+
+def save_states(
+    folder: Path, states: Mapping[str, Any], objects: Mapping[str, Any], bases: Sequence[Path] = ()
+) -> None:
+    """With `bases`, write only what differs from the states that those folders add up to."""
+    for name, state in states.items():
+        if bases and (state := _changes(state, _read(name, bases, mmap=True))) is _UNCHANGED:
             continue
-        if (isinstance(value, dict | list) or "torch" not in sys.modules) and _survives_json(state):
+        folder.mkdir(exist_ok=True)
+        if (isinstance(objects[name], dict | list) or "torch" not in sys.modules) and _survives_json(state):
             (folder / f"{name}.json").write_text(json.dumps(state))
         else:
             with (folder / f"{name}.pt").open("wb") as file:
                 _save_tensors(state, file)
 
 
-def load_objects(folder: Path, objects: Mapping[str, Any]) -> None:
+def load_objects(folder: Path, objects: Mapping[str, Any], changes: Sequence[Path] = ()) -> None:
+    """`changes` are the folders of differences to apply, in order."""
     for name, value in objects.items():
+        _set_state(value, _with_arrays(_read(name, [folder, *changes])))
+
+
+def _read(name: str, folders: Sequence[Path], mmap: bool = False) -> Any:
+    state = None
+    for folder in folders:
         if (path := folder / f"{name}.json").exists():
-            state = json.loads(path.read_text())
+            found = json.loads(path.read_text())
         elif (path := folder / f"{name}.pt").exists():
             import torch
 
-            state = _with_arrays(torch.load(path, map_location="cpu", weights_only=True))
-        else:
+            found = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        elif folder == folders[0]:
             held = ", ".join(sorted(file.name for file in folder.glob("[!.]*"))) or "nothing"
             raise TunekitError(f"the checkpoint {folder} has no `{name}`; it holds {held}")
-        _set_state(value, state)
+        else:
+            continue
+        state = _applied(found, state)
+    return state
+
+
+def _changes(state: Any, base: Any) -> Any:
+    """`state`, with a mark in place of each part that `base` has in the same place."""
+    if isinstance(state, dict) and isinstance(base, dict):
+        items = {key: _changes(item, base[key]) if key in base else item for key, item in state.items()}
+        is_same = list(state) == list(base) and all(item is _UNCHANGED for item in items.values())
+        return _UNCHANGED if is_same else _like(state, items)
+    if type(state) is not type(base):
+        return state
+    if isinstance(state, list | tuple) and len(state) == len(base):
+        parts = type(state)(map(_changes, state, base))
+        return _UNCHANGED if all(part is _UNCHANGED for part in parts) else parts
+    if (torch := sys.modules.get("torch")) and type(state) in (torch.Tensor, torch.nn.Parameter):
+        is_comparable = state.dtype == base.dtype and state.layout == base.layout == torch.strided
+        return _UNCHANGED if is_comparable and state.cpu().equal(base) else state
+    return _UNCHANGED if (state is None or type(state) in _PLAIN) and state == base else state
+
+
+def _applied(changes: Any, base: Any) -> Any:
+    if isinstance(changes, dict) and isinstance(base, dict):
+        return _like(changes, {key: _applied(item, base.get(key)) for key, item in changes.items()})
+    if isinstance(changes, list | tuple) and type(changes) is type(base) and len(changes) == len(base):
+        return type(changes)(map(_applied, changes, base))
+    return base if isinstance(changes, str) and changes == _UNCHANGED else changes
 
 
 def _save_tensors(state: Any, file: IO[bytes]) -> None:
@@ -95,7 +145,7 @@ def _set_state(value: Any, state: Any) -> None:
 def _portable(state: Any, name: str) -> Any:
     """`state` in the types that `weights_only` loads. Fails now on what would fail at the restore."""
     kind = type(state)
-    if state is None or kind in (bool, int, float, complex, str, bytes, set):
+    if state is None or kind in _PLAIN:
         return state
     if isinstance(state, dict):
         return _like(state, {_portable(key, name): _portable(item, name) for key, item in state.items()})

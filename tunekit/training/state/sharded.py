@@ -1,11 +1,15 @@
-"""Checkpoint what is spread over ranks. Every rank must make these calls, as they are collectives."""
+"""Checkpoint what is spread over ranks."""
 
 import sys
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from tunekit.training.torch_private import unwrapped
+
 
 def from_every_rank(value: Any) -> list[Any]:
+    """A collective, which every rank must call."""
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return [value]
@@ -27,6 +31,28 @@ def whole(objects: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def is_whole(value: Any) -> bool:
+    return isinstance(value, _Whole)
+
+
+def is_collective(value: Any) -> bool:
+    """Whether taking its state may need every rank."""
+    bases = type(unwrapped(value)).__mro__
+    return is_whole(value) or any(base.__module__.startswith("torch.distributed.") for base in bases)
+
+
+def checksum(objects: Mapping[str, Any]) -> int | None:
+    """Of this rank's shards of the models, without a collective. `None` if there is any other kind of object."""
+    if not all(map(is_whole, objects.values())):
+        return None
+    total = 0
+    for model in dict.fromkeys(value.model for value in objects.values()):
+        for tensor in (*model.parameters(), *model.buffers()):
+            shard = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+            total = zlib.crc32(shard.cpu().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy(), total)
+    return total
+
+
 def _is_sharded(module: object) -> bool:
     return any(base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in type(module).__mro__)
 
@@ -39,16 +65,16 @@ class _Whole:
 
         self._api = state_dict
         self._options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
-        self._model = model
+        self.model = model
         self._optimizer = optimizer
 
     def state_dict(self) -> Any:
         if self._optimizer is None:
-            return self._api.get_model_state_dict(self._model, options=self._options)
-        return self._api.get_optimizer_state_dict(self._model, self._optimizer, options=self._options)
+            return self._api.get_model_state_dict(self.model, options=self._options)
+        return self._api.get_optimizer_state_dict(self.model, self._optimizer, options=self._options)
 
     def load_state_dict(self, state: Any) -> None:
         if self._optimizer is None:
-            self._api.set_model_state_dict(self._model, state, options=self._options)
+            self._api.set_model_state_dict(self.model, state, options=self._options)
         else:
-            self._api.set_optimizer_state_dict(self._model, self._optimizer, state, options=self._options)
+            self._api.set_optimizer_state_dict(self.model, self._optimizer, state, options=self._options)

@@ -1,0 +1,254 @@
+"""A checkpoint has the state that gave its score, and a restart gets each rank's state at the end of the epoch."""
+
+import itertools
+import json
+import os
+import random
+from contextlib import suppress
+
+import pytest
+from tqdm import tqdm
+
+from support.bench import losses
+from tunekit.review.result import TrialResult
+from tunekit.spec.events import CheckpointSaved
+from tunekit.store.checkpoints import write_checkpoint
+
+
+def best_state(bench, trial):
+    TrialResult(bench.folder, trial).restore(state=(state := {}))
+    return state
+
+
+WRAPPERS = {
+    "plain": lambda epochs: epochs,
+    "tqdm": tqdm,
+    "enumerate": lambda epochs: (epoch for _, epoch in enumerate(epochs)),
+    "zip": lambda epochs: (epoch for _, epoch in zip(range(2), epochs, strict=False)),
+    "islice": lambda epochs: itertools.islice(epochs, 2),
+}
+
+
+@pytest.mark.parametrize("leave", ["break", "return", "raise", "run out"])
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_however_the_loop_is_left_the_best_checkpoint_gave_the_score(bench, wrapper, stored, leave):
+    def train(config, trial):
+        state, kept = {}, []
+
+        def epochs():
+            wrapped = WRAPPERS[wrapper](trial.epochs(state=state))
+            kept.extend([wrapped] * stored)
+            return wrapped
+
+        def fit():
+            with suppress(ZeroDivisionError):
+                for epoch in epochs():
+                    state["weight"] = epoch
+                    trial.report(loss=abs(epoch - 2))
+                    state["weight"] = "after the report"
+                    trial.report(late=epoch)
+                    if (epoch, leave) == (2, "break"):
+                        break
+                    if (epoch, leave) == (2, "return"):
+                        return
+                    if (epoch, leave) == (2, "raise"):
+                        raise ZeroDivisionError
+            state["weight"] = "after the loop"
+            trial.report(inner=1)
+
+        fit()
+        trial.report(test=7)
+
+    trial = bench.run(train)
+
+    assert (trial.status, trial.summary) == ("completed", {"test": 7} | ({} if leave == "return" else {"inner": 1}))
+    assert trial.history[2].metrics == {"loss": 0, "late": 2}
+    assert best_state(bench, trial) == {"weight": 2}
+
+
+def test_a_generator_that_leaves_a_stored_loop_yields_a_summary(bench):
+    def train(config, trial):
+        bar = tqdm(trial.epochs(state=(state := {})))
+        for epoch in bar:
+            state["weight"] = epoch
+            yield {"loss": -epoch}
+            yield {"late": epoch}
+            if epoch == 2:
+                break
+        state.clear()
+        yield {"test": 7}
+
+    trial = bench.run(train)
+
+    assert (trial.history[2].metrics, trial.summary) == ({"loss": -2, "late": 2}, {"test": 7})
+    assert best_state(bench, trial) == {"weight": 2}
+
+
+def test_with_next_and_two_scores_in_an_epoch_the_first_score_has_its_state(bench):
+    def train(config, trial):
+        epochs = trial.epochs(state=(state := {}))
+        for _ in range(2):
+            state["weight"] = next(epochs)
+            trial.report(loss=-state["weight"])
+            state["weight"] = 9
+            trial.report(loss=-9)
+
+    trial = bench.run(train)
+
+    assert (trial.score, best_state(bench, trial)) == (-2, {"weight": 2})
+
+
+def test_epochs_that_were_listed_beforehand_offer_no_checkpoint(bench):
+    def train(config, trial):
+        for epoch in list(trial.epochs(state={})):
+            trial.report(loss=epoch)
+
+    trial = bench.run(train)
+
+    assert (trial.cause, trial.best_saved) == ("bad_report", None)
+
+
+def test_an_uncaught_exception_leaves_no_draft_and_blames_its_epoch(bench):
+    def train(config, trial):
+        for epoch in tqdm(trial.epochs(state=(state := {}))):
+            state["weight"] = epoch
+            trial.report(loss=-epoch)
+            state["weight"] = 1 / (2 - epoch)
+
+    trial = bench.run(train)
+
+    assert (trial.cause, trial.incidents[0].epoch, trial.best_checkpoint) == ("exception", 2, None)
+    assert [path.name[:10] for path in bench.folder.trial(0).glob("checkpoints/*")] == ["epoch-0001"]
+
+
+def test_a_retry_does_not_resume_from_an_epoch_whose_end_was_not_saved(bench):
+    def train(config, trial):
+        bar = tqdm(trial.epochs(state=(state := {"steps": 0})))
+        for epoch in bar:
+            trial.report(loss=-epoch)
+            state["steps"] += 1
+            if epoch >= 2:
+                break
+        yield {"steps": state["steps"]}
+
+    trial = bench.run(train, epochs=9)
+    assert best_state(bench, trial) == {"steps": 1}
+    bench.run(train, resume=trial, epochs=9)
+
+    assert (trial.attempts, trial.epochs, trial.summary) == (2, 2, {"steps": 2})
+
+
+def by_rank(config, trial):
+    data = {"shard": trial.rank, "seen": [], "same": list(range(50))}
+    random.seed(trial.rank)
+    for epoch in trial.epochs(data=data):
+        if config and (epoch, trial.attempt, trial.rank) == (3, 1, config["crash"]):
+            os._exit(1)
+        if trial.rank == 0:
+            trial.report(loss=1 / epoch)
+        data["seen"].append(random.random())
+    (trial.dir / str(trial.rank)).write_text(json.dumps(data))
+
+
+@pytest.mark.parametrize("crash", [0, 2])
+def test_each_rank_gets_its_own_state_back_without_torch_distributed(bench, crash):
+    straight = bench.run(by_rank, ranks=3)
+    resumed = bench.run(by_rank, config={"crash": crash}, ranks=3)
+
+    assert (resumed.status, resumed.attempts) == ("completed", 2)
+    files = [bench.file(resumed, str(rank)) for rank in range(3)]
+    assert files == [bench.file(straight, str(rank)) for rank in range(3)]
+    assert len({tuple(json.loads(file)["seen"]) for file in files}) == 3
+
+
+def test_ranks_restore_their_buffers_and_generators_and_share_the_rest(torch_bench):
+    def train(config, trial):
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        plain = torch.nn.Sequential(torch.nn.Linear(500, 500), torch.nn.BatchNorm1d(500))
+        model = torch.nn.parallel.DistributedDataParallel(plain, broadcast_buffers=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2, 3])
+        sampler = torch.Generator().manual_seed(trial.rank)
+        for epoch in trial.epochs(model=model, optimizer=optimizer, schedule=schedule, sampler=sampler):
+            if config and (epoch, trial.attempt) == (3, 1):
+                os._exit(1)
+            optimizer.zero_grad()
+            model(torch.randn(8, 500, generator=sampler)).pow(3).mean().backward()
+            optimizer.step()
+            trial.report(loss=-epoch)
+            schedule.step()
+        (trial.dir / str(trial.rank)).write_text(str([each.sum().item() for each in plain.state_dict().values()]))
+
+    straight, resumed = torch_bench.run(train, ranks=2), torch_bench.run(train, config={"crash": True}, ranks=2)
+
+    files = [torch_bench.file(trial, rank) for trial in (straight, resumed) for rank in "01"]
+    assert (resumed.attempts, files[2:]) == (2, files[:2])
+    assert files[0] != files[1]
+    assert resumed.best_checkpoint.size < 1.1 * 2 * 500 * 500 * 4  # The weights and their momentum, once.
+
+
+def test_ranks_that_leave_in_different_ways_do_not_wait_for_each_other(torch_bench):
+    def train(config, trial):
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        state = {}
+        bar = tqdm(trial.epochs(state=state)) if trial.rank == 0 else None
+        for epoch in trial.epochs(state=state) if bar is None else bar:
+            state["weight"] = epoch
+            trial.report(loss=-epoch)
+            if epoch == 2:
+                break
+        state.clear()
+        torch.distributed.barrier()
+
+    trial = torch_bench.run(train, ranks=2)
+
+    assert (trial.status, trial.incidents, best_state(torch_bench, trial)) == ("completed", [], {"weight": 2})
+
+
+@pytest.mark.parametrize("trains_after_report", [False, True])
+def test_a_sharded_model_is_offered_only_if_it_is_unchanged_since_its_report(torch_bench, trains_after_report):
+    def train(config, trial):
+        import torch
+        from torch.distributed.fsdp import fully_shard
+
+        torch.distributed.init_process_group("gloo")
+        model = fully_shard(torch.nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for epoch in trial.epochs(model=model, optimizer=optimizer):
+            model(torch.ones(4)).sum().backward()
+            trial.report({"loss": -epoch} if trains_after_report else {})
+            optimizer.step()
+            trial.report({} if trains_after_report else {"loss": -epoch})
+            if epoch == 2:
+                break
+
+    trial = torch_bench.run(train, ranks=2)
+
+    assert (trial.status, trial.checkpoints[-1].epoch) == ("completed", 2)
+    assert (trial.best_checkpoint is None) == trains_after_report
+    assert [warning.kind for warning in trial.warnings] == ["unscored_checkpoint"] * trains_after_report
+
+
+def test_a_checkpoint_with_all_random_states_in_one_file_still_resumes(bench):
+    def train(config, trial):
+        for _ in trial.epochs(state=(state := {})):
+            trial.report(loss=state["weight"])
+        (trial.dir / str(trial.rank)).write_text(str(random.random()))
+
+    def fill(folder):
+        states = [{"python": random.Random(rank).getstate()} for rank in range(2)]
+        (folder / "random-state.json").write_text(json.dumps(states))
+        (folder / "state.json").write_text('{"weight": 5}')
+
+    trial = bench.run(lambda config: 9, epochs=1)
+    folder, size = write_checkpoint(bench.folder.trial(0) / "checkpoints", 1, fill)
+    bench.recorder.append(CheckpointSaved(0, 1, bench.folder.as_recorded(folder), size, 0.0, True))
+    bench.run(train, resume=trial, ranks=2, epochs=2)
+
+    assert losses(trial) == {1: 9, 2: 5}
+    assert [bench.file(trial, rank) for rank in "01"] == [str(random.Random(rank).random()) for rank in range(2)]

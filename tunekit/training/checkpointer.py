@@ -1,0 +1,208 @@
+"""Save and restore the checkpoints of one attempt.
+
+A checkpoint serves two needs. Whoever loads the best epoch wants the state that gave its score, and a restart
+wants each rank's state at the end of the epoch, after work such as `scheduler.step()`. So rank 0 writes the objects
+into a draft at the report of the score. At the end of the epoch the draft becomes the checkpoint, and subfolders
+add what differs from it: `after-report` for rank 0, and on top of that `rank-<n>` for each other rank.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
+from tunekit.store.remote import Remote
+from tunekit.training import protocol
+from tunekit.training.link import Link, StopTrial
+from tunekit.training.state import sharded
+from tunekit.training.state.objects import load_objects, save_objects, save_states, states_of
+from tunekit.training.state.randomness import random_state, set_random_state
+
+Writer = Callable[[Path], object]
+
+_RANDOM_STATE = "random-state.json"
+_AFTER_REPORT = "after-report"
+_NOT_RESUMABLE = ".not-resumable"
+
+
+@dataclass(frozen=True)
+class _Draft:
+    folder: TemporaryDirectory[str]
+    score: float
+    seconds: float
+    shards: int | None
+    """A checksum that stands in for the objects which rank 0 cannot save alone."""
+
+
+class Checkpointer:
+    def __init__(self, link: Link) -> None:
+        self.objects: dict[str, Any] = {}
+        self.collective: dict[str, Any] = {}
+        """The objects whose state all ranks must take together."""
+        self._link, self._job, self._rank = link, link.job, link.rank
+        self._staging = link.job.staging or link.folder.path
+        self._draft: _Draft | None = None
+
+    def track(self, objects: dict[str, Any]) -> None:
+        self.objects = sharded.whole(objects)
+        self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
+
+    def resume(self, load: Writer | None = None) -> int:
+        """Give the newest whole checkpoint to `load`, or load the objects. Returns its epoch, or 0 if there is none."""
+        resumed = 0
+        for epoch, place in self._job.resume_from:
+            self._link.tell(protocol.Loading())
+            try:
+                folder = place.fetch_checkpoint(self._staging) if isinstance(place, Remote) else place
+                # Kept for the life of the process, as the code may read the folder at any time.
+                self._lock = open_checkpoint(folder)
+            except CheckpointError as error:
+                self._link.notice("damaged_checkpoint", f"{error}; going back to an earlier epoch")
+                continue
+            if (folder / _NOT_RESUMABLE).exists():
+                self._lock.release()
+                continue
+            if load:
+                load(folder)
+            else:
+                load_objects(folder, self.objects, [folder / _AFTER_REPORT, self._own_part(folder)])
+            self.restore_random_state(folder)
+            resumed = epoch
+            break
+        self._link.tell(protocol.Resumed(resumed))
+        return resumed
+
+    def restore_random_state(self, folder: Path) -> None:
+        # Older checkpoints list all ranks in the top file.
+        for path in (self._own_part(folder) / _RANDOM_STATE, folder / _RANDOM_STATE):
+            if path.exists():
+                states = json.loads(path.read_text())
+                set_random_state(states[self._rank % len(states)])
+                return
+
+    def draft(self, score: float) -> None:
+        """Write the objects as they are now, if a save is due. The other ranks may not report, so none takes part."""
+        parent = self._job.checkpoints
+        if self._rank or parent is None or self._ask(alone=True) is None:
+            return
+        began = time.monotonic()
+        place = self._staging if isinstance(parent, Remote) else parent
+        place.mkdir(parents=True, exist_ok=True)
+        folder = TemporaryDirectory(prefix=".epoch-draft-", dir=place)  # A name that the search's sweep removes.
+        local = {name: value for name, value in self.objects.items() if name not in self.collective}
+        save_objects(Path(folder.name), local)
+        self._draft = _Draft(folder, score, time.monotonic() - began, sharded.checksum(self.collective))
+        self._link.tell(protocol.Drafted())
+
+    def save_objects(self) -> None:
+        """At the end of an epoch. Every rank must call it."""
+        draft, self._draft = self._draft, None
+        if (epoch := self._ask(offered=draft is not None)) is None:
+            return
+        states = states_of(self.objects)
+        if self._rank:
+            # Only rank 0 gets the unsharded states.
+            own = {name: state for name, state in states.items() if not sharded.is_whole(self.objects[name])}
+            self._add_own_part(own)
+            return
+
+        def write(folder: Path) -> None:
+            drafted = {name: states.pop(name) for name in self.objects if draft and name not in self.collective}
+            _move_files(draft, folder)
+            save_states(folder / _AFTER_REPORT, drafted, self.objects, bases=[folder])
+            save_states(folder, states, self.objects)
+            self._add_other_parts(folder)
+
+        is_scored = draft and draft.shards is not None and draft.shards == sharded.checksum(self.collective)
+        if draft and not is_scored:
+            self._warn_of_collectives()
+        self._commit(epoch, write, draft.score if draft and is_scored else None, draft)
+
+    def save_draft(self) -> None:
+        """After a loop that was left in mid-epoch: keep the state of the score, though no restart can use it."""
+        draft, self._draft = self._draft, None
+
+        def write(folder: Path) -> None:
+            _move_files(draft, folder)
+            (folder / _NOT_RESUMABLE).touch()
+
+        if draft and self.collective:
+            self._warn_of_collectives()
+        elif draft and (epoch := self._ask(offered=True, alone=True)) is not None:
+            self._commit(epoch, write, draft.score, draft)
+
+    def save_with(self, write: Writer | None, score: float | None, *, offered: bool = False) -> None:
+        """Save in a format of the code's own, right after the report of `score`.
+
+        If `offered`, `write` only copies what the code has written. Otherwise every rank must call this.
+        """
+        if (epoch := self._ask(offered=offered, possible=write is not None)) is None or write is None:
+            return
+        if self._rank == 0:
+            self._commit(epoch, write if offered else partial(self._add_other_parts, first=write), score)
+        elif not offered:
+            with TemporaryDirectory() as unused:  # The other ranks only take part in the collectives.
+                write(Path(unused))
+            self._add_own_part({})
+
+    def _ask(self, *, offered: bool = False, possible: bool = True, alone: bool = False) -> int | None:
+        question = protocol.AskToSave(offered, possible and self._job.checkpoints is not None, alone)
+        epoch: int | None = self._link.ask(question).epoch
+        return epoch
+
+    def _commit(self, epoch: int, write: Writer, score: float | None, draft: _Draft | None = None) -> None:
+        parent = self._job.checkpoints
+        assert parent is not None
+        saved = (
+            parent.write_checkpoint(self._staging, epoch, write)
+            if isinstance(parent, Remote)
+            else write_checkpoint(parent, epoch, write)
+        )
+        self._link.tell(protocol.Saved(*saved, score, draft.seconds if draft else 0.0))
+
+    def _add_other_parts(self, folder: Path, first: Writer | None = None) -> None:
+        """Rank 0's side: show the folder to the other ranks, and wait until they have written into it."""
+        if first:
+            first(folder)
+        (folder / _RANDOM_STATE).write_text(json.dumps([random_state()]))
+        if self._job.ranks > 1:
+            self._meet(folder)
+            self._meet(folder)
+
+    def _add_own_part(self, states: dict[str, Any]) -> None:
+        """Another rank's side. All ranks are on one node, so it can compare its state with rank 0's files."""
+        folder = self._meet()
+        (own := self._own_part(folder)).mkdir()
+        save_states(own, states, self.objects, bases=[folder, folder / _AFTER_REPORT])
+        (own / _RANDOM_STATE).write_text(json.dumps([random_state()]))
+        self._meet()
+
+    def _meet(self, folder: Path | None = None) -> Path:
+        answer: protocol.Meet = self._link.ask(protocol.Meet(folder))
+        if answer.folder is None:
+            self._link.stopping = True
+            raise StopTrial
+        return answer.folder
+
+    def _own_part(self, folder: Path) -> Path:
+        return folder / f"rank-{self._rank}"
+
+    def _warn_of_collectives(self) -> None:
+        names = ", ".join(f"`{name}`" for name in self.collective)
+        message = f"an epoch has no checkpoint for its score, as {names} may have changed before all ranks could save"
+        fix = (
+            "pass the FSDP model itself, report after the epoch's training, and keep the loop's iterator in no variable"
+        )
+        self._link.notice("unscored_checkpoint", f"{message}; {fix}")
+
+
+def _move_files(draft: _Draft | None, folder: Path) -> None:
+    if draft:
+        with draft.folder as source:
+            for file in list(Path(source).iterdir()):
+                file.rename(folder / file.name)
