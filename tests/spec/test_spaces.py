@@ -204,3 +204,38 @@ def test_counting_a_grid_agrees_with_listing_it(forms):
     cells = len(list(space.combinations(space.params)))
 
     assert (space.count(space.params, 1000), space.count(space.params, 2)) == (cells, min(cells, 2))
+
+
+def test_a_space_may_be_any_mapping_or_sequence():
+    from collections import UserList
+    from types import MappingProxyType
+
+    from omegaconf import OmegaConf
+
+    kept = OmegaConf.create({"depth": 2})
+    space = parse_space(
+        {
+            "model": OmegaConf.create({"lr": {"loguniform": [1e-4, 1]}, "sizes": [{"choice": [8, 16]}, 3]}),
+            "data": MappingProxyType({"cuts": UserList([{"uniform": (0, 1)}])}),
+            "kept": kept,
+        }
+    )
+
+    config = space.config({"model.lr": 0.1, "model.sizes.0": "16", "data.cuts.0": 0.5})
+    assert config == {"model": {"lr": 0.1, "sizes": [16, 3]}, "data": {"cuts": [0.5]}, "kept": kept}
+    assert config["kept"] is kept
+
+
+def test_a_range_that_cannot_be_sampled_is_refused_by_name():
+    from collections import namedtuple
+    from types import SimpleNamespace
+
+    from optuna.distributions import FloatDistribution
+
+    lr = FloatDistribution(0, 1)
+    holders = {"a": SimpleNamespace(lr=lr), "b": namedtuple("Pair", "lr")(lr), "c": {"value": {"lr": lr}}}
+
+    with pytest.raises(InputError, match="cannot be sampled") as refused:
+        parse_space(holders)
+
+    assert [problem.key for problem in refused.value.problems] == [("a", "lr"), ("b", "lr"), ("c", "lr")]

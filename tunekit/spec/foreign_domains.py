@@ -1,9 +1,15 @@
 """Ray's domains and Optuna's distributions as the forms of an experiment file, without importing either."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from itertools import islice
 from typing import Any
+
+from tunekit.spec.errors import KeyPath
+
+# A constant may be a whole data set or model, which must not be searched through.
+_MOST_ITEMS, _DEEPEST = 100, 3
 
 
 def is_rays(value: object) -> bool:
@@ -24,6 +30,33 @@ def as_form(value: Any) -> Any:
         values = value["grid_search"]
         return {"grid": list(values) if isinstance(values, Iterable) and not isinstance(values, str) else values}
     return value
+
+
+def is_list_like(value: object) -> bool:
+    if isinstance(value, str | bytes | bytearray | range) or not isinstance(value, Sequence):
+        return False
+    return isinstance(value, list | tuple) or len(value) <= _MOST_ITEMS
+
+
+def find_domain(value: Any, depth: int = _DEEPEST) -> KeyPath | None:
+    """The way to a domain of Ray's or Optuna's inside a container, or among an object's attributes."""
+    if is_rays(value) or _comes_from(value, "optuna.distributions"):
+        return ()
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, dict):
+        parts = value.items()
+    elif isinstance(value, list | tuple | set | frozenset):
+        parts = zip(getattr(value, "_fields", range(len(value))), value, strict=False)
+    elif not callable(value):
+        parts = {**getattr(value, "__dict__", {}), **_slots(value)}.items()
+    for key, part in islice(parts, _MOST_ITEMS if depth else 0):
+        if (inside := find_domain(part, depth - 1)) is not None:
+            return (key, *inside)
+    return None
+
+
+def _slots(value: object) -> dict[str, Any]:
+    return {name: getattr(value, name, None) for name in getattr(type(value), "__dataclass_fields__", ())}
 
 
 def _comes_from(value: object, module: str) -> bool:

@@ -12,7 +12,7 @@ from tunekit.spec.computed import Computed
 from tunekit.spec.document import DEEPEST_NESTING
 from tunekit.spec.errors import InputError, KeyPath, Problem, nearest, refusal, suggest
 from tunekit.spec.events import Draws
-from tunekit.spec.foreign_domains import as_form, is_sample_from
+from tunekit.spec.foreign_domains import as_form, find_domain, is_list_like, is_sample_from
 from tunekit.spec.space import Choice, Constant, Domain, Normal, Param, Placeholder, Range, Space, dotted
 from tunekit.spec.values import label
 
@@ -86,6 +86,7 @@ class _Parser:
     def node(self, value: Any, path: KeyPath) -> Any:
         if len(path) > DEEPEST_NESTING:
             raise refusal(f"is nested over {DEEPEST_NESTING} levels deep", "flatten it", path[:1])
+        value = _as_builtin(value)
         if is_sample_from(value):
             self.computed.append(Computed(path, value.func))
             return self.computed[-1]
@@ -103,7 +104,7 @@ class _Parser:
                 self._conditions[dotted(path)] = value["when"]
             return Placeholder(dotted(path))
         if isinstance(value, Mapping) and set(value) == {"value"}:
-            return Constant(value["value"])
+            return self._constant(value["value"], path)
         if isinstance(value, dict):
             return {key: self.node(item, (*path, key)) for key, item in value.items()}
         if type(value) in (list, tuple):
@@ -115,6 +116,13 @@ class _Parser:
                 fix = "write {choice: [...]} to search its values, or {value: [...]} to keep the list"
                 self.doubts.append(Problem(path, "is a constant, so every trial gets the whole list", fix))
             return Constant(type(value)(item.value for item in items))
+        return self._constant(value, path)
+
+    def _constant(self, value: Any, path: KeyPath) -> Constant:
+        if (inside := find_domain(value)) is not None:
+            message = f"is a range inside a {type(value).__name__} that is passed on whole, so it cannot be sampled"
+            fix = "put the range into a dict or list, and build the object in the training code"
+            self.problems.append(Problem((*path, *inside), message, fix))
         return Constant(value)
 
     def with_conditions(self) -> list[Param]:
@@ -148,12 +156,21 @@ class _Parser:
                 raise refusal(f"`{name}` is not a searched hyperparameter", suggest(str(name), self._params))
             if param.is_grid and not parent.is_grid:
                 raise refusal(f"a grid cannot depend on the sampled `{name}`", "make both grids or neither")
-            several = isinstance(wanted, list | tuple) and draw_for(parent, wanted) is None
+            several = is_list_like(wanted) and draw_for(parent, wanted) is None
             draws = [draw_for(parent, value) for value in (wanted if several else [wanted])]
             if None in draws or not draws or parent.domain.size == math.inf:
                 raise refusal(f"`{name}` never is {wanted!r}", f"name values of {parent.domain.describe()}")
             when[parent.name] = frozenset(draw for draw in draws if draw is not None)
         return when
+
+
+def _as_builtin(value: Any) -> Any:
+    """Another kind of mapping or sequence, such as OmegaConf's, becomes a dict or list if it holds a range."""
+    if isinstance(value, Mapping) and any(key in FORMS for key in value):
+        return {key: list(item) if is_list_like(item) and key != "when" else item for key, item in value.items()}
+    if isinstance(value, dict | list | tuple) or not _holds_domain(value):
+        return value
+    return dict(value) if isinstance(value, Mapping) else list(value) if is_list_like(value) else value
 
 
 def _domain(value: Any) -> Domain | None:
@@ -210,9 +227,9 @@ def _choice(kind: str, form: Mapping[Any, Any]) -> Choice:
 def _holds_domain(value: Any) -> bool:
     if isinstance(value := as_form(value), Mapping):
         keys = [key for key in value if key not in ("step", "weights", "when")]
-        is_form = len(keys) == 1 and keys[0] in FORMS and isinstance(value[keys[0]], list)
+        is_form = len(keys) == 1 and keys[0] in FORMS and is_list_like(value[keys[0]])
         return is_form or any(map(_holds_domain, value.values()))
-    return any(map(_holds_domain, value)) if isinstance(value, list | tuple) else is_sample_from(value)
+    return any(map(_holds_domain, value)) if is_list_like(value) else is_sample_from(value)
 
 
 def _numeric(kind: str, form: Mapping[Any, Any]) -> Range | Normal:

@@ -106,6 +106,8 @@ class AttemptLoop:
                     watch.enter("startup", now)
             case protocol.AskToSave():
                 self._attempt.reply(protocol.SaveAnswer(progress.epoch if self._should_save(message, now) else None))
+            case protocol.Drafted():
+                watch.enter("epoch", now)
             case protocol.Saved():
                 progress.saved(message, self._plan.placement.folder, now)
                 watch.enter("epoch", now)
@@ -148,7 +150,8 @@ class AttemptLoop:
         progress = self.progress
         if self.state.stage is not Stage.TRAINING or not progress.unsettled:
             return False
-        self.observer.measure_at_boundary(now)
+        if not question.alone:  # Memory is measured once per epoch.
+            self.observer.measure_at_boundary(now)
         if self.observer.leak.rate is not None:
             self._warn_of_a_leak()
         if self.observer.gpu_is_idle:
