@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import tunekit
+from tunekit.store.folder import SearchFolder
+from tunekit.store.journal import FORMAT
 
 VERSIONS = sorted(folder for folder in Path(__file__).parent.iterdir() if folder.name.isdigit())
 COLUMNS = ["status", "score", "epochs", "attempts"]
@@ -49,7 +51,10 @@ def test_it_opens_whole(folder, project):
     best = result.best
     assert (best.id, best.score, best.epoch, best.seed) == (0, 1, 4, 1318842689)
     assert (best.config, best.summary) == ({"decay": 0.5, "unread": "b"}, {"test_loss": 2})
-    assert "it never read the searched `unread`" in project.run("explain", folder, 0).stdout
+
+
+def test_a_warning_that_only_format_1_has_is_still_shown(project):
+    assert "it never read the searched `unread`" in project.run("explain", VERSIONS[0] / "search", 0).stdout
 
 
 def test_its_checkpoints_load(folder):
@@ -77,5 +82,34 @@ def test_it_resumes_to_the_end(folder, project):
     saved = [event["epoch"] for event in added if event["event"] == "checkpoint_saved" and event["trial"] == 3]
     assert min(saved) > 2
     assert added[0]["event"] == "search_started"
+    assert SearchFolder(folder).read().format == FORMAT
+    assert not SearchFolder(folder).read().damage
     result.best.restore(state=state)
     assert (result.best.id, state) == (3, {"distance": 0.0625})
+
+
+@pytest.mark.ray
+def test_killed_in_mid_search_it_is_extended_and_keeps_its_mlflow_runs(folder, project, empty_database):
+    from mlflow import MlflowClient
+
+    journal = folder / "journal.jsonl"
+    lines = journal.read_text().splitlines(keepends=True)
+    kept = [line for line in lines if '"search_ended"' not in line and '"status":"interrupted"' not in line]
+    journal.write_text("".join(kept[:-1]) + kept[-1][:20])
+    uri = f"sqlite:///{shutil.copy(empty_database, project.root)}"
+    project.run("sync", folder, "--uri", uri)
+    client = MlflowClient(uri)
+
+    def runs():
+        return {
+            run.info.run_id: run.info.status
+            for run in client.search_runs([client.search_experiments()[0].experiment_id])
+        }
+
+    before = runs()
+    project.search("--set", "trials=6", "--set", f"mlflow={{uri: '{uri}'}}")
+
+    assert len(before) == 5
+    assert before.keys() < runs().keys()
+    assert sorted(runs().values()) == ["FAILED", *["FINISHED"] * 6]
+    assert losses(tunekit.load(folder))[3] == [4, 1, 0.25, 0.0625]

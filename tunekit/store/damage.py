@@ -74,8 +74,8 @@ class Repair:
             mended += self._missing_head([event for _, event in found])
         trials, serials = self._trials, self._serials
         for line, event in found:
-            serial, kind = event.serial, type(event)
-            if kind in _COMMONEST and serial == self._serial + 1 and serial not in serials and event.trial in trials:  # type: ignore[union-attr]
+            serial, kind, trial = event.serial, type(event), getattr(event, "trial", None)
+            if kind in _COMMONEST and serial == self._serial + 1 and serial not in serials and trial in trials:
                 serials.add(serial)
                 self._serial, self._previous = serial, event
                 mended.append(event)
@@ -88,9 +88,9 @@ class Repair:
                 if serial > self._serial + 1:
                     self.note("gap", line)
             self._serial, self._previous = serial or self._serial + 1, event
-            mended += self._fitted(line, event, getattr(event, "trial", None))
-        for trial in set(folders) - trials:
-            self._lose(trial)
+            mended += self._fitted(line, event, trial)
+        for orphan in set(folders) - trials:
+            self._lose(orphan)
         if warning := self._warning():
             self.last_damaged_line = self.last_damaged_line or lines
             mended.append(warning)

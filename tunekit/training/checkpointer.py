@@ -158,12 +158,12 @@ class Checkpointer:
     def _commit(self, epoch: int, write: Writer, score: float | None, draft: _Draft | None = None) -> None:
         parent = self._job.checkpoints
         assert parent is not None
-        saved = (
+        folder, size = (
             parent.write_checkpoint(self._staging, epoch, write)
             if isinstance(parent, Remote)
             else write_checkpoint(parent, epoch, write)
         )
-        self._link.tell(protocol.Saved(*saved, score, draft.seconds if draft else 0.0))
+        self._link.tell(protocol.Saved(folder, size, score, draft.seconds if draft else 0.0))
 
     def _add_other_parts(self, folder: Path, first: Writer | None = None) -> None:
         """Rank 0's side: show the folder to the other ranks, and wait until they have written into it."""

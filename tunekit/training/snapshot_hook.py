@@ -68,7 +68,7 @@ class _Hook:
         linecache.updatecache = self.read_lines
         get_code = machinery.SourceFileLoader.get_code
         machinery.SourceFileLoader.get_code = lambda loader, name: (  # type: ignore[method-assign,assignment]
-            self.compiled(loader, name or loader.name) or get_code(loader, name)
+            self.compiled(loader, name) or get_code(loader, name)
         )
         sys.path_hooks.insert(0, self.finder)
         for folder in [folder for folder in sys.path_importer_cache if self.has_folder(folder)]:
@@ -102,10 +102,10 @@ class _Hook:
         linecache.cache[filename] = (0, None, lines, filename)  # Without a time, it is never checked against the file.
         return lines
 
-    def compiled(self, loader: machinery.SourceFileLoader, name: str) -> CodeType | None:
+    def compiled(self, loader: Any, name: str | None) -> CodeType | None:
         """Never from the user's `__pycache__`, which may be of another version of the file."""
         path = loader.path
-        if name.partition(".")[0] == "tunekit" or not (copy := self.held(path) or self._hold(path)):
+        if (name or loader.name).partition(".")[0] == "tunekit" or not (copy := self.held(path) or self._hold(path)):
             return None
         # A subclass, such as a type checker's, compiles in its own way.
         may_cache = type(loader) is machinery.SourceFileLoader
