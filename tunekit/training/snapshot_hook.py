@@ -110,12 +110,11 @@ class _Hook:
         # A subclass, such as a type checker's, compiles in its own way.
         may_cache = type(loader) is machinery.SourceFileLoader
         cache = f"{copy}.{sys.implementation.cache_tag}-{sys.flags.optimize}.pyc"
-        code: CodeType
         if may_cache and os.path.exists(cache):
-            code = marshal.loads(_read(cache))
-            if code.co_filename == path:
-                return code
-        code = loader.source_to_code(_read(copy), path)
+            cached: CodeType = marshal.loads(_read(cache))
+            if cached.co_filename == path:
+                return cached
+        code: CodeType = loader.source_to_code(_read(copy), path)
         if may_cache:
             _write(cache, marshal.dumps(code))
         return code
