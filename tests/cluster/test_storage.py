@@ -78,7 +78,8 @@ def test_what_an_attempt_fetched_is_gone_before_the_next(bench, home):
     def train(config, trial):
         for epoch in trial.epochs(state={}):
             with (trial.dir / "fetched").open("a") as file:
-                print(trial._staging, len(list(trial._staging.glob("*/state.json"))), file=file)
+                staging = trial._session.job.staging
+                print(staging, len(list(staging.glob("*/state.json"))), file=file)
             if epoch == trial.attempt + 1:
                 os._exit(1)
             trial.report(loss=1)
@@ -96,7 +97,7 @@ def test_after_an_edit_of_the_options_earlier_checkpoints_are_kept_and_reached_t
 
     trial = bench.run(count_down, storage=start(f"{home}&allow_bucket_creation=false"))
     start(home.uri)
-    bench.recorder.sweep_storage(60)
+    bench.recorder.end_search("finished", "trials", "it has run its trial")
 
     assert "allow_bucket_creation" not in trial.best_checkpoint.path
     state = {}

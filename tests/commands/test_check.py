@@ -228,6 +228,6 @@ def test_a_server_that_never_answers_is_given_up(leftovers, monkeypatch):
 def test_the_forecast(project, settings, expected):
     planned = experiment(project, **{"epochs": 9, "trials": 10} | settings)
 
-    forecast = estimates.forecast(planned, Timing(epoch=1.5, overhead=2.0), saving=0.5, concurrency=2)
+    forecast = estimates.forecast(planned, Timing(unit=1.5, overhead=2.0), saving=0.5, concurrency=2)
 
     assert forecast == estimates.Forecast(*expected)

@@ -198,18 +198,20 @@ def test_training_code_runs_as_a_trial(block, bench, tmp_path):
     experiment = read_as_experiment(shown[0] if shown else "space: {lr: 0.01, hidden: 8}\n", tmp_path)
     metric = "eval_loss" if "HuggingFaceCallback" in block.text else experiment.metric
     bench.recorder.append(SearchStarted(build.describe(experiment) | {"metric": metric}))
+    length = {"steps": 200} if "trial.steps" in block.text else {"epochs": 2}
 
     trial = bench.run(
         as_training_code(block, tmp_path),
         config=experiment.search_space.corners()[0],
         objective=Objective(metric, experiment.mode),
-        epochs=2,
+        **length,
         ranks=2 if "init_process_group" in block.text else 1,
         spools=True,
     )
 
     assert (trial.incidents, trial.warnings, trial.status) == ([], [], "completed")
-    assert trial.score_at(1) != trial.score_at(2)
+    first, second = trial.scores
+    assert first.value != second.value
     assert bool(bench.folder.spool(trial.id).read(0)[0].metrics) == ("mlflow.log_metric" in block.text)
 
 

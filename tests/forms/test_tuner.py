@@ -13,9 +13,10 @@ import pytest
 import tunekit
 from support.bench import Bench
 from support.project import Project
+from tunekit.spec.axis import Axis
 from tunekit.spec.events import TrialCreated
 from tunekit.spec.objective import Objective
-from tunekit.store.checkpoints import epoch_of
+from tunekit.store.checkpoints import position_of
 from tunekit.supervision.plan import Assignment, Placement, Plan, Rules
 from tunekit.system import pickling
 from tunekit.system.clock import wait_until
@@ -128,7 +129,7 @@ def test_tune_gets_the_checkpoint_of_the_epoch_that_it_asks_for_though_saving_is
     run = {"checkpoint_config": tune.CheckpointConfig(checkpoint_frequency=2)}
     [result] = fit(tunekit.wrap(Costly, epochs=4), {}, run)
 
-    assert [epoch_of(folder) for folder in sorted(Path(result.path).glob("checkpoint_*"))] == [2, 4]
+    assert [position_of(folder) for folder in sorted(Path(result.path).glob("checkpoint_*"))] == [2, 4]
 
 
 def test_the_last_actor_of_a_paused_trial_leaves_the_next_its_checkpoint(users_ray, tmp_path):
@@ -292,7 +293,7 @@ def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code(users_r
 
     bench = Bench(tmp_path / "search", launcher=None)
     code = Code(tmp_path, pickled=pickling.dumps(lambda config: {"loss": 1.0}))
-    plan = Plan(code, Rules(Objective("loss", "min"), epochs=1), Placement(bench.folder))
+    plan = Plan(code, Rules(Objective("loss", "min"), Axis(1)), Placement(bench.folder))
     bench.recorder.append(TrialCreated(0, {}, {}, seed=0))
     trial = bench.recorder.record.trials[0]
     actor = users_ray.remote(SupervisorActor).remote()

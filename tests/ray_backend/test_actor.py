@@ -7,6 +7,7 @@ import pytest
 
 from tunekit.control.server import ControlServer
 from tunekit.ray_backend.actor import SupervisorActor
+from tunekit.spec.axis import Axis
 from tunekit.spec.events import TrialCreated
 from tunekit.spec.objective import Objective
 from tunekit.supervision.plan import Assignment, Placement, Plan, Rules
@@ -25,7 +26,7 @@ def train(config, trial):
 
 def test_a_supervisor_that_was_given_up_leaves_no_process_though_ray_never_ends_it(bench, leftovers, tmp_path):
     (tmp_path / "train.py").write_text(CODE)
-    plan = Plan(Code(tmp_path, "train.py:train"), Rules(Objective("loss", "min"), epochs=4), Placement(bench.folder))
+    plan = Plan(Code(tmp_path, "train.py:train"), Rules(Objective("loss", "min"), Axis(4)), Placement(bench.folder))
     bench.recorder.append(TrialCreated(0, {}, {}, seed=7))
     assignment = Assignment(copy.deepcopy(bench.recorder.record.trials[0]), pickle.dumps({}))
     begun = bench.folder.files(0) / "begun"

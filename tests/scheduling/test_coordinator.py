@@ -65,7 +65,7 @@ def assert_decided_once_and_obeyed(events):
             made[key, getattr(event, "epoch", "created")] += 1
         if isinstance(event, Decided):
             assert key not in stopped
-            stopped |= {key: event.epoch} if event.verdict == "stop" else {}
+            stopped |= {key: event.position} if event.verdict == "stop" else {}
         elif isinstance(event, Reported):
             assert event.epoch <= stopped.get(key, EPOCHS)
         elif isinstance(event, Incident) and event.action == "fail":
@@ -132,4 +132,4 @@ def test_a_resume_obeys_a_verdict_that_the_scheduler_would_no_longer_give():
     simulate(experiment_of(epochs=EPOCHS, trials=TRIALS, scheduler="none"), journal, seed=0, slots=1, faults=0)
 
     trial = journal.record.trials[stop.trial]
-    assert (trial.status, trial.epochs) == ("pruned", stop.epoch)
+    assert (trial.status, trial.epochs) == ("pruned", stop.position)

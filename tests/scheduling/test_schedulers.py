@@ -7,6 +7,7 @@ from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 from support.serial import experiment
 from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.events import Reported
+from tunekit.spec.validation import build_experiment
 from tunekit.store.records import TrialRecord
 
 EPOCHS = 20
@@ -102,3 +103,24 @@ def test_a_rung_without_a_finite_score_is_judged_at_the_next_score():
         verdicts.append(pruner.judge(trial))
 
     assert verdicts == [None, "go", None, "go", None]
+
+
+@pytest.mark.parametrize("scheduler", ["asha", "median"])
+@pytest.mark.parametrize("every", [100, 500, 2000])
+def test_the_best_trial_is_never_pruned_for_how_often_it_reports(scheduler, every, tmp_path):
+    written = {"name": "x", "trainable": print, "metric": "loss", "mode": "min", "steps": 20_000, "trials": 9}
+    experiment = build_experiment(written | {"scheduler": scheduler}, tmp_path)
+    pruner = Pruner(experiment)
+
+    def verdicts(number, interval, handicap):
+        trial = TrialRecord(number, experiment.objective, unit="step")
+        for step in range(interval, 20_000, interval):
+            trial.apply(Reported(number, 1, step // interval, {"loss": 1000 / step + handicap}, 1.0, step))
+            yield pruner.judge(trial)
+
+    for number, interval in enumerate([100, 500, 2000, 2000, 2000]):
+        list(verdicts(number, interval, handicap=0.001))
+
+    assert "stop" not in verdicts(5, every, handicap=0)
+    assert "stop" in verdicts(6, every, handicap=50)
+    assert min(experiment.rungs or [experiment.grace]) > 500

@@ -1,7 +1,9 @@
+from itertools import pairwise
+
 import pytest
 
+from tunekit.spec.axis import Axis
 from tunekit.spec.objective import Objective
-from tunekit.store.folder import SearchFolder
 from tunekit.store.records import TrialRecord
 from tunekit.supervision.plan import Rules
 from tunekit.supervision.progress import Progress
@@ -15,7 +17,7 @@ from tunekit.training.protocol import AskToSave, Report, Saved
 def test_by_default_a_costly_save_waits_until_it_is_worth_it_or_for_a_new_best(
     tmp_path, epoch_seconds, save_seconds, epochs
 ):
-    rules = Rules(Objective("loss", "min"), epochs=9)
+    rules = Rules(Objective("loss", "min"), Axis(9))
     record, now = TrialRecord(0, rules.objective), 0.0
     progress = Progress(rules, record, record.apply, now)
 
@@ -24,6 +26,47 @@ def test_by_default_a_costly_save_waits_until_it_is_worth_it_or_for_a_new_best(
         progress.count(Report({"loss": loss}), now)
         if progress.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
             now += save_seconds
-            progress.saved(Saved(tmp_path / str(progress.epoch), size=0), SearchFolder(tmp_path), now)
+            progress.saved(Saved(tmp_path, size=0), str(progress.position), now)
 
     assert [saved.epoch for saved in record.checkpoints] == epochs
+
+
+def saves_by_steps(step_seconds, report_every, save_seconds, steps=20_000):
+    """The times of the saves, and the share of the time that they took. Every score is a new best."""
+    rules = Rules(Objective("loss", "min"), Axis(steps, "step"))
+    record, now, times = TrialRecord(0, rules.objective, unit="step"), 0.0, [0.0]
+    progress = Progress(rules, record, record.apply, now)
+    for step in range(1, steps + 1):
+        now += step_seconds
+        if step % report_every == 0:
+            progress.count(Report({"loss": 1 / step}, step), now)
+        if step % report_every == 0 or progress.saves.is_due_by_time(now):
+            progress.arrive(step)
+            if progress.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
+                now += save_seconds
+                progress.saved(Saved(None, size=0), str(step), now)
+                times.append(now)
+    return times, (len(times) - 1) * save_seconds / now
+
+
+@pytest.mark.parametrize(("report_every", "longest"), [(100, 50), (7200, 600)])
+def test_by_steps_a_crash_loses_one_interval_or_ten_minutes(report_every, longest):
+    times, _ = saves_by_steps(0.5, report_every, save_seconds=2)
+
+    assert max(after - before for before, after in pairwise(times)) == pytest.approx(longest + 2, abs=1)
+
+
+def test_by_steps_costly_saves_take_a_tenth_of_the_time():
+    assert 0.09 < saves_by_steps(0.5, report_every=10, save_seconds=30)[1] < 0.103
+
+
+def test_a_metric_of_every_step_is_thinned_and_the_objective_is_not():
+    rules = Rules(Objective("loss", "min"), Axis(100_000, "step"))
+    record = TrialRecord(0, rules.objective, unit="step")
+    progress = Progress(rules, record, record.apply, 0.0)
+
+    for step in range(1, 100_001):
+        progress.count(Report({"train_loss": 1.0} | ({"loss": 1 / step} if step % 37 == 0 else {}), step), step)
+
+    assert len(record.scores) == 100_000 // 37
+    assert 1000 <= len(record.history) - len(record.scores) <= 1001

@@ -5,6 +5,7 @@ import inspect
 import pickle
 from pathlib import Path
 
+from tunekit.spec.axis import Axis
 from tunekit.spec.events import SearchStarted, TrialCreated
 from tunekit.spec.objective import Objective
 from tunekit.spec.settings import Checkpoints, Watchdog
@@ -51,7 +52,9 @@ class Bench:
         else:
             code = Code(TESTS, pickled=pickling.dumps(train), sys_path=(str(TESTS),))
         every_epoch = Checkpoints(every=1)  # What `auto` saves depends on the machine's speed.
-        defaults = {"epochs": 4, "checkpoints": every_epoch, "objective": Objective("loss", "min")}
+        axis = Axis.of({"epochs": settings.pop("epochs", 4), "steps": settings.pop("steps", None)})
+        objective = settings.get("objective", Objective("loss", "min", settings.pop("score", "best")))
+        defaults = {"axis": axis, "checkpoints": every_epoch, "objective": objective}
         placement = {name: settings.pop(name) for name in list(settings) if name in Placement.__dataclass_fields__}
         plan = Plan(
             code, Rules(watchdog=Watchdog(**watchdog), **defaults | settings), Placement(self.folder, **placement)
@@ -59,14 +62,17 @@ class Bench:
         with self.recorder.lock:
             number = resume.id if resume else len(self.recorder.record.trials)
             if not resume:
+                described = self.recorder.record.experiment | {"steps": None, axis.key: axis.end}
+                described |= {"metric": objective.metric, "mode": objective.mode, "score": objective.rule}
+                self.recorder.record.experiment, self.recorder.record.objective = described, Objective.of(described)
                 self.recorder.append(TrialCreated(number, {}, {}, seed=7))
             record = self.recorder.record.trials[number]
             assignment = Assignment(copy.deepcopy(record), pickle.dumps(config or {}))
         self.judged = []
 
         def judge(report):
-            self.judged.append(report.epoch)
-            return report.epoch != prune_at
+            self.judged.append(report.position)
+            return report.position != prune_at
 
         Supervisor(plan, assignment, self.launcher, JournalUplink(self.recorder, on_event), judge=judge).run()
         return record

@@ -298,6 +298,11 @@ def test_a_trial_with_a_gpu_sees_only_its_supervisors_and_gets_it_as_its_device(
 
 def done_in_a_loop(config, trial):
     for epoch in trial.epochs(state={}):
+        trial.report(loss=-epoch, done=epoch == 3)
+
+
+def done_after_the_score(config, trial):  # No save was due at the score, so its state is not known.
+    for epoch in trial.epochs(state={}):
         trial.report(loss=-epoch)
         trial.report(done=epoch == 3)
 
@@ -315,7 +320,7 @@ def done_in_tune(config, trial):
         tune.report({"loss": -epoch, "done": epoch == 3}, checkpoint=checkpoint)
 
 
-@pytest.mark.parametrize(("train", "saved"), [(done_in_a_loop, [3]), (done_yielded, []), (done_in_tune, [3])])
+@pytest.mark.parametrize(("train", "saved"), [(done_in_a_loop, [3]), (done_after_the_score, []), (done_yielded, []), (done_in_tune, [3])])
 def test_done_completes_the_trial_with_its_checkpoint_and_is_no_metric(tune_bench, train, saved):
     trial = tune_bench.run(train, epochs=8, checkpoints=Checkpoints(every=10))
 

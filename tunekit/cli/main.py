@@ -50,7 +50,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Created i
 
 @app.command()
 def check(file: File, assignments: Assignments = None) -> None:
-    """Validate, preview configs and cost, and run one epoch of one trial. Nothing is kept."""
+    """Validate, preview configs and cost, and run one trial to its first score. Nothing is kept."""
     from tunekit.cli.check import run_check
 
     raise typer.Exit(run_check(file, assignments or []))

@@ -17,9 +17,9 @@ def rerun_trial(path: Path, which: str) -> int:
 
     def show(event: Event) -> None:
         if isinstance(event, Reported):
-            before, now = trial.score_at(event.epoch), record.objective.score(event.metrics)
-            remark = "" if before in (None, now) else f" (the search recorded {wording.number(before)})"
-            _say(f"epoch {event.epoch}: {wording.pairs(event.metrics)}{remark}")
+            before, now = trial.score_at(event.position), record.objective.score(event.metrics)
+            remark = "" if before in (None, now) or now is None else f" (the search recorded {wording.number(before)})"
+            _say(f"{record.axis.name(event.position)}: {wording.pairs(event.metrics)}{remark}")
         elif isinstance(event, Summarized):
             _say(f"summary: {wording.pairs(event.metrics)}")
         elif isinstance(event, Incident):

@@ -37,8 +37,8 @@ class Lease:
         self.revoked = False
         self.is_fetching = False
         """Whether its socket is busy with files, so that another message would block the sender."""
-        self.asked_after = 0
-        """The epoch after which it last asked, by when all metrics of that epoch were in."""
+        self.asked_after: float = 0
+        """The position at which it last asked, by when all the metrics there were in."""
 
 
 class ControlServer:
@@ -139,7 +139,7 @@ class ControlServer:
 
     def _answer(self, lease: Lease, wire: Wire) -> None:
         trial = self._recorder.record.trials[lease.trial]
-        lease.asked_after = trial.epochs
+        lease.asked_after = trial.position
         try:
             wire.offer(Answer(self._may_go_on(trial)))
         except Exception as error:  # noqa: BLE001 - a user's scheduler can raise anything, and the driver reports it

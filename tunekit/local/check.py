@@ -15,9 +15,10 @@ from tunekit.planning import build, provenance
 from tunekit.ray_backend.node_check import marked
 from tunekit.review import wording
 from tunekit.sampling.sampler import Sampler
+from tunekit.spec.axis import format_position
 from tunekit.spec.changes import unsound_changes
 from tunekit.spec.errors import refusal
-from tunekit.spec.events import Incident
+from tunekit.spec.events import Incident, Position
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import masked_uri
 from tunekit.spec.units import count, format_amounts, format_duration, format_size
@@ -35,7 +36,7 @@ from tunekit.training.integrations.ray_forms import Bundles
 
 _SAMPLES = 5
 _SECONDS_TO_END = 5.0
-_JOURNAL_BYTES_PER_EPOCH, _JOURNAL_BYTES_PER_METRIC = 400, 40
+_JOURNAL_BYTES_PER_REPORT, _JOURNAL_BYTES_PER_METRIC = 400, 40
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Check:
         plan = plan.with_placement(gpu=plan.placement.gpu and machine.gpus() > 0)
         dry_run = cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink)))
         timing = dry_run.train()
-        yield from self._first_epoch(trial, timing)
+        yield from self._first_reports(trial, timing)
         is_sound = not trial.incidents
         if is_sound:
             yield self._checkpoint(trial, dry_run.restore)
@@ -103,16 +104,16 @@ class Check:
         for number in range(min(_SAMPLES, experiment.trials or _SAMPLES)):
             if (draws := sampler.ask(number)) is not None:
                 config, seed = experiment.config_and_seed(number, draws)
-                yield TrialRecord(number, experiment.objective, config, draws, seed)
+                yield TrialRecord(number, experiment.objective, config, draws, seed, experiment.axis.unit)
 
     def _pruning(self) -> str:
-        experiment, rungs = self._experiment, self._experiment.rungs
+        experiment, rungs, axis = self._experiment, self._experiment.rungs, self._experiment.axis
         if rungs is None:
-            return f"the scheduler may prune a trial at any epoch from {experiment.scheduler.grace} on"
+            return f"the scheduler may prune a trial at any score from {axis.name(experiment.grace)} on"
         if not rungs:
-            return f"none: a trial runs for {count(experiment.epochs, 'epoch')}"
-        epochs = ", ".join(dict.fromkeys(str(math.ceil(rung)) for rung in rungs))
-        return f"ASHA's rungs: epoch {epochs} of {experiment.epochs}; 1 in {experiment.scheduler.reduction:g} goes on"
+            return f"none: a trial runs for {axis.amount(axis.end)}"
+        positions = ", ".join(dict.fromkeys(format_position(math.ceil(rung) if rung > 1 else rung) for rung in rungs))
+        return f"ASHA's rungs: {axis.unit} {positions} of {axis.end:,}; 1 in {experiment.scheduler.reduction:g} goes on"
 
     def _room(self, bundles: Bundles) -> tuple[int, Remark]:
         """How many trials run at once."""
@@ -145,30 +146,36 @@ class Check:
         text = f"{shown} holds {count(len(record.trials), 'trial')}, which the search keeps{edits}"
         return Remark("folder", text, "warning" if edits else "ok")
 
-    def _first_epoch(self, trial: TrialRecord, timing: Timing | None) -> Iterator[Remark]:
-        if trial.incidents or not timing:
-            incident, epochs = trial.incidents[0], self._experiment.epochs
-            was_cut = incident.cause == "bad_report" and trial.epochs < epochs and incident.phase == "finishing"
-            note = f"\nIt was given {trial.epochs} of its {epochs} epochs." if was_cut else ""
-            yield Remark("epoch", _incident_text(incident) + note, "failed")
+    def _first_reports(self, trial: TrialRecord, timing: Timing | None) -> Iterator[Remark]:
+        axis = self._experiment.axis
+        if trial.incidents:
+            incident = trial.incidents[0]
+            was_cut = incident.cause == "bad_report" and trial.position < axis.end and incident.phase == "finishing"
+            note = (
+                f"\nIt was given {format_position(trial.position)} of its {axis.amount(axis.end)}." if was_cut else ""
+            )
+            yield Remark(axis.unit, _incident_text(incident) + note, "failed")
             return
-        rest = (
-            "start-up included" if timing.overhead is None else f"a trial's start and end {_seconds(timing.overhead)}"
-        )
-        yield Remark(
-            "epoch", f"trial 0 ran {count(trial.epochs, 'epoch')}; one takes {_seconds(timing.epoch)}, {rest}", "ok"
-        )
-        yield Remark(
-            "metric", f"{self._experiment.metric} is {wording.number(trial.score)} at epoch {trial.best_epoch}", "ok"
-        )
+        if timing:
+            overhead = timing.overhead
+            rest = "start-up included" if overhead is None else f"a trial's start and end {_seconds(overhead)}"
+            yield Remark(
+                axis.unit, f"trial 0 ran {axis.amount(trial.position)}; one takes {_seconds(timing.unit)}, {rest}", "ok"
+            )
+        if baseline := wording.baseline(trial):
+            yield Remark("baseline", f"{baseline}, which is never judged")
+        text = f"{self._experiment.metric} is {wording.number(trial.score)} at {axis.name(trial.best_position or 0)}"
+        yield Remark("metric", text, "ok")
 
-    def _checkpoint(self, trial: TrialRecord, restore: Callable[[], int]) -> Remark:
+    def _checkpoint(self, trial: TrialRecord, restore: Callable[[], Position]) -> Remark:
         starts_over = "so a trial that is retried or resumed starts over"
         if not self._experiment.checkpoints:
             return Remark("checkpoint", f"they are off, {starts_over}")
         if not trial.checkpoints:
-            text = f"the code saved none, {starts_over}; trial.epochs(model=...) saves and restores"
-            return Remark("checkpoint", text, "warning" if self._experiment.epochs > 1 else "")
+            text = (
+                f"the code saved none, {starts_over}; trial.{self._experiment.axis.key}(model=...) saves and restores"
+            )
+            return Remark("checkpoint", text, "warning" if self._experiment.axis.end > 1 else "")
         last = trial.checkpoints[-1]
         saved = f"{format_size(last.size)} saved in {_seconds(last.seconds)}"
         restored = restore()
@@ -191,7 +198,7 @@ class Check:
     def _cost(self, trial: TrialRecord, timing: Timing, concurrency: int) -> Iterator[Remark]:
         experiment, saved = self._experiment, trial.checkpoints[:1]
         ahead = estimates.forecast(experiment, timing, sum(each.seconds for each in saved), concurrency)
-        work = f"{count(ahead.trials, 'trial')} and {count(ahead.epochs, 'epoch')}, {concurrency} at once"
+        work = f"{count(ahead.trials, 'trial')} and {experiment.axis.amount(ahead.length)}, {concurrency} at once"
         usual, unpruned = format_duration(ahead.seconds), format_duration(ahead.seconds_unpruned)
         worst = f" ({unpruned} if none is pruned)" if experiment.rungs and unpruned != usual else ""
         yield Remark("time", f"about {usual}{worst} and Ray's start, for {work}, at trial 0's pace")
@@ -200,7 +207,12 @@ class Check:
             experiment, sum(each.size for each in saved), ahead.trials, concurrency
         )
         metrics = max(len(report.metrics) for report in trial.history.values())
-        journal = ahead.epochs * (_JOURNAL_BYTES_PER_EPOCH + _JOURNAL_BYTES_PER_METRIC * metrics)
+        journal = (
+            ahead.length
+            * len(trial.history)
+            / trial.position
+            * (_JOURNAL_BYTES_PER_REPORT + _JOURNAL_BYTES_PER_METRIC * metrics)
+        )
         free = shutil.disk_usage(_nearest_existing(self._folder.path)).free
         text = f"about {format_size(checkpoints + journal)} of checkpoints and journal; {format_size(free)} is free"
         yield Remark("disk", text, "warning" if checkpoints + journal > free else "")

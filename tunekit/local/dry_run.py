@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tunekit.local.single_trial import SingleTrial
+from tunekit.spec.events import Position
 from tunekit.spec.settings import Checkpoints
 from tunekit.store.records import TrialRecord
 from tunekit.supervision.plan import Assignment, Plan, Uplink
@@ -16,9 +17,12 @@ _SHORTEST_SEEN_EPOCH = 0.25  # The supervisor looks for progress about this ofte
 
 @dataclass(frozen=True)
 class Timing:
-    epoch: float
+    unit: float
+    """The seconds of one epoch or step."""
     overhead: float | None
     """A trial's seconds outside its epochs. `None` if start-up could not be told from the first epoch."""
+    interval: float = 1
+    """The epochs or steps from one score to the next."""
 
 
 class DryRun:
@@ -29,7 +33,7 @@ class DryRun:
         startup = watchdog.startup and watchdog.startup + _SECONDS_FOR_RAY * plan.placement.nested
         plan = plan.with_rules(
             watchdog=watchdog.model_copy(update={"retries": 0, "startup": startup}),
-            checkpoints=plan.rules.checkpoints and Checkpoints(every=1),
+            checkpoints=plan.rules.checkpoints and Checkpoints(every=1 if plan.rules.axis.unit == "epoch" else None),
             target=None,
         )
         self._single = SingleTrial(plan, Assignment(trial, config), uplink)
@@ -37,13 +41,13 @@ class DryRun:
         self._uplink = uplink
 
     def train(self) -> Timing | None:
-        """Usually for one epoch. `None` if there was none."""
+        """Usually up to its first score. `None` if it reported nothing."""
         self._run()
-        return self._timing() if self._trial.history else None
+        return self._timing() if self._trial.position else None
 
-    def restore(self) -> int:
-        """Start the code again, as a retry would. Returns the epoch that it took up, or 0 if it started over."""
-        self._trial.pruned_at = self._trial.checkpoints[-1].epoch
+    def restore(self) -> Position:
+        """Start the code again, as a retry would. Returns the position that it took up, or 0 if it started over."""
+        self._trial.pruned_at = self._trial.checkpoints[-1].position
         self._run()
         return self._single.supervisor.loop.progress.began_at
 
@@ -57,17 +61,24 @@ class DryRun:
 
     def _has_seen_enough(self) -> bool:
         trial = self._trial
-        if trial.epochs >= _MOST_EPOCHS or trial.seconds > _SECONDS_FOR_MORE_EPOCHS:
+        if (trial.unit == "epoch" and trial.position >= _MOST_EPOCHS) or trial.seconds > _SECONDS_FOR_MORE_EPOCHS:
             return True
         may_be_mostly_startup = self._timing().overhead is None and trial.seconds > _NEGLIGIBLE_STARTUP
         return trial.score is not None and not may_be_mostly_startup
 
     def _timing(self) -> Timing:
         trial, loop = self._trial, self._single.supervisor.loop
-        first, *later = (report.seconds for report in trial.history.values())
+        # With no score, the time of the whole attempt is all that is known.
+        ends = [(report.position, report.seconds) for report in trial.history.values() if report.seconds]
+        (first_at, first), *later = ends or [(trial.position, trial.seconds)]
         startup = loop.observer.watch.spans.get("startup", 0.0)
         before = max(loop.resumed_at or 0.0, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
-        epoch = sum(later) / len(later) if later else max(first - before, 0.0)
+        unit = (
+            sum(seconds for _, seconds in later) / (later[-1][0] - first_at)
+            if later
+            else max(first - before, 0.0) / first_at
+        )
         saving = sum(saved.seconds for saved in trial.checkpoints)
-        overhead = max(trial.seconds - epoch * len(trial.history) - saving, 0.0)
-        return Timing(epoch, overhead if before or later else None)
+        overhead = max(trial.seconds - unit * trial.position - saving, 0.0)
+        interval = trial.scores[-1].position / len(trial.scores) if trial.scores else 1
+        return Timing(unit, overhead if before or later else None, interval)

@@ -1,4 +1,4 @@
-"""What a search will take: its trials, epochs, time and disk."""
+"""What a search will take: its trials, training, time and disk."""
 
 import math
 from collections import Counter
@@ -15,7 +15,8 @@ _KEPT_WHILE_RUNNING = 3  # A trial's best checkpoint, and its last two.
 @dataclass(frozen=True)
 class Forecast:
     trials: int
-    epochs: int
+    length: int
+    """The epochs or steps of all trials together."""
     seconds: float
     seconds_unpruned: float
 
@@ -27,30 +28,36 @@ def needs(bundles: Bundles) -> dict[str, float]:
     return dict(total)
 
 
-def mean_epochs(experiment: Experiment, trials: int | None) -> float:
-    """Per trial. ASHA lets a rung's first trial through, and then at most one in `reduction`; others prune none."""
-    reaching, epochs = float(trials or MOST_TRIALS_COUNTED), 0.0
-    for start, end in pairwise([0, *map(math.ceil, experiment.rungs or []), experiment.epochs]):
-        epochs += reaching * (end - start)
+def mean_length(experiment: Experiment, trials: int | None, interval: float = 1) -> float:
+    """The epochs or steps per trial, if scores come at this interval.
+
+    ASHA lets a rung's first trial through, and then at most one in `reduction`.
+    Other schedulers are taken to prune none.
+    """
+    last = experiment.axis.end
+    judged = sorted({at for rung in experiment.rungs or [] if (at := math.ceil(rung / interval) * interval) < last})
+    reaching, length = float(trials or MOST_TRIALS_COUNTED), 0.0
+    for start, end in pairwise([0, *judged, last]):
+        length += reaching * (end - start)
         reaching = 1 + (reaching - 1) / experiment.scheduler.reduction
-    return epochs / (trials or MOST_TRIALS_COUNTED)
+    return length / (trials or MOST_TRIALS_COUNTED)
 
 
 def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency: int) -> Forecast:
     """`saving` is the seconds that one checkpoint takes."""
     trials, budget = experiment.planned_trials, experiment.time_budget or math.inf
     every = experiment.checkpoints and experiment.checkpoints.every
-    epoch = timing.epoch + saving / (every if isinstance(every, int) else 1)
-    epochs = mean_epochs(experiment, trials)
-    usual, longest = ((timing.overhead or 0.0) + epoch * length for length in (epochs, experiment.epochs))
+    unit = timing.unit + saving / (every if isinstance(every, int) else timing.interval)
+    mean = mean_length(experiment, trials, timing.interval)
+    usual, longest = ((timing.overhead or 0.0) + unit * length for length in (mean, experiment.axis.end))
     started = math.ceil(min(trials or math.inf, budget * concurrency / max(usual, 0.01)))
     rounds = max(started / concurrency, 1)
     seconds = min(max(rounds * usual, longest), budget)
-    return Forecast(started, round(started * epochs), seconds, min(math.ceil(rounds) * longest, budget))
+    return Forecast(started, round(started * mean), seconds, min(math.ceil(rounds) * longest, budget))
 
 
 def checkpoint_bytes(experiment: Experiment, size: int, trials: int, concurrency: int) -> int:
     """At the peak, while trials run."""
     running = min(concurrency, trials)
     ended = min(experiment.checkpoints.keep if experiment.checkpoints else 0, trials - running)
-    return size * (ended + running * min(_KEPT_WHILE_RUNNING, experiment.epochs))
+    return size * (ended + running * min(_KEPT_WHILE_RUNNING, experiment.axis.end))

@@ -19,7 +19,7 @@ from tunekit.store.records import TrialRecord
 from tunekit.supervision.plan import Assignment, Uplink
 
 _A_WEEK = 7 * 86400.0
-_KEPT = ("name", "metric", "mode", "epochs", "patience", "ranks", "resources", "command")
+_KEPT = ("name", "metric", "mode", "score", "epochs", "steps", "patience", "ranks", "resources", "command")
 
 
 def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Callable[[Event], None]) -> TrialRecord:
@@ -28,8 +28,8 @@ def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Cal
     plan = build.make_plan(experiment)
     limits: dict[str, Any] = dict.fromkeys(("startup", "hang", "stale", "shutdown"), _A_WEEK)
     watchdog = Watchdog(retries=0, nan_grace=view.record.experiment["watchdog"]["nan_grace"], **limits)
-    record = TrialRecord(trial.id, trial.objective, trial.config, trial.draws, trial.seed)
-    record.pruned_at = trial.epochs if trial.status == "pruned" else None
+    record = TrialRecord(trial.id, trial.objective, trial.config, trial.draws, trial.seed, trial.unit)
+    record.pruned_at = trial.position if trial.status == "pruned" else None
     plan = plan.with_rules(watchdog=watchdog).with_placement(echo=True)
     with closing(SingleTrial(plan, Assignment(record, cloudpickle.dumps(trial.config)), Uplink())) as single:
         single.run(on_event)
@@ -46,5 +46,5 @@ def _experiment(view: SearchView, root: Path | None) -> Experiment:
         message = "this search's training code was defined in a notebook or script, and is not in its folder"
         raise refusal(message, "move it to a module, and search `trainable: train.py:train`")
     root = root or (view.folder.path / source["root"]).resolve()
-    written = {key: described[key] for key in _KEPT} | {"trainable": trainable, "trials": 1}
+    written = {key: described[key] for key in _KEPT if key in described} | {"trainable": trainable, "trials": 1}
     return build_experiment(written | {"isolation": described["isolation"]}, root)

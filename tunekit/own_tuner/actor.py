@@ -23,9 +23,9 @@ from tunekit.ray_backend.nested import hosts_for
 from tunekit.ray_backend.user_callbacks import tune_result
 from tunekit.review import wording
 from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import CheckpointSaved, Event, Incident, Reported, Warned
+from tunekit.spec.events import CheckpointSaved, Event, Incident, Position, Reported, Warned
 from tunekit.spec.values import derive_seed
-from tunekit.store.checkpoints import epoch_of, remove_checkpoint, write_checkpoint
+from tunekit.store.checkpoints import position_of, remove_checkpoint, write_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import TrialRecord
 from tunekit.supervision.plan import Assignment, Interrupt, Plan, Uplink
@@ -64,7 +64,9 @@ class WrappedActor(tune.Trainable):
     def _begin_trial(self) -> None:
         suffix = self.trial_id.rpartition("_")[2]
         number = int(suffix) if "_" in self.trial_id and suffix.isdigit() else derive_seed(self.trial_id)
-        self._record = TrialRecord(number, self.plan.rules.objective, seed=derive_seed(self.seed, number))
+        self._record = TrialRecord(
+            number, self.plan.rules.objective, seed=derive_seed(self.seed, number), unit=self.plan.rules.axis.unit
+        )
         self._folder = SearchFolder(ray_private.trial_folder(self) / "tunekit")
         self._ticket: Ticket | None = None
         self._uplink = Uplink()
@@ -72,14 +74,15 @@ class WrappedActor(tune.Trainable):
         self._suffix = secrets.token_hex(3)
         self._earlier_copies: list[Path] = []
         self._spools = False
-        self._borrowed: tuple[int, Path] | None = None
-        self._handover: tuple[int, Path] | None = None
-        self._given = self._handed_over = 0
+        self._borrowed: tuple[Position, Path] | None = None
+        self._handover: tuple[Position, Path] | None = None
+        self._given: Position = 0
+        self._handed_over: Position = 0
 
     def attach(self, folder: SearchFolder, record: TrialRecord, ticket: Ticket, spools: bool) -> None:
         """Called by a `Monitor`, before the first step."""
         self._spools = spools
-        self._folder, self._record, self._ticket, self._given = folder, record, ticket, record.epochs
+        self._folder, self._record, self._ticket, self._given = folder, record, ticket, record.position
 
     def finish(self) -> None:
         """Tune has stopped the trial for good, so its loop ends as a pruned trial's does."""
@@ -87,8 +90,8 @@ class WrappedActor(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         while report := self._connect().step():
-            # The last epoch waits for the summary, and Tune aborts on a result that lacks its metric.
-            if report.epoch < self.plan.rules.epochs and self._is_a_result(report.epoch):
+            # The last report waits for the summary, and Tune aborts on a result that lacks its metric.
+            if report.position < self.plan.rules.axis.end and self._is_a_result(report.position):
                 return self._result(report)
         record = self._record
         if record.status == "failed" or (record.incidents and record.incidents[-1].action == "stop_search"):
@@ -117,11 +120,11 @@ class WrappedActor(tune.Trainable):
         checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
         checkpoint = tune.Checkpoint.from_directory(checkpoint) if isinstance(checkpoint, str) else checkpoint
         with checkpoint.as_directory() as source:
-            epoch = epoch_of(Path(source)) or getattr(checkpoint_path, "metrics", {}).get("training_iteration", 0)
+            position = position_of(Path(source)) or getattr(checkpoint_path, "metrics", {}).get("training_iteration", 0)
             folder, _ = write_checkpoint(
-                self._copies, epoch, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True)
+                self._copies, position, lambda draft: shutil.copytree(source, draft, dirs_exist_ok=True)
             )
-        self._borrowed = self._handover = (epoch, folder)
+        self._borrowed = self._handover = (position, folder)
 
     def cleanup(self) -> None:
         self._end_attempt()
@@ -172,12 +175,14 @@ class WrappedActor(tune.Trainable):
         for folder in [*self._earlier_copies, self._copies]:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _is_a_result(self, epoch: int) -> bool:
-        return self.plan.rules.objective.metric is None or self._record.score_at(epoch) is not None
+    def _is_a_result(self, position: Position) -> bool:
+        return (position > 0 and self.plan.rules.objective.metric is None) or self._record.score_at(
+            position
+        ) is not None
 
     def _result(self, report: Reported) -> dict[str, Any]:
-        self._given = report.epoch
-        is_new = self._handover is not None and self._handover[0] == report.epoch != self._handed_over
+        self._given = report.position
+        is_new = self._handover is not None and self._handover[0] == report.position != self._handed_over
         # A Trainable class is saved when the user's CheckpointConfig says so, and a function when it reports one.
         return (
             self._supervisor.loop.progress.others
@@ -191,7 +196,7 @@ class WrappedActor(tune.Trainable):
             handover = self._copies / "handover"
             shutil.rmtree(handover, ignore_errors=True)
             shutil.copytree(self._folder.path / event.path, handover, copy_function=_link_or_copy)
-            self._handover = (event.epoch, handover)
+            self._handover = (event.position, handover)
             for saved in [] if self._ticket else self._record.checkpoints[-4:-2]:
                 remove_checkpoint(self._folder.path / saved.path)
         elif isinstance(event, Incident):

@@ -95,7 +95,8 @@ class _Session:
         described |= {
             "metric": plan.rules.objective.metric,
             "mode": plan.rules.objective.mode,
-            "epochs": plan.rules.epochs,
+            "score": plan.rules.objective.rule,
+            plan.rules.axis.key: plan.rules.axis.end,
         }
         self._recorder = Recorder.start_search(folder, plan.rules.checkpoints, described, build.versions())
         target = Target.of(described, folder)

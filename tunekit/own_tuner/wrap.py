@@ -10,16 +10,16 @@ from tunekit.spec.objective import Objective
 from tunekit.spec.validation import build_experiment
 from tunekit.training.integrations.ray_forms import is_rllib, is_trainable_class, registered
 
-_SETTINGS = ("watchdog", "checkpoints", "patience", "seed", "ranks", "isolation")
+_SETTINGS = ("steps", "score", "watchdog", "checkpoints", "patience", "seed", "ranks", "isolation")
 
 
 def wrap(
-    trainable: Any, *, epochs: int, metric: str | None = None, mode: str | None = None, **settings: Any
+    trainable: Any, *, epochs: int | None = None, metric: str | None = None, mode: str | None = None, **settings: Any
 ) -> type[WrappedActor]:
-    """Training code as a Tune trainable that ends at `epochs`, is watched, and restarts from its checkpoints.
+    """Training code as a Tune trainable that ends at `epochs` or `steps`, is watched, and restarts from checkpoints.
 
-    `metric` and `mode` switch on the checks of the objective. `settings` are `watchdog`, `checkpoints`,
-    `patience`, `seed`, `ranks` and `isolation`, as in an experiment file.
+    `metric` and `mode` switch on the checks of the objective. `settings` are `steps`, `score`, `watchdog`,
+    `checkpoints`, `patience`, `seed`, `ranks` and `isolation`, as in an experiment file.
     """
     if unknown := [key for key in settings if key not in _SETTINGS]:
         raise refusal("is not a setting of wrap", suggest(unknown[0], _SETTINGS), (unknown[0],))

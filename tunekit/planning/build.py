@@ -48,7 +48,7 @@ def make_plan(experiment: Experiment) -> Plan:
         isolation = "ray" if is_nested else "fork" if sys.platform == "linux" else "spawn"
     rules = Rules(
         experiment.objective,
-        experiment.epochs,
+        experiment.axis,
         experiment.watchdog,
         experiment.checkpoints,
         experiment.patience,
@@ -149,7 +149,7 @@ def has_work(experiment: Experiment, record: SearchRecord, retry_failed: bool) -
     trials = record.trials.values()
     if record.state != "finished":
         return True
-    if budget_ending(experiment, record.best.score if record.best else None, record.spent):
+    if budget_ending(experiment, record.best.final_score if record.best else None, record.spent):
         return False
     if any(not trial.is_final or (retry_failed and trial.status == "failed") for trial in trials):
         return True

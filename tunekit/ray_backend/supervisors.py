@@ -37,8 +37,8 @@ class Slot:
     tune_trial: Any = None
     messages: int = 0
     killed_because: str | None = None
-    results: int = 0
-    """The last epoch that the user's callbacks were given."""
+    results: float = 0
+    """The last position that the user's callbacks were given."""
 
     def loss_message(self) -> str:
         host = self.lease and self.lease.vitals and self.lease.vitals.host
@@ -65,7 +65,7 @@ class Supervisors:
         self._last_with_a_supervisor = 0.0
 
     def add(self, tune_id: str, trial: TrialRecord) -> Slot:
-        slot = self.slots[tune_id] = Slot(trial, self.clock.now(), results=trial.epochs)
+        slot = self.slots[tune_id] = Slot(trial, self.clock.now(), results=trial.position)
         return slot
 
     def lease(self, slot: Slot) -> Lease:

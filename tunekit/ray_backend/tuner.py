@@ -156,7 +156,7 @@ class TuneLoop(tune.Callback):
 
     def _give_results(self, slot: Slot, info: dict[str, Any]) -> None:
         given, slot.results = slot.results, max(slot.results, slot.lease.asked_after if slot.lease else 0)
-        self._callbacks.give_results(slot.trial, range(given + 1, slot.results + 1), slot.tune_trial, **info)
+        self._callbacks.give_results(slot.trial, given, slot.results, slot.tune_trial, **info)
 
 
 class _Searcher(tune.search.Searcher):

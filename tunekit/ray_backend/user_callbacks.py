@@ -1,11 +1,12 @@
-"""Give the user's Tune callbacks a result for each epoch, where they cannot freeze or abort the search."""
+"""Give the user's Tune callbacks a result for each report, where they cannot freeze or abort the search."""
 
+import math
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from typing import Any
 
-from tunekit.spec.events import Reported
+from tunekit.spec.events import Position, Reported
 from tunekit.store.records import TrialRecord
 from tunekit.system.background import BackgroundCalls
 from tunekit.system.clock import wait_until
@@ -17,7 +18,7 @@ _SECONDS_TO_CATCH_UP = 5.0
 
 def tune_result(report: Reported) -> dict[str, Any]:
     metrics = {name: value for name, value in report.metrics.items() if name not in _RESERVED}
-    return {**metrics, "training_iteration": report.epoch}
+    return {**metrics, "training_iteration": report.position}
 
 
 class UserCallbacks:
@@ -30,10 +31,14 @@ class UserCallbacks:
         for callback, queue in self._queues:
             queue.submit(partial(getattr(callback, hook), **arguments))
 
-    def give_results(self, record: TrialRecord, epochs: range, trial: Any, **arguments: Any) -> None:
-        """Tune gets one result for a whole trial, so those of its epochs are made here from the journal."""
-        for report in filter(None, map(record.history.get, epochs if self._queues else ())):
-            result = tune_result(report) | {"trial_id": trial.trial_id, "config": trial.config, "done": False}
+    def give_results(
+        self, record: TrialRecord, after: Position, through: Position, trial: Any, **arguments: Any
+    ) -> None:
+        """Tune gets one result for a whole trial, so those of its reports are made here from the journal."""
+        reports = list(record.history.values()) if self._queues and through > after else []
+        for report in (report for report in reports if after < report.position <= through):
+            result = tune_result(report) | {"training_iteration": math.ceil(report.position)}  # Loggers need an int.
+            result |= {"trial_id": trial.trial_id, "config": trial.config, "done": False}
             result |= {"time_this_iter_s": report.seconds, "time_total_s": record.seconds}
             result |= {"timestamp": int(report.time), "date": f"{datetime.fromtimestamp(report.time):%F_%H-%M-%S}"}
             trial.update_last_result(dict(result))

@@ -10,7 +10,7 @@ from tunekit.store.records import SearchRecord
 
 
 @dataclass
-class Axis:
+class ParamAxis:
     name: str
     values: dict[int, Any]
     """By trial. One whose condition left the hyperparameter out is missing."""
@@ -21,7 +21,7 @@ class Axis:
     log: bool = False
 
 
-def axes_of(record: SearchRecord) -> list[Axis]:
+def axes_of(record: SearchRecord) -> list[ParamAxis]:
     """The bounds cover every trial, also those from before a range was edited."""
     columns: defaultdict[str, dict[int, Any]] = defaultdict(dict)
     for trial in record.trials.values():
@@ -32,14 +32,14 @@ def axes_of(record: SearchRecord) -> list[Axis]:
     return [axis for axis in axes if axis.name in forms or len(set(axis.values.values())) > 1]
 
 
-def _axis(name: str, values: dict[int, Any], form: dict[str, Any]) -> Axis:
+def _axis(name: str, values: dict[int, Any], form: dict[str, Any]) -> ParamAxis:
     seen = list(dict.fromkeys(values.values()))
     are_numbers = all(type(value) in (int, float) for value in seen)
     if not are_numbers or "choice" in form or "grid" in form:
-        return Axis(name, values, sorted(seen, key=None if are_numbers else str))
+        return ParamAxis(name, values, sorted(seen, key=None if are_numbers else str))
     kind = next((kind for kind in form if kind.endswith(("uniform", "int"))), "")
     ends = [*seen, *form.get(kind, [])]
     if any(isinstance(end, float) for end in ends):
         ends = list(map(float, ends))
     low, high = min(ends), max(ends)
-    return Axis(name, values, [], low, high, low > 0 and (kind.startswith("log") if form else high > 100 * low))
+    return ParamAxis(name, values, [], low, high, low > 0 and (kind.startswith("log") if form else high > 100 * low))

@@ -8,6 +8,7 @@ from rich.text import Text
 from tunekit.review import wording
 from tunekit.review.view import SearchView
 from tunekit.review.wording import number
+from tunekit.spec.axis import format_position
 from tunekit.store.records import SearchRecord
 
 _COLOURS = {
@@ -45,17 +46,17 @@ def _table(*columns: str) -> Table:
 
 
 def _leaderboard(record: SearchRecord, leaders: int) -> Table:
-    table = _table("trial", record.objective.metric or "score", "epochs", "status", "config")
+    table = _table("trial", record.objective.metric or "score", record.axis.key, "status", "config")
     failed = [trial for trial in record.trials.values() if trial.status == "failed"]
     for trial in [*record.ranking()[:leaders], *(failed[-leaders:] if leaders > 5 else [])]:
         status = cell(wording.status_word(trial), _COLOURS.get(trial.status, ""))
         config = cell(wording.config_line(record, trial))
-        table.add_row(cell(trial.id), cell(number(trial.score)), cell(trial.epochs), status, config)
+        table.add_row(cell(trial.id), cell(number(trial.score)), cell(format_position(trial.position)), status, config)
     return table
 
 
 def _running(view: SearchView) -> Table:
-    table = _table(*wording.RUNNING_COLUMNS)
+    table = _table(*wording.running_columns(view.record))
     for row in wording.running_rows(view):
         table.add_row(*(cell(text, "yellow" if text.startswith("silent") else "") for text in row))
     return table

@@ -81,8 +81,8 @@ class TerminalDisplay(Display):
             self._live.update(board.live_board(view), refresh=True)
         elif time.monotonic() - self._last_line > _SIGN_OF_LIFE_SECONDS:
             running = [trial for trial in record.trials.values() if trial.status == "running"]
-            epochs = "".join(f" · trial {trial.id} in epoch {trial.epochs + 1}" for trial in running[:4])
-            self._print(f"still running: {wording.progress_line(record)}{epochs}")
+            places = "".join(f" · trial {trial.id} {wording.current_place(view, trial)}" for trial in running[:4])
+            self._print(f"still running: {wording.progress_line(record)}{places}")
 
     def say(self, text: str) -> None:
         self._print(text, "yellow")

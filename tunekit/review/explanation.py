@@ -87,8 +87,9 @@ def incident_details(incident: Incident) -> Iterator[str]:
 def _live(view: SearchView, trial: TrialRecord, vitals: Vitals, read_stacks: StackReader, full: bool) -> Iterator[str]:
     age = view.report_age(trial)
     reported = "no report yet" if age is None else f"last report {format_duration(age)} ago"
+    place = f"epoch {vitals.epoch}" if trial.unit == "epoch" else wording.current_place(view, trial)
     yield (
-        f"trial {trial.id} is running epoch {vitals.epoch}: no progress for {format_duration(vitals.silent_for)} "
+        f"trial {trial.id} is running {place}: no progress for {format_duration(vitals.silent_for)} "
         f"(limit {format_duration(vitals.limit)}), {reported}, {vitals.cpu:.0%} CPU, {format_size(vitals.memory)}"
     )
     location, stacks = read_stacks(vitals)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunekit.review import wording
-from tunekit.review.axes import Axis, axes_of
+from tunekit.review.axes import ParamAxis, axes_of
+from tunekit.spec.events import Position
 from tunekit.store.records import SearchRecord, TrialRecord
 
 Figure = dict[str, Any]
@@ -24,6 +25,7 @@ _COLOURS = {
 _BEST = "#1a7f37"
 _AXIS = {"gridcolor": "#e9ecf0", "linecolor": "#c8ced6", "zeroline": False, "automargin": True}
 _MOST_AXES = 12
+_MOST_POINTS = 1000
 
 
 def curves(record: SearchRecord) -> Figure:
@@ -40,21 +42,31 @@ def curves(record: SearchRecord) -> Figure:
         line = {"color": _BEST, "width": 3}
         traces.append(_scatter(_curve(best), f"best: trial {best.id}", mode="lines+markers", line=line))
     scores = [score for trial in record.trials.values() for _, score, _ in _curve(trial)]
-    return _figure(traces, xaxis=_titled("epoch"), yaxis=_score_axis(record, scores))
+    return _figure(traces, xaxis=_titled(record.axis.unit), yaxis=_score_axis(record, scores))
 
 
 def progress(record: SearchRecord) -> Figure:
-    def point(trial: TrialRecord, epoch: int) -> tuple[float, Any, int]:
-        return record.running_time(trial.history[epoch].time) / unit, trial.score_at(epoch), trial.id
+    def point(trial: TrialRecord, position: Position, score: float | None) -> tuple[float, Any, int]:
+        report = trial.history.get(position)
+        return record.running_time(report.time if report else record.updated) / unit, score, trial.id
 
     unit, axis = _time_axis(record)
     traces = [
-        _scatter([point(trial, trial.best_epoch) for trial in trials if trial.best_epoch], status, **_dots(status))
+        _scatter(
+            [point(trial, trial.best_position, trial.score) for trial in trials if trial.best_position is not None],
+            status,
+            **_dots(status),
+        )
         for status, trials in _by_status(record)
     ]
     records: list[tuple[float, Any, int]] = []
     loss = record.objective.loss
-    for found in sorted(point(trial, epoch) for trial in record.ranking() for epoch, _, _ in _curve(trial)):
+    if record.objective.rule == "best":
+        reached = [point(trial, score.position, score.value) for trial in record.ranking() for score in trial.scores]
+    else:
+        ended = (trial for trial in record.ranking() if trial.final_score is not None)
+        reached = [point(trial, trial.position, trial.score) for trial in ended]
+    for found in sorted(reached):
         if not records or loss(found[1]) < loss(records[-1][1]):
             records.append(found)
     records += [(max(record.spent / unit, time), score, trial) for time, score, trial in records[-1:]]
@@ -68,7 +80,7 @@ def parallel(record: SearchRecord) -> Figure:
         return _figure([])
     scores = {trial.id: trial.score for trial in trials}
     low, high = min(_scores(record)), max(_scores(record))
-    objective = Axis(record.objective.metric or "", scores, [], low, high, log=0 < 100 * low < high)
+    objective = ParamAxis(record.objective.metric or "", scores, [], low, high, log=0 < 100 * low < high)
     # Coloured by rank, so that one wild score does not wash out the rest.
     line = {"color": list(range(len(trials))), "colorscale": [[0, "#e1e6ec"], [0.7, "#8fb8f5"], [1, "#0a3069"]]}
     dimensions = [_dimension(axis, trials) for axis in (*axes, objective)]
@@ -175,8 +187,18 @@ def _by_status(record: SearchRecord) -> list[tuple[str, list[TrialRecord]]]:
     return [(status, [trial for trial in record.trials.values() if trial.status == status]) for status in order]
 
 
-def _curve(trial: TrialRecord) -> list[tuple[int, float, int]]:
-    return [(epoch, score, trial.id) for epoch in trial.history if (score := trial.score_at(epoch)) is not None]
+def _curve(trial: TrialRecord) -> list[tuple[Position, float, int]]:
+    """From its baseline, if it has one. A long curve keeps the lowest and the highest value of each stretch."""
+    start = trial.objective.score(trial.history[0].metrics) if 0 in trial.history else None
+    scores, size = trial.scores, math.ceil(2 * len(trial.scores) / _MOST_POINTS)
+    if size > 2:
+        stretches = (scores[index : index + size] for index in range(0, len(scores), size))
+        extremes = {pick(part, key=lambda score: score.value) for part in stretches for pick in (min, max)}
+        scores = sorted({scores[0], *extremes, scores[-1]})
+    return [
+        *([] if start is None else [(0, start, trial.id)]),
+        *((each.position, each.value, trial.id) for each in scores),
+    ]
 
 
 def _scores(record: SearchRecord) -> list[float]:
@@ -200,7 +222,7 @@ def _time_axis(record: SearchRecord) -> tuple[float, dict[str, Any]]:
     return unit, _titled(f"{name} of searching") | {"rangemode": "tozero"}
 
 
-def _dimension(axis: Axis, trials: list[TrialRecord]) -> dict[str, Any]:
+def _dimension(axis: ParamAxis, trials: list[TrialRecord]) -> dict[str, Any]:
     def position(value: Any) -> float:
         return axis.choices.index(value) if axis.choices else math.log10(value) if axis.log else value
 

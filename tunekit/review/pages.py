@@ -11,16 +11,17 @@ import jinja2
 from tunekit.review import figures, summary, wording
 from tunekit.review.explanation import incident_groups
 from tunekit.review.view import SearchView
+from tunekit.spec.axis import format_position
 from tunekit.spec.secrets import masked
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord
 
 _PLOTS = [
-    ("Best score over time", "Each dot is a trial's best epoch.", figures.progress),
+    ("Best score over time", "Each dot is a trial's score.", figures.progress),
     ("Learning curves", "A cross marks where a trial was pruned or failed.", figures.curves),
     ("What mattered", "Optuna's importances, over every trial with a score.", figures.importances),
-    ("Slices", "The score against each hyperparameter. Pruned trials had fewer epochs.", figures.slices),
+    ("Slices", "The score against each hyperparameter. Pruned trials trained less.", figures.slices),
     ("Parallel coordinates", "Darker is better. Drag along an axis to select trials.", figures.parallel),
     ("Timeline", "Each bar is an attempt.", figures.timeline),
 ]
@@ -48,23 +49,24 @@ def report_html(view: SearchView) -> str:
 
 
 def _compute(record: SearchRecord) -> list[tuple[str, str]]:
-    trials, epochs = record.trials.values(), record.experiment["epochs"]
-    run, saved = wording.epochs_run_and_saved(record)
+    trials, axis = record.trials.values(), record.axis
+    run, saved = wording.run_and_saved(record)
     by_status: defaultdict[str, float] = defaultdict(float)
     for trial in trials:
         by_status[trial.status] += trial.seconds
-    pruned = [trial for trial in trials if trial.status == "pruned" and trial.epochs]
-    # A pruned trial's own epochs include its start-up, so the pace is that of all later epochs.
-    later = [report.seconds for trial in trials for report in trial.history.values() if report.epoch > 1]
-    pace = sum(later) / len(later) if later else 0.0
+    pruned = [trial for trial in trials if trial.status == "pruned" and trial.position]
+    # A trial's first report includes its start-up, so the pace is that of the later ones.
+    timed = [[report for report in trial.history.values() if report.seconds] for trial in trials]
+    length = sum(reports[-1].position - reports[0].position for reports in timed if reports)
+    pace = sum(report.seconds for reports in timed for report in reports[1:]) / length if length else 0.0
     shares = ", ".join(f"{format_duration(seconds)} {status}" for status, seconds in by_status.items())
     return [
         ("Search time", format_duration(record.spent)),
         ("Time in trials", f"{format_duration(sum(by_status.values()))} ({shares})"),
-        ("Epochs run", f"{run:,}, as many as {run / epochs:,.1f} full trainings"),
+        (f"{axis.key.title()} run", f"{format_position(run)}, as many as {run / axis.end:,.1f} full trainings"),
         (
             "Saved by pruning",
-            f"{count(saved, 'epoch')} of {count(len(pruned), 'trial')}, about {format_duration(saved * pace)}",
+            f"{axis.amount(saved)} of {count(len(pruned), 'trial')}, about {format_duration(saved * pace)}",
         ),
         ("Checkpoints kept", format_size(sum(item.size for trial in trials for item in trial.checkpoints))),
     ]
@@ -83,6 +85,7 @@ def _render(template: str, view: SearchView, **extra: Any) -> str:
             groups=incident_groups(record),
             wording=wording,
             duration=format_duration,
+            position=format_position,
             **extra,
         )
     )

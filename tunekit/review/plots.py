@@ -15,7 +15,7 @@ class Plots:
         self._record = record
 
     def curves(self) -> Any:
-        """The objective by epoch, with a cross where a trial was pruned or failed."""
+        """The objective by epoch or step, with a cross where a trial was pruned or failed."""
         return _shown(figures.curves(self._record))
 
     def progress(self) -> Any:

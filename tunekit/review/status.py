@@ -14,7 +14,8 @@ from tunekit.store.records import TrialRecord
 
 def status_json(view: SearchView) -> dict[str, Any]:
     record, best = view.record, view.record.best
-    epochs_run, epochs_saved = wording.epochs_run_and_saved(record)
+    run, saved = wording.run_and_saved(record)
+    by_steps = record.axis.unit == "step"
     return {
         "name": record.name,
         "folder": str(view.folder.path),
@@ -24,9 +25,14 @@ def status_json(view: SearchView) -> dict[str, Any]:
         "metric": record.objective.metric,
         "mode": record.objective.mode,
         "seconds": round(record.spent, 3),
-        "epochs_run": epochs_run,
-        "epochs_saved": epochs_saved,
-        "best": best and {"id": best.id, "config": masked(best.config), "score": best.score, **_best_epoch(view, best)},
+        "score": record.objective.rule,
+        "unit": record.axis.unit,
+        "epochs_run": sum(trial.epochs for trial in record.trials.values()),
+        "epochs_saved": 0 if by_steps else math.floor(saved),
+        "steps_run": run if by_steps else None,
+        "steps_saved": saved if by_steps else None,
+        "best": best
+        and {"id": best.id, "config": masked(best.config), "score": best.score, **_where_scored(view, best)},
         "trials": [_trial(view, trial) for trial in record.trials.values()],
         "warnings": [_warning(warning) for warning in record.warnings],
         "mlflow": _mlflow(view) if view.uses_mlflow else None,
@@ -35,14 +41,15 @@ def status_json(view: SearchView) -> dict[str, Any]:
 
 def incident_json(incident: Incident) -> dict[str, Any]:
     fields = asdict(incident)
-    del fields["event"], fields["signature"], fields["ends_search"], fields["serial"]
+    del fields["event"], fields["signature"], fields["ends_search"], fields["unit"], fields["serial"]
     lines = [wording.headline(incident), wording.location_line(incident)]
     return fields | {"message": "; ".join(filter(None, lines))}
 
 
-def _best_epoch(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
+def _where_scored(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
     saved = trial.best_checkpoint
-    return {"epoch": trial.best_epoch, "checkpoint": saved and str(view.folder.locate(saved.path))}
+    checkpoint = saved and str(view.folder.locate(saved.path))
+    return {"epoch": trial.best_epoch, "position": trial.best_position, "checkpoint": checkpoint}
 
 
 def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
@@ -54,8 +61,9 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
         "cause": trial.cause,
         "config": masked(trial.config),
         "score": trial.score,
-        **_best_epoch(view, trial),
+        **_where_scored(view, trial),
         "epochs": trial.epochs,
+        "last_position": trial.position,
         "attempts": trial.attempts,
         "code": (code := trial.code.get(trial.attempts)),
         "earlier_code": [earlier for earlier in dict.fromkeys(trial.code.values()) if earlier != code],
@@ -65,7 +73,10 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
         "last_report_age": None if age is None else round(age, 1),
         "live": vitals and {key: value for key, value in asdict(vitals).items() if key != "scratch"},
         "summary": _finite(trial.summary),
-        "history": [{"epoch": epoch, "metrics": _finite(report.metrics)} for epoch, report in trial.history.items()],
+        "history": [
+            {"epoch": report.epoch, "position": position, "metrics": _finite(report.metrics)}
+            for position, report in trial.history.items()
+        ],
         "incidents": [incident_json(incident) for incident in trial.incidents],
         "warnings": [_warning(warning) for warning in trial.warnings],
     }

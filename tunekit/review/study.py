@@ -1,10 +1,11 @@
 """A search as an Optuna study, for Optuna's own analyses."""
 
+import math
 import warnings
 from datetime import datetime
 from typing import Any
 
-from tunekit.review.axes import Axis, axes_of
+from tunekit.review.axes import ParamAxis, axes_of
 from tunekit.store.records import SearchRecord, TrialRecord
 
 with warnings.catch_warnings():
@@ -29,9 +30,7 @@ def to_study(record: SearchRecord) -> optuna.Study:
         state = _STATES.get(trial.status, TrialState.FAIL if trial.score is None else TrialState.PRUNED)
         is_unscored = state == TrialState.COMPLETE and trial.score is None
         frozen = _frozen(trial, axes, TrialState.FAIL if is_unscored else state)
-        frozen.intermediate_values = {
-            epoch: score for epoch in trial.history if (score := trial.score_at(epoch)) is not None
-        }
+        frozen.intermediate_values = {math.ceil(score.position): score.value for score in trial.scores}
         frozen.user_attrs = {"status": trial.status, "cause": trial.cause}
         frozen.datetime_start = datetime.fromtimestamp(trial.created)
         frozen.datetime_complete = datetime.fromtimestamp(trial.ended or record.updated)
@@ -61,7 +60,7 @@ def _empty(record: SearchRecord) -> optuna.Study:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _frozen(trial: TrialRecord, axes: list[Axis], state: TrialState) -> FrozenTrial:
+def _frozen(trial: TrialRecord, axes: list[ParamAxis], state: TrialState) -> FrozenTrial:
     own = [axis for axis in axes if trial.id in axis.values]
     return optuna.trial.create_trial(
         state=state,
@@ -71,7 +70,7 @@ def _frozen(trial: TrialRecord, axes: list[Axis], state: TrialState) -> FrozenTr
     )
 
 
-def _distribution(axis: Axis) -> BaseDistribution:
+def _distribution(axis: ParamAxis) -> BaseDistribution:
     if axis.choices:
         return CategoricalDistribution(axis.choices)
     kind: Any = IntDistribution if isinstance(axis.low, int) and isinstance(axis.high, int) else FloatDistribution

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tunekit.review import wording
 from tunekit.review.view import SearchView
 from tunekit.review.wording import number, shown_path
+from tunekit.spec.axis import format_position
 from tunekit.spec.units import count, format_duration
 from tunekit.store.records import TrialRecord
 from tunekit.store.remote import Remote
@@ -33,14 +34,14 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
     yield from _better_failures(view)
     yield from (("warning", warning.message) for warning in record.damage)
     yield "trials", wording.status_counts(record)
-    run, saved = wording.epochs_run_and_saved(record)
+    run, saved = wording.run_and_saved(record)
     scheduler = record.experiment.get("scheduler", {}).get("type")
     saving = (
-        f"; {'ASHA' if scheduler == 'asha' else 'pruning'} saved {saved:,} ({saved / (run + saved):.0%})"
+        f"; {'ASHA' if scheduler == 'asha' else 'pruning'} saved {format_position(saved)} ({saved / (run + saved):.0%})"
         if saved
         else ""
     )
-    yield "epochs", f"{run:,} run{saving}"
+    yield record.axis.key, f"{format_position(run)} run{saving}"
     if incidents := sum(len(trial.incidents) for trial in record.trials.values()):
         yield "incidents", f"{incidents} · tunekit explain {folder}"
     if view.uses_mlflow:
@@ -54,18 +55,22 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
     record = view.record
     yield (
         "best",
-        f"trial {best.id}, {record.objective.metric} {number(best.score)} at epoch {best.best_epoch}",
+        f"trial {best.id}, {record.objective.metric} {number(best.score)} {wording.score_place(record, best)}",
     )
+    if best.final_score is None:
+        yield "note", f"no trial has run to its end, so this {record.objective.rule} value is from a part of a training"
     if config := wording.config_line(record, best):
         yield "config", config
+    if baseline := wording.baseline(best):
+        yield "baseline", baseline
     if best.summary:
         yield "summary", wording.pairs(best.summary)
     if best.best_checkpoint:
         place = view.folder.locate(best.best_checkpoint.path)
         yield "checkpoint", place.uri if isinstance(place, Remote) else shown_path(place)
     elif best.checkpoints:
-        epochs = ", ".join(str(saved.epoch) for saved in best.checkpoints)
-        yield "checkpoint", f"none for epoch {best.best_epoch}; saved: epoch {epochs}"
+        saved = ", ".join(record.axis.name(saved.position) for saved in best.checkpoints)
+        yield "checkpoint", f"none for {record.axis.name(best.best_position or 0)}; saved: {saved}"
 
 
 def _better_failures(view: SearchView) -> Iterator[tuple[str, str]]:

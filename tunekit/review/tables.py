@@ -10,7 +10,8 @@ from tunekit.spec.secrets import masked
 from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord
 
-_TRIAL_COLUMNS = ["id", "status", "cause", "score", "epoch", "epochs", "attempts", "seconds"]
+_TRIAL_COLUMNS = ["id", "status", "cause", "score", "epoch", "epochs", "attempts", "seconds", "position"]
+_OF_THE_SCORE = {"epoch": "best_epoch", "position": "best_position"}
 _INCIDENT_COLUMNS = [
     "trial",
     "attempt",
@@ -22,13 +23,14 @@ _INCIDENT_COLUMNS = [
     "location",
     "fix",
     "stack",
+    "position",
 ]
 
 
 def trials(record: SearchRecord) -> pd.DataFrame:
     rows = [
         {
-            **{name: getattr(trial, "best_epoch" if name == "epoch" else name) for name in _TRIAL_COLUMNS},
+            **{name: getattr(trial, _OF_THE_SCORE.get(name, name)) for name in _TRIAL_COLUMNS},
             **{f"config.{name}": value for name, value in flatten(masked(trial.config)).items()},
             **{f"summary.{name}": value for name, value in trial.summary.items()},
         }
@@ -38,12 +40,12 @@ def trials(record: SearchRecord) -> pd.DataFrame:
 
 
 def history(record: SearchRecord) -> pd.DataFrame:
-    own = ["trial", "epoch"]
+    own = ["trial", "epoch", "position"]
     rows = (
-        {"trial": trial.id, "epoch": epoch}
+        {"trial": trial.id, "epoch": report.epoch, "position": position}
         | {f"reported.{name}" if name in own else name: value for name, value in report.metrics.items()}
         for trial in record.trials.values()
-        for epoch, report in trial.history.items()
+        for position, report in trial.history.items()
     )
     return _frame(rows, own)
 

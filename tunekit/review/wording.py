@@ -1,5 +1,6 @@
 """The sentences that every view shares."""
 
+import math
 import os
 import re
 import shlex
@@ -10,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.review.view import SearchView
-from tunekit.spec.events import Incident, Warned
+from tunekit.spec.axis import as_position, format_position
+from tunekit.spec.events import Incident, Position, Warned
 from tunekit.spec.secrets import masked
-from tunekit.spec.units import count, format_duration, format_size
+from tunekit.spec.units import format_duration, format_size
 from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord, TrialRecord
 
@@ -28,7 +30,6 @@ _VERBS = {
     "unschedulable": "was unschedulable",
     "node_lost": "lost its supervisor (node_lost)",
 }
-RUNNING_COLUMNS = ("running", "epoch", "last report", "CPU", "memory", "")
 _MOST_RUNNING = 8
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -90,24 +91,62 @@ def status_counts(record: SearchRecord) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in order if counts[status]) or "none"  # type: ignore[index]
 
 
-def epochs_run_and_saved(record: SearchRecord) -> tuple[int, int]:
+def run_and_saved(record: SearchRecord) -> tuple[Position, Position]:
+    """How many epochs or steps the trials have run, and how many pruning has saved."""
     trials = record.trials.values()
-    saved = sum(record.experiment["epochs"] - trial.epochs for trial in trials if trial.status == "pruned")
-    return sum(trial.epochs for trial in trials), saved
+    saved = sum(record.axis.end - trial.position for trial in trials if trial.status == "pruned")
+    return as_position(sum(trial.position for trial in trials)), as_position(saved)
+
+
+def score_place(record: SearchRecord, trial: TrialRecord) -> str:
+    """Where a trial's score comes from, such as "at step 1,500"."""
+    place = record.axis.name(trial.best_position or 0)
+    return f"as the mean up to {place}" if record.objective.rule == "mean" else f"at {place}"
+
+
+def baseline(trial: TrialRecord) -> str:
+    return pairs(trial.history[0].metrics) if 0 in trial.history else ""
+
+
+def running_columns(record: SearchRecord) -> tuple[str, ...]:
+    return "running", record.axis.unit, "last report", "CPU", "memory", ""
+
+
+def current_place(view: SearchView, trial: TrialRecord) -> str:
+    """Of a running trial."""
+    if trial.unit == "epoch":
+        return f"in epoch {math.floor(trial.position) + 1}"
+    return f"past {view.record.axis.name(_live_position(view, trial))}"
+
+
+def _live_position(view: SearchView, trial: TrialRecord) -> Position:
+    vitals = view.live.trials.get(trial.id)
+    return vitals.position if vitals and trial.unit == "step" else trial.position
 
 
 def headline(incident: Incident) -> str:
     verb = (
         "is leaking memory (oom)" if (incident.cause, incident.action) == ("oom", "restart") else _VERBS[incident.cause]
     )
-    when = {
+    return f"trial {incident.trial} {verb} {_when(incident)}: {incident.message}"
+
+
+def _when(incident: Incident) -> str:
+    if incident.unit == "step":
+        step = f"step {format_position(incident.position or 0)}"
+        return {
+            "startup": "at start-up" + f", from {step}" * bool(incident.position),
+            "checkpoint": f"in a checkpoint, at {step}",
+            "finishing": f"after its loop, which ended at {step}",
+            "shutdown": f"on its way out, after {step}",
+        }.get(incident.phase, f"after {step}" if incident.position else "before its first reported step")
+    return {
         "startup": f"at start-up, before it reported epoch {incident.epoch}",
         "first_epoch": f"in epoch {incident.epoch}, before the first report since start-up",
         "checkpoint": f"in a checkpoint, at epoch {incident.epoch}",
         "finishing": f"after epoch {incident.epoch}",
         "shutdown": f"on its way out, after epoch {incident.epoch}",
     }.get(incident.phase, f"in epoch {incident.epoch}")
-    return f"trial {incident.trial} {verb} {when}: {incident.message}"
 
 
 def location_line(incident: Incident) -> str:
@@ -131,7 +170,7 @@ def print_damage(record: SearchRecord) -> None:
 
 def ended_line(record: SearchRecord, trial: TrialRecord) -> str:
     score = "" if trial.score is None else f", {record.objective.metric} {number(trial.score)}"
-    line = f"trial {trial.id} {status_word(trial)} after {count(trial.epochs, 'epoch')}{score}"
+    line = f"trial {trial.id} {status_word(trial)} after {record.axis.amount(trial.position)}{score}"
     return f"{line} · {config_line(record, trial)}".removesuffix(" · ")
 
 
@@ -166,7 +205,8 @@ def running_rows(view: SearchView) -> list[list[str]]:
             note = f"silent {format_duration(vitals.silent_for)} of {format_duration(vitals.limit)}"
         use = [f"{vitals.cpu:.0%}", format_size(vitals.memory)] if vitals else ["", ""]
         reported = "none yet" if age is None else f"{format_duration(age)} ago"
-        rows.append([str(trial.id), f"{trial.epochs}/{view.record.experiment['epochs']}", reported, *use, note])
+        done = f"{format_position(_live_position(view, trial))}/{view.record.axis.end:,}"
+        rows.append([str(trial.id), done, reported, *use, note])
     return rows
 
 

@@ -69,9 +69,9 @@ class Auto(Proposer):
 
 
 def standings(outcomes: Sequence[Outcome]) -> Array:
-    """Each trial's rank as a normal score, lower being better. Only losses at the same epoch are ever compared.
+    """Each trial's rank as a normal score, lower being better. Only losses at the same milestone are ever compared.
 
-    At each milestone, the trials that have reached it share out anew the places that they held before it.
+    At each milestone, the trials that reached it are ranked again among themselves; the others keep their ranks.
     """
     depths = np.array([len(outcome.curve) for outcome in outcomes])
     scored = np.flatnonzero(depths)

@@ -16,24 +16,26 @@ class Outcome:
     trial: int
     draws: Draws
     curve: Sequence[float]
-    """The least loss at each milestone that it has reached. As at a rung, that takes a score there or later."""
+    """Its score so far, as a loss, at each milestone that it has reached. That takes a report there or later."""
     loss: float
-    """The least loss of all. Infinite if the config is to blame for a failure."""
+    """Its score as a loss. Infinite if the config is to blame for a failure."""
     is_completed: bool = False
+    is_partial: bool = False
+    """Whether it ranks below every completed trial, as under `score: last` and `mean`."""
 
     @classmethod
-    def of(cls, trial: TrialRecord, milestones: Sequence[int]) -> "Outcome":
+    def of(cls, trial: TrialRecord, milestones: Sequence[float]) -> "Outcome":
         if trial.status == "failed":
             return cls(trial.id, trial.draws, [math.inf] * len(milestones), math.inf)
         curve: list[float] = []
-        least, is_completed = math.inf, trial.status == "completed"
-        for epoch in list(trial.history):
-            if (score := trial.score_at(epoch)) is not None:
-                least = min(least, trial.objective.loss(score))
-                curve += [least] * (bisect.bisect(milestones, epoch) - len(curve))
-        if is_completed:  # It would be no better at any later epoch.
-            curve += [least] * (len(milestones) - len(curve))
-        return cls(trial.id, trial.draws, curve, least, is_completed)
+        loss, is_completed = trial.objective.loss, trial.status == "completed"
+        for score in list(trial.scores):
+            curve += [loss(score.standing)] * (bisect.bisect(milestones, score.position) - len(curve))
+        final = math.inf if trial.score is None else loss(trial.score)
+        if is_completed:  # Its score is its loss at the end, and at any milestone that it did not reach.
+            curve = curve[: len(milestones) - 1]
+            curve += [final] * (len(milestones) - len(curve))
+        return cls(trial.id, trial.draws, curve, final, is_completed, trial.final_score is None)
 
 
 class Proposer:
@@ -61,8 +63,14 @@ class OutcomeWindow:
     def add(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
         if len(self.outcomes) > self._size:
-            losses = [outcome.loss for outcome in self.outcomes]
+            losses = [(outcome.is_partial, outcome.loss) for outcome in self.outcomes]
             del self.outcomes[min(sorted(range(len(losses)), key=losses.__getitem__)[self._size // 3 :])]
+
+
+def ranked_losses(outcomes: Sequence[Outcome]) -> list[float]:
+    """Finite numbers that order the outcomes as the leaderboard does."""
+    worst = max((outcome.loss for outcome in outcomes if outcome.is_completed), default=-math.inf)
+    return finite([max(outcome.loss, worst) if outcome.is_partial else outcome.loss for outcome in outcomes])
 
 
 def finite(losses: Sequence[float]) -> list[float]:

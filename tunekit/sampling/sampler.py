@@ -103,10 +103,11 @@ def _proposer(experiment: Experiment) -> Proposer:
     return studies.Named(experiment)
 
 
-def _milestones(experiment: Experiment) -> list[int]:
-    """The epochs at which trials are compared."""
-    doublings = (2**power for power in range(experiment.epochs.bit_length()))
-    return sorted({*map(math.ceil, experiment.rungs or doublings), experiment.epochs})
+def _milestones(experiment: Experiment) -> list[float]:
+    """The positions at which trials are compared."""
+    end, first = experiment.axis.end, experiment.grace if experiment.steps else 1
+    doublings = [first * 2**power for power in range(end.bit_length()) if first * 2**power <= end]
+    return sorted({*(math.ceil(at) if at > 1 else at for at in experiment.rungs or doublings), end})
 
 
 def _key(draws: Draws) -> _Key:

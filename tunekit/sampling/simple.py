@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tunekit.sampling.cube import Array, Cube
-from tunekit.sampling.proposer import Outcome, Proposer, finite
+from tunekit.sampling.proposer import Outcome, Proposer, ranked_losses
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
@@ -58,7 +58,7 @@ class CmaEs(Random):
             known = np.array([self._cube.point(member.draws) for member in self._generation])
             np.copyto(points[:, : self._cube.dimensions], known, where=~np.isnan(known))
             self._point(outcome.trial)  # A draw rounds the covariance, and a replay must round it alike.
-            self._strategy.tell(list(zip(points, finite([member.loss for member in self._generation]), strict=True)))
+            self._strategy.tell(list(zip(points, ranked_losses(self._generation), strict=True)))
             self._generation.clear()
 
     def _point(self, trial: int) -> Array:

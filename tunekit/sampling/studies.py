@@ -15,7 +15,7 @@ from optuna.samplers import BaseSampler, GPSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tunekit.sampling.encoding import decode, distribution, encode
-from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, finite
+from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, finite, ranked_losses
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
@@ -96,7 +96,7 @@ class Named(_OptunaProposer):
         kind = GPSampler if settings.type == "gp" else TPESampler
         seed = derive_seed(self._experiment.seed, "sampler", trial)
         study = self._new_study(kind(seed=seed, n_startup_trials=min(settings.startup_trials, _REMEMBERED)))
-        losses = finite([outcome.loss for outcome in ended])
+        losses = ranked_losses(ended)
         study.add_trials(self._frozen(outcome.draws, loss) for outcome, loss in zip(ended, losses, strict=True))
         study.add_trials(self._frozen(outcome.draws, None) for outcome in running)
         return self._suggest(study.ask(), fixed)
@@ -112,6 +112,7 @@ class Given(_OptunaProposer):
         self._running: dict[int, optuna.Trial] = {}
         self._known: set[frozenset[object]] = set()
         self._extremes: list[float] = []
+        self._worst_completed = -math.inf
 
     def propose(self, trial: int, fixed: Draws, running: Iterable[Outcome]) -> Draws | None:
         # After a resume, a seeded sampler starts its sequence again.
@@ -136,6 +137,8 @@ class Given(_OptunaProposer):
             losses = [*self._extremes, outcome.loss]
             self._extremes = [min(losses), max(losses)]
         loss = finite([*self._extremes, outcome.loss])[-1] if self._extremes else math.inf
+        self._worst_completed = max(self._worst_completed, loss) if outcome.is_completed else self._worst_completed
+        loss = max(loss, self._worst_completed) if outcome.is_partial else loss
         if asked := self._running.pop(outcome.trial, None):
             self._study.tell(asked, loss)
         else:

@@ -11,7 +11,7 @@ from tunekit.scheduling.breaker import Breaker
 from tunekit.scheduling.endings import Ending, budget_ending, count_ending, failure_cap_ending, storage_ending
 from tunekit.scheduling.losses import record_loss
 from tunekit.scheduling.pruning import Pruner
-from tunekit.spec.events import Cause, Decided, Tick, TrialCreated, TrialEnded, TrialReopened, Warned
+from tunekit.spec.events import Cause, Decided, Position, Tick, TrialCreated, TrialEnded, TrialReopened, Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objects import resume_caveats
 from tunekit.store.records import Journal, TrialRecord
@@ -36,11 +36,11 @@ class Coordinator:
             self._take_up(trial, retry_failed)
         self._open = {trial.id: trial for trial in record.trials.values() if not trial.is_final}
         self._waiting = deque(self._open.values())
-        self._best_ended = next((trial.score for trial in record.ranking() if trial.is_final), None)
-        self._losses: Counter[tuple[int, int]] = Counter()
+        self._best_ended = next((trial.final_score for trial in record.ranking() if trial.is_final), None)
+        self._losses: Counter[tuple[int, Position]] = Counter()
         self._breaker = Breaker(record)
         self._is_space_used_up = False
-        self._curves: dict[tuple[float | None, ...], TrialRecord] = {}
+        self._curves: dict[tuple[float, ...], TrialRecord] = {}
         self.early_ending = failure_cap_ending(experiment, record)
         """Set once the search is to end before its trials have."""
         self._check_budgets()
@@ -71,7 +71,7 @@ class Coordinator:
         """Whether a running trial continues after its latest report."""
         verdict = self._pruner.judge(trial)
         if verdict and not trial.is_final and trial.pruned_at is None:
-            self._journal.append(Decided(trial.id, trial.epochs, verdict))
+            self._journal.append(Decided(trial.id, trial.position, verdict))
         return trial.pruned_at is None
 
     def returned(self, trial: TrialRecord) -> None:
@@ -96,9 +96,12 @@ class Coordinator:
         """The supervisor is gone. That is not the trial's fault, unless it keeps happening at one place."""
         self._end_if_failed(trial)
         if not trial.is_final and not self.early_ending:
-            self._losses[trial.id, trial.epochs] += 1
-            gives_up = cause == "unschedulable" or self._losses[trial.id, trial.epochs] >= _MOST_LOSSES_WITHOUT_PROGRESS
-            saved = f"from epoch {trial.checkpoints[-1].epoch}" if trial.checkpoints else "to start over"
+            self._losses[trial.id, trial.position] += 1
+            gives_up = (
+                cause == "unschedulable" or self._losses[trial.id, trial.position] >= _MOST_LOSSES_WITHOUT_PROGRESS
+            )
+            points = trial.restart_points
+            saved = f"from {self._experiment.axis.name(points[-1].position)}" if points else "to start over"
             outcome = "failed" if gives_up else f"requeued {saved}, which uses up no retry"
             self.end_early(record_loss(self._journal, trial, cause, message, gives_up, outcome, stack))
         if trial.is_final:
@@ -147,8 +150,9 @@ class Coordinator:
         if trial.is_final:
             self._learn_from(trial)
         else:
-            # A latest report without a decision is judged when the trial's next supervisor asks.
-            self._pruner.judge(trial, through=max(trial.decided_at, trial.epochs - 1))
+            # A latest score without a decision is judged when the trial's next supervisor asks.
+            is_undecided = bool(trial.scores) and trial.scores[-1].position == trial.position > trial.decided_at
+            self._pruner.judge(trial, len(trial.scores) - is_undecided)
 
     def _end_if_failed(self, trial: TrialRecord) -> None:
         """A kill can come between the incident that fails a trial and the line that ends it."""
@@ -163,8 +167,8 @@ class Coordinator:
         self.end_early(budget_ending(self._experiment, self._best(list(self._open.values())), self.spent))
 
     def _warn_of_twins(self, trial: TrialRecord) -> None:
-        curve = tuple(trial.score_at(epoch) for epoch in trial.history)
-        if len(set(curve) - {None}) < _VALUES_OF_A_TELLING_CURVE:
+        curve = tuple(score.value for score in trial.scores)
+        if len(set(curve)) < _VALUES_OF_A_TELLING_CURVE:
             return
         twin = self._curves.setdefault(curve, trial)
         if names := [name for name in twin.draws | trial.draws if twin.draws.get(name) != trial.draws.get(name)]:
@@ -173,7 +177,7 @@ class Coordinator:
 
     def _best(self, trials: list[TrialRecord]) -> float | None:
         """The best score of these trials and of all that have ended."""
-        scores = [self._best_ended, *(trial.score for trial in trials if trial.status != "failed")]
+        scores = [self._best_ended, *(trial.final_score for trial in trials if trial.status != "failed")]
         return min((score for score in scores if score is not None), key=self._experiment.objective.loss, default=None)
 
     def _has_reached_the_target(self) -> bool:

@@ -11,6 +11,7 @@ def record_loss(
 ) -> Ending | None:
     """Returns an ending if the supervisor failed for a full disk, as any other would."""
     incident = Incident(trial.id, trial.attempts, cause, trial.epochs + 1, "epoch", message, stack=stack)
+    incident.position, incident.unit = trial.position, trial.unit
     incident.phase, incident.signature = "epoch" if trial.epochs else "startup", cause
     incident.action, incident.outcome = "fail" if gives_up else "restart", outcome
     if (known := diagnose("exception", message)) and known.action == "stop_search":

@@ -12,19 +12,19 @@ from tunekit.store.records import TrialRecord
 
 class Pruner:
     def __init__(self, experiment: Experiment) -> None:
-        self._epochs = experiment.epochs
+        self._end = experiment.axis.end
         self._scheduler = _scheduler(experiment)
         self._shown: Counter[tuple[int, int]] = Counter()
 
-    def judge(self, trial: TrialRecord, through: int | None = None) -> Verdict | None:
-        """The verdict on the trial's latest epoch, if that is new and the scheduler has one."""
-        verdict, latest = None, trial.epochs if through is None else through
-        for epoch in range(self._shown[trial.key] + 1, min(latest, trial.pruned_at or latest) + 1):
-            verdict = None
-            if (score := trial.score_at(epoch)) is not None:
-                self._shown[trial.key] = epoch
-                verdict = self._scheduler.judge(trial, epoch, trial.objective.loss(score))
-        return verdict if latest < self._epochs else None  # After its last epoch a trial is complete, not pruned.
+    def judge(self, trial: TrialRecord, scores: int | None = None) -> Verdict | None:
+        """The verdict on the trial's new scores, or on the first so many. `None` if the scheduler has none."""
+        verdicts = set()
+        for score in trial.scores[self._shown[trial.key] : scores]:
+            self._shown[trial.key] += 1
+            verdicts.add(self._scheduler.judge(trial, score))
+        if trial.position >= self._end:
+            return None  # At its end a trial is complete, not pruned.
+        return "stop" if "stop" in verdicts else "go" if "go" in verdicts else None
 
     def finish(self, trial: TrialRecord) -> None:
         self.judge(trial)
@@ -37,4 +37,4 @@ def _scheduler(experiment: Experiment) -> Scheduler:
         return RayScheduler(settings, experiment.objective)
     if settings.type == "asha":
         return Asha(experiment.rungs or [], settings.reduction, settings.look_back)
-    return MedianRule(settings.grace) if settings.type == "median" else Scheduler()
+    return MedianRule(experiment.grace) if settings.type == "median" else Scheduler()

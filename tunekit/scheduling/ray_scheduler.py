@@ -8,7 +8,7 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Verdict
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SchedulerObject
-from tunekit.store.records import TrialRecord
+from tunekit.store.records import Score, TrialRecord
 
 # With no other live trial in sight, Ray's median rule never pauses a trial to let another run.
 _CONTROLLER = SimpleNamespace(get_live_trials=list)
@@ -31,10 +31,15 @@ class RayScheduler(Scheduler):
         self._scheduler.set_search_properties(None, objective.mode)
         self._trials: dict[tuple[int, int], _TuneTrial] = {}
 
-    def judge(self, trial: TrialRecord, epoch: int, loss: float) -> Verdict:
-        known, report = self._tune_trial(trial), trial.history[epoch]
+    def judge(self, trial: TrialRecord, score: Score) -> Verdict:
+        known, report = self._tune_trial(trial), trial.history[score.position]
         seconds = known.last_result.get("time_total_s", 0.0) + report.seconds
-        known.last_result = {"epoch": epoch, **report.metrics, "training_iteration": epoch, "time_total_s": seconds}
+        own = {
+            "training_iteration": score.position,
+            "time_total_s": seconds,
+            str(trial.objective.metric): score.current,
+        }
+        known.last_result = {trial.unit: score.position, **report.metrics, **own}
         decision = self._scheduler.on_trial_result(_CONTROLLER, known, known.last_result)
         if decision == "PAUSE":
             fix = "run it in your own Tuner, with the training code in `tunekit.wrap`"

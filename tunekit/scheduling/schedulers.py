@@ -1,20 +1,25 @@
-"""ASHA and the median rule. They decide as Ray's do, but keep each rung sorted, so a decision's cost is constant."""
+"""ASHA and the median rule. For trials that report at the same positions, they decide as Ray's do.
+
+A trial is only ever compared with what the others had reached by its own position, so it never loses for reporting
+more or less often. While all report at the same positions, each rung is kept sorted, and a decision's cost is constant.
+"""
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-from tunekit.spec.events import Verdict
-from tunekit.store.records import TrialRecord
+from tunekit.spec.events import Position, Verdict
+from tunekit.store.records import Score, TrialRecord
 
 _FEWEST_FOR_A_MEDIAN = 3
+
+_Key = tuple[int, int]
 
 
 class Scheduler:
     """This one prunes nothing."""
 
-    def judge(self, trial: TrialRecord, epoch: int, loss: float) -> Verdict | None:
+    def judge(self, trial: TrialRecord, score: Score) -> Verdict | None:
         """Called once for each score of a trial, in order. `None` where no trial is ever pruned."""
         return None
 
@@ -22,65 +27,91 @@ class Scheduler:
         """The trial has ended."""
 
 
+class _Curves:
+    """Each trial's rewards by position. A reward is better when higher."""
+
+    def __init__(self) -> None:
+        self.are_aligned = True
+        """Whether all trials so far have had their scores at the same positions."""
+        self.by_trial: defaultdict[_Key, list[tuple[Position, float]]] = defaultdict(list)
+        self._positions: list[Position] = []
+
+    def add(self, trial: _Key, position: Position, reward: float) -> None:
+        curve = self.by_trial[trial]
+        if len(curve) == len(self._positions):
+            self._positions.append(position)
+        self.are_aligned &= self._positions[len(curve)] == position
+        curve.append((position, reward))
+
+    def at(self, position: Position, trials: Iterable[_Key]) -> list[float]:
+        """Each trial's latest reward at or before the position, in order. One that had none by then is left out."""
+        curves = (self.by_trial[trial] for trial in trials)
+        found = ((curve, bisect.bisect(curve, position, key=lambda point: point[0])) for curve in curves)
+        return sorted(curve[count - 1][1] for curve, count in found if count)
+
+
 class Asha(Scheduler):
     """At each rung, a trial goes on if it is in the best `1 / reduction` of those that were there before.
 
     That lets poor trials through a rung that few have reached, or where most tie. So `look_back` adds the fuller rungs
     below: to pass n rungs is to be in the best `1 / reduction ** n` of the first one's trials. A trial that is not,
-    even with more epochs than they had, is stopped.
+    even with more training than they had, is stopped.
     """
 
     def __init__(self, rungs: Sequence[float], reduction: float, look_back: bool) -> None:
         self._rungs = rungs
         self._reduction = reduction
         self._look_back = look_back
+        self._curves = _Curves()
+        self._members: list[list[_Key]] = [[] for _ in rungs]
         self._rewards: list[list[float]] = [[] for _ in rungs]
-        self._passed: defaultdict[tuple[int, int], int] = defaultdict(int)
-        self._bests: dict[tuple[int, int], float] = {}
+        self._passed: defaultdict[_Key, int] = defaultdict(int)
 
-    def judge(self, trial: TrialRecord, epoch: int, loss: float) -> Verdict | None:
-        reward, reached = -loss, bisect.bisect(self._rungs, epoch)
-        self._bests[trial.key] = best = max(reward, self._bests.get(trial.key, reward))
+    def judge(self, trial: TrialRecord, score: Score) -> Verdict | None:
+        reward, reached = -trial.objective.loss(score.current), bisect.bisect(self._rungs, score.position)
+        self._curves.add(trial.key, score.position, reward)
         if reached == self._passed[trial.key]:
             return None
-        self._passed[trial.key] = reached
-        below = range(reached - 1) if self._look_back else ()
-        is_behind = reward < self._cutoff(reached - 1, 1) or any(
-            best < self._cutoff(rung, reached - rung) for rung in below
+        self._passed[trial.key], top = reached, reached - 1
+        others = self._rewards[top] if self._curves.are_aligned else self._curves.at(score.position, self._members[top])
+        standing, below = -trial.objective.loss(score.standing), range(top) if self._look_back else ()
+        is_behind = reward < self._cutoff(others, 1) or any(
+            standing < self._cutoff(self._rewards[rung], reached - rung) for rung in below
         )
-        bisect.insort(self._rewards[reached - 1], reward)
+        self._members[top].append(trial.key)
+        bisect.insort(self._rewards[top], reward)
         return "stop" if is_behind else "go"
 
-    def _cutoff(self, rung: int, reductions: int) -> float:
-        rewards = self._rewards[rung]
+    def _cutoff(self, rewards: Sequence[float], reductions: int) -> float:
         return _percentile(rewards, (1 - 1 / self._reduction**reductions) * 100) if rewards else float("-inf")
 
 
-@dataclass
-class _Tally:
-    best: float = float("-inf")
-    total: float = 0.0
-    count: int = 0
-
-
 class MedianRule(Scheduler):
-    """A trial goes on if its best epoch is no worse than the median of the others' means up to this epoch."""
+    """A trial goes on if its score so far is no worse than the median of the others' means up to this position."""
 
-    def __init__(self, grace: int) -> None:
+    def __init__(self, grace: float) -> None:
         self._grace = grace
-        self._tallies: defaultdict[tuple[int, int], _Tally] = defaultdict(_Tally)
-        self._means: defaultdict[float, list[float]] = defaultdict(list)
+        self._curves = _Curves()
+        self._totals: defaultdict[_Key, float] = defaultdict(float)
+        self._aligned: defaultdict[Position, list[float]] = defaultdict(list)
 
-    def judge(self, trial: TrialRecord, epoch: int, loss: float) -> Verdict | None:
-        tally = self._tallies[trial.key]
-        tally.best = max(tally.best, -loss)
-        if epoch < self._grace:
+    def judge(self, trial: TrialRecord, score: Score) -> Verdict | None:
+        if score.position < self._grace:
             return None
-        tally.total += -loss
-        tally.count += 1
-        others = self._means[epoch]
-        is_behind = len(others) >= _FEWEST_FOR_A_MEDIAN and tally.best < _percentile(others, 50)
-        bisect.insort(others, tally.total / tally.count)
+        curves, loss = self._curves, trial.objective.loss
+        self._totals[trial.key] -= loss(score.value)
+        mean = self._totals[trial.key] / (len(curves.by_trial[trial.key]) + 1)
+        # Under `score: mean` the standing includes the scores before the grace, so the others' must too.
+        mean = -loss(score.standing) if trial.objective.rule == "mean" else mean
+        curves.add(trial.key, score.position, mean)
+        others = self._aligned[score.position]
+        if not curves.are_aligned:
+            as_far = (
+                key for key, curve in curves.by_trial.items() if key != trial.key and curve[-1][0] >= score.position
+            )
+            others = curves.at(score.position, as_far)
+        is_behind = len(others) >= _FEWEST_FOR_A_MEDIAN and -loss(score.standing) < _percentile(others, 50)
+        bisect.insort(self._aligned[score.position], mean)
         return "stop" if is_behind else "go"
 
 

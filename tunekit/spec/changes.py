@@ -8,7 +8,7 @@ from tunekit.spec.secrets import masked, masked_source
 from tunekit.spec.values import label
 
 # Scores from before and after a change of one of these would not be comparable.
-_FIXED = ("trainable", "command", "metric", "mode", "epochs", "ranks")
+_FIXED = ("trainable", "command", "metric", "mode", "score", "epochs", "steps", "ranks")
 FIX = "change it back, or start anew with --fresh or fresh=True (which keeps the old folder), or another output"
 
 
@@ -16,6 +16,7 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     """Both are `Experiment.describe()`. A range may change, as every old score still fits its config."""
     if old.get("is_lost"):
         return  # The journal is damaged, and has nothing to compare with.
+    old = {"score": "best", **old}
     for key in _FIXED:
         if key in old and old[key] != new.get(key):
             yield _changed((key,), *(masked_source(label(side.get(key)), ()) for side in (old, new)))

@@ -17,7 +17,11 @@ from tunekit.spec.values import flatten
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+|nan\b|inf\b)"
 _PAIR = re.compile(rf"(?<![\w/@.-])([A-Za-z_][\w/@.-]*)['\"]?\s*[=:]\s*['\"]?({_NUMBER})", re.IGNORECASE)
-_EPOCH = re.compile(r"\bepoch\W{0,3}(\d+)", re.IGNORECASE)
+# Such as "Epoch [3/10]", "'epoch': 0.25" or "step 1,500".
+_COUNTS = {
+    "epoch": re.compile(r"\bepoch\W{0,3}(\d+(?:\.\d+)?)", re.IGNORECASE),
+    "step": re.compile(r"\b(?:global_)?step\W{0,3}(\d{1,3}(?:,\d{3})+(?!\d)|\d+(?![.\d]*\d))", re.IGNORECASE),
+}
 _SHELL_WORDS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
 
 
@@ -47,13 +51,13 @@ def _pattern(value: str) -> str:
 
 class Command(Section):
     run: Annotated[list[str], BeforeValidator(_words), Field(min_length=1)]
-    """The program and its fixed arguments. `{config}`, `{dir}`, `{seed}` and `{epochs}` are filled in."""
+    """The program and its fixed arguments. `{config}`, `{dir}`, `{seed}` and `{epochs}` or `{steps}` are filled in."""
     style: Literal["--k=v", "--k v", "k=v", "none"] | None = None
     """How hyperparameters are added. Default: `--k=v`, or `none` if `{config}` names their JSON file."""
     false_flags: Literal["omit", "no", "value"] = "omit"
     """True is `--k`. False is left out, or `--no-k`; with `value`, both are spelt out."""
     pattern: Annotated[str, AfterValidator(_pattern)] | None = None
-    """A regular expression whose named groups are an epoch's metrics. Default: JSON or `name=value` lines."""
+    """A regular expression whose named groups are a report's metrics. Default: JSON or `name=value` lines."""
 
     def line(self, config: Mapping[str, Any], placeholders: Mapping[str, object]) -> list[str]:
         names = "|".join(placeholders)
@@ -66,9 +70,9 @@ class Command(Section):
         return words
 
     def metrics_in(self, line: str, objective: str | None) -> dict[str, float] | None:
-        """The metrics on a line of output, if that line reports an epoch."""
+        """The metrics on a line of output, if that line is a report."""
         if self.pattern:
-            found: Mapping[str, Any] = match.groupdict() if (match := re.search(self.pattern, line)) else {}
+            found: dict[str, Any] = match.groupdict() if (match := re.search(self.pattern, line)) else {}
             return _numbers(found) or None
         if not objective or objective.rpartition("/")[2] not in line:
             return None
@@ -76,8 +80,10 @@ class Command(Section):
             found = flatten(json.loads(line), "/")
         except (ValueError, AttributeError):
             found = dict(_PAIR.findall(line))
-            if epoch := _EPOCH.search(line):
-                found = {name: value for name, value in found.items() if name.lower() != "epoch"} | {"epoch": epoch[1]}
+            for unit, pattern in _COUNTS.items():
+                if count := pattern.search(line):
+                    found = {name: value for name, value in found.items() if name.lower() != unit}
+                    found[unit] = count[1].replace(",", "")
         metrics = _numbers(found)
         return metrics if objective in metrics else None
 

@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Mode = Literal["min", "max"]
+ScoreRule = Literal["best", "last", "mean"]
+Unit = Literal["epoch", "step"]
+Position = int | float
+"""On the search's axis: a step, or an epoch, which may be fractional."""
 State = Literal["running", "finished", "interrupted", "aborted"]
 Status = Literal["pending", "running", "completed", "pruned", "interrupted", "failed"]
 Cause = Literal[
@@ -30,6 +34,15 @@ Verdict = Literal["go", "stop"]
 StorageFault = Literal["disk_full", "storage_failed"]
 Draws = dict[str, int | float | str]
 """What the sampler drew for each hyperparameter; a choice is given by its label."""
+
+
+_AS_EPOCH = -1
+
+
+def _default_position(event: Any) -> None:
+    """Format 1 has whole epochs only. `epoch` stays a whole number: under `steps`, it counts reports."""
+    if event.position == _AS_EPOCH:
+        event.position = event.epoch
 
 
 @dataclass(slots=True, kw_only=True)
@@ -115,23 +128,27 @@ class AttemptEnded(_Event):
 
 @dataclass(slots=True)
 class Reported(_Event):
-    """A second event for one epoch only adds metrics that the first lacked."""
+    """A second event for one position only adds metrics that the first lacked. Position 0 is a baseline."""
 
     trial: int
     attempt: int
     epoch: int
     metrics: dict[str, float]
     seconds: float = 0.0
-    """Since the epoch before, or for an attempt's first epoch since its launch."""
+    """At a score or a whole epoch, the time since the one before, or since the attempt's launch."""
+    position: Position = _AS_EPOCH
     event: Literal["report"] = "report"
+
+    def __post_init__(self) -> None:
+        _default_position(self)
 
 
 @dataclass(slots=True)
 class Decided(_Event):
-    """The scheduler's verdict on a trial, at an epoch where it could have been pruned."""
+    """The scheduler's verdict on a trial, at a position where it could have been pruned."""
 
     trial: int
-    epoch: int
+    position: Position
     verdict: Verdict
     event: Literal["decision"] = "decision"
 
@@ -162,8 +179,14 @@ class CheckpointSaved(_Event):
     size: int
     seconds: float
     scored: bool
-    """False if the epoch ran again and gave another objective than the one on record."""
+    """False if the position was trained again and gave another objective than the one on record."""
+    position: Position = _AS_EPOCH
+    resumable: bool = True
+    """False if it only holds the state that gave a score."""
     event: Literal["checkpoint_saved"] = "checkpoint_saved"
+
+    def __post_init__(self) -> None:
+        _default_position(self)
 
 
 @dataclass(slots=True)
@@ -194,6 +217,9 @@ class Incident(_Event):
     evidence: dict[str, float] = field(default_factory=dict)
     ends_search: StorageFault | None = None
     """Why, for the action `stop_search`."""
+    position: Position | None = None
+    """How far the trial had come. `None` in format 1."""
+    unit: Unit = "epoch"
     event: Literal["incident"] = "incident"
 
 

@@ -11,9 +11,10 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from tunekit.spec import settings
+from tunekit.spec.axis import Axis, as_position
 from tunekit.spec.command import Command, as_command
 from tunekit.spec.errors import Problem
-from tunekit.spec.events import Draws, Mode
+from tunekit.spec.events import Draws, Mode, ScoreRule
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SamplerObject, SchedulerObject, as_sampler, as_scheduler
 from tunekit.spec.secrets import masked_uri
@@ -24,6 +25,7 @@ from tunekit.spec.values import derive_seed, plain
 
 MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
 MOST_TRIALS_COUNTED = 1_000_000
+_STEPS_PER_DEFAULT_GRACE = 27
 _STORAGE_SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs")
 
 
@@ -98,8 +100,12 @@ class Experiment(Section):
     """The reported metric to optimize."""
     mode: Annotated[Mode, BeforeValidator(_mode)]
     """Whether lower (`min`) or higher (`max`) is better."""
-    epochs: Count
-    """No trial runs longer."""
+    score: Annotated[ScoreRule, BeforeValidator(_mode)] = "best"
+    """Which value of the metric is a trial's score: its `best`, its `last`, or the `mean` of its reports."""
+    epochs: Count | None = None
+    """No trial runs longer. This or `steps` is required."""
+    steps: Count | None = None
+    """Instead of `epochs`, for training that is counted in steps."""
     trials: Count | None = None
     """How many trials to run. This, `time_budget` or a finite grid is required."""
     time_budget: OptionalDuration = None
@@ -109,7 +115,7 @@ class Experiment(Section):
     max_failed_trials: Count | None = None
     """Abort the search after so many failed trials, `diverged` and `oom` aside."""
     patience: Annotated[Count | None, BeforeValidator(_or_off)] = None
-    """Complete a trial after so many epochs without improvement."""
+    """Complete a trial after so many epochs without improvement, or under `steps` so many scores."""
     seed: Whole = 0
     """Seeds the sampler and every trial."""
     concurrency: Count | None = None
@@ -160,19 +166,30 @@ class Experiment(Section):
 
     @property
     def objective(self) -> Objective:
-        return Objective(self.metric, self.mode)
+        return Objective(self.metric, self.mode, self.score)
 
     @property
     def threads(self) -> int:
         return max(1, math.floor(self.resources.cpu))
 
     @property
+    def axis(self) -> Axis:
+        return Axis.of({"epochs": self.epochs, "steps": self.steps})
+
+    @property
+    def grace(self) -> float:
+        """The first position at which a trial can be pruned."""
+        return self.scheduler.grace or math.ceil((self.steps or 1) / _STEPS_PER_DEFAULT_GRACE)
+
+    @property
     def rungs(self) -> list[float] | None:
-        """The epochs at which the scheduler can prune a trial. `None`: at any."""
+        """The positions at which the scheduler can prune a trial. `None`: at any."""
         if self.scheduler.type != "asha":
             return [] if self.scheduler.type == "none" else None
+        # Unrounded, so that a third of the steps is a rung, and not a step more.
+        first = self.scheduler.grace or max((self.steps or 1) / _STEPS_PER_DEFAULT_GRACE, 1)
         rungs: list[float] = []
-        while (rung := self.scheduler.grace * self.scheduler.reduction ** len(rungs)) < self.epochs:
+        while (rung := as_position(first * self.scheduler.reduction ** len(rungs))) < self.axis.end:
             rungs.append(rung)
         return rungs
 
@@ -209,6 +226,8 @@ class Experiment(Section):
         for key, section in ("sampler", self.sampler), ("scheduler", self.scheduler):
             if isinstance(section, SamplerObject | SchedulerObject):
                 extra[key] = {"type": section.type}
+        if not isinstance(self.scheduler, SchedulerObject):
+            described["scheduler"]["grace"] = self.grace
         return {**plain(described | extra), "space": self.search_space.describe()}
 
 

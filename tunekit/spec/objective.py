@@ -1,10 +1,11 @@
-"""Which metric a search optimizes, and in which direction."""
+"""Which metric a search optimizes, in which direction, and which of its values counts."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from tunekit.spec.events import Mode
+from tunekit.spec.events import Mode, ScoreRule
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,13 @@ class Objective:
     metric: str | None = None
     """`None` inside a user's own Tuner that did not name one."""
     mode: Mode = "min"
+    rule: ScoreRule = "best"
+    """Which of a trial's values is its score."""
+
+    @classmethod
+    def of(cls, experiment: Mapping[str, Any]) -> "Objective":
+        """From an experiment as the journal records it."""
+        return cls(experiment["metric"], experiment["mode"], experiment.get("score", "best"))
 
     def value(self, metrics: Mapping[str, float]) -> float | None:
         return None if self.metric is None else metrics.get(self.metric)

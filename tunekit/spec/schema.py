@@ -63,6 +63,7 @@ def json_schema() -> Schema:
         "title": "tunekit experiment",
         "required": [key for key in schema["required"] if key != "name"],
         "anyOf": [{"required": ["trainable"]}, {"required": ["command"]}],
+        "oneOf": [{"required": [key], "properties": {key: {"not": _NOTHING}}} for key in ("epochs", "steps")],
     }
 
 
@@ -95,6 +96,7 @@ def _typed_forms(keys: Schema, sections: Schema) -> Iterator[tuple[str, list[Sch
     yield "trainable", [{"type": "string"}]
     yield "command", [{"type": "string"}, {"type": "array"}, section("command")]
     yield "mode", [{"enum": ["min", "max"]}, _in_any_case(["min", "max", *MODES])]
+    yield "score", [{"enum": ["best", "last", "mean"]}, _in_any_case(["best", "last", "mean"])]
     yield "patience", [*keys["patience"]["anyOf"], {"enum": ["off", "none", False]}]
     yield "space", [{"type": "object", "additionalProperties": _VALUE}, _NOTHING]
     for key in ("sampler", "scheduler"):

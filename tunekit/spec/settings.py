@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
+from tunekit.spec.axis import as_position
 from tunekit.spec.units import parse_duration, parse_size
 
 WORDS = {"no": False, "off": False, "false": False, "yes": True, "on": True, "true": True}
@@ -39,7 +40,7 @@ def _interval(value: object) -> object:
             return f"{parse_duration(value):f}s"
     except ValueError:
         pass  # The message below names both forms.
-    raise ValueError(f"{value!r} is not an interval; write auto, a number of epochs, or a duration like 10m")
+    raise ValueError(f"{value!r} is not an interval; write auto, a number of epochs or steps, or a duration like 10m")
 
 
 def switchable(value: object) -> object:
@@ -92,11 +93,11 @@ class Watchdog(Section):
     hang: AutoDuration = None
     """Limit for no progress at all."""
     stale: AutoDuration = None
-    """Limit for signs of progress but no new epoch."""
+    """Limit for signs of progress but no new epoch or step."""
     shutdown: Duration = 30.0
     """How long a healthy trial may take to end once it is told to."""
     nan_grace: Whole = 0
-    """First epochs in which a non-finite objective counts as missing."""
+    """First epochs or steps in which a non-finite objective counts as missing."""
     timeout: OptionalDuration = None
     """Limit for one trial's whole running time, over all its attempts."""
     memory: AutoSize = None
@@ -107,7 +108,7 @@ class Watchdog(Section):
 
 class Checkpoints(Section):
     every: Interval = None
-    """`auto`, a number of epochs, or a duration."""
+    """`auto`, a number of epochs or steps, or a duration."""
     keep: Whole = 3
     """How many ended trials keep their best checkpoint."""
 
@@ -124,8 +125,8 @@ class Sampler(Section):
 class Scheduler(Section):
     type: Literal["asha", "median", "none"] = "asha"
     """How poor trials are pruned."""
-    grace: Count = 1
-    """Epochs before a trial can be pruned."""
+    grace: Annotated[Number, Field(gt=0, le=10**9), AfterValidator(as_position)] | None = None
+    """Epochs or steps before a trial can be pruned. Default: 1 epoch, or 1/27 of `steps`."""
     reduction: Annotated[Number, Field(ge=1.1)] = 3
     """ASHA keeps one trial in this many at each rung."""
     look_back: bool = True

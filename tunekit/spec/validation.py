@@ -22,9 +22,10 @@ LARGEST_GRID = 100_000
 _WHEN_MISSING = {
     "metric": "name the reported metric to optimize, like `metric: val_loss`",
     "mode": "add `mode: min` if lower is better, or `mode: max`",
-    "epochs": "add the most epochs that a trial may run, like `epochs: 27`, so that every trial ends",
 }
 _KEYS_ELSEWHERE = {
+    "max_steps": "steps",
+    "max_epochs": "epochs",
     "num_samples": "trials",
     "n_trials": "trials",
     "param_space": "space",
@@ -52,6 +53,7 @@ def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPat
         experiment = Experiment.model_validate(written)
     except ValidationError as error:
         problems += map(_from_pydantic, error.errors())
+    problems += _axis_problems(written)
     problems += _space_problems(written)
     if not any(problem.key[0] in ("trainable", "command") for problem in problems):
         problems += _code_problems(written, root)
@@ -65,6 +67,14 @@ def doubts(experiment: Experiment) -> list[str]:
     """Warnings of what is allowed, but probably not what was meant."""
     found = experiment.search_space.doubts
     return [str(experiment.locate(replace(doubt, key=("space", *doubt.key)))) for doubt in found]
+
+
+def _axis_problems(written: Mapping[str, Any]) -> Iterator[Problem]:
+    if written.get("epochs") is None and written.get("steps") is None:
+        fix = "add the most that a trial may run, like `epochs: 27` or `steps: 20000`, so that every trial ends"
+        yield Problem(("epochs",), "is missing", fix)
+    elif written.get("epochs") is not None and written.get("steps") is not None:
+        yield Problem(("steps",), "is given as well as `epochs`", "remove one of them; with --set, write epochs=null")
 
 
 def _code_problems(written: Mapping[str, Any], root: Path) -> Iterator[Problem]:

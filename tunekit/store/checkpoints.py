@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tunekit.spec.errors import TunekitError
+from tunekit.spec.events import Position, Unit
 from tunekit.system.files import FileLock, sync_folder
 
 MANIFEST = ".tunekit-manifest.json"
@@ -23,17 +24,19 @@ class CheckpointError(TunekitError):
     """A checkpoint is missing or damaged."""
 
 
-def write_checkpoint(parent: Path, epoch: int, fill: Callable[[Path], object]) -> tuple[Path, int]:
+def write_checkpoint(
+    parent: Path, position: Position, fill: Callable[[Path], object], unit: Unit = "epoch"
+) -> tuple[Path, int]:
     """Let `fill` write into a new checkpoint. Returns its folder and size."""
     # The suffix keeps an attempt that was given up for dead from writing over its successor.
-    name = f"epoch-{epoch:04}-{secrets.token_hex(3)}"
+    name = f"{unit}-{position:04}-{secrets.token_hex(3)}"
     draft = parent / f".{name}"
     draft.mkdir(parents=True)
     try:
         fill(draft)
         files = _survey(draft, sync=True)
         with (draft / MANIFEST).open("w") as manifest:
-            json.dump({"epoch": epoch, "files": files}, manifest)
+            json.dump({"epoch": position, "files": files}, manifest)
             manifest.flush()
             os.fsync(manifest.fileno())
         sync_folder(draft)
@@ -63,7 +66,7 @@ def open_checkpoint(folder: Path) -> FileLock:
     raise CheckpointError(f"cannot use the checkpoint {folder}: {reason}")
 
 
-def epoch_of(folder: Path) -> int | None:
+def position_of(folder: Path) -> Position | None:
     """`None` for a checkpoint that tunekit did not write."""
     manifest = folder / MANIFEST
     return json.loads(manifest.read_text())["epoch"] if manifest.exists() else None

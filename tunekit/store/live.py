@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from tunekit.spec.events import Phase
+from tunekit.spec.events import Phase, Position
 from tunekit.system.files import replace_file
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ class Vitals:
     host: str = ""
     scratch: str = ""
     pids: list[int] = field(default_factory=list)
+    position: Position = 0
 
 
 @dataclass

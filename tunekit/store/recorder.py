@@ -7,7 +7,7 @@ import uuid
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tunekit.spec.events import (
     CheckpointRemoved,
@@ -19,6 +19,7 @@ from tunekit.spec.events import (
     SearchStarted,
     State,
     TrialEnded,
+    Unit,
     Warned,
 )
 from tunekit.spec.secrets import masked_text
@@ -195,7 +196,7 @@ class Recorder:
     def _sweep(self, home: Path) -> None:
         """Delete what the journal does not list: drafts, and checkpoints that a kill left unrecorded."""
         listed = listed_checkpoints(self.record)
-        for entry in list(home.glob("trials/*/checkpoints/*epoch-*")):
+        for entry in [found for unit in get_args(Unit) for found in home.glob(f"trials/*/checkpoints/*{unit}-*")]:
             may_be_on_a_lost_line = self.record.has_lost_lines and entry not in self._doomed
             if below_home(str(entry)) not in listed and not may_be_on_a_lost_line:
                 remove_checkpoint(entry)

@@ -1,9 +1,11 @@
 """What is known of a search and its trials: the journal's events, folded."""
 
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 from tunekit.spec import events
+from tunekit.spec.axis import Axis, as_position
 from tunekit.spec.events import (
     Cause,
     CheckpointSaved,
@@ -11,9 +13,11 @@ from tunekit.spec.events import (
     Event,
     Incident,
     Phase,
+    Position,
     Reported,
     State,
     Status,
+    Unit,
     Warned,
 )
 from tunekit.spec.objective import Objective
@@ -25,6 +29,17 @@ JOURNAL_LOSS, JOURNAL_FLAW = "journal_loss", "journal_flaw"
 """Kinds of the warnings that a reader adds for a damaged journal. With a flaw, nothing is lost."""
 
 
+class Score(NamedTuple):
+    """A finite value of the objective, from a report that is no baseline."""
+
+    position: Position
+    value: float
+    standing: float
+    """The trial's score if it ended here."""
+    current: float
+    """What a scheduler compares here: the value, or under `score: mean` the mean so far."""
+
+
 @dataclass
 class TrialRecord:
     id: int
@@ -32,6 +47,7 @@ class TrialRecord:
     config: dict[str, Any] = field(default_factory=dict)
     draws: Draws = field(default_factory=dict)
     seed: int = 0
+    unit: Unit = "epoch"
     status: Status = "pending"
     cause: Cause | None = None
     attempts: int = 0
@@ -40,16 +56,22 @@ class TrialRecord:
     """Running time of all attempts."""
     spans: dict[int, tuple[float, float | None]] = field(default_factory=dict)
     """When each attempt began and ended."""
-    history: dict[int, Reported] = field(default_factory=dict)
-    """In the driver, another thread adds to it while the trial runs: copy it before iterating."""
-    epochs: int = 0
+    history: dict[Position, Reported] = field(default_factory=dict)
+    """By position, in order. In the driver, another thread adds to it as the trial runs: copy it before iterating."""
+    position: Position = 0
     """The last in `history`."""
+    epochs: int = 0
+    """That report's whole `epoch`."""
+    scores: list[Score] = field(default_factory=list)
     summary: dict[str, float] = field(default_factory=dict)
     score: float | None = None
-    best_epoch: int | None = None
-    decided_at: int = 0
-    """The latest epoch that has a verdict."""
-    pruned_at: int | None = None
+    best_position: Position | None = None
+    """Where the score was reached. Under `score: last` and `mean`, that of the last value."""
+    warm_up: float | None = None
+    """The seconds from its launch to its first score or whole epoch."""
+    decided_at: Position = 0
+    """The latest position that has a verdict."""
+    pruned_at: Position | None = None
     checkpoints: list[CheckpointSaved] = field(default_factory=list)
     """Those not yet removed, oldest first."""
     incidents: list[Incident] = field(default_factory=list)
@@ -63,6 +85,9 @@ class TrialRecord:
     last_report: float | None = None
     _seconds_before_attempt: float = 0.0
     _last_heard: float = 0.0
+    _peak: int = 0
+    """The index of the best in `scores`."""
+    _total: float = 0.0
 
     @property
     def is_final(self) -> bool:
@@ -74,31 +99,66 @@ class TrialRecord:
         return self.id, self.generation
 
     @property
+    def best_epoch(self) -> int | None:
+        return None if self.best_position is None else self.epoch_at(self.best_position)
+
+    @property
+    def rank_key(self) -> tuple[bool, float, int]:
+        """Lower is better. Under `score: last` and `mean`, a trial that ran to its end outranks any that did not."""
+        return self.final_score is None, math.inf if self.score is None else self.objective.loss(self.score), self.id
+
+    @property
+    def final_score(self) -> float | None:
+        """The score, unless training on could still make it worse."""
+        return self.score if self.objective.rule == "best" or self.status == "completed" else None
+
+    @property
+    def since_the_peak(self) -> float:
+        """What `patience` counts since the best value: epochs, or under `steps` scores."""
+        if self.unit == "step":
+            return len(self.scores) - 1 - self._peak
+        return as_position(self.scores[-1].position - self.scores[self._peak].position)
+
+    @property
     def best_checkpoint(self) -> CheckpointSaved | None:
-        """The checkpoint of the best epoch, if that epoch was saved."""
+        """The checkpoint at the score's position, if one was saved there."""
         saved = self.best_saved
-        return saved if saved and saved.epoch == self.best_epoch else None
+        return saved if saved and saved.position == self.best_position else None
 
     @property
     def best_saved(self) -> CheckpointSaved | None:
-        """The best of the checkpoints that have a score."""
+        """Of the checkpoints that have a score, the best, or under `score: last` and `mean` the latest."""
         ranked = [
-            (self.objective.loss(score), saved.epoch, index)
+            (self.objective.loss(score) if self.objective.rule == "best" else -saved.position, saved.position, index)
             for index, saved in enumerate(self.checkpoints)
-            if saved.scored and (score := self.score_at(saved.epoch)) is not None
+            if saved.scored and (score := self.score_at(saved.position)) is not None
         ]
         return self.checkpoints[min(ranked)[2]] if ranked else None
 
-    def score_at(self, epoch: int) -> float | None:
-        report = self.history.get(epoch)
-        return self.objective.score(report.metrics) if report else None
+    @property
+    def restart_points(self) -> list[CheckpointSaved]:
+        """The checkpoints from which training can go on, oldest first."""
+        return [saved for saved in self.checkpoints if saved.resumable]
+
+    def score_at(self, position: Position) -> float | None:
+        """A baseline has none."""
+        report = self.history.get(position)
+        return self.objective.score(report.metrics) if report and position else None
+
+    def epoch_at(self, position: Position) -> int:
+        """As a whole number: the epoch that the position is in, or under `steps` how many reports came up to it."""
+        if self.unit == "epoch":
+            return math.ceil(position)
+        if report := self.history.get(position):
+            return report.epoch
+        return next((report.epoch for at, report in reversed(self.history.items()) if at < position), 0)
 
     def apply(self, event: Event) -> None:
         match event:
             case Reported():
                 self._report(event)
             case events.Decided():
-                self.decided_at, self.pruned_at = event.epoch, event.epoch if event.verdict == "stop" else None
+                self.decided_at, self.pruned_at = event.position, event.position if event.verdict == "stop" else None
             case CheckpointSaved():
                 self.checkpoints.append(event)
             case events.CheckpointRemoved():
@@ -113,6 +173,8 @@ class TrialRecord:
                 self._end_span(event.attempt, event.time)
             case events.Summarized():
                 self.summary |= event.metrics
+                if self.objective.rule == "last" and (value := self.objective.score(event.metrics)) is not None:
+                    self.score, self.best_position = value, self.best_position or self.position
             case Incident():
                 self.incidents.append(event)
                 self.retries_used += event.action == "retry"
@@ -124,9 +186,9 @@ class TrialRecord:
             case events.TrialReopened():
                 self.status, self.cause, self.retries_used, self.seconds = "pending", None, 0, 0.0
                 if event.from_scratch:
-                    self.epochs, self.history, self.summary, self.checkpoints = 0, {}, {}, []
-                    self.score = self.best_epoch = self.pruned_at = None
-                    self.decided_at = 0
+                    self.history, self.scores, self.summary, self.checkpoints = {}, [], {}, []
+                    self.score = self.best_position = self.pruned_at = self.warm_up = None
+                    self.position = self.decided_at = self._total = self.epochs = self._peak = 0
                     self.generation += 1
         self._last_heard = event.time
 
@@ -135,19 +197,30 @@ class TrialRecord:
             self.spans[attempt] = (self.spans[attempt][0], time)
 
     def _report(self, event: Reported) -> None:
-        if first := self.history.get(event.epoch):
-            metrics = event.metrics | first.metrics
-            self.history[event.epoch] = Reported(
-                self.id, first.attempt, first.epoch, metrics, first.seconds, time=first.time
+        position, had_a_score = event.position, False
+        if first := self.history.get(position):
+            had_a_score = self.score_at(position) is not None
+            self.history[position] = replace(
+                first, metrics=event.metrics | first.metrics, seconds=first.seconds + event.seconds
             )
         else:
-            self.history[event.epoch] = event
-            self.epochs = event.epoch
+            self.history[position] = event
+            self.position, self.epochs = position, event.epoch
         self.seconds += event.seconds
+        self.warm_up = self.warm_up or event.seconds or None
         self.last_report = event.time
-        score, loss = self.score_at(event.epoch), self.objective.loss
-        if score is not None and (self.score is None or loss(score) < loss(self.score)):
-            self.score, self.best_epoch = score, event.epoch
+        if not had_a_score and (value := self.score_at(position)) is not None:
+            self._add_score(position, value)
+
+    def _add_score(self, position: Position, value: float) -> None:
+        scores, rule, loss = self.scores, self.objective.rule, self.objective.loss
+        self._total += value
+        if not scores or loss(value) < loss(scores[self._peak].value):
+            self._peak = len(scores)
+        if rule != "best" or self._peak == len(scores):
+            self.score, self.best_position = self._total / (len(scores) + 1) if rule == "mean" else value, position
+        assert self.score is not None
+        scores.append(Score(position, value, self.score, self.score if rule == "mean" else value))
 
 
 @dataclass
@@ -181,6 +254,10 @@ class SearchRecord:
         return str(self.experiment.get("name", ""))
 
     @property
+    def axis(self) -> Axis:
+        return Axis.of(self.experiment)
+
+    @property
     def damage(self) -> list[Warned]:
         return [warning for warning in self.warnings if warning.kind in (JOURNAL_LOSS, JOURNAL_FLAW)]
 
@@ -190,12 +267,8 @@ class SearchRecord:
 
     def ranking(self) -> list[TrialRecord]:
         """Trials that have a score and did not fail, best first."""
-        ranked = [
-            (self.objective.loss(trial.score), trial.id)
-            for trial in self.trials.values()
-            if trial.score is not None and trial.status != "failed"
-        ]
-        return [self.trials[number] for _, number in sorted(ranked)]
+        scored = (trial for trial in self.trials.values() if trial.score is not None and trial.status != "failed")
+        return sorted(scored, key=lambda trial: trial.rank_key)
 
     @property
     def best(self) -> TrialRecord | None:
@@ -213,7 +286,7 @@ class SearchRecord:
             case events.SearchStarted():
                 self.interrupt_trials()
                 self.experiment, self.versions = event.experiment, event.versions
-                self.objective = Objective(event.experiment["metric"], event.experiment["mode"])
+                self.objective = Objective.of(event.experiment)
                 self.state, self.reason, self.message, self.updated = "running", "", "", event.time
                 self._starts.append((event.time, self.spent))
                 self._adopt_storage_options()
@@ -225,7 +298,13 @@ class SearchRecord:
                 self.next_trial = max(self.next_trial, event.trial + 1)
                 self.secrets.update(secrets_in(event.config))
                 self.trials[event.trial] = TrialRecord(
-                    event.trial, self.objective, event.config, event.draws, event.seed, created=event.time
+                    event.trial,
+                    self.objective,
+                    event.config,
+                    event.draws,
+                    event.seed,
+                    self.axis.unit,
+                    created=event.time,
                 )
             case Warned(trial=None):
                 self.warnings.append(event)
@@ -253,8 +332,8 @@ class SearchRecord:
     def _learn(self, event: Event) -> None:
         spans: dict[Phase, float] = {}
         match event:
-            case Reported(epoch=1) if event.seconds:
-                spans = {"first_epoch": event.seconds}
+            case Reported() if warm_up := self.trials[event.trial].warm_up:
+                spans = {"first_epoch": warm_up}
             case CheckpointSaved():
                 spans = {"checkpoint": event.seconds}
             case events.AttemptEnded():

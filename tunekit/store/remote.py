@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+from tunekit.spec.events import Position, Unit
 from tunekit.store.checkpoints import MANIFEST, CheckpointError, open_checkpoint, write_checkpoint
 
 _BLOCK = 8 << 20
@@ -58,10 +59,12 @@ class Remote:
         found = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
         return [PurePosixPath(entry.path).relative_to(path) for entry in found if entry.is_file]
 
-    def write_checkpoint(self, scratch: Path, epoch: int, fill: Callable[[Path], object]) -> tuple["Remote", int]:
+    def write_checkpoint(
+        self, scratch: Path, position: Position, fill: Callable[[Path], object], unit: Unit = "epoch"
+    ) -> tuple["Remote", int]:
         """A new checkpoint below here, and its size."""
         with tempfile.TemporaryDirectory(dir=scratch) as staging:
-            folder, size = write_checkpoint(Path(staging), epoch, fill)
+            folder, size = write_checkpoint(Path(staging), position, fill, unit)
             checkpoint = self / folder.name
             for name in [*_names(folder / MANIFEST), MANIFEST]:
                 (checkpoint / name)._copy(folder / name, is_upload=True)

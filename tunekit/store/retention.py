@@ -12,18 +12,14 @@ CAUSES_THAT_START_OVER = ("diverged", "bad_report")
 def surplus(trials: Iterable[TrialRecord], keep: int) -> Iterator[CheckpointSaved]:
     """The checkpoints that can go. `trials` must include every trial that has one."""
     holders = [trial for trial in trials if trial.checkpoints]
-    ranked = sorted(
-        (0.0 if trial.score is None else trial.objective.loss(trial.score), trial.id)
-        for trial in holders
-        if trial.status in ("completed", "pruned")
-    )
-    leaders = {number for _, number in ranked[:keep]}
+    ended = (trial for trial in holders if trial.status in ("completed", "pruned"))
+    leaders = {trial.id for trial in sorted(ended, key=lambda trial: trial.rank_key)[:keep]}
     for trial in holders:
         if not trial.is_final:
-            needed = [trial.best_saved, *trial.checkpoints[-2:]]
+            needed = [trial.best_saved, *trial.restart_points[-2:]]
         elif trial.status == "failed":
             # `--retry-failed` goes on from the last, and may end with the best still unbeaten.
-            needed = [] if trial.cause in CAUSES_THAT_START_OVER else [trial.best_saved, trial.checkpoints[-1]]
+            needed = [] if trial.cause in CAUSES_THAT_START_OVER else [trial.best_saved, *trial.restart_points[-1:]]
         else:
             needed = [trial.best_saved or trial.checkpoints[-1]] if trial.id in leaders else []
         yield from (saved for saved in trial.checkpoints if saved not in needed)

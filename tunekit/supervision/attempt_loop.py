@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
-from tunekit.spec.events import Event, Summarized
+from tunekit.spec.events import Event, Position
 from tunekit.store.records import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.attempt_state import AttemptState, Failure, Stage
@@ -27,7 +27,7 @@ _SECONDS_FOR_OTHER_RANKS = 3.0
 
 
 class AttemptLoop:
-    """`consult` is called after each epoch, while the attempt waits, and may set the record's `pruned_at`."""
+    """`consult` is called after new reports, while the attempt waits, and may set the record's `pruned_at`."""
 
     def __init__(
         self,
@@ -48,6 +48,8 @@ class AttemptLoop:
         self._plan, self._record, self._attempt = plan, record, attempt
         self._uplink, self._emit, self._consult = uplink, emit, consult
         self._oom_kills = machine.oom_kills()
+        self._heeds_attention = False
+        self._turns_at_check_in = 0
 
     def run(self) -> None:
         while True:
@@ -64,7 +66,9 @@ class AttemptLoop:
                 self._judge(now)
 
     def _judge(self, now: float) -> None:
-        self._uplink.heartbeat(self.observer.vitals(self._current_epoch, now))
+        self._uplink.heartbeat(self.observer.vitals(self._current_epoch, self._position, now))
+        if self.progress.saves.is_due_by_time(now):
+            self._attempt.want_attention(True)
         self._watch.pace = Pace.of(self._record, self._uplink.peers)
         if self.state.kill_at == math.inf and (finding := self.observer.judge(now)):
             self._fail(finding)
@@ -76,8 +80,10 @@ class AttemptLoop:
         state = self.state
         if interrupt := self._uplink.interrupt:
             state.kill_at = min(state.kill_at, now + interrupt.seconds)
-            # An epoch that is reported but not yet saved, and the work after the last one, get time to finish.
-            is_safe = state.stage is Stage.TRAINING and not self.progress.unsettled
+            self._attempt.want_attention(True)
+            # A step, an epoch that is reported but not yet saved, and the work after the loop get time to finish.
+            is_busy = self.progress.unsettled or self._heeds_attention or self._attempt.is_writing
+            is_safe = state.stage is Stage.TRAINING and not is_busy
             if state.stage < Stage.SIGNALLED and (is_safe or now >= state.kill_at - _SECONDS_TO_ANSWER_A_SIGNAL):
                 if state.stage <= Stage.FINISHING:
                     state.outcome = "interrupted"
@@ -89,27 +95,33 @@ class AttemptLoop:
     def _handle(self, message: Any, now: float) -> None:
         state, progress, watch = self.state, self.progress, self._watch
         match message:
+            case protocol.Summary():
+                progress.summarize(message)
+                watch.progress(now)
             case protocol.Report() if state.stage is Stage.TRAINING:
                 self._report(message, now)
-            case protocol.AskToProceed():
-                verdict = self._verdict(message)
-                self._attempt.reply(protocol.ProceedAnswer(verdict, progress.epoch < self._plan.rules.epochs))
-            case protocol.Summary():
-                self._emit(Summarized(self._record.id, message.metrics))
+            case protocol.Report() if state.stage is Stage.FINISHING:
                 watch.progress(now)
+                if progress.goes_past_the_end(message):
+                    self._advance(Stage.UNWINDING, now)
+            case protocol.AskToProceed():
+                self._heeds_attention, self._turns_at_check_in = message.heeds_attention, self.observer.turns
+                self._attempt.want_attention(False)
+                self._attempt.reply(protocol.ProceedAnswer(self._verdict(message), progress.next_stop))
             case protocol.Loading():
                 watch.enter("checkpoint", now)
             case protocol.Resumed():
-                progress.resumed(message.epoch)
+                progress.resumed(message.position)
                 self.resumed_at = now
                 if watch.phase == "checkpoint":
                     watch.enter("startup", now)
             case protocol.AskToSave():
-                self._attempt.reply(protocol.SaveAnswer(progress.epoch if self._should_save(message, now) else None))
+                progress.arrive(message.position or 0)
+                self._attempt.reply(protocol.SaveAnswer(progress.position if self._should_save(message, now) else None))
             case protocol.Drafted():
                 watch.enter("epoch", now)
             case protocol.Saved():
-                progress.saved(message, self._plan.placement.folder, now)
+                progress.saved(message, self._plan.placement.folder.as_recorded(message.folder), now)
                 watch.enter("epoch", now)
             case protocol.LeftLoop() if state.stage is Stage.TRAINING:
                 state.outcome = "completed"
@@ -137,12 +149,20 @@ class AttemptLoop:
                 state.advance(Stage.EXITED, now)
 
     def _report(self, report: protocol.Report, now: float) -> None:
-        if self.progress.count(report, now):
-            self._watch.epoch_done(now)
-        else:
-            self._watch.progress(now, repeats=1)
+        if self.progress.is_after_the_loop(report):
+            self.progress.summarize(report)
+            return
+        match self.progress.count(report, now):
+            case "interval":
+                self._watch.epoch_done(now)
+            case "position":
+                self._watch.advanced(now)
+            case "none":
+                self._watch.progress(now, repeats=1)
+        if report.is_returned:
+            self.progress.check_final_value(report)
         if (value := self.progress.diverged) is not None:
-            self._fail(findings.diverged(self._plan.rules.objective.metric, value), self.progress.epoch)
+            self._fail(findings.diverged(self._plan.rules.objective.metric, value), is_between=True)
             self._advance(Stage.UNWINDING, now)
             self._signal(now)
 
@@ -150,7 +170,7 @@ class AttemptLoop:
         progress = self.progress
         if self.state.stage is not Stage.TRAINING or not progress.unsettled:
             return False
-        if not question.alone:  # Memory is measured once per epoch.
+        if not question.alone and progress.is_at_a_boundary:
             self.observer.measure_at_boundary(now)
         if self.observer.leak.rate is not None:
             self._warn_of_a_leak()
@@ -166,28 +186,30 @@ class AttemptLoop:
     def _verdict(self, question: protocol.AskToProceed) -> Literal["go", "end", "abort"]:
         state, progress = self.state, self.progress
         if state.stage is not Stage.TRAINING:
-            return "abort"
-        if progress.unsettled:
-            progress.unsettled = False
+            return "end" if state.stage is Stage.FINISHING else "abort"
+        progress.unsettled, progress.checked_in_at = False, progress.position
+        if progress.has_news:
+            progress.has_news = False
             with self.clock.paused():
                 self._consult()
         state.outcome = progress.outcome()
-        if state.outcome and question.in_loop:
+        has_more_to_give = question.has_more_to_give or self._plan.rules.objective.rule == "last"
+        if state.outcome and (question.in_loop or (has_more_to_give and progress.is_at_the_end)):
             self._advance(Stage.FINISHING, self.clock.now())
             return "end"
         if not state.outcome and self._is_cut_short:
             state.outcome = "interrupted"
         elif not state.outcome:
-            if not (progress.saved_epoch == progress.epoch > progress.began_at and self._must_restart_for_a_leak):
+            if not (progress.saves.position == progress.position > progress.began_at and self._must_restart_for_a_leak):
                 return "go"
-            self._fail(replace(self._leak(), action="restart"), progress.epoch)
+            self._fail(replace(self._leak(), action="restart"), is_between=True)
         self._advance(Stage.UNWINDING, self.clock.now())
         return "abort"
 
     @property
     def _is_cut_short(self) -> bool:
         rules = self._plan.rules
-        return bool(self._uplink.interrupt) or rules.objective.reaches(self._record.score, rules.target)
+        return bool(self._uplink.interrupt) or rules.objective.reaches(self._record.final_score, rules.target)
 
     @property
     def _must_restart_for_a_leak(self) -> bool:
@@ -195,11 +217,10 @@ class AttemptLoop:
         return self.progress.can_resume and leak.rate is not None and leak.must_restart(self.observer.memory_limit())
 
     def _leak(self) -> Finding:
-        return findings.out_of_memory(self.observer.memory, self.observer.memory_limit(), self.observer.leak.rate)
+        return self.observer.out_of_memory(self.observer.memory_limit())
 
     def _warn_of_a_leak(self) -> None:
-        epochs_left = self._plan.rules.epochs - self.progress.epoch
-        if self.observer.leak.is_worth_a_warning(self.observer.memory_limit(), epochs_left):
+        if self.observer.leak.is_worth_a_warning(self.observer.memory_limit(), self.progress.intervals_left):
             leak = self._leak()
             self.progress.warn_once("leak", f"{leak.message}. {leak.fix}")
 
@@ -234,13 +255,22 @@ class AttemptLoop:
             self._watch.enter("shutdown", now)
 
     @property
-    def _current_epoch(self) -> int:
-        is_between_epochs = self.progress.unsettled or self._watch.phase in ("finishing", "shutdown")
-        return self.progress.epoch + (0 if is_between_epochs else 1)
+    def _position(self) -> Position:
+        """Under `steps`, a loop may have come further than its last message says."""
+        progress, turns = self.progress, self.observer.turns - self._turns_at_check_in
+        return max(progress.position, progress.checked_in_at + turns * (self._record.unit == "step"))
 
-    def _fail(self, finding: Finding, epoch: int | None = None) -> None:
+    @property
+    def _current_epoch(self) -> int:
+        return self._epoch(self.progress.unsettled or self._watch.phase in ("finishing", "shutdown"))
+
+    def _epoch(self, is_between: bool) -> int:
+        position = self.progress.position
+        return self._record.epoch_at(position) + (not is_between and position == int(position))
+
+    def _fail(self, finding: Finding, is_between: bool = False) -> None:
         """The first failure is the cause; what follows from it is not."""
         if self.state.failure is None:
             finding = replace(finding, evidence=self.observer.evidence() | finding.evidence)
-            log_tail = self._attempt.log.tail()
-            self.state.failure = Failure(finding, epoch or self._current_epoch, self._watch.phase, log_tail)
+            epoch = self._epoch(is_between=True) if is_between else self._current_epoch
+            self.state.failure = Failure(finding, epoch, self._position, self._watch.phase, self._attempt.log.tail())

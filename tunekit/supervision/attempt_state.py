@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Literal
 
-from tunekit.spec.events import Phase
+from tunekit.spec.events import Phase, Position
 from tunekit.supervision.findings import Finding
 
 Outcome = Literal["completed", "pruned", "interrupted"]
@@ -31,6 +31,7 @@ class Stage(IntEnum):
 class Failure:
     finding: Finding
     epoch: int
+    position: Position
     phase: Phase
     log_tail: str
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tunekit.spec.errors import suggest
-from tunekit.spec.events import Action, Cause, StorageFault
+from tunekit.spec.events import Action, Cause, StorageFault, Unit
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
 from tunekit.store.records import TrialRecord
@@ -47,23 +47,24 @@ class Finding:
         )
 
 
-def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float) -> Finding:
+def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float, unit: Unit) -> Finding:
     usual = watch.pace.usual
     limit = f"limit {format_duration(reading.limit)}" + (f" by {reading.setting}" if reading.setting else "")
     if reading.cause == "timeout":
         message = f"it has run for {format_duration(reading.elapsed)} ({limit})"
-        return Finding("timeout", message, "Raise watchdog.timeout, or lower `epochs`.", evidence=_time(reading))
+        return Finding("timeout", message, f"Raise watchdog.timeout, or lower `{unit}s`.", evidence=_time(reading))
     if usual is not None and watch.phase not in ("startup", "shutdown"):
-        limit += f"; its epochs take about {format_duration(usual)}" if usual >= 0.01 else ""
+        pace = "its epochs take about" if unit == "epoch" else "it scores about every"
+        limit += f"; {pace} {format_duration(usual)}" if usual >= 0.01 else ""
     if reading.cause == "stale":
         work = [count(watch.steps, "optimizer step")] * bool(watch.steps)
         work += [count(watch.repeats, "repeated report")] * bool(watch.repeats)
         message = (
-            f"no new epoch for {format_duration(reading.elapsed)} ({limit}), "
+            f"no new {unit} for {format_duration(reading.elapsed)} ({limit}), "
             f"despite {' and '.join(work) or 'heartbeats'} since the last report"
         )
-        fix = "Check that the loop reaches its report, and that a reported `epoch` advances. "
-        fix += "If epochs really take this long, raise watchdog.stale."
+        fix = f"Check that the loop reaches its report, and that a reported `{unit}` advances. "
+        fix += f"If {unit}s really take this long, raise watchdog.stale."
         return Finding("stale", message, fix, evidence=_time(reading) | {"steps": watch.steps})
     silence = format_duration(max(watch.silent_for(now), reading.elapsed))
     state = "stopped by a signal" if usage.stopped else f"{usage.cpu:.0%} CPU"
@@ -118,14 +119,17 @@ def diverged(metric: str | None, value: float) -> Finding:
 def never_scored(record: TrialRecord, others: dict[str, object]) -> Finding:
     metric = record.objective.metric or ""
     names = list(dict.fromkeys(name for report in record.history.values() for name in report.metrics))
+    if [at for at, report in record.history.items() if metric in report.metrics] == [0]:
+        return Finding("bad_report", f"it reported `{metric}` only as a baseline", "Report it during the training too.")
     if metric in names:
-        return Finding("diverged", f"{metric} was never finite", "Run more epochs than watchdog.nan_grace.")
+        return Finding("diverged", f"{metric} was never finite", f"Run more {record.unit}s than watchdog.nan_grace.")
     if metric in others:
         return Finding("bad_report", f"`{metric}` is not a number, but {others[metric]!r}", "Report a single number.")
     if metric in record.summary:
         return Finding("bad_report", f"it reported `{metric}` only after its loop", "Report it inside the loop.")
     if not names:
-        return Finding("bad_report", "it ended without any report", f"Call trial.report({metric}=...) each epoch.")
+        when = "each epoch" if record.unit == "epoch" else "after each evaluation"
+        return Finding("bad_report", "it ended without any report", f"Call trial.report({metric}=...) {when}.")
     listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
     fix = f"Report it, or change `metric`: {suggest(metric, names[:500])}"
     return Finding("bad_report", f"it never reported `{metric}`; it reported {listed}", fix[:500])
@@ -139,9 +143,9 @@ _WORKER_FIX = (
 )
 
 
-def out_of_memory(used: MemoryUse, limit: int, rate: float | None) -> Finding:
+def out_of_memory(used: MemoryUse, limit: int, rate: float | None, unit: Unit) -> Finding:
     message = f"it uses {format_size(used.total)} (limit {format_size(limit)})"
-    message += f" and grows by {format_size(rate)} per epoch" if rate else ""
+    message += f" and grows by {format_size(rate)} per {'epoch' if unit == 'epoch' else 'score'}" if rate else ""
     fix = _LEAK_FIX if rate else _MEMORY_FIX
     if used.in_children > used.total / 2:
         message += f"; {format_size(used.in_children)} is in its worker processes, with shared pages counted once"

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 
-from tunekit.spec.events import Event, Measured, Warned
+from tunekit.spec.events import Event, Measured, Position, Warned
 from tunekit.store.live import Vitals
 from tunekit.store.records import TrialRecord
 from tunekit.supervision import findings
@@ -13,6 +13,7 @@ from tunekit.supervision.plan import Plan
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
 from tunekit.system import machine
+from tunekit.training.protocol import NO_MORE_TURNS
 from tunekit.watchdog.diagnoses import STOPPED
 from tunekit.watchdog.limits import Pace
 from tunekit.watchdog.memory import LeakWatch
@@ -34,6 +35,8 @@ class Observer:
         self.leak = LeakWatch()
         self.usage = Usage()
         self.memory = MemoryUse()
+        self.turns = 0
+        """Of the attempt's loop."""
         self._plan = plan
         self._record = record
         self._attempt = attempt
@@ -54,6 +57,10 @@ class Observer:
         if beats != self._beats:
             self.watch.progress(now, steps=max(beats[0] - self._beats[0], 0))
             self._beats = beats
+        if self.turns < (turns := self._attempt.turns()) < NO_MORE_TURNS:
+            self.turns = turns
+            if self._record.unit == "step":
+                self.watch.advanced(now)
 
     def sample(self, now: float) -> bool:
         """Whether it was time for a new sample."""
@@ -86,7 +93,7 @@ class Observer:
         if reading.fraction < 1 and reading.setting == "trial.allow":
             return None
         stacks = self._attempt.stacks()
-        finding = findings.over_limit(reading, self.watch, self.usage, now).at(stacks)
+        finding = findings.over_limit(reading, self.watch, self.usage, now, self._record.unit).at(stacks)
         if needs := self._attempt.host.unmet_needs():
             fix = "Reserve them under `resources.extra`, or in a Tuner's PlacementGroupFactory."
             finding = replace(finding, message=f"{finding.message}; {needs}", fix=fix, action="fail")
@@ -121,7 +128,7 @@ class Observer:
         # When memory runs short, a trial within its fair share must not be stopped because another has grown.
         return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.placement.neighbours + 1)))
 
-    def vitals(self, epoch: int, now: float) -> Vitals:
+    def vitals(self, epoch: int, position: Position, now: float) -> Vitals:
         return Vitals(
             self.watch.phase,
             epoch,
@@ -132,11 +139,15 @@ class Observer:
             host=socket.gethostname(),
             scratch=str(self._attempt.folder.path),
             pids=self._pids,
+            position=position,
         )
 
     def evidence(self) -> dict[str, float]:
         gpu = {} if self.usage.gpu is None else {"gpu": self.usage.gpu}
         return {"cpu": round(self.usage.cpu, 2), "io": round(self.usage.io), "memory": self.memory.total, **gpu}
+
+    def out_of_memory(self, limit: int) -> Finding:
+        return findings.out_of_memory(self.memory, limit, self.leak.rate, self._record.unit)
 
     def _record_usage(self, now: float) -> None:
         if now >= self._next_record:
@@ -148,4 +159,4 @@ class Observer:
             return None
         self.memory = self._memory_meter.sample(self._attempt.processes(), self._memory_limit, exact=True)
         limit = self.memory_limit()
-        return findings.out_of_memory(self.memory, limit, self.leak.rate) if self.memory.total > limit else None
+        return self.out_of_memory(limit) if self.memory.total > limit else None

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tunekit.spec.events import Event, Phase
+from tunekit.spec.axis import Axis
+from tunekit.spec.events import Event, Phase, Position
 from tunekit.spec.objective import Objective
 from tunekit.spec.settings import Checkpoints, Watchdog
 from tunekit.store.folder import SearchFolder
@@ -21,7 +22,7 @@ class Rules:
     """How a trial is scored, saved, watched and ended, wherever it runs."""
 
     objective: Objective
-    epochs: int
+    axis: Axis
     watchdog: Watchdog = field(default_factory=Watchdog)
     checkpoints: Checkpoints | None = field(default_factory=Checkpoints)
     patience: int | None = None
@@ -76,8 +77,8 @@ class Assignment:
     record: TrialRecord
     """The trial so far. The supervisor keeps its copy current with the events that it sends."""
     config: bytes
-    borrowed: tuple[int, Path] | None = None
-    """An epoch and its checkpoint from Tune, which may be another trial's."""
+    borrowed: tuple[Position, Path] | None = None
+    """A position and its checkpoint from Tune, which may be another trial's."""
     parameters: bytes | None = None
     tune_trial: tuple[str, str] | None = None
 

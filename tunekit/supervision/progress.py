@@ -1,158 +1,278 @@
-"""The bookkeeping of one attempt: which report is which epoch, when to save, and when the trial is over."""
+"""How far one attempt has come: which reports are recorded and where, and when the trial is over."""
 
 import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 from tunekit.spec.errors import nearest
-from tunekit.spec.events import CheckpointSaved, Event, Reported, Warned
-from tunekit.spec.units import parse_duration
-from tunekit.store.folder import SearchFolder
+from tunekit.spec.events import CheckpointSaved, Event, Position, Reported, Summarized, Warned
 from tunekit.store.records import TrialRecord
+from tunekit.supervision.counter import OwnCounter
 from tunekit.supervision.plan import Rules
+from tunekit.supervision.saving import SavePolicy
 from tunekit.training.protocol import AskToSave, Report, Saved
 
-# With `every: auto`, saving is costly once it takes longer than this, and over a tenth of the time.
-_CHEAP_SAVE_SECONDS = 0.5
-_SAVING_SHARE = 0.1
-_EPOCHS_OF_A_FLAT_CURVE = 5
+_SCORES_OF_A_FLAT_CURVE = 5
+_POINTS_OF_A_THINNED_METRIC = 1000
+_FOR_FOLDS = "set `score: last` or `score: mean` if these are folds"
+
+Advance = Literal["interval", "position", "none"]
+"""What a report has completed. An interval ends at a score or at a whole epoch, and sets the watchdog's pace."""
 
 
 class Progress:
     def __init__(self, rules: Rules, record: TrialRecord, emit: Callable[[Event], None], now: float) -> None:
-        self.epoch = 0
-        """The last epoch that this attempt has done or restored."""
-        self.began_at = 0
-        self.saved_epoch = 0
+        self.position: Position = 0
+        """The furthest that this attempt has done or restored."""
+        self.began_at: Position = 0
+        self.checked_in_at: Position = 0
         self.can_resume = False
         """Whether the code asks for checkpoints, so that a restart would not start over."""
         self.unsettled = False
-        """Something was recorded, and the trial has not yet asked to go on."""
+        """Whether it has moved or reported since it last asked to go on."""
         self.others: dict[str, Any] = {}
-        self._rules = rules
-        self._record = record
-        self._emit = emit
+        """The values at this position that are not numbers."""
+        self.saves = SavePolicy(rules.checkpoints, rules.axis, now)
+        self.has_news = False
+        """Whether it has recorded anything that the driver has not been asked about."""
+        self._rules, self._axis, self._record, self._send = rules, rules.axis, record, emit
+        self._counter = OwnCounter(rules.axis, record, self.warn_once)
         self._value: float | None = None
-        self._own_counter: tuple[float, float] | None = None
-        self._epoch_began = self._last_saved = self._save_began = now
-        self._save_cost = 0.0
-        self._done = False
+        """The objective as this attempt has reported it at this position."""
+        self._last_source: str | None = None
+        self._windows: dict[str, int] = {}
+        self._interval_began = self._save_began = now
+        self._is_done = False
 
-    def resumed(self, epoch: int) -> None:
+    @property
+    def next_stop(self) -> Position:
+        """Where a loop must check in, even if it reports nothing."""
+        return (
+            math.floor(self.position) + 1
+            if self._axis.unit == "epoch"
+            else min(self._axis.end, self.saves.next_position)
+        )
+
+    @property
+    def is_at_the_end(self) -> bool:
+        return self.position >= self._axis.end and not self._is_done
+
+    @property
+    def is_at_a_boundary(self) -> bool:
+        """Where memory use can be compared with that of the time before."""
+        return self._axis.is_whole_epoch(self.position) if self._axis.unit == "epoch" else self._value is not None
+
+    @property
+    def intervals_left(self) -> float:
+        interval = 1 if self._axis.unit == "epoch" else self.position / max(len(self._record.scores), 1)
+        return (self._axis.end - self.position) / interval
+
+    def resumed(self, position: Position) -> None:
         self.can_resume = True
-        self.epoch = self.began_at = self.saved_epoch = epoch
+        self.position = self.began_at = self.saves.position = position
+        self._value = None
 
-    def count(self, report: Report, now: float) -> bool:
-        """Record a report. False for a repeat, of which only names that are new to the epoch are kept."""
-        is_new = self._advances(report)
-        if is_new and self.epoch >= self._rules.epochs:
-            return False
-        seconds = 0.0
-        if is_new:
-            self.epoch += 1
-            seconds, self._epoch_began = round(now - self._epoch_began, 4), now
-            self._value, self.others = None, {}
+    def arrive(self, position: Position) -> None:
+        """The attempt has trained up to here."""
+        if position > self.position:
+            self.position, self._value, self.others, self.unsettled = position, None, {}, True
+
+    def count(self, report: Report, now: float) -> Advance:
+        value, position = self._rules.objective.value(report.metrics), self._place(report)
+        self._last_source = report.source if value is not None else self._last_source
+        if position is None:
+            self._warn_of_dropping(report, "restarted_count", "its count has gone back", _FOR_FOLDS)
+            return "none"
+        if position > self._axis.end:
+            self._warn_of_the_end(report)
+            self._is_done = self.unsettled = True
+            return "none"
+        if position == 0:
+            self._record_baseline(report)
+            return "position"
+        is_new = position > self.position
+        self.arrive(position)
         self.others |= report.others
-        value = self._rules.objective.value(report.metrics)
-        if self._value is None:
+        self._is_done |= report.done
+        is_first_value = value is not None and self._value is None
+        if is_first_value:
             self._value = value
-        elif value is not None and report.epoch is not None:
-            self.warn_once("second_report", "it reported the objective twice in one epoch; the first value stands")
-        first = self._record.history.get(self.epoch)
-        added = {name: number for name, number in report.metrics.items() if not first or name not in first.metrics}
-        if added or not first:
-            self._emit(Reported(self._record.id, self._record.attempts, self.epoch, added, 0.0 if first else seconds))
-            self._check_names(report)
-            self._check_movement()
-        self._done |= report.done
-        self.unsettled |= is_new or bool(added) or report.done
-        return is_new
+        elif value is not None and value != self._value:
+            fix = f"report once per {self._axis.unit}, or " + self._way_to_count_more(report)
+            self._warn_of_dropping(report, "second_report", f"it is a second value in one {self._axis.unit}", fix)
+        ends_interval = is_new if self._axis.is_whole_epoch(position) else is_first_value or self._is_unscored_result
+        self._record_report(report, round(now - self._interval_began, 4) if ends_interval else 0.0)
+        self._interval_began = now if ends_interval else self._interval_began
+        self.unsettled |= report.done
+        return "interval" if ends_interval else "position" if is_new else "none"
+
+    def is_after_the_loop(self, report: Report) -> bool:
+        """Whether a value that the code has returned sums up its reports, instead of being one more."""
+        is_one_more = self._axis.unit == "epoch" and self._rules.objective.rule == "best"
+        return report.is_returned and not is_one_more and bool(self._record.scores)
+
+    def summarize(self, report: Report) -> None:
+        self._emit(Summarized(self._record.id, report.metrics))
+        self.check_final_value(report)
+
+    def check_final_value(self, report: Report) -> None:
+        """A value of the objective from after the loop is probably meant to be the score."""
+        objective, score = self._rules.objective, self._record.score
+        value = objective.value(report.metrics)
+        if value is not None and score is not None and not math.isclose(value, score, rel_tol=1e-6):
+            message = (
+                f"{objective.metric} is {value:.6g} after the loop ({report.source}), but the score is {score:.6g}"
+            )
+            fix = "set `score: last` to use the final value"
+            self.warn_once("final_value", f"{message}, the {objective.rule} of its reports; {fix}")
+
+    def goes_past_the_end(self, report: Report) -> bool:
+        """For a report of code that was left to finish its own loop: whether it has in fact trained on."""
+        if report.is_returned or (report.source != self._last_source and not self._counter.is_counted(report.metrics)):
+            self.summarize(report)
+            return False
+        self._warn_of_the_end(report)
+        return self._rules.objective.rule != "last" or not self._counter.has_restarted(report.metrics)
 
     @property
     def diverged(self) -> float | None:
         """The objective, if it is not finite and the grace is over."""
-        past_grace = self.epoch > self._rules.watchdog.nan_grace
+        past_grace = self.position > self._rules.watchdog.nan_grace
         return self._value if self._value is not None and not math.isfinite(self._value) and past_grace else None
 
     def outcome(self) -> Literal["completed", "pruned"] | None:
         record, patience = self._record, self._rules.patience
-        if self._done or self.epoch >= self._rules.epochs:
+        # With a count of its own, the code may report its training loss first, and then the last score.
+        awaits_score = self._counter.is_in_use and self._value is None and self._rules.objective.metric
+        if self._is_done or (self.position >= self._axis.end and not awaits_score):
             return "completed"
-        if record.pruned_at is not None and self.epoch >= record.pruned_at:
+        if record.pruned_at is not None and self.position >= record.pruned_at:
             return "pruned"
-        is_scored = self.epoch == record.epochs and record.score_at(self.epoch) is not None
-        if patience and is_scored and self.epoch - (record.best_epoch or 0) >= patience:
-            return "completed"
-        return None
+        is_at_latest_score = record.scores and record.scores[-1].position == self.position
+        return "completed" if patience and is_at_latest_score and record.since_the_peak >= patience else None
 
     def should_save(self, question: AskToSave, now: float, last_chance: bool) -> bool:
         if not (question.possible and self.unsettled and self._rules.checkpoints):
             return False
         self._save_began = now
-        every, since = self._rules.checkpoints.every, now - self._last_saved
-        if question.offered or last_chance:
+        is_best = self._value is not None and self._gives_the_score()
+        if question.only_for_the_score and not is_best:
+            return False
+        if question.offered or last_chance or self.saves.is_due(self.position, now, self._value is not None, is_best):
             return True
-        if isinstance(every, int):
-            return self.epoch % every == 0
-        if every is not None:
-            return since >= parse_duration(every)
-        is_cheap = self._save_cost <= max(_CHEAP_SAVE_SECONDS, _SAVING_SHARE * since)
-        return is_cheap or self.epoch == self._record.best_epoch
+        if is_best and self._rules.checkpoints.every is None:
+            message = f"its best score so far, at {self._axis.name(self.position)}, has no checkpoint"
+            fix = "evaluate less often, or set `checkpoints.every`"
+            self.warn_once("unsaved_best", f"{message}, since saving would take over a tenth of the time; {fix}")
+        return False
 
-    def saved(self, saved: Saved, folder: SearchFolder, now: float) -> None:
-        self._save_cost, self._last_saved, self.saved_epoch = (
-            now - self._save_began + saved.draft_seconds,
-            now,
-            self.epoch,
+    def saved(self, saved: Saved, path: str, now: float) -> None:
+        record, position, seconds = self._record, self.position, now - self._save_began + saved.draft_seconds
+        self.saves.saved(position if saved.resumable else None, seconds, now)
+        scored = saved.score is not None and saved.score == record.score_at(position)
+        epoch = record.epoch_at(position)
+        self._emit(
+            CheckpointSaved(record.id, epoch, path, saved.size, round(seconds, 4), scored, position, saved.resumable)
         )
-        path = folder.as_recorded(saved.folder)
-        scored = saved.score is not None and saved.score == self._record.score_at(self.epoch)
-        self._emit(CheckpointSaved(self._record.id, self.epoch, path, saved.size, round(self._save_cost, 4), scored))
 
     def warn_once(self, kind: str, message: str) -> None:
         if not any(warning.kind == kind for warning in self._record.warnings):
             self._emit(Warned(self._record.id, kind, message))
 
-    def _advances(self, report: Report) -> bool:
-        if report.epoch is not None:
-            return report.epoch > self.epoch
-        if "epoch" not in report.metrics:
-            return True
-        before = self._own_counter
-        if before is None and not self.epoch:
-            self._follow_own_resume(report.metrics["epoch"])
-        epoch, step = report.metrics["epoch"], report.metrics.get("step", -math.inf)
-        if before and epoch <= before[0]:
-            if step <= before[1]:
-                return False
-            message = "only `step` advanced between two reports, and each report uses up an epoch"
-            self.warn_once("step_only", f"{message}; report once per epoch, or raise `epochs`")
-            epoch = before[0]
-        self._own_counter = (epoch, step)
-        return True
+    def _emit(self, event: Event) -> None:
+        self.has_news = True
+        self._send(event)
 
-    def _follow_own_resume(self, own_epoch: float) -> None:
-        """Code that resumed from files of its own shows it by its counter."""
-        earlier = (
-            report for report in self._record.history.values() if report.metrics.get("epoch", math.inf) < own_epoch
-        )
-        self.epoch = self.began_at = max((report.epoch for report in earlier), default=0)
+    def _place(self, report: Report) -> Position | None:
+        if report.position is not None:
+            return report.position if report.position >= self.position or report.position == 0 else None
+        if not self.position and not self._counter.is_in_use:
+            self.position = self.began_at = self._counter.resumed_at(report.metrics)
+        return self._counter.place(report.metrics, self.position)
+
+    @property
+    def _is_unscored_result(self) -> bool:
+        """In a user's own Tuner that names no objective, any report may be what its scheduler wants."""
+        return self._rules.objective.metric is None
+
+    def _record_baseline(self, report: Report) -> None:
+        record = self._record
+        known = record.history[0].metrics if 0 in record.history else {}
+        if not record.position and (added := {k: v for k, v in report.metrics.items() if k not in known}):
+            self._emit(Reported(record.id, record.attempts, 0, added, position=0))
+
+    def _record_report(self, report: Report, seconds: float) -> None:
+        """The first values at a position stand, also when a restarted trial passes it again."""
+        record, position = self._record, self.position
+        first = record.history.get(position)
+        if position < record.position:
+            if not first or (self._value is not None and self._rules.objective.value(first.metrics) is None):
+                reason = "the trial had come further before its restart"
+                self._warn_of_dropping(report, "overtaken", reason, f"evaluate at fixed {self._axis.key}")
+            return
+        added = {name: value for name, value in self._thinned(report).items() if not first or name not in first.metrics}
+        if added or (not first and (self._axis.is_whole_epoch(position) or not report.metrics)):
+            epoch = first.epoch if first else record.epoch_at(position) + (self._axis.unit == "step")
+            seconds = 0.0 if first and first.seconds else seconds
+            self._emit(Reported(record.id, record.attempts, epoch, added, seconds, position))
+            self.unsettled = True
+            self._check_names(report)
+            self._check_movement()
+
+    def _thinned(self, report: Report) -> dict[str, float]:
+        """Between scores and whole epochs, a metric is kept once in each thousandth of the axis."""
+        metric, position = self._rules.objective.metric, self.position
+        if (
+            metric is None
+            or metric in report.metrics
+            or position == self._axis.end
+            or self._axis.is_whole_epoch(position)
+        ):
+            return report.metrics
+        window = math.ceil(position * _POINTS_OF_A_THINNED_METRIC / self._axis.end)
+        kept = {name: value for name, value in report.metrics.items() if self._windows.get(name) != window}
+        self._windows |= dict.fromkeys(kept, window)
+        return kept and kept | {name: report.metrics[name] for name in ("epoch", "step") if name in report.metrics}
+
+    def _gives_the_score(self) -> bool:
+        """Whether the score at this position is the trial's, unless a later one replaces it."""
+        record = self._record
+        if self._rules.objective.rule == "best" or self.position != record.best_position:
+            return self.position == record.best_position
+        before = record.scores[-2].position if record.scores[1:] else 0
+        return 2 * self.position - before > self._axis.end  # At this pace, no later one will come.
+
+    def _way_to_count_more(self, report: Report) -> str:
+        if report.position is None:
+            return f"let the reported `{self._axis.unit}` advance"
+        if self._axis.unit == "step":
+            return "give the second value another name"
+        return "count in `steps`, or give each evaluation its place, like trial.report(..., epoch=2.5)"
+
+    def _warn_of_the_end(self, report: Report) -> None:
+        reason, fix = f"it is past the end, {self._axis.name(self._axis.end)}", f"raise `{self._axis.key}`"
+        is_a_fold = self._counter.has_restarted(report.metrics) and self._rules.objective.rule == "best"
+        self._warn_of_dropping(report, "past_the_end", reason, fix + f", and {_FOR_FOLDS}" * is_a_fold)
+
+    def _warn_of_dropping(self, report: Report, kind: str, reason: str, fix: str) -> None:
+        if (value := self._rules.objective.value(report.metrics)) is not None:
+            where = f" ({report.source})" if report.source else ""
+            self.warn_once(kind, f"{self._rules.objective.metric} {value:.6g}{where} is ignored, as {reason}; {fix}")
 
     def _check_movement(self) -> None:
-        if self.epoch == min(_EPOCHS_OF_A_FLAT_CURVE, self._rules.epochs) > 2:
-            scores = [
-                score for epoch in range(1, self.epoch + 1) if (score := self._record.score_at(epoch)) is not None
-            ]
-            if len(scores) > 2 and len(set(scores)) == 1:
-                message = f"{self._rules.objective.metric} has been {scores[0]:.6g} in every epoch"
-                self.warn_once("flat", f"{message}; check that the optimizer steps, and holds this model's parameters")
+        scores = self._record.scores
+        is_time = len(scores) == _SCORES_OF_A_FLAT_CURVE or (self.position == self._axis.end and len(scores) > 2)
+        if is_time and all(score.value == scores[0].value for score in scores):
+            every = "epoch" if self._axis.unit == "epoch" else "report"
+            message = f"{self._rules.objective.metric} has been {scores[0].value:.6g} in every {every}"
+            self.warn_once("flat", f"{message}; check that the optimizer steps, and holds this model's parameters")
 
     def _check_names(self, report: Report) -> None:
         metric = self._rules.objective.metric
         if report.others and self._rules.warns_of_text:
             names = ", ".join(list(report.others)[:5])
             self.warn_once("not_a_number", f"only numbers are recorded, so these are left out: {names}")
-        if metric and self.epoch == 1 and metric not in report.metrics:
+        if metric and self._record.epochs == 1 and metric not in report.metrics:
             near = nearest(metric, report.metrics)
             if near and abs(len(near) - len(metric)) <= 1:
                 self.warn_once("misspelt", f"it reported `{near}`, but the objective is `{metric}`")

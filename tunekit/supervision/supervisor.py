@@ -54,7 +54,7 @@ class Supervisor:
         folder = plan.placement.folder
         self._log = TrialLog(folder.log(record.id), plan.placement.echo)
         self._files = (folder.lend_files if plan.placement.lends_files else folder.files)(record.id)
-        self._judged = record.epochs
+        self._judged = record.position
 
     def run(self) -> None:
         """When it returns, `record` has the trial's final status, or `interrupted`."""
@@ -91,20 +91,22 @@ class Supervisor:
     def _consult(self) -> None:
         record = self.record
         may_go_on = self._uplink.ask()
-        if may_go_on and record.pruned_at is None and self._judged < record.epochs:
-            self._judged = record.epochs
-            may_go_on = self._judge(record.history[record.epochs])
+        if may_go_on and record.pruned_at is None and self._judged < record.position:
+            self._judged = record.position
+            may_go_on = self._judge(record.history[record.position])
         if not may_go_on:
-            record.pruned_at = record.pruned_at or record.epochs
+            record.pruned_at = record.pruned_at or record.position
 
     def _job(self, host: Host) -> Job:
         plan, record = self._plan, self.record
         code = plan.code
         if isinstance(code.pickled, bytes):
             code = replace(code, pickled=_written_once(host.scratch, code.pickled))
-        paths = [(saved.epoch, plan.placement.folder.locate(saved.path)) for saved in reversed(record.checkpoints)]
+        paths = [
+            (saved.position, plan.placement.folder.locate(saved.path)) for saved in reversed(record.restart_points)
+        ]
         # Retention may have deleted older ones. If the newest is missing, the attempt says so.
-        paths[1:] = [(epoch, path) for epoch, path in paths[1:] if isinstance(path, Remote) or path.exists()]
+        paths[1:] = [(at, path) for at, path in paths[1:] if isinstance(path, Remote) or path.exists()]
         paths += filter(None, [self._assignment.borrowed])
         return Job(
             code,
@@ -113,7 +115,7 @@ class Supervisor:
             record.attempts,
             record.seed,
             plan.rules.objective.metric,
-            plan.rules.epochs,
+            plan.rules.axis,
             files=self._files,
             checkpoints=checkpoints_in(plan.placement.storage or plan.placement.folder.path, record.id)
             if plan.rules.checkpoints
@@ -148,7 +150,9 @@ class Supervisor:
             return self._end("interrupted")
         if record.objective.metric and record.score is None:
             finding = findings.never_scored(record, loop.progress.others)
-            self._record_incident(Failure(finding, record.epochs, "finishing", self._log.tail()), "fail", loop)
+            self._record_incident(
+                Failure(finding, record.epochs, record.position, "finishing", self._log.tail()), "fail", loop
+            )
             return self._end("failed", finding.cause)
         return self._end(outcome)
 
@@ -161,15 +165,15 @@ class Supervisor:
 
     def _record_incident(self, failure: Failure, action: Action, loop: AttemptLoop) -> None:
         record, finding = self.record, failure.finding
-        saved = record.checkpoints[-1].epoch if record.checkpoints else 0
-        will_resume = saved and (loop.progress.can_resume or not loop.progress.epoch)
-        restart = f"restarting from epoch {saved}" if will_resume else "starting over"
+        saved = record.restart_points[-1].position if record.restart_points else 0
+        will_resume = saved and (loop.progress.can_resume or not loop.progress.position)
+        restart = f"restarting from {self._plan.rules.axis.name(saved)}" if will_resume else "starting over"
         attempts = record.attempts + self._plan.rules.watchdog.retries - record.retries_used
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
             "restart": f"{restart} in a clean process, which uses up no retry",
             "fail": "failed, with no retry left" if _usual_action(finding) == "retry" else "failed",
-            "keep": f"warning only: its epochs were done, so it stays {loop.state.outcome}",
+            "keep": f"warning only: its {record.unit}s were done, so it stays {loop.state.outcome}",
             "stop_search": "stopping the search; the trial can be resumed",
         }
         self._emit(
@@ -189,10 +193,14 @@ class Supervisor:
                 signature=" | ".join([finding.cause, finding.kind, finding.location]),
                 evidence=finding.evidence,
                 ends_search=finding.ends_search if action == "stop_search" else None,
+                position=failure.position,
+                unit=record.unit,
             )
         )
         if action == "keep":
-            self._emit(Warned(record.id, "after_last_epoch", f"it was killed after its last epoch: {finding.message}"))
+            self._emit(
+                Warned(record.id, "after_last_epoch", f"it was killed after its last {record.unit}: {finding.message}")
+            )
 
     def _end(self, status: Status, cause: Cause | None = None) -> bool:
         self._emit(TrialEnded(self.record.id, status, cause))

@@ -5,6 +5,7 @@ journal's timestamp, so MLflow merges it with an earlier copy. So the sync may b
 """
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -90,12 +91,12 @@ class Mirror:
         if isinstance(event, Reported):
             self._reported.update(event.metrics)
             for name, value in event.metrics.items():
-                yield f"reported/{name}" if name == best else name, value, event.epoch
+                yield f"reported/{name}" if name == best else name, value, math.ceil(event.position)
         elif isinstance(event, Summarized):
-            last = trial.history[trial.epochs].metrics if trial.history else {}
+            last = trial.history[trial.position].metrics if trial.history else {}
             for name, value in event.metrics.items():
                 # Under the same name it would hide the last epoch's value.
-                yield f"summary/{name}" if name in last or name == best else name, value, trial.epochs
+                yield f"summary/{name}" if name in last or name == best else name, value, math.ceil(trial.position)
         elif isinstance(event, Measured):
             step = round(event.time - trial.created)
             yield "system/cpu_utilization_percentage", round(100 * event.cpu), step
@@ -140,11 +141,15 @@ class Mirror:
             self._files_due.add(trial.id)
 
     def _best(self, run: Run, trial: TrialRecord) -> list[Metric]:
-        """MLflow's table shows only a metric's last value."""
+        """MLflow's table shows only a metric's last value. A partial score would outrank whole ones there."""
         name = self._overview.best_metric
-        if trial.score is None or trial.best_epoch is None or run.metrics.get(name) == trial.score:
+        if trial.final_score is None or run.metrics.get(name) == trial.score:
             return []
-        return [Metric(name, trial.score, milliseconds(trial.history[trial.best_epoch].time), trial.best_epoch)]
+        # MLflow takes the value with the highest step, and then the latest, for the last.
+        position = trial.best_position or 0
+        is_timed = self.record.objective.rule == "best" and position in trial.history
+        time = trial.history[position].time if is_timed else self.record.updated
+        return [Metric(name, trial.score, milliseconds(time), math.ceil(position))]
 
     def _push_spool(self, runs: Runs, run: Run, trial: TrialRecord) -> None:
         """The code's own MLflow calls. What would mix with tunekit's values goes under `logged/`."""

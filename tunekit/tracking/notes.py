@@ -34,7 +34,7 @@ def search_note(view: SearchView) -> str:
     lines = [] if record.state == "running" else [_code(state_line(view))]
     if best:
         score = _code(f"{record.objective.metric} {wording.number(best.score)}")
-        lines.insert(0, f"**Best: trial {best.id}**, {score} at epoch {best.best_epoch}")
+        lines.insert(0, f"**Best: trial {best.id}**, {score} {wording.score_place(record, best)}")
         lines[1:1] = [_code(config) for config in [wording.config_line(record, best)] if config]
     return "  \n".join([*lines, f"Trials: {wording.status_counts(record)}"])
 

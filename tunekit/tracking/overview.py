@@ -36,7 +36,7 @@ class Overview:
 
     def push(self, runs: Runs, parent: Run) -> None:
         record, best, name = self._record, self._record.best, self.best_metric
-        fixed = {key: str(record.experiment[key]) for key in ("metric", "mode", "epochs")}
+        fixed = {key: str(record.experiment[key]) for key in ("metric", "mode", record.axis.key)}
         metrics = []
         if best and parent.metrics.get(name) != best.score:
             metrics.append(Metric(name, best.score, milliseconds(record.updated), len(record.trials)))
@@ -72,7 +72,7 @@ class Overview:
         if (saved := best and best.best_checkpoint) and saved.size <= LARGEST_CHECKPOINT:
             try:
                 with reading(self._folder.locate(saved.path)) as folder:
-                    runs.upload(parent, folder, f"checkpoint-trial-{saved.trial}-epoch-{saved.epoch}")
+                    runs.upload(parent, folder, f"checkpoint-trial-{saved.trial}-{record.axis.unit}-{saved.position}")
             except CheckpointError as error:
                 tags["tunekit.checkpoint_error"] = str(error)
         runs.write(parent, tags, {})

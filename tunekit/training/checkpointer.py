@@ -1,8 +1,8 @@
 """Save and restore the checkpoints of one attempt.
 
-A checkpoint serves two needs. Whoever loads the best epoch wants the state that gave its score, and a restart
-wants each rank's state at the end of the epoch, after work such as `scheduler.step()`. So rank 0 writes the objects
-into a draft at the report of the score. At the end of the epoch the draft becomes the checkpoint, and subfolders
+A checkpoint serves two needs. Whoever loads the best one wants the state that gave its score, and a restart
+wants each rank's state at the end of the loop's turn, after work such as `scheduler.step()`. So rank 0 writes the
+objects into a draft at the report of the score. At the end of the turn the draft becomes the checkpoint, and subfolders
 add what differs from it: `after-report` for rank 0, and on top of that `rank-<n>` for each other rank.
 """
 
@@ -15,13 +15,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tunekit.spec.events import Position
 from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
 from tunekit.store.remote import Remote
 from tunekit.training import protocol
-from tunekit.training.link import Link, StopTrial
+from tunekit.training.link import Link
 from tunekit.training.state import sharded
 from tunekit.training.state.objects import load_objects, save_objects, save_states, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
+from tunekit.training.torch_private import has_started
 
 Writer = Callable[[Path], object]
 
@@ -52,17 +54,17 @@ class Checkpointer:
         self.objects = sharded.whole(objects)
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
 
-    def resume(self, load: Writer | None = None) -> int:
-        """Give the newest whole checkpoint to `load`, or load the objects. Returns its epoch, or 0 if there is none."""
-        resumed = 0
-        for epoch, place in self._job.resume_from:
+    def resume(self, load: Writer | None = None) -> Position:
+        """Give the newest whole checkpoint to `load`, or load the objects. Returns its position, or 0 for none."""
+        resumed: Position = 0
+        for position, place in self._job.resume_from:
             self._link.tell(protocol.Loading())
             try:
                 folder = place.fetch_checkpoint(self._staging) if isinstance(place, Remote) else place
                 # Kept for the life of the process, as the code may read the folder at any time.
                 self._lock = open_checkpoint(folder)
             except CheckpointError as error:
-                self._link.notice("damaged_checkpoint", f"{error}; going back to an earlier epoch")
+                self._link.notice("damaged_checkpoint", f"{error}; going back to an earlier one")
                 continue
             if (folder / _NOT_RESUMABLE).exists():
                 self._lock.release()
@@ -70,9 +72,10 @@ class Checkpointer:
             if load:
                 load(folder)
             else:
+                self._warn_of_started_loaders()
                 load_objects(folder, self.objects, [folder / _AFTER_REPORT, self._own_part(folder)])
             self.restore_random_state(folder)
-            resumed = epoch
+            resumed = position
             break
         self._link.tell(protocol.Resumed(resumed))
         return resumed
@@ -85,10 +88,10 @@ class Checkpointer:
                 set_random_state(states[self._rank % len(states)])
                 return
 
-    def draft(self, score: float) -> None:
+    def draft(self, score: float, only_for_the_score: bool = False) -> None:
         """Write the objects as they are now, if a save is due. The other ranks may not report, so none takes part."""
         parent = self._job.checkpoints
-        if self._rank or parent is None or self._ask(alone=True) is None:
+        if self._rank or parent is None or self._ask(alone=True, only_for_the_score=only_for_the_score) is None:
             return
         began = time.monotonic()
         place = self._staging if isinstance(parent, Remote) else parent
@@ -99,10 +102,10 @@ class Checkpointer:
         self._draft = _Draft(folder, score, time.monotonic() - began, sharded.checksum(self.collective))
         self._link.tell(protocol.Drafted())
 
-    def save_objects(self) -> None:
-        """At the end of an epoch. Every rank must call it."""
+    def save_objects(self, position: Position) -> None:
+        """At the end of a turn. Every rank must call it."""
         draft, self._draft = self._draft, None
-        if (epoch := self._ask(offered=draft is not None)) is None:
+        if self._ask(offered=draft is not None, position=position) is None:
             return
         states = states_of(self.objects)
         if self._rank:
@@ -121,10 +124,10 @@ class Checkpointer:
         is_scored = draft and draft.shards is not None and draft.shards == sharded.checksum(self.collective)
         if draft and not is_scored:
             self._warn_of_collectives()
-        self._commit(epoch, write, draft.score if draft and is_scored else None, draft)
+        self._commit(position, write, draft.score if draft and is_scored else None, draft)
 
     def save_draft(self) -> None:
-        """After a loop that was left in mid-epoch: keep the state of the score, though no restart can use it."""
+        """In mid-turn: keep the state of the score, though no restart can use it."""
         draft, self._draft = self._draft, None
 
         def write(folder: Path) -> None:
@@ -133,37 +136,47 @@ class Checkpointer:
 
         if draft and self.collective:
             self._warn_of_collectives()
-        elif draft and (epoch := self._ask(offered=True, alone=True)) is not None:
-            self._commit(epoch, write, draft.score, draft)
+        elif draft and (position := self._ask(offered=True, alone=True)) is not None:
+            self._commit(position, write, draft.score, draft, resumable=False)
 
-    def save_with(self, write: Writer | None, score: float | None, *, offered: bool = False) -> None:
+    def save_with(
+        self, write: Writer | None, score: float | None, *, offered: bool = False, at: Position | None = None
+    ) -> None:
         """Save in a format of the code's own, right after the report of `score`.
 
         If `offered`, `write` only copies what the code has written. Otherwise every rank must call this.
         """
-        if (epoch := self._ask(offered=offered, possible=write is not None)) is None or write is None:
+        position = self._ask(offered=offered, possible=write is not None, position=at)
+        if position is None or write is None:
             return
         if self._rank == 0:
-            self._commit(epoch, write if offered else partial(self._add_other_parts, first=write), score)
+            self._commit(position, write if offered else partial(self._add_other_parts, first=write), score)
         elif not offered:
             with TemporaryDirectory() as unused:  # The other ranks only take part in the collectives.
                 write(Path(unused))
             self._add_own_part({})
 
-    def _ask(self, *, offered: bool = False, possible: bool = True, alone: bool = False) -> int | None:
-        question = protocol.AskToSave(offered, possible and self._job.checkpoints is not None, alone)
-        epoch: int | None = self._link.ask(question).epoch
-        return epoch
+    def _ask(self, *, offered: bool = False, possible: bool = True, **details: Any) -> Position | None:
+        question = protocol.AskToSave(offered, possible and self._job.checkpoints is not None, **details)
+        position: Position | None = self._link.ask(question).position
+        return position
 
-    def _commit(self, epoch: int, write: Writer, score: float | None, draft: _Draft | None = None) -> None:
-        parent = self._job.checkpoints
+    def _commit(
+        self,
+        position: Position,
+        write: Writer,
+        score: float | None,
+        draft: _Draft | None = None,
+        resumable: bool = True,
+    ) -> None:
+        parent, unit = self._job.checkpoints, self._job.axis.unit
         assert parent is not None
         folder, size = (
-            parent.write_checkpoint(self._staging, epoch, write)
+            parent.write_checkpoint(self._staging, position, write, unit)
             if isinstance(parent, Remote)
-            else write_checkpoint(parent, epoch, write)
+            else write_checkpoint(parent, position, write, unit)
         )
-        self._link.tell(protocol.Saved(folder, size, score, draft.seconds if draft else 0.0))
+        self._link.tell(protocol.Saved(folder, size, score, draft.seconds if draft else 0.0, resumable))
 
     def _add_other_parts(self, folder: Path, first: Writer | None = None) -> None:
         """Rank 0's side: show the folder to the other ranks, and wait until they have written into it."""
@@ -171,30 +184,28 @@ class Checkpointer:
             first(folder)
         (folder / _RANDOM_STATE).write_text(json.dumps([random_state()]))
         if self._job.ranks > 1:
-            self._meet(folder)
-            self._meet(folder)
+            self._link.meet(folder)
+            self._link.meet(folder)
 
     def _add_own_part(self, states: dict[str, Any]) -> None:
         """Another rank's side. All ranks are on one node, so it can compare its state with rank 0's files."""
-        folder = self._meet()
+        folder = self._link.meet()
         (own := self._own_part(folder)).mkdir()
         save_states(own, states, self.objects, bases=[folder, folder / _AFTER_REPORT])
         (own / _RANDOM_STATE).write_text(json.dumps([random_state()]))
-        self._meet()
+        self._link.meet()
 
-    def _meet(self, folder: Path | None = None) -> Path:
-        answer: protocol.Meet = self._link.ask(protocol.Meet(folder))
-        if answer.folder is None:
-            self._link.stopping = True
-            raise StopTrial
-        return answer.folder
+    def _warn_of_started_loaders(self) -> None:
+        for name in (name for name, value in self.objects.items() if has_started(value)):
+            message = f"after the restart the data order differs, as `{name}` had an iterator before it was restored"
+            self._link.notice("inexact_restart", f"{message}; call iter({name}) after trial.{self._job.axis.key}(...)")
 
     def _own_part(self, folder: Path) -> Path:
         return folder / f"rank-{self._rank}"
 
     def _warn_of_collectives(self) -> None:
         names = ", ".join(f"`{name}`" for name in self.collective)
-        message = f"an epoch has no checkpoint for its score, as {names} may have changed before all ranks could save"
+        message = f"a score has no checkpoint, as {names} may have changed before all ranks could save"
         fix = (
             "pass the FSDP model itself, report after the epoch's training, and keep the loop's iterator in no variable"
         )

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training import look_ahead
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.pytorch.managed import TorchTrainable
 from tunekit.training.session import Session
@@ -24,7 +25,8 @@ def runner_for(trainable: Any, parameters: Mapping[str, Any]) -> Runner:
         raise TunekitError(f"{trainable!r} is not training code; name a function like train(config, trial)")
     if inspect.iscoroutinefunction(trainable):
         raise TunekitError("the training function is async; wrap it in a plain one that calls asyncio.run")
-    return partial(_run_function, _with_trial(partial(trainable, **parameters) if parameters else trainable))
+    function = _with_trial(partial(trainable, **parameters) if parameters else trainable)
+    return partial(_run_function, function, look_ahead.returns_a_value(trainable))
 
 
 def _managed(kind: type[TorchTrainable], parameters: Mapping[str, Any]) -> Runner:
@@ -52,11 +54,14 @@ def _with_trial(function: Callable[..., Any]) -> Callable[[dict[str, Any], Trial
     raise TunekitError(f"the training function takes {signature}; it must take (config) or (config, trial)")
 
 
-def _run_function(function: Callable[[dict[str, Any], Trial], Any], config: dict[str, Any], session: Session) -> None:
+def _run_function(
+    function: Callable[[dict[str, Any], Trial], Any], returns_a_value: bool, config: dict[str, Any], session: Session
+) -> None:
+    session.has_more_to_give = returns_a_value
     output = function(config, trial_of(session))
     if not inspect.isgenerator(output):
         session.finish()
-        _report_output(output, session)
+        _report_output(output, session, returned=True)
         return
     try:
         for result in output:
@@ -66,12 +71,12 @@ def _run_function(function: Callable[[dict[str, Any], Trial], Any], config: dict
     session.finish()
 
 
-def _report_output(output: Any, session: Session) -> None:
+def _report_output(output: Any, session: Session, returned: bool = False) -> None:
     """A returned or yielded mapping is a report, and a bare number is the objective."""
     if isinstance(output, Mapping):
         if output:
-            session.report(output)
+            session.report(output, returned=returned)
     elif hasattr(output, "__float__"):
-        session.report({session.job.metric or "_metric": output})
+        session.report({session.job.metric or "_metric": output}, returned=returned)
     elif output is not None:
         session.link.notice("output", f"the training code gave back a {type(output).__name__}, which is not recorded")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.system.wire import Wire, WireClosed
-from tunekit.training.protocol import ATTEMPT_VARIABLE, STOP_SIGNAL, AttemptFolder, Hello, Job, Notice, Stopping
+from tunekit.training.protocol import ATTEMPT_VARIABLE, STOP_SIGNAL, AttemptFolder, Hello, Job, Meet, Notice, Stopping
 
 
 class StopTrial(BaseException):
@@ -45,6 +45,14 @@ class Link:
             self._wire.send(question)
             # No deadline here: if the supervisor hangs, the driver kills it, which closes the wire.
             return self._wire.receive(None)
+
+    def meet(self, folder: Path | None = None) -> Path:
+        """Wait for the other ranks. Returns the folder that rank 0 has brought."""
+        answer: Meet = self.ask(Meet(folder))
+        if answer.folder is None:
+            self.stopping = True
+            raise StopTrial
+        return answer.folder
 
     def notice(self, kind: str, message: str) -> None:
         """Send a warning, once for each kind."""

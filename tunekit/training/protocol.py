@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from tunekit.spec.axis import Axis
+from tunekit.spec.events import Position
 from tunekit.spec.trainable import Reference
 from tunekit.store.remote import Place
 from tunekit.watchdog.diagnoses import Diagnosis
@@ -20,7 +22,17 @@ if TYPE_CHECKING:
 ATTEMPT_VARIABLE = "TUNEKIT_ATTEMPT"
 STOP_SIGNAL = signal.SIGUSR2
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it does no harm to a child that is not Python.
-STEPS, OTHER_BEATS, COUNTERS = 0, 1, 2
+
+# The counters in shared memory, through which a step costs no message.
+STEPS, OTHER_BEATS = 0, 1
+TURNS = 2
+"""The steps that rank 0's loop has finished."""
+CHECK_IN = 3
+"""The latest turn after which rank 0 checks in. The other ranks do so too."""
+ATTENTION = 4
+"""Set by the supervisor, to make the loop check in after its current step."""
+COUNTERS = 5
+NO_MORE_TURNS = 2**63
 
 Error = TypeVar("Error", bound=BaseException)
 
@@ -89,11 +101,11 @@ class Job:
     attempt: int = 1
     seed: int = 0
     metric: str | None = None
-    epochs: int = 1
+    axis: Axis = field(default_factory=lambda: Axis(1))
     files: Path = Path()
     checkpoints: Place | None = None
-    resume_from: tuple[tuple[int, Place], ...] = ()
-    """Epochs and their checkpoints, in order of preference."""
+    resume_from: tuple[tuple[Position, Place], ...] = ()
+    """Positions and their checkpoints, in order of preference."""
     staging: Path | None = None
     """For checkpoints on their way to or from a URI."""
     spool: Path | None = None
@@ -134,17 +146,20 @@ class Loaded:
 @dataclass(frozen=True)
 class Report:
     metrics: dict[str, float]
-    epoch: int | None = None
-    """Given inside `trial.epochs`; otherwise the supervisor counts."""
+    position: Position | None = None
+    """Given by a loop or a framework; otherwise the supervisor counts."""
     others: dict[str, Any] = field(default_factory=dict)
     """The values that are not numbers."""
     done: bool = False
-    """The code ends the trial with this epoch."""
+    """The code ends the trial with this report."""
+    source: str = ""
+    """Its line of code or of output, if it has the objective."""
+    is_returned: bool = False
 
 
 @dataclass(frozen=True)
-class Summary:
-    metrics: dict[str, float]
+class Summary(Report):
+    """A report from after the loop."""
 
 
 @dataclass(frozen=True)
@@ -154,9 +169,9 @@ class Loading:
 
 @dataclass(frozen=True)
 class Resumed:
-    """The code asked for its checkpoint, and got that of `epoch`, or at 0 none."""
+    """The code asked for its checkpoint, and got that of `position`, or at 0 none."""
 
-    epoch: int
+    position: Position
 
 
 @dataclass(frozen=True)
@@ -166,6 +181,10 @@ class AskToSave:
     possible: bool
     alone: bool = False
     """Only rank 0 asks, about a draft."""
+    position: Position | None = None
+    """How far the loop has come."""
+    only_for_the_score: bool = False
+    """No restart could go on from it."""
 
 
 @dataclass(frozen=True)
@@ -182,8 +201,8 @@ class Meet:
 
 @dataclass(frozen=True)
 class SaveAnswer:
-    epoch: int | None
-    """Save as this epoch, or not at all."""
+    position: Position | None
+    """Save for this position, or not at all."""
 
 
 @dataclass(frozen=True)
@@ -193,19 +212,23 @@ class Saved:
     score: float | None = None
     """The objective that this very state gave, if that is known."""
     draft_seconds: float = 0.0
+    resumable: bool = True
 
 
 @dataclass(frozen=True)
 class AskToProceed:
     in_loop: bool
+    has_more_to_give: bool = False
+    """For code with a loop of its own: at its end it should run on, as it may save or return something."""
+    heeds_attention: bool = False
 
 
 @dataclass(frozen=True)
 class ProceedAnswer:
     verdict: Literal["go", "end", "abort"]
     """`end` leaves the loop normally; `abort` skips what comes after it too."""
-    is_early: bool = field(default=True, compare=False)
-    """Before the trial's last epoch."""
+    next_stop: Position = 0
+    """Where the loop must check in at the latest."""
 
 
 @dataclass(frozen=True)

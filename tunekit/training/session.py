@@ -1,21 +1,32 @@
-"""One attempt as its own process sees it: the loop of epochs and the reports.
+"""One attempt as its own process sees it: the loop and the reports.
 
 Training code reaches it through `Trial`. tunekit's wrappers for the other forms of code use it directly.
+
+A loop *checks in* with the supervisor to save and to learn whether it goes on: after each epoch or score, at positions
+that the supervisor has named, and when it asks for attention. Any other step only touches shared memory.
 """
 
+import math
+import os
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tunekit.spec.axis import as_position
+from tunekit.spec.events import Position
 from tunekit.spec.units import parse_duration
-from tunekit.training import protocol
+from tunekit.training import look_ahead, protocol
 from tunekit.training.checkpointer import Checkpointer, Writer
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.loop_site import LoopSite, is_leaving_on_purpose
 from tunekit.training.metrics import split_metrics
+from tunekit.training.protocol import ATTENTION, CHECK_IN, TURNS
+from tunekit.training.state.loaders import inexactness
 
 
 class Session:
@@ -26,13 +37,18 @@ class Session:
         self.link, self.job, self.rank = link, link.job, link.rank
         self.guard: Any = None
         self.checkpointer = Checkpointer(link)
-        self.score: float | None = None
-        """The objective in the latest report."""
-        self.has_loop = False
+        self.position: Position | None = None
+        """Of the loop's current turn. `None` outside the loop."""
+        self.has_loop = self.has_more_to_give = self.restores_data_order = False
         self._site: LoopSite | None = None
         self._write: Writer | None = None
-        self._epoch: int | None = None
-        self._reported = self._scored = self._has_reported = self._past_loop = False
+        self._score: float | None = None
+        """The first value of the objective in this turn."""
+        self._reported_at: Position | None = None
+        self._before_the_loop: list[protocol.Report] = []
+        self._next_stop: Position = 0
+        self._turns = 0
+        self._has_reported = self._past_loop = self._was_restarted = self._heeds_attention = False
         self._allowances: list[float] = []
         self._failure_on_leaving: BaseException | None = None
 
@@ -40,15 +56,6 @@ class Session:
     def dir(self) -> Path:
         self.job.files.mkdir(parents=True, exist_ok=True)
         return self.job.files
-
-    def loop(self, write: Writer | None = None, load: Writer | None = None) -> Iterator[int]:
-        """Resume now, and return the epochs still to run.
-
-        The checkpointer's objects are saved, unless a framework gives `write` and `load`. A framework must take
-        the next epoch right after its report.
-        """
-        self.has_loop, self._write = True, write
-        return self._epochs(self.resume(load))
 
     @contextmanager
     def allow(self, duration: str | float) -> Iterator[None]:
@@ -60,60 +67,133 @@ class Session:
             self._allowances.pop()
             self.link.tell(protocol.Allow(max(self._allowances, default=None)))
 
-    def report(self, reported: Mapping[str, Any], checkpoint: Writer | None = None, *, offered: bool = True) -> None:
-        """Outside `epochs` a report is a whole epoch, and raises `StopTrial` if that was the last.
+    def report(
+        self,
+        reported: Mapping[str, Any],
+        checkpoint: Writer | None = None,
+        *,
+        offered: bool = True,
+        returned: bool = False,
+    ) -> None:
+        """Outside a loop of tunekit's, a report checks in, and raises `StopTrial` if the trial is over.
 
-        `checkpoint` writes this epoch's checkpoint; unless `offered`, only when one is due.
+        `checkpoint` writes the checkpoint for this report; unless `offered`, only when one is due.
         """
         metrics, others = split_metrics(reported)
-        is_done = bool(metrics.pop("done", False))
-        if self._is_summary(metrics):
-            self.link.tell(protocol.Summary(metrics))
-            return
-        self._report_epoch(metrics, others, is_done)
-        if self._epoch is None:
-            self._begin_epoch()
-            self.checkpointer.save_with(checkpoint, self.score, offered=offered)
-            self._may_proceed(in_loop=False)
+        is_done, is_score = bool(metrics.pop("done", False)), self.job.metric in metrics
+        source = "" if not is_score else "the returned value" if returned else _callers_line()
+        report = protocol.Report(metrics, self._place(metrics), others, is_done, source, returned)
+        if self._is_summary(is_score):
+            self.link.tell(protocol.Summary(metrics, source=source))
+        elif self.position is not None:
+            self._report_in_loop(report)
+        elif not (checkpoint or is_done or returned) and self._may_be_a_baseline(report):
+            self._before_the_loop.append(report)
+        else:
+            self._count_held_reports()
+            self._report_and_check_in(report, checkpoint, offered)
 
-    def resume(self, load: Writer | None) -> int:
-        """Returns the epoch that was restored, or 0. Code that has already reported starts over."""
+    def resume(self, load: Writer | None) -> Position:
+        """For code with its own loop. Returns the restored position, or 0. Code that has reported starts over."""
         return 0 if self._has_reported else self.checkpointer.resume(load)
 
     def finish(self) -> None:
         """The training code has returned."""
         if self._failure_on_leaving:
             raise self._failure_on_leaving
+        self._count_held_reports()
         self.leave_loop(can_save=False)
 
+    def loop(self) -> Iterator[int]:
+        """Restore the checkpointer's objects now, and return the epochs or steps still to run."""
+        self._heeds_attention = self.job.axis.unit == "step"
+        return self._loop(int(self._enter_loop(None)))
+
+    def enter_framework_loop(self, write: Writer, load: Writer) -> tuple[Position, bool]:
+        """The restored position, and whether to train on. The framework then sets `position` and calls `end_turn`."""
+        self._write, self._heeds_attention = write, True
+        self.position = position = self._enter_loop(load)
+        return position, self._go_on()
+
+    def end_turn(self, position: Position, can_check_in: bool = True) -> bool:
+        """Returns whether the loop goes on. Every rank must call it."""
+        beats = self.link.beats
+        self._turns = turn = self._turns + 1
+        if self.rank:
+            while beats[TURNS] < turn:  # Only rank 0 knows whether it has reported. The watchdog bounds this wait.
+                time.sleep(1e-4)
+            is_due = beats[CHECK_IN] == turn
+        else:
+            is_due = self._score is not None or position >= self._next_stop or (can_check_in and beats[ATTENTION] > 0)
+            if is_due:
+                beats[CHECK_IN] = turn
+            beats[TURNS] = turn
+        return self._check_in(position) if is_due else True
+
     def leave_loop(self, can_save: bool) -> None:
-        """`can_save` if the state is still that of the loop's last epoch, and every rank makes this call."""
-        if self._epoch is not None:
-            self._epoch, self._past_loop, self._site, self.score = None, True, None, None
+        """`can_save` if the state is still that of the loop's last turn, and every rank makes this call."""
+        if (position := self.position) is not None:
+            self._close_loop()
             if can_save:
-                self._save()
+                self._save(position)
             else:
                 self.checkpointer.save_draft()
             self.link.tell(protocol.LeftLoop())
 
-    def _epochs(self, done: int) -> Iterator[int]:
-        while self._may_proceed(in_loop=True):
-            done += 1
-            self._epoch, self._site = done, LoopSite(sys._getframe(1))
-            self._reported = self._scored = False
-            self._begin_epoch()
+    def _enter_loop(self, load: Writer | None) -> Position:
+        self.has_loop = True
+        for report in self._before_the_loop:
+            self.link.tell(replace(report, position=0))
+        self._before_the_loop.clear()
+        if self._has_reported:
+            message = f"a report before the loop was counted as {self.job.axis.name(1)}"
+            self.link.notice("early_report", f"{message}; if it is a baseline, add step=0 to it")
+        position = self.checkpointer.resume(load)
+        self._was_restarted = position > 0
+        return position
+
+    def _loop(self, done: int) -> Iterator[int]:
+        self.position, goes_on = done, self._go_on()
+        site, is_epoch = None, self.job.axis.unit == "epoch"
+        while goes_on:
+            self.position = done = done + 1
+            if is_epoch or not site:
+                self._site = site = LoopSite(sys._getframe(1))
             try:
                 yield done
             except GeneratorExit:
                 self._on_iterator_dropped(is_leaving_on_purpose(sys._getframe().f_back))
                 raise
-            if not self._reported:
-                self._report_epoch({}, {}, is_done=False)
-            self._save()
-        self._epoch, self._past_loop = None, True
+            goes_on = self.end_turn(done)
+        self._close_loop()
+
+    def _check_in(self, position: Position) -> bool:
+        if self.job.ranks > 1:  # Or rank 0 could be at its next check-in before another has seen this one.
+            self.link.meet(self.job.files)
+        is_whole_epoch = self.job.axis.is_whole_epoch(position)
+        if is_whole_epoch and self._reported_at != position:
+            self._send(protocol.Report({}, position))
+        if self._was_restarted:
+            self._warn_if_inexact()
+        if self.guard and (is_whole_epoch or self._score is not None):
+            self.guard.begin_interval()
+        self._save(position)
+        return self._go_on()
+
+    def _go_on(self) -> bool:
+        answer = self._ask(protocol.AskToProceed(in_loop=True, heeds_attention=self._heeds_attention))
+        self._next_stop = answer.next_stop
+        if answer.verdict == "end":
+            self._close_loop()
+        return answer.verdict == "go"
+
+    def _close_loop(self) -> None:
+        self.position, self._site, self._past_loop = None, None, True
+        if not self.rank:
+            self.link.beats[TURNS] = protocol.NO_MORE_TURNS
 
     def _on_iterator_dropped(self, on_purpose: bool) -> None:
-        """After an exception the epoch is left open until `finish`, as the exception may yet fail the trial."""
+        """After an exception the turn is left open until `finish`, as the exception may yet fail the trial."""
         self._past_loop = True
         try:
             if on_purpose:
@@ -122,39 +202,84 @@ class Session:
         except BaseException as error:  # noqa: BLE001 - Python would only print it, so `finish` raises it
             self._failure_on_leaving = error
 
-    def _is_summary(self, metrics: Mapping[str, float]) -> bool:
-        # An epoch's first score always counts, since code may take one epoch's batches in several `for` statements.
-        is_first_score = self.job.metric in metrics and not self._scored
+    def _place(self, metrics: Mapping[str, float]) -> Position | None:
+        """Inside `trial.epochs`, a report can name a fractional `epoch` of the current one."""
+        position, own = self.position, metrics.get("epoch", math.nan)
+        is_inside = position and not self._write and self.job.axis.unit == "epoch" and position - 1 < own < position
+        return as_position(own) if is_inside else position
+
+    def _is_summary(self, is_score: bool) -> bool:
+        # A turn's first score always counts, since code may take one epoch's batches in several `for` statements.
+        is_first_score = is_score and self._score is None
         return self._past_loop or bool(self._site and not is_first_score and self._site.is_left())
 
-    def _report_epoch(self, metrics: dict[str, float], others: dict[str, Any], is_done: bool) -> None:
+    def _may_be_a_baseline(self, report: protocol.Report) -> bool:
+        """It is then held until the loop begins. A name that comes twice shows that the code has a loop of its own."""
+        if self._has_reported or any(report.metrics.keys() & held.metrics for held in self._before_the_loop):
+            return False
+        return bool(self._before_the_loop) or look_ahead.has_a_loop(sys._getframe())
+
+    def _count_held_reports(self) -> None:
+        while self._before_the_loop:
+            self._report_and_check_in(self._before_the_loop.pop(0), None, offered=True)
+
+    def _report_and_check_in(self, report: protocol.Report, checkpoint: Writer | None, offered: bool) -> None:
+        score = self._send(report)
+        self._has_reported |= report.metrics.get("step") != 0
+        if self.guard:
+            self.guard.begin_interval()
+        self.checkpointer.save_with(checkpoint, score, offered=offered)
+        self._ask(protocol.AskToProceed(in_loop=False, has_more_to_give=self.has_more_to_give))
+
+    def _report_in_loop(self, report: protocol.Report) -> None:
+        score = self._send(report)
+        if report.done or (self.job.metric is None and report.metrics):
+            self._next_stop = 0
+        if score is None or not report.position:
+            return
+        if report.position != self.position:
+            self.checkpointer.draft(score, only_for_the_score=True)
+            self.checkpointer.save_draft()
+        elif self._score is None:
+            self._score = score
+            if not self._write:
+                self.checkpointer.draft(score)
+
+    def _send(self, report: protocol.Report) -> float | None:
+        """Returns its objective."""
         if self.link.stopping:
             raise StopTrial
-        metric = self.job.metric
+        metric, metrics = self.job.metric, report.metrics
         if self.guard:
             is_score = metric in metrics if metric else bool(metrics)
-            metrics = self.guard.before_report(must_have_trained=is_score and self._epoch is not None) | metrics
-        self.link.tell(protocol.Report(metrics, self._epoch, others, is_done))
-        self._reported = self._has_reported = True
-        self.score = metrics.get(metric) if metric else None
-        if self._epoch is not None and self.score is not None and not self._scored:
-            self._scored = True
-            if not self._write:
-                self.checkpointer.draft(self.score)
+            has_trained = (report.position or 0) > (self.job.axis.unit == "step")
+            report = replace(report, metrics=self.guard.before_report(is_score and has_trained) | metrics)
+        self.link.tell(report)
+        self._reported_at = report.position
+        return metrics.get(metric) if metric else None
 
-    def _save(self) -> None:
+    def _save(self, position: Position) -> None:
+        score, self._score = self._score, None
         if self._write:
-            self.checkpointer.save_with(self._write, self.score)
+            self.checkpointer.save_with(self._write, score, at=position)
         else:
-            self.checkpointer.save_objects()
+            self.checkpointer.save_objects(position)
 
-    def _begin_epoch(self) -> None:
-        if self.guard:
-            self.guard.begin_epoch()
-
-    def _may_proceed(self, in_loop: bool) -> bool:
-        verdict = self.link.ask(protocol.AskToProceed(in_loop)).verdict
-        if verdict == "abort" or (verdict == "end" and not in_loop):
+    def _ask(self, question: protocol.AskToProceed) -> protocol.ProceedAnswer:
+        answer: protocol.ProceedAnswer = self.link.ask(question)
+        if answer.verdict == "abort":
             self.link.stopping = True
             raise StopTrial
-        return bool(verdict == "go")
+        return answer
+
+    def _warn_if_inexact(self) -> None:
+        """Not at the restore, as the code may make its loaders inside the loop."""
+        self._was_restarted = False
+        is_mid_pass = self.job.axis.unit == "step" and not (self._write or self.restores_data_order)
+        if reason := inexactness(self.checkpointer.objects.values(), is_mid_pass):
+            self.link.notice("inexact_restart", f"after the restart its data differs, as {reason}")
+
+
+def _callers_line() -> str:
+    frame = next(look_ahead.users_frames(sys._getframe()), None)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

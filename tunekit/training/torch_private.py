@@ -15,3 +15,12 @@ def finite_check() -> Any:
     import torch
 
     return getattr(torch, "_amp_foreach_non_finite_check_and_unscale_", None)
+
+
+def is_stateful_loader(value: Any) -> bool:
+    return any(base.__name__ == "StatefulDataLoader" for base in type(value).__mro__)
+
+
+def has_started(value: Any) -> bool:
+    """Whether it is a StatefulDataLoader that has handed out an iterator, which a restore does not reach."""
+    return is_stateful_loader(value) and getattr(value, "_iterator", None) is not None

@@ -50,15 +50,25 @@ class Trial:
         A checkpoint has the objects as they were at the report of the score, and for a restart as they were
         when the loop came round. Pruning ends the loop normally, and `break` completes the trial.
         """
+        return self._loop("epochs", objects)
+
+    def steps(self, **objects: Any) -> Iterator[int]:
+        """Like `epochs`, for a search that has `steps`. A step that reports and saves nothing waits for nothing."""
+        return self._loop("steps", objects)
+
+    def _loop(self, key: str, objects: Mapping[str, Any]) -> Iterator[int]:
         if self._session.has_loop:
-            raise TunekitError("trial.epochs() can be called once per trial; put all phases into one loop")
+            raise TunekitError(f"trial.{key}() can be called once per trial; put all phases into one loop")
+        if key != (counted := self._session.job.axis.key):
+            fix = f"loop over trial.{counted}(), or write `{key}` for `{counted}` in the experiment"
+            raise TunekitError(f"the code calls trial.{key}(), but the search counts {counted}; {fix}")
         objects = {name: value for name, value in objects.items() if value is not None}
         check_objects(objects)
         self._session.checkpointer.track(objects)
         return self._session.loop()
 
     def report(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Record this epoch's metrics, or after the loop summary metrics such as a test score."""
+        """Record metrics: a baseline before the loop, this turn's in it, and summaries after it."""
         if not isinstance(metrics, Mapping | None):
             raise TunekitError("trial.report() needs names for its values, like trial.report(val_loss=0.1)")
         self._session.report({**(metrics or {}), **named})

@@ -42,12 +42,11 @@ class Pace:
 
     @classmethod
     def of(cls, trial: TrialRecord, peers: Mapping[Phase, float]) -> "Pace":
-        if not trial.history:
-            return cls(peers=peers)
-        latest = islice(reversed(trial.history.values()), _EPOCHS_REMEMBERED + 1)
+        ends = (report for report in reversed(trial.history.values()) if report.seconds)
+        latest = islice(ends, _EPOCHS_REMEMBERED + 1)
         # An attempt's first epoch includes its start-up.
         later = tuple(new.seconds for new, old in pairwise(latest) if new.attempt == old.attempt)
-        return cls(next(iter(trial.history.values())).seconds, later, peers)
+        return cls(trial.warm_up, later, peers)
 
     @property
     def usual(self) -> float | None:

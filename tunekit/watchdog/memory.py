@@ -31,12 +31,12 @@ class LeakWatch:
             return None
         return median(growth)
 
-    def is_worth_a_warning(self, limit: int, epochs_left: int) -> bool:
+    def is_worth_a_warning(self, limit: int, intervals_left: float) -> bool:
         if self.rate is None:
             return False
         used = self._boundaries[-1]
         settled = len(self._boundaries) > 4
-        doomed = used + self.rate * epochs_left > limit
+        doomed = used + self.rate * intervals_left > limit
         return self.must_restart(limit) or (settled and (doomed or used - self._first > _NOTABLE_GROWTH))
 
     def must_restart(self, limit: int) -> bool:

@@ -63,6 +63,11 @@ class Watch:
         self.steps += steps
         self.repeats += repeats
 
+    def advanced(self, now: float) -> None:
+        """The trial has moved along the axis, so it is not stale, however long ago its last score was."""
+        self.progress(now)
+        self._epoch_began = now
+
     def epoch_done(self, now: float) -> None:
         self._most_work = max(self._most_work, self.steps + self.repeats, 1)
         self.steps = self.repeats = 0

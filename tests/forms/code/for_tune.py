@@ -39,3 +39,11 @@ class Class(tune.Trainable):
 
 
 with_parameters = tune.with_parameters(function, step=2)
+
+
+class ClassBySteps(Class):
+    def step(self):
+        for step in range(4 * self.iteration + 1, 4 * self.iteration + 5):
+            visit(self.config, step, self.logdir)
+        self.loss -= random.random()
+        return {"loss": self.loss, "step": step}

@@ -30,6 +30,9 @@ _KILL_SECONDS = 10.0
 class Attempt:
     """Training code in one process. Subclasses make several ranks, or any program, look the same."""
 
+    is_writing = False
+    """Whether a signal now could leave a file of the code's own half written."""
+
     def __init__(self, host: Host, job: Job, log: TrialLog, spawn: bool = False) -> None:
         self.folder = AttemptFolder(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
         self.log = log
@@ -69,6 +72,12 @@ class Attempt:
     def beats(self) -> tuple[int, int]:
         """Optimizer steps, and other heartbeats."""
         return self._beats[protocol.STEPS], self._beats[protocol.OTHER_BEATS]
+
+    def turns(self) -> int:
+        return self._beats[protocol.TURNS]
+
+    def want_attention(self, is_wanted: bool) -> None:
+        self._beats[protocol.ATTENTION] = is_wanted
 
     def processes(self) -> list[psutil.Process]:
         """The whole tree, the ranks first."""

@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import signal
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,11 +15,13 @@ from tunekit.supervision.process.forking import Exited, Launch
 from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.process.shell import with_held_script
 from tunekit.supervision.process.stacks import traceback_frames
+from tunekit.supervision.process.writes import LONGEST_WAIT, WriteWatch, files_being_written
 from tunekit.system import processes
 from tunekit.system.wire import Readable
 from tunekit.training import protocol
 
 _LONGEST_LINE = 10_000
+_LOOK_SECONDS = 0.02
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -26,11 +29,16 @@ class ProgramAttempt(Attempt):
     def __init__(self, *arguments: Any) -> None:
         self._unfinished_line = b""
         self._heard_in_output: list[Any] = []
-        self._interrupted = self._has_raised = self._is_past_last_epoch = False
+        self._interrupted = self._has_raised = False
+        self._writes = WriteWatch()
+        self._next_look = 0.0
         super().__init__(*arguments)
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
-        messages = super().poll(seconds, also)
+        is_stopping = self._writes.stop_wanted_at is not None and not self._interrupted
+        messages = super().poll(min(seconds, _LOOK_SECONDS) if is_stopping else seconds, also)
+        if not (self._wires or self._interrupted) and (is_stopping or time.monotonic() >= self._next_look):
+            self._watch_writes(time.monotonic())
         parsed, self._heard_in_output = self._heard_in_output, []
         self._has_raised |= any(isinstance(message, protocol.Raised) for message in messages)
         if messages and isinstance(end := messages[-1], Exited):
@@ -39,12 +47,10 @@ class ProgramAttempt(Attempt):
 
     def reply(self, answer: object) -> None:
         super().reply(answer)
-        if not self._wires and isinstance(answer, protocol.ProceedAnswer) and answer.verdict != "go":
-            # After its last epoch it may finish in peace, unless it reports yet another.
-            if answer.is_early or self._is_past_last_epoch:
-                self.ask_to_stop()
-                self._heard_in_output.append(protocol.Returned())
-            self._is_past_last_epoch = True
+        is_over = isinstance(answer, protocol.ProceedAnswer) and answer.verdict == "abort"
+        if is_over and not self._wires and self._writes.stop_wanted_at is None:
+            self._writes.stop_wanted_at = time.monotonic()
+            self._heard_in_output.append(protocol.Allow(2 * LONGEST_WAIT))
 
     def ask_to_stop(self) -> None:
         if self._wires:
@@ -55,6 +61,14 @@ class ProgramAttempt(Attempt):
             self._heard_in_output.append(protocol.Stopping())
         self._interrupted = True
 
+    def _watch_writes(self, now: float) -> None:
+        self._next_look = now + 5 * _LOOK_SECONDS
+        self._writes.sample(files_being_written(self.processes()), now)
+        self.is_writing = self._writes.is_saving(now)
+        if self._writes.may_stop(now):
+            self.ask_to_stop()
+            self._heard_in_output += [protocol.Allow(None), protocol.Returned()]
+
     def _launches(self, launch: Launch) -> list[Launch]:
         job = self._job
         assert job.code.command
@@ -62,7 +76,7 @@ class ProgramAttempt(Attempt):
         job.files.mkdir(parents=True, exist_ok=True)
         (file := job.files / "config.json").write_text(json.dumps(config, indent=1))
         command = job.code.command.line(
-            config, {"config": file, "dir": job.files, "seed": job.seed, "epochs": job.epochs}
+            config, {"config": file, "dir": job.files, "seed": job.seed, job.axis.key: job.axis.end}
         )
         launch = replace(launch, command=with_held_script(command, job.code), snapshot=job.code.snapshot)
         return super()._launches(replace(launch, directory=job.code.root, tracer=job.supervisor))
@@ -85,7 +99,10 @@ class ProgramAttempt(Attempt):
         for line in [] if self._wires or self._strangers else lines:
             shown = line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_LINE].decode(errors="replace")
             if metrics := self._job.code.command.metrics_in(_COLOUR.sub("", shown), self._job.metric):
-                self._heard_in_output += [protocol.Report(metrics), protocol.AskToProceed(in_loop=True)]
+                source = f"in the line `{_COLOUR.sub('', shown).strip()[:100]}`"
+                question = protocol.AskToProceed(in_loop=False, has_more_to_give=True)
+                self._heard_in_output += [protocol.Report(metrics, source=source), question]
+                self._writes.reported(time.monotonic())
         return data
 
 

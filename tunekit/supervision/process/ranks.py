@@ -1,7 +1,7 @@
 """Several ranks that make one attempt.
 
 Only rank 0's reports and questions reach the supervisor. The others ask the same questions in the same order,
-and get rank 0's answers, so all ranks save and stop at the same epoch.
+and get rank 0's answers, so all ranks save and stop at the same position.
 """
 
 import re
@@ -23,7 +23,9 @@ from tunekit.training import protocol
 _QUESTIONS = (protocol.AskToSave, protocol.AskToProceed)
 _FROM_ANY_RANK = (protocol.Allow, protocol.Notice, protocol.Stopping)
 _PEER_IS_GONE = re.compile(r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe", re.IGNORECASE)
-_WAITS_FOR_OTHERS = re.compile(r"torch/distributed/|torch/nn/parallel/|torch/autograd/|tunekit/system/wire")
+_WAITS_FOR_OTHERS = re.compile(
+    r"torch/distributed/|torch/nn/parallel/|torch/autograd/|tunekit/(system/wire|training/session)"
+)
 _SECONDS_FOR_THE_CAUSE = 1.0
 
 
@@ -53,7 +55,7 @@ class RankedAttempt(Attempt):
             self._answers.append(answer)
         super().reply(answer)
         self._answer_other_ranks()
-        if answer == protocol.ProceedAnswer("abort"):
+        if isinstance(answer, protocol.ProceedAnswer) and answer.verdict == "abort":
             # A rank that never reports never asks, and would wait in its next collective.
             self._is_ending = True
             silent = [process for rank, process in self._ranks.items() if rank and not self._asked[rank]]

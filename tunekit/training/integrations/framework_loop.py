@@ -1,56 +1,78 @@
-"""The loop of epochs as calls, for a framework that runs its own loop and has its own checkpoint format."""
+"""tunekit's loop as calls, for a framework that runs its own loop and has its own checkpoint format."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tunekit.spec.axis import as_position, format_position
 from tunekit.spec.errors import TunekitError
+from tunekit.spec.events import Position
 from tunekit.training.checkpointer import Writer
 from tunekit.training.current import current_session
 
 
 class FrameworkLoop:
-    """Call `begin`, then `end_epoch` for as long as they return True, then `end`. Every rank makes each call."""
+    """Call `begin` and `count_from`, then `advance` while `goes_on`, then `end`. Every rank makes each call."""
 
     def __init__(self, write: Writer) -> None:
         self._session = current_session()
         self._write = write
-        self.objective = self._session.job.metric
+        self._first_step = self._whole_epochs = 0
+        self.objective, self.axis = self._session.job.metric, self._session.job.axis
+        self.notice = self._session.link.notice
+        self.position: Position = 0
+        self.goes_on = False
         self.resumed_from: Path | None = None
 
-    def begin(self, load: Callable[[Path], object] = lambda folder: None) -> bool:
-        """Fetch the trial's checkpoint, if it has one. Returns whether an epoch is left to run."""
+    def begin(self, load: Callable[[Path], object] = lambda folder: None) -> None:
+        """Fetch the trial's checkpoint, if it has one."""
         if self._session.has_loop:
             raise TunekitError(
-                "a trial has one loop of epochs, and this one has had it; "
-                "give the callback to one training run, outside any trial.epochs()"
+                "a trial has one loop, and this one has had it; "
+                f"give the callback to one training run, outside any trial.{self.axis.key}()"
             )
 
         def remember_and_load(folder: Path) -> None:
             self.resumed_from = folder
             load(folder)
 
-        self._epochs = self._session.loop(self._write, remember_and_load)
-        return next(self._epochs, None) is not None
+        self.position, self.goes_on = self._session.enter_framework_loop(self._write, remember_and_load)
+        self._whole_epochs = math.floor(self.position)
 
-    def end_epoch(self, metrics: Mapping[str, Any], trained_since_score: bool = False) -> bool:
-        """Report, and save if that is due. Returns whether to run another epoch."""
-        self._session.report(metrics)
-        if trained_since_score:
-            self._session.score = None
-        return next(self._epochs, None) is not None
+    def count_from(self, step: int) -> None:
+        """The framework's step as it begins, which is ahead of the trial's if it began from a checkpoint of its own."""
+        self._first_step = step - int(self.position)
+
+    def is_last(self, step: int) -> bool:
+        return self.axis.unit == "step" and step - self._first_step >= self.axis.end
+
+    def advance(self, step: int, part_of_epoch: float, metrics: Mapping[str, Any], can_save: bool = True) -> None:
+        """After a step and any evaluation that followed it. A `part_of_epoch` of 1 ends the epoch."""
+        if not self.goes_on:
+            return
+        position = step - self._first_step if self.axis.unit == "step" else self._whole_epochs + part_of_epoch
+        self._whole_epochs += part_of_epoch == 1
+        self.position = self._session.position = min(max(as_position(position), self.position), self.axis.end)
+        if metrics:
+            self._session.report(metrics)
+        self.goes_on = self._session.end_turn(self.position, can_save)
 
     def end(self) -> None:
         """From here on, reports are summary metrics."""
         self._session.leave_loop(can_save=True)
 
     def restore_random_state(self) -> None:
-        """Again, for a framework that seeds or draws between `begin` and its first epoch."""
+        """Again, for a framework that seeds or draws between `begin` and its first step."""
         if self.resumed_from:
             self._session.checkpointer.restore_random_state(self.resumed_from)
 
-    def warn_if_shorter(self, setting: str, epochs: float) -> None:
-        allowed = self._session.job.epochs
-        if 0 < epochs < allowed:
-            message = f"its Trainer ends after epoch {epochs:g}, though the search allows {allowed}"
-            self._session.link.notice("short_trainer", f"{message}; raise `{setting}`, or lower `epochs`")
+    def warn_if_shorter(self, setting: str, length: float) -> None:
+        """`length` is what the framework's `setting` comes to, in the search's unit."""
+        axis = self.axis
+        if 0 < length < axis.end:
+            message = (
+                f"its Trainer ends after {axis.unit} {format_position(length)}, though the search allows {axis.end:,}"
+            )
+            fix = "count in `steps`" if axis.unit == "epoch" and "steps" in setting else f"lower `{axis.key}`"
+            self.notice("short_trainer", f"{message}; raise `{setting}`, or {fix}")

@@ -19,10 +19,10 @@ except ImportError as error:
 
 
 class HuggingFaceCallback(TrainerCallback):
-    """Reports what each epoch logs and evaluates, checkpoints, resumes, and ends `train` when the trial is over.
+    """Reports what the Trainer logs and evaluates, checkpoints, resumes, and ends `train` when the trial is over.
 
     Add it with `trainer.add_callback(tunekit.HuggingFaceCallback(trainer))`. It needs the Trainer itself,
-    because by the first event that a callback gets, the epoch to start from has been chosen.
+    because by the first event that a callback gets, the step to start from has been chosen.
     """
 
     def __init__(self, trainer: Trainer | None = None) -> None:
@@ -32,66 +32,94 @@ class HuggingFaceCallback(TrainerCallback):
             )
         self._trainer = trainer
         self._loop = FrameworkLoop(self._save)
-        self._metrics: dict[str, Any] = {}
+        self._logs: dict[str, Any] = {}
+        self._evaluation: dict[str, Any] = {}
         self._first_step = self._logged_step = 0
         self._evaluated_step: int | None = None
-        self._is_first_epoch = True
-        self._is_ending_epoch = False
+        self._is_ending_epoch = self._is_training = False
         self._train, trainer.train = trainer.train, self._train_or_resume
-        # No event follows an epoch's evaluation, so the epoch is ended from the method that runs it.
+        # No event follows a step's evaluation, so reports are made from the method that runs it.
         self._wrap_up, trainer._maybe_log_save_evaluate = trainer._maybe_log_save_evaluate, self._wrap_up_and_report
 
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        loop, setting = self._loop, "max_steps" if args.max_steps > 0 else "num_train_epochs"
+        loop.count_from(state.global_step)
+        if loop.goes_on and loop.axis.unit == "step":
+            loop.warn_if_shorter(setting, state.max_steps)
+        elif loop.goes_on:
+            loop.warn_if_shorter(setting, state.num_train_epochs if args.max_steps > 0 else args.num_train_epochs)
+
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._is_first_epoch:
-            self._is_first_epoch = False
-            self._loop.restore_random_state()
-        self._metrics = {}
+        if self._evaluation and not self._loop.position:  # From `eval_on_start`.
+            self._loop.advance(state.global_step, 0, self._evaluation, can_save=False)
+        self._logs, self._evaluation = {}, {}
         self._first_step = self._logged_step = state.global_step
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
     ) -> None:
         logs = {name: value for name, value in logs.items() if name != "epoch"}
-        if "loss" in logs and state.global_step > self._logged_step:
+        if "loss" in logs and state.global_step > self._logged_step and self._loop.axis.unit == "epoch":
             # The Trainer logs the mean since its last log; an epoch's loss is the mean since the epoch began.
             share = (state.global_step - self._logged_step) / (state.global_step - self._first_step)
-            logs["loss"] = share * logs["loss"] + (1 - share) * self._metrics.get("loss", 0.0)
+            logs["loss"] = share * logs["loss"] + (1 - share) * self._logs.get("loss", 0.0)
             self._logged_step = state.global_step
-        self._metrics |= logs
+        self._logs |= logs
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._evaluated_step = state.global_step
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, Any], **_: Any
+    ) -> None:
+        if self._is_training:
+            self._evaluated_step = state.global_step
+            self._evaluation |= {name: value for name, value in metrics.items() if name != "epoch"}
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        control.should_training_stop |= self._loop.is_last(state.global_step)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._is_ending_epoch = control.should_log = True
-        # The score must be that of the weights which are saved with it.
-        if args.eval_strategy != "epoch" and self._trainer.eval_dataset is not None:
-            control.should_evaluate = self._evaluated_step != state.global_step
+        self._is_ending_epoch = True
+        needs_a_score = self._loop.axis.unit == "epoch" or control.should_training_stop or args.eval_strategy == "no"
+        if self._loop.goes_on and needs_a_score:
+            control.should_log = True
+            if args.eval_strategy != "epoch" and self._trainer.eval_dataset is not None:
+                control.should_evaluate = self._evaluated_step != state.global_step
 
     def _train_or_resume(self, resume_from_checkpoint: str | bool | None = None, *others: Any, **named: Any) -> Any:
         trainer, loop = self._trainer, self._loop
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
-        if trainer.args.max_steps <= 0:
-            loop.warn_if_shorter("num_train_epochs", trainer.args.num_train_epochs)
         if loop.objective == "loss":
             trainer.args.logging_nan_inf_filter = False  # It would log a made-up loss for a diverged model.
-        has_epochs_left = loop.begin()
+        loop.begin()
         if loop.resumed_from:
             resume_from_checkpoint = str(loop.resumed_from)
-            if not has_epochs_left:  # `should_training_stop` is only read after a step.
-                state = TrainerState.load_from_json(loop.resumed_from / TRAINER_STATE_NAME)
-                trainer.args.max_steps = state.global_step
+            trainer._load_rng_state = lambda folder: loop.restore_random_state()
+            if not loop.goes_on:  # `should_training_stop` is only read after a step.
+                trainer._run_epoch = self._skip_epoch
+        self._is_training = True
         output = self._train(resume_from_checkpoint, *others, **named)
+        self._is_training = False
         loop.end()
         return output
 
+    def _skip_epoch(self, **_: Any) -> None:
+        self._trainer.control.should_training_stop = True
+
     def _wrap_up_and_report(self, *arguments: Any, **named: Any) -> None:
         self._wrap_up(*arguments, **named)
-        if self._is_ending_epoch:
-            self._is_ending_epoch = False
-            if not self._loop.end_epoch(self._metrics):
-                self._trainer.control.should_training_stop = True
+        loop, state, control = self._loop, self._trainer.state, self._trainer.control
+        part, is_end = state.epoch % 1, self._is_ending_epoch
+        if not is_end and (not part or control.should_training_stop or control.should_epoch_stop):
+            return  # The epoch's own evaluation follows, at the same step.
+        is_per_step = loop.axis.unit == "step"
+        metrics = self._logs if is_end or is_per_step else self._evaluation
+        self._logs = {name: value for name, value in self._logs.items() if name not in metrics}
+        self._evaluation, self._is_ending_epoch = {}, False
+        # A restart in mid-epoch would lose the beginning of the epoch's mean loss.
+        can_save = is_end or is_per_step or loop.objective != "loss"
+        is_whole = is_end and not (part and control.should_training_stop)
+        loop.advance(state.global_step, 1 if is_whole else part, metrics, can_save)
+        control.should_training_stop |= not loop.goes_on
 
     def _save(self, folder: Path) -> None:
         """A checkpoint of the Trainer's own kind, less the random state, which the trial saves."""

@@ -1,5 +1,6 @@
 """Run a Lightning `Trainer` as a trial. Every private name of Lightning's that this takes is used here alone."""
 
+import math
 import sys
 from functools import partial
 from importlib import import_module
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tunekit.spec.errors import TunekitError
 from tunekit.training.integrations.framework_loop import FrameworkLoop
 from tunekit.training.state.framework_weights import LIGHTNING
+from tunekit.training.state.loaders import PLAIN_LOADER
 from tunekit.training.state.objects import load_objects, save_objects
 
 
@@ -28,7 +30,7 @@ else:
 
 
 class LightningCallback(Callback):
-    """Reports what each epoch logs, checkpoints, resumes, and ends `fit` when the trial is over.
+    """Reports what the module logs, checkpoints, resumes, and ends `fit` when the trial is over.
 
     `Trainer(callbacks=[tunekit.LightningCallback()])` is all that it takes.
     """
@@ -36,37 +38,76 @@ class LightningCallback(Callback):
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._loop = FrameworkLoop(partial(_save, trainer))
         self._reported: dict[str, Any] = {}
-        self._validated: tuple[Any, int] = (None, 0)
-        self._loop.warn_if_shorter("max_epochs", trainer.max_epochs)
-        if not self._loop.begin(partial(_load, trainer)):
+        if self._loop.axis.unit == "step":
+            self._loop.warn_if_shorter("max_steps", trainer.max_steps)
+        else:
+            self._loop.warn_if_shorter("max_epochs", trainer.max_epochs)
+        self._loop.begin(partial(_load, trainer))
+        if not self._loop.goes_on:
             _stop(trainer)
+        # No hook runs between two steps or two epochs: `on_train_batch_end` comes before validation, and
+        # `on_train_epoch_end` before the module's own, before early stopping, and before ReduceLROnPlateau steps.
+        trainer.fit_loop.on_advance_end = partial(self._end_epoch, trainer)
+        trainer.fit_loop.epoch_loop.on_advance_end = partial(self._end_batch, trainer)
 
-        # No hook runs between two epochs: `on_train_epoch_end` comes before the module's own, before early
-        # stopping, and before ReduceLROnPlateau steps.
-        def end_epoch() -> None:
-            trainer.fit_loop._restarting = False  # Or with `max_steps`, the epoch after a resume skips that step.
-            type(trainer.fit_loop).on_advance_end(trainer.fit_loop)
-            metrics = self._new_metrics(trainer)
-            score, step = self._validated
-            is_old = metrics.get(self._loop.objective or "") is score and step != trainer.global_step
-            if not self._loop.end_epoch(metrics, trained_since_score=is_old):
-                _stop(trainer)
-
-        trainer.fit_loop.on_advance_end = end_epoch
-
-    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        """With `val_check_interval`, an epoch may train on after its last validation."""
-        if trainer.state.fn == "fit":
-            self._validated = (trainer.callback_metrics.get(self._loop.objective), trainer.global_step)
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._loop.count_from(trainer.global_step)
+        self._reported = dict(trainer.callback_metrics)
+        if self._loop.resumed_from and self._loop.goes_on and _is_mid_epoch(trainer):
+            self._loop.restore_random_state()
+            if not all(hasattr(loader, "state_dict") for loader in trainer.fit_loop._combined_loader.flattened):
+                self._loop.notice("inexact_restart", f"after the restart its data differs, as {PLAIN_LOADER}")
 
     def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        del trainer.fit_loop.on_advance_end
+        del trainer.fit_loop.on_advance_end, trainer.fit_loop.epoch_loop.on_advance_end
         self._loop.end()
 
+    def _end_batch(self, trainer: "Trainer", fetcher: object) -> None:
+        loop, batches, step = self._loop, trainer.fit_loop.epoch_loop, trainer.global_step
+        if loop.is_last(step):
+            _stop(trainer)  # Which makes Lightning validate once more.
+        before = dict(trainer.callback_metrics)
+        type(batches).on_advance_end(batches, fetcher)
+        if batches.done or batches._num_ready_batches_reached():
+            return  # The epoch's end follows, at the same step.
+        validated = {name: value for name, value in trainer.callback_metrics.items() if value is not before.get(name)}
+        has_stepped = not batches._should_accumulate()
+        is_logged = validated or (has_stepped and trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0)
+        metrics = self._new_metrics(trainer) if loop.axis.unit == "step" and is_logged else validated
+        self._reported |= validated
+        if has_stepped or metrics:
+            self._advance(trainer, _part_of_epoch(trainer), metrics)
+
+    def _end_epoch(self, trainer: "Trainer") -> None:
+        fit_loop = trainer.fit_loop
+        is_cut = (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step) and not (
+            fit_loop.epoch_loop._num_ready_batches_reached()
+        )
+        part = _part_of_epoch(trainer) if is_cut else 1
+        fit_loop._restarting = False  # Or with `max_steps`, the epoch after a resume skips that step.
+        type(fit_loop).on_advance_end(fit_loop)
+        self._advance(trainer, part, self._new_metrics(trainer))
+
+    def _advance(self, trainer: "Trainer", part_of_epoch: float, metrics: dict[str, Any]) -> None:
+        self._loop.advance(trainer.global_step, part_of_epoch, metrics)
+        if not self._loop.goes_on:
+            _stop(trainer)
+
     def _new_metrics(self, trainer: "Trainer") -> dict[str, Any]:
-        """Lightning keeps a metric until it is logged again, and an old score must not pass for this epoch's."""
+        """Lightning keeps a metric until it is logged again, and an old score must not pass for a new one."""
         before, self._reported = self._reported, dict(trainer.callback_metrics)
         return {name: value for name, value in self._reported.items() if value is not before.get(name)}
+
+
+def _is_mid_epoch(trainer: "Trainer") -> bool:
+    progress = trainer.fit_loop.epoch_progress.total
+    return bool(progress.started > progress.processed)
+
+
+def _part_of_epoch(trainer: "Trainer") -> float:
+    done, total = trainer.fit_loop.epoch_loop.batch_progress.current.ready, trainer.num_training_batches
+    # A stream's length is unknown. This rises towards 1, and is the same in all trials after as many batches.
+    return float(done / (total if total < math.inf else done + 1000))
 
 
 def _stop(trainer: "Trainer") -> None:
@@ -75,8 +116,9 @@ def _stop(trainer: "Trainer") -> None:
 
 
 def _save(trainer: "Trainer", folder: Path) -> None:
-    # Reset the batch counter as the next epoch would, or a Trainer with `max_steps` skips that epoch on resume.
-    trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
+    if not _is_mid_epoch(trainer):
+        # Reset the batch counter as the next epoch would, or a Trainer with `max_steps` skips that epoch on resume.
+        trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
     checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
     # Resuming needs no hyperparameters, so those that could not be loaded safely are left out.
     for prefix in ("", "datamodule_"):

@@ -11,6 +11,8 @@ from tunekit.training.session import Session
 
 Bundles = list[dict[str, float]]
 
+_ITERATION = ".iteration"
+
 
 def is_trainable_class(trainable: Any) -> bool:
     tune = sys.modules.get("ray.tune")
@@ -64,10 +66,16 @@ def run_class(kind: Any, config: dict[str, Any], session: Session) -> None:
 
     def save(folder: Path) -> None:
         trainable.save(str(folder))
+        (folder / _ITERATION).write_text(str(trainable.iteration))
+
+    def load(folder: Path) -> None:
+        trainable.restore(str(folder))
+        if (folder / _ITERATION).exists():
+            ray_session.set_iteration(trainable, int((folder / _ITERATION).read_text()))
 
     try:
-        if can_save:
-            ray_session.set_iteration(trainable, session.resume(lambda folder: trainable.restore(str(folder))))
+        if can_save and (restored := session.resume(load)) and not trainable.iteration:  # A checkpoint from Tune.
+            ray_session.set_iteration(trainable, int(restored))
         while True:  # Until a report raises StopTrial.
             result = trainable.train()
             session.report(ray_session.without_bookkeeping(result), save if can_save else None, offered=False)

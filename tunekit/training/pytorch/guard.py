@@ -35,7 +35,7 @@ class GuardError(TunekitError):
 
 @dataclass
 class Tally:
-    """What the guard has counted in one epoch."""
+    """What the guard has counted in one epoch, or under `steps` since the last score."""
 
     first_scale: float | None
     steps: int = 0
@@ -57,7 +57,7 @@ class Guard:
         self._parameters = list(model.parameters())
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._is_checked = False
-        self.begin_epoch()
+        self.begin_interval()
         for optimizer in optimizers:
             optimizer.register_step_pre_hook(self._before_step)
 
@@ -96,7 +96,7 @@ class Guard:
 
     # The rest is for the session and the managed loop.
 
-    def begin_epoch(self) -> None:
+    def begin_interval(self) -> None:
         self.tally = Tally(self._scale())
 
     def before_report(self, must_have_trained: bool) -> dict[str, float]:
@@ -115,10 +115,11 @@ class Guard:
         return {} if tally.skipped_batches is None else {"skipped_batches": tally.skipped_batches}
 
     def usable_batches(self, loader: Iterable[Batch], required_keys: Sequence[str], purpose: str) -> Iterator[Batch]:
-        tally, defect, used, skipped = self.tally, None, 0, 0
-        if required_keys:
-            tally.skipped_batches = tally.skipped_batches or 0
+        defect, used, skipped = None, 0, 0
         for batch in loader:
+            tally = self.tally  # A pass can outlast an interval.
+            if required_keys:
+                tally.skipped_batches = tally.skipped_batches or 0
             if found := defect_of(batch, required_keys):
                 defect, skipped = defect or found, skipped + 1
                 tally.skipped_batches = (tally.skipped_batches or 0) + 1
@@ -158,6 +159,8 @@ class Guard:
 
     @property
     def _now(self) -> str:
+        if self._session.job.axis.unit == "step" and self._session.position:
+            return f"at step {self._session.position:,}"
         return f"at step {self.tally.steps + 1} of the epoch"
 
     def _describe(self, bad: Sequence[torch.Tensor]) -> str:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class TorchTrainable(ABC):
     """Define `make_model`, `train_data` and `loss`, and give the class wherever training code is asked for.
 
-    The four settings can be class attributes, or be taken from `self.config` in `setup`.
+    The settings can be class attributes, or be taken from `self.config` in `setup`.
     """
 
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -24,12 +24,14 @@ class TorchTrainable(ABC):
     """Batches per optimizer step."""
     required_keys: Sequence[str] = ()
     """A batch that lacks one is skipped, and counted."""
+    validate_every: int | None = None
+    """Under `steps`, the steps between validations. Default: 27 in all, which fall on the default rungs."""
 
     def __init__(self, config: dict[str, Any], trial: Trial) -> None:
         self.config = config
         self.trial = trial
         self.epoch = 0
-        """The one that is running, from 1."""
+        """The pass over the data that is running, from 1."""
 
     def setup(self) -> None:  # noqa: B027 - optional
         """Called first, in every attempt, and with the keywords of `tune.with_parameters` if there are any."""
@@ -64,7 +66,7 @@ class TorchTrainable(ABC):
     def make_schedule(self, optimizer: Any, steps: int | None) -> "torch.optim.lr_scheduler.LRScheduler | None":
         """A schedule that advances with each of the trial's `steps`, which is `None` if the data has no length.
 
-        A ReduceLROnPlateau instead gets the objective after each epoch.
+        A ReduceLROnPlateau instead gets the objective after each validation.
         """
         return None
 

@@ -1,7 +1,6 @@
 """The loop that runs a `TorchTrainable`."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from itertools import islice
@@ -13,15 +12,18 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tunekit.spec.errors import TunekitError, suggest
 from tunekit.training.metrics import split_metrics
-from tunekit.training.pytorch.batches import moved
+from tunekit.training.pytorch.batches import defect_of, moved
 from tunekit.training.pytorch.managed import TorchTrainable
+from tunekit.training.pytorch.passes import Passes
 from tunekit.training.pytorch.rank_group import RankGroup
 from tunekit.training.session import Session
 from tunekit.training.state.randomness import seed_everything
 from tunekit.training.state.sharded import from_every_rank
+from tunekit.training.torch_private import is_stateful_loader
 from tunekit.training.trial import trial_of
 
 _AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_VALIDATIONS = 27
 
 
 def run(kind: type[TorchTrainable], parameters: Mapping[str, Any], config: dict[str, Any], session: Session) -> None:
@@ -52,27 +54,57 @@ class _Loop:
         self._schedule = user.make_schedule(self._optimizer, self._planned_steps())
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=user.precision == "fp16")
         self._guard = trial.guard(self._model, self._optimizer, scaler=self._scaler)
+        self._passes, self._means = Passes(self._train_data, trial.heartbeat), _Means()
+        session.restores_data_order = True
 
     def run(self) -> None:
-        for epoch in self._trial.epochs(
-            model=self._model,
-            optimizer=self._optimizer,
-            schedule=self._schedule,
-            scaler=self._scaler if self._scaler.is_enabled() else None,
-            shuffler=_generator_of(self._train_data),
-        ):
-            self._user.epoch = epoch
-            metrics = {"lr": float(self._optimizer.param_groups[0]["lr"]), **self._train(epoch)}
-            self._ranks.copy_from_rank_0(self._model.buffers())  # The score must be that of the checkpoint.
-            metrics |= self._validate()
-            if any(counts := from_every_rank(self._guard.tally.skipped_batches or 0)):
-                metrics["skipped_batches"] = sum(counts)
-            self._trial.report(metrics)
-            if isinstance(self._schedule, ReduceLROnPlateau):
-                names = [self._job.metric, "val_loss", "train_loss"]
-                self._schedule.step(next(metrics[name] for name in names if name in metrics))
+        objects = {
+            "model": self._model,
+            "optimizer": self._optimizer,
+            "schedule": self._schedule,
+            "scaler": self._scaler if self._scaler.is_enabled() else None,
+            "shuffler": self._passes.shuffler,
+        }
+        if self._job.axis.unit == "epoch":
+            for epoch in self._trial.epochs(**objects):
+                rate = self._rate()
+                for _ in self._train_a_pass(epoch):
+                    pass
+                self._report(rate)
+            return
+        loader = self._train_data if is_stateful_loader(self._train_data) else None
+        steps = self._train_for_ever()
+        for step in self._trial.steps(**objects, passes=self._passes, loader=loader, train_loss=self._means):
+            rate = self._rate()
+            next(steps)
+            if self._is_time_to_validate(step):
+                self._report(rate)
+
+    def _rate(self) -> float:
+        return float(self._optimizer.param_groups[0]["lr"])
+
+    def _is_time_to_validate(self, step: int) -> bool:
+        end, every = self._job.axis.end, self._user.validate_every
+        if every:
+            return step % every == 0 or step == end
+        return step * _VALIDATIONS // end > (step - 1) * _VALIDATIONS // end
+
+    def _report(self, rate: float) -> None:
+        metrics = {"lr": rate, **self._means.over_all_ranks()}
+        self._means.load_state_dict({})
+        self._ranks.copy_from_rank_0(self._model.buffers())  # The score must be that of the checkpoint.
+        metrics |= self._validate()
+        self._model.train()
+        if any(counts := from_every_rank(self._guard.tally.skipped_batches or 0)):
+            metrics["skipped_batches"] = sum(counts)
+        self._trial.report(metrics)
+        if isinstance(self._schedule, ReduceLROnPlateau):
+            names = [self._job.metric, "val_loss", "train_loss"]
+            self._schedule.step(next(metrics[name] for name in names if name in metrics))
 
     def _planned_steps(self) -> int | None:
+        if self._job.axis.unit == "step":
+            return self._job.axis.end
         try:
             batches = len(self._train_data) if isinstance(self._train_data, Sized) else None
         except TypeError:  # A DataLoader over a stream.
@@ -80,29 +112,39 @@ class _Loop:
         lengths = from_every_rank(batches)
         if None in lengths:
             return None
-        return int(math.ceil(max(lengths) / self._user.accumulate) * self._job.epochs)
+        return int(math.ceil(max(lengths) / self._user.accumulate) * self._job.axis.end)
 
-    def _train(self, epoch: int) -> dict[str, float]:
-        user, means = self._user, _Means()
-        for name in ("sampler", "batch_sampler"):
-            if set_epoch := getattr(getattr(self._train_data, name, None), "set_epoch", None):
-                set_epoch(epoch)
+    def _train_for_ever(self) -> Iterator[None]:
+        if self._passes.number:
+            yield from self._train_a_pass(self._passes.number, is_resumed=True)
+        while True:
+            yield from self._train_a_pass(self._passes.number + 1)
+
+    def _train_a_pass(self, number: int, is_resumed: bool = False) -> Iterator[None]:
+        """Yields after each optimizer step."""
+        user, batches = self._user, self._passes.batches(number)
+        user.epoch = number
         self._model.train()
-        batches = self._guard.batches(self._train_data, user.required_keys)
+        if is_resumed:  # Nothing may be left of it, which the guard would take for a fault.
+            left = batches if self._passes.is_mid_pass else ()
+            batches = (batch for batch in left if not defect_of(batch, user.required_keys))
+        else:
+            batches = self._guard.batches(batches, user.required_keys)
         while True:
             group = [(batch, user.examples_in(batch)) for batch in islice(batches, user.accumulate)]
             # A rank that has run out of batches goes on stepping with the others.
             batches_left, total = self._ranks.sum([len(group), sum(examples for _, examples in group)])
             if not batches_left:
-                return means.over_all_ranks()
+                return
             for batch, examples in group:
                 if examples:
                     # Weighting by examples gives the gradient of one large batch, even if some are short.
                     share = examples / total
                     loss = self._guard.backward(partial(self._loss, share), moved(batch, self._device))
-                    means.add({"train_loss": loss.item() / share}, examples)
+                    self._means.add({"train_loss": loss.item() / share}, examples)
             if total:
                 self._step()
+                yield
 
     def _loss(self, share: float, batch: Any) -> Any:
         with self._autocast():
@@ -147,21 +189,29 @@ class _Means:
     """Means over examples, so that a short batch counts for no more than it holds."""
 
     def __init__(self) -> None:
-        self._totals: defaultdict[str, float] = defaultdict(float)
-        self._examples: defaultdict[str, int] = defaultdict(int)
+        self._sums: dict[str, tuple[float, int]] = {}
+        """The total of each metric, and its examples."""
+
+    def state_dict(self) -> dict[str, tuple[float, int]]:
+        return self._sums
+
+    def load_state_dict(self, state: dict[str, tuple[float, int]]) -> None:
+        self._sums = state
 
     def add(self, means: Mapping[str, float], examples: int) -> None:
         for name, mean in means.items() if examples else ():
-            self._totals[name] += mean * examples
-            self._examples[name] += examples
+            self._add(name, mean * examples, examples)
 
     def over_all_ranks(self) -> dict[str, float]:
         whole = _Means()
-        for part in from_every_rank(self):
-            for name, total in part._totals.items():
-                whole._totals[name] += total
-                whole._examples[name] += part._examples[name]
-        return {name: total / whole._examples[name] for name, total in whole._totals.items()}
+        for part in from_every_rank(self._sums):
+            for name, (total, examples) in part.items():
+                whole._add(name, total, examples)
+        return {name: total / examples for name, (total, examples) in whole._sums.items()}
+
+    def _add(self, name: str, total: float, examples: int) -> None:
+        before = self._sums.get(name, (0.0, 0))
+        self._sums[name] = (before[0] + total, before[1] + examples)
 
 
 def _bad_settings(user: TorchTrainable) -> Iterator[str]:
@@ -169,6 +219,8 @@ def _bad_settings(user: TorchTrainable) -> Iterator[str]:
         yield f"`precision` is {user.precision!r}: {suggest(str(user.precision), _AUTOCAST_TYPES)}"
     if not (isinstance(user.accumulate, Integral) and user.accumulate >= 1):
         yield f"`accumulate` is {user.accumulate!r}: give a whole number from 1"
+    if user.validate_every is not None and not (isinstance(user.validate_every, Integral) and user.validate_every >= 1):
+        yield f"`validate_every` is {user.validate_every!r}: give a whole number from 1, or None"
     if user.clip_norm is not None and not (isinstance(user.clip_norm, Real) and user.clip_norm > 0):
         yield f"`clip_norm` is {user.clip_norm!r}: give a number above 0, or None"
 
@@ -179,8 +231,3 @@ def _returned(method: str, value: Any, kind: type, optional: bool = False) -> An
     if not (isinstance(value, kind) or (optional and value is None)):
         raise TunekitError(f"{method}() gave {type(value).__name__}; it must return {kind.__name__}")
     return value
-
-
-def _generator_of(loader: Any) -> torch.Generator | None:
-    generator = getattr(loader, "generator", None)
-    return generator if isinstance(generator, torch.Generator) else None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tunekit.spec.errors import TunekitError
-from tunekit.training.torch_private import unwrapped
+from tunekit.training.torch_private import is_stateful_loader, unwrapped
 
 _ARRAY = "__numpy_array__"
 _UNCHANGED = "__tunekit_unchanged__"
@@ -131,6 +131,8 @@ def _state_of(value: Any) -> Any:
 def _set_state(value: Any, state: Any) -> None:
     if hasattr(value, "load_state_dict"):
         unwrapped(value).load_state_dict(state)
+        if is_stateful_loader(value):
+            value.state_dict()  # Builds its iterator now, as that draws from the random state, which is restored next.
     elif hasattr(value, "set_state"):
         value.set_state(state)
     elif hasattr(value, "bit_generator"):

@@ -1,0 +1,89 @@
+"""The contract of test_contract.py under `steps`, and evaluations inside an epoch."""
+
+import pytest
+from forms.test_contract import TORCH, Form, run, visits
+
+from support.frameworks import FRAMEWORKS
+from tunekit.spec.command import Command
+from tunekit.spec.objective import Objective
+from tunekit.spec.settings import Checkpoints
+
+EVAL_LOSS = {"objective": Objective("eval_loss", "min")}
+FORMS = {
+    "loop": (Form("by_steps.py:loop", TORCH, hang=4), {}),
+    "ddp": (Form("by_steps.py:ddp", TORCH, {"ranks": 2}, hang=4), {}),
+    "tune function": (Form("by_steps.py:tune_function", ("ray.tune",)), {}),
+    "tune class": (Form("for_tune.py:ClassBySteps", ("ray.tune",)), {}),
+    "program": (Form(Command(run="python program_by_steps.py --out {dir} --steps {steps}")), {}),
+    "managed": (Form("by_steps.py:Managed", TORCH, hang=4), {}),
+    "managed, stateful": (Form("by_steps.py:Managed", TORCH, hang=4), {"stateful": True}),
+    "managed, two ranks": (Form("by_steps.py:Managed", TORCH, {"ranks": 2}, hang=4), {}),
+    "lightning": (Form("by_steps.py:lightning", FRAMEWORKS, hang=4), {}),
+    "hugging face": (Form("by_steps.py:huggingface", FRAMEWORKS, EVAL_LOSS, hang=4), {}),
+    "hugging face, stream": (Form("by_steps.py:huggingface", FRAMEWORKS, EVAL_LOSS, hang=4), {"stream": True}),
+}
+AT_EACH_SCORE = {"checkpoints": Checkpoints(every=4)}
+
+pytestmark = pytest.mark.slow
+
+
+def scores(trial):
+    return {score.position: score.value for score in trial.scores}
+
+
+def kinds(trial):
+    return [warning.kind for warning in trial.warnings if warning.kind != "nearly_hung"]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_it_completes_is_pruned_and_restarts_exactly_in_mid_pass(bench_with, name):
+    form, config = FORMS[name]
+    bench = bench_with(*form.libraries)
+
+    straight = run(bench, form, config=config, steps=16, **AT_EACH_SCORE)
+    assert (straight.status, straight.incidents, visits(bench, straight)) == ("completed", [], [*range(1, 17)])
+    assert list(scores(straight)) == [4, 8, 12, 16]
+
+    resumed = run(bench, form, config=config | {"hang_at": 11}, steps=16, hang=form.hang, **AT_EACH_SCORE)
+    assert (resumed.status, visits(bench, resumed)) == ("completed", [*range(1, 12), *range(9, 17)])
+    assert (scores(resumed), kinds(resumed)) == (scores(straight), [])
+    [incident] = resumed.incidents
+    assert (incident.cause, incident.unit, incident.location[:10]) == ("hung", "step", "visits.py:")
+
+    pruned = run(bench, form, config=config, steps=500, prune_at=8, **AT_EACH_SCORE)
+    assert (pruned.status, list(scores(pruned)), pruned.incidents) == ("pruned", [4, 8], [])
+    assert len(visits(bench, pruned)) < 50
+
+
+@pytest.mark.parametrize("name", ["loop", "lightning"])
+def test_a_plain_loader_in_mid_pass_gets_one_warning_with_the_fix(bench_with, name):
+    form = FORMS[name][0]
+
+    trial = run(
+        bench_with(*form.libraries), form, config={"plain": True, "hang_at": 6}, steps=16, hang=4, **AT_EACH_SCORE
+    )
+
+    assert (trial.status, kinds(trial)) == ("completed", ["inexact_restart"])
+    assert "StatefulDataLoader" in trial.warnings[-1].message
+
+
+@pytest.mark.parametrize("name", ["lightning", "hugging face"])
+def test_under_epochs_an_evaluation_inside_one_counts_and_is_restarted_from(bench_with, name):
+    form = FORMS[name][0]
+    bench, how = bench_with(*form.libraries), {"epochs": 3, "checkpoints": Checkpoints(every="0.001s")}
+
+    straight = run(bench, form, **how)
+    resumed = run(bench, form, config={"hang_at": 9}, hang=4, **how)
+
+    assert {0.8, 1.6, 2.4} <= scores(straight).keys()
+    assert scores(resumed) == scores(straight)
+    assert (resumed.status, visits(bench, resumed)) == ("completed", [*range(1, 10), *range(9, 16)])
+
+
+def test_a_trainers_evaluation_before_training_is_a_baseline(bench_with):
+    form = FORMS["hugging face"][0]
+
+    trial = run(bench_with(*FRAMEWORKS), form, config={"trainer": {"eval_on_start": True}}, steps=6)
+
+    assert "eval_loss" in trial.history[0].metrics
+    assert list(scores(trial)) == [4, 6]

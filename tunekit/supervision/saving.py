@@ -1,0 +1,55 @@
+"""When an attempt saves a checkpoint."""
+
+import math
+
+from tunekit.spec.axis import Axis
+from tunekit.spec.events import Position
+from tunekit.spec.settings import Checkpoints
+from tunekit.spec.units import parse_duration
+
+# For `every: auto`.
+_SHARE_OF_THE_TIME = 0.1
+_CHEAP_SECONDS = 0.5
+_LONGEST_UNSAVED = 600.0
+
+
+class SavePolicy:
+    def __init__(self, settings: Checkpoints | None, axis: Axis, now: float) -> None:
+        self.position: Position = 0
+        """Of the latest checkpoint."""
+        self._settings = settings
+        self._axis = axis
+        self._began = self._last_saved = now
+        self._cost = self._total_cost = 0.0
+
+    @property
+    def next_position(self) -> Position:
+        """Where a checkpoint is due, whatever is reported."""
+        every = self._settings and self._settings.every
+        return (self.position // every + 1) * every if isinstance(every, int) else math.inf
+
+    def is_due_by_time(self, now: float) -> bool:
+        if self._settings is None or isinstance(every := self._settings.every, int):
+            return False
+        since = now - self._last_saved
+        return (
+            since >= parse_duration(every) if every else since >= _LONGEST_UNSAVED and self._can_afford(now, self._cost)
+        )
+
+    def is_due(self, position: Position, now: float, is_scored: bool, is_best: bool) -> bool:
+        if self._settings is None or self._settings.every is not None:
+            return position >= self.next_position or self.is_due_by_time(now)
+        if self._axis.is_whole_epoch(position):
+            return is_best or self._cost <= max(_CHEAP_SECONDS, _SHARE_OF_THE_TIME * (now - self._last_saved))
+        # The best score may borrow the time for its own checkpoint, which later ones then wait to make up.
+        return (is_scored and self._can_afford(now, 0.0 if is_best else self._cost)) or self.is_due_by_time(now)
+
+    def saved(self, position: Position | None, seconds: float, now: float) -> None:
+        """`position` is `None` for a checkpoint from which no restart can go on."""
+        self._total_cost += seconds
+        if position is not None:
+            self.position, self._cost, self._last_saved = position, seconds, now
+
+    def _can_afford(self, now: float, cost: float) -> bool:
+        """The first second is free, so that a short run is saved at every score."""
+        return self._total_cost + cost <= max(2 * _CHEAP_SECONDS, _SHARE_OF_THE_TIME * (now - self._began + cost))
