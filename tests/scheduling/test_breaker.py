@@ -22,7 +22,11 @@ class Search:
 
     def end(self, trial, error=None):
         if error:
-            self.journal.append(Incident(trial.id, 1, "exception", trial.epochs + 1, "epoch", error, signature=error))
+            self.journal.append(
+                Incident(
+                    trial.id, 1, "exception", trial.epochs + 1, "epoch", error, signature=error, position=trial.position
+                )
+            )
         else:
             self.score(trial)
         self.journal.append(TrialEnded(trial.id, *(("failed", "exception") if error else ("completed",))))

@@ -320,7 +320,9 @@ def done_in_tune(config, trial):
         tune.report({"loss": -epoch, "done": epoch == 3}, checkpoint=checkpoint)
 
 
-@pytest.mark.parametrize(("train", "saved"), [(done_in_a_loop, [3]), (done_after_the_score, []), (done_yielded, []), (done_in_tune, [3])])
+@pytest.mark.parametrize(
+    ("train", "saved"), [(done_in_a_loop, [3]), (done_after_the_score, []), (done_yielded, []), (done_in_tune, [3])]
+)
 def test_done_completes_the_trial_with_its_checkpoint_and_is_no_metric(tune_bench, train, saved):
     trial = tune_bench.run(train, epochs=8, checkpoints=Checkpoints(every=10))
 

@@ -48,7 +48,9 @@ def returns_a_value(function: Any) -> bool:
         return False
     if is_library(code.co_filename):  # A wrapper, such as that of `tune.with_parameters`, returns what it is given.
         enclosed = inspect.getclosurevars(inspect.unwrap(function)).nonlocals.values()
-        return any(returns_a_value(each) for each in enclosed if isinstance(each, FunctionType) and each is not function)
+        return any(
+            returns_a_value(each) for each in enclosed if isinstance(each, FunctionType) and each is not function
+        )
     return any(
         (this.opname == "RETURN_VALUE" and not (before.opname == "LOAD_CONST" and before.argval is None))
         for before, this in pairwise(dis.get_instructions(code))

@@ -186,7 +186,9 @@ class _Script:
     def __init__(self, path: str, copy: str) -> None:
         self._path, self._copy = path, copy
 
-    def find_spec(self, name: str, target: object = None) -> machinery.ModuleSpec:
+    def find_spec(self, name: str, target: object = None) -> machinery.ModuleSpec | None:
+        if name != "__main__":
+            return None
         return machinery.ModuleSpec(name, self, origin=self._path)  # type: ignore[arg-type]
 
     def get_code(self, name: str) -> CodeType:
