@@ -22,7 +22,7 @@ TESTS = Path(__file__).parents[1]
 class JournalUplink(Uplink):
     def __init__(self, recorder, on_event):
         super().__init__()
-        self.peers = recorder.record.longest
+        self.norms = recorder.record.norms
         self._recorder = recorder
         self._on_event = on_event
 

@@ -49,7 +49,7 @@ class DriverUplink(Uplink):
             elif isinstance(message, Chunk) and self._sender:
                 self._sender.deliver(message)
             else:
-                self.peers = message
+                self.norms = message
         if self._wire.closed:
             raise WireClosed("the driver is gone")
 

@@ -70,9 +70,9 @@ class ControlServer:
     def vitals(self) -> dict[int, Vitals]:
         return {lease.trial: lease.vitals for lease in list(self._leases.values()) if lease.vitals}
 
-    def interrupt(self, seconds: float) -> None:
+    def interrupt(self, interrupt: Interrupt) -> None:
         with self._recorder.lock:
-            self._interrupt = Interrupt(seconds)
+            self._interrupt = interrupt
             for lease in self._leases.values():
                 if lease.wire and not lease.is_fetching:
                     lease.wire.offer(self._interrupt)
@@ -96,7 +96,7 @@ class ControlServer:
                 wire = Wire(connection)
                 with self._recorder.lock:
                     lease.wire = wire
-                    wire.offer(dict(self._recorder.record.longest))
+                    wire.offer(self._recorder.record.norms.copy())
                     if self._interrupt:
                         wire.offer(self._interrupt)
                 while not wire.closed and not lease.revoked:
@@ -122,7 +122,7 @@ class ControlServer:
         lease.messages += 1
         if isinstance(message, Heartbeat):
             lease.vitals = message.vitals or lease.vitals
-            wire.offer(dict(self._recorder.record.longest))
+            wire.offer(self._recorder.record.norms.copy())
         elif isinstance(message, Hello):
             if (process := processes.find(message.pid)) and Hello.of(process) == message:
                 lease.suspension = processes.SuspensionWatch(process)

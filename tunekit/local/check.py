@@ -87,7 +87,7 @@ class Check:
 
         trial = trials[0]
         config = pickling.dumps(space.config(trial.draws, trial.config, trial.seed))
-        plan = plan.with_placement(gpu=plan.placement.gpu and machine.gpus() > 0)
+        plan = plan.with_placement(gpu=plan.placement.gpu if machine.gpus() else 0)
         dry_run = cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink)))
         timing = dry_run.train()
         yield from self._first_reports(trial, timing)

@@ -58,7 +58,7 @@ def make_plan(experiment: Experiment) -> Plan:
     placement = Placement(
         SearchFolder(experiment.folder),
         threads=experiment.threads,
-        gpu=experiment.resources.gpu > 0,
+        gpu=experiment.resources.gpu,
         memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
         ranks=experiment.ranks,
         spawn=isolation == "spawn",
@@ -76,7 +76,7 @@ def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) ->
     main, *extra = loaded.bundles
     is_nested = plan.placement.nested or (experiment.isolation == "auto" and (loaded.needs_ray or bool(extra)))
     threads = max(1, int(main.get("CPU", 1) / experiment.ranks))
-    plan = plan.with_placement(threads=threads, gpu=bool(main.get("GPU")), nested=is_nested)
+    plan = plan.with_placement(threads=threads, gpu=main.get("GPU", 0) / experiment.ranks, nested=is_nested)
     plan = plan.with_rules(warns_of_text=not loaded.needs_ray)
     return plan, [*loaded.bundles, *filter(None, map(_bundle, resources.extra))]
 
@@ -151,7 +151,7 @@ def has_work(experiment: Experiment, record: SearchRecord, retry_failed: bool) -
         return True
     if budget_ending(experiment, record.best.final_score if record.best else None, record.spent):
         return False
-    if any(not trial.is_final or (retry_failed and trial.status == "failed") for trial in trials):
+    if any(not trial.is_final or (retry_failed and trial.can_be_retried) for trial in trials):
         return True
     is_same_space = record.experiment["space"] == experiment.search_space.describe()
     if record.reason == "space" and is_same_space and not record.has_lost_lines:

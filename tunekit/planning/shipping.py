@@ -17,7 +17,7 @@ from pathspec import GitIgnoreSpec
 from tunekit.planning.snapshot import SIGNS_OF_NO_CODE, copies_in
 from tunekit.spec.units import format_size
 from tunekit.store.remote import Place
-from tunekit.training.snapshot_hook import ENTRY
+from tunekit.training.snapshot_hook import ENTRY, STANDALONE
 
 LARGEST, MOST_FILES = 100_000_000, 20_000
 SNAPSHOT = ".tunekit-snapshot"
@@ -59,7 +59,8 @@ def pack(root: Path, archive: Path, storage: Place | None = None, snapshot: Path
     if snapshot:
         # For the code that a node would otherwise read in place, from a shared disk.
         in_place = [copy for path, copy in copies.items() if shipment.obstacle or not path.is_relative_to(root)]
-        files |= {f"{SNAPSHOT}/{file.relative_to(snapshot)}": file for file in (*in_place, snapshot / ENTRY)}
+        hooks = [snapshot / ENTRY, *(snapshot / STANDALONE).glob("*.py")]
+        files |= {f"{SNAPSHOT}/{file.relative_to(snapshot)}": file for file in (*in_place, *hooks)}
     elif shipment.obstacle:
         return shipment
     try:

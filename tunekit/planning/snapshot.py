@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import shutil
 import sys
 import threading
 import time
@@ -25,7 +26,7 @@ from tunekit.spec.values import printable
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
 from tunekit.supervision.process.shell import shell_script
-from tunekit.training import snapshot_hook
+from tunekit.training import snapshot_hook, standalone
 from tunekit.training.protocol import Code
 
 SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", SearchFolder(Path()).journal.name, SearchFolder(Path()).lock.name)
@@ -148,6 +149,8 @@ def write_snapshot(sources: Sources, snapshot: Path) -> None:
             copy = Path(snapshot_hook.copy_of(str(snapshot), str(path)))
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
+        without_caches = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(standalone.__path__[0], snapshot / snapshot_hook.STANDALONE, ignore=without_caches)
         (snapshot / snapshot_hook.ENTRY).write_bytes(Path(snapshot_hook.__file__).read_bytes())
     except OSError as error:
         raise TunekitError(f"cannot copy the code to {snapshot}: {error.strerror}; make room, or set TMPDIR") from None

@@ -25,7 +25,7 @@ from tunekit.scheduling.endings import Ending, disk_ending
 from tunekit.spec.events import Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.store.recorder import Recorder
-from tunekit.supervision.plan import Assignment, Plan
+from tunekit.supervision.plan import Assignment, Interrupt, Plan
 
 INTERRUPT_SECONDS = 3.0
 _SECONDS_TO_KILL = 2.0
@@ -89,7 +89,8 @@ class TuneLoop(tune.Callback):
                 tuner.fit()
         self.supervisors.close()
         self._callbacks.close(self._tune_trials)
-        self._recorder.end_search(*self.coordinator.ending, spent=self.coordinator.spent)
+        state, reason, message, _ = self.coordinator.ending
+        self._recorder.end_search(state, reason, message, spent=self.coordinator.spent)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tuner pickles its configuration, for a restore that is never used.
@@ -142,8 +143,9 @@ class TuneLoop(tune.Callback):
             shutdown = self._experiment.watchdog.shutdown
             seconds = shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, shutdown)
             self._interrupted_for = ending
-            self._give_up_at = min(self._give_up_at, supervisors.clock.now() + seconds + _SECONDS_TO_KILL)
-            supervisors.server.interrupt(seconds)
+            longest = max(seconds, ending.seconds_to_save) + _SECONDS_TO_KILL
+            self._give_up_at = min(self._give_up_at, supervisors.clock.now() + longest)
+            supervisors.server.interrupt(Interrupt(seconds, ending.seconds_to_save))
         is_busy = any(slot.lease or not ending for slot in supervisors.slots.values())
         if not (is_busy or coordinator.has_work) or supervisors.clock.now() > self._give_up_at:
             supervisors.kill_all()

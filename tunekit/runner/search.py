@@ -20,6 +20,7 @@ from tunekit.spec.changes import FIX, unsound_changes
 from tunekit.spec.errors import InputError, Problem, TunekitError
 from tunekit.spec.events import Event, SearchEnded, SearchStarted
 from tunekit.spec.experiment import Experiment
+from tunekit.spec.units import format_duration
 from tunekit.spec.validation import doubts
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader, JournalWriter, keep_spare_head
@@ -32,7 +33,7 @@ from tunekit.tracking.target import Target
 
 _NOTHING_LEFT = "Nothing is left to run. A larger `trials` or `time_budget` extends this search; --fresh starts anew."
 _REFRESH_SECONDS = 0.25
-# After an interrupt, the command is gone within ten seconds.
+# After an interrupt, the command is gone within ten seconds, unless trials are saving.
 _SECONDS_FOR_THE_DRIVER, _SECONDS_FOR_MLFLOW = 6.0, 8.0
 
 
@@ -73,8 +74,11 @@ class Search:
             self._described = build.describe(experiment, self._sources)
 
     def stop(self, reason: str, message: str) -> None:
-        """Safe to call from a signal handler or another thread."""
-        self._stop = self._stop or Ending("interrupted", reason, message)
+        """Safe to call from a signal handler or another thread. A second call takes back the time to save."""
+        seconds = self._experiment.watchdog.sigterm if reason == "SIGTERM" else 0.0
+        if self._stop and self._stop.seconds_to_save:
+            self._stop, self._stopped_at = self._stop._replace(seconds_to_save=0.0), None
+        self._stop = self._stop or Ending("interrupted", reason, message, seconds)
 
     def run(self, display: Display) -> SearchView | None:
         """`None` if it was stopped before it began."""
@@ -139,6 +143,8 @@ class Search:
                 processes.keep_warm()
         if ending:
             self._record_ending(ending, described)
+        if self._stop and self._stop.seconds_to_save and self._overdue(_SECONDS_FOR_THE_DRIVER):
+            self._stopped_at = self._clock.now()  # The trials' time to save is not taken from MLflow's.
         if sync:
             sync.finish(lambda: not self._overdue(_SECONDS_FOR_MLFLOW))
 
@@ -170,7 +176,7 @@ class Search:
 
     def _follow(self, driver: DriverProcess, sync: Sync | None) -> Ending | None:
         """Until the driver is done. Returns an ending if it could not record one itself."""
-        next_refresh, told = 0.0, False
+        next_refresh, told = 0.0, None
         while True:
             outcome = driver.poll(0.1)
             if outcome or time.monotonic() >= next_refresh:
@@ -183,12 +189,15 @@ class Search:
                 return None if is_recorded else Ending("aborted", "disk_full", "the disk is full")
             if not self._may_go_on():
                 assert self._stop
-                if outcome or not driver.is_searching or self._overdue(_SECONDS_FOR_THE_DRIVER):
+                if (
+                    outcome
+                    or not driver.is_searching
+                    or self._overdue(_SECONDS_FOR_THE_DRIVER + self._stop.seconds_to_save)
+                ):
                     return self._stop
-                if not told:
-                    driver.stop(self._stop)
-                    self._display.say(f"Stopping, as {self._stop.message}.")
-                    told = True
+                if told != self._stop:
+                    driver.stop(told := self._stop)
+                    self._display.say(_stopping(told))
             elif isinstance(outcome, Failed):
                 with suppress(OSError):  # The message matters more than the logs.
                     driver.save_logs(self.folder.driver_log)
@@ -244,3 +253,10 @@ class Search:
 
     def _warn(self, message: str) -> None:
         self._display.say(f"warning: {message}")
+
+
+def _stopping(ending: Ending) -> str:
+    if not ending.seconds_to_save:
+        return f"Stopping, as {ending.message}."
+    seconds = format_duration(ending.seconds_to_save)
+    return f"Stopping, as {ending.message}. Trials get up to {seconds} to save; a second signal ends them at once."

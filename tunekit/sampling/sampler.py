@@ -65,7 +65,8 @@ class Sampler:
         if trial.id not in self._running:
             return  # Its config is outside the space as that now stands.
         self._running.remove(trial.id)
-        if trial.cause in _FAULTS_OF_A_CONFIG or (trial.status != "failed" and trial.score is not None):
+        is_to_blame = trial.cause in _FAULTS_OF_A_CONFIG and not any(i.is_crowded_out for i in trial.incidents[-1:])
+        if is_to_blame or (trial.status != "failed" and trial.score is not None):
             self._proposer.learn(Outcome.of(trial, self._milestones))
         else:
             self._proposer.forget(trial.id)

@@ -129,7 +129,7 @@ class Coordinator:
             self._journal.append(Tick())
 
     def _create_trial(self) -> TrialRecord | None:
-        if self._breaker.ending(has_work=True):
+        if self._breaker.ending(has_work=True) or any(map(_waits_for_room, self._open.values())):
             return None
         number = self._record.next_trial
         if (draws := self._sampler.ask(number, self._open.values())) is None:
@@ -144,7 +144,7 @@ class Coordinator:
     def _take_up(self, trial: TrialRecord, retry_failed: bool) -> None:
         """Rebuild what the sampler and the scheduler knew of a trial from before this start."""
         self._end_if_failed(trial)
-        if retry_failed and trial.status == "failed":
+        if retry_failed and trial.can_be_retried:
             self._journal.append(TrialReopened(trial.id, trial.cause in CAUSES_THAT_START_OVER))
         self._sampler.add(trial.id, trial.draws)
         if trial.is_final:
@@ -182,3 +182,8 @@ class Coordinator:
 
     def _has_reached_the_target(self) -> bool:
         return self._experiment.objective.reaches(self._best(list(self._open.values())), self._experiment.target)
+
+
+def _waits_for_room(trial: TrialRecord) -> bool:
+    """Its neighbours' memory has ended it once, so it gets no new ones."""
+    return not trial.is_final and any(incident.is_crowded_out for incident in trial.incidents[-1:])

@@ -13,6 +13,8 @@ class Ending(NamedTuple):
     state: State
     reason: str
     message: str
+    seconds_to_save: float = 0.0
+    """For running trials that need more than a moment."""
 
 
 def budget_ending(experiment: Experiment, best: float | None, spent: float) -> Ending | None:

@@ -172,6 +172,18 @@ class Measured(_Event):
 
 
 @dataclass(slots=True)
+class Paused(_Event):
+    """A long silence has come to a healthy end, so it is normal at these lines from now on."""
+
+    trial: int
+    locations: list[str]
+    seconds: float
+    is_active: bool
+    """Whether it showed signs of life, such as output or traffic."""
+    event: Literal["pause"] = "pause"
+
+
+@dataclass(slots=True)
 class CheckpointSaved(_Event):
     trial: int
     epoch: int
@@ -222,6 +234,11 @@ class Incident(_Event):
     unit: Unit = "epoch"
     event: Literal["incident"] = "incident"
 
+    @property
+    def is_crowded_out(self) -> bool:
+        """It ran out of memory within its own share, so its config is not to blame."""
+        return "room" in self.evidence
+
 
 @dataclass(slots=True)
 class Warned(_Event):
@@ -246,6 +263,7 @@ Event = (
     | Decided
     | Summarized
     | Measured
+    | Paused
     | CheckpointSaved
     | CheckpointRemoved
     | Incident

@@ -96,6 +96,8 @@ class Watchdog(Section):
     """Limit for signs of progress but no new epoch or step."""
     shutdown: Duration = 30.0
     """How long a healthy trial may take to end once it is told to."""
+    sigterm: Duration = 90.0
+    """How long trials may take to save after SIGTERM. Keep it under the notice that Slurm or a spot machine gives."""
     nan_grace: Whole = 0
     """First epochs or steps in which a non-finite objective counts as missing."""
     timeout: OptionalDuration = None

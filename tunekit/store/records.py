@@ -94,6 +94,12 @@ class TrialRecord:
         return self.status in ("completed", "pruned", "failed")
 
     @property
+    def can_be_retried(self) -> bool:
+        """It failed, or the work after its loop was cut short."""
+        last = self.incidents[-1] if self.incidents and self.status == "completed" else None
+        return self.status == "failed" or bool(last and (last.attempt, last.phase) == (self.attempts, "finishing"))
+
+    @property
     def key(self) -> tuple[int, int]:
         """To a scheduler, a trial that was started over is another trial."""
         return self.id, self.generation
@@ -224,6 +230,38 @@ class TrialRecord:
 
 
 @dataclass
+class Norms:
+    """What the trials of a search have taught the watchdog."""
+
+    longest: dict[Phase, float] = field(default_factory=dict)
+    """The longest that any trial has needed for each phase."""
+    pauses: dict[tuple[str, bool], float] = field(default_factory=dict)
+    """The longest healthy silence, by its line and by whether it showed signs of life."""
+    fatal_hangs: set[str] = field(default_factory=set)
+    """The lines at which trials have failed as hung, since the last start or resume."""
+
+    def copy(self) -> "Norms":
+        return Norms(dict(self.longest), dict(self.pauses), set(self.fatal_hangs))
+
+    def learn(self, event: Event, trial: TrialRecord) -> None:
+        match event:
+            case Reported() if trial.warm_up:
+                _keep_longest(self.longest, {"first_epoch": trial.warm_up})
+            case CheckpointSaved():
+                _keep_longest(self.longest, {"checkpoint": event.seconds})
+            case events.AttemptEnded():
+                _keep_longest(self.longest, event.phases)
+            case events.Paused():
+                _keep_longest(self.pauses, {(line, event.is_active): event.seconds for line in event.locations})
+            case Incident(cause="hung", action="fail"):
+                self.fatal_hangs.add(event.location)
+
+
+def _keep_longest(longest: dict[Any, float], spans: dict[Any, float]) -> None:
+    longest |= {key: max(seconds, longest.get(key, 0.0)) for key, seconds in spans.items()}
+
+
+@dataclass
 class SearchRecord:
     uid: str = ""
     format: int = 0
@@ -237,8 +275,7 @@ class SearchRecord:
     warnings: list[Warned] = field(default_factory=list)
     spent: float = 0.0
     """Running time over all resumes."""
-    longest: dict[Phase, float] = field(default_factory=dict)
-    """The longest that any trial has needed for each phase."""
+    norms: Norms = field(default_factory=Norms)
     created: float = 0.0
     updated: float = 0.0
     lines: int = 0
@@ -290,6 +327,7 @@ class SearchRecord:
                 self.state, self.reason, self.message, self.updated = "running", "", "", event.time
                 self._starts.append((event.time, self.spent))
                 self._adopt_storage_options()
+                self.norms.fatal_hangs.clear()
             case events.SearchEnded():
                 self.state, self.reason, self.message = event.state, event.reason, event.message
                 self.spent = self.spent if event.spent is None else event.spent
@@ -313,7 +351,7 @@ class SearchRecord:
             case _:
                 assert event.trial is not None
                 self.trials[event.trial].apply(event)
-                self._learn(event)
+                self.norms.learn(event, self.trials[event.trial])
                 if isinstance(event, events.AttemptStarted):
                     self.trials[event.trial].code[event.attempt] = self.experiment.get("source", {}).get("snapshot")
         if self.state == "running":
@@ -328,18 +366,6 @@ class SearchRecord:
             for saved in trial.checkpoints:
                 if saved.path.startswith(base):
                     saved.path = saved.path.partition("?")[0] + mark + options
-
-    def _learn(self, event: Event) -> None:
-        spans: dict[Phase, float] = {}
-        match event:
-            case Reported() if warm_up := self.trials[event.trial].warm_up:
-                spans = {"first_epoch": warm_up}
-            case CheckpointSaved():
-                spans = {"checkpoint": event.seconds}
-            case events.AttemptEnded():
-                spans = event.phases
-        for phase, seconds in spans.items():
-            self.longest[phase] = max(seconds, self.longest.get(phase, 0.0))
 
     def interrupt_trials(self) -> None:
         for trial in self.trials.values():

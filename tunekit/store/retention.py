@@ -22,4 +22,5 @@ def surplus(trials: Iterable[TrialRecord], keep: int) -> Iterator[CheckpointSave
             needed = [] if trial.cause in CAUSES_THAT_START_OVER else [trial.best_saved, *trial.restart_points[-1:]]
         else:
             needed = [trial.best_saved or trial.checkpoints[-1]] if trial.id in leaders else []
+            needed += trial.restart_points[-1:] * trial.can_be_retried
         yield from (saved for saved in trial.checkpoints if saved not in needed)

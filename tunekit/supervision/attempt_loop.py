@@ -12,7 +12,7 @@ from tunekit.supervision import findings
 from tunekit.supervision.attempt_state import AttemptState, Failure, Stage
 from tunekit.supervision.findings import Finding
 from tunekit.supervision.observer import Observer
-from tunekit.supervision.plan import Plan, Uplink
+from tunekit.supervision.plan import Interrupt, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited
 from tunekit.supervision.progress import Progress
@@ -24,6 +24,7 @@ from tunekit.watchdog.limits import Pace
 _POLL_SECONDS = 0.25
 _SECONDS_TO_ANSWER_A_SIGNAL = 1.0
 _SECONDS_FOR_OTHER_RANKS = 3.0
+_LEEWAY = 2
 
 
 class AttemptLoop:
@@ -50,6 +51,8 @@ class AttemptLoop:
         self._oom_kills = machine.oom_kills()
         self._heeds_attention = False
         self._turns_at_check_in = 0
+        self._interrupt: Interrupt | None = None
+        self._interrupted_at, self._interrupt_ends = 0.0, math.inf
 
     def run(self) -> None:
         while True:
@@ -69,9 +72,10 @@ class AttemptLoop:
         self._uplink.heartbeat(self.observer.vitals(self._current_epoch, self._position, now))
         if self.progress.saves.is_due_by_time(now):
             self._attempt.want_attention(True)
-        self._watch.pace = Pace.of(self._record, self._uplink.peers)
+        self._watch.pace = Pace.of(self._record, self._uplink.norms)
         if self.state.kill_at == math.inf and (finding := self.observer.judge(now)):
-            self._fail(finding)
+            is_a_leak = finding.cause == "oom" and self.observer.leak.rate and self._has_saved
+            self._fail(replace(finding, action="restart") if is_a_leak else finding)
             self._signal(self.clock.now())
             self.state.kill_at = self.clock.now() + _SECONDS_TO_ANSWER_A_SIGNAL
 
@@ -79,18 +83,39 @@ class AttemptLoop:
         """Carries out an interrupt: signal at a safe moment, and kill at the deadline or if nothing answers."""
         state = self.state
         if interrupt := self._uplink.interrupt:
-            state.kill_at = min(state.kill_at, now + interrupt.seconds)
+            if interrupt != self._interrupt:
+                self._interrupt, self._interrupted_at = interrupt, now
+                self._interrupt_ends = min(self._interrupt_ends, now + interrupt.seconds)
+            if is_saving := self._is_on_its_way_to_a_checkpoint(now):
+                latest = self._interrupted_at + interrupt.seconds_to_save
+                self._interrupt_ends = max(self._interrupt_ends, min(now + interrupt.seconds, latest))
             self._attempt.want_attention(True)
             # A step, an epoch that is reported but not yet saved, and the work after the loop get time to finish.
-            is_busy = self.progress.unsettled or self._heeds_attention or self._attempt.is_writing
+            is_busy = is_saving or self.progress.unsettled or self._heeds_attention or self._attempt.is_writing
             is_safe = state.stage is Stage.TRAINING and not is_busy
-            if state.stage < Stage.SIGNALLED and (is_safe or now >= state.kill_at - _SECONDS_TO_ANSWER_A_SIGNAL):
+            if state.stage < Stage.SIGNALLED and (is_safe or now >= self._interrupt_ends - _SECONDS_TO_ANSWER_A_SIGNAL):
                 if state.stage <= Stage.FINISHING:
                     state.outcome = "interrupted"
                 self._signal(now)
             if state.stage is Stage.SIGNALLED and now >= state.since + _SECONDS_TO_ANSWER_A_SIGNAL:
                 return True
-        return now >= state.kill_at
+        return now >= min(state.kill_at, self._interrupt_ends)
+
+    def _is_on_its_way_to_a_checkpoint(self, now: float) -> bool:
+        """A trial that has hung is not, and neither is one that would save no more than a part of an epoch."""
+        watch, progress = self._watch, self.progress
+        if self.state.stage is not Stage.TRAINING or not self._plan.rules.checkpoints:
+            return False
+        if watch.phase == "checkpoint" or self._attempt.is_writing:
+            return True
+        if self._heeds_attention:
+            return progress.can_resume and watch.silent_for(now) < _LEEWAY * (watch.step or watch.pace.usual or 0.0)
+        is_on_time = watch.time_in_the_phase(now) < _LEEWAY * (watch.pace.usual or 0.0)
+        return progress.can_resume and progress.position > progress.saves.position and is_on_time
+
+    @property
+    def _has_saved(self) -> bool:
+        return self.progress.can_resume and self.progress.saves.position > self.progress.began_at
 
     def _handle(self, message: Any, now: float) -> None:
         state, progress, watch = self.state, self.progress, self._watch

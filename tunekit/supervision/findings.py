@@ -34,6 +34,8 @@ class Finding:
     kind: str = ""
     """What trials must share, besides cause and line, to have failed alike."""
     ends_search: StorageFault | None = None
+    is_unfinished: bool = False
+    """It cut short the work after the loop."""
 
     def at(self, stacks: Stacks) -> "Finding":
         message = "; ".join(filter(None, [self.message, stacks.remark]))
@@ -53,7 +55,9 @@ def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float, unit: U
     if reading.cause == "timeout":
         message = f"it has run for {format_duration(reading.elapsed)} ({limit})"
         return Finding("timeout", message, f"Raise watchdog.timeout, or lower `{unit}s`.", evidence=_time(reading))
-    if usual is not None and watch.phase not in ("startup", "shutdown"):
+    if reading.step is not None:
+        limit += f"; its steps take about {format_duration(reading.step)}" if reading.step >= 0.01 else "; in a step"
+    elif usual is not None and watch.phase not in ("startup", "shutdown"):
         pace = "its epochs take about" if unit == "epoch" else "it scores about every"
         limit += f"; {pace} {format_duration(usual)}" if usual >= 0.01 else ""
     if reading.cause == "stale":
@@ -72,6 +76,7 @@ def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float, unit: U
     if watch.phase == "shutdown":
         fix = "Look for a `finally` block, an exit handler or a thread that never ends."
         return Finding("hung", f"it did not exit within {silence} ({limit}), {state}", fix, evidence=_time(reading))
+    state += ", despite signs of life" if watch.silence.is_active and now - watch.silence.alive < 60 else ""
     fix = "Look at the stuck line. If it is only slow, "
     fix += 'wrap it in `with trial.allow("20m"):` or call trial.heartbeat() in it'
     fix += f", or raise {reading.setting}." if reading.setting else "."
@@ -79,7 +84,8 @@ def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float, unit: U
 
 
 def _time(reading: Reading) -> dict[str, float]:
-    return {"elapsed": round(reading.elapsed, 2), "limit": round(reading.limit, 2)}
+    step = {} if reading.step is None else {"step": round(reading.step, 4)}
+    return {"elapsed": round(reading.elapsed, 2), "limit": round(reading.limit, 2), **step}
 
 
 def raised(error: Raised, root: Path) -> Finding:

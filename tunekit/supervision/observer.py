@@ -1,23 +1,26 @@
 """Measure one attempt's progress and resources, and compare them with the limits."""
 
+import math
 import socket
 from collections.abc import Callable
 from dataclasses import replace
 
-from tunekit.spec.events import Event, Measured, Position, Warned
+from tunekit.spec.events import Event, Measured, Paused, Position, Warned
 from tunekit.store.live import Vitals
-from tunekit.store.records import TrialRecord
+from tunekit.store.records import Norms, TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.findings import Finding
 from tunekit.supervision.plan import Plan
-from tunekit.supervision.process.attempt import Attempt
+from tunekit.supervision.process.activity import ActivityMeter
+from tunekit.supervision.process.attempt import Attempt, Beats
+from tunekit.supervision.process.step_profile import StepProfile
 from tunekit.supervision.process.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
 from tunekit.system import machine
 from tunekit.training.protocol import NO_MORE_TURNS
 from tunekit.watchdog.diagnoses import STOPPED
 from tunekit.watchdog.limits import Pace
 from tunekit.watchdog.memory import LeakWatch
-from tunekit.watchdog.watch import WARN_AT, Watch
+from tunekit.watchdog.watch import WARN_AT, Reading, Watch
 
 _SAMPLE_SECONDS = 0.5
 _RECORD_SECONDS = 10.0
@@ -31,7 +34,7 @@ class Observer:
     def __init__(
         self, plan: Plan, record: TrialRecord, attempt: Attempt, emit: Callable[[Event], None], now: float
     ) -> None:
-        self.watch = Watch(plan.rules.watchdog, Pace.of(record, {}), now, record.retries_used, record.seconds)
+        self.watch = Watch(plan.rules.watchdog, Pace.of(record, Norms()), now, record.retries_used, record.seconds)
         self.leak = LeakWatch()
         self.usage = Usage()
         self.memory = MemoryUse()
@@ -41,26 +44,37 @@ class Observer:
         self._record = record
         self._attempt = attempt
         self._emit = emit
-        self._usage_meter = UsageMeter(now, plan.placement.gpu)
+        self._usage_meter = UsageMeter(now, plan.placement.gpu > 0)
         self._memory_meter = MemoryMeter(plan.placement.ranks)
-        self._beats = (0, 0)
+        self._activity, self._profile = ActivityMeter(attempt.files), StepProfile(attempt.folder)
+        self._beats, self._lines = Beats(), 0
+        self._located_at = now
+        self._is_compiling = False
         self._pids: list[int] = []
         self._next_sample = now + _SAMPLE_SECONDS
         self._next_record = now
         self._warnings = 0
-        self._has_warned = self._gpu_was_used = False
+        self._warned_at = -math.inf
+        self._gpu_was_used = False
         self._samples = 0
         self._memory_limit = float("inf")
 
     def count_beats(self, now: float) -> None:
-        beats = self._attempt.beats()
-        if beats != self._beats:
-            self.watch.progress(now, steps=max(beats[0] - self._beats[0], 0))
-            self._beats = beats
+        watch, before, self._beats = self.watch, self._beats, self._attempt.beats()
+        new = Beats(*(max(count - earlier, 0) for count, earlier in zip(self._beats, before, strict=True)))
+        if new.steps or new.forward_calls or new.heartbeats:
+            watch.progress(now, steps=new.steps, beats=new.heartbeats)
+        if new.background:
+            watch.busy(now)
         if self.turns < (turns := self._attempt.turns()) < NO_MORE_TURNS:
-            self.turns = turns
             if self._record.unit == "step":
-                self.watch.advanced(now)
+                watch.advanced(now, beats=turns - self.turns)
+            self.turns = turns
+        if lines := self._attempt.lines - self._lines:
+            self._lines += lines
+            watch.alive(now, lines * self._attempt.paces_by_output)
+        while watch.lessons:
+            self._emit(Paused(self._record.id, *watch.lessons.pop()))
 
     def sample(self, now: float) -> bool:
         """Whether it was time for a new sample."""
@@ -73,8 +87,7 @@ class Observer:
         self._memory_limit = self.memory_limit()
         self.memory = self._memory_meter.sample(tree, self._memory_limit)
         self.leak.sample(self.memory.total)
-        if self.usage.busy:
-            self.watch.busy(now)
+        self._look_for_life(now)
         self._gpu_was_used |= self.usage.gpu != 0
         self._samples += 1
         self._record_usage(now)
@@ -84,13 +97,12 @@ class Observer:
         """A finding if a limit is passed; before that, a warning with the stack."""
         if finding := self._judge_memory():
             return finding.at(self._attempt.stacks())
-        reading = self.watch.reading(now)
-        if reading.fraction < WARN_AT:
-            self._has_warned = False
-            return None
-        if reading.fraction < 1 and (self._has_warned or self._warnings >= _MOST_WARNINGS):
-            return None
-        if reading.fraction < 1 and reading.setting == "trial.allow":
+        watch = self.watch
+        reading, interval = watch.reading(now), watch.seconds_between_stacks
+        if interval and (now - max(watch.silence.began, self._located_at) >= interval or reading.fraction >= 1):
+            self._locate(now, interval)
+            reading = watch.reading(now)
+        if reading.fraction < 1 and not self._deserves_a_warning(reading, now):
             return None
         stacks = self._attempt.stacks()
         finding = findings.over_limit(reading, self.watch, self.usage, now, self._record.unit).at(stacks)
@@ -101,8 +113,10 @@ class Observer:
                 return finding
         if reading.fraction >= 1:
             known = STOPPED if self.usage.stopped else stacks.diagnosis()
+            if watch.phase == "finishing" and not stacks.is_in_a_finally_block:
+                finding = replace(finding, is_unfinished=True)
             return finding.diagnosed(known if finding.cause == "hung" else None)
-        self._has_warned, self._warnings = True, self._warnings + 1
+        self._warned_at, self._warnings = now, self._warnings + 1
         where = f", at {finding.location}" if finding.location else ""
         self._emit(Warned(self._record.id, f"nearly_{finding.cause}", finding.message + where, finding.stack))
         return None
@@ -148,6 +162,34 @@ class Observer:
 
     def out_of_memory(self, limit: int) -> Finding:
         return findings.out_of_memory(self.memory, limit, self.leak.rate, self._record.unit)
+
+    def _look_for_life(self, now: float) -> None:
+        watch, silence = self.watch, self.watch.silence
+        expects_chatter = silence.is_in_a_step or self._plan.placement.nested or self._plan.placement.ranks > 1
+        is_compiling = self._is_compiling and self._located_at > silence.began and self.usage.busy
+        has_moved = self._activity.has_moved(self._pids, silence.began, now, expects_chatter)
+        if has_moved or is_compiling or self.usage.moves_data:
+            watch.alive(now)
+        elif self.usage.busy:
+            watch.busy(now)
+
+    def _locate(self, now: float, interval: float) -> None:
+        """Find out where the silence is."""
+        watch, profile = self.watch, self._profile
+        profile.read()
+        stacks = self._attempt.stacks_of(profile.pids)
+        if watch.is_paced_by_output and now - watch.silence.alive < interval / 4:
+            profile.sample(stacks)
+        is_in_a_step = profile.covers_by_samples(stacks) if watch.is_paced_by_output else profile.covers(stacks)
+        self._located_at, self._is_compiling = now, stacks.is_compiling
+        # A compilation happens at a step's own line, and says nothing of how long that may take.
+        watch.silence.locate(stacks.location() + " (compiling)" * stacks.is_compiling, is_in_a_step, now)
+
+    def _deserves_a_warning(self, reading: Reading, now: float) -> bool:
+        """Once in a silence, or for a stale trial once in all."""
+        is_new = self._warned_at < (self.watch.silence.began if reading.cause == "hung" else now - reading.elapsed)
+        is_near = reading.fraction >= WARN_AT or self.watch.is_unusual(now)
+        return is_new and is_near and self._warnings < _MOST_WARNINGS and reading.setting != "trial.allow"
 
     def _record_usage(self, now: float) -> None:
         if now >= self._next_record:

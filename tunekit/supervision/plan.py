@@ -1,17 +1,17 @@
 """What a supervisor is given, and how it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tunekit.spec.axis import Axis
-from tunekit.spec.events import Event, Phase, Position
+from tunekit.spec.events import Event, Position
 from tunekit.spec.objective import Objective
 from tunekit.spec.settings import Checkpoints, Watchdog
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
-from tunekit.store.records import TrialRecord
+from tunekit.store.records import Norms, TrialRecord
 from tunekit.store.remote import Place
 from tunekit.system.wire import Readable
 from tunekit.training.protocol import Code
@@ -45,7 +45,7 @@ class Placement:
     echo: bool = False
     """Whether the log goes to this process's own output too."""
     threads: int = 1
-    gpu: bool = False
+    gpu: float = 0.0
     memory: int | None = None
     neighbours: int = 1
     """How many trials may share this machine, this one included."""
@@ -87,13 +87,15 @@ class Assignment:
 class Interrupt:
     seconds: float
     """How long the trial may take to end."""
+    seconds_to_save: float = 0.0
+    """The same, if it is on its way to a checkpoint."""
 
 
 class Uplink:
     """A supervisor's connection to the driver. This base class serves a trial that runs without one."""
 
     def __init__(self) -> None:
-        self.peers: Mapping[Phase, float] = {}
+        self.norms = Norms()
         self.interrupt: Interrupt | None = None
 
     def sources(self) -> list[Readable]:
@@ -101,7 +103,7 @@ class Uplink:
         return []
 
     def listen(self) -> None:
-        """Bring `peers` and `interrupt` up to date, without waiting."""
+        """Bring `norms` and `interrupt` up to date, without waiting."""
 
     def send(self, event: Event) -> None:
         pass

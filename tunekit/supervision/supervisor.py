@@ -20,20 +20,22 @@ from tunekit.spec.events import (
 )
 from tunekit.store.remote import Remote
 from tunekit.store.storage import checkpoints_in
-from tunekit.supervision import findings
+from tunekit.supervision import crowding, findings
 from tunekit.supervision.attempt_loop import AttemptLoop
-from tunekit.supervision.attempt_state import Failure
+from tunekit.supervision.attempt_state import Failure, Outcome
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.launcher import Host, Hosts
 from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.program import ProgramAttempt, RankedProgramAttempt
 from tunekit.supervision.process.ranks import RankedAttempt
+from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file
 from tunekit.training.protocol import Job
 from tunekit.watchdog.diagnoses import CURABLE
 
 _LEARNED_PHASES: tuple[Phase, ...] = ("startup", "finishing")
+_SECONDS_FOR_ROOM = 3600.0
 
 
 class Supervisor:
@@ -123,7 +125,7 @@ class Supervisor:
             resume_from=tuple(paths),
             spool=plan.placement.folder.spool(record.id).path if plan.rules.spools else None,
             threads=plan.placement.threads,
-            gpu=plan.placement.gpu,
+            gpu=plan.placement.gpu > 0,
             supervisor=os.getpid(),
             ranks=plan.placement.ranks,
             parameters=self._assignment.parameters,
@@ -140,9 +142,11 @@ class Supervisor:
         if self._log.failure:
             loop.progress.warn_once("log", f"its log is incomplete: {self._log.failure}")
         if failure:
-            action = self._action(failure, is_done=outcome in ("completed", "pruned"))
+            failure = replace(failure, finding=crowding.blame(failure.finding, self._plan.placement))
+            action = self._action(failure, outcome)
             self._record_incident(failure, action, loop)
             if action in ("retry", "restart"):
+                self._wait_for_room()
                 return False
             if action == "fail":
                 return self._end("failed", failure.finding.cause)
@@ -156,12 +160,18 @@ class Supervisor:
             return self._end("failed", finding.cause)
         return self._end(outcome)
 
-    def _action(self, failure: Failure, is_done: bool) -> Action:
-        if is_done:
-            return "keep"
-        action = _usual_action(failure.finding)
-        out_of_retries = self.record.retries_used >= self._plan.rules.watchdog.retries
+    def _action(self, failure: Failure, outcome: Outcome | None) -> Action:
+        record, action = self.record, _usual_action(failure.finding)
+        out_of_retries = record.retries_used >= self._plan.rules.watchdog.retries
+        if outcome in ("completed", "pruned"):
+            is_saved = any(saved.position == record.position for saved in record.restart_points)
+            can_finish = outcome == "completed" and failure.finding.is_unfinished and is_saved
+            return "retry" if can_finish and not out_of_retries else "keep"
         return "fail" if action == "retry" and out_of_retries else action
+
+    def _wait_for_room(self) -> None:
+        if (incident := self.record.incidents[-1]).is_crowded_out:
+            wait_until(lambda: not self._keep_waiting() or crowding.has_room(incident.evidence), _SECONDS_FOR_ROOM)
 
     def _record_incident(self, failure: Failure, action: Action, loop: AttemptLoop) -> None:
         record, finding = self.record, failure.finding
@@ -198,8 +208,13 @@ class Supervisor:
             )
         )
         if action == "keep":
+            again = "; --retry-failed runs that part again" * (failure.phase == "finishing")
             self._emit(
-                Warned(record.id, "after_last_epoch", f"it was killed after its last {record.unit}: {finding.message}")
+                Warned(
+                    record.id,
+                    "after_last_epoch",
+                    f"it was killed after its last {record.unit}: {finding.message}" + again,
+                )
             )
 
     def _end(self, status: Status, cause: Cause | None = None) -> bool:

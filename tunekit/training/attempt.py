@@ -16,15 +16,15 @@ from typing import NoReturn
 from tunekit.spec.errors import TunekitError
 from tunekit.store.remote import StorageOutage
 from tunekit.store.spool import Spool
-from tunekit.system.imports import when_imported
 from tunekit.system.processes import allow_tracing_by
-from tunekit.training import missing_key, protocol
+from tunekit.training import missing_key, protocol, snapshot_hook
 from tunekit.training.forms import runner_for
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.loading import load_code
-from tunekit.training.pytorch import torch_hooks
 from tunekit.training.session import Session
+from tunekit.training.standalone import torch_hooks
+from tunekit.training.standalone.imports import when_imported
 from tunekit.training.state.randomness import seed_everything
 from tunekit.watchdog.diagnoses import STORAGE_FAILED
 
@@ -51,7 +51,9 @@ def begin_session(link: Link) -> Session:
     stacks = os.open(link.folder.stacks, os.O_WRONLY | os.O_APPEND)
     faulthandler.register(protocol.STACK_SIGNAL, stacks, all_threads=True)
     seed_everything(job.seed)
-    when_imported("torch", lambda: torch_hooks.install(link.beats, job.threads))
+    when_imported("torch", lambda: import_module("torch").set_num_threads(job.threads))
+    if snapshot_hook.STANDALONE not in sys.modules:  # A program has these hooks from its start.
+        when_imported("torch", lambda: torch_hooks.install(link.heartbeats))
     if spool := job.spool:
         when_imported(
             "mlflow", lambda: import_module("tunekit.training.integrations.mlflow_store").install(Spool(spool))

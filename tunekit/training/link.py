@@ -1,6 +1,5 @@
 """An attempt's connection to its supervisor."""
 
-import mmap
 import os
 import pickle
 import signal
@@ -12,6 +11,7 @@ from typing import Any
 
 from tunekit.system.wire import Wire, WireClosed
 from tunekit.training.protocol import ATTEMPT_VARIABLE, STOP_SIGNAL, AttemptFolder, Hello, Job, Meet, Notice, Stopping
+from tunekit.training.standalone.heartbeats import Heartbeats
 
 
 class StopTrial(BaseException):
@@ -23,9 +23,8 @@ class Link:
         self.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]))
         self.job: Job = pickle.loads(self.folder.job.read_bytes())
         self.rank = int(os.environ["RANK"]) if self.job.ranks > 1 else 0
-        with self.folder.beats.open("r+b") as file:
-            # Shared memory: a heartbeat is one increment, which the supervisor reads from outside.
-            self.beats = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+        self.heartbeats = Heartbeats(str(self.folder.path))
+        self.beats = self.heartbeats.counters
         self.stopping = False
         self._wire = Wire.connect(self.folder.socket)
         self._lock = threading.RLock()

@@ -14,6 +14,7 @@ from tunekit.spec.axis import Axis
 from tunekit.spec.events import Position
 from tunekit.spec.trainable import Reference
 from tunekit.store.remote import Place
+from tunekit.training.standalone import heartbeats
 from tunekit.watchdog.diagnoses import Diagnosis
 
 if TYPE_CHECKING:
@@ -23,15 +24,14 @@ ATTEMPT_VARIABLE = "TUNEKIT_ATTEMPT"
 STOP_SIGNAL = signal.SIGUSR2
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it does no harm to a child that is not Python.
 
-# The counters in shared memory, through which a step costs no message.
-STEPS, OTHER_BEATS = 0, 1
-TURNS = 2
+# The counters in shared memory after the heartbeats'. Through them a step costs no message.
+TURNS = heartbeats.BACKGROUND_BEATS + 1
 """The steps that rank 0's loop has finished."""
-CHECK_IN = 3
+CHECK_IN = TURNS + 1
 """The latest turn after which rank 0 checks in. The other ranks do so too."""
-ATTENTION = 4
+ATTENTION = CHECK_IN + 1
 """Set by the supervisor, to make the loop check in after its current step."""
-COUNTERS = 5
+COUNTERS = ATTENTION + 1
 NO_MORE_TURNS = 2**63
 
 Error = TypeVar("Error", bound=BaseException)
@@ -51,7 +51,7 @@ class AttemptFolder:
 
     @property
     def beats(self) -> Path:
-        return self.path / "beats"
+        return self.path / heartbeats.BEATS
 
     @property
     def output(self) -> Path:

@@ -9,6 +9,7 @@ that the supervisor has named, and when it asks for attention. Any other step on
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -119,6 +120,8 @@ class Session:
         """Returns whether the loop goes on. Every rank must call it."""
         beats = self.link.beats
         self._turns = turn = self._turns + 1
+        if self._heeds_attention:  # Then a turn is a step.
+            self.link.heartbeats.step_ended("turn")
         if self.rank:
             while beats[TURNS] < turn:  # Only rank 0 knows whether it has reported. The watchdog bounds this wait.
                 time.sleep(1e-4)
@@ -141,7 +144,7 @@ class Session:
             self.link.tell(protocol.LeftLoop())
 
     def _enter_loop(self, load: Writer | None) -> Position:
-        self.has_loop = True
+        self.has_loop, self.link.heartbeats.training_thread = True, threading.get_ident()
         for report in self._before_the_loop:
             self.link.tell(replace(report, position=0))
         self._before_the_loop.clear()
@@ -189,6 +192,7 @@ class Session:
 
     def _close_loop(self) -> None:
         self.position, self._site, self._past_loop = None, None, True
+        self.link.heartbeats.stop_tracing()
         if not self.rank:
             self.link.beats[TURNS] = protocol.NO_MORE_TURNS
 
@@ -250,6 +254,8 @@ class Session:
         if self.link.stopping:
             raise StopTrial
         metric, metrics = self.job.metric, report.metrics
+        if metric in metrics:
+            self.link.heartbeats.training_thread = threading.get_ident()
         if self.guard:
             is_score = metric in metrics if metric else bool(metrics)
             has_trained = (report.position or 0) > (self.job.axis.unit == "step")

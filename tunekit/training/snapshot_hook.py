@@ -15,7 +15,7 @@ import linecache
 import marshal
 import os
 import sys
-from importlib import machinery
+from importlib import import_module, machinery
 
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python program.
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 ENTRY, FILES, IN_USE = "sitecustomize.py", "files", "in-use"
 """In a snapshot: this module, the copies under their absolute paths, and a sign that a process reads them."""
+STANDALONE = "tunekit_standalone"
+"""Also there: a copy of `tunekit.training.standalone`, through which a program's steps count as progress."""
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".json")
@@ -232,8 +234,16 @@ def _write(path: str, data: bytes) -> None:
         print(f"tunekit cannot add to its snapshot of the code: {error}", file=sys.stderr)
 
 
+def _standalone(name: str) -> Any:
+    return import_module(f"{STANDALONE}.{name}")
+
+
 def _start_program() -> None:
     snapshot = os.path.dirname(__file__)
+    if os.path.isdir(attempt := os.environ.get("TUNEKIT_ATTEMPT", "")):
+        _standalone("imports").when_imported(
+            "torch", lambda: _standalone("torch_hooks").install(_standalone("heartbeats").Heartbeats(attempt))
+        )
     sys.path[:] = [path for path in sys.path if path != snapshot]
     hook, word = install(snapshot), sys.argv[0]
     if hook and word not in ("", "-", "-c", "-m") and (copy := hook.held(word)):

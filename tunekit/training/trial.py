@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.spec.errors import TunekitError
-from tunekit.training import protocol
 from tunekit.training.session import Session
 from tunekit.training.state.objects import check_objects
 
@@ -92,7 +91,7 @@ class Trial:
 
     def heartbeat(self) -> None:
         """Show progress in work that makes no optimizer step and no forward call."""
-        self._session.link.beats[protocol.OTHER_BEATS] += 1
+        self._session.link.heartbeats.heartbeat()
 
     def allow(self, duration: str | float) -> AbstractContextManager[None]:
         """Declare a quiet stretch, such as a download, that may last this long."""

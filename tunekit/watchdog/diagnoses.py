@@ -61,6 +61,16 @@ WAITING_FOR_LOADER = Diagnosis(
     "The trial waits for a DataLoader worker. Look at that worker's line, and try num_workers=0. "
     "If it is in a tokenizer, leave TOKENIZERS_PARALLELISM at false."
 )
+OUT_OF_SHARED_MEMORY = Diagnosis(
+    "A DataLoader worker ran out of shared memory. Enlarge /dev/shm (in Docker, --shm-size), "
+    "or lower num_workers, prefetch_factor or the batch size.",
+    cause="oom",
+)
+GPU_OUT_OF_MEMORY = Diagnosis(
+    "The GPU is out of memory. Use a smaller batch with gradient accumulation, mixed precision or a smaller "
+    "model; with a fractional `gpu`, the trials on one GPU share its memory.",
+    cause="oom",
+)
 NATIVE_CRASH = Diagnosis("Native code crashed. The log's tail has the Python stack at that moment.")
 
 # Each pattern is searched in an exception's text, and the first match wins.
@@ -71,21 +81,13 @@ DIAGNOSES = {
         "To get the forward line, take a guard from trial.guard(model, optimizer), and replace loss.backward() with "
         "guard.backward(loss_of, batch)."
     ),
-    r"DataLoader worker.*Bus error|unable to (write to|allocate|open) .*(shared memory|</torch_)": Diagnosis(
-        "A DataLoader worker ran out of shared memory. Enlarge /dev/shm (in Docker, --shm-size), "
-        "or lower num_workers, prefetch_factor or the batch size.",
-        cause="oom",
-    ),
+    r"DataLoader worker.*Bus error|unable to (write to|allocate|open) .*(shared memory|</torch_)": OUT_OF_SHARED_MEMORY,
     r"DataLoader worker .* is killed by signal: Killed": Diagnosis(
         "The kernel killed a DataLoader worker, which it does for lack of memory. Lower num_workers, and keep a "
         "Dataset's rows in NumPy arrays or tensors: workers copy every page of a Python list or dict that they read.",
         cause="oom",
     ),
-    r"OutOfMemoryError|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED": Diagnosis(
-        "The GPU is out of memory. Use a smaller batch with gradient accumulation, mixed precision or a smaller "
-        "model; with a fractional `gpu`, the trials on one GPU share its memory.",
-        cause="oom",
-    ),
+    r"OutOfMemoryError|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED": GPU_OUT_OF_MEMORY,
     r"CUDA error: initialization error|Cannot re-initialize CUDA in forked subprocess": Diagnosis(
         "A forked process used CUDA, most likely a Dataset that holds CUDA tensors while num_workers > 0. "
         "Keep the Dataset on the CPU and move each batch in the loop, or set num_workers=0."

@@ -1,34 +1,40 @@
-"""How long a trial may be silent: learned from its own pace and the other trials', or set by the user."""
+"""How long a trial may be silent: learned from its own pace and the other trials', or set by the user.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+The epoch bounds every silence. Where the trial is known to be quick, as inside a step, a tighter limit holds too.
+"""
+
+from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from statistics import fmean
 
 from tunekit.spec.events import Phase
-from tunekit.spec.settings import Watchdog
-from tunekit.store.records import TrialRecord
+from tunekit.store.records import Norms, TrialRecord
 
 MINUTE, HOUR = 60.0, 3600.0
 IDLE_FLOOR, IDLE_EPOCHS = 25.0, 8
 BUSY_FLOOR, BUSY_EPOCHS = 150.0, 18
+ACTIVE_FLOOR = 15 * MINUTE
+"""For a silence with signs of life."""
+MARGIN = 3
+"""A limit is at least so many times the longest healthy silence at that line."""
+_IDLE_FLOOR_OF_A_STEP, _BUSY_FLOOR_OF_A_STEP = 90.0, 270.0
 _EPOCHS_REMEMBERED = 20
 
 
 @dataclass(frozen=True)
 class Limits:
     idle: float
-    """For silence while the process tree uses next to no CPU, I/O or GPU."""
+    """For silence while the process tree uses next to no CPU or GPU."""
     busy: float
-    """For any silence."""
-    stale: float
+    """For silence without a sign of life."""
+    stale: float = 48 * HOUR
     """For progress without an epoch."""
-    overrun: float
+    overrun: float = 48 * HOUR
     """The same, once the trial has made many epochs' worth of steps. A slow machine cannot explain that."""
 
 
 # A healthy first epoch can take hours.
-_BEFORE_ANYTHING_IS_KNOWN = Limits(idle=30 * MINUTE, busy=12 * HOUR, stale=48 * HOUR, overrun=48 * HOUR)
+BEFORE_ANYTHING_IS_KNOWN = Limits(idle=15 * MINUTE, busy=12 * HOUR)
 
 
 @dataclass(frozen=True)
@@ -37,16 +43,20 @@ class Pace:
     """From launch to this trial's first report."""
     later: tuple[float, ...] = ()
     """Its latest epochs, newest first."""
-    peers: Mapping[Phase, float] = field(default_factory=dict)
-    """The longest that any trial has needed for each phase."""
+    norms: Norms = field(default_factory=Norms)
+    killed_after: float = 0.0
+    """The limit that ended its last attempt, until it has come further than that one."""
+    was_killed_in_a_step: bool = False
 
     @classmethod
-    def of(cls, trial: TrialRecord, peers: Mapping[Phase, float]) -> "Pace":
+    def of(cls, trial: TrialRecord, norms: Norms) -> "Pace":
         ends = (report for report in reversed(trial.history.values()) if report.seconds)
         latest = islice(ends, _EPOCHS_REMEMBERED + 1)
         # An attempt's first epoch includes its start-up.
         later = tuple(new.seconds for new, old in pairwise(latest) if new.attempt == old.attempt)
-        return cls(trial.warm_up, later, peers)
+        hang = next((incident for incident in reversed(trial.incidents) if incident.cause == "hung"), None)
+        evidence = hang.evidence if hang and trial.position <= (hang.position or 0) else {}
+        return cls(trial.warm_up, later, norms, evidence.get("limit", 0.0), "step" in evidence)
 
     @property
     def usual(self) -> float | None:
@@ -57,46 +67,46 @@ class Pace:
             return max(*self.later, min(self.warm_up or 0.0, 3 * max(self.later)))
         return fmean(self.later)
 
-
-def limits_for(phase: Phase, pace: Pace, settings: Watchdog, retries_used: int = 0) -> Limits:
-    if phase == "shutdown":
-        return Limits(*[settings.shutdown] * 4)
-    learned = _learned(phase, pace)
-    leniency = 2 ** min(retries_used, 3)
-    silence = settings.startup if phase == "startup" else settings.hang
-    return Limits(
-        idle=silence or learned.idle * leniency,
-        busy=silence or learned.busy * leniency,
-        stale=settings.stale or learned.stale * leniency,
-        overrun=settings.stale or learned.overrun * leniency,
-    )
+    @property
+    def second_chance(self) -> float:
+        """The least limit after a kill, which may have been a false alarm."""
+        limit = min(8 * self.killed_after, max(2 * self.killed_after, 30 * MINUTE))
+        is_unknown_work = self.killed_after and not self.was_killed_in_a_step
+        return max(limit, min(128 * (self.usual or 0.0), 24 * HOUR)) if is_unknown_work else limit
 
 
-def _learned(phase: Phase, pace: Pace) -> Limits:
-    usual = pace.usual
+def limits_by_epoch(phase: Phase, pace: Pace, makes_steps: bool = False) -> Limits:
+    usual, longest = pace.usual, pace.norms.longest
     if usual is None:
-        return _from_peers(phase, pace.peers)
+        return _from_other_trials(phase, longest)
     if phase in ("startup", "first_epoch"):
         usual = max(usual, pace.warm_up or 0.0)
     elif phase in ("checkpoint", "finishing"):
-        usual = max(usual, pace.peers.get(phase, 0.0))
-    return Limits(
-        idle=max(IDLE_FLOOR, IDLE_EPOCHS * usual),
-        busy=max(BUSY_FLOOR, BUSY_EPOCHS * usual),
-        stale=max(HOUR, 500 * usual),
-        overrun=max(10 * MINUTE, 40 * usual),
+        usual = max(usual, longest.get(phase, 0.0))
+    # An export or a test has nothing to do with the length of an epoch.
+    limits = (
+        limits_by_usual(usual)
+        if phase == "finishing"
+        else Limits(max(IDLE_FLOOR, IDLE_EPOCHS * usual), max(BUSY_FLOOR, BUSY_EPOCHS * usual))
     )
+    idle = min(limits.idle, max(30 * MINUTE, usual)) if makes_steps else limits.idle
+    return replace(limits, idle=idle, stale=max(HOUR, 500 * usual), overrun=max(10 * MINUTE, 40 * usual))
 
 
-def _from_peers(phase: Phase, peers: Mapping[Phase, float]) -> Limits:
+def limits_by_usual(usual: float) -> Limits:
+    """For a place where silences take this long."""
+    return Limits(max(_IDLE_FLOOR_OF_A_STEP, IDLE_EPOCHS * usual), max(_BUSY_FLOOR_OF_A_STEP, BUSY_EPOCHS * usual))
+
+
+def _from_other_trials(phase: Phase, peers: dict[Phase, float]) -> Limits:
     """Wide, since this config may be 50 times slower than any before it, on a machine that has slowed."""
     longest = peers.get("startup") if phase == "startup" and "startup" in peers else peers.get("first_epoch")
     if longest is None:
-        return _BEFORE_ANYTHING_IS_KNOWN
+        return BEFORE_ANYTHING_IS_KNOWN
     stale = max(2 * HOUR, 2000 * peers.get("first_epoch", longest))
     return Limits(
         # Slowness makes a trial busier, not idler, so waiting need not scale without bound.
-        idle=min(max(MINUTE, 120 * longest), max(_BEFORE_ANYTHING_IS_KNOWN.idle, 3 * longest)),
+        idle=min(max(MINUTE, 120 * longest), max(30 * MINUTE, MARGIN * longest)),
         busy=max(10 * MINUTE, 1000 * longest),
         stale=stale,
         overrun=stale,

@@ -40,5 +40,5 @@ class LeakWatch:
         return self.must_restart(limit) or (settled and (doomed or used - self._first > _NOTABLE_GROWTH))
 
     def must_restart(self, limit: int) -> bool:
-        """Whether the next epoch, with one more for safety, could reach the limit."""
-        return self.rate is not None and self._boundaries[-1] + self._headroom + 2 * self.rate > limit
+        """Whether the very next epoch would reach the limit. Until then it may be a cache that levels off."""
+        return self.rate is not None and self._boundaries[-1] + self._headroom + self.rate > limit

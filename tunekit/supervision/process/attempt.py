@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -25,6 +25,16 @@ from tunekit.training import protocol
 from tunekit.training.protocol import AttemptFolder, Job
 
 _KILL_SECONDS = 10.0
+_FIRST_FEW = 3
+
+
+class Beats(NamedTuple):
+    """The counters of `tunekit.training.standalone.heartbeats`."""
+
+    steps: int = 0
+    forward_calls: int = 0
+    heartbeats: int = 0
+    background: int = 0
 
 
 class Attempt:
@@ -32,11 +42,15 @@ class Attempt:
 
     is_writing = False
     """Whether a signal now could leave a file of the code's own half written."""
+    paces_by_output = False
 
     def __init__(self, host: Host, job: Job, log: TrialLog, spawn: bool = False) -> None:
         self.folder = AttemptFolder(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
         self.log = log
         self.host = host
+        self.files = job.files
+        self.lines = 0
+        """Of its output, with each redraw of a progress bar as one."""
         if any(isinstance(place, Remote) for place in (job.checkpoints, *dict(job.resume_from).values())):
             # Not in the scratch folder, which is chosen for its short path and may be on a small disk.
             job = replace(job, staging=Path(tempfile.mkdtemp(prefix="tunekit-")))
@@ -69,9 +83,8 @@ class Attempt:
         if 0 in self._wires:
             self._wires[0].offer(answer)
 
-    def beats(self) -> tuple[int, int]:
-        """Optimizer steps, and other heartbeats."""
-        return self._beats[protocol.STEPS], self._beats[protocol.OTHER_BEATS]
+    def beats(self) -> Beats:
+        return Beats(*self._beats[: protocol.TURNS])
 
     def turns(self) -> int:
         return self._beats[protocol.TURNS]
@@ -86,6 +99,13 @@ class Attempt:
 
     def stacks(self) -> Stacks:
         return read_stacks(self.processes(), self.folder, self._job.code.root)
+
+    def stacks_of(self, pids: set[int]) -> Stacks:
+        """Quicker than `stacks`: only these processes and the ranks, or else the first few."""
+        tree, ranks = self.processes(), self._ranks.values()
+        chosen = [process for process in tree if process.pid in pids or process in ranks] or tree[:_FIRST_FEW]
+        stacks = read_stacks(chosen, self.folder, self._job.code.root)
+        return replace(stacks, threads=[thread for thread in stacks.threads if thread.frames])
 
     def ask_to_stop(self) -> None:
         """Raise `StopTrial` in the training code, so that its `finally` blocks run."""
@@ -147,4 +167,5 @@ class Attempt:
     def _pump_output(self) -> bytes:
         data = self._output.read(1 << 20) or b""
         self.log.write(data)
+        self.lines += data.count(b"\n") or data.count(b"\r") or bool(data)
         return data

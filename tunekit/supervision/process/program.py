@@ -26,6 +26,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class ProgramAttempt(Attempt):
+    paces_by_output = True
+
     def __init__(self, *arguments: Any) -> None:
         self._unfinished_line = b""
         self._heard_in_output: list[Any] = []

@@ -1,5 +1,6 @@
 """Read the Python stacks of a process tree from outside, and find the user's own line in them."""
 
+import ast
 import json
 import re
 import shutil
@@ -22,7 +23,9 @@ _SECONDS_IN_ALL = 10.0
 _MOST_FRAMES = 40
 _PACKAGE = str(Path(__file__).parents[2])
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{_PACKAGE}/", "<frozen", "<string>")
+_NOT_THE_USERS = r"/(site|dist)-packages/|/sitecustomize\.py$|/tunekit_standalone/"
 _TOKENIZER = re.compile("tokeniz|encode_batch")
+_COMPILER = re.compile(r"torch/_dynamo/convert_frame|torch/_inductor/compile_fx|triton/compiler/|jax/_src/compiler")
 _ENTRY_FILES = tuple(f"tunekit/training/{name}.py" for name in ("forms", "integrations/ray_forms", "loading"))
 _TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -54,6 +57,14 @@ class Stacks:
             return diagnoses.ABSENT_RANK
         return diagnoses.WAITING_FOR_LOADER if any(map(_waits_for_loader, self.threads)) else None
 
+    @property
+    def is_compiling(self) -> bool:
+        return any(_COMPILER.search(frame.file) for thread in self.threads for frame in thread.frames)
+
+    @property
+    def is_in_a_finally_block(self) -> bool:
+        return any(_is_in_a_finally_block(frame) for thread in self.threads[:1] for frame in thread.frames)
+
     def location(self) -> str:
         """The user's innermost line, in the thread that the others are waiting for."""
         threads = list(self.threads)
@@ -68,7 +79,8 @@ class Stacks:
         lines = []
         for thread in self.threads:
             lines.append(", ".join(filter(None, [thread.process or "main process", thread.thread])))
-            lines += [f"  {'>' if is_users(frame) else ' '} {self._line(frame)}" for frame in thread.frames]
+            frames = thread.frames[:_MOST_FRAMES]
+            lines += [f"  {'>' if is_users(frame) else ' '} {self._line(frame)}" for frame in frames]
         return "\n".join(lines)
 
     def _line(self, frame: Frame) -> str:
@@ -82,12 +94,21 @@ def _waits_for_loader(thread: ThreadStack) -> bool:
     return any(frame.function == "_try_get_data" for frame in thread.frames)
 
 
+def _is_in_a_finally_block(frame: Frame) -> bool:
+    try:
+        tree = ast.parse(Path(frame.file).read_bytes()) if is_users(frame) else ast.parse("")
+    except (OSError, SyntaxError):
+        return False  # It is a notebook's cell, or is being edited.
+    blocks = (node.finalbody for node in ast.walk(tree) if isinstance(node, ast.Try) and node.finalbody)
+    return any(block[0].lineno <= frame.line <= (block[-1].end_lineno or 0) for block in blocks)
+
+
 def is_users(frame: Frame) -> bool:
     return is_users_file(frame.file)
 
 
 def is_users_file(file: str) -> bool:
-    return not file.startswith(_LIBRARY_ROOTS) and not re.search(r"/(site|dist)-packages/|/sitecustomize\.py$", file)
+    return not file.startswith(_LIBRARY_ROOTS) and not re.search(_NOT_THE_USERS, file)
 
 
 def frames_in(text: str) -> list[Frame]:
@@ -113,6 +134,7 @@ def read_stacks(
         found = []
         if time.monotonic() < give_up:
             found = _from_py_spy(process) or _from_faulthandler(process, folder, is_main=index == 0)
+            found = [(name, frames) for name, frames in found if not _is_the_forward_probe(frames)]
         label = (names or {}).get(process, f"child process {process.pid}" if index else "")
         is_loader = index > 0 and any(frame.function == "_worker_loop" for _, frames in found for frame in frames)
         if is_loader:
@@ -122,6 +144,10 @@ def read_stacks(
     return Stacks(threads, root)
 
 
+def _is_the_forward_probe(frames: list[Frame]) -> bool:
+    return any(frame.function == "run" and frame.file.endswith("standalone/torch_hooks.py") for frame in frames)
+
+
 def _own_part(frames: list[Frame]) -> list[Frame]:
     """Drop the frames that a forked process inherited, and those by which tunekit called the user's code."""
     for index, frame in enumerate(frames):
@@ -129,7 +155,7 @@ def _own_part(frames: list[Frame]) -> list[Frame]:
         if index and (is_entry or frame.file.endswith(_ENTRY_FILES)):
             frames = frames[:index]
             break
-    return [frame for frame in frames if not frame.file.startswith("<frozen importlib")][:_MOST_FRAMES]
+    return [frame for frame in frames if not frame.file.startswith("<frozen importlib")]
 
 
 def _command(process: psutil.Process) -> str:

@@ -1,17 +1,20 @@
 """The CPU, I/O, memory and GPU use of a process tree."""
 
 import os
+import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 _BUSY_CPU = 0.05
 _BUSY_GPU = 0.05
-_BUSY_BYTES_PER_SECOND = 8_000
+_ACTIVE_BYTES_PER_SECOND = 8_000
 # Reading proportional memory walks the page tables, so it gets at most this share of a core.
 _MEMORY_BUDGET, _MEMORY_BUDGET_NEAR_LIMIT = 0.002, 0.03
 _GONE = (psutil.NoSuchProcess, psutil.AccessDenied)
@@ -31,7 +34,11 @@ class Usage:
     @property
     def busy(self) -> bool:
         gpu_busy = (self.gpu or 0.0) >= _BUSY_GPU
-        return self.cpu >= _BUSY_CPU or self.io >= _BUSY_BYTES_PER_SECOND or gpu_busy or self.starved
+        return self.cpu >= _BUSY_CPU or gpu_busy or self.starved
+
+    @property
+    def moves_data(self) -> bool:
+        return self.io >= _ACTIVE_BYTES_PER_SECOND
 
 
 class UsageMeter:
@@ -75,9 +82,9 @@ class MemoryUse:
 
 
 class MemoryMeter:
-    """Counts a page that several processes share only once (PSS).
+    """Counts the pages that cannot be dropped, and one that several processes share only once.
 
-    Between such readings it follows resident memory, which is cheap to read but blind to copy-on-write.
+    Between such readings it follows private resident memory, which is cheap to read but blind to copy-on-write.
     """
 
     def __init__(self, ranks: int) -> None:
@@ -97,17 +104,28 @@ class MemoryMeter:
         overcount = {}
         for process in tree:
             with suppress(*_GONE):
-                info: Any = process.memory_full_info() if exact else process.memory_info()
+                info = process.memory_info()
+                resident = info.rss - getattr(info, "shared", 0)
                 if exact:
-                    overcount[process] = info.rss - getattr(info, "pss", info.uss)
+                    overcount[process] = resident - _proportional_size(process, resident)
                 else:
                     # A newly forked worker shares nearly everything with its parent.
-                    overcount[process] = self._overcount.get(process, info.rss if sizes else 0)
-                sizes.append(max(info.rss - overcount[process], 0))
+                    overcount[process] = self._overcount.get(process, resident if sizes else 0)
+                sizes.append(max(resident - overcount[process], 0))
         self._overcount, self._resident = overcount, sum(sizes) + sum(overcount.values())
         if exact:
             self._last_exact, self._cost = time.monotonic(), time.thread_time() - began
         return MemoryUse(sum(sizes), sum(sizes[self._ranks :]))
+
+
+def _proportional_size(process: psutil.Process, otherwise: int) -> int:
+    """psutil's PSS includes mapped files, whose pages the kernel drops when it needs room."""
+    try:
+        text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    except OSError:
+        return otherwise  # It has just gone, or this is not Linux.
+    sizes = re.findall(r"^Pss_(?:Anon|Shmem): +(\d+) kB", text, re.MULTILINE)
+    return 1024 * sum(map(int, sizes)) if sizes else otherwise
 
 
 def gpu_utilization() -> float | None:
@@ -116,18 +134,27 @@ def gpu_utilization() -> float | None:
     NVML's figures per process need the host's pids, which a container does not have. On a shared GPU this
     takes a neighbour's work for ours, which errs towards patience.
     """
+    return max(_read_gpus(lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100), default=None)
+
+
+def free_gpu_memory() -> float | None:
+    """Of the fullest GPU that this process may use."""
+    return min(_read_gpus(lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).free), default=None)
+
+
+def _read_gpus(read: Callable[[Any, Any], float]) -> list[float]:
     nvml = _nvml()
     if nvml is None:
-        return None
+        return []
     try:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(nvml.nvmlDeviceGetCount())))
         handles = [
             nvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdigit() else nvml.nvmlDeviceGetHandleByUUID(name)
             for name in visible.split(",")
         ]
-        return float(max(nvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles)) / 100
+        return [float(read(nvml, handle)) for handle in handles]
     except nvml.NVMLError:
-        return None
+        return []
 
 
 @cache

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from tunekit.spec.errors import TunekitError
-from tunekit.system.imports import when_imported
 from tunekit.training.integrations.ray_names import lacking, replace, require
 from tunekit.training.protocol import Explanation
 from tunekit.training.session import Session
+from tunekit.training.standalone.imports import when_imported
 
 _BOOKKEEPING = ("trial_id", "should_checkpoint", "num_training_step_calls_per_iteration")
 

@@ -1,5 +1,7 @@
 """Act on a library only if, and as soon as, somebody else imports it."""
 
+from __future__ import annotations
+
 import importlib.util
 import sys
 from collections.abc import Callable
