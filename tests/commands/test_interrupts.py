@@ -263,3 +263,35 @@ def test_a_full_disk_stops_the_search_until_there_is_room(project, small_disk, c
     assert_whole(project, trials=12)
     if "checkpoints" not in settings:
         assert epochs_run_again(project) == {GATE_EPOCH}
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_sigterm_lets_a_slow_checkpoint_finish_unless_a_second_signal_follows(project, signals):
+    code = """
+        import time
+        from pathlib import Path
+
+        class Model:
+            def state_dict(self):
+                Path("saving").touch()
+                time.sleep(12)
+                return {}
+
+            def load_state_dict(self, state):
+                pass
+
+        def train(config, trial):
+            for epoch in trial.epochs(model=Model()):
+                time.sleep(0.5)
+                trial.report(loss=1 / epoch)
+    """
+    command = project.write(code, trials=1, epochs=1000, checkpoints={"every": 500}).start()
+    project.wait_for(lambda record: any(trial.epochs > 3 for trial in record.trials.values()))
+    command.terminate()
+    assert wait_until((project.root / "saving").exists, 10), project.output()
+    if signals == 2:
+        command.terminate()
+
+    assert command.wait(SECONDS_TO_STOP if signals == 2 else 40) == 128 + signal.SIGTERM
+    [trial] = project.folder.read().trials.values()
+    assert [saved.position for saved in trial.checkpoints] == [trial.position] * (signals == 1)

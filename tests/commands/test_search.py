@@ -53,7 +53,7 @@ class TestTorchSearch:
         project, status, _ = digits
         result = tunekit.load(project.folder.path)
         assert result.history.to_dict("records") == [
-            {"trial": trial["id"], "epoch": entry["epoch"], **entry["metrics"]}
+            {"trial": trial["id"], "epoch": entry["epoch"], "position": entry["position"], **entry["metrics"]}
             for trial in status["trials"]
             for entry in trial["history"]
         ]

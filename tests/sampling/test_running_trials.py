@@ -7,11 +7,16 @@ from tunekit.store.records import TrialRecord
 
 
 class Reporting(TrialRecord):
-    """Gets a report whenever it is read, as it may from its supervisor's thread."""
+    """Gets a report whenever its scores are read, as it may from its supervisor's thread."""
 
-    def score_at(self, epoch):
-        self.history[len(self.history) + 1] = Reported(self.id, 1, len(self.history) + 1, {"loss": 1.0})
-        return super().score_at(epoch)
+    is_live = False
+
+    def __getattribute__(self, name):
+        if name == "scores" and self.is_live:
+            self.is_live = False
+            self.apply(Reported(self.id, 1, len(self.history) + 1, {"loss": 1.0}))
+            self.is_live = True
+        return super().__getattribute__(name)
 
 
 def test_a_trial_may_report_while_the_sampler_reads_it():
@@ -20,6 +25,7 @@ def test_a_trial_may_report_while_the_sampler_reads_it():
     sampler = Sampler(experiment)
     running = Reporting(0, experiment.objective, draws=sampler.ask(0))
     running.apply(Reported(0, 1, 1, {"loss": 1.0}))
+    running.is_live = True
 
     assert 0 <= sampler.ask(1, [running])["x"] <= 1
-    assert len(running.history) > 2
+    assert len(running.history) > 1

@@ -62,7 +62,7 @@ def assert_decided_once_and_obeyed(events):
     for event in events:
         key = (number := getattr(event, "trial", None), generation[number])
         if isinstance(event, TrialCreated | Decided):
-            made[key, getattr(event, "epoch", "created")] += 1
+            made[key, getattr(event, "position", "created")] += 1
         if isinstance(event, Decided):
             assert key not in stopped
             stopped |= {key: event.position} if event.verdict == "stop" else {}

@@ -137,7 +137,11 @@ class Chaos:
         for trial in status["trials"]:
             assert (trial["status"], trial["epochs"] == EPOCHS) in [("completed", True), ("pruned", False)], trial
             assert trial["history"] == [
-                {"epoch": n, "metrics": {"loss": trial["config"]["x"] + 1 / n, "total": n * (n + 1) // 2}}
+                {
+                    "epoch": n,
+                    "position": n,
+                    "metrics": {"loss": trial["config"]["x"] + 1 / n, "total": n * (n + 1) // 2},
+                }
                 for n in range(1, trial["epochs"] + 1)
             ]
         self._project.assert_mlflow_matches(status)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from tunekit.spec.units import format_size, parse_size
+from tunekit.spec.units import format_size
 from tunekit.supervision.findings import Finding
 from tunekit.supervision.plan import Placement
 from tunekit.supervision.process.usage import free_gpu_memory
@@ -23,7 +23,7 @@ def blame(finding: Finding, placement: Placement) -> Finding:
     if finding.cause != "oom" or "limit" in finding.evidence:
         return finding
     if account := _TORCHS_ACCOUNT.search(finding.stack):
-        wanted, total, allocated, reserved = (parse_size(size.replace("bytes", "B")) for size in account.groups())
+        wanted, total, allocated, reserved = map(_bytes, account.groups())
         room, on_gpu = wanted + allocated + reserved, True
         is_crowded_out = room < _USABLE * total * min(placement.gpu or 1 / placement.neighbours, 1)
     elif finding.fix in (GPU_OUT_OF_MEMORY.fix, OUT_OF_SHARED_MEMORY.fix):
@@ -42,3 +42,8 @@ def blame(finding: Finding, placement: Placement) -> Finding:
 def has_room(evidence: dict[str, float]) -> bool:
     free = free_gpu_memory() if evidence["room_on_gpu"] else machine.memory().free
     return free is None or free >= evidence["room"]
+
+
+def _bytes(size: str) -> int:
+    number, unit = size.split()
+    return int(float(number) * 1024 ** ["bytes", "KiB", "MiB", "GiB"].index(unit))

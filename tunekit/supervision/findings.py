@@ -76,7 +76,7 @@ def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float, unit: U
     if watch.phase == "shutdown":
         fix = "Look for a `finally` block, an exit handler or a thread that never ends."
         return Finding("hung", f"it did not exit within {silence} ({limit}), {state}", fix, evidence=_time(reading))
-    state += ", despite signs of life" if watch.silence.is_active and now - watch.silence.alive < 60 else ""
+    state += ", despite signs of life" if 2 * (now - watch.silence.alive) < watch.silent_for(now) else ""
     fix = "Look at the stuck line. If it is only slow, "
     fix += 'wrap it in `with trial.allow("20m"):` or call trial.heartbeat() in it'
     fix += f", or raise {reading.setting}." if reading.setting else "."

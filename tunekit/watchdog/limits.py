@@ -17,7 +17,7 @@ ACTIVE_FLOOR = 15 * MINUTE
 """For a silence with signs of life."""
 MARGIN = 3
 """A limit is at least so many times the longest healthy silence at that line."""
-_IDLE_FLOOR_OF_A_STEP, _BUSY_FLOOR_OF_A_STEP = 90.0, 270.0
+_IDLE_FLOOR_OF_A_STEP, _BUSY_FLOOR_OF_A_STEP = 90.0, 275.0
 _EPOCHS_REMEMBERED = 20
 
 
@@ -89,7 +89,7 @@ def limits_by_epoch(phase: Phase, pace: Pace, makes_steps: bool = False) -> Limi
         if phase == "finishing"
         else Limits(max(IDLE_FLOOR, IDLE_EPOCHS * usual), max(BUSY_FLOOR, BUSY_EPOCHS * usual))
     )
-    idle = min(limits.idle, max(30 * MINUTE, usual)) if makes_steps else limits.idle
+    idle = min(limits.idle, max(30 * MINUTE, usual)) if makes_steps and phase != "finishing" else limits.idle
     return replace(limits, idle=idle, stale=max(HOUR, 500 * usual), overrun=max(10 * MINUTE, 40 * usual))
 
 
