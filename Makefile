@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
-PROJECT := -e ".[dev,examples,lightning,rllib,transformers]"
+PROJECT := -e ".[dev,examples,lightning,rllib,tensorboard,transformers]"
 NEED_HEAVY_LIBRARIES := docs ray_backend examples notebooks sampling $(addprefix training/test_,gradients.py guard.py managed.py)
 
 .PHONY: demo setup tour test test-quick lint docs

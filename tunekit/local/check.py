@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -36,6 +37,8 @@ from tunekit.training.integrations.ray_forms import Bundles
 
 _SAMPLES = 5
 _SECONDS_TO_END = 5.0
+_SHOWN_REPORTS = 8
+_KINDS_OF_A_MISREADING = ("second_report", "step_only", "restarted_count")
 _JOURNAL_BYTES_PER_REPORT, _JOURNAL_BYTES_PER_METRIC = 400, 40
 
 
@@ -69,7 +72,9 @@ class Check:
         described = build.describe(experiment)
         server = cleanup.enter_context(closing(ForkServer(plan.placement.preload, plan.placement.threads)))
         plan = plan.with_placement(fork_server=server.address)
-        yield from (Remark("space", doubt, "warning") for doubt in doubts(experiment))
+        yield from (
+            Remark("space", text, "failed" if is_sure else "warning") for text, is_sure in doubts(experiment).items()
+        )
         trials, record = list(self._first_trials()), SearchRecord(experiment=described)
         for trial in trials:
             yield Remark(f"trial {trial.id}", wording.config_line(record, trial) or "the constants")
@@ -90,11 +95,15 @@ class Check:
         plan = plan.with_placement(gpu=plan.placement.gpu if machine.gpus() else 0)
         dry_run = cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink)))
         timing = dry_run.train()
+        if experiment.command:
+            yield from self._reading(trial, dry_run)
         yield from self._first_reports(trial, timing)
         is_sound = not trial.incidents
         if is_sound:
             yield self._checkpoint(trial, dry_run.restore)
-        yield from (Remark("trial 0", warning.message, "warning") for warning in trial.warnings)
+        for warning in trial.warnings:
+            is_misread = experiment.command and warning.kind in _KINDS_OF_A_MISREADING
+            yield Remark("trial 0", warning.message, "failed" if is_misread else "warning")
         yield self._mlflow(Target.of(described, self._folder))
         if is_sound and timing:
             yield from self._cost(trial, timing, concurrency)
@@ -145,6 +154,36 @@ class Check:
         edits = "".join(f"\n{edit}" for edit in provenance.changes(record, described, self._experiment.root))
         text = f"{shown} holds {count(len(record.trials), 'trial')}, which the search keeps{edits}"
         return Remark("folder", text, "warning" if edits else "ok")
+
+    def _reading(self, trial: TrialRecord, dry_run: DryRun) -> Iterator[Remark]:
+        """What a program was given, and what was taken from it."""
+        axis, metric = self._experiment.axis, self._experiment.metric
+        yield Remark("command", shlex.join(dry_run.command_line))
+        rows = [
+            f"{axis.name(score.position)}: {metric} {score.value:.6g}, {dry_run.sources.get(score.position, '')}"
+            for score in trial.scores
+        ]
+        if len(rows) > _SHOWN_REPORTS:
+            rows[_SHOWN_REPORTS - 2 : -1] = ["..."]
+        if not rows:
+            return
+        yield Remark("reports", "\n".join(rows))
+        last, kinds = trial.history[trial.scores[-1].position], {warning.kind for warning in trial.warnings}
+        has_a_count, fix = axis.unit in last.metrics, f"pass {{{axis.key}}} to the program, or change `{axis.key}`"
+        how = f"by the program's own `{axis.unit}`" if has_a_count else f"as one {axis.unit} each"
+        if not has_a_count and (axis.unit == "step" or "past_the_end" in kinds):
+            fix = f"let them show their `{axis.unit}`, or give `command` a `pattern` or `metrics`"
+            is_wrong = "past_the_end" in kinds or (trial.status == "completed" and 1 < trial.position < axis.end)
+            text = f"the reports have no count, so they are placed {how}, which may not be what they are; {fix}"
+            yield Remark("count", text, "failed" if is_wrong else "warning")
+        elif kinds & {"own_total", "past_the_end"}:
+            yield Remark("count", f"the program's count does not agree with `{axis.key}: {axis.end}`; {fix}", "warning")
+        elif trial.status == "completed" and trial.position * (1 + 1 / len(trial.scores)) <= axis.end:
+            text = f"the program ended after {axis.amount(trial.position)}, but `{axis.key}` is {axis.end:,}"
+            yield Remark("count", f"{text}; {fix}", "warning")
+        else:
+            extent = "agrees with" if trial.status == "completed" else "so far fits"
+            yield Remark("count", f"reports are placed {how}, which {extent} `{axis.key}: {axis.end}`", "ok")
 
     def _first_reports(self, trial: TrialRecord, timing: Timing | None) -> Iterator[Remark]:
         axis = self._experiment.axis

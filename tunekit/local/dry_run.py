@@ -1,5 +1,6 @@
 """Run the start of one trial under the watchdog, in a folder that is thrown away, and then restore it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunekit.local.single_trial import SingleTrial
@@ -10,6 +11,7 @@ from tunekit.supervision.plan import Assignment, Plan, Uplink
 
 # Validation need not come in every epoch, but a wrong name must not cost a whole trial.
 _MOST_EPOCHS, _SECONDS_FOR_MORE_EPOCHS = 10, 60.0
+_SECONDS_FOR_A_PROGRAM = 20.0
 _NEGLIGIBLE_STARTUP = 1.0
 _SECONDS_FOR_RAY = 60.0
 _SHORTEST_SEEN_EPOCH = 0.25  # The supervisor looks for progress about this often.
@@ -40,6 +42,15 @@ class DryRun:
         self._trial = trial
         self._uplink = uplink
 
+    @property
+    def command_line(self) -> Sequence[str]:
+        return self._single.supervisor.attempt.command_line
+
+    @property
+    def sources(self) -> dict[Position, str]:
+        """The line or row that gave each score."""
+        return self._single.supervisor.loop.progress.sources
+
     def train(self) -> Timing | None:
         """Usually up to its first score. `None` if it reported nothing."""
         self._run()
@@ -61,7 +72,10 @@ class DryRun:
 
     def _has_seen_enough(self) -> bool:
         trial = self._trial
-        if (trial.unit == "epoch" and trial.position >= _MOST_EPOCHS) or trial.seconds > _SECONDS_FOR_MORE_EPOCHS:
+        is_long = trial.seconds > _SECONDS_FOR_MORE_EPOCHS
+        if self.command_line:  # Only several reports show whether a program is read rightly.
+            return trial.seconds > _SECONDS_FOR_A_PROGRAM and (len(trial.scores) > 1 or is_long)
+        if (trial.unit == "epoch" and trial.position >= _MOST_EPOCHS) or is_long:
             return True
         may_be_mostly_startup = self._timing().overhead is None and trial.seconds > _NEGLIGIBLE_STARTUP
         return trial.score is not None and not may_be_mostly_startup

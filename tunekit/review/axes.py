@@ -27,7 +27,7 @@ def axes_of(record: SearchRecord) -> list[ParamAxis]:
     for trial in record.trials.values():
         for name, value in searched_values(record, trial).items():
             columns[name][trial.id] = label(value) if isinstance(value, list | dict) else value
-    forms = record.experiment.get("space", {}).get("searched", {})
+    forms = record.searched
     axes = [_axis(name, values, forms.get(name, {})) for name, values in columns.items()]
     return [axis for axis in axes if axis.name in forms or len(set(axis.values.values())) > 1]
 

@@ -42,6 +42,7 @@ class TrialResult:
         self.epochs = record.epochs
         self.seed = record.seed
         self.summary = dict(record.summary)
+        self.user_attrs = copy.deepcopy(record.user_attrs)
         saved = record.best_checkpoint
         place = folder.locate(saved.path) if saved else None
         self.checkpoint: Path | str | None = place.uri if isinstance(place, Remote) else place

@@ -73,6 +73,7 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
         "last_report_age": None if age is None else round(age, 1),
         "live": vitals and {key: value for key, value in asdict(vitals).items() if key != "scratch"},
         "summary": _finite(trial.summary),
+        "user_attrs": masked(trial.user_attrs),
         "history": [
             {"epoch": report.epoch, "position": position, "metrics": _finite(report.metrics)}
             for position, report in trial.history.items()

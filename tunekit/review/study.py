@@ -31,7 +31,7 @@ def to_study(record: SearchRecord) -> optuna.Study:
         is_unscored = state == TrialState.COMPLETE and trial.score is None
         frozen = _frozen(trial, axes, TrialState.FAIL if is_unscored else state)
         frozen.intermediate_values = {math.ceil(score.position): score.value for score in trial.scores}
-        frozen.user_attrs = {"status": trial.status, "cause": trial.cause}
+        frozen.user_attrs = {"status": trial.status, "cause": trial.cause} | trial.user_attrs
         frozen.datetime_start = datetime.fromtimestamp(trial.created)
         frozen.datetime_complete = datetime.fromtimestamp(trial.ended or record.updated)
         study.add_trial(frozen)

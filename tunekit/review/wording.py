@@ -68,8 +68,8 @@ def searched_values(record: SearchRecord, trial: TrialRecord) -> dict[str, Any]:
 
 
 def searched_names(record: SearchRecord) -> list[str]:
-    if space := record.experiment.get("space"):
-        return list(space["searched"])
+    if record.experiment.get("space"):
+        return list(record.searched)
     return next((list(flatten(trial.config)) for trial in record.trials.values()), [])
 
 

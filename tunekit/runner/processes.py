@@ -80,7 +80,7 @@ def _surroundings(address: str | None) -> object:
 
 def _packages(modules: Sequence[str]) -> set[str]:
     """Without those that looking at a result imports, and that are quick to import in a trial that wants them."""
-    return {name.partition(".")[0] for name in modules} - {"numpy", "pandas", "scipy"}
+    return {name.partition(".")[0] for name in modules} - {"numpy", "optuna", "pandas", "scipy"}
 
 
 atexit.register(SearchProcesses.close_idle)

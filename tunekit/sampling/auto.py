@@ -26,7 +26,7 @@ class Auto(Proposer):
         self._experiment = experiment
         self._cube = Cube(experiment.search_space)
         self._window = OutcomeWindow(_REMEMBERED)
-        self._points: dict[int, Array] = {}
+        self._points: dict[tuple[int, int], Array] = {}
         self._learned = self._completed = 0
         self._to_fit: list[Outcome] = []
         self._scales: Array | None = None
@@ -63,9 +63,9 @@ class Auto(Proposer):
 
     def _locate(self, outcomes: Sequence[Outcome]) -> Array:
         for outcome in outcomes:
-            if outcome.trial not in self._points:
-                self._points[outcome.trial] = self._cube.point(outcome.draws)
-        return np.array([self._points[outcome.trial] for outcome in outcomes])
+            if (key := (outcome.trial, len(outcome.draws))) not in self._points:  # An Optuna objective's draws grow.
+                self._points[key] = self._cube.point(outcome.draws)
+        return np.array([self._points[outcome.trial, len(outcome.draws)] for outcome in outcomes])
 
 
 def standings(outcomes: Sequence[Outcome]) -> Array:

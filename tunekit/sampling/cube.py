@@ -1,21 +1,16 @@
 """A space as the unit cube, in which each hyperparameter is its quantile. Uniform points give random search."""
 
-import bisect
-import math
 from collections.abc import Sequence
-from itertools import accumulate
-from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tunekit.spec.events import Draws
-from tunekit.spec.space import Choice, Domain, Normal, Range, Space
+from tunekit.spec.quantiles import cell_of, draw_at, edges_of, quantile
+from tunekit.spec.space import Choice, Domain, Space
 
 Array = NDArray[np.float64]
 
-MARGIN = 1e-9  # A normal distribution has no value at the quantiles 0 and 1.
 _MOST_CATEGORIES = 64
 
 
@@ -24,7 +19,7 @@ class Cube:
         self._params = space.params
         self.dimensions = len(space.params)
         self._edges = [
-            _edges(param.domain) if param.domain.size <= _MOST_CATEGORIES else None for param in self._params
+            edges_of(param.domain) if param.domain.size <= _MOST_CATEGORIES else None for param in self._params
         ]
         self._axes = {param.name: axis for axis, param in enumerate(space.params)}
 
@@ -60,57 +55,8 @@ class Cube:
         return np.column_stack(columns)
 
 
-def draw_at(domain: Domain, share: float) -> int | float | str:
-    share = min(max(share, MARGIN), 1 - MARGIN)
-    if isinstance(domain, Normal):
-        return domain.snap(NormalDist(domain.mean, domain.deviation).inv_cdf(share))
-    if isinstance(domain, Choice):
-        return list(domain.by_label)[bisect.bisect(_edges(domain), share) - 1]
-    low, high = _ends(domain)
-    value = (1 - share) * low + share * high
-    return domain.snap(math.exp(value) if domain.log else value)
-
-
-def quantile(domain: Domain, draw: Any) -> float:
-    low, high = _cell(domain, draw)
-    return min(max((low + high) / 2, MARGIN), 1 - MARGIN)
-
-
-def _cell(domain: Domain, draw: Any) -> tuple[float, float]:
-    """The quantiles between which this is drawn."""
-    if isinstance(domain, Normal):
-        share = NormalDist(domain.mean, domain.deviation).cdf(draw)
-        return share, share
-    if isinstance(domain, Choice):
-        index, edges = list(domain.by_label).index(draw), _edges(domain)
-        return edges[index], edges[index + 1]
-    (low, high), (start, end) = _ends(domain), _around(domain, draw)
-    return ((start - low) / (high - low), (end - low) / (high - low)) if low < high else (0.0, 1.0)
-
-
-def _around(domain: Range, value: float) -> tuple[float, float]:
-    """What rounds to the value, on the range's scale. So the two ends of a range are as likely as the rest."""
-    half = (domain.step or int(domain.integer)) / 2
-    if domain.log:
-        return math.log(max(value - half, value / 2)), math.log(value + half)
-    return value - half, value + half
-
-
-def _ends(domain: Range) -> tuple[float, float]:
-    last = domain.high if domain.size == math.inf else domain.nth(int(domain.size) - 1)
-    return _around(domain, domain.low)[0], _around(domain, last)[1]
-
-
-def _edges(domain: Domain) -> list[float]:
-    if isinstance(domain, Range):
-        return [0.0, *(_cell(domain, draw)[1] for draw in domain.draws())]
-    assert isinstance(domain, Choice)
-    totals = list(accumulate(domain.weights or [1] * len(domain.values), initial=0.0))
-    return [total / totals[-1] for total in totals]
-
-
 def _is_among(domain: Domain, draws: frozenset[int | float | str], shares: Array) -> NDArray[np.bool_]:
-    cells = np.array([_cell(domain, draw) for draw in draws]).reshape(-1, 2, 1)
+    cells = np.array([cell_of(domain, draw) for draw in draws]).reshape(-1, 2, 1)
     return np.asarray(((cells[:, 0] <= shares) & (shares <= cells[:, 1])).any(axis=0))
 
 

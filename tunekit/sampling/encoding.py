@@ -5,7 +5,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tunekit.sampling.cube import MARGIN, draw_at, quantile
+from tunekit.spec.quantiles import MARGIN, draw_at, quantile
 from tunekit.spec.space import Choice, Domain, Range
 
 

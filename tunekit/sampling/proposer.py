@@ -25,7 +25,7 @@ class Outcome:
 
     @classmethod
     def of(cls, trial: TrialRecord, milestones: Sequence[float]) -> "Outcome":
-        if trial.status == "failed":
+        if trial.status == "failed" or (trial.status == "pruned" and trial.score is None):
             return cls(trial.id, trial.draws, [math.inf] * len(milestones), math.inf)
         curve: list[float] = []
         loss, is_completed = trial.objective.loss, trial.status == "completed"

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tunekit.sampling.auto import Auto
-from tunekit.sampling.cube import draw_at
 from tunekit.sampling.proposer import Outcome, Proposer
 from tunekit.sampling.simple import CmaEs, Random, Sobol
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objects import SamplerObject
+from tunekit.spec.quantiles import draw_at
 from tunekit.spec.values import derive_seed
 from tunekit.store.records import TrialRecord
 
@@ -27,7 +27,8 @@ _Key = frozenset[tuple[str, int | float | str]]
 
 
 class Sampler:
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, can_run_out: bool = True) -> None:
+        self._is_finite = can_run_out and experiment.search_space.is_finite
         self._experiment = experiment
         self._space = experiment.search_space
         self._domains = {param.name: param.domain for param in self._space.params}
@@ -36,7 +37,8 @@ class Sampler:
         self._running: set[int] = set()
         self._starts = list(experiment.starts)
         self._seen: set[_Key] = set()
-        self._grid = [param for param in self._space.params if param.is_grid or experiment.sampler.type == "grid"]
+        is_a_grid = experiment.sampler.type == "grid"
+        self._grid = [param for param in self._space.params if param.is_grid or (is_a_grid and can_run_out)]
         self._cells = list(self._space.combinations(self._grid))
         self._visits: Counter[_Key] = Counter()
 
@@ -45,7 +47,7 @@ class Sampler:
         others = [Outcome.of(other, self._milestones) for other in running if other.id in self._running]
         for fixed in self._candidates():
             draws = self._proposer.propose(trial, fixed, others)
-            if draws is not None and self._space.is_finite and _key(draws) in self._seen:
+            if draws is not None and self._is_finite and _key(draws) in self._seen:
                 draws = self._unseen(fixed, random.Random(derive_seed(self._experiment.seed, "unseen", trial)))
             if draws is not None:
                 self.add(trial, draws)
@@ -60,13 +62,15 @@ class Sampler:
         if all(name in self._domains and self._domains[name].admits(draw) for name, draw in draws.items()):
             self._running.add(trial)
             self._proposer.start(trial, draws)
+        else:
+            self._running.discard(trial)
 
     def tell(self, trial: TrialRecord) -> None:
         if trial.id not in self._running:
             return  # Its config is outside the space as that now stands.
         self._running.remove(trial.id)
         is_to_blame = trial.cause in _FAULTS_OF_A_CONFIG and not any(i.is_crowded_out for i in trial.incidents[-1:])
-        if is_to_blame or (trial.status != "failed" and trial.score is not None):
+        if is_to_blame or trial.status == "pruned" or (trial.status != "failed" and trial.score is not None):
             self._proposer.learn(Outcome.of(trial, self._milestones))
         else:
             self._proposer.forget(trial.id)

@@ -139,9 +139,12 @@ class Given(_OptunaProposer):
         loss = finite([*self._extremes, outcome.loss])[-1] if self._extremes else math.inf
         self._worst_completed = max(self._worst_completed, loss) if outcome.is_completed else self._worst_completed
         loss = max(loss, self._worst_completed) if outcome.is_partial else loss
-        if asked := self._running.pop(outcome.trial, None):
+        asked = self._running.pop(outcome.trial, None)
+        if asked and asked.params.keys() == outcome.draws.keys():
             self._study.tell(asked, loss)
         else:
+            if asked:  # An Optuna objective has only taken a part of the proposal.
+                self._study.tell(asked, state=TrialState.FAIL)
             self._study.add_trial(self._frozen(outcome.draws, loss))
 
     def forget(self, trial: int) -> None:

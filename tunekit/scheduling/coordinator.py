@@ -6,6 +6,7 @@ decides it again. It knows nothing of Ray, sockets or threads, and the time is p
 
 from collections import Counter, deque
 
+from tunekit.sampling.growing import GrowingSampler
 from tunekit.sampling.sampler import Sampler
 from tunekit.scheduling.breaker import Breaker
 from tunekit.scheduling.endings import Ending, budget_ending, count_ending, failure_cap_ending, storage_ending
@@ -28,7 +29,8 @@ class Coordinator:
         self._journal = journal
         self._record = record = journal.record
         self.spent = self._spent_before = self._last_tick = record.spent
-        self._pruner, self._sampler = Pruner(experiment), Sampler(experiment)
+        self._pruner = Pruner(experiment)
+        self._sampler = Sampler(experiment) if experiment.space else GrowingSampler(experiment, record)
         for kind, message in resume_caveats(experiment.sampler, experiment.scheduler):
             if all(warning.message != message for warning in record.warnings):
                 journal.append(Warned(None, kind, message))
@@ -136,7 +138,8 @@ class Coordinator:
             self._is_space_used_up = True
             return None
         config, seed = self._experiment.config_and_seed(number, draws)
-        self._journal.append(TrialCreated(number, config, draws, seed))
+        draws, proposal = (draws, {}) if self._experiment.space else ({}, draws)
+        self._journal.append(TrialCreated(number, config, draws, seed, proposal))
         if trial := self._record.trials.get(number):  # Unless the disk is full.
             self._open[number] = trial
         return trial

@@ -17,6 +17,8 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     if old.get("is_lost"):
         return  # The journal is damaged, and has nothing to compare with.
     old = {"score": "best", **old}
+    if old.get("command"):
+        old["command"] = {"metrics": None, **old["command"]}
     for key in _FIXED:
         if key in old and old[key] != new.get(key):
             yield _changed((key,), *(masked_source(label(side.get(key)), ()) for side in (old, new)))

@@ -1,28 +1,25 @@
-"""A program as training code: its command line, and the metrics in its output. No shell is ever involved."""
+"""A program as training code: its command line, and where its metrics are. No shell is ever involved."""
 
+import importlib.util
 import json
 import re
 import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tunekit.spec.errors import Problem
 from tunekit.spec.settings import Section
 from tunekit.spec.values import flatten
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+|nan\b|inf\b)"
-_PAIR = re.compile(rf"(?<![\w/@.-])([A-Za-z_][\w/@.-]*)['\"]?\s*[=:]\s*['\"]?({_NUMBER})", re.IGNORECASE)
-# Such as "Epoch [3/10]", "'epoch': 0.25" or "step 1,500".
-_COUNTS = {
-    "epoch": re.compile(r"\bepoch\W{0,3}(\d+(?:\.\d+)?)", re.IGNORECASE),
-    "step": re.compile(r"\b(?:global_)?step\W{0,3}(\d{1,3}(?:,\d{3})+(?!\d)|\d+(?![.\d]*\d))", re.IGNORECASE),
-}
 _SHELL_WORDS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
+_PLACEHOLDER = re.compile(r"\{(config\.[^{}\s]+|\w+)\}")
+_PLAIN_FOR_HYDRA = re.compile(r"(?!(true|false|null|inf|nan)$)[A-Za-z/][\w./-]*", re.IGNORECASE | re.ASCII)
 
 
 def _words(value: object) -> object:
@@ -49,43 +46,60 @@ def _pattern(value: str) -> str:
     return value
 
 
+class MetricFiles(Section):
+    tensorboard: str | None = None
+    """The folder of its event files, at any depth."""
+    csv: str | None = None
+    """A file with a header. `*` matches any name, as in `version_*/metrics.csv`."""
+    jsonl: str | None = None
+    """A file with one JSON object on each line."""
+
+    @model_validator(mode="after")
+    def _names_one(self) -> "MetricFiles":
+        if len(self.model_dump(exclude_none=True)) != 1:
+            raise ValueError('needs one place; write it like {csv: "{dir}/metrics.csv"}')
+        return self
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """The format, and the path with its placeholders."""
+        return next(iter(self.model_dump(exclude_none=True).items()))
+
+
 class Command(Section):
     run: Annotated[list[str], BeforeValidator(_words), Field(min_length=1)]
-    """The program and its fixed arguments. `{config}`, `{dir}`, `{seed}` and `{epochs}` or `{steps}` are filled in."""
-    style: Literal["--k=v", "--k v", "k=v", "none"] | None = None
+    """The program and its fixed arguments. `{config}`, `{config.NAME}`, `{dir}`, `{seed}` and `{epochs}` or `{steps}`
+    are filled in."""
+    style: Literal["--k=v", "--k v", "k=v", "hydra", "none"] | None = None
     """How hyperparameters are added. Default: `--k=v`, or `none` if `{config}` names their JSON file."""
-    false_flags: Literal["omit", "no", "value"] = "omit"
-    """True is `--k`. False is left out, or `--no-k`; with `value`, both are spelt out."""
+    false_flags: Literal["omit", "no", "value", "empty"] = "omit"
+    """True is `--k`. False is left out, or `--no-k`. `value` spells both out; `empty` gives False as an empty text."""
     pattern: Annotated[str, AfterValidator(_pattern)] | None = None
     """A regular expression whose named groups are a report's metrics. Default: JSON or `name=value` lines."""
+    metrics: MetricFiles | None = None
+    """The files in which the program writes its metrics. Default: its output."""
+
+    @property
+    def used_style(self) -> str:
+        return self.style or ("none" if any("{config}" in word for word in self.run) else "--k=v")
+
+    @property
+    def placed(self) -> list[str]:
+        """The hyperparameters that `run` names."""
+        names = (name for word in self.run for name in _PLACEHOLDER.findall(word))
+        return [name.removeprefix("config.") for name in names if name.startswith("config.")]
+
+    def appended(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that follow `run`, by dotted name."""
+        placed = tuple(f"{name}." for name in self.placed)
+        values = flatten(config) if self.used_style != "none" else {}
+        return {name: value for name, value in values.items() if not f"{name}.".startswith(placed)}
 
     def line(self, config: Mapping[str, Any], placeholders: Mapping[str, object]) -> list[str]:
-        names = "|".join(placeholders)
-        words = [re.sub(rf"\{{({names})\}}", lambda match: str(placeholders[match[1]]), word) for word in self.run]
+        words = [self._word(word, config, placeholders) for word in self.run]
         if words[0] in ("python", "python3"):
             words[0] = sys.executable
-        style = self.style or ("none" if any("{config}" in word for word in self.run) else "--k=v")
-        if style != "none":
-            words += [word for name, value in flatten(config).items() for word in self._argument(style, name, value)]
-        return words
-
-    def metrics_in(self, line: str, objective: str | None) -> dict[str, float] | None:
-        """The metrics on a line of output, if that line is a report."""
-        if self.pattern:
-            found: dict[str, Any] = match.groupdict() if (match := re.search(self.pattern, line)) else {}
-            return _numbers(found) or None
-        if not objective or objective.rpartition("/")[2] not in line:
-            return None
-        try:
-            found = flatten(json.loads(line), "/")
-        except (ValueError, AttributeError):
-            found = dict(_PAIR.findall(line))
-            for unit, pattern in _COUNTS.items():
-                if count := pattern.search(line):
-                    found = {name: value for name, value in found.items() if name.lower() != unit}
-                    found[unit] = count[1].replace(",", "")
-        metrics = _numbers(found)
-        return metrics if objective in metrics else None
+        return words + [word for name, value in self.appended(config).items() for word in self._argument(name, value)]
 
     def problems(self, root: Path) -> Iterator[Problem]:
         program = self.run[0]
@@ -93,15 +107,35 @@ class Command(Section):
             yield Problem(("command",), f"there is no program `{program}`", "install it, or make it executable")
         elif self.run[1:] and self.run[1].endswith(".py") and not (root / self.run[1]).exists():
             yield Problem(("command",), f"there is no {self.run[1]} in {root}", "paths start at the file's folder")
+        if self.metrics and self.pattern:
+            yield Problem(("command", "pattern"), "is for the output, but `metrics` names a file", "remove one of them")
+        if self.metrics and self.metrics.tensorboard and not importlib.util.find_spec("tensorboard"):
+            yield Problem(("command", "metrics"), "needs TensorBoard's reader", "install 'tunekit-ray[tensorboard]'")
 
-    def _argument(self, style: str, name: str, value: Any) -> list[str]:
-        if style != "k=v" and value is None:
+    def _word(self, word: str, config: Mapping[str, Any], placeholders: Mapping[str, object]) -> str:
+        key, _, rest = word.partition("=")
+        if self.used_style == "hydra" and not key.startswith("-") and _PLACEHOLDER.search(rest):
+            whole = _PLACEHOLDER.fullmatch(rest)
+            value = _value(whole[1], config, placeholders, rest) if whole else filled(rest, config, placeholders)
+            is_quoted_already = rest[:1] in "'\"[" or "${" in rest
+            return filled(word, config, placeholders) if is_quoted_already else f"{key}={_for_hydra(value)}"
+        return filled(word, config, placeholders)
+
+    def _argument(self, name: str, value: Any) -> list[str]:
+        style = self.used_style
+        if style == "hydra":
+            return [f"{name}={_for_hydra(value)}"]
+        if value is False and self.false_flags == "empty":
+            value = ""
+        if style == "k=v":
+            return [f"{name}={_text(value)}"]
+        if value is None:
             return []
-        if style != "k=v" and isinstance(value, bool) and self.false_flags != "value":
+        if isinstance(value, bool) and self.false_flags in ("omit", "no"):
             return [f"--{name}"] if value else [f"--no-{name}"] if self.false_flags == "no" else []
-        if style == "--k v":
-            return [f"--{name}", *map(_text, value if isinstance(value, list | tuple) else [value])]
-        return [f"{'--' if style == '--k=v' else ''}{name}={_text(value)}"]
+        if style == "--k=v" or (isinstance(value, str) and value.startswith("-")):
+            return [f"--{name}={_text(value)}"]
+        return [f"--{name}", *map(_text, value if isinstance(value, list | tuple) else [value])]
 
 
 def as_command(value: object) -> object:
@@ -109,15 +143,40 @@ def as_command(value: object) -> object:
     return {"run": value} if isinstance(value, str | list) else value
 
 
+def filled(text: str, config: Mapping[str, Any], placeholders: Mapping[str, object]) -> str:
+    """Other text in braces is left as it is."""
+    return _PLACEHOLDER.sub(lambda match: _text(_value(match[1], config, placeholders, match[0])), text)
+
+
+def value_at(node: Any, name: str, otherwise: Any = None) -> Any:
+    """By a dotted name, whose keys may have dots themselves."""
+    items = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
+    for key, item in items:
+        if f"{name}.".startswith(f"{key}."):
+            return item if name == str(key) else value_at(item, name[len(f"{key}.") :], otherwise)
+    return otherwise
+
+
+def _value(name: str, config: Mapping[str, Any], placeholders: Mapping[str, object], otherwise: str) -> Any:
+    if name.startswith("config."):
+        return value_at(config, name.removeprefix("config."), "")  # Its condition may have left it out.
+    value = placeholders.get(name, otherwise)
+    return str(value) if isinstance(value, Path) else value
+
+
 def _text(value: Any) -> str:
+    if isinstance(value, float) and value < 0 and "e" in repr(value):
+        return f"{Decimal(repr(value)):f}"  # argparse would take -1e-05 for an option.
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
 
 
-def _numbers(found: Mapping[str, Any]) -> dict[str, float]:
-    numbers = {}
-    for name, value in found.items():
-        try:
-            numbers[name] = float(value)
-        except (TypeError, ValueError):
-            continue  # Text beside the numbers.
-    return numbers
+def _for_hydra(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_for_hydra(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_for_hydra, value))}]"
+    if not isinstance(value, str) or _PLAIN_FOR_HYDRA.fullmatch(value):
+        return _text(value)
+    # A backslash only escapes before a quote, the closing one included, or an interpolation.
+    doubled = re.sub(r"(\\+)(?='|\$\{|\Z)", r"\1\1", value)
+    return "'" + doubled.replace("'", "\\'").replace("${", "\\${") + "'"

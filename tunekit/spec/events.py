@@ -91,7 +91,30 @@ class TrialCreated(_Event):
     config: dict[str, Any]
     draws: Draws
     seed: int
+    proposal: Draws = field(default_factory=dict)
+    """For an Optuna objective: the draws that it gets if it asks for them."""
     event: Literal["trial_created"] = "trial_created"
+
+
+@dataclass(slots=True)
+class Suggested(_Event):
+    """An Optuna objective has asked for a hyperparameter."""
+
+    trial: int
+    name: str
+    form: dict[str, Any]
+    """Its range, as a space would have it."""
+    draw: int | float | str
+    value: Any
+    event: Literal["suggestion"] = "suggestion"
+
+
+@dataclass(slots=True)
+class UserAttrSet(_Event):
+    trial: int
+    name: str
+    value: Any
+    event: Literal["user_attr"] = "user_attr"
 
 
 @dataclass(slots=True)
@@ -255,6 +278,8 @@ Event = (
     | SearchEnded
     | Tick
     | TrialCreated
+    | Suggested
+    | UserAttrSet
     | TrialReopened
     | TrialEnded
     | AttemptStarted

@@ -210,6 +210,11 @@ class Experiment(Section):
     def starts(self) -> list[Draws]:
         return [parse_start(self.search_space, entry) for entry in self.start_with]
 
+    def with_space(self, space: dict[str, Any]) -> "Experiment":
+        changed = self.model_copy(update={"space": space})
+        vars(changed).pop("search_space", None)
+        return changed
+
     def config_and_seed(self, trial: int, draws: Draws) -> tuple[dict[str, Any], int]:
         """As the journal holds them."""
         seed = derive_seed(self.seed, trial)

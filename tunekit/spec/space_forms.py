@@ -13,6 +13,7 @@ from tunekit.spec.document import DEEPEST_NESTING
 from tunekit.spec.errors import InputError, KeyPath, Problem, nearest, refusal, suggest
 from tunekit.spec.events import Draws
 from tunekit.spec.foreign_domains import as_form, find_domain, is_list_like, is_sample_from
+from tunekit.spec.foreign_spellings import own_spelling
 from tunekit.spec.space import Choice, Constant, Domain, Normal, Param, Placeholder, Range, Space, dotted
 from tunekit.spec.values import label
 
@@ -105,6 +106,11 @@ class _Parser:
             return Placeholder(dotted(path))
         if isinstance(value, Mapping) and set(value) == {"value"}:
             return self._constant(value["value"], path)
+        if spelling := own_spelling(value):
+            fix = f"write {spelling} to search it, or {{value: ...}} to keep it"
+            self.doubts.append(Problem(path, "looks like another tool's range, but is a constant here", fix))
+            if isinstance(value, dict):
+                return {key: self._constant(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, dict):
             return {key: self.node(item, (*path, key)) for key, item in value.items()}
         if type(value) in (list, tuple):

@@ -9,13 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from tunekit.spec.command import Command, as_command
+from tunekit.spec.command import Command, MetricFiles, as_command
+from tunekit.spec.command_doubts import argument_doubts, placement_problems
 from tunekit.spec.errors import InputError, KeyPath, Problem, suggest
 from tunekit.spec.experiment import Experiment, located
+from tunekit.spec.optuna_objective import is_objective
 from tunekit.spec.settings import sections
 from tunekit.spec.space import Space
 from tunekit.spec.space_forms import parse_space, parse_start
 from tunekit.spec.trainable import check_reference
+from tunekit.spec.values import plain
 
 LARGEST_GRID = 100_000
 
@@ -49,6 +52,8 @@ def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPat
     places = places or {}
     problems: list[Problem] = []
     experiment = None
+    if not written.get("space") and is_objective(written.get("trainable"), root):
+        written = {"score": "last", **written}  # Its returned value is its score.
     try:
         experiment = Experiment.model_validate(written)
     except ValidationError as error:
@@ -57,16 +62,22 @@ def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPat
     problems += _space_problems(written)
     if not any(problem.key[0] in ("trainable", "command") for problem in problems):
         problems += _code_problems(written, root)
+    if experiment and experiment.command and not problems:
+        corners = plain(experiment.search_space.corners())
+        problems += placement_problems(experiment.command, corners, is_serial=experiment.concurrency == 1)
     if problems or experiment is None:
         raise InputError(*(located(problem, places) for problem in problems))
     experiment._root, experiment._places = root, places
     return experiment
 
 
-def doubts(experiment: Experiment) -> list[str]:
-    """Warnings of what is allowed, but probably not what was meant."""
-    found = experiment.search_space.doubts
-    return [str(experiment.locate(replace(doubt, key=("space", *doubt.key)))) for doubt in found]
+def doubts(experiment: Experiment) -> dict[str, bool]:
+    """Warnings of what is allowed, but probably not what was meant. True for one that surely makes results wrong."""
+    space = experiment.search_space
+    found = [(replace(doubt, key=("space", *doubt.key)), False) for doubt in space.doubts]
+    if experiment.command:
+        found += argument_doubts(experiment.command, plain(space.corners()), experiment.root)
+    return {str(experiment.locate(doubt)): is_sure for doubt, is_sure in found}
 
 
 def _axis_problems(written: Mapping[str, Any]) -> Iterator[Problem]:
@@ -113,7 +124,8 @@ def _from_pydantic(error: ErrorDetails) -> Problem:
 
 def _fix_for_unknown(key: KeyPath) -> str:
     word = str(key[-1])
-    known = (sections() | {"command": Command}).get(str(key[0]) if key[1:] else "", Experiment).model_fields
+    owners = sections() | {"command": MetricFiles if key[2:] else Command}
+    known = owners.get(str(key[0]) if key[1:] else "", Experiment).model_fields
     if _KEYS_ELSEWHERE.get(word) in known:
         return f"did you mean `{_KEYS_ELSEWHERE[word]}`?"
     if word in Experiment.model_fields:

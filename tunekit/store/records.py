@@ -21,6 +21,7 @@ from tunekit.spec.events import (
     Warned,
 )
 from tunekit.spec.objective import Objective
+from tunekit.spec.optuna_objective import widened
 from tunekit.spec.secrets import secrets_in
 
 # Ticks are written far more often, so a longer gap is a suspended machine.
@@ -48,6 +49,8 @@ class TrialRecord:
     draws: Draws = field(default_factory=dict)
     seed: int = 0
     unit: Unit = "epoch"
+    proposal: Draws = field(default_factory=dict)
+    user_attrs: dict[str, Any] = field(default_factory=dict)
     status: Status = "pending"
     cause: Cause | None = None
     attempts: int = 0
@@ -163,6 +166,10 @@ class TrialRecord:
         match event:
             case Reported():
                 self._report(event)
+            case events.Suggested():  # Replaced, not changed, as another thread may be reading them.
+                self.draws, self.config = self.draws | {event.name: event.draw}, self.config | {event.name: event.value}
+            case events.UserAttrSet():
+                self.user_attrs[event.name] = event.value
             case events.Decided():
                 self.decided_at, self.pruned_at = event.position, event.position if event.verdict == "stop" else None
             case CheckpointSaved():
@@ -276,6 +283,8 @@ class SearchRecord:
     spent: float = 0.0
     """Running time over all resumes."""
     norms: Norms = field(default_factory=Norms)
+    suggested: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The space that an Optuna objective has defined so far."""
     created: float = 0.0
     updated: float = 0.0
     lines: int = 0
@@ -293,6 +302,11 @@ class SearchRecord:
     @property
     def axis(self) -> Axis:
         return Axis.of(self.experiment)
+
+    @property
+    def searched(self) -> dict[str, dict[str, Any]]:
+        """Each hyperparameter's range, by its dotted name."""
+        return {**self.experiment.get("space", {}).get("searched", {}), **self.suggested}
 
     @property
     def damage(self) -> list[Warned]:
@@ -342,6 +356,7 @@ class SearchRecord:
                     event.draws,
                     event.seed,
                     self.axis.unit,
+                    event.proposal,
                     created=event.time,
                 )
             case Warned(trial=None):
@@ -352,7 +367,9 @@ class SearchRecord:
                 assert event.trial is not None
                 self.trials[event.trial].apply(event)
                 self.norms.learn(event, self.trials[event.trial])
-                if isinstance(event, events.AttemptStarted):
+                if isinstance(event, events.Suggested):
+                    self.suggested = self.suggested | {event.name: widened(self.suggested.get(event.name), event.form)}
+                elif isinstance(event, events.AttemptStarted):
                     self.trials[event.trial].code[event.attempt] = self.experiment.get("source", {}).get("snapshot")
         if self.state == "running":
             self.spent += min(max(event.time - self.updated, 0.0), _LONGEST_CHARGED_GAP)

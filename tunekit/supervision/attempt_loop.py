@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
-from tunekit.spec.events import Event, Position
+from tunekit.spec.events import Event, Position, Suggested, UserAttrSet
 from tunekit.store.records import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.attempt_state import AttemptState, Failure, Stage
@@ -132,7 +132,8 @@ class AttemptLoop:
             case protocol.AskToProceed():
                 self._heeds_attention, self._turns_at_check_in = message.heeds_attention, self.observer.turns
                 self._attempt.want_attention(False)
-                self._attempt.reply(protocol.ProceedAnswer(self._verdict(message), progress.next_stop))
+                verdict = self._verdict(message)
+                self._attempt.reply(protocol.ProceedAnswer(verdict, progress.next_stop, state.outcome == "pruned"))
             case protocol.Loading():
                 watch.enter("checkpoint", now)
             case protocol.Resumed():
@@ -148,8 +149,8 @@ class AttemptLoop:
             case protocol.Saved():
                 progress.saved(message, self._plan.placement.folder.as_recorded(message.folder), now)
                 watch.enter("epoch", now)
-            case protocol.LeftLoop() if state.stage is Stage.TRAINING:
-                state.outcome = "completed"
+            case protocol.LeftLoop() if state.stage is Stage.TRAINING or (message.is_pruned and not state.failure):
+                state.outcome = "pruned" if message.is_pruned else "completed"
                 self._advance(Stage.FINISHING, now)
             case protocol.Allow():
                 watch.allow(message.seconds, now)
@@ -165,6 +166,12 @@ class AttemptLoop:
                 self._advance(Stage.UNWINDING, now)
                 if message.rank is not None:
                     self._end_other_ranks(now)
+            case protocol.Misused():
+                self._raised(Finding(message.cause, message.message, message.fix, kind="misused"))
+                self._advance(Stage.UNWINDING, now)
+                self._attempt.reply(protocol.ProceedAnswer("abort"))
+            case Suggested() | UserAttrSet():
+                self._emit(message)
             case protocol.RankDied():
                 self._crashed(message.code, f"rank {message.rank}")
                 self._end_other_ranks(now)
@@ -213,7 +220,7 @@ class AttemptLoop:
         if state.stage is not Stage.TRAINING:
             return "end" if state.stage is Stage.FINISHING else "abort"
         progress.unsettled, progress.checked_in_at = False, progress.position
-        if progress.has_news:
+        if progress.has_news and question.can_be_pruned:
             progress.has_news = False
             with self.clock.paused():
                 self._consult()

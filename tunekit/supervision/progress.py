@@ -32,6 +32,8 @@ class Progress:
         """Whether it has moved or reported since it last asked to go on."""
         self.others: dict[str, Any] = {}
         """The values at this position that are not numbers."""
+        self.sources: dict[Position, str] = {}
+        """Of the objective at each position."""
         self.saves = SavePolicy(rules.checkpoints, rules.axis, now)
         self.has_news = False
         """Whether it has recorded anything that the driver has not been asked about."""
@@ -43,6 +45,7 @@ class Progress:
         self._windows: dict[str, int] = {}
         self._interval_began = self._save_began = now
         self._is_done = False
+        self._reports_past_the_end = 0
 
     @property
     def next_stop(self) -> Position:
@@ -79,7 +82,7 @@ class Progress:
 
     def count(self, report: Report, now: float) -> Advance:
         value, position = self._rules.objective.value(report.metrics), self._place(report)
-        self._last_source = report.source if value is not None else self._last_source
+        self._last_source = (report.origin or report.source) if value is not None else self._last_source
         if position is None:
             self._warn_of_dropping(report, "restarted_count", "its count has gone back", _FOR_FOLDS)
             return "none"
@@ -96,7 +99,7 @@ class Progress:
         self._is_done |= report.done
         is_first_value = value is not None and self._value is None
         if is_first_value:
-            self._value = value
+            self._value, self.sources[position] = value, report.source
         elif value is not None and value != self._value:
             fix = f"report once per {self._axis.unit}, or " + self._way_to_count_more(report)
             self._warn_of_dropping(report, "second_report", f"it is a second value in one {self._axis.unit}", fix)
@@ -128,10 +131,14 @@ class Progress:
 
     def goes_past_the_end(self, report: Report) -> bool:
         """For a report of code that was left to finish its own loop: whether it has in fact trained on."""
-        if report.is_returned or (report.source != self._last_source and not self._counter.is_counted(report.metrics)):
+        is_from_elsewhere = (report.origin or report.source) != self._last_source
+        if report.is_returned or (is_from_elsewhere and not self._counter.is_counted(report.metrics)):
             self.summarize(report)
             return False
         self._warn_of_the_end(report)
+        self._reports_past_the_end += 1
+        if report.origin and self._reports_past_the_end == 1:
+            return False  # A program that counts from 0 to the end itself is about to save.
         return self._rules.objective.rule != "last" or not self._counter.has_restarted(report.metrics)
 
     @property

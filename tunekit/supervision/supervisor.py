@@ -69,7 +69,8 @@ class Supervisor:
                 self._consult()  # The last attempt may have ended between a report and its verdict.
             self._emit(AttemptStarted(self.record.id, self.record.attempts + 1))
             self._log.begin_attempt(self.record.attempts)
-            attempt = _kind_of_attempt(self._plan)(host, self._job(host), self._log, self._plan.placement.spawn)
+            kind = _kind_of_attempt(self._plan)
+            attempt = self.attempt = kind(host, self._job(host), self._log, self._plan.placement.spawn)
             try:
                 self.loop = AttemptLoop(self._plan, self.record, attempt, self._uplink, self._emit, self._consult)
                 self.loop.run()
@@ -130,6 +131,9 @@ class Supervisor:
             ranks=plan.placement.ranks,
             parameters=self._assignment.parameters,
             tune_trial=self._assignment.tune_trial,
+            suggestions=record.proposal | record.draws,
+            rule=plan.rules.objective.rule,
+            mode=plan.rules.objective.mode,
         )
 
     def _conclude(self, loop: AttemptLoop) -> bool:
@@ -152,8 +156,9 @@ class Supervisor:
                 return self._end("failed", failure.finding.cause)
         if outcome in (None, "interrupted"):
             return self._end("interrupted")
-        if record.objective.metric and record.score is None:
+        if record.objective.metric and record.score is None and not (outcome == "pruned" and record.pruned_at is None):
             finding = findings.never_scored(record, loop.progress.others)
+            finding = replace(finding, fix=self.attempt.missing_objective() or finding.fix)
             self._record_incident(
                 Failure(finding, record.epochs, record.position, "finishing", self._log.tail()), "fail", loop
             )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from mlflow.entities import Metric
 
-from tunekit.spec.events import Event, Measured, Reported, Summarized, TrialCreated
+from tunekit.spec.events import Event, Measured, Reported, Suggested, Summarized, TrialCreated
 from tunekit.spec.secrets import masked, masked_text, masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Tracking
@@ -50,7 +50,7 @@ class Mirror:
             return
         self._changed.add(number)
         trial = self.record.trials[number]
-        if isinstance(event, TrialCreated):
+        if isinstance(event, TrialCreated | Suggested):
             self._params(trial)  # Names are given out in the journal's order.
         for name, value, step in self._metrics_of(event, trial):
             metric = Metric(self._metric_names[name], value, milliseconds(event.time), step)
@@ -123,6 +123,7 @@ class Mirror:
             "tunekit.code": trial.code.get(trial.attempts) or "",
             "mlflow.parentRunId": parent.id,
         }
+        tags |= {self._tag_names[f"attr.{name}"]: str(value) for name, value in masked(trial.user_attrs).items()}
         if trial.incidents:
             tags["mlflow.note.content"] = notes.trial_note(trial)
         known = runs.known.get(trial.id)

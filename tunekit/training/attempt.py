@@ -67,8 +67,9 @@ def _train(link: Link) -> protocol.Returned | protocol.Raised:
     try:
         session = begin_session(link)
         trainable = load_code(link.job.code)
-        run = runner_for(trainable, pickle.loads(link.job.parameters) if link.job.parameters else {})
         config = pickle.loads(link.job.config)
+        has_a_config = any(config) if link.job.only_load else bool(config)
+        run = runner_for(trainable, pickle.loads(link.job.parameters) if link.job.parameters else {}, has_a_config)
         if link.job.only_load:
             link.tell(protocol.Loaded(ray_forms.is_rllib(trainable), ray_forms.largest_request(trainable, config)))
         else:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.spec.optuna_objective import is_objective
 from tunekit.training import look_ahead
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.pytorch.managed import TorchTrainable
@@ -15,7 +16,7 @@ from tunekit.training.trial import Trial, trial_of
 Runner = Callable[[dict[str, Any], Session], None]
 
 
-def runner_for(trainable: Any, parameters: Mapping[str, Any]) -> Runner:
+def runner_for(trainable: Any, parameters: Mapping[str, Any], has_a_config: bool) -> Runner:
     """`parameters` come from `tune.with_parameters` around `tunekit.wrap`."""
     if ray_forms.is_trainable_class(trainable):
         return partial(ray_forms.run_class, ray_session.with_parameters(trainable, parameters))
@@ -25,6 +26,10 @@ def runner_for(trainable: Any, parameters: Mapping[str, Any]) -> Runner:
         raise TunekitError(f"{trainable!r} is not training code; name a function like train(config, trial)")
     if inspect.iscoroutinefunction(trainable):
         raise TunekitError("the training function is async; wrap it in a plain one that calls asyncio.run")
+    if not has_a_config and is_objective(trainable):
+        from tunekit.training.integrations import optuna_trial
+
+        return partial(optuna_trial.run, trainable)
     function = _with_trial(partial(trainable, **parameters) if parameters else trainable)
     return partial(_run_function, function, look_ahead.returns_a_value(trainable))
 

@@ -1,20 +1,25 @@
 """Import the user's training code."""
 
+import ast
 import importlib
 import importlib.util
+import io
 import os
 import pickle
 import sys
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from tunekit.spec.errors import TunekitError, suggest
+from tunekit.spec.optuna_objective import is_objective
 from tunekit.spec.trainable import Reference
 from tunekit.training import snapshot_hook
 from tunekit.training.integrations.ray_forms import registered
 from tunekit.training.protocol import Code
+from tunekit.training.standalone.imports import when_imported
 
 
 def load_code(code: Code) -> Any:
@@ -31,6 +36,8 @@ def load_code(code: Code) -> Any:
         return registered(reference.name)
     # Arguments that the module parses at import must not be tunekit's own.
     sys.argv = [reference.home]
+    if reference.is_file and is_objective(code.reference, code.root):
+        when_imported("optuna", _stop_at_optimize)
     module = _import_file(code.root / reference.home) if reference.is_file else importlib.import_module(reference.home)
     try:
         return reduce(getattr, reference.name.split("."), module)
@@ -42,10 +49,40 @@ def load_code(code: Code) -> Any:
 def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
     # A file named like a module that is already loaded, such as `code.py`, must not replace it.
-    name = f"{path.stem}_" if path.stem in sys.modules else path.stem
+    name = _name_in_its_package(path) or (f"{path.stem}_" if path.stem in sys.modules else path.stem)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    if spec.parent:
+        importlib.import_module(spec.parent)
+    if name not in sys.modules:  # Its package may have imported it.
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        with suppress(_RunsItsOwnStudy):
+            spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _name_in_its_package(path: Path) -> str | None:
+    """Only for a file with relative imports. Its top package becomes importable."""
+    with io.open_code(str(path)) as file:
+        levels = [node.level for node in ast.walk(ast.parse(file.read())) if isinstance(node, ast.ImportFrom)]
+    if not (depth := max(levels, default=0)):
+        return None
+    while (path.parents[depth] / "__init__.py").exists():
+        depth += 1
+    sys.path.append(str(path.parents[depth]))
+    return ".".join(path.with_suffix("").parts[-depth - 1 :])
+
+
+class _RunsItsOwnStudy(BaseException):
+    """Ends the import of an Optuna script that has no main guard. Its objective is defined by then."""
+
+
+def _stop_at_optimize() -> None:
+    def optimize(*arguments: object, **keywords: object) -> None:
+        if sys._getframe(1).f_code.co_name == "<module>":
+            raise _RunsItsOwnStudy
+        real(*arguments, **keywords)
+
+    study: Any = sys.modules["optuna"].Study
+    real, study.optimize = study.optimize, optimize

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tunekit.spec.axis import Axis
-from tunekit.spec.events import Position
+from tunekit.spec.events import Cause, Draws, Position
 from tunekit.spec.trainable import Reference
 from tunekit.store.remote import Place
 from tunekit.training.standalone import heartbeats
@@ -117,6 +117,10 @@ class Job:
     """Pickled keywords from `tune.with_parameters`."""
     tune_trial: tuple[str, str] | None = None
     """The trial's id and name in a user's own Tuner."""
+    suggestions: Draws = field(default_factory=dict)
+    """For an Optuna objective: what it has been given before, and else what the sampler proposes."""
+    rule: str = "best"
+    mode: str = "min"
     only_load: bool = False
     """Then `config` is a list of configs, for which the code is asked what it needs."""
 
@@ -155,6 +159,8 @@ class Report:
     source: str = ""
     """Its line of code or of output, if it has the objective."""
     is_returned: bool = False
+    origin: str = ""
+    """Equal for reports from one place in a program, if their sources are not."""
 
 
 @dataclass(frozen=True)
@@ -221,6 +227,7 @@ class AskToProceed:
     has_more_to_give: bool = False
     """For code with a loop of its own: at its end it should run on, as it may save or return something."""
     heeds_attention: bool = False
+    can_be_pruned: bool = True
 
 
 @dataclass(frozen=True)
@@ -229,11 +236,14 @@ class ProceedAnswer:
     """`end` leaves the loop normally; `abort` skips what comes after it too."""
     next_stop: Position = 0
     """Where the loop must check in at the latest."""
+    is_pruned: bool = False
 
 
 @dataclass(frozen=True)
 class LeftLoop:
     """By `break` or `return`."""
+
+    is_pruned: bool = False
 
 
 @dataclass(frozen=True)
@@ -284,6 +294,15 @@ class Raised:
     explanation: Explanation = Explanation()
     is_refusal: bool = False
     """It is a plain `TunekitError`, whose message is a problem and its fix."""
+
+
+@dataclass(frozen=True)
+class Misused:
+    """The attempt cannot be run or read as it is set up, and no retry would help."""
+
+    cause: Cause
+    message: str
+    fix: str
 
 
 @dataclass(frozen=True)

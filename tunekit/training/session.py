@@ -94,6 +94,15 @@ class Session:
             self._count_held_reports()
             self._report_and_check_in(report, checkpoint, offered)
 
+    def report_unjudged(self, metrics: dict[str, float]) -> None:
+        """For code that asks `is_pruned` by itself, if at all."""
+        self._has_reported = True
+        self._send(protocol.Report(metrics, source=_callers_line()))
+        self._ask(protocol.AskToProceed(in_loop=False, has_more_to_give=True, can_be_pruned=False))
+
+    def is_pruned(self) -> bool:
+        return self._ask(protocol.AskToProceed(in_loop=True)).is_pruned
+
     def resume(self, load: Writer | None) -> Position:
         """For code with its own loop. Returns the restored position, or 0. Code that has reported starts over."""
         return 0 if self._has_reported else self.checkpointer.resume(load)

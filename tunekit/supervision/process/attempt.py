@@ -26,6 +26,7 @@ from tunekit.training.protocol import AttemptFolder, Job
 
 _KILL_SECONDS = 10.0
 _FIRST_FEW = 3
+_ABOUT_A_PROCESS = (protocol.Hello, protocol.Stopping, protocol.Returned)
 
 
 class Beats(NamedTuple):
@@ -43,6 +44,7 @@ class Attempt:
     is_writing = False
     """Whether a signal now could leave a file of the code's own half written."""
     paces_by_output = False
+    command_line: Sequence[str] = ()
 
     def __init__(self, host: Host, job: Job, log: TrialLog, spawn: bool = False) -> None:
         self.folder = AttemptFolder(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
@@ -57,6 +59,9 @@ class Attempt:
         self._job = job
         self._strangers: list[Wire] = []
         self._wires: dict[int, Wire] = {}
+        self._children: list[Wire] = []
+        """Further processes of one rank that have asked for the trial."""
+        self._reporting_child: Wire | None = None
         self._ranks: dict[int, psutil.Process] = {}
         self._running = set(range(job.ranks))
         self.folder.job.write_bytes(pickle.dumps(job))
@@ -80,8 +85,12 @@ class Attempt:
         return [message for _, message in self._hear(seconds, also)]
 
     def reply(self, answer: object) -> None:
-        if 0 in self._wires:
-            self._wires[0].offer(answer)
+        if wire := self._reporting_child or self._wires.get(0):
+            wire.offer(answer)
+
+    def missing_objective(self) -> str:
+        """A better fix than the usual one, for an attempt that has ended without any score."""
+        return ""
 
     def beats(self) -> Beats:
         return Beats(*self._beats[: protocol.TURNS])
@@ -119,7 +128,7 @@ class Attempt:
         survivors = processes.kill_all(self.processes, _KILL_SECONDS)
         self.host.release(is_orderly=wait_until(self._has_exited, 2))
         self._pump_output()
-        for wire in [*self._wires.values(), *self._strangers]:
+        for wire in [*self._wires.values(), *self._strangers, *self._children]:
             wire.close()
         self._listener.close()
         self._output.close()
@@ -131,7 +140,7 @@ class Attempt:
         return [launch]
 
     def _hear(self, seconds: float, also: Sequence[Readable] = ()) -> list[tuple[int, Any]]:
-        wires = [wire for wire in (*self._wires.values(), *self._strangers) if not wire.closed]
+        wires = [wire for wire in (*self._wires.values(), *self._strangers, *self._children) if not wire.closed]
         wait_readable([*wires, *self.host.sources(), self._listener, self._output, *also], seconds)
         # Exits are read first and delivered last, so that no last words are missed.
         exits = [end for end in self.host.exits() if end.folder == self.folder and end.rank in self._running]
@@ -139,7 +148,11 @@ class Attempt:
         while wait_readable([self._listener], 0):
             self._strangers.append(Wire(self._listener.accept()[0]))
         self._pump_output()
-        heard = [(rank, message) for rank, wire in self._wires.items() for message in wire.drain()]
+        heard = [each for wire in self._children for each in self._from_a_child(wire, wire.drain())]
+        self._children = [wire for wire in self._children if not wire.closed]
+        if self._reporting_child not in self._children:
+            self._reporting_child = None
+        heard += [(rank, message) for rank, wire in self._wires.items() for message in wire.drain()]
         for wire in list(self._strangers):
             if messages := wire.drain():
                 self._strangers.remove(wire)
@@ -149,12 +162,23 @@ class Attempt:
     def _admit(self, wire: Wire, messages: list[Any]) -> list[tuple[int, Any]]:
         hello: protocol.Hello = messages[0]
         if hello.rank in self._wires:
-            wire.close()
-            return []
+            self._children.append(wire)
+            return self._from_a_child(wire, messages)
         self._wires[hello.rank] = wire
         if process := processes.find(hello.pid):
             self._ranks[hello.rank] = process
         return [(hello.rank, message) for message in messages]
+
+    def _from_a_child(self, wire: Wire, messages: list[Any]) -> list[tuple[int, Any]]:
+        """One child at a time can report for the trial. Several would each count every epoch."""
+        messages = [message for message in messages if not isinstance(message, _ABOUT_A_PROCESS)]
+        if any(not isinstance(message, protocol.Allow | protocol.Notice) for message in messages):
+            if self._job.ranks > 1 or self._reporting_child not in (None, wire):
+                wire.close()
+                fix = "Let only one of them report, or set `ranks`, and tunekit starts the processes."
+                return [(0, protocol.Misused("bad_report", "several of its processes report at once", fix))]
+            self._reporting_child = wire
+        return [(0, message) for message in messages]
 
     def _has_exited(self) -> bool:
         if self._running:

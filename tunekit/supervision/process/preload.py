@@ -13,7 +13,7 @@ from pathlib import Path
 from tunekit.spec.trainable import Reference
 
 _USE_TORCH = {"torch", "lightning", "pytorch_lightning", "transformers"}
-_SAFE = {"numpy", "pandas", "scipy", "sklearn", "torchvision", *_USE_TORCH}
+_SAFE = {"numpy", "optuna", "pandas", "scipy", "sklearn", "torchvision", *_USE_TORCH}
 _MOST_FILES = 200
 
 

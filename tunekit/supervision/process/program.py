@@ -1,40 +1,68 @@
-"""Any program as an attempt. Unless it calls `tunekit.current_trial()`, its output speaks for it."""
+"""Any program as an attempt. Unless it calls `tunekit.current_trial()`, its output or its log speaks for it."""
 
+import glob
 import json
+import os
 import pickle
-import re
 import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tunekit.spec.command import filled
+from tunekit.spec.errors import suggest
 from tunekit.spec.values import plain
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited, Launch
+from tunekit.supervision.process.launcher import Host
 from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.process.shell import with_held_script
 from tunekit.supervision.process.stacks import traceback_frames
 from tunekit.supervision.process.writes import LONGEST_WAIT, WriteWatch, files_being_written
+from tunekit.supervision.programs import hints
+from tunekit.supervision.programs.files import FileReader
+from tunekit.supervision.programs.grammar import Ambiguous
+from tunekit.supervision.programs.output import OutputReader
 from tunekit.system import processes
 from tunekit.system.wire import Readable
 from tunekit.training import protocol
+from tunekit.training.protocol import Job
 
-_LONGEST_LINE = 10_000
 _LOOK_SECONDS = 0.02
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_SECONDS_BETWEEN_FILE_READS = 0.2
 
 
 class ProgramAttempt(Attempt):
     paces_by_output = True
 
-    def __init__(self, *arguments: Any) -> None:
-        self._unfinished_line = b""
+    def __init__(self, host: Host, job: Job, *arguments: Any) -> None:
+        assert job.code.command
+        self._command, self._config = job.code.command, plain(pickle.loads(job.config))
+        places = {"config": job.files / "config.json", "dir": job.files, "seed": job.seed, job.axis.key: job.axis.end}
+        self.command_line = self._command.line(self._config, places)
+        self._output_reader = OutputReader(job.metric, job.axis, self._command.pattern)
+        self._file_reader = None
+        if self._command.metrics:
+            kind, path = self._command.metrics.place
+            path = filled(path, self._config, places | {"dir": glob.escape(str(job.files))})
+            path = os.path.join(glob.escape(str(job.code.root)), os.path.expanduser(path))
+            self._file_reader = FileReader(kind, path, job.metric, job.axis.unit)
         self._heard_in_output: list[Any] = []
-        self._interrupted = self._has_raised = False
+        self._interrupted = self._has_raised = self._has_reported = self._is_misread = False
         self._writes = WriteWatch()
-        self._next_look = 0.0
-        super().__init__(*arguments)
+        self._next_look = self._next_file_read = 0.0
+        super().__init__(host, job, *arguments)
+
+    def missing_objective(self) -> str:
+        metric, files = self._job.metric or "", self._file_reader
+        if self._wires:
+            return ""
+        if files is None:
+            return hints.where_to_find(metric, self._output_reader.lines_with_numbers, self.files)
+        if files.names:
+            return f"Its log has no `{metric}`; {suggest(metric, list(files.names)[:500])}"
+        return f"Nothing was logged at {files.pattern}. {hints.where_to_find(metric, [], self.files)}"
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
         is_stopping = self._writes.stop_wanted_at is not None and not self._interrupted
@@ -73,20 +101,21 @@ class ProgramAttempt(Attempt):
 
     def _launches(self, launch: Launch) -> list[Launch]:
         job = self._job
-        assert job.code.command
-        config = plain(pickle.loads(job.config))
         job.files.mkdir(parents=True, exist_ok=True)
-        (file := job.files / "config.json").write_text(json.dumps(config, indent=1))
-        command = job.code.command.line(
-            config, {"config": file, "dir": job.files, "seed": job.seed, job.axis.key: job.axis.end}
+        (job.files / "config.json").write_text(json.dumps(self._config, indent=1))
+        launch = replace(
+            launch, command=with_held_script(list(self.command_line), job.code), snapshot=job.code.snapshot
         )
-        launch = replace(launch, command=with_held_script(command, job.code), snapshot=job.code.snapshot)
         return super()._launches(replace(launch, directory=job.code.root, tracer=job.supervisor))
 
     def _last_words(self, end: Exited) -> list[Any]:
         if end.code == 0 or self._interrupted:
             return [protocol.Returned(), replace(end, code=0)]
         start, text = "Traceback (most recent call last):", self.log.tail(200)
+        if not self._has_reported and (
+            refused := hints.usage_error(text, self._command, self._config, self.command_line)
+        ):
+            return [protocol.Misused("exception", f"its parser refused the arguments: {refused[0]}", refused[1]), end]
         if end.code == 1 and start in text and not self._has_raised:
             text = start + text.rpartition(start)[2]
             summary = next((line for line in text.splitlines()[1:] if line[:1].strip()), "an exception")
@@ -95,17 +124,28 @@ class ProgramAttempt(Attempt):
 
     def _pump_output(self) -> bytes:
         data = super()._pump_output()
-        *lines, rest = (self._unfinished_line + data + (b"" if self._running else b"\n")).split(b"\n")
-        self._unfinished_line = rest[-_LONGEST_LINE:]
-        assert self._job.code.command
-        for line in [] if self._wires or self._strangers else lines:
-            shown = line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_LINE].decode(errors="replace")
-            if metrics := self._job.code.command.metrics_in(_COLOUR.sub("", shown), self._job.metric):
-                source = f"in the line `{_COLOUR.sub('', shown).strip()[:100]}`"
-                question = protocol.AskToProceed(in_loop=False, has_more_to_give=True)
-                self._heard_in_output += [protocol.Report(metrics, source=source), question]
+        if self._wires or self._strangers or self._is_misread:
+            return data
+        try:
+            news = self._read(data, is_last=not self._running)
+        except Ambiguous as ambiguous:
+            self._is_misread, news = True, []
+            self._heard_in_output.append(protocol.Misused("bad_report", *ambiguous.args))
+        for message in news:
+            self._heard_in_output.append(message)
+            if isinstance(message, protocol.Report):
+                self._heard_in_output.append(protocol.AskToProceed(in_loop=False, has_more_to_give=True))
+                self._has_reported = True
                 self._writes.reported(time.monotonic())
         return data
+
+    def _read(self, data: bytes, is_last: bool) -> list[protocol.Report | protocol.Notice]:
+        if self._file_reader is None:
+            return self._output_reader.read(data, is_last)
+        if not is_last and time.monotonic() < self._next_file_read:
+            return []
+        self._next_file_read = time.monotonic() + _SECONDS_BETWEEN_FILE_READS
+        return self._file_reader.read(is_last)
 
 
 class RankedProgramAttempt(ProgramAttempt, RankedAttempt):

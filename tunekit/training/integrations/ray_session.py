@@ -15,6 +15,7 @@ from tunekit.training.session import Session
 from tunekit.training.standalone.imports import when_imported
 
 _BOOKKEEPING = ("trial_id", "should_checkpoint", "num_training_step_calls_per_iteration")
+_INSTEAD_OF_RAY_TRAIN = "make the workers' loop the `trainable`, and set `ranks` to their number"
 
 
 def install(session: Session) -> None:
@@ -37,6 +38,8 @@ def _forbid_a_second_ray() -> None:
     def init(*arguments: object, **keywords: object) -> None:
         if not ray.is_initialized():
             message = "the training code uses Ray itself; set `isolation: ray`, and reserve `resources.extra`"
+            if "ray.train.torch" in sys.modules:
+                message += f". For a TorchTrainer, {_INSTEAD_OF_RAY_TRAIN}"
             raise Explanation(needs_ray=True).on(TunekitError(message))
 
     ray: Any = sys.modules["ray"]
@@ -126,7 +129,8 @@ class _TuneSession:
         self._session.report({**(metrics or {}), **named}, copy if checkpoint else None)
 
     def _get_or_create_inter_actor_queue(self) -> None:
-        return None
+        """Ray Train asks for this, to pass its workers' reports on to Tune."""
+        raise TunekitError(f"Ray Train's workers cannot report to a trial; {_INSTEAD_OF_RAY_TRAIN}")
 
 
 def registered_here(name: str) -> Any:

@@ -1,0 +1,88 @@
+"""A program gets the value that is recorded, or the user is told."""
+
+import argparse
+
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from tunekit.spec.command import Command
+from tunekit.spec.errors import InputError
+from tunekit.spec.validation import build_experiment, doubts
+
+BASE = {"name": "x", "metric": "loss", "mode": "min", "epochs": 1, "trials": 2}
+texts = st.text("ab1 ,[]{}'\"\\$=:&%é", max_size=8) | st.sampled_from(["true", "null", "1e3", "${a}"])
+scalars = texts | st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9)
+
+
+@given(st.recursive(scalars, st.lists, max_leaves=4) | st.just([{"size": 1}]), st.sampled_from(["x", "x k={config.k}"]))
+def test_hydra_reads_back_every_value(value, run):
+    [_, word] = Command(run=run, style="hydra").line({"k": value}, {})
+
+    parsed = OverridesParser.create().parse_override(word).value()
+    assert OmegaConf.to_container(OmegaConf.create({"k": parsed}), resolve=True) == {"k": value}
+
+
+def test_argparse_reads_negative_numbers_and_an_empty_false():
+    parser = argparse.ArgumentParser()
+    for name, options in ("a", {"type": float, "nargs": "+"}), ("b", {}), ("c", {"type": bool}), ("d", {"type": bool}):
+        parser.add_argument(f"--{name}", **options)
+    config = {"a": [-1e-5, 2], "b": "-x", "c": False, "d": True}
+
+    assert vars(parser.parse_args(Command(run="x", style="--k v", false_flags="empty").line(config, {})[1:])) == config
+
+
+def test_a_value_that_is_placed_is_not_appended_too():
+    line = Command(run="x --size {config.model.size}").line({"model": {"size": 3, "depth": 2}}, {})
+
+    assert line == ["x", "--size", "3", "--model.depth=2"]
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [("echo {config.nope}", "not in the space"), ({"run": "echo", "metrics": {"csv": "m.csv"}}, "each other's")],
+)
+def test_a_command_that_cannot_work_is_refused(tmp_path, command, said):
+    with pytest.raises(InputError, match=said):
+        build_experiment(BASE | {"command": command}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "false_flags", "is_sure"),
+    [
+        ("p.add_argument('--on', action='store_true')", "omit", []),
+        ("p.add_argument('--on', default=True)", "omit", [True]),
+        ("flags.DEFINE_boolean('on', True, '')", "omit", [True]),
+        ("p.add_argument('--on', type=bool)", "value", [True]),
+        ("p.add_argument('--on', type=bool, default=True)", "empty", []),
+        ("fire.Fire(main)", "omit", [False]),
+    ],
+)
+def test_a_false_that_may_not_arrive_brings_a_warning(tmp_path, source, false_flags, is_sure):
+    (tmp_path / "train.py").write_text("import options")
+    (tmp_path / "options.py").write_text(source)
+    written = {
+        "command": {"run": "python train.py", "false_flags": false_flags},
+        "space": {"on": {"grid": [True, False]}},
+    }
+
+    assert list(doubts(build_experiment(BASE | written, tmp_path)).values()) == is_sure
+
+
+@pytest.mark.parametrize(
+    ("value", "spelling"),
+    [
+        ({"distribution": "log_uniform_values", "min": 0.001, "max": 0.1}, "{loguniform: [0.001, 0.1]}"),
+        ({"min": 1, "max": 4}, "{int: [1, 4]}"),
+        ({"values": [1, 2]}, "{choice: [1, 2]}"),
+        ({"type": "range", "bounds": [0.0, 1.0]}, "{uniform: [0.0, 1.0]}"),
+        ("tag(log, interval(1e-4, 1))", "{loguniform: [1e-4, 1]}"),
+        ("choice(a, b)", "{choice: [a, b]}"),
+    ],
+)
+def test_another_tools_range_brings_a_warning_with_our_spelling(tmp_path, value, spelling):
+    [doubt] = doubts(build_experiment(BASE | {"trainable": "a.b:c", "space": {"x": value}}, tmp_path))
+
+    assert spelling in doubt

@@ -1,0 +1,46 @@
+"""Sample a space that an Optuna objective defines as it runs.
+
+A new trial gets a proposal for every hyperparameter that is known so far, and takes those that it asks for. Whenever
+the space has grown, the sampler is built anew and told every result again.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tunekit.sampling.sampler import Sampler
+from tunekit.spec.events import Draws
+from tunekit.spec.experiment import Experiment
+from tunekit.store.records import SearchRecord, TrialRecord
+
+
+class GrowingSampler:
+    def __init__(self, experiment: Experiment, record: SearchRecord) -> None:
+        self._experiment, self._record = experiment, record
+        self._forms: dict[str, Any] = {}
+        self._sampler = Sampler(experiment)
+        self._ended: list[TrialRecord] = []
+
+    def ask(self, trial: int, running: Iterable[TrialRecord] = ()) -> Draws | None:
+        self._follow_the_space()
+        running = list(running)
+        for other in running:
+            self._sampler.add(other.id, other.draws)
+        return self._sampler.ask(trial, running)
+
+    def add(self, trial: int, draws: Draws) -> None:
+        """Its draws are only known once it has ended."""
+
+    def tell(self, trial: TrialRecord) -> None:
+        self._follow_the_space()
+        self._ended.append(trial)
+        self._teach(trial)
+
+    def _follow_the_space(self) -> None:
+        if self._forms != (forms := self._record.suggested):
+            self._forms, self._sampler = forms, Sampler(self._experiment.with_space(forms), can_run_out=False)
+            for trial in self._ended:
+                self._teach(trial)
+
+    def _teach(self, trial: TrialRecord) -> None:
+        self._sampler.add(trial.id, trial.draws)
+        self._sampler.tell(trial)

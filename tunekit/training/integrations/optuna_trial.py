@@ -1,0 +1,120 @@
+"""Run an Optuna objective. Its `trial` is Optuna's own class, with tunekit behind it in place of a study."""
+
+import math
+import random
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, NoReturn
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.study import StudyDirection
+
+from tunekit.spec.errors import TunekitError
+from tunekit.spec.events import Suggested, UserAttrSet
+from tunekit.spec.quantiles import draw_at
+from tunekit.spec.space import Choice, Range
+from tunekit.spec.values import derive_seed, plain
+from tunekit.training.protocol import Explanation, LeftLoop, Summary
+from tunekit.training.session import Session
+from tunekit.watchdog.diagnoses import Diagnosis
+
+_NOT_FINITE = Diagnosis("Return a finite number, or raise optuna.TrialPruned.", cause="diverged")
+
+
+def run(objective: Callable[[Any], Any], config: dict[str, Any], session: Session) -> None:
+    if session.job.rule != "last":
+        raise TunekitError("an Optuna objective's score is the value that it returns; set `score: last`")
+    try:
+        value = objective(_Trial(session))
+    except optuna.TrialPruned:
+        session.link.tell(LeftLoop(is_pruned=True))
+        return
+    if isinstance(value, list | tuple) and len(value) == 1:
+        [value] = value
+    if not hasattr(value, "__float__"):
+        fix = "return one number, and give other values to trial.set_user_attr"
+        raise TunekitError(f"the objective returned {value!r:.80}, which is not supported; {fix}")
+    if not math.isfinite(value):
+        raise Explanation(_NOT_FINITE).on(TunekitError(f"the objective returned {value}"))
+    session.finish()
+    session.report({str(session.job.metric): value, "done": True}, returned=True)
+
+
+def _unsupported(name: str) -> NoReturn:
+    supported = "suggest_*, report, should_prune, set_user_attr, user_attrs, params, distributions and number"
+    raise TunekitError(f"Optuna's `{name}` is not supported, as tunekit runs no study; a trial has {supported}")
+
+
+class _Study:
+    """As much as Optuna's integration callbacks look at."""
+
+    _storage = None
+
+    def __init__(self, mode: str) -> None:
+        self.direction = StudyDirection.MINIMIZE if mode == "min" else StudyDirection.MAXIMIZE
+        self.directions = [self.direction]
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else _unsupported(f"study.{name}")
+
+
+class _Trial(optuna.Trial):
+    """Every `suggest_*` of Optuna's checks its arguments, and then calls `_suggest`."""
+
+    def __init__(self, session: Session) -> None:
+        self.study, self._trial_id = _Study(session.job.mode), session.job.trial  # type: ignore[assignment]
+        self._session, self._job = session, session.job
+        self._began = datetime.now()
+        self._values: dict[str, Any] = {}
+        self._distributions: dict[str, BaseDistribution] = {}
+        self._attributes: dict[str, Any] = {}
+
+    number = property(lambda self: self._trial_id)
+    params = property(lambda self: dict(self._values))
+    distributions = property(lambda self: dict(self._distributions))
+    user_attrs = property(lambda self: dict(self._attributes))
+    datetime_start = property(lambda self: self._began)
+    storage = property(lambda self: _unsupported("storage"))
+    constraints = property(lambda self: _unsupported("constraints"))
+    relative_params = property(lambda self: _unsupported("relative_params"))
+
+    def __deepcopy__(self, memo: object) -> "_Trial":
+        return self  # Libraries copy their callbacks, which hold the trial.
+
+    def report(self, value: float, step: int) -> None:
+        self._session.report_unjudged({str(self._job.metric): float(value), self._job.axis.unit: int(step)})
+
+    def should_prune(self) -> bool:
+        return self._session.is_pruned()
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        self._attributes[key], recorded = value, plain(value)
+        self._session.link.tell(UserAttrSet(self._trial_id, str(key), recorded))
+        if type(recorded) in (int, float) and key != self._job.metric:
+            self._session.link.tell(Summary({str(key): recorded}))
+
+    def set_constraint(self, key: str, value: float) -> None:
+        _unsupported("set_constraint")
+
+    def _suggest(self, name: str, distribution: BaseDistribution) -> Any:
+        if name not in self._values:
+            domain, draw = _domain(distribution), self._job.suggestions.get(name)
+            if draw is None or not domain.admits(draw):  # It is new, or its bounds depend on other values.
+                draw = draw_at(domain, random.Random(derive_seed(self._job.seed, name)).random())
+            value = domain.by_label[str(draw)] if isinstance(domain, Choice) else domain.snap(float(draw))
+            self._values[name], self._distributions[name] = value, distribution
+            self._session.link.tell(Suggested(self._trial_id, name, domain.describe(), draw, plain(value)))
+        return self._values[name]
+
+    def _check_distribution(self, name: str, distribution: BaseDistribution) -> None:
+        """As in Optuna, a name that is asked for again gives its first value."""
+
+
+def _domain(distribution: BaseDistribution) -> Range | Choice:
+    if isinstance(distribution, CategoricalDistribution):
+        return Choice(list(distribution.choices))
+    assert isinstance(distribution, FloatDistribution | IntDistribution)
+    is_whole = isinstance(distribution, IntDistribution)
+    step = None if is_whole and distribution.step == 1 else distribution.step
+    return Range(distribution.low, distribution.high, is_whole, distribution.log, step)
