@@ -156,7 +156,7 @@ def location_line(incident: Incident) -> str:
 
 def incident_text(incident: Incident, folder: Path) -> str:
     details = f"{incident.outcome} · details: tunekit explain {shown_path(folder)} {incident.trial}"
-    return "\n  ".join(filter(None, [headline(incident), location_line(incident), details]))
+    return "\n  ".join(filter(None, [headline(incident), location_line(incident) or incident.fix, details]))
 
 
 def warning_text(warning: Warned) -> str:
