@@ -70,7 +70,7 @@ def test_a_config_works_wherever_a_dict_does(torch_bench):
 
 @pytest.mark.parametrize("utilization", [0.0, 0.8, None])
 def test_a_reserved_gpu_that_stays_idle_is_pointed_out(bench, monkeypatch, utilization):
-    monkeypatch.setattr(usage, "gpu_utilization", lambda: utilization)
+    monkeypatch.setattr(usage.gpus, "utilization", lambda: utilization)
     monkeypatch.setattr(observer, "_SAMPLES_OF_AN_IDLE_GPU", 2)
 
     def train(config):

@@ -7,9 +7,9 @@ import pytest
 import tunekit
 from support.bench import line_of, losses
 from tunekit.spec.objective import Objective
-from tunekit.system import machine
+from tunekit.system import gpus
 
-pytestmark = pytest.mark.skipif(not machine.gpus(), reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.skipif(not gpus.count(), reason="needs an NVIDIA GPU")
 
 
 def regression(config, trial):

@@ -1,6 +1,8 @@
 """The supervisor's end of its socket to the driver."""
 
 import socket
+import threading
+import time
 
 import psutil
 
@@ -14,7 +16,9 @@ from tunekit.supervision.plan import Interrupt, Uplink
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import Readable, Wire, WireClosed
 
-_SECONDS_FOR_AN_ANSWER = 300.0
+# A shared disk can hold up the supervisor's log, or the driver's journal, for minutes.
+_LONGEST_WAIT = 1800.0
+_SECONDS_BETWEEN_SIGNS = 5.0
 
 
 class DriverUplink(Uplink):
@@ -29,6 +33,8 @@ class DriverUplink(Uplink):
         self._wire.send(Hello.of(psutil.Process()))
         self._answers: list[Answer] = []
         self._sender: FileSender | None = None
+        self._last_heartbeat, self._closing = time.monotonic(), threading.Event()
+        threading.Thread(target=self._show_life, name="tunekit-heartbeat", daemon=True).start()
 
     def start_file_sender(self, local_copy: SearchFolder, trial: int) -> FileSender:
         """For a node that cannot see the search folder. Returns once the files of earlier attempts are here."""
@@ -61,12 +67,13 @@ class DriverUplink(Uplink):
     def heartbeat(self, vitals: Vitals | None = None) -> None:
         if self._sender:
             self._sender.send_changes()
+        self._last_heartbeat = time.monotonic()
         self._wire.send(Heartbeat(vitals))
         self.listen()
 
     def ask(self) -> bool:
         self._wire.send(Ask())
-        deadline = Deadline(_SECONDS_FOR_AN_ANSWER)
+        deadline = Deadline(_LONGEST_WAIT)
         while not self._answers:
             self.listen(0.5)
             if deadline.passed:
@@ -74,4 +81,10 @@ class DriverUplink(Uplink):
         return self._answers.pop().may_go_on
 
     def close(self) -> None:
+        self._closing.set()
         self._wire.close()
+
+    def _show_life(self) -> None:
+        while not self._closing.wait(_SECONDS_BETWEEN_SIGNS):
+            if _SECONDS_BETWEEN_SIGNS < time.monotonic() - self._last_heartbeat < _LONGEST_WAIT:
+                self._wire.offer(Heartbeat(None))

@@ -24,13 +24,13 @@ from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import masked_uri
 from tunekit.spec.units import count, format_amounts, format_duration, format_size
 from tunekit.spec.validation import doubts
-from tunekit.store.folder import SearchFolder
+from tunekit.store.folder import SearchFolder, refuse_a_disk_without_locks
 from tunekit.store.records import SearchRecord, TrialRecord
 from tunekit.store.remote import Place, place
 from tunekit.supervision.plan import Interrupt, Uplink
 from tunekit.supervision.probe import probe
 from tunekit.supervision.process.launcher import ForkServer
-from tunekit.system import machine, pickling
+from tunekit.system import gpus, machine, pickling
 from tunekit.tracking.ping import trouble_with
 from tunekit.tracking.target import Target
 from tunekit.training.integrations.ray_forms import Bundles
@@ -86,13 +86,14 @@ class Check:
         plan, bundles = build.with_resources(experiment, plan, loaded)
         concurrency, remark = self._room(bundles)
         yield remark
+        yield from (Remark("GPUs", text, "warning") for text in build.unreserved_gpus(experiment, bundles))
         yield self._earlier_search(described)
         if experiment.checkpoints and (storage := described["storage"]):
             yield _storage(place(storage, Path()))
 
         trial = trials[0]
         config = pickling.dumps(space.config(trial.draws, trial.config, trial.seed))
-        plan = plan.with_placement(gpu=plan.placement.gpu if machine.gpus() else 0)
+        plan = plan.with_placement(gpu=plan.placement.gpu if gpus.count() else 0)
         dry_run = cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink)))
         timing = dry_run.train()
         if experiment.command:
@@ -127,7 +128,7 @@ class Check:
     def _room(self, bundles: Bundles) -> tuple[int, Remark]:
         """How many trials run at once."""
         wanted, address = self._experiment.concurrency, build.ray_address(self._experiment)
-        has = {"CPU": machine.cpus(), "GPU": machine.gpus(), "memory": machine.memory().free}
+        has = {"CPU": machine.cpus(), "GPU": gpus.count(), "memory": machine.memory().free}
         needs = estimates.needs(bundles)
         fit = machine.fits(needs, has)
         offered = format_amounts({name: has.get(name, 0) for name in needs})
@@ -146,6 +147,7 @@ class Check:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise refusal(f"cannot write to {nearest}", "choose another folder", ("output",))
         folder.refuse_other_files()
+        refuse_a_disk_without_locks(nearest)
         if not (record := folder.read()).experiment:
             return Remark("folder", f"{shown} will hold a new search", "ok")
         if problems := list(unsound_changes(record.experiment, described)):

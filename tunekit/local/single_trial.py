@@ -22,6 +22,7 @@ class SingleTrial:
     def __init__(self, plan: Plan, assignment: Assignment, uplink: Uplink) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tunekit-trial-")
         spawn = plan.placement.spawn and not (plan.placement.nested or plan.placement.echo)
+        plan = plan.with_rules(tracking_uri=None)  # It has no run.
         self._plan = plan.with_placement(folder=SearchFolder(Path(self._folder.name)), spawn=spawn)
         self._assignment = assignment
         self._uplink = uplink

@@ -17,14 +17,15 @@ from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.ray_private import refers_to_ray
 from tunekit.spec.settings import Bundle
+from tunekit.spec.units import count
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import place
 from tunekit.supervision.plan import Placement, Plan, Rules
 from tunekit.supervision.process import preload
-from tunekit.system import pickling
+from tunekit.system import gpus, pickling
 from tunekit.system.version import VERSION
-from tunekit.tracking.target import resolve_uri
+from tunekit.tracking.target import default_uri, resolve_uri
 from tunekit.training.integrations import ray_session
 from tunekit.training.integrations.ray_forms import Bundles
 from tunekit.training.protocol import Code, Loaded
@@ -54,6 +55,7 @@ def make_plan(experiment: Experiment) -> Plan:
         experiment.patience,
         experiment.target,
         spools=experiment.mlflow is not None,
+        tracking_uri=_tracking_uri(experiment),
     )
     placement = Placement(
         SearchFolder(experiment.folder),
@@ -68,6 +70,12 @@ def make_plan(experiment: Experiment) -> Plan:
     return Plan(code, rules, placement)
 
 
+def _tracking_uri(experiment: Experiment) -> str | None:
+    if not experiment.mlflow:
+        return None
+    return resolve_uri(experiment.mlflow.uri, experiment.root) or default_uri(experiment.folder)
+
+
 def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) -> tuple[Plan, Bundles]:
     """What a trial reserves: the experiment's `resources`, or else what the training code asks Ray for."""
     resources = experiment.resources
@@ -79,6 +87,16 @@ def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) ->
     plan = plan.with_placement(threads=threads, gpu=main.get("GPU", 0) / experiment.ranks, nested=is_nested)
     plan = plan.with_rules(warns_of_text=not loaded.needs_ray)
     return plan, [*loaded.bundles, *filter(None, map(_bundle, resources.extra))]
+
+
+def unreserved_gpus(experiment: Experiment, bundles: Bundles) -> Iterator[str]:
+    """Ray hides no GPU from a trial that has reserved none."""
+    is_settled = "gpu" in experiment.resources.model_fields_set or any("GPU" in bundle for bundle in bundles)
+    if not is_settled and not ray_address(experiment) and (cards := gpus.count()):
+        yield (
+            f"this machine has {count(cards, 'GPU')}, but trials reserve none, so Lightning, Hugging Face and "
+            "`.cuda()` would put them all on GPU 0, unwatched; add `resources: {gpu: 1}`, or `gpu: 0` if they need none"
+        )
 
 
 def _bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:

@@ -39,6 +39,7 @@ from tunekit.store.recorder import Recorder
 from tunekit.store.remote import Place, place
 from tunekit.store.storage import home_in_storage
 from tunekit.system import machine, processes
+from tunekit.system.files import DISK
 from tunekit.system.wire import Wire
 from tunekit.training.protocol import STACK_SIGNAL
 
@@ -87,6 +88,8 @@ class Driver:
                     self._orders.put(order)
                 else:
                     self._stop = order
+            if DISK.is_slow:
+                self._check_in()
             for name, process in list(self._ray_processes.items()):
                 if not processes.is_alive(process):
                     del self._ray_processes[name]

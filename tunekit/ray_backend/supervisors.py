@@ -16,8 +16,9 @@ from tunekit.store.live import LIVE, Live
 from tunekit.store.recorder import Recorder
 from tunekit.store.records import TrialRecord
 from tunekit.system.clock import WatchClock
+from tunekit.system.files import DISK
 
-# A supervisor sends a heartbeat twice a second, except while it takes stacks or kills, each of which is bounded.
+# A supervisor sends a heartbeat twice a second, and every few seconds while it waits, as for a slow disk.
 SUPERVISOR_SILENCE = 30.0
 WAIT_ON_A_CLUSTER = 1800.0
 _LIVE_SECONDS = 0.5
@@ -86,7 +87,7 @@ class Supervisors:
         for slot in self.slots.values():
             messages = slot.lease.messages if slot.lease else 0
             actor = slot.tune_trial and actor_of(slot.tune_trial)
-            if messages != slot.messages or not actor:
+            if messages != slot.messages or not actor or DISK.is_slow:  # Its messages wait for the journal.
                 slot.messages, slot.heard = messages, now
             elif not slot.killed_because and (reason := _why_frozen(slot, now)):
                 slot.killed_because = reason

@@ -100,7 +100,7 @@ class Search:
         changes = [] if self._fresh else self._take_up_earlier_search(described)
         changes += doubts(experiment)
         target = Target.of(described, self.folder)
-        sync = Sync(self.folder, target, self._warn) if target else None
+        sync = Sync(self.folder, target, self._warn, self._display.say) if target else None
         if sync:
             cleanup.callback(sync.close)
         if not build.has_work(experiment, self._record, self._retry_failed):
@@ -125,6 +125,7 @@ class Search:
             if (imported := snapshot.sources_in(copy)).keys() - self._sources.keys():
                 described["source"] |= provenance.code_of(experiment, imported, described["source"]["code"])
             plan, bundles = build.with_resources(experiment, plan, loaded)
+            changes += build.unreserved_gpus(experiment, bundles)
             if self._stop:
                 self._record = SearchRecord()
                 return

@@ -1,15 +1,24 @@
 """Keep passwords and tokens out of everything that is shown or shared. Trials and resumes still get them."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 MASK = "***"
 _SHORTEST_SECRET_IN_TEXT = 6  # A shorter one would match ordinary words and numbers.
 _SECRET_NAME = re.compile(
-    r"(^|_)(secrets?|passw(or)?d|passphrase|pwd|credentials?|authorization|token"
-    r"|(api|access|secret|private|account|license|auth|wandb)_?key(_id)?)$"
+    r"(^|_)(secrets?|pass(w(or)?d|phrase)s?|pwd|credentials?|auth(orization)?|token|cookie|secret_key_base"
+    r"|(db|database|user|admin|smtp|mail|redis|proxy)_pass|(api|access|auth|hf)_tokens"
+    r"|(api|access|secret|private|account|license|auth|signing|encryption|master|subscription|service|ssh|app"
+    r"|wandb|openai|anthropic|gemini|cohere|mistral|groq|comet|neptune|kaggle|hf|aws|azure|gcp)_?keys?(_id)?)$"
+)
+# Within any text: a connection string's or header's value, and keys that show by their prefix what they are.
+_EMBEDDED = re.compile(
+    r"(?P<lead>\b(?i:password|passwd|pwd|secret|accountkey|sharedaccesskey|api[_-]?key)=|\bBearer +"
+    r"|\b(?i:authorization: *(?:basic|token) +|x-api-key: *))(?P<value>'[^'\n]+'|[^\s;&'\",}]+)"
+    r"|\b(?P<key>(?:sk-|hf_|ghp_|github_pat_|glpat-|xox[bp]-|AKIA)(?=[\w-]*[A-Z\d])[A-Za-z\d][\w-]{15,})"
 )
 _VOCABULARY = re.compile(r"(^|_)(pad|[bes]os|eot|unk|cls|sep|mask|start|end|stop|special|image|per)_token$")
 # A long user name is a token, except in Azure's URIs, where it is the container.
@@ -18,7 +27,8 @@ _IN_A_QUERY = re.compile(r"([?&;][\w-]*(?:token|password|pwd|secret|signature|si
 
 
 def masked_uri(text: str) -> str:
-    """The text, without the credentials of any URI in it."""
+    """The text, without the credentials of any URI, connection string or header in it."""
+    text = _EMBEDDED.sub(lambda match: (match["lead"] or "") + MASK, text)
     if "://" not in text:
         return text
     return _IN_A_QUERY.sub(rf"\1{MASK}", _USER_INFO.sub(rf"\1\2{MASK}@", text))
@@ -42,12 +52,23 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from secrets_in(item, name)
-    elif masked(value, name) == MASK and len(str(value)) >= _SHORTEST_SECRET_IN_TEXT:
-        yield str(value)
+    elif (shown := masked(value, name)) != value and isinstance(value, str | int):
+        # What the mask has replaced may also be printed by itself, and so may each line of a block.
+        parts = re.fullmatch("(.*)".join(map(re.escape, shown.split(MASK))), str(value), re.DOTALL)
+        lines = (line.strip() for part in (parts.groups() if parts else ()) for line in part.splitlines())
+        yield from (line for line in lines if len(line) >= _SHORTEST_SECRET_IN_TEXT)
+
+
+def secrets_in_the_environment() -> list[str]:
+    own = ("PWD", "OLDPWD")
+    return [secret for name, value in os.environ.items() if name not in own for secret in secrets_in(value, name)]
+
+
+_from_the_environment = cache(secrets_in_the_environment)
 
 
 def masked_text(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
+    for secret in sorted({*secrets, *_from_the_environment()}, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return masked_uri(text)
 
@@ -56,10 +77,19 @@ def masked_source(text: str, secrets: Iterable[str]) -> str:
     """An experiment file, where even a short secret is known by its key or flag."""
 
     def mask(match: re.Match[str]) -> str:
-        return f"{match[1]}{match[2]}{MASK}" if _is_secret(match[1]) else match[0]
+        return f"{match[1]}{match[2]}{MASK if _is_secret(match[1]) else re.sub(pair, mask, match[3])}"
 
-    pair = r"""([\w-]+)(["']?(?::[ \t]+|=))("[^"\n]*"|'[^'\n]*'|[^\s,{}\[\]]+)"""
-    return re.sub(pair, mask, masked_text(text, secrets))
+    pair = r"""([\w-]+)(["']?(?::[ \t]+|=))("(?:[^"\\\n]|\\.)*"|'(?:[^'\n]|'')*'|\[[^]\n]*]|[^\s,{}\[\]]+)"""
+    block = r"(?m)^( *)([\w-]+):[ \t]*(?:[|>][-+\d]*)?((?:\n\1(?: +|- ).*)+)"
+    text = re.sub(block, _masked_block, masked_text(text, secrets))
+    return re.sub(pair, mask, text)
+
+
+def _masked_block(match: re.Match[str]) -> str:
+    """A key whose value is on the lines below it."""
+    if _is_secret(match[2]):
+        return f"{match[1]}{match[2]}: {MASK}"
+    return match[0][: match.start(3) - match.start()] + re.sub(match.re, _masked_block, match[3])
 
 
 @lru_cache(maxsize=4096)

@@ -1,7 +1,10 @@
 """Build an `Experiment`, or say everything that is wrong with it at once."""
 
+import inspect
 import math
+import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +17,11 @@ from tunekit.spec.command_doubts import argument_doubts, placement_problems
 from tunekit.spec.errors import InputError, KeyPath, Problem, suggest
 from tunekit.spec.experiment import Experiment, located
 from tunekit.spec.optuna_objective import is_objective
+from tunekit.spec.secrets import masked
 from tunekit.spec.settings import sections
-from tunekit.spec.space import Space
+from tunekit.spec.space import Choice, Space
 from tunekit.spec.space_forms import parse_space, parse_start
-from tunekit.spec.trainable import check_reference
+from tunekit.spec.trainable import Reference, check_reference
 from tunekit.spec.values import plain
 
 LARGEST_GRID = 100_000
@@ -65,6 +69,8 @@ def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPat
     if experiment and experiment.command and not problems:
         corners = plain(experiment.search_space.corners())
         problems += placement_problems(experiment.command, corners, is_serial=experiment.concurrency == 1)
+    if experiment:
+        problems += _gpu_problems(experiment, root)
     if problems or experiment is None:
         raise InputError(*(located(problem, places) for problem in problems))
     experiment._root, experiment._places = root, places
@@ -75,6 +81,10 @@ def doubts(experiment: Experiment) -> dict[str, bool]:
     """Warnings of what is allowed, but probably not what was meant. True for one that surely makes results wrong."""
     space = experiment.search_space
     found = [(replace(doubt, key=("space", *doubt.key)), False) for doubt in space.doubts]
+    for param in space.params:
+        if isinstance(param.domain, Choice) and masked(values := plain(param.domain.values), param.name) != values:
+            message = "is searched, but looks like a secret, so its values are shown as ***"
+            found.append((Problem(("space", *param.path), message, "if it is none, rename it"), False))
     if experiment.command:
         found += argument_doubts(experiment.command, plain(space.corners()), experiment.root)
     return {str(experiment.locate(doubt)): is_sure for doubt, is_sure in found}
@@ -101,6 +111,29 @@ def _code_problems(written: Mapping[str, Any], root: Path) -> Iterator[Problem]:
         yield from Command.model_validate(as_command(command)).problems(root)
     if written.get("isolation") == "ray" and (command is not None or written.get("ranks", 1) != 1):
         yield Problem(("isolation",), "`ray` runs one Python process", "remove it, or `command` and `ranks`")
+
+
+def _gpu_problems(experiment: Experiment, root: Path) -> Iterator[Problem]:
+    share, key = experiment.resources.gpu, ("resources", "gpu")
+    total = round(share * experiment.ranks, 6)
+    if 0 < share < 1 < experiment.ranks and "gloo" not in _own_source(experiment, root):
+        fix = 'give each rank `gpu: 1`; only code that names the "gloo" backend can share one'
+        yield Problem(key, f"{share:g} would put several ranks on one GPU, which NCCL refuses", fix)
+    elif total > 1 and total != int(total):
+        yield Problem(key, f"a trial would need {total:g} GPUs, and above one Ray gives only whole ones", "round it")
+
+
+def _own_source(experiment: Experiment, root: Path) -> str:
+    """Of the named code, with the config and the command, any of which may name a backend."""
+    code, words = experiment.trainable, experiment.command.run if experiment.command else []
+    if callable(code):
+        with suppress(OSError, TypeError):  # It was typed at a prompt, or is no function.
+            words = [inspect.getsource(code)]
+    elif code:
+        home = Reference.parse(code).home
+        words = [home, f"{home.replace('.', '/')}.py"]
+    texts = [(root / word).read_text(errors="replace") for word in words if os.path.isfile(root / word)]
+    return " ".join([*words, *texts, str(experiment.space)])
 
 
 def _from_pydantic(error: ErrorDetails) -> Problem:

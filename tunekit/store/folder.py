@@ -15,7 +15,7 @@ from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote, place
 from tunekit.store.spool import Spool
-from tunekit.system.files import FileLock
+from tunekit.system.files import FileLock, has_locks
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,7 @@ class SearchFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.refuse_other_files()
+            refuse_a_disk_without_locks(self.path)
             # The wait outlasts a reader that is only checking for the lock.
             lock = FileLock.acquire(self.lock, seconds=1.0)
             if lock is None:
@@ -159,3 +160,9 @@ class SearchFolder:
         if record.state == "running" and not held and not self.is_held:
             record.note_driver_death()
         return record
+
+
+def refuse_a_disk_without_locks(folder: Path) -> None:
+    if not has_locks(folder):
+        fix = "choose a folder on another disk (`storage` may stay on this one), or have it mounted with `flock`"
+        raise refusal(f"the disk of {folder} has no flock, which keeps a second search out", fix, ("output",))

@@ -41,6 +41,8 @@ class Tracking:
     uri: str = ""
     experiment_id: str | None = None
     parent_run_id: str | None = None
+    runs: dict[int, str] = field(default_factory=dict)
+    """Each trial's run."""
     lines: int = 0
     """The journal's lines that MLflow has."""
     through: float = 0.0

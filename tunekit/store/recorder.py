@@ -32,6 +32,7 @@ from tunekit.store.remote import Place, Remote
 from tunekit.store.retention import surplus
 from tunekit.store.storage import below_home, home_in_storage, listed_checkpoints, sweep_remote
 from tunekit.system.background import BackgroundCalls, call_within
+from tunekit.system.files import DISK
 
 _RESERVE_BYTES = 256 * 1024
 _TIDY_SECONDS = 0.5
@@ -134,7 +135,8 @@ class Recorder:
     def _write(self, event: Event) -> bool:
         for _ in range(0 if self._out_of_room else 2):
             try:
-                self._journal.append(event)
+                with DISK.in_use():
+                    self._journal.append(event)
             except OSError as error:
                 self._fail(error)
             else:

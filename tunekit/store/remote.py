@@ -12,13 +12,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from tunekit.spec.events import Position, Unit
 from tunekit.store.checkpoints import MANIFEST, CheckpointError, open_checkpoint, write_checkpoint
+from tunekit.system.background import call_within
+
+T = TypeVar("T")
 
 _BLOCK = 8 << 20
+_SECONDS_PER_REQUEST = 30.0
+_SLOWEST_BYTES_PER_SECOND = 200_000
 _PAUSES = (1.0, 3.0, 9.0)
 
 
@@ -38,26 +43,31 @@ class Remote:
         return self.uri
 
     def read_bytes(self) -> bytes:
-        filesystem, path = self._open()
-        with filesystem.open_input_stream(path, compression=None) as source:
-            return bytes(source.read())
+        def read(filesystem: Any, path: str) -> bytes:
+            with filesystem.open_input_stream(path, compression=None) as source:
+                return bytes(source.read())
+
+        return self._request(read)
 
     def write_bytes(self, data: bytes) -> None:
-        filesystem, path = self._open()
-        with filesystem.open_output_stream(path, compression=None) as target:
-            target.write(data)
+        def write(filesystem: Any, path: str) -> None:
+            with filesystem.open_output_stream(path, compression=None) as target:
+                target.write(data)
+
+        self._request(write)
 
     def unlink(self) -> None:
-        filesystem, path = self._open()
-        filesystem.delete_file(path)
+        self._request(lambda filesystem, path: filesystem.delete_file(path))
 
     def files(self) -> list[PurePosixPath]:
         """Of all that lies below, relative to here."""
         from pyarrow.fs import FileSelector
 
-        filesystem, path = self._open()
-        found = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
-        return [PurePosixPath(entry.path).relative_to(path) for entry in found if entry.is_file]
+        def find(filesystem: Any, path: str) -> list[PurePosixPath]:
+            found = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
+            return [PurePosixPath(entry.path).relative_to(path) for entry in found if entry.is_file]
+
+        return self._request(find)
 
     def write_checkpoint(
         self, scratch: Path, position: Position, fill: Callable[[Path], object], unit: Unit = "epoch"
@@ -85,11 +95,10 @@ class Remote:
         return folder
 
     def remove_checkpoint(self) -> None:
-        filesystem, path = self._open()
         with suppress(FileNotFoundError):
             (self / MANIFEST).unlink()
         with suppress(FileNotFoundError):
-            filesystem.delete_dir(path)
+            self._request(lambda filesystem, path: filesystem.delete_dir(path))
 
     def _copy(self, file: Path, is_upload: bool) -> None:
         for pause in (*_PAUSES, None):
@@ -105,19 +114,30 @@ class Remote:
         return None
 
     def _copy_once(self, file: Path, is_upload: bool) -> None:
-        filesystem, path = self._open()
-        if is_upload:
+        def upload(filesystem: Any, path: str) -> None:
             with file.open("rb") as source, filesystem.open_output_stream(path, compression=None) as target:
                 target.upload(source, _BLOCK)
-        else:
+
+        def download(filesystem: Any, path: str) -> None:
             with filesystem.open_input_stream(path, compression=None) as source, file.open("wb") as target:
                 while block := source.read(_BLOCK):
                     target.write(block)
 
+        if is_upload:
+            self._request(upload, file.stat().st_size)
+        else:
+            file.unlink(missing_ok=True)  # A try that ran out of time may still be writing to it.
+            self._request(download, self._request(lambda filesystem, path: filesystem.get_file_info(path).size or 0))
+
+    def _request(self, call: Callable[[Any, str], T], size: int = 0) -> T:
+        """pyarrow has no deadline that holds for every store."""
+        return call_within(_SECONDS_PER_REQUEST + size / _SLOWEST_BYTES_PER_SECOND, lambda: call(*self._open()))
+
     def _open(self) -> tuple[Any, str]:
         parts = urlsplit(self.uri)
         filesystem, top = _filesystem(parts._replace(path="/").geturl())
-        return filesystem, f"{top.rstrip('/')}{unquote(parts.path)}".rstrip("/")
+        path = f"{top.rstrip('/')}{unquote(parts.path)}".rstrip("/")
+        return filesystem, path if parts.scheme == "hdfs" else path.lstrip("/")
 
 
 Place = Path | Remote
@@ -147,6 +167,8 @@ def reading(checkpoint: Place) -> Iterator[Path]:
 def _filesystem(uri: str) -> Any:
     from pyarrow.fs import FileSystem
 
+    if uri.startswith(("gs:", "gcs:")) and "retry_limit_seconds" not in uri:  # Its default is a quarter of an hour.
+        uri += f"{'&' if '?' in uri else '?'}retry_limit_seconds={_SECONDS_PER_REQUEST / 3:g}"
     return FileSystem.from_uri(uri)
 
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 from tunekit.spec.units import format_size
 from tunekit.supervision.findings import Finding
 from tunekit.supervision.plan import Placement
-from tunekit.supervision.process.usage import free_gpu_memory
-from tunekit.system import machine
+from tunekit.system import gpus, machine
 from tunekit.watchdog.diagnoses import GPU_OUT_OF_MEMORY, OUT_OF_SHARED_MEMORY
 
 _SIZE = r"([\d.]+ (?:[KMG]iB|bytes))"
@@ -40,7 +39,7 @@ def blame(finding: Finding, placement: Placement) -> Finding:
 
 
 def has_room(evidence: dict[str, float]) -> bool:
-    free = free_gpu_memory() if evidence["room_on_gpu"] else machine.memory().free
+    free = gpus.free_memory() if evidence["room_on_gpu"] else machine.memory().free
     return free is None or free >= evidence["room"]
 
 

@@ -49,7 +49,7 @@ class Observer:
         self._activity, self._profile = ActivityMeter(attempt.files), StepProfile(attempt.folder)
         self._beats, self._lines = Beats(), 0
         self._located_at = now
-        self._is_compiling = False
+        self._is_compiling = self._is_storing = False
         self._pids: list[int] = []
         self._next_sample = now + _SAMPLE_SECONDS
         self._next_record = now
@@ -166,9 +166,9 @@ class Observer:
     def _look_for_life(self, now: float) -> None:
         watch, silence = self.watch, self.watch.silence
         expects_chatter = silence.is_in_a_step or self._plan.placement.nested or self._plan.placement.ranks > 1
-        is_compiling = self._is_compiling and self._located_at > silence.began and self.usage.busy
+        is_at_work = self._located_at > silence.began and (self._is_storing or (self._is_compiling and self.usage.busy))
         has_moved = self._activity.has_moved(self._pids, silence.began, now, expects_chatter)
-        if has_moved or is_compiling or self.usage.moves_data:
+        if has_moved or is_at_work or self.usage.moves_data:
             watch.alive(now)
         elif self.usage.busy:
             watch.busy(now)
@@ -181,7 +181,7 @@ class Observer:
         if watch.is_paced_by_output and now - watch.silence.alive < interval / 4:
             profile.sample(stacks)
         is_in_a_step = profile.covers_by_samples(stacks) if watch.is_paced_by_output else profile.covers(stacks)
-        self._located_at, self._is_compiling = now, stacks.is_compiling
+        self._located_at, self._is_compiling, self._is_storing = now, stacks.is_compiling, stacks.is_waiting_for_storage
         # A compilation happens at a step's own line, and says nothing of how long that may take.
         watch.silence.locate(stacks.location() + " (compiling)" * stacks.is_compiling, is_in_a_step, now)
 

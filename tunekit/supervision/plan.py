@@ -31,6 +31,7 @@ class Rules:
     """Whether reported values that are not numbers are lost, and probably a mistake."""
     spools: bool = False
     """Whether the code's own MLflow calls are caught, for the trial's run."""
+    tracking_uri: str | None = None
 
 
 @dataclass(frozen=True)

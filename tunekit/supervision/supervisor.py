@@ -125,6 +125,7 @@ class Supervisor:
             else None,
             resume_from=tuple(paths),
             spool=plan.placement.folder.spool(record.id).path if plan.rules.spools else None,
+            tracking=(plan.rules.tracking_uri, plan.placement.folder.tracking) if plan.rules.tracking_uri else None,
             threads=plan.placement.threads,
             gpu=plan.placement.gpu > 0,
             supervisor=os.getpid(),

@@ -4,14 +4,17 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 from tunekit.system.clock import wait_until
 
+T = TypeVar("T")
 
-def call_within(seconds: float, call: Callable[[], object]) -> None:
+
+def call_within(seconds: float, call: Callable[[], T]) -> T:
     """For a call that has no timeout of its own. After a `TimeoutError`, it is left running on its thread."""
-    outcome: Future[object] = Future()
+    outcome: Future[T] = Future()
 
     def work() -> None:
         try:
@@ -20,9 +23,9 @@ def call_within(seconds: float, call: Callable[[], object]) -> None:
             outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
-    if not wait_until(outcome.done, seconds):
+    if not wait_until(lambda: wait([outcome], 0.2).done, seconds):
         raise TimeoutError(f"no answer within {seconds:g} s")
-    outcome.result()
+    return outcome.result()
 
 
 class BackgroundCalls:

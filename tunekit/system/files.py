@@ -1,8 +1,13 @@
 """Small file operations that must survive a crash or a race."""
 
+import errno
 import fcntl
 import os
 import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +15,30 @@ from tunekit.system.clock import wait_until
 
 # Socket paths end at 107 bytes, and Ray's lie about 69 below the scratch folder.
 _LONGEST_TEMP_ROOT = 24
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_LONGEST_DISK_WAIT = 1800.0
+
+
+class _Disk:
+    """Knows whether a thread of this process waits for the disk, which is then no sign of a fault."""
+
+    def __init__(self) -> None:
+        self._since: dict[int, float] = {}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._since[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            self._since.pop(threading.get_ident(), None)
+
+    @property
+    def is_slow(self) -> bool:
+        return any(1 < time.monotonic() - since < _LONGEST_DISK_WAIT for since in list(self._since.values()))
+
+
+DISK = _Disk()
 
 
 def make_scratch() -> Path:
@@ -23,8 +52,9 @@ def make_scratch() -> Path:
 def replace_file(path: Path, data: bytes) -> None:
     """Readers see the old content or the new, never a mix."""
     draft = path.with_name(f".{path.name}.new")
-    draft.write_bytes(data)
-    draft.replace(path)
+    with DISK.in_use():
+        draft.write_bytes(data)
+        draft.replace(path)
 
 
 def sync_folder(path: Path) -> None:
@@ -35,10 +65,20 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
+def has_locks(folder: Path) -> bool:
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in _NO_LOCKS
+    return True
+
+
 class FileLock:
     """An advisory lock that the kernel releases when its holder dies.
 
-    The filelock package has no shared mode that works on a read-only folder, which readers need.
+    The filelock package has no shared mode that works on a read-only folder, which readers need. On a disk
+    without locks it is always granted; see `has_locks`.
     """
 
     def __init__(self, descriptor: int) -> None:
@@ -54,6 +94,9 @@ class FileLock:
                 fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
             return True
 
         if wait_until(locked, seconds):
@@ -74,6 +117,7 @@ class FileLock:
     def release(self) -> None:
         if self._descriptor is not None:
             # Closing alone would leave it locked while a forked child has a copy of the descriptor.
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            with suppress(OSError):  # The disk has no locks.
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
             os.close(self._descriptor)
             self._descriptor = None

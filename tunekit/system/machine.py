@@ -53,22 +53,11 @@ def cpus(root: Path = Path("/")) -> int:
     return count
 
 
-def gpus() -> int:
-    """The NVIDIA GPUs that this process may use."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        count = int(pynvml.nvmlDeviceGetCount())
-    except pynvml.NVMLError:
-        return 0  # There is no driver.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return count if visible is None else len(set(visible.split(",")) - {"", "-1"})
-
-
 def fits(needs: Mapping[str, float], has: Mapping[str, float]) -> int:
     """How many times a node's resources cover these needs."""
-    times = (has.get(name, 0) / amount for name, amount in needs.items() if amount)
+    times = [has.get(name, 0) / amount for name, amount in needs.items() if amount]
+    if 0 < needs.get("GPU", 0) < 1:  # A fraction never spans two GPUs.
+        times.append(math.floor(1 / needs["GPU"] + 1e-9) * has.get("GPU", 0))
     return math.floor(min(times, default=1) + 1e-9)
 
 

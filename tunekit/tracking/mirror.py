@@ -20,18 +20,19 @@ from tunekit.tracking import notes
 from tunekit.tracking.names import Names
 from tunekit.tracking.overview import Overview
 from tunekit.tracking.runs import LONGEST_PARAM, Run, Runs, cut, milliseconds
+from tunekit.tracking.sync import Progress
 from tunekit.tracking.target import Target
 
 
 class Mirror:
     def __init__(
-        self, folder: SearchFolder, target: Target, before: Tracking, made_progress: Callable[[float], object]
+        self, folder: SearchFolder, target: Target, before: Tracking, tell: Callable[[Progress], object]
     ) -> None:
         self.record = SearchRecord()
         self.tracking = before if before.uri == masked_uri(target.uri) else Tracking(masked_uri(target.uri))
         self._folder = folder
         self._target = target
-        self._made_progress = made_progress
+        self._tell = tell
         self._runs: Runs | None = None
         self._metric_names, self._param_names, self._tag_names = Names(), Names(), Names()
         self._overview = Overview(folder, self.record, self._metric_names, self._param_names)
@@ -70,9 +71,14 @@ class Mirror:
             parent = runs.known.get(None) or runs.create(None, record.name, record.created, {})
             self.tracking.parent_run_id = parent.id
             self._changed.update(trial.id for trial in record.trials.values() if trial.status == "running")
+            runs.unsent = sum(len(metrics) for metrics in self._unsent.values())
             for number in sorted(self._changed):
                 self._push_trial(runs, record.trials[number], parent)
                 self._changed.remove(number)
+            runs.unsent = 0
+            self.tracking.runs = {number: run.id for number, run in runs.known.items() if number is not None}
+            if record.state != "running":
+                runs.remove_duplicates()
             self._overview.push(runs, parent)
             for number in sorted(self._files_due):
                 self._push_files(runs, record.trials[number])
@@ -105,7 +111,7 @@ class Mirror:
                 yield "system/gpu_utilization_percentage", round(100 * event.gpu), step
 
     def _connect(self) -> Runs:
-        runs = Runs(self._target, self.record.uid, self._made_progress)
+        runs = Runs(self._target, self.record.uid, self._tell)
         parent = runs.known.get(None)
         if parent is None or parent.id != self.tracking.parent_run_id or self.record.damage:
             self.tracking.lines = 0

@@ -1,19 +1,25 @@
 """One search's runs in an MLflow store. Each write sends only what the run lacks, so it can be repeated."""
 
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from tunekit.spec.units import format_size
 from tunekit.tracking.store import open_store
+from tunekit.tracking.sync import Progress
 from tunekit.tracking.target import Target
 
 LONGEST_PARAM, _LONGEST_TAG = 6000, 8000
 _METRICS_PER_BATCH = 800
+_REQUESTS_PER_SECOND = 10
+_SKIPPED = "tunekit.skipped_files"
 _SECONDS_TO_CREATE_A_DATABASE = 120.0
 _SLOWEST_BYTES_PER_SECOND = 500_000
 
@@ -51,28 +57,51 @@ class Run:
 
 
 class Runs:
-    """`made_progress` is called between requests, with the seconds that the next may need beyond the usual."""
+    """`tell` is called between requests."""
 
-    def __init__(self, target: Target, search: str, made_progress: Callable[[float], object]) -> None:
+    def __init__(self, target: Target, search: str, tell: Callable[[Progress], object]) -> None:
         if target.database and not target.database.exists():
-            made_progress(_SECONDS_TO_CREATE_A_DATABASE)
-        self._client, self.experiment_id = open_store(target)
-        self._uri = target.uri
+            tell(Progress(needs=_SECONDS_TO_CREATE_A_DATABASE))
+        self.unsent = 0
+        self._mlflow, self.experiment_id = open_store(target)
+        self._uri, self._is_server = target.uri, target.uri.startswith(("http", "databricks"))
         self._search = search
-        self._made_progress = made_progress
+        self._tell = tell
+        self._next_request = 0.0
         self.known: dict[int | None, Run] = {}
         """By trial; the parent run is under `None`."""
+        self._list()
+
+    @property
+    def _client(self) -> Any:
+        """For one request."""
+        self._take_turn()
+        return self._mlflow
+
+    def remove_duplicates(self) -> None:
+        """A request to create a run may have been retried although it took effect."""
+        if self._is_server:
+            self._list()
+
+    def _list(self) -> None:
         token = None
-        while True:
-            made_progress(0)
-            page = self._client.search_runs(
-                [self.experiment_id], f"tags.`tunekit.search` = '{search}'", page_token=token
-            )
-            for run in page:
-                number = run.data.tags.get("tunekit.trial")
-                self.known[None if number is None else int(number)] = Run.of(run)
-            if not (token := page.token):
-                break
+        found: list[Any] = []
+        while token or not found:
+            query = f"tags.`tunekit.search` = '{self._search}'"
+            found.append(self._client.search_runs([self.experiment_id], query, page_token=token))
+            token = found[-1].token
+        for run in sorted((run for page in found for run in page), key=lambda run: -len(run.data.params)):
+            number = run.data.tags.get("tunekit.trial")
+            kept = self.known.setdefault(None if number is None else int(number), Run.of(run))
+            if kept.id != run.info.run_id and not run.data.metrics:
+                self._client.delete_run(run.info.run_id)
+
+    def _take_turn(self, needs: float = 0.0) -> None:
+        """A team's server is asked at a modest rate."""
+        if self._is_server:
+            time.sleep(max(self._next_request - time.monotonic(), 0))
+            self._next_request = time.monotonic() + 1 / _REQUESTS_PER_SECOND
+        self._tell(Progress(needs=needs, unsent=max(self.unsent, 0)))
 
     def create(self, key: int | None, name: str, start: float, tags: Mapping[str, str]) -> Run:
         tags = {"tunekit.search": self._search} | {name: cut(text, _LONGEST_TAG) for name, text in tags.items() if text}
@@ -89,10 +118,11 @@ class Runs:
         tags = {name: cut(text, _LONGEST_TAG) for name, text in tags.items()}
         new_tags = [RunTag(name, text) for name, text in tags.items() if text and run.tags.get(name) != text]
         new_params = [Param(name, cut(text, LONGEST_PARAM)) for name, text in params.items() if name not in run.params]
+        metrics = sorted(metrics, key=lambda metric: metric.key)  # A batch costs by its names, more than its values.
         for start in range(0, max(len(metrics), bool(new_tags or new_params)), _METRICS_PER_BATCH):
             extras = ([], []) if start else (new_params, new_tags)
             self._client.log_batch(run.id, metrics[start : start + _METRICS_PER_BATCH], *extras, synchronous=True)
-            self._made_progress(0)
+            self.unsent -= min(len(metrics) - start, _METRICS_PER_BATCH)
         for name in [name for name, text in tags.items() if not text and run.tags.get(name)]:
             self._client.delete_tag(run.id, name)
         run.tags |= tags
@@ -115,11 +145,20 @@ class Runs:
         for file in sorted(path for path in folder.rglob("[!.]*") if path.is_file()):
             stat = file.stat()
             if (file, stat.st_mtime_ns) not in run.uploaded:
-                self._made_progress(stat.st_size / _SLOWEST_BYTES_PER_SECOND)
-                place = "/".join(Path(to, file.parent.relative_to(folder)).parts)
-                get_artifact_repository(run.artifact_uri, self._uri).log_artifact(str(file), place or None)
+                self._take_turn(stat.st_size / _SLOWEST_BYTES_PER_SECOND)
+                self._upload_file(run, file, "/".join(Path(to, file.parent.relative_to(folder)).parts))
                 run.uploaded.add((file, stat.st_mtime_ns))
-        self._made_progress(0)
+
+    def _upload_file(self, run: Run, file: Path, place: str) -> None:
+        try:
+            get_artifact_repository(run.artifact_uri, self._uri).log_artifact(str(file), place or None)
+        except OSError as error:
+            if getattr(getattr(error, "response", None), "status_code", None) != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+                raise
+            skipped = {*run.tags.get(_SKIPPED, "").split(", "), file.name} - {""}
+            self.write(run, {_SKIPPED: ", ".join(sorted(skipped))}, {})
+            message = f"MLflow's server refused {file.name} ({format_size(file.stat().st_size)}) as too large (413)"
+            self._tell(Progress(warning=f"{message}; such files are skipped, and named in the run's tag {_SKIPPED}"))
 
     def upload_texts(self, run: Run, texts: Mapping[str, str]) -> None:
         with tempfile.TemporaryDirectory() as folder:

@@ -16,7 +16,10 @@ ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # MLflow's own defaults, 7 retries of 120 s, would hide an outage for a quarter of an hour.
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    # A few retries, which wait only as long as a `Retry-After` asks.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
@@ -24,6 +27,7 @@ _SILENCE_WHILE_RUNNING = 120.0
 _SILENCE_AT_THE_END = 20.0
 _SILENCE_WHILE_STARTING = 60.0
 _SILENCE_WHILE_FAILING = 3.0
+_SECONDS_BETWEEN_WORDS = 5.0
 _MOST_RESTARTS = 5
 
 
@@ -32,10 +36,17 @@ class Progress:
     error: str | None = None
     needs: float = 0.0
     """Further seconds that the next request may take, for a large file or a new database."""
+    warning: str = ""
+    unsent: int = 0
+    """How many values still have to be sent."""
 
 
 class Sync:
-    def __init__(self, folder: SearchFolder, target: Target, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: SearchFolder, target: Target, warn: Callable[[str], None], say: Callable[[str], None] = print
+    ) -> None:
+        self._say = say
+        self._unsent = 0
         self._folder = folder
         self._target = target
         self._warn = warn
@@ -75,6 +86,9 @@ class Sync:
             )
             if progress.error:
                 self._warn_of_outage(progress.error)
+            if progress.warning:
+                self._warn_once("refused", progress.warning)
+            self._unsent = progress.unsent
         if self._finishing and (code == 0 or (code == 1 and self._failing)):
             self._outcome = code == 0
         elif code is not None:
@@ -100,8 +114,14 @@ class Sync:
         else:
             self.follow()
 
+        next_word = self._clock.now() + _SECONDS_BETWEEN_WORDS
+
         def is_over() -> bool:
+            nonlocal next_word
             self.tend()
+            if self._clock.now() >= next_word:
+                next_word += _SECONDS_BETWEEN_WORDS
+                self._say("Waiting for MLflow" + (f": {self._unsent:,} values to go" if self._unsent else "") + ".")
             return self._outcome is not None or self._helper is None or not keep_waiting()
 
         wait_until(is_over, 24 * 3600)

@@ -25,8 +25,9 @@ class Target:
         settings = experiment.get("mlflow")
         if settings is None:
             return None
-        uri = settings["uri"] or sqlite_uri(folder.path.parent / "mlflow.db")
-        return cls(uri, settings["experiment"] or experiment["name"])
+        uri, name = settings["uri"] or default_uri(folder.path), settings["experiment"] or experiment["name"]
+        is_no_workspace_path = uri.startswith("databricks") and not name.startswith("/")
+        return cls(uri, f"/Shared/{name}" if is_no_workspace_path else name)
 
     @property
     def database(self) -> Path | None:
@@ -37,6 +38,10 @@ class Target:
         """Whether the whole search was synced to here, and not to a store that was since moved or deleted."""
         exists = self.database is None or self.database.exists()
         return exists and view.tracking.uri == masked_uri(self.uri) and view.mlflow_is_complete
+
+
+def default_uri(folder: Path) -> str:
+    return sqlite_uri(folder.parent / "mlflow.db")
 
 
 def sqlite_uri(path: Path) -> str:

@@ -50,7 +50,7 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
             return 1
         owner.offer(Progress())  # An orphaned sync still has the lock, and its time is limited.
     journal = JournalReader(folder.journal)
-    mirror = Mirror(folder, target, TRACKING.read(folder.tracking), lambda needs: owner.offer(Progress(None, needs)))
+    mirror = Mirror(folder, target, TRACKING.read(folder.tracking), owner.offer)
     while True:
         is_last = finishing.is_set()
         is_abandoned = owner.closed or (is_last and not folder.is_held)

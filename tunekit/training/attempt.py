@@ -15,13 +15,13 @@ from typing import NoReturn
 
 from tunekit.spec.errors import TunekitError
 from tunekit.store.remote import StorageOutage
-from tunekit.store.spool import Spool
 from tunekit.system.processes import allow_tracing_by
 from tunekit.training import missing_key, protocol, snapshot_hook
 from tunekit.training.forms import runner_for
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.loading import load_code
+from tunekit.training.pytorch.devices import select_device
 from tunekit.training.session import Session
 from tunekit.training.standalone import torch_hooks
 from tunekit.training.standalone.imports import when_imported
@@ -52,13 +52,14 @@ def begin_session(link: Link) -> Session:
     faulthandler.register(protocol.STACK_SIGNAL, stacks, all_threads=True)
     seed_everything(job.seed)
     when_imported("torch", lambda: import_module("torch").set_num_threads(job.threads))
+    when_imported("torch", lambda: select_device(job, link.rank))
+    if rank_zero := sys.modules.get("lightning_utilities.core.rank_zero"):
+        rank_zero.rank_zero_only.rank = link.rank  # It was read at import, which was in the fork server.
     if snapshot_hook.STANDALONE not in sys.modules:  # A program has these hooks from its start.
         when_imported("torch", lambda: torch_hooks.install(link.heartbeats))
-    if spool := job.spool:
-        when_imported(
-            "mlflow", lambda: import_module("tunekit.training.integrations.mlflow_store").install(Spool(spool))
-        )
     session = Session(link)
+    if job.spool:
+        when_imported("mlflow", lambda: import_module("tunekit.training.integrations.mlflow_store").install(session))
     ray_session.install(session)
     return session
 

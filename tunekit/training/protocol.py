@@ -109,6 +109,8 @@ class Job:
     staging: Path | None = None
     """For checkpoints on their way to or from a URI."""
     spool: Path | None = None
+    tracking: tuple[str, Path] | None = None
+    """The search's MLflow store, and the file that names each trial's run there."""
     threads: int = 1
     gpu: bool = False
     supervisor: int = 0

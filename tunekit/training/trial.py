@@ -1,6 +1,5 @@
 """What training code sees of its trial."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training.pytorch.devices import device_of
 from tunekit.training.session import Session
 from tunekit.training.state.objects import check_objects
 
@@ -34,14 +34,8 @@ class Trial:
     @property
     def device(self) -> "torch.device":
         """The GPU that was reserved for this trial, or else the CPU."""
-        import torch
-
-        if not self._session.job.gpu:
-            return torch.device("cpu")
-        # Ranks have equal shares of the trial's GPUs.
-        return torch.device(
-            "cuda", self.rank * len(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")) // self.ranks
-        )
+        device: torch.device = device_of(self._session.job, self.rank)
+        return device
 
     def epochs(self, **objects: Any) -> Iterator[int]:
         """Restore `objects` if the trial has a checkpoint, then yield the epochs still to run, from 1.

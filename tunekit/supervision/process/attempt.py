@@ -18,7 +18,7 @@ from tunekit.supervision.process.forking import Launch
 from tunekit.supervision.process.launcher import Host
 from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.stacks import Stacks, read_stacks
-from tunekit.system import processes
+from tunekit.system import gpus, processes
 from tunekit.system.clock import wait_until
 from tunekit.system.wire import Readable, Wire, listen, wait_readable
 from tunekit.training import protocol
@@ -74,8 +74,7 @@ class Attempt:
         self._output = open(os.open(self.folder.output, os.O_RDWR | os.O_NONBLOCK), "rb", 0)  # noqa: SIM115
         self._listener = listen(self.folder.socket)
         env = {protocol.ATTEMPT_VARIABLE: str(self.folder.path)}
-        # Ray sets this in the supervisor, to the GPUs that it has reserved.
-        env |= {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
+        env |= {name: os.environ[name] for name in gpus.VISIBILITY_VARIABLES if name in os.environ}
         command = processes.python_command("tunekit.training.attempt") if spawn else None
         for launch in self._launches(Launch(self.folder, env, command, staging=job.staging)):
             host.launch(launch)

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 
-from tunekit.system import processes
+from tunekit.system import gpus, processes
 from tunekit.system.wire import Wire, wait_readable
 from tunekit.training import attempt, snapshot_hook
 from tunekit.training.protocol import AttemptFolder
@@ -65,12 +65,16 @@ def main() -> None:
     processes.adopt_orphans()
     try:
         gc.disable()
-        for name in sys.argv[4:]:
+        _forget_the_slurm_task()
+        for index, name in enumerate(sys.argv[4:], 4):
             if owner.drain() or owner.closed:
                 return
+            known = len(sys.modules)
             # If the code really needs it, its own import fails the same way, and says so.
             with suppress(Exception):
                 pkgutil.resolve_name(name)
+            if len(sys.modules) > known and not _can_children_use_cuda():
+                _start_again_without(index, owner)
         # Or each attempt would take torch's operators apart as it exits, which is most of the time that takes.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False
@@ -81,6 +85,28 @@ def main() -> None:
         processes.kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
+
+
+def _can_children_use_cuda() -> bool:
+    """An import can initialise CUDA, as transformers does if torchao is installed."""
+    is_in_a_bad_fork = getattr(sys.modules.get("torch._C"), "_cuda_isInBadFork", None)
+    if gpus.is_cuda_initialized():
+        return False
+    return not is_in_a_bad_fork or os.waitpid(_fork(lambda: os._exit(is_in_a_bad_fork()), []), 0)[1] == 0
+
+
+def _start_again_without(offender: int, owner: Wire) -> None:
+    """And without the later names of its package, which would each cost another start."""
+    package = sys.argv[offender].partition(".")[0]
+    later = [name for name in sys.argv[offender:] if name.partition(".")[0] != package]
+    os.set_inheritable(owner.fileno(), True)
+    os.execv(sys.executable, [*processes.python_command(__name__), *sys.argv[1:offender], *later])
+
+
+def _forget_the_slurm_task() -> None:
+    """A trial is no task of the job. Lightning would take its ranks from these, and wait for the other tasks."""
+    for name in ("NTASKS", "NTASKS_PER_NODE", "NPROCS", "PROCID", "LOCALID", "NODEID"):
+        os.environ.pop(f"SLURM_{name}", None)
 
 
 def _serve(owner: Wire, listener: socket.socket, scratch: Path) -> None:
@@ -150,6 +176,7 @@ def enter(launch: Launch) -> None:
     os.dup2(output, 2)
     os.close(output)
     os.environ.update(launch.env)
+    _forget_the_slurm_task()
     if launch.snapshot:
         snapshot_hook.pass_on(str(launch.snapshot))
     if launch.directory:

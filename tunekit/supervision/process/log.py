@@ -1,7 +1,10 @@
 """A trial's output, in a file of bounded size."""
 
+import os
 import sys
 from pathlib import Path
+
+from tunekit.spec.secrets import MASK, secrets_in_the_environment
 
 LARGEST_FILE = 5_000_000
 _TAIL_BYTES = 8_000
@@ -15,8 +18,12 @@ class TrialLog:
         self.failure: OSError | None = None
         self._path = path
         self._tail = b""
+        # Masked now, as whoever shares the log later may have another environment.
+        self._secrets = sorted(map(os.fsencode, secrets_in_the_environment()), key=len, reverse=True)
 
     def write(self, data: bytes) -> None:
+        for secret in self._secrets:
+            data = data.replace(secret, MASK.encode())
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
         if self._echo:
             sys.stdout.buffer.write(data)

@@ -9,6 +9,7 @@ import sysconfig
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,7 @@ _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{_PACKAGE}/", "<frozen", "<str
 _NOT_THE_USERS = r"/(site|dist)-packages/|/sitecustomize\.py$|/tunekit_standalone/"
 _TOKENIZER = re.compile("tokeniz|encode_batch")
 _COMPILER = re.compile(r"torch/_dynamo/convert_frame|torch/_inductor/compile_fx|triton/compiler/|jax/_src/compiler")
+_STORAGE = re.compile(r"tunekit/store/(checkpoints|remote)\.py$")
 _ENTRY_FILES = tuple(f"tunekit/training/{name}.py" for name in ("forms", "integrations/ray_forms", "loading"))
 _TRACEBACK_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -60,6 +62,12 @@ class Stacks:
     @property
     def is_compiling(self) -> bool:
         return any(_COMPILER.search(frame.file) for thread in self.threads for frame in thread.frames)
+
+    @property
+    def is_waiting_for_storage(self) -> bool:
+        """In tunekit's own reading or writing of a checkpoint, with none of the user's code inside that."""
+        inner = (takewhile(lambda frame: not is_users(frame), thread.frames) for thread in self.threads[:1])
+        return any(_STORAGE.search(frame.file) for frames in inner for frame in frames)
 
     @property
     def is_in_a_finally_block(self) -> bool:

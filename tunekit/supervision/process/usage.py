@@ -1,16 +1,14 @@
 """The CPU, I/O, memory and GPU use of a process tree."""
 
-import os
 import re
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import psutil
+
+from tunekit.system import gpus
 
 _BUSY_CPU = 0.05
 _BUSY_GPU = 0.05
@@ -59,10 +57,11 @@ class UsageMeter:
             sum(max(total[kind] - self._totals.get(process, (0, 0))[kind], 0) for process, total in totals.items())
             for kind in (0, 1)
         )
-        runnable = bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
+        # On macOS every process is said to be running.
+        runnable = psutil.LINUX and bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
         starved = runnable and self._was_runnable
         self._totals, self._then, self._was_runnable = totals, now, runnable
-        gpu = gpu_utilization() if self._gpu else None
+        gpu = gpus.utilization() if self._gpu else None
         return Usage(cpu / seconds, io / seconds, gpu, psutil.STATUS_STOPPED in states, starved)
 
 
@@ -126,43 +125,3 @@ def _proportional_size(process: psutil.Process, otherwise: int) -> int:
         return otherwise  # It has just gone, or this is not Linux.
     sizes = re.findall(r"^Pss_(?:Anon|Shmem): +(\d+) kB", text, re.MULTILINE)
     return 1024 * sum(map(int, sizes)) if sizes else otherwise
-
-
-def gpu_utilization() -> float | None:
-    """Of the busiest GPU that this process may use, from 0 to 1; `None` without NVML.
-
-    NVML's figures per process need the host's pids, which a container does not have. On a shared GPU this
-    takes a neighbour's work for ours, which errs towards patience.
-    """
-    return max(_read_gpus(lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100), default=None)
-
-
-def free_gpu_memory() -> float | None:
-    """Of the fullest GPU that this process may use."""
-    return min(_read_gpus(lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).free), default=None)
-
-
-def _read_gpus(read: Callable[[Any, Any], float]) -> list[float]:
-    nvml = _nvml()
-    if nvml is None:
-        return []
-    try:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(nvml.nvmlDeviceGetCount())))
-        handles = [
-            nvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdigit() else nvml.nvmlDeviceGetHandleByUUID(name)
-            for name in visible.split(",")
-        ]
-        return [float(read(nvml, handle)) for handle in handles]
-    except nvml.NVMLError:
-        return []
-
-
-@cache
-def _nvml() -> Any:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    return pynvml

@@ -4,6 +4,7 @@ Whatever run or experiment the code starts, it gets the trial's. Questions about
 pretrained model, go to the real store. The one private name of MLflow's that this needs is used in `install`.
 """
 
+import os
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -11,19 +12,27 @@ from functools import cache, partial
 from typing import Any
 
 from mlflow import entities
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.entities import PagedList
 from mlflow.store.tracking.abstract_store import AbstractStore
 from mlflow.tracking._tracking_service.utils import _tracking_store_registry
 
+from tunekit.store.live import TRACKING
 from tunekit.store.spool import Logged, Spool
+from tunekit.system.clock import wait_until
+from tunekit.training.session import Session
 
 _EXPERIMENT = "0"
+_SECONDS_FOR_THE_RUN, _SECONDS_FOR_THE_STORE = 45.0, 1800.0
 
 
-def install(spool: Spool) -> None:
+def install(session: Session) -> None:
     """Stand in for the store of every tracking URI, as the code may set one of its own."""
-    store, real_store = SpoolStore(spool), _tracking_store_registry.get_store
+    real_store = _tracking_store_registry.get_store
+    store = SpoolStore(session, real_store)
     _tracking_store_registry.get_store = cache(lambda *where: _Router(store, partial(real_store, *where)))
+    if tracking := session.job.tracking:  # Or the registry would be a new database in the working directory.
+        os.environ.setdefault("MLFLOW_TRACKING_URI", tracking[0])
 
 
 class _Router:
@@ -45,9 +54,13 @@ class _Router:
 
 
 class SpoolStore(AbstractStore):
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, session: Session, real_store: Callable[[str], Any]) -> None:
         super().__init__()
-        self._spool = spool
+        link, self._waiting = session.link, partial(session.allow, _SECONDS_FOR_THE_STORE)
+        assert link.job.spool
+        self._link, self._spool, self._real_store = link, Spool(link.job.spool), real_store
+        self._homes: dict[str, Any] = {}
+        """The real store of each model that has been entered in one."""
         self._run_id = uuid.uuid4().hex
         self._metrics: dict[str, Any] = {}
         self._params: dict[str, Any] = {}
@@ -100,8 +113,9 @@ class SpoolStore(AbstractStore):
         self.log_batch(run_id, [], [], [entities.RunTag(name, data.profile or "") for name, data in described.items()])
 
     def create_logged_model(self, experiment_id: str, name: str | None = None, *arguments: Any, **keywords: Any) -> Any:
-        """A model's files become artifacts of the run, in a folder of its name."""
-        model_id, name, now = f"m-{uuid.uuid4().hex}", name or "model", round(time.time() * 1000)
+        """A model becomes a logged model of the search's store, and a folder of the run's artifacts."""
+        name, now = name or "model", round(time.time() * 1000)
+        model_id = self._enter_model(name) or f"m-{uuid.uuid4().hex}"
         location = (self._spool.artifacts / name).as_uri()
         self._models[model_id] = entities.LoggedModel(
             _EXPERIMENT, model_id, name, location, now, now, source_run_id=self._run_id
@@ -112,8 +126,32 @@ class SpoolStore(AbstractStore):
         return self._models[model_id]
 
     def finalize_logged_model(self, model_id: str, status: Any) -> Any:
+        if store := self._homes.get(model_id):
+            files = str(self._spool.artifacts / self._models[model_id].name)
+            place = store.get_logged_model(model_id).artifact_location
+            with self._waiting():
+                if os.path.isdir(files):
+                    get_artifact_repository(place, (self._link.job.tracking or [None])[0]).log_artifacts(files)
+                self._models[model_id] = store.finalize_logged_model(model_id, status)
         self._models[model_id].status = status
         return self._models[model_id]
+
+    def _enter_model(self, name: str) -> str | None:
+        """Its id in the search's store, which makes the URI that MLflow returns. So this call waits for that store."""
+        if not self._link.job.tracking:
+            return None
+        (uri, path), trial = self._link.job.tracking, self._link.job.trial
+        with self._waiting():
+            wait_until(lambda: trial in (seen := TRACKING.read(path)).runs or seen.error, _SECONDS_FOR_THE_RUN)
+            tracking = TRACKING.read(path)
+            if tracking.error or trial not in tracking.runs:
+                message = f"MLflow has not got this trial's run yet, so the model `{name}` is only kept as its artifact"
+                self._link.notice("model", f"{message}; load it as runs:/<run id>/{name}")
+                return None
+            store = self._real_store(uri)
+            model = store.create_logged_model(tracking.experiment_id, name, tracking.runs[trial])
+        self._homes[model.model_id] = store
+        return str(model.model_id)
 
     def _ignore(self, *arguments: Any, **keywords: Any) -> None:
         """A trial cannot tag the search's experiment, and of a model only the files are kept."""

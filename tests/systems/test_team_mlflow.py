@@ -1,0 +1,97 @@
+"""A real MLflow server behind a gateway that limits its clients, and models that trials log."""
+
+import http.client
+import http.server
+import itertools
+import threading
+import time
+from contextlib import closing
+
+import pytest
+
+from support.outages import mlflow_server
+from tunekit.store.folder import SearchFolder
+from tunekit.tracking.target import Target
+
+
+def gateway(upstream, seen):
+    """Answers every seventh request with 429, and a body of over a megabyte with 413."""
+    numbers = itertools.count(1)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+            status, answer = (413, b"too large") if len(body) > 1e6 else (429, b"{}")
+            if status == 429 and next(numbers) % 7:
+                with closing(http.client.HTTPConnection("127.0.0.1", upstream, timeout=60)) as connection:
+                    connection.request(self.command, self.path, body, {"Content-Type": "application/json"})
+                    response = connection.getresponse()
+                    status, answer = response.status, response.read()
+            seen.append((time.monotonic(), status))
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(answer)))
+            self.send_header("Retry-After", "1")
+            self.end_headers()
+            self.wfile.write(answer)
+
+        do_GET = do_POST = do_PUT = forward
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
+@pytest.mark.ray
+@pytest.mark.timeout(300)
+def test_limits_of_a_gateway_are_honoured_and_block_nothing(project, tmp_path_factory):
+    folder, seen = tmp_path_factory.mktemp("server"), []
+    with mlflow_server(folder, folder / "mlflow.db") as port:
+        server = gateway(port, seen)
+        try:
+            uri = f"http://127.0.0.1:{server.server_port}"
+            code = "def train(config): return config['x']"
+            output = project.write(code, trials=3, epochs=1, mlflow={"uri": uri}).search().stdout
+        finally:
+            server.shutdown()
+            server.server_close()
+
+    assert project.status()["mlflow"]["complete"]
+    assert "refused report.html" in output
+    assert "does not take data" not in output
+    pauses = [later - earlier for (earlier, status), (later, _) in itertools.pairwise(seen) if status == 429]
+    assert min(pauses) >= 1
+
+
+@pytest.mark.ray
+@pytest.mark.timeout(300)
+@pytest.mark.usefixtures("mlflow_store")
+def test_a_model_loads_by_the_uri_that_mlflow_returned_and_from_the_registry(project):
+    code = """
+        import mlflow
+
+        class Model(mlflow.pyfunc.PythonModel):
+            def predict(self, model_input):
+                return 42
+
+        def train(config, trial):
+            options = {"pip_requirements": [], "registered_model_name": "net"}
+            (trial.dir / "uri").write_text(mlflow.pyfunc.log_model(name="model", python_model=Model(), **options).model_uri)
+            return 1
+    """
+    project.write(code, trials=1, epochs=1, mlflow=None).search()
+
+    loaded = project.python(f"""
+        import mlflow
+        mlflow.set_tracking_uri("sqlite:///runs/mlflow.db")
+        run = mlflow.MlflowClient().get_model_version("net", 1).run_id
+        for uri in "{(project.folder.files(0) / "uri").read_text()}", "models:/net/1", f"runs:/{{run}}/model":
+            print(mlflow.pyfunc.load_model(uri).predict(0))
+    """)
+    assert getattr(loaded, "stdout", loaded).split() == ["42"] * 3
+    assert [path.parent.name for path in project.root.rglob("mlflow.db")] == ["runs"]
+
+
+def test_databricks_gets_a_workspace_path_as_the_experiments_name(tmp_path):
+    described = {"name": "digits", "mlflow": {"uri": "databricks://team", "experiment": None}}
+
+    assert Target.of(described, SearchFolder(tmp_path)).experiment == "/Shared/digits"

@@ -1,0 +1,29 @@
+"""Which device a rank trains on."""
+
+from typing import Any
+
+from tunekit.spec.errors import TunekitError
+from tunekit.system import gpus
+from tunekit.training.protocol import Job
+
+
+def device_of(job: Job, rank: int) -> Any:
+    import torch
+
+    if not job.gpu:
+        return torch.device("cpu")
+    if gpus.is_apple_silicon():
+        return torch.device("mps")
+    names = gpus.visible() or ["0"]
+    index = rank * len(names) // job.ranks  # Ranks have equal shares of the trial's GPUs.
+    if index and names[index].startswith("MIG-"):
+        raise TunekitError("a process sees only one MIG slice, so ranks cannot share out several; use `ranks: 1`")
+    return torch.device("cuda", index)
+
+
+def select_device(job: Job, rank: int) -> None:
+    """NCCL runs a collective on the current device, which would be the first on every rank."""
+    import torch
+
+    if job.gpu and job.ranks > 1 and torch.cuda.is_available():
+        torch.cuda.set_device(device_of(job, rank))
