@@ -226,3 +226,44 @@ def test_trials_that_are_never_placed_fail_as_unschedulable_at_the_deadline(clus
 
     search.finish(search.start("--retry-failed"))
     search.assert_mlflow_matches(assert_whole(search, trials=1))
+
+
+FORMS = """
+    import socket
+
+    def ranked(config, trial):
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.all_reduce(total := torch.tensor(1.0 + trial.rank))
+        return {"loss": total, "is_on_a_worker": socket.gethostname().startswith("node-")}
+
+    def nested(config):
+        import ray
+
+        total = ray.get(ray.remote(num_cpus=0)(lambda: 3).remote())
+        return {"loss": total, "is_on_a_worker": socket.gethostname().startswith("node-")}
+
+    if __name__ == "__main__":
+        print(f"loss=3 is_on_a_worker={int(socket.gethostname().startswith('node-'))}")
+"""
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"trainable": "train.py:ranked", "ranks": 2, "resources": {"cpu": 0.5}},
+        {"trainable": None, "command": "python train.py"},
+        {"trainable": "train.py:nested", "isolation": "ray"},
+    ],
+    ids=["ranks", "program", "nested"],
+)
+def test_every_way_to_start_an_attempt_works_on_other_nodes(cluster, form, request):
+    (root := cluster.private / request.node.callspec.id).mkdir()
+    settings = {"epochs": 1, "trials": 2, "checkpoints": False, "mlflow": False, "ray": {"address": cluster.address}}
+    project = Project(root).write(FORMS, **settings | form)
+
+    project.search()
+
+    histories = [trial["history"][0]["metrics"] for trial in project.status()["trials"]]
+    assert histories == [{"loss": 3, "is_on_a_worker": 1}] * 2

@@ -75,7 +75,8 @@ def test_a_model_loads_by_the_uri_that_mlflow_returned_and_from_the_registry(pro
 
         def train(config, trial):
             options = {"pip_requirements": [], "registered_model_name": "net"}
-            (trial.dir / "uri").write_text(mlflow.pyfunc.log_model(name="model", python_model=Model(), **options).model_uri)
+            info = mlflow.pyfunc.log_model(name="model", python_model=Model(), **options)
+            (trial.dir / "uri").write_text(info.model_uri)
             return 1
     """
     project.write(code, trials=1, epochs=1, mlflow=None).search()
@@ -87,7 +88,7 @@ def test_a_model_loads_by_the_uri_that_mlflow_returned_and_from_the_registry(pro
         for uri in "{(project.folder.files(0) / "uri").read_text()}", "models:/net/1", f"runs:/{{run}}/model":
             print(mlflow.pyfunc.load_model(uri).predict(0))
     """)
-    assert getattr(loaded, "stdout", loaded).split() == ["42"] * 3
+    assert loaded.stdout.split() == ["42"] * 3
     assert [path.parent.name for path in project.root.rglob("mlflow.db")] == ["runs"]
 
 
