@@ -129,6 +129,17 @@ def test_a_stretch_that_was_killed_once_is_learned_for_later_trials(bench, fast_
     assert [(trial.status, trial.attempts) for trial in (first, second)] == [("completed", 2), ("completed", 1)]
 
 
+@pytest.mark.parametrize("ends_in", ["a kill", "an error"])
+def test_a_silence_that_ends_badly_teaches_nothing(bench, fast_from, ends_in):
+    def work(trial):
+        time.sleep(600 if ends_in == "a kill" else 2)
+        raise RuntimeError("the collective has timed out")
+
+    trial = bench.run(in_epoch_4(fast_from(10), work), retries=0)
+
+    assert (trial.status, bench.recorder.record.norms.pauses) == ("failed", {})
+
+
 @pytest.mark.parametrize("sign", ["output", "file", "download"])
 def test_a_quiet_stretch_with_signs_of_life_is_left_alone(bench, fast_from, sign):
     class Slowly(http.server.BaseHTTPRequestHandler):

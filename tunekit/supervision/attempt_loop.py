@@ -274,6 +274,7 @@ class AttemptLoop:
 
     def _signal(self, now: float) -> None:
         self.state.advance(Stage.SIGNALLED, now)
+        self._watch.discard_silence(now)
         self._attempt.ask_to_stop()
 
     def _advance(self, stage: Stage, now: float) -> None:
@@ -302,6 +303,7 @@ class AttemptLoop:
 
     def _fail(self, finding: Finding, is_between: bool = False) -> None:
         """The first failure is the cause; what follows from it is not."""
+        self._watch.discard_silence(self.clock.now())
         if self.state.failure is None:
             finding = replace(finding, evidence=self.observer.evidence() | finding.evidence)
             epoch = self._epoch(is_between=True) if is_between else self._current_epoch

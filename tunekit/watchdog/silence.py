@@ -24,6 +24,8 @@ class Silence:
     locations: set[str] = field(default_factory=set)
     quiet_locations: set[str] = field(default_factory=set)
     """Those since the last sign of life."""
+    gaps: list[tuple[set[str], float, bool]] = field(default_factory=list)
+    """Between earlier signs of life: the lines, the seconds, and whether that was in a step."""
 
     @classmethod
     def since(cls, now: float) -> "Silence":

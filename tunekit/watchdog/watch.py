@@ -89,7 +89,8 @@ class Watch:
     def alive(self, now: float, lines: int = 0) -> None:
         """A sign of life, which stretches the limits. `lines` are a program's output, which can set its pace."""
         silence = self.silence
-        self._learn(silence.quiet_locations, now - silence.alive, is_active=False)
+        if silence.quiet_locations:
+            silence.gaps.append((silence.quiet_locations, now - silence.alive, silence.is_in_a_step))
         silence.last_gap, silence.alive, silence.busy, silence.quiet_locations = now - silence.alive, now, now, set()
         if lines:
             self._output.add(lines, now)
@@ -122,6 +123,10 @@ class Watch:
             self._epoch_began += now - max(self._allowance_began, self._epoch_began)
         self._allowance, self._allowance_began = seconds, now
         self._end_silence(now)
+
+    def discard_silence(self, now: float) -> None:
+        """It has ended in a failure or a signal, so it says nothing of what is normal."""
+        self.silence = Silence.since(now)
 
     def time_in_the_phase(self, now: float) -> float:
         return now - self._phase_began
@@ -204,17 +209,18 @@ class Watch:
 
     def _end_silence(self, now: float) -> None:
         silence = self.silence
-        self._learn(silence.quiet_locations, now - silence.alive, is_active=False)
+        for gap in [*silence.gaps, (silence.quiet_locations, now - silence.alive, silence.is_in_a_step)]:
+            self._learn(*gap, is_active=False)
         if silence.is_active and not self.is_paced_by_output:
-            self._learn(silence.locations, now - silence.began, is_active=True)
+            self._learn(silence.locations, now - silence.began, silence.is_in_a_step, is_active=True)
         self.silence = Silence.since(now)
 
-    def _learn(self, locations: set[str], seconds: float, is_active: bool) -> None:
+    def _learn(self, locations: set[str], seconds: float, is_in_a_step: bool, is_active: bool) -> None:
         if not locations:
             return
         # Others only learn of a pause that came near a limit. A slow config's usual steps must not blunt their watch.
         limit = self._by_epoch.idle
-        if self.silence.is_in_a_step:
+        if is_in_a_step:
             limit = min(limit, limits_by_usual(MARGIN * (self.step or 0.0)).idle)
         known = min(self.pace.norms.pauses.get((line, is_active), 0.0) for line in locations)
         if MARGIN * seconds > (ACTIVE_FLOOR if is_active else limit) and seconds > 1.2 * known:
