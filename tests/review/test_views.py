@@ -182,6 +182,8 @@ def test_a_trials_run_has_its_best_score_usage_log_and_a_note(search, mlflow):
 
     assert run.data.metrics["best_loss"] == trial["score"]
     assert run.data.metrics["system/memory_usage_megabytes"] > 0
+    assert tunekit.load(search.folder.path).trial(trial["id"]).mlflow_run_id == run.info.run_id
+    assert run.data.tags.get("tunekit.restarts") == ("1: hung" if trial["attempts"] > 1 else None)
     assert {run.data.metrics["a_at_1"], run.data.metrics["a_at_1_2"]} == {1, 2}
     assert re.match(r"(?s)\*\*Failed: hung.*stuck at train.py:12", run.data.tags["mlflow.note.content"])
     assert (artifacts(run) / "output.log").read_text().startswith("using ***")
@@ -272,6 +274,12 @@ def test_the_ui_opens_on_the_leaderboard(search, mlflow, browser):
         browser.get(leaderboard)
         wait_for_text(browser, "4 matching runs", "tunekit.status", "tunekit.cause", "hung", "=1+1")
         assert rows() == ranked
+        browser.find_element("partial link text", f"trial {ranked[0]}").click()
+        wait_for_text(browser, "Model metrics")
+        for way_back in browser.back, browser.refresh:
+            way_back()
+            wait_for_text(browser, "4 matching runs", "tunekit.status", "best_loss", "hung", "=1+1")
+            assert rows() == ranked
         browser.find_element("css selector", "input[value=CHART]").find_element("xpath", "./ancestor::label").click()
         assert wait_until(lambda: browser.find_elements("css selector", ".parcoords .dimension"), 60), text_of(browser)
 

@@ -1,5 +1,6 @@
 """Each hyperparameter as an axis: its scale, and every trial's value on it."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,15 @@ class ParamAxis:
     low: float = 0
     high: float = 0
     log: bool = False
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(type(choice) in (int, float) for choice in self.choices)
+
+    def share(self, value: float) -> float:
+        """Where a value lies in a range, from 0 to 1."""
+        low, high, value = map(math.log, (self.low, self.high, value)) if self.log else (self.low, self.high, value)
+        return (value - low) / (high - low) if high > low else 0.5
 
 
 def axes_of(record: SearchRecord) -> list[ParamAxis]:

@@ -6,11 +6,13 @@ from rich.table import Table
 from rich.text import Text
 
 from tunekit.review import wording
+from tunekit.review.columns import by_importance, short_names
 from tunekit.review.view import SearchView
 from tunekit.review.wording import number
 from tunekit.spec.axis import format_position
 from tunekit.store.records import SearchRecord
 
+_ROOM_FOR_A_CONFIG = 80
 _COLOURS = {
     "completed": "green",
     "running": "cyan",
@@ -47,10 +49,14 @@ def _table(*columns: str) -> Table:
 
 def _leaderboard(record: SearchRecord, leaders: int) -> Table:
     table = _table("trial", record.objective.metric or "score", record.axis.key, "status", "config")
+    labels = short_names(names := wording.searched_names(record))
+    if sum(len(label) + 8 for label in labels.values()) > _ROOM_FOR_A_CONFIG:
+        names = by_importance(record)
     failed = [trial for trial in record.trials.values() if trial.status == "failed"]
     for trial in [*record.ranking()[:leaders], *(failed[-leaders:] if leaders > 5 else [])]:
         status = cell(wording.status_word(trial), _COLOURS.get(trial.status, ""))
-        config = cell(wording.config_line(record, trial))
+        values = wording.searched_values(record, trial)
+        config = cell(wording.pairs({labels[name]: values[name] for name in names if name in values}))
         table.add_row(cell(trial.id), cell(number(trial.score)), cell(format_position(trial.position)), status, config)
     return table
 

@@ -6,10 +6,13 @@ Plotly reads its labels as HTML, so users' text is escaped.
 import html
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tunekit.review import wording
 from tunekit.review.axes import ParamAxis, axes_of
+from tunekit.review.columns import by_importance, short_names
+from tunekit.review.importances import importances_of
 from tunekit.spec.events import Position
 from tunekit.store.records import SearchRecord, TrialRecord
 
@@ -24,7 +27,7 @@ _COLOURS = {
 }
 _BEST = "#1a7f37"
 _AXIS = {"gridcolor": "#e9ecf0", "linecolor": "#c8ced6", "zeroline": False, "automargin": True}
-_MOST_AXES = 12
+_MOST_BARS, _MOST_SLICES, _MOST_PARALLEL_AXES = 20, 6, 6
 _MOST_POINTS = 1000
 
 
@@ -75,7 +78,7 @@ def progress(record: SearchRecord) -> Figure:
 
 
 def parallel(record: SearchRecord) -> Figure:
-    trials, axes = record.ranking()[::-1], axes_of(record)[:_MOST_AXES]
+    trials, axes = record.ranking()[::-1], _chosen_axes(record, _MOST_PARALLEL_AXES)
     if not trials or not axes:
         return _figure([])
     scores = {trial.id: trial.score for trial in trials}
@@ -84,12 +87,14 @@ def parallel(record: SearchRecord) -> Figure:
     # Coloured by rank, so that one wild score does not wash out the rest.
     line = {"color": list(range(len(trials))), "colorscale": [[0, "#e1e6ec"], [0.7, "#8fb8f5"], [1, "#0a3069"]]}
     dimensions = [_dimension(axis, trials) for axis in (*axes, objective)]
-    trace = {"type": "parcoords", "line": line, "dimensions": dimensions, "tickfont": {"size": 11}}
-    return _figure([trace], margin={"l": 70, "r": 60, "t": 70, "b": 25})
+    trace: dict[str, Any] = {"type": "parcoords", "line": line, "dimensions": dimensions, "tickfont": {"size": 11}}
+    is_crowded = max(len(axis.name) for axis in axes) * len(dimensions) > 140
+    trace |= {"labelangle": -12} if is_crowded else {}
+    return _figure([trace], margin={"l": 70 + 40 * is_crowded, "r": 60, "t": 70 + 25 * is_crowded, "b": 25})
 
 
 def slices(record: SearchRecord) -> Figure:
-    axes = axes_of(record)[:_MOST_AXES]
+    axes = _chosen_axes(record, _MOST_SLICES)
     columns = 2 if len(axes) == 4 else min(len(axes), 3) or 1
     rows = math.ceil(len(axes) / columns) or 1
     traces, layout, score_axis = [], {}, _score_axis(record, _scores(record))
@@ -112,9 +117,7 @@ def slices(record: SearchRecord) -> Figure:
 
 
 def importances(record: SearchRecord) -> Figure:
-    from tunekit.review import study
-
-    shares = dict(reversed(list(study.importances(record).items())[:_MOST_AXES]))
+    shares = dict(reversed(list(importances_of(record).shares.items())[:_MOST_BARS]))
     bars: dict[str, Any] = {
         "type": "bar",
         "orientation": "h",
@@ -124,7 +127,7 @@ def importances(record: SearchRecord) -> Figure:
     bars |= {"marker": {"color": _COLOURS["completed"]}, "hovertemplate": "%{x:.0%}<extra></extra>"}
     return _figure(
         [bars] if shares else [],
-        xaxis=_titled("share of the importance") | {"tickformat": ".0%"},
+        xaxis=_titled("share of the scores' variance") | {"tickformat": ".0%"},
         yaxis=_AXIS | {"type": "category", "ticksuffix": " "},
         height=110 + 30 * len(shares),
         showlegend=False,
@@ -155,6 +158,13 @@ def timeline(record: SearchRecord) -> Figure:
         traces.append(_scatter(marks, "incident", marker=marker, hovertemplate="trial %{customdata}<extra></extra>"))
     lanes = _titled("slot") | {"autorange": "reversed", "dtick": 1 + len(lane_ends) // 16, "showgrid": False}
     return _figure(traces, xaxis=axis, yaxis=lanes, barmode="overlay", height=min(130 + 40 * len(lane_ends), 600))
+
+
+def _chosen_axes(record: SearchRecord, most: int) -> list[ParamAxis]:
+    """Those that matter most come first."""
+    axes = {axis.name: axis for axis in axes_of(record)}
+    labels = short_names(axes)
+    return [replace(axes[name], name=labels[name]) for name in by_importance(record) if name in axes][:most]
 
 
 def _figure(traces: list[dict[str, Any]], **layout: Any) -> Figure:
@@ -251,4 +261,4 @@ def _titled(title: str) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
-    return html.escape(wording.harmless(str(value))[:60], quote=False)
+    return html.escape(wording.harmless(str(value))[:150], quote=False)

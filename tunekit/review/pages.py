@@ -9,7 +9,9 @@ from typing import Any
 import jinja2
 
 from tunekit.review import figures, summary, wording
+from tunekit.review.columns import by_importance, chosen_names, range_text, short_names
 from tunekit.review.explanation import incident_groups
+from tunekit.review.importances import importances_of
 from tunekit.review.view import SearchView
 from tunekit.spec.axis import format_position
 from tunekit.spec.secrets import masked
@@ -17,11 +19,12 @@ from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord
 
+_MOST_COLUMNS = 6
 _PLOTS = [
+    ("What mattered", "The share of the scores' variance that each hyperparameter explains.", figures.importances),
+    ("Slices", "The score against the hyperparameters that matter most. Pruned trials trained less.", figures.slices),
     ("Best score over time", "Each dot is a trial's score.", figures.progress),
     ("Learning curves", "A cross marks where a trial was pruned or failed.", figures.curves),
-    ("What mattered", "Optuna's importances, over every trial with a score.", figures.importances),
-    ("Slices", "The score against each hyperparameter. Pruned trials trained less.", figures.slices),
     ("Parallel coordinates", "Darker is better. Drag along an axis to select trials.", figures.parallel),
     ("Timeline", "Each bar is an attempt.", figures.timeline),
 ]
@@ -41,7 +44,12 @@ def report_html(view: SearchView) -> str:
     return _render(
         "report.html",
         view,
-        plots=plots,
+        plots=plots if record.best else [],
+        shares=importances_of(record).shares,
+        searched=wording.searched_values(record, record.best) if record.best else {},
+        order=by_importance(record),
+        range_text=range_text,
+        masked=masked,
         best_config=flatten(masked(record.best.config)) if record.best else {},
         compute=_compute(record),
         plotly=Path(plotly.origin).with_name("package_data").joinpath("plotly.min.js").read_text(encoding="utf-8"),
@@ -84,6 +92,8 @@ def _render(template: str, view: SearchView, **extra: Any) -> str:
             rows=list(summary.summary_rows(view)),
             groups=incident_groups(record),
             wording=wording,
+            names=chosen_names(record, _MOST_COLUMNS),
+            labels=short_names(wording.searched_names(record)),
             duration=format_duration,
             position=format_position,
             **extra,

@@ -1,10 +1,13 @@
 """The plots of a result, for notebooks."""
 
+import json
+from base64 import b64encode
 from typing import Any
 
 from plotly.graph_objects import Figure
 
 from tunekit.review import figures
+from tunekit.review.notebook import is_in_notebook
 from tunekit.store.records import SearchRecord
 
 
@@ -31,7 +34,7 @@ class Plots:
         return _shown(figures.slices(self._record))
 
     def importances(self) -> Any:
-        """How much each hyperparameter matters, by Optuna."""
+        """How much each hyperparameter matters."""
         return _shown(figures.importances(self._record))
 
     def timeline(self) -> Any:
@@ -39,9 +42,31 @@ class Plots:
         return _shown(figures.timeline(self._record))
 
 
+class _Figure(Figure):  # type: ignore[misc]
+    """In a notebook it comes with a picture of itself, which shows where the server lacks Plotly's extension."""
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        from tunekit.review.pictures import WIDTH, as_png
+
+        plain = json.loads(self.to_json())
+        bundle = {"application/vnd.plotly.v1+json": plain, "text/plain": "<Figure>"}
+        try:
+            bundle["image/png"] = b64encode(as_png(plain)).decode()
+        except (KeyError, TypeError, ValueError) as error:  # Its owner has added a kind of trace that is not ours.
+            bundle["text/plain"] = f"<Figure that only Plotly's extension can show: {error!r}>"
+        display(bundle, metadata={"image/png": {"width": WIDTH}}, raw=True)
+
+    def show(self, *arguments: Any, **keywords: Any) -> Any:
+        if arguments or keywords or not is_in_notebook():
+            return super().show(*arguments, **keywords)
+        return self._ipython_display_()
+
+
 def _shown(plain: figures.Figure) -> Any:
-    figure = Figure(plain)
+    figure = _Figure(plain)
     if not plain["data"]:
-        figure.add_annotation(text="Too few trials or hyperparameters for this plot.", showarrow=False)
+        figure.add_annotation(text="The data cannot tell: there are too few trials, or only noise.", showarrow=False)
         figure.update_layout(xaxis_visible=False, yaxis_visible=False, height=120)
     return figure

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 class TrialResult:
     """One trial. `score`, `epoch` and `checkpoint` all belong to its best finite epoch."""
 
-    def __init__(self, folder: SearchFolder, record: TrialRecord) -> None:
+    def __init__(self, folder: SearchFolder, record: TrialRecord, mlflow_run_id: str | None = None) -> None:
+        self.mlflow_run_id = mlflow_run_id
         self._folder = folder
         self._record = record
         self.id = record.id
@@ -100,7 +101,7 @@ class Result:
         return self.trial(best.id) if best else None
 
     def trial(self, trial: int) -> TrialResult:
-        return TrialResult(self._view.folder, self._view.trial(trial))
+        return TrialResult(self._view.folder, self._view.trial(trial), self._view.tracking.runs.get(trial))
 
     @cached_property
     def trials(self) -> "pd.DataFrame":
@@ -122,6 +123,22 @@ class Result:
         from tunekit.review import tables
 
         return tables.incidents(self._record)
+
+    @cached_property
+    def importances(self) -> "pd.Series[float]":
+        """The share of the scores' variance that each hyperparameter explains. Empty if the data cannot tell."""
+        import pandas as pd
+
+        from tunekit.review.importances import importances_of
+
+        return pd.Series(importances_of(self._record).shares, dtype=float, name="importance")
+
+    @cached_property
+    def advice(self) -> list[str]:
+        """What to try next, with the evidence."""
+        from tunekit.review.advice import advice_for
+
+        return advice_for(self._view)
 
     @cached_property
     def plot(self) -> "Plots":

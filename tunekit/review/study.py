@@ -16,7 +16,6 @@ with warnings.catch_warnings():
     from optuna.trial import FrozenTrial, TrialState
 
 _STATES = {"completed": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
-_FEWEST_FOR_IMPORTANCES = 8
 
 
 def to_study(record: SearchRecord) -> optuna.Study:
@@ -36,17 +35,6 @@ def to_study(record: SearchRecord) -> optuna.Study:
         frozen.datetime_complete = datetime.fromtimestamp(trial.ended or record.updated)
         study.add_trial(frozen)
     return study
-
-
-def importances(record: SearchRecord) -> dict[str, float]:
-    """By Optuna's default evaluator. That ignores pruned trials, which are most, so here they count as complete."""
-    axes, ranking = axes_of(record), record.ranking()
-    if len(axes) < 2 or len(ranking) < _FEWEST_FOR_IMPORTANCES or ranking[0].score == ranking[-1].score:
-        return {}
-    study = _empty(record)
-    study.add_trials(_frozen(trial, axes, TrialState.COMPLETE) for trial in ranking)
-    with warnings.catch_warnings(action="ignore"):  # Of its experimental status, and of ties.
-        return optuna.importance.get_param_importances(study)
 
 
 def _empty(record: SearchRecord) -> optuna.Study:

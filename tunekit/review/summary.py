@@ -44,6 +44,10 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
     yield record.axis.key, f"{format_position(run)} run{saving}"
     if incidents := sum(len(trial.incidents) for trial in record.trials.values()):
         yield "incidents", f"{incidents} · tunekit explain {folder}"
+    if record.state in ("finished", "aborted"):
+        from tunekit.review.advice import advice_for  # Its libraries take a second to import.
+
+        yield from (("advice", sentence) for sentence in advice_for(view))
     if view.uses_mlflow:
         yield "MLflow", _mlflow_line(view)
     if record.state in ("interrupted", "aborted"):

@@ -292,6 +292,8 @@ class SearchRecord:
     """The number for a new trial. Those of trials that a damaged journal has lost are not used again."""
     secrets: set[str] = field(default_factory=set)
     """The values of params that are named like secrets."""
+    cache: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """For views, of what is slow to work out."""
     _starts: list[tuple[float, float]] = field(default_factory=list)
     """When each start or resume was, and the time spent before it."""
 

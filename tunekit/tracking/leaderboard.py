@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 
 from tunekit.store.records import SearchRecord
 
-_MOST_COLUMNS = 12
+MOST_COLUMNS = 8
 
 
 def tag(record: SearchRecord) -> str:
@@ -16,7 +16,6 @@ def tag(record: SearchRecord) -> str:
 
 
 def view(record: SearchRecord, score: str, params: list[str]) -> str:
-    params = params[:_MOST_COLUMNS]
     chart = {
         "uuid": "parallel",
         "type": "PARALLEL",
@@ -30,7 +29,7 @@ def view(record: SearchRecord, score: str, params: list[str]) -> str:
     columns = [f"metrics.`{score}`", *(f"params.`{name}`" for name in params)]
     state = {
         **_selection(record, score),
-        "selectedColumns": [*columns, "tags.`tunekit.status`", "tags.`tunekit.cause`"],
+        "selectedColumns": [*columns, *(f"tags.`tunekit.{name}`" for name in ("status", "cause", "restarts"))],
         "runsHiddenMode": "SHOWALL",
         "compareRunSections": [
             {"uuid": "search", "name": "Search", "display": True, "isReordered": False, "columns": 1}

@@ -126,6 +126,7 @@ class Mirror:
             "tunekit.redone": str(trial.generation or ""),
             "tunekit.status": trial.status,
             "tunekit.cause": trial.cause or "",
+            "tunekit.restarts": notes.restarts(trial),
             "tunekit.code": trial.code.get(trial.attempts) or "",
             "mlflow.parentRunId": parent.id,
         }

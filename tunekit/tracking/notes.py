@@ -3,6 +3,7 @@
 import re
 
 from tunekit.review import wording
+from tunekit.review.advice import advice_for
 from tunekit.review.explanation import incident_details
 from tunekit.review.summary import state_line
 from tunekit.review.view import SearchView
@@ -25,18 +26,26 @@ def trial_note(trial: TrialRecord) -> str:
     return "  \n".join([*lines, "The stacks are in the artifact `incidents.txt`."])
 
 
+def restarts(trial: TrialRecord) -> str:
+    """Such as "2: hung, crashed", or nothing."""
+    causes = [incident.cause for incident in trial.incidents if incident.action in ("retry", "restart")]
+    return f"{len(causes)}: {', '.join(dict.fromkeys(causes))}" if causes else ""
+
+
 def incidents_text(trial: TrialRecord) -> str:
     return "\n\n".join("\n".join(incident_details(incident)) for incident in trial.incidents)
 
 
 def search_note(view: SearchView) -> str:
     record, best = view.record, view.record.best
+    is_over = record.state in ("finished", "aborted")  # An interrupt must be quick.
     lines = [] if record.state == "running" else [_code(state_line(view))]
     if best:
         score = _code(f"{record.objective.metric} {wording.number(best.score)}")
         lines.insert(0, f"**Best: trial {best.id}**, {score} {wording.score_place(record, best)}")
         lines[1:1] = [_code(config) for config in [wording.config_line(record, best)] if config]
-    return "  \n".join([*lines, f"Trials: {wording.status_counts(record)}"])
+    advice = [f"**Advice:** {_code(sentence)}" for sentence in advice_for(view)] if is_over else []
+    return "  \n".join([*lines, f"Trials: {wording.status_counts(record)}", *advice])
 
 
 def _code(text: str) -> str:

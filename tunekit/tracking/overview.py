@@ -7,6 +7,7 @@ from typing import get_args
 from mlflow.entities import Metric
 
 from tunekit.review import wording
+from tunekit.review.columns import chosen_names
 from tunekit.review.view import SearchView
 from tunekit.spec.events import Status
 from tunekit.spec.secrets import masked, masked_source
@@ -44,7 +45,7 @@ class Overview:
         outdated = dict.fromkeys((key for key in parent.tags if key.startswith("best.")), "")
         runs.write(parent, outdated | self._tags(), fixed, metrics)
         runs.set_status(parent, record.state, record.updated)
-        params = [self._param_names[key] for key in wording.searched_names(record)]
+        params = [self._param_names[key] for key in chosen_names(record, leaderboard.MOST_COLUMNS)]
         if (view := leaderboard.view(record, name, params)) != self._leaderboard:
             runs.tag_experiment(leaderboard.tag(record), view)
             self._leaderboard = view

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.secrets import masked_uri
@@ -48,8 +49,14 @@ def main() -> None:
     processes.adopt_orphans()
     options = ["--host", _HOST, "--port", sys.argv[2], "--workers", "1", "--no-serve-artifacts"]
     with tempfile.TemporaryDirectory() as unused:
-        options += ["--default-artifact-root", unused]
-        server = subprocess.Popen([sys.executable, "-P", "-m", "mlflow", "server", *options], cwd=unused)
+        # MLflow finds an app only by an entry point. This one is there however tunekit was installed.
+        (package := Path(unused, "tunekit_ui-0.dist-info")).mkdir()
+        (package / "METADATA").write_text("Name: tunekit-ui\n")
+        (package / "entry_points.txt").write_text("[mlflow.app]\ntunekit = tunekit.tracking.web_app:create_app\n")
+        paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), unused, str(Path(__file__).parents[2])]))
+        options += ["--default-artifact-root", unused, "--app-name", "tunekit"]
+        command = [sys.executable, "-P", "-m", "mlflow", "server", *options]
+        server = subprocess.Popen(command, cwd=unused, env=os.environ | {"PYTHONPATH": paths})
         while not owner.closed and server.poll() is None:
             owner.drain(0.5)
         processes.kill_descendants()

@@ -1,0 +1,127 @@
+"""Importances and advice, each on a search where it is true and on one where it is not."""
+
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from tunekit.review.columns import chosen_names, short_names
+from tunekit.review.pages import report_html
+from tunekit.review.result import Result
+from tunekit.review.view import SearchView
+from tunekit.scheduling.coordinator import Coordinator
+from tunekit.spec.events import Incident, Reported, SearchEnded, SearchStarted, TrialEnded
+from tunekit.spec.validation import build_experiment
+from tunekit.store.folder import SearchFolder
+from tunekit.store.records import SearchRecord
+
+UNIT = {"uniform": [1, 2]}
+
+
+def search(loss, space=None, epochs=12, trials=40, **settings):
+    """`loss` takes the config and the epoch."""
+    basics = {"name": "x", "trainable": "a.b:c", "metric": "loss", "mode": "min", "epochs": epochs, "trials": trials}
+    experiment = build_experiment(basics | {"space": space or {"x": UNIT, "y": UNIT}} | settings, Path())
+    record = SearchRecord()
+    journal = type("Journal", (), {"record": record, "append": staticmethod(record.apply)})()
+    record.apply(SearchStarted(experiment.describe()))
+    coordinator = Coordinator(experiment, journal)
+    while trial := coordinator.next_trial():
+        for epoch in range(1, epochs + 1):
+            record.apply(Reported(trial.id, 1, epoch, {"loss": (value := loss(trial.config, epoch))}))
+            if math.isnan(value):
+                record.apply(Incident(trial.id, 1, "diverged", epoch, "epoch", "loss is nan", signature="nan"))
+            if math.isnan(value) or not coordinator.may_go_on(trial):
+                break
+        status = "failed" if trial.cause else "pruned" if trial.pruned_at else "completed"
+        record.apply(TrialEnded(trial.id, status, trial.cause))
+        coordinator.returned(trial)
+    record.apply(SearchEnded("finished", "trials", "it has run its trials"))
+    return SearchView.of(SearchFolder(Path("runs/x")), record)
+
+
+def bowl(config, epoch):
+    return (config["x"] - 1.5) ** 2 + (config["y"] - 1.5) ** 2 + 0.3**epoch
+
+
+def test_the_one_of_fifteen_that_decides_comes_first_and_is_in_every_view():
+    space = {"model": {f"hyperparameter_number_{n}": UNIT for n in range(15)}}
+    view = search(lambda config, epoch: 1 / epoch - config["model"]["hyperparameter_number_14"], space)
+
+    shares, name = Result(view).importances, "hyperparameter_number_14"
+    assert shares.index[0] == chosen_names(view.record, 3)[0] == f"model.{name}"
+    assert shares.iloc[1:].max() < 0.1 < 0.8 < shares.sum() <= 1
+    for plot in ("slices", "parallel", "importances"):
+        assert name in getattr(Result(view).plot, plot)().to_json()
+
+
+def test_the_choice_that_decides_a_conditional_space_matters():
+    space = {"kind": {"choice": ["a", "b"]}, "x": UNIT | {"when": {"kind": "a"}}, "y": UNIT | {"when": {"kind": "b"}}}
+
+    assert Result(search(lambda config, epoch: float(config["kind"] == "a"), space)).importances["kind"] > 0.8
+
+
+def test_on_noise_the_data_cannot_tell():
+    view = search(lambda config, epoch: random.Random(f"{config} {epoch}").random())
+
+    assert Result(view).importances.empty
+    assert "The data cannot tell" in report_html(view)
+
+
+def wiggle(config, epoch):
+    return 1 + (config["x"] - 1.5) ** 2 / 100 + random.Random(f"{config} {epoch}").gauss(0, 0.02)
+
+
+def late_bloomers(config, epoch):
+    return (config["x"] - 1.5) ** 2 * (1 if epoch > 3 else -1) + (epoch <= 3)
+
+
+TRUE_OF = {
+    "Widen it to `x: {uniform: [1, 3]}`": (lambda config, epoch: -config["x"], {}),
+    "y made no difference": (lambda config, epoch: (config["x"] - 1.5) ** 2, {}),
+    "`--set epochs=24`": (lambda config, epoch: bowl(config, epoch) - epoch / 50, {}),
+    "`scheduler: {grace: 4}`": (late_bloomers, {"scheduler": "none"}),
+    "trials with x of at least 1.7": (
+        lambda c, epoch: math.nan if c["x"] > 1.7 else bowl(c, epoch),
+        {"sampler": "qmc"},
+    ),
+    "`tunekit confirm runs/x`": (wiggle, {"scheduler": "none"}),
+}
+
+
+@pytest.mark.parametrize("words", TRUE_OF)
+def test_advice_is_given_where_it_is_true(words):
+    loss, settings = TRUE_OF[words]
+
+    assert any(words in sentence for sentence in Result(search(loss, **settings)).advice)
+
+
+@pytest.mark.parametrize("scheduler", ["asha", "none"])
+def test_a_search_that_is_as_it_should_be_gets_no_advice(scheduler):
+    assert Result(search(bowl, scheduler=scheduler)).advice == []
+
+
+def test_failures_that_are_spread_at_random_name_no_region():
+    view = search(lambda config, epoch: math.nan if random.Random(str(config)).random() < 0.3 else bowl(config, epoch))
+
+    assert not any("failed as" in sentence for sentence in Result(view).advice)
+
+
+def test_the_report_of_a_failed_search_leads_with_causes_and_configs_and_has_no_plot():
+    view = search(lambda config, epoch: math.nan, trials=3)
+
+    page = report_html(view)
+    assert page.index("loss is nan") < page.index(f"x={view.record.trials[0].config['x']:.4g}") < page.index("Compute")
+    assert 'class="plot"' not in page
+
+
+def test_long_names_stay_distinct():
+    names = [
+        "model.encoder.attention_dropout",
+        "model.decoder.attention_dropout",
+        "optimizer.schedule.peak_rate",
+        "a.b",
+    ]
+
+    assert list(short_names(names).values()) == [names[0][6:], names[1][6:], "peak_rate", "a.b"]
