@@ -16,7 +16,7 @@ from tunekit.sampling.sampler import Sampler
 from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.events import Reported, TrialEnded
 from tunekit.spec.validation import build_experiment
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 
 TRIALS = 2000
 EPOCHS = 50

@@ -4,10 +4,10 @@ import atexit
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from tunekit.review.display import Display
 from tunekit.review.notebook import is_in_notebook
@@ -19,7 +19,11 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.reader import read_experiment
 from tunekit.spec.validation import build_experiment
+from tunekit.spec.values import flatten, plain
+from tunekit.store import requests
+from tunekit.system.clock import wait_until
 
+_SECONDS_TO_START = 120.0
 Source = Callable[..., Any] | str | os.PathLike[str]
 
 
@@ -94,13 +98,32 @@ class RunningSearch:
             raise TunekitError("the search was stopped before it began")
         return Result(self._outcome)
 
-    def stop(self) -> Result:
-        """End the trials gracefully, within ten seconds. The same call that started the search resumes it."""
+    def add(self, config: Mapping[str, Any] | None = None, /, **values: Any) -> str:
+        """Queue a config. Like `set` and `stop(trial)`, it returns what has happened, or raises why nothing has."""
+        return self._send("add", plain({**(config or {}), **values}))
+
+    def set(self, settings: Mapping[str, Any] | None = None, /, **values: Any) -> str:
+        """Change the budget, `concurrency` or `watchdog`."""
+        return self._send("set", flatten(plain({**(settings or {}), **values})))
+
+    @overload
+    def stop(self) -> Result: ...
+    @overload
+    def stop(self, trial: int) -> str: ...
+    def stop(self, trial: int | None = None) -> Result | str:
+        """End one trial, as pruned. Or end them all within ten seconds, and the same call resumes the search."""
+        if trial is not None:
+            return self._send("stop", int(trial))
         self._end("stopped", "`stop()` asked for it")
         return self.wait(0)
 
     def __repr__(self) -> str:
         return f"<RunningSearch in {self.folder}, {'over' if self.done else 'running'}>"
+
+    def _send(self, verb: str, argument: Any) -> str:
+        """It waits for a search that is still starting."""
+        wait_until(lambda: self.done or self._search.is_searching, _SECONDS_TO_START)
+        return requests.send(self._search.folder, verb, argument, seconds=10.0)
 
     def _end(self, reason: str, message: str) -> None:
         self._search.stop(reason, message)

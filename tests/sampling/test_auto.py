@@ -8,7 +8,7 @@ from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales
 from tunekit.sampling.proposer import Outcome
 from tunekit.spec.events import Reported
 from tunekit.spec.objective import Objective
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 
 
 def standings_of(*curves):

@@ -3,7 +3,7 @@ from pathlib import Path
 from tunekit.sampling.sampler import Sampler
 from tunekit.spec.events import Reported
 from tunekit.spec.validation import build_experiment
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 
 
 class Reporting(TrialRecord):

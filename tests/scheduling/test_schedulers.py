@@ -8,7 +8,7 @@ from support.serial import experiment
 from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.events import Reported
 from tunekit.spec.validation import build_experiment
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 
 EPOCHS = 20
 

@@ -4,7 +4,7 @@ import pytest
 
 from tunekit.spec.axis import Axis
 from tunekit.spec.objective import Objective
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Rules
 from tunekit.supervision.progress import Progress
 from tunekit.training.protocol import AskToSave, Report, Saved

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 
 from tunekit.local.check import Check
 from tunekit.planning import build
+from tunekit.planning.provenance import without_the_webhook
 from tunekit.review.wording import harmless, shown_path
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.reader import read_experiment
@@ -44,7 +45,9 @@ def run_check(file: Path, assignments: list[str]) -> int:
             failed += [remark.topic] * (remark.verdict == "failed")
     except KeyboardInterrupt:
         return 128 + received[0]
-    options = "".join(f" --set {shlex.quote(masked_source(text, secrets))}" for text in assignments)
+    options = "".join(
+        f" --set {shlex.quote(without_the_webhook(masked_source(text, secrets), experiment))}" for text in assignments
+    )
     ready = f"Ready for: tunekit search {shown_path(file)}{options}"
     _say(f"\nThe check failed: {', '.join(failed)}." if failed else f"\n{ready}")
     return 1 if failed else 0

@@ -123,11 +123,52 @@ def ui(
 
 
 @app.command()
-def stop(folder: Folder) -> None:
-    """Stop a running search gracefully. It can be resumed."""
-    from tunekit.cli.stop import stop_search
+def stop(folder: Folder, trial: Annotated[int | None, typer.Argument(help="End only this trial.")] = None) -> None:
+    """Stop a running search gracefully, so that it can be resumed; or end one trial, which counts as pruned."""
+    from tunekit.cli.stop import stop_search, stop_trial
 
-    stop_search(folder)
+    stop_search(folder) if trial is None else stop_trial(folder, trial)
+
+
+@app.command()
+def add(folder: Folder, values: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...")]) -> None:
+    """Queue a config, live or for the next resume. Hyperparameters that it leaves out are sampled."""
+    from tunekit.cli.add import add_config
+
+    add_config(folder, values)
+
+
+@app.command("set")
+def set_(folder: Folder, values: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")]) -> None:
+    """Change the budget, `concurrency` or `watchdog` of a running search."""
+    from tunekit.cli.set import set_values
+
+    set_values(folder, values)
+
+
+@app.command()
+def confirm(
+    folder: Folder,
+    top: Annotated[int, typer.Option(min=1, help="How many of the best trials.")] = 3,
+    seeds: Annotated[int, typer.Option(min=2, help="Fresh seeds for each.")] = 5,
+) -> None:
+    """Run the finalists of an ended search again on fresh seeds. The best mean wins."""
+    from tunekit.cli.confirm import confirm_search
+
+    raise typer.Exit(confirm_search(folder, top, seeds))
+
+
+@app.command()
+def retrain(
+    folder: Folder,
+    trial: Annotated[str, typer.Argument(help=_TRIAL)] = "best",
+    assignments: Assignments = None,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: beside DIR.")] = None,
+) -> None:
+    """Train one config from the start, as a search of one trial."""
+    from tunekit.cli.retrain import retrain_trial
+
+    raise typer.Exit(retrain_trial(folder, trial, assignments or [], output))
 
 
 @app.command()

@@ -12,9 +12,12 @@ from tunekit.spec.reader import read_experiment
 def run_search(file: Path, assignments: list[str], output: Path | None, fresh: bool, retry_failed: bool) -> int:
     """Returns the exit status."""
     experiment = read_experiment(file, assignments, {"output": from_working_directory(output)} if output else None)
+    return run_in_the_terminal(Search(experiment, fresh=fresh, retry_failed=retry_failed))
+
+
+def run_in_the_terminal(search: Search) -> int:
     received: list[int] = []
     with console_display() as display:
-        search = Search(experiment, fresh=fresh, retry_failed=retry_failed)
 
         def interrupt(number: int, frame: object) -> None:
             received.append(number)

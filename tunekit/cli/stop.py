@@ -5,9 +5,14 @@ from pathlib import Path
 from tunekit.review.view import find_folder
 from tunekit.review.wording import shown_path
 from tunekit.spec.errors import TunekitError, refusal
+from tunekit.store import requests
 from tunekit.system.clock import wait_until
 
 _STOP_SECONDS = 30.0
+
+
+def stop_trial(path: Path, trial: int) -> None:
+    print(requests.send(find_folder(path), "stop", trial))
 
 
 def stop_search(path: Path) -> None:

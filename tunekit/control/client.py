@@ -10,6 +10,7 @@ from tunekit.control.file_transfer import Chunk, FileSender, RequestFiles
 from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import AttemptEnded, Event
+from tunekit.spec.settings import Watchdog
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
 from tunekit.supervision.plan import Interrupt, Uplink
@@ -49,7 +50,9 @@ class DriverUplink(Uplink):
     def listen(self, seconds: float = 0.0) -> None:
         for message in self._wire.drain(seconds):
             if isinstance(message, Interrupt):
-                self.interrupt = message
+                self.interrupt = (self.interrupt or message) if message.prunes else message
+            elif isinstance(message, Watchdog):
+                self.watchdog = message
             elif isinstance(message, Answer):
                 self._answers.append(message)
             elif isinstance(message, Chunk) and self._sender:

@@ -13,14 +13,16 @@ from collections.abc import Callable
 from tunekit.control.file_transfer import Chunk, RequestFiles, TrialFiles
 from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
 from tunekit.spec.events import Event, Warned
+from tunekit.spec.settings import Watchdog
 from tunekit.store.live import Vitals
 from tunekit.store.recorder import Recorder
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Interrupt
 from tunekit.system import processes
 from tunekit.system.wire import Wire, listen_at
 
 _KEY_BYTES = 32
+_SECONDS_TO_STOP = 10.0
 
 
 class Lease:
@@ -47,6 +49,8 @@ class ControlServer:
     def __init__(self, recorder: Recorder, host: str, may_go_on: Callable[[TrialRecord], bool]) -> None:
         self.failure: Exception | None = None
         """What `may_go_on` has raised."""
+        self.watchdog: Watchdog | None = None
+        """Once it has been changed while the search runs."""
         self._may_go_on = may_go_on
         self._recorder = recorder
         self._listener = listen_at(host)
@@ -76,6 +80,10 @@ class ControlServer:
             for lease in self._leases.values():
                 if lease.wire and not lease.is_fetching:
                     lease.wire.offer(self._interrupt)
+
+    def resume(self) -> None:
+        """Later supervisors are not interrupted."""
+        self._interrupt = None
 
     def close(self) -> None:
         for trial in list(self._leases):
@@ -123,6 +131,10 @@ class ControlServer:
         if isinstance(message, Heartbeat):
             lease.vitals = message.vitals or lease.vitals
             wire.offer(self._recorder.record.norms.copy())
+            if self.watchdog:
+                wire.offer(self.watchdog)
+            if self._recorder.record.trials[lease.trial].is_told_to_stop:
+                wire.offer(Interrupt(_SECONDS_TO_STOP, prunes=True))
         elif isinstance(message, Hello):
             if (process := processes.find(message.pid)) and Hello.of(process) == message:
                 lease.suspension = processes.SuspensionWatch(process)

@@ -25,8 +25,9 @@ from tunekit.spec.secrets import masked_uri
 from tunekit.spec.units import count, format_amounts, format_duration, format_size
 from tunekit.spec.validation import doubts
 from tunekit.store.folder import SearchFolder, refuse_a_disk_without_locks
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, place
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Interrupt, Uplink
 from tunekit.supervision.probe import probe
 from tunekit.supervision.process.launcher import ForkServer
@@ -110,7 +111,10 @@ class Check:
             yield from self._cost(trial, timing, concurrency)
 
     def _first_trials(self) -> Iterator[TrialRecord]:
-        experiment, sampler = self._experiment, Sampler(self._experiment)
+        experiment, sampler = (
+            self._experiment,
+            Sampler(self._experiment, lessons=build.lessons(self._experiment, SearchRecord())),
+        )
         for number in range(min(_SAMPLES, experiment.trials or _SAMPLES)):
             if (draws := sampler.ask(number)) is not None:
                 config, seed = experiment.config_and_seed(number, draws)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tunekit.local.single_trial import SingleTrial
 from tunekit.spec.events import Position
 from tunekit.spec.settings import Checkpoints
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 
 # Validation need not come in every epoch, but a wrong name must not cost a whole trial.

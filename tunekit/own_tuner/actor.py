@@ -27,7 +27,7 @@ from tunekit.spec.events import CheckpointSaved, Event, Incident, Position, Repo
 from tunekit.spec.values import derive_seed
 from tunekit.store.checkpoints import position_of, remove_checkpoint, write_checkpoint
 from tunekit.store.folder import SearchFolder
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Assignment, Interrupt, Plan, Uplink
 from tunekit.supervision.process.launcher import Hosts
 from tunekit.supervision.supervisor import Supervisor

@@ -22,7 +22,7 @@ from tunekit.spec.validation import build_experiment
 from tunekit.spec.values import derive_seed, plain
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target
 

@@ -12,11 +12,14 @@ from typing import Any
 from tunekit.planning import provenance
 from tunekit.planning.closures import unpicklable_part
 from tunekit.planning.snapshot import Sources, read_sources
+from tunekit.review.view import SearchView
+from tunekit.sampling.warm_start import lessons_from
 from tunekit.scheduling.endings import budget_ending
 from tunekit.spec.errors import InputError, refusal
+from tunekit.spec.events import ConfirmationStarted, Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.ray_private import refers_to_ray
-from tunekit.spec.settings import Bundle
+from tunekit.spec.settings import Bundle, Confirm
 from tunekit.spec.units import count
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
@@ -162,13 +165,38 @@ def ray_address(experiment: Experiment) -> str | None:
     return None if address in ("", "local") else address
 
 
+def _is_as_wanted(known: ConfirmationStarted, wanted: Confirm, record: SearchRecord) -> bool:
+    feasible = sum(not trial.violation for trial in record.ranking())
+    return (len(known.finalists), len(known.seeds)) == (min(wanted.top, feasible), wanted.seeds)
+
+
+def lessons(experiment: Experiment, record: SearchRecord) -> list[Draws]:
+    """Of `warm_start`. A resume has them in its journal, as the earlier searches may have gone on, or gone."""
+    if record.experiment.get("warm_start") == experiment.warm_start:
+        return list(record.experiment.get("lessons", []))
+    sources = []
+    for index, path in enumerate(experiment.warm_start):
+        try:
+            sources.append(SearchView.read(experiment.root / path).record)
+        except InputError as error:
+            raise InputError(*(replace(problem, key=("warm_start", index)) for problem in error.problems)) from None
+        if not lessons_from(sources[-1:], experiment):
+            message = f"{path} has no scored trial that shares a hyperparameter with this search"
+            raise refusal(message, "remove it, or spell the names as it does", ("warm_start", index))
+    return lessons_from(sources, experiment)
+
+
 def has_work(experiment: Experiment, record: SearchRecord, retry_failed: bool) -> bool:
     """False for a finished search whose budget has not grown."""
-    trials = record.trials.values()
+    trials, wanted, known = record.own_trials, experiment.confirm, record.confirmation
     if record.state != "finished":
+        return True
+    if wanted and record.best and not (known and _is_as_wanted(known, wanted, record)):
         return True
     if budget_ending(experiment, record.best.final_score if record.best else None, record.spent):
         return False
+    if record.queue or experiment.axis.end > record.axis.end:
+        return True
     if any(not trial.is_final or (retry_failed and trial.can_be_retried) for trial in trials):
         return True
     is_same_space = record.experiment["space"] == experiment.search_space.describe()

@@ -11,8 +11,9 @@ from typing import Any
 
 from tunekit.planning.closures import fingerprint
 from tunekit.planning.snapshot import Sources, digest, listed, named_files
+from tunekit.spec.axis import Axis
 from tunekit.spec.experiment import Experiment
-from tunekit.spec.secrets import masked
+from tunekit.spec.secrets import MASK, masked
 from tunekit.spec.trainable import Reference
 from tunekit.spec.units import count
 from tunekit.spec.values import label, printable
@@ -24,12 +25,16 @@ def source(experiment: Experiment, sources: Sources) -> dict[str, Any]:
     return {
         "root": printable(os.path.relpath(experiment.root.resolve(), experiment.folder)),
         "file": file and printable(file.name),
-        "text": file and file.text,
+        "text": file and without_the_webhook(file.text, experiment),
         "git": _commit(experiment.root),
         "is_object": callable(experiment.trainable),
         "code": code,
         **code_of(experiment, sources, code),
     }
+
+
+def without_the_webhook(text: str, experiment: Experiment) -> str:
+    return text.replace(experiment.notify.url, MASK) if experiment.notify and experiment.notify.url else text
 
 
 def code_of(experiment: Experiment, sources: Sources, named_digest: str | None) -> dict[str, Any]:
@@ -62,6 +67,13 @@ def changes(record: SearchRecord, described: dict[str, Any], root: Path) -> Iter
     for name, form in described["space"]["searched"].items():
         if before.get(name, form) != form:
             edits.append(f"`{name}` was {label(masked(before[name], name))} and is now {label(masked(form, name))}")
+    axis = Axis.of(described)
+    if record.trials and axis.end > record.axis.end:
+        yield (
+            f"`{axis.key}` was {record.axis.end:,} and is now {axis.end:,}, so the leaders go on from their last "
+            "checkpoints; a learning-rate schedule spread over the old length is not that of a longer training, "
+            "which `tunekit retrain` gives"
+        )
     for edit in edits if record.trials else []:
         yield f"{edit}, and {count(len(record.trials), 'trial')} began before that; --fresh (fresh=True) starts anew"
 

@@ -146,7 +146,7 @@ class Driver:
             message = f"concurrency is {experiment.concurrency}, but the resources allow {capacity.trials}"
             recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
         plan = order.plan.with_placement(neighbours=capacity.trials, storage=home_in_storage(recorder.record))
-        coordinator = Coordinator(experiment, recorder, order.retry_failed)
+        coordinator = Coordinator(experiment, recorder, order.retry_failed, order.only_confirms)
         loop = TuneLoop(experiment, coordinator, recorder, plan, capacity, self._check_in, callbacks)
         with watching_edits(plan.code, recorder):
             loop.run(resources, self._scratch / "tune")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tunekit.scheduling.endings import Ending
 from tunekit.supervision.plan import Plan
 
 
@@ -17,6 +18,7 @@ class StartSearch:
     bundles: list[dict[str, float]]
     retry_failed: bool
     changes: list[str]
+    only_confirms: Ending | None
     """What was edited since the earlier trials ran."""
 
 

@@ -14,7 +14,7 @@ from tunekit.ray_backend.ray_private import actor_of
 from tunekit.spec.units import format_duration
 from tunekit.store.live import LIVE, Live
 from tunekit.store.recorder import Recorder
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.system.clock import WatchClock
 from tunekit.system.files import DISK
 
@@ -104,6 +104,13 @@ class Supervisors:
     def unplaced_for(self) -> float:
         """How long trials have waited with none of them getting a supervisor."""
         return self.clock.now() - self._last_with_a_supervisor if self.slots else 0.0
+
+    def start_over(self) -> None:
+        """For another Tuner, once every supervisor of the last has been killed."""
+        for tune_id in list(self.slots):
+            self.remove(tune_id)
+        self.server.resume()
+        self._last_with_a_supervisor = self.clock.now()
 
     def close(self) -> None:
         self.server.close()

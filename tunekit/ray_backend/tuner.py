@@ -7,6 +7,7 @@ import contextlib
 import math
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,14 @@ from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import Ending, disk_ending
 from tunekit.spec.events import Warned
 from tunekit.spec.experiment import Experiment
+from tunekit.store import requests
 from tunekit.store.recorder import Recorder
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Assignment, Interrupt, Plan
 
 INTERRUPT_SECONDS = 3.0
 _SECONDS_TO_KILL = 2.0
+_SECONDS_BETWEEN_REQUESTS = 0.1
 _NO_LIMIT = 1_000_000  # The searcher keeps the real limit, as it changes with the cluster.
 
 
@@ -63,9 +67,20 @@ class TuneLoop(tune.Callback):
         self._callbacks = UserCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
         self._tune_trials: list[Any] = []
         self._interrupted_for: Ending | None = None
-        self._give_up_at = math.inf
+        self._give_up_at, self._next_requests = math.inf, 0.0
 
     def run(self, resources: Any, scratch: Path) -> None:
+        self._fit(resources, scratch)
+        if self.coordinator.begin_confirmation():
+            self._interrupted_for, self._give_up_at = None, math.inf
+            self.supervisors.start_over()
+            self._fit(resources, scratch)
+        self.supervisors.close()
+        self._callbacks.close(self._tune_trials)
+        state, reason, message, _ = self.coordinator.ending
+        self._recorder.end_search(state, reason, message, spent=self.coordinator.spent)
+
+    def _fit(self, resources: Any, scratch: Path) -> None:
         tuner = tune.Tuner(
             tune.with_resources(SupervisorActor, resources),
             tune_config=tune.TuneConfig(
@@ -87,10 +102,6 @@ class TuneLoop(tune.Callback):
         with contextlib.suppress(_Over), ray_private.without_tunes_overhead():
             if self.coordinator.has_work:
                 tuner.fit()
-        self.supervisors.close()
-        self._callbacks.close(self._tune_trials)
-        state, reason, message, _ = self.coordinator.ending
-        self._recorder.end_search(state, reason, message, spent=self.coordinator.spent)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tuner pickles its configuration, for a restore that is never used.
@@ -106,7 +117,7 @@ class TuneLoop(tune.Callback):
             ticket, record = self.supervisors.lease(slot).ticket, slot.trial
             if cluster := self.capacity.cluster:
                 cluster.take_census()  # The actor may be on a node that has just joined.
-            config = cloudpickle.dumps(self._experiment.search_space.config(record.draws, record.config, record.seed))
+            config = cloudpickle.dumps(self._config_of(record))
             answers = cluster.answers if cluster else {}
             ray_private.actor_of(trial).assign.remote(self._plan, Assignment(record, config), ticket, answers)
 
@@ -129,6 +140,9 @@ class TuneLoop(tune.Callback):
     def on_step_end(self, **info: Any) -> None:
         coordinator, supervisors = self.coordinator, self.supervisors
         coordinator.end_early(self._check_in())
+        if supervisors.clock.now() >= self._next_requests:
+            self._next_requests = supervisors.clock.now() + _SECONDS_BETWEEN_REQUESTS
+            requests.serve(self._recorder.folder, self._carry_out)
         if self.capacity.cluster and (problem := self.capacity.cluster.problem()):
             coordinator.end_early(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
         coordinator.end_early(disk_ending(self._recorder.failure))
@@ -140,7 +154,7 @@ class TuneLoop(tune.Callback):
             waiting = [each.trial for key in list(supervisors.slots) if (each := supervisors.remove(key))]
             coordinator.unschedulable(waiting, nothing_placed(self.capacity.wait))
         if (ending := coordinator.early_ending) and ending != self._interrupted_for:
-            shutdown = self._experiment.watchdog.shutdown
+            shutdown = coordinator.experiment.watchdog.shutdown
             seconds = shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, shutdown)
             self._interrupted_for = ending
             longest = max(seconds, ending.seconds_to_save) + _SECONDS_TO_KILL
@@ -150,6 +164,24 @@ class TuneLoop(tune.Callback):
         if not (is_busy or coordinator.has_work) or supervisors.clock.now() > self._give_up_at:
             supervisors.kill_all()
             raise _Over
+
+    def _config_of(self, trial: TrialRecord) -> dict[str, Any]:
+        """A confirmation's run has its finalist's, which `sample_from` must not draw anew."""
+        record = self._recorder.record
+        if not self._experiment.space:  # It is an Optuna objective, or the search is known only from its journal.
+            return {} if record.suggested else trial.config
+        seed = trial.seed if trial.confirms is None else record.trials[trial.confirms].seed
+        return self._experiment.search_space.config(trial.draws, trial.config, seed)
+
+    def _carry_out(self, verb: str, argument: Any) -> str:
+        coordinator = self.coordinator
+        with self._recorder.lock:
+            if verb != "set":
+                return coordinator.add(argument) if verb == "add" else coordinator.stop(argument)
+            answer = coordinator.change(argument)
+        wanted, self.supervisors.server.watchdog = coordinator.experiment.concurrency, coordinator.experiment.watchdog
+        self.capacity = replace(self.capacity, wanted=wanted)
+        return answer + f" The resources allow {self.capacity.trials} at once." * ((wanted or 0) > self.capacity.trials)
 
     def _remove(self, trial: Any, info: dict[str, Any]) -> Slot | None:
         if slot := self.supervisors.remove(trial.trial_id):

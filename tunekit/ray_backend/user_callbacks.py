@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tunekit.spec.events import Position, Reported
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.system.background import BackgroundCalls
 from tunekit.system.clock import wait_until
 

@@ -16,7 +16,8 @@ from tunekit.review.view import SearchView
 from tunekit.review.wording import number
 from tunekit.spec.axis import format_position
 from tunekit.spec.values import label
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 _LEADERS = 3
 _SHARE_THAT_MATTERS, _SHARE_OF_NO_DIFFERENCE = 0.15, 0.01
@@ -127,7 +128,7 @@ def rank_agreement(trials: Sequence[TrialRecord], early: float, late: float) -> 
 
 def _within_the_noise(view: SearchView) -> Iterator[str]:
     leaders = [trial for trial in view.record.ranking()[:_LEADERS] if trial.status == "completed"]
-    if len(leaders) < 2:
+    if len(leaders) < 2 or view.record.confirmation:
         return
     gap, noise = abs((leaders[0].score or 0.0) - (leaders[1].score or 0.0)), median(map(_noise, leaders))
     if gap < noise:
@@ -147,7 +148,7 @@ def _noise(trial: TrialRecord) -> float:
 
 
 def _failing_regions(record: SearchRecord, axes: list[ParamAxis]) -> Iterator[str]:
-    ended = [trial for trial in record.trials.values() if trial.is_final]
+    ended = [trial for trial in record.own_trials if trial.is_final]
     by_cause = defaultdict(set)
     for trial in ended:
         by_cause[trial.cause].add(trial.id)

@@ -34,7 +34,7 @@ class ParamAxis:
 def axes_of(record: SearchRecord) -> list[ParamAxis]:
     """The bounds cover every trial, also those from before a range was edited."""
     columns: defaultdict[str, dict[int, Any]] = defaultdict(dict)
-    for trial in record.trials.values():
+    for trial in record.own_trials:
         for name, value in searched_values(record, trial).items():
             columns[name][trial.id] = label(value) if isinstance(value, list | dict) else value
     forms = record.searched

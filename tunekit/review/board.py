@@ -52,7 +52,7 @@ def _leaderboard(record: SearchRecord, leaders: int) -> Table:
     labels = short_names(names := wording.searched_names(record))
     if sum(len(label) + 8 for label in labels.values()) > _ROOM_FOR_A_CONFIG:
         names = by_importance(record)
-    failed = [trial for trial in record.trials.values() if trial.status == "failed"]
+    failed = [trial for trial in record.own_trials if trial.status == "failed"]
     for trial in [*record.ranking()[:leaders], *(failed[-leaders:] if leaders > 5 else [])]:
         status = cell(wording.status_word(trial), _COLOURS.get(trial.status, ""))
         values = wording.searched_values(record, trial)

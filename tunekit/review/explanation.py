@@ -10,7 +10,8 @@ from tunekit.review.view import SearchView
 from tunekit.spec.events import Incident
 from tunekit.spec.units import format_duration, format_size
 from tunekit.store.live import Vitals
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 StackReader = Callable[[Vitals], tuple[str, str]]
 """Gives a live trial's own line, and all its stacks."""

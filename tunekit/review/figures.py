@@ -14,7 +14,8 @@ from tunekit.review.axes import ParamAxis, axes_of
 from tunekit.review.columns import by_importance, short_names
 from tunekit.review.importances import importances_of
 from tunekit.spec.events import Position
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord, front_of
 
 Figure = dict[str, Any]
 
@@ -44,7 +45,7 @@ def curves(record: SearchRecord) -> Figure:
     if best:
         line = {"color": _BEST, "width": 3}
         traces.append(_scatter(_curve(best), f"best: trial {best.id}", mode="lines+markers", line=line))
-    scores = [score for trial in record.trials.values() for _, score, _ in _curve(trial)]
+    scores = [score for trial in record.own_trials for _, score, _ in _curve(trial)]
     return _figure(traces, xaxis=_titled(record.axis.unit), yaxis=_score_axis(record, scores))
 
 
@@ -134,6 +135,22 @@ def importances(record: SearchRecord) -> Figure:
     )
 
 
+def front(record: SearchRecord) -> Figure:
+    """Against the first of the `tradeoff`'s metrics."""
+    if not record.objective.tradeoff:
+        return _figure([])
+    name = record.objective.tradeoff[0][0]
+
+    def points(trials: list[TrialRecord]) -> list[tuple[Any, Any, int]]:
+        known = ((trial.metric(name), trial.score, trial.id) for trial in trials)
+        return sorted(point for point in known if None not in point)
+
+    traces = [_scatter(points(trials), status, **_dots(status)) for status, trials in _by_status(record)]
+    line = {"color": _BEST, "width": 2}
+    traces.append(_scatter(points(front_of(record.own_trials)), "front", mode="lines+markers", line=line))
+    return _figure(traces, xaxis=_titled(name), yaxis=_score_axis(record, _scores(record)))
+
+
 def timeline(record: SearchRecord) -> Figure:
     unit, axis = _time_axis(record)
     lane_ends: list[float] = []
@@ -194,7 +211,7 @@ def _dots(status: str) -> dict[str, Any]:
 
 def _by_status(record: SearchRecord) -> list[tuple[str, list[TrialRecord]]]:
     order = ("pruned", "failed", "interrupted", "running", "completed")
-    return [(status, [trial for trial in record.trials.values() if trial.status == status]) for status in order]
+    return [(status, [trial for trial in record.own_trials if trial.status == status]) for status in order]
 
 
 def _curve(trial: TrialRecord) -> list[tuple[Position, float, int]]:

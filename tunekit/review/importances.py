@@ -14,7 +14,8 @@ from tunekit.review.axes import ParamAxis, axes_of
 from tunekit.sampling.auto import standings
 from tunekit.sampling.cube import Array
 from tunekit.sampling.proposer import Outcome
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 FEWEST_TRIALS = 8
 _TREES, _MOST_SAMPLES, _MOST_MILESTONES = 40, 400, 12
@@ -36,7 +37,7 @@ class Importances:
 
 def importances_of(record: SearchRecord) -> Importances:
     """Kept with the record until more trials have ended, or in a running search a quarter more."""
-    trials = [trial for trial in record.trials.values() if _tells_of_its_config(trial)]
+    trials = [trial for trial in record.own_trials if _tells_of_its_config(trial)]
     known: Importances | None = record.cache.get("importances")
     slack = 1.25 if record.state == "running" else 1
     if known is None or not known.trials <= len(trials) <= slack * known.trials:

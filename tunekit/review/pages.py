@@ -21,6 +21,7 @@ from tunekit.store.records import SearchRecord
 
 _MOST_COLUMNS = 6
 _PLOTS = [
+    ("The trade-off", "No trial beats one on the front in every way.", figures.front),
     ("What mattered", "The share of the scores' variance that each hyperparameter explains.", figures.importances),
     ("Slices", "The score against the hyperparameters that matter most. Pruned trials trained less.", figures.slices),
     ("Best score over time", "Each dot is a trial's score.", figures.progress),
@@ -44,7 +45,7 @@ def report_html(view: SearchView) -> str:
     return _render(
         "report.html",
         view,
-        plots=plots if record.best else [],
+        plots=plots if record.ranking() else [],
         shares=importances_of(record).shares,
         searched=wording.searched_values(record, record.best) if record.best else {},
         order=by_importance(record),
@@ -57,7 +58,7 @@ def report_html(view: SearchView) -> str:
 
 
 def _compute(record: SearchRecord) -> list[tuple[str, str]]:
-    trials, axis = record.trials.values(), record.axis
+    trials, axis = record.own_trials, record.axis
     run, saved = wording.run_and_saved(record)
     by_status: defaultdict[str, float] = defaultdict(float)
     for trial in trials:

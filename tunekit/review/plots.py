@@ -37,6 +37,10 @@ class Plots:
         """How much each hyperparameter matters."""
         return _shown(figures.importances(self._record))
 
+    def front(self) -> Any:
+        """The score against the first `tradeoff` metric, with the Pareto front."""
+        return _shown(figures.front(self._record))
+
     def timeline(self) -> Any:
         """Attempts and incidents over time."""
         return _shown(figures.timeline(self._record))

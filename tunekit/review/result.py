@@ -8,14 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunekit.review.confirmation import confirmed_json
 from tunekit.review.summary import summary_text
 from tunekit.review.view import SearchView
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import CheckpointSaved, State
 from tunekit.spec.secrets import masked
 from tunekit.store.folder import SearchFolder
-from tunekit.store.records import TrialRecord
 from tunekit.store.remote import Remote, reading
+from tunekit.store.trial_record import TrialRecord, front_of
 from tunekit.system.files import replace_file
 from tunekit.training.state.framework_weights import load_framework_weights
 from tunekit.training.state.objects import load_objects
@@ -43,6 +44,7 @@ class TrialResult:
         self.epochs = record.epochs
         self.seed = record.seed
         self.summary = dict(record.summary)
+        self.tradeoff = {name: record.metric(name) for name, _ in record.objective.tradeoff}
         self.user_attrs = copy.deepcopy(record.user_attrs)
         saved = record.best_checkpoint
         place = folder.locate(saved.path) if saved else None
@@ -123,6 +125,16 @@ class Result:
         from tunekit.review import tables
 
         return tables.incidents(self._record)
+
+    @cached_property
+    def confirmed(self) -> list[dict[str, Any]]:
+        """After a confirmation, best first: each finalist's `trial`, `config`, `scores`, `mean` and `interval`."""
+        return confirmed_json(self._record)
+
+    @cached_property
+    def front(self) -> list[TrialResult]:
+        """With `tradeoff`: the trials that no other beats in every way, best score first."""
+        return [self.trial(trial.id) for trial in front_of(self._record.own_trials)]
 
     @cached_property
     def importances(self) -> "pd.Series[float]":

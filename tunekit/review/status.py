@@ -6,10 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from tunekit.review import wording
+from tunekit.review.confirmation import confirmed_json
 from tunekit.review.view import SearchView
 from tunekit.spec.events import Incident, Warned
 from tunekit.spec.secrets import masked
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord, front_of
 
 
 def status_json(view: SearchView) -> dict[str, Any]:
@@ -27,13 +28,18 @@ def status_json(view: SearchView) -> dict[str, Any]:
         "seconds": round(record.spent, 3),
         "score": record.objective.rule,
         "unit": record.axis.unit,
-        "epochs_run": sum(trial.epochs for trial in record.trials.values()),
+        "epochs_run": sum(trial.epochs for trial in record.own_trials),
         "epochs_saved": 0 if by_steps else math.floor(saved),
         "steps_run": run if by_steps else None,
         "steps_saved": saved if by_steps else None,
         "best": best
         and {"id": best.id, "config": masked(best.config), "score": best.score, **_where_scored(view, best)},
-        "trials": [_trial(view, trial) for trial in record.trials.values()],
+        "trials": [_trial(view, trial) for trial in record.own_trials],
+        "confirmed": confirmed_json(record),
+        "confirmation_runs": [_trial(view, run) | {"confirms": run.confirms} for run in record.confirmation_runs],
+        "front": [trial.id for trial in front_of(record.own_trials)],
+        "queued": len(record.queue),
+        "changed": {key: value for key, (_, value) in record.overrides.items()},
         "warnings": [_warning(warning) for warning in record.warnings],
         "mlflow": _mlflow(view) if view.uses_mlflow else None,
     }
@@ -72,6 +78,7 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
         "log": str(view.folder.log(trial.id)),
         "last_report_age": None if age is None else round(age, 1),
         "live": vitals and {key: value for key, value in asdict(vitals).items() if key != "scratch"},
+        "feasible": not trial.violation,
         "summary": _finite(trial.summary),
         "user_attrs": masked(trial.user_attrs),
         "history": [

@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from tunekit.review.axes import ParamAxis, axes_of
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 with warnings.catch_warnings():
     # In a notebook, Optuna's progress bar asks for widgets as it is imported.

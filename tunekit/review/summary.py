@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from tunekit.review import wording
+from tunekit.review.confirmation import confirmation_lines
 from tunekit.review.view import SearchView
 from tunekit.review.wording import number, shown_path
 from tunekit.spec.axis import format_position
 from tunekit.spec.units import count, format_duration
-from tunekit.store.records import TrialRecord
+from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Remote
+from tunekit.store.trial_record import TrialRecord, front_of
 
 
 def summary_text(view: SearchView) -> str:
@@ -29,8 +31,17 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
     folder = shown_path(view.folder.path)
     if best:
         yield from _best_rows(view, best)
+    elif nearest := next(iter(record.ranking()), None):
+        yield "best", "none: no trial meets the constraints"
+        values = {
+            name: "unreported" if nearest.metric(name) is None else nearest.metric(name)
+            for name, _, _ in record.objective.constraints
+        }
+        yield "nearest", f"trial {nearest.id}, {wording.pairs(values)} · {wording.config_line(record, nearest)}"
     else:
         yield "best", "none yet" if record.state == "running" else "none: no trial has a usable score"
+    yield from (("confirmed", line) for line in confirmation_lines(record))
+    yield from steering_rows(record)
     yield from _better_failures(view)
     yield from (("warning", warning.message) for warning in record.damage)
     yield "trials", wording.status_counts(record)
@@ -42,7 +53,7 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
         else ""
     )
     yield record.axis.key, f"{format_position(run)} run{saving}"
-    if incidents := sum(len(trial.incidents) for trial in record.trials.values()):
+    if incidents := sum(len(trial.incidents) for trial in record.own_trials):
         yield "incidents", f"{incidents} · tunekit explain {folder}"
     if record.state in ("finished", "aborted"):
         from tunekit.review.advice import advice_for  # Its libraries take a second to import.
@@ -51,7 +62,7 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
     if view.uses_mlflow:
         yield "MLflow", _mlflow_line(view)
     if record.state in ("interrupted", "aborted"):
-        failed = any(trial.status == "failed" for trial in record.trials.values())
+        failed = any(trial.status == "failed" for trial in record.own_trials)
         yield "resume", "run the same command again" + (", with --retry-failed after a fix" if failed else "")
 
 
@@ -77,12 +88,28 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
         yield "checkpoint", f"none for {record.axis.name(best.best_position or 0)}; saved: {saved}"
 
 
+def steering_rows(record: SearchRecord) -> Iterator[tuple[str, str]]:
+    trials = record.own_trials
+    if record.best and (infeasible := sum(trial.is_infeasible for trial in trials)):
+        yield "infeasible", f"{count(infeasible, 'trial')} broke the constraints"
+    if record.objective.tradeoff:
+        front = ", ".join(str(trial.id) for trial in front_of(trials))
+        lacking = f"none: no trial has reported {', '.join(name for name, _ in record.objective.tradeoff)}"
+        yield "front", f"trials {front}" if front else lacking
+    if stopped := [str(trial.id) for trial in trials if trial.is_told_to_stop]:
+        yield "stopped", f"by hand: trial {', '.join(stopped)}"
+    if record.queue:
+        yield "queued", count(len(record.queue), "config")
+    if record.overrides:
+        yield "changed", wording.pairs({key: value for key, (_, value) in record.overrides.items()})
+
+
 def _better_failures(view: SearchView) -> Iterator[tuple[str, str]]:
     record, loss = view.record, view.record.objective.loss
     best = record.best.score if record.best else None
     better = [
         (loss(trial.score), trial.id)
-        for trial in record.trials.values()
+        for trial in record.own_trials
         if trial.status == "failed" and trial.score is not None and (best is None or loss(trial.score) < loss(best))
     ]
     if better:

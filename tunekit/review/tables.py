@@ -34,7 +34,7 @@ def trials(record: SearchRecord) -> pd.DataFrame:
             **{f"config.{name}": value for name, value in flatten(masked(trial.config)).items()},
             **{f"summary.{name}": value for name, value in trial.summary.items()},
         }
-        for trial in record.trials.values()
+        for trial in record.own_trials
     ]
     return _frame(rows, _TRIAL_COLUMNS).astype({"score": "float64", "epoch": "Int64"})
 
@@ -44,14 +44,14 @@ def history(record: SearchRecord) -> pd.DataFrame:
     rows = (
         {"trial": trial.id, "epoch": report.epoch, "position": position}
         | {f"reported.{name}" if name in own else name: value for name, value in report.metrics.items()}
-        for trial in record.trials.values()
+        for trial in record.own_trials
         for position, report in trial.history.items()
     )
     return _frame(rows, own)
 
 
 def incidents(record: SearchRecord) -> pd.DataFrame:
-    rows = [incident_json(incident) for trial in record.trials.values() for incident in trial.incidents]
+    rows = [incident_json(incident) for trial in record.own_trials for incident in trial.incidents]
     return pd.DataFrame(rows, columns=_INCIDENT_COLUMNS)
 
 

@@ -8,7 +8,8 @@ from tunekit.spec.errors import refusal
 from tunekit.spec.units import count
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import LIVE, TRACKING, Live, Tracking
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 
 @dataclass(frozen=True)

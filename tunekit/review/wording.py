@@ -16,7 +16,8 @@ from tunekit.spec.events import Incident, Position, Warned
 from tunekit.spec.secrets import masked
 from tunekit.spec.units import format_duration, format_size
 from tunekit.spec.values import flatten
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 _VERBS = {
     "hung": "hung",
@@ -70,7 +71,7 @@ def searched_values(record: SearchRecord, trial: TrialRecord) -> dict[str, Any]:
 def searched_names(record: SearchRecord) -> list[str]:
     if record.experiment.get("space"):
         return list(record.searched)
-    return next((list(flatten(trial.config)) for trial in record.trials.values()), [])
+    return next((list(flatten(trial.config)) for trial in record.own_trials), [])
 
 
 def pairs(values: Mapping[str, Any]) -> str:
@@ -86,14 +87,14 @@ def status_word(trial: TrialRecord) -> str:
 
 
 def status_counts(record: SearchRecord) -> str:
-    counts = Counter(trial.status for trial in record.trials.values())
+    counts = Counter(trial.status for trial in record.own_trials)
     order = ("completed", "pruned", "failed", "interrupted", "running", "pending")
     return ", ".join(f"{counts[status]} {status}" for status in order if counts[status]) or "none"  # type: ignore[index]
 
 
 def run_and_saved(record: SearchRecord) -> tuple[Position, Position]:
     """How many epochs or steps the trials have run, and how many pruning has saved."""
-    trials = record.trials.values()
+    trials = record.own_trials
     saved = sum(record.axis.end - trial.position for trial in trials if trial.status == "pruned")
     return as_position(sum(trial.position for trial in trials)), as_position(saved)
 
@@ -170,7 +171,8 @@ def print_damage(record: SearchRecord) -> None:
 
 def ended_line(record: SearchRecord, trial: TrialRecord) -> str:
     score = "" if trial.score is None else f", {record.objective.metric} {number(trial.score)}"
-    line = f"trial {trial.id} {status_word(trial)} after {record.axis.amount(trial.position)}{score}"
+    role = "" if trial.confirms is None else f", which confirms trial {trial.confirms},"
+    line = f"trial {trial.id}{role} {status_word(trial)} after {record.axis.amount(trial.position)}{score}"
     return f"{line} · {config_line(record, trial)}".removesuffix(" · ")
 
 
@@ -180,13 +182,13 @@ def _planned_trials(record: SearchRecord) -> int | None:
 
 def fraction_done(record: SearchRecord) -> float | None:
     trials, budget = _planned_trials(record), record.experiment.get("time_budget")
-    ended = sum(trial.is_final for trial in record.trials.values())
+    ended = sum(trial.is_final for trial in record.own_trials)
     fractions = [done / total for done, total in ((ended, trials), (record.spent, budget)) if total]
     return min(max(fractions), 1.0) if fractions else None
 
 
 def progress_line(record: SearchRecord) -> str:
-    ended, total = sum(trial.is_final for trial in record.trials.values()), _planned_trials(record)
+    ended, total = sum(trial.is_final for trial in record.own_trials), _planned_trials(record)
     parts = [f"{ended}{f'/{total}' if total else ''} trials", format_duration(record.spent)]
     if record.state == "running" and (done := fraction_done(record)) and done >= 0.05:
         parts.append(f"about {format_duration(record.spent * (1 - done) / done)} left")

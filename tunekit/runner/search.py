@@ -14,7 +14,9 @@ from tunekit.review.display import Display
 from tunekit.review.view import SearchView
 from tunekit.review.wording import shown_path
 from tunekit.runner.driver_process import DriverProcess
+from tunekit.runner.notifier import Notifier
 from tunekit.runner.processes import SearchProcesses
+from tunekit.scheduling import steering
 from tunekit.scheduling.endings import Ending
 from tunekit.spec.changes import FIX, unsound_changes
 from tunekit.spec.errors import InputError, Problem, TunekitError
@@ -22,6 +24,7 @@ from tunekit.spec.events import Event, SearchEnded, SearchStarted
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.units import format_duration
 from tunekit.spec.validation import doubts
+from tunekit.spec.values import label, value_at
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader, JournalWriter, keep_spare_head
 from tunekit.store.records import SearchRecord
@@ -32,6 +35,7 @@ from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target
 
 _NOTHING_LEFT = "Nothing is left to run. A larger `trials` or `time_budget` extends this search; --fresh starts anew."
+_CONFIRMED = "confirmed", "its finalists have run again"
 _REFRESH_SECONDS = 0.25
 # After an interrupt, the command is gone within ten seconds, unless trials are saving.
 _SECONDS_FOR_THE_DRIVER, _SECONDS_FOR_MLFLOW = 6.0, 8.0
@@ -46,7 +50,11 @@ class Search:
         retry_failed: bool = False,
         callbacks: Sequence[Any] = (),
         keep_warm: bool = False,
+        only_confirms: bool = False,
     ) -> None:
+        """With `only_confirms`, the experiment is one that was rebuilt from the journal, without a space."""
+        self._only_confirms = only_confirms
+        self._notifier = experiment.notify and Notifier(experiment.notify, experiment.root, self._warn)
         self._keep_warm = keep_warm
         self.folder = SearchFolder(experiment.folder)
         self._experiment = experiment
@@ -64,7 +72,11 @@ class Search:
         self._clock = WatchClock()
         self._stop: Ending | None = None
         self._stopped_at: float | None = None
-        # Now, before a later cell can change the code or its data.
+        self._has_started = False
+        self._prepare(experiment)  # Now, before a later cell can change the code or its data.
+
+    def _prepare(self, experiment: Experiment) -> None:
+        self._experiment = experiment
         with build.placing_problems(experiment):
             self._plan, self._address = build.make_plan(experiment), build.ray_address(experiment)
             self._configs = build.pickled(experiment.search_space.corners(), "space")
@@ -72,6 +84,10 @@ class Search:
             self._pickled = build.pickled((settings, self._tune_callbacks), "callbacks")
             self._sources = snapshot.read_sources(experiment)
             self._described = build.describe(experiment, self._sources)
+
+    @property
+    def is_searching(self) -> bool:
+        return self._has_started and self._record.state == "running"
 
     def stop(self, reason: str, message: str) -> None:
         """Safe to call from a signal handler or another thread. A second call takes back the time to save."""
@@ -88,6 +104,8 @@ class Search:
                 self._run(cleanup)
             if self._record.experiment:
                 view = SearchView.of(self.folder, self._record)
+                if self._notifier and self._has_started:
+                    self._notifier.finish(view)
             return view
         finally:
             for _, lane in self._listeners:
@@ -95,15 +113,18 @@ class Search:
             self._display.finish(view)
 
     def _run(self, cleanup: ExitStack) -> None:
-        experiment, plan, address, described = self._experiment, self._plan, self._address, self._described
         cleanup.enter_context(self.folder.held())
-        changes = [] if self._fresh else self._take_up_earlier_search(described)
-        changes += doubts(experiment)
+        changes = [] if self._fresh else self._take_up_earlier_search(self._described)
+        changes += self._keep_what_was_set()
+        experiment, plan, address, described = self._experiment, self._plan, self._address, self._described
+        changes += [] if self._only_confirms else doubts(experiment)
+        if experiment.warm_start:
+            described["lessons"] = build.lessons(experiment, self._record)
         target = Target.of(described, self.folder)
         sync = Sync(self.folder, target, self._warn, self._display.say) if target else None
         if sync:
             cleanup.callback(sync.close)
-        if not build.has_work(experiment, self._record, self._retry_failed):
+        if not self._only_confirms and not build.has_work(experiment, self._record, self._retry_failed):
             for change in changes:
                 self._warn(change)
             self._display.say(_NOTHING_LEFT)
@@ -133,8 +154,18 @@ class Search:
                 self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
                 cleanup.enter_context(self.folder.held())
             processes.driver.run(
-                StartSearch(self._pickled, described, plan, self._configs, bundles, self._retry_failed, changes)
+                StartSearch(
+                    self._pickled,
+                    described,
+                    plan,
+                    self._configs,
+                    bundles,
+                    self._retry_failed,
+                    changes,
+                    self._earlier_ending(),
+                )
             )
+            self._has_started = True
             if sync:
                 sync.follow()
             ending = self._follow(processes.driver, sync)
@@ -163,6 +194,10 @@ class Search:
             self._journal, self._record = JournalReader(self.folder.journal), SearchRecord()
             self._read_journal()
         record = self._record
+        if self._only_confirms:
+            code = {key: described["source"][key] for key in ("code", "files", "snapshot")}
+            self._described = record.experiment | {"source": record.experiment["source"] | code}
+            return list(provenance.changes(record, self._described, self._experiment.root))
         problems = list(unsound_changes(record.experiment, described)) if record.experiment else []
         is_object = callable(self._experiment.trainable)
         if is_object and provenance.code_has_changed(record, described) and not self._retry_failed:
@@ -174,6 +209,29 @@ class Search:
         elif problems:
             raise InputError(*problems)
         return list(provenance.changes(self._record, described, self._experiment.root))
+
+    def _keep_what_was_set(self) -> list[str]:
+        """What `tunekit set` has changed holds, unless the experiment has been edited there since."""
+        if self._only_confirms or self._fresh:
+            return []
+        kept, remarks = {}, []
+        for key, (written, value) in self._record.overrides.items():
+            if (now := value_at(self._described, key)) == written != value:
+                kept[key] = value
+                fix = "to undo that, use `tunekit set`, or give it another value"
+                remarks.append(f"`{key}` stays {label(value)}, as `tunekit set` made it, and not {label(now)}; {fix}")
+            elif now != value:
+                remarks.append(f"`{key}` was set to {label(value)} while the search ran, and is now {label(now)}")
+        if kept:
+            self._prepare(steering.changed(self._experiment, kept))
+        return remarks
+
+    def _earlier_ending(self) -> Ending | None:
+        record = self._record
+        if not self._only_confirms:
+            return None
+        is_finished = record.state == "finished"
+        return Ending("finished", *((record.reason, record.message) if is_finished else _CONFIRMED))
 
     def _follow(self, driver: DriverProcess, sync: Sync | None) -> Ending | None:
         """Until the driver is done. Returns an ending if it could not record one itself."""
@@ -236,7 +294,9 @@ class Search:
 
     def _show(self, events: list[Event]) -> None:
         if self._record.experiment:
-            self._display.update(SearchView.of(self.folder, self._record), events)
+            self._display.update(view := SearchView.of(self.folder, self._record), events)
+            if self._notifier:
+                self._notifier.follow(view, events)
         for callback, lane in self._listeners:
             for event in events:
                 lane.submit(partial(callback, event))

@@ -7,7 +7,7 @@ import numpy as np
 
 from tunekit.sampling.cube import Array, Cube
 from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales, usual_scales
-from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer
+from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, scalarised
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
@@ -22,9 +22,10 @@ _LONGEST_STEP = 0.3
 
 
 class Auto(Proposer):
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, guesses: Sequence[Draws] = ()) -> None:
         self._experiment = experiment
         self._cube = Cube(experiment.search_space)
+        self._guesses = np.array([self._cube.point(guess) for guess in guesses]).reshape(-1, self._cube.dimensions)
         self._window = OutcomeWindow(_REMEMBERED)
         self._points: dict[tuple[int, int], Array] = {}
         self._learned = self._completed = 0
@@ -46,20 +47,29 @@ class Auto(Proposer):
             trial < experiment.sampler.startup_trials
             or len({outcome.loss for outcome in outcomes if outcome.curve}) < 2
         ):
-            return cube.draws(random.random(cube.dimensions), fixed)
+            is_near_a_guess = len(self._guesses) and random.random() < 0.5
+            return cube.draws(
+                _near(self._guesses, 1, random)[0] if is_near_a_guess else random.random(cube.dimensions), fixed
+            )
         if self._to_fit:
             self._scales = likely_scales(cube.features(self._locate(self._to_fit)), standings(self._to_fit))
             self._to_fit = []
         points, targets = self._locate(outcomes), standings(outcomes)
+        if experiment.tradeoff:
+            losses = scalarised(outcomes, targets.tolist(), derive_seed(experiment.seed, "weights", trial))
+            targets = standings([Outcome(0, {}, [loss], loss) for loss in losses])
         features = cube.features(points)
         model = GaussianProcess(
             features, targets, usual_scales(features.shape[1]) if self._scales is None else self._scales
         )
         candidates = _candidates(points[np.argsort(targets, kind="stable")[:_PARENTS]], self._completed, random)
+        if len(self._guesses):
+            candidates = np.concatenate([candidates, _near(self._guesses, len(candidates) // 2, random)])
         held = cube.point(fixed)
         candidates = np.where(np.isnan(held), candidates, held)
         mean, deviation = model.predict(cube.features(candidates))
-        return cube.draws(candidates[np.argmin(mean - _OPTIMISM * deviation)], fixed)
+        ranked = (cube.draws(candidates[at], fixed) for at in np.argsort(mean - _OPTIMISM * deviation, kind="stable"))
+        return next((draws for draws in ranked if experiment.allows(draws, trial)), cube.draws(candidates[0], fixed))
 
     def _locate(self, outcomes: Sequence[Outcome]) -> Array:
         for outcome in outcomes:
@@ -93,7 +103,11 @@ def _candidates(best: Array, completed: int, random: np.random.Generator) -> Arr
     """The more there are, the more the model decides. Early epochs mislead it, so only completed trials earn more."""
     anywhere = random.random((min(4 + 2 * completed, _MOST_CANDIDATES), best.shape[1]))
     count = min(max(4 * (completed - _COMPLETED_TO_REFINE), 0), _MOST_CANDIDATES)
-    parents = best[random.integers(len(best), size=count)]
+    return np.concatenate([anywhere, _near(best, count, random)])
+
+
+def _near(points: Array, count: int, random: np.random.Generator) -> Array:
+    parents = points[random.integers(len(points), size=count)]
     near = random.normal(parents, _LONGEST_STEP * random.random((count, 1)))
     near = 1 - np.abs(1 - np.abs(near) % 2)  # Reflected at the faces, where clipping would pile them up.
-    return np.concatenate([anywhere, np.where(np.isnan(near), random.random(near.shape), near)])
+    return np.asarray(np.where(np.isnan(near), random.random(near.shape), near))

@@ -10,22 +10,25 @@ from typing import Any
 from tunekit.sampling.sampler import Sampler
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 
 class GrowingSampler:
     def __init__(self, experiment: Experiment, record: SearchRecord) -> None:
         self._experiment, self._record = experiment, record
         self._forms: dict[str, Any] = {}
-        self._sampler = Sampler(experiment)
+        self._sampler = Sampler(experiment.with_space({}))
+        self._starts = [*experiment.starts, *record.experiment.get("lessons", [])[:3]]
         self._ended: list[TrialRecord] = []
 
-    def ask(self, trial: int, running: Iterable[TrialRecord] = ()) -> Draws | None:
+    def ask(self, trial: int, running: Iterable[TrialRecord] = (), wanted: Draws | None = None) -> Draws | None:
         self._follow_the_space()
         running = list(running)
         for other in running:
             self._sampler.add(other.id, other.draws)
-        return self._sampler.ask(trial, running)
+        start = next(iter(self._starts[self._record.trials_used :]), {}) if wanted is None else wanted
+        return (self._sampler.ask(trial, running) or {}) | start
 
     def add(self, trial: int, draws: Draws) -> None:
         """Its draws are only known once it has ended."""

@@ -2,11 +2,14 @@
 
 import bisect
 import math
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tunekit.spec.events import Draws
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
+
+_INFEASIBLE = 1e100
 
 
 @dataclass(frozen=True)
@@ -22,20 +25,25 @@ class Outcome:
     is_completed: bool = False
     is_partial: bool = False
     """Whether it ranks below every completed trial, as under `score: last` and `mean`."""
+    others: Sequence[float] | None = None
+    """Its losses on the `tradeoff`'s metrics."""
 
     @classmethod
     def of(cls, trial: TrialRecord, milestones: Sequence[float]) -> "Outcome":
         if trial.status == "failed" or (trial.status == "pruned" and trial.score is None):
             return cls(trial.id, trial.draws, [math.inf] * len(milestones), math.inf)
+        if trial.is_infeasible:  # Behind every feasible trial, and the nearer the better.
+            return cls(trial.id, trial.draws, [_INFEASIBLE * (1 + trial.violation)], math.inf)
         curve: list[float] = []
         loss, is_completed = trial.objective.loss, trial.status == "completed"
         for score in list(trial.scores):
             curve += [loss(score.standing)] * (bisect.bisect(milestones, score.position) - len(curve))
         final = math.inf if trial.score is None else loss(trial.score)
+        is_partial = trial.objective.rule != "best" and not is_completed
         if is_completed:  # Its score is its loss at the end, and at any milestone that it did not reach.
             curve = curve[: len(milestones) - 1]
             curve += [final] * (len(milestones) - len(curve))
-        return cls(trial.id, trial.draws, curve, final, is_completed, trial.final_score is None)
+        return cls(trial.id, trial.draws, curve, final, is_completed, is_partial, trial.other_losses)
 
 
 class Proposer:
@@ -71,6 +79,17 @@ def ranked_losses(outcomes: Sequence[Outcome]) -> list[float]:
     """Finite numbers that order the outcomes as the leaderboard does."""
     worst = max((outcome.loss for outcome in outcomes if outcome.is_completed), default=-math.inf)
     return finite([max(outcome.loss, worst) if outcome.is_partial else outcome.loss for outcome in outcomes])
+
+
+def scalarised(outcomes: Sequence[Outcome], losses: Sequence[float], seed: int) -> list[float]:
+    """One loss for each, by ranks under random weights, so that successive proposals aim at all parts of the front."""
+    if not (width := max((len(outcome.others or ()) for outcome in outcomes), default=0)):
+        return list(losses)
+    rows = [[loss, *(each.others or [math.inf] * width)] for each, loss in zip(outcomes, losses, strict=True)]
+    columns, generator = [sorted(column) for column in zip(*rows, strict=True)], random.Random(seed)
+    weights = [generator.expovariate(1) for _ in columns]
+    shares = [[w * bisect.bisect_left(c, v) for w, c, v in zip(weights, columns, row, strict=True)] for row in rows]
+    return [max(row) + 0.05 * sum(row) for row in shares]
 
 
 def finite(losses: Sequence[float]) -> list[float]:

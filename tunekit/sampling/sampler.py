@@ -8,7 +8,8 @@ the user's has state of its own, and is the exception.)
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from tunekit.sampling.auto import Auto
 from tunekit.sampling.proposer import Outcome, Proposer
@@ -16,39 +17,43 @@ from tunekit.sampling.simple import CmaEs, Random, Sobol
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objects import SamplerObject
-from tunekit.spec.quantiles import draw_at
+from tunekit.spec.quantiles import random_draws
 from tunekit.spec.values import derive_seed
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 
-_RANDOM_TRIES = 50
+_RANDOM_TRIES, _RANDOM_TRIES_UNDER_A_RULE = 50, 10_000
+_LESSONS_TRIED = 5
 _FAULTS_OF_A_CONFIG = ("diverged", "oom", "timeout", "exception")  # Left unsaid, these would draw trial after trial.
 
 _Key = frozenset[tuple[str, int | float | str]]
 
 
 class Sampler:
-    def __init__(self, experiment: Experiment, can_run_out: bool = True) -> None:
+    def __init__(self, experiment: Experiment, can_run_out: bool = True, lessons: Sequence[Draws] = ()) -> None:
+        """`lessons` are the best configs of earlier searches, best first."""
         self._is_finite = can_run_out and experiment.search_space.is_finite
         self._experiment = experiment
         self._space = experiment.search_space
         self._domains = {param.name: param.domain for param in self._space.params}
-        self._proposer = _proposer(experiment)
+        lessons = [{name: draw for name, draw in each.items() if self._admits(name, draw)} for each in lessons]
+        self._proposer = _proposer(experiment, [guess for guess in (self._space.guess, *lessons) if guess])
         self._milestones = _milestones(experiment)
         self._running: set[int] = set()
-        self._starts = list(experiment.starts)
+        self._starts = [*experiment.starts, *filter(None, lessons[:_LESSONS_TRIED])]
         self._seen: set[_Key] = set()
         is_a_grid = experiment.sampler.type == "grid"
         self._grid = [param for param in self._space.params if param.is_grid or (is_a_grid and can_run_out)]
         self._cells = list(self._space.combinations(self._grid))
+        self._ruled_out: set[_Key] = set()
         self._visits: Counter[_Key] = Counter()
 
-    def ask(self, trial: int, running: Iterable[TrialRecord] = ()) -> Draws | None:
-        """`None` once a finite space is used up."""
+    def ask(self, trial: int, running: Iterable[TrialRecord] = (), wanted: Draws | None = None) -> Draws | None:
+        """`None` once a finite space is used up. `wanted` has the values of a config that was added by hand."""
         others = [Outcome.of(other, self._milestones) for other in running if other.id in self._running]
-        for fixed in self._candidates():
+        for fixed in self._candidates() if wanted is None else [wanted]:
             draws = self._proposer.propose(trial, fixed, others)
-            if draws is not None and self._is_finite and _key(draws) in self._seen:
-                draws = self._unseen(fixed, random.Random(derive_seed(self._experiment.seed, "unseen", trial)))
+            if draws is not None and not self._is_worth_a_trial(draws, trial):
+                draws = self._unseen(fixed, trial) or (None if wanted is None else draws)
             if draws is not None:
                 self.add(trial, draws)
                 return draws
@@ -59,7 +64,7 @@ class Sampler:
         self._seen.add(_key(draws))
         self._visits[_key({param.name: draws[param.name] for param in self._grid if param.name in draws})] += 1
         self._starts = [start for start in self._starts if draws | start != draws | start | draws]
-        if all(name in self._domains and self._domains[name].admits(draw) for name, draw in draws.items()):
+        if all(self._admits(name, draw) for name, draw in draws.items()):
             self._running.add(trial)
             self._proposer.start(trial, draws)
         else:
@@ -85,21 +90,31 @@ class Sampler:
             yield next((cell for cell in cells if cell | start == start | cell), {}) | start
         yield from cells
 
-    def _unseen(self, fixed: Draws, generator: random.Random) -> Draws | None:
-        for _ in range(_RANDOM_TRIES):
-            draws: Draws = {}
-            for param in self._space.params:
-                if param.is_active(draws):
-                    draws[param.name] = fixed.get(param.name, draw_at(param.domain, generator.random()))
-            if _key(draws) not in self._seen:
-                return draws
-        every = self._space.combinations(self._space.params, fixed)
-        return next((draws for draws in every if _key(draws) not in self._seen), None)
+    def _admits(self, name: str, draw: object) -> bool:
+        return name in self._domains and self._domains[name].admits(draw)
+
+    def _is_worth_a_trial(self, draws: Draws, trial: int) -> bool:
+        return not (self._is_finite and _key(draws) in self._seen) and self._experiment.allows(draws, trial)
+
+    def _unseen(self, fixed: Draws, trial: int) -> Draws | None:
+        """A config that is new and meets `require`."""
+        space, generator = self._space, random.Random(derive_seed(self._experiment.seed, "unseen", trial))
+        if _key(fixed) in self._ruled_out:
+            return None
+        tries = _RANDOM_TRIES if self._is_finite else _RANDOM_TRIES_UNDER_A_RULE
+        sampled = (random_draws(space, fixed, generator) for _ in range(tries))
+        every = space.combinations(space.params, fixed) if self._is_finite else ()
+        found = next((draws for draws in chain(sampled, every) if self._is_worth_a_trial(draws, trial)), None)
+        if found is None and fixed:
+            self._ruled_out.add(_key(fixed))
+        return found
 
 
-def _proposer(experiment: Experiment) -> Proposer:
+def _proposer(experiment: Experiment, guesses: Sequence[Draws]) -> Proposer:
     kind = experiment.sampler.type if experiment.search_space.params else "random"
-    if own := {"auto": Auto, "random": Random, "grid": Random, "qmc": Sobol, "cmaes": CmaEs}.get(kind):
+    if kind == "auto":
+        return Auto(experiment, guesses)
+    if own := {"random": Random, "grid": Random, "qmc": Sobol, "cmaes": CmaEs}.get(kind):
         return own(experiment)
     from tunekit.sampling import studies  # Only these need Optuna.
 

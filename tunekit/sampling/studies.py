@@ -15,7 +15,7 @@ from optuna.samplers import BaseSampler, GPSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tunekit.sampling.encoding import decode, distribution, encode
-from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, finite, ranked_losses
+from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, finite, ranked_losses, scalarised
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
@@ -96,7 +96,7 @@ class Named(_OptunaProposer):
         kind = GPSampler if settings.type == "gp" else TPESampler
         seed = derive_seed(self._experiment.seed, "sampler", trial)
         study = self._new_study(kind(seed=seed, n_startup_trials=min(settings.startup_trials, _REMEMBERED)))
-        losses = ranked_losses(ended)
+        losses = scalarised(ended, ranked_losses(ended), seed)
         study.add_trials(self._frozen(outcome.draws, loss) for outcome, loss in zip(ended, losses, strict=True))
         study.add_trials(self._frozen(outcome.draws, None) for outcome in running)
         return self._suggest(study.ask(), fixed)

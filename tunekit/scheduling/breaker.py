@@ -9,7 +9,8 @@ import re
 
 from tunekit.scheduling.endings import Ending, is_failure_of_the_code
 from tunekit.spec.events import Incident
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 _SHORT_RUN, _LONG_RUN = 5, 10
 _CHANCE_OF_A_FALSE_STOP = 0.01

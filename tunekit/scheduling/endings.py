@@ -6,7 +6,8 @@ from typing import NamedTuple
 from tunekit.spec.events import Incident, State
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.units import count, format_duration
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 
 class Ending(NamedTuple):
@@ -43,7 +44,7 @@ def storage_ending(incident: Incident) -> Ending | None:
 
 def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:
     """For when every trial has ended, and there is no new one."""
-    trials = len(record.trials)
+    trials = record.trials_used
     if experiment.trials and trials >= experiment.trials:
         return Ending("finished", "trials", f"it has run its {count(trials, 'trial')}")
     return Ending("finished", "space", f"every config has been tried, in {count(trials, 'trial')}")
@@ -51,7 +52,7 @@ def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:
 
 def failure_cap_ending(experiment: Experiment, record: SearchRecord) -> Ending | None:
     most = experiment.max_failed_trials
-    if most is None or (failed := sum(map(is_failure_of_the_code, record.trials.values()))) < most:
+    if most is None or (failed := sum(map(is_failure_of_the_code, record.own_trials))) < most:
         return None
     return Ending("aborted", "max_failed_trials", f"{count(failed, 'trial')} failed, and max_failed_trials is {most}")
 

@@ -2,7 +2,8 @@
 
 from tunekit.scheduling.endings import Ending, storage_ending
 from tunekit.spec.events import Cause, Incident, TrialEnded
-from tunekit.store.records import Journal, TrialRecord
+from tunekit.store.records import Journal
+from tunekit.store.trial_record import TrialRecord
 from tunekit.watchdog.diagnoses import diagnose
 
 

@@ -8,7 +8,7 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Verdict
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SchedulerObject
-from tunekit.store.records import Score, TrialRecord
+from tunekit.store.trial_record import Score, TrialRecord
 
 # With no other live trial in sight, Ray's median rule never pauses a trial to let another run.
 _CONTROLLER = SimpleNamespace(get_live_trials=list)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from tunekit.spec.events import Position, Verdict
-from tunekit.store.records import Score, TrialRecord
+from tunekit.store.trial_record import Score, TrialRecord
 
 _FEWEST_FOR_A_MEDIAN = 3
 
@@ -63,7 +63,7 @@ class Asha(Scheduler):
         self._reduction = reduction
         self._look_back = look_back
         self._curves = _Curves()
-        self._members: list[list[_Key]] = [[] for _ in rungs]
+        self._members: list[dict[_Key, float]] = [{} for _ in rungs]
         self._rewards: list[list[float]] = [[] for _ in rungs]
         self._passed: defaultdict[_Key, int] = defaultdict(int)
 
@@ -78,9 +78,15 @@ class Asha(Scheduler):
         is_behind = reward < self._cutoff(others, 1) or any(
             standing < self._cutoff(self._rewards[rung], reached - rung) for rung in below
         )
-        self._members[top].append(trial.key)
-        bisect.insort(self._rewards[top], reward)
+        if not trial.is_infeasible:  # A trial that cannot win must not set the bar.
+            self._members[top][trial.key] = reward
+            bisect.insort(self._rewards[top], reward)
         return "stop" if is_behind else "go"
+
+    def finish(self, trial: TrialRecord) -> None:
+        for members, rewards in zip(self._members, self._rewards, strict=True) if trial.is_infeasible else ():
+            if trial.key in members:
+                rewards.remove(members.pop(trial.key))
 
     def _cutoff(self, rewards: Sequence[float], reductions: int) -> float:
         return _percentile(rewards, (1 - 1 / self._reduction**reductions) * 100) if rewards else float("-inf")

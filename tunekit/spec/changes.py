@@ -1,6 +1,7 @@
 """Whether a search can go on under an edited experiment."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tunekit.spec.errors import Problem
@@ -20,7 +21,8 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     if old.get("command"):
         old["command"] = {"metrics": None, **old["command"]}
     for key in _FIXED:
-        if key in old and old[key] != new.get(key):
+        is_longer = key in ("epochs", "steps") and 0 < (old.get(key) or 0) < (new.get(key) or 0)
+        if key in old and old[key] != new.get(key) and not is_longer:
             yield _changed((key,), *(masked_source(label(side.get(key)), ()) for side in (old, new)))
     if "space" not in old:
         yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", FIX)
@@ -28,7 +30,8 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     before, after = _roles(old["space"]), _roles(new["space"])
     for name in dict.fromkeys([*before, *after]):
         if before.get(name) != after.get(name):
-            yield _changed(("space", *name.split(".")), before.get(name, "absent"), after.get(name, "absent"))
+            changed = _changed(("space", *name.split(".")), before.get(name, "absent"), after.get(name, "absent"))
+            yield replace(changed, fix=f"{FIX}, where `warm_start: [this search's folder]` carries its lessons over")
 
 
 def _roles(space: Mapping[str, Any]) -> dict[str, str]:

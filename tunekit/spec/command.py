@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tunekit.spec.errors import Problem
 from tunekit.spec.settings import Section
-from tunekit.spec.values import flatten
+from tunekit.spec.values import flatten, value_at
 
 _SHELL_WORDS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
 _PLACEHOLDER = re.compile(r"\{(config\.[^{}\s]+|\w+)\}")
@@ -146,15 +146,6 @@ def as_command(value: object) -> object:
 def filled(text: str, config: Mapping[str, Any], placeholders: Mapping[str, object]) -> str:
     """Other text in braces is left as it is."""
     return _PLACEHOLDER.sub(lambda match: _text(_value(match[1], config, placeholders, match[0])), text)
-
-
-def value_at(node: Any, name: str, otherwise: Any = None) -> Any:
-    """By a dotted name, whose keys may have dots themselves."""
-    items = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
-    for key, item in items:
-        if f"{name}.".startswith(f"{key}."):
-            return item if name == str(key) else value_at(item, name[len(f"{key}.") :], otherwise)
-    return otherwise
 
 
 def _value(name: str, config: Mapping[str, Any], placeholders: Mapping[str, object], otherwise: str) -> Any:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunekit.spec.command import Command, value_at
+from tunekit.spec.command import Command
 from tunekit.spec.errors import Problem, suggest
-from tunekit.spec.values import flatten
+from tunekit.spec.values import flatten, value_at
 
 _ABSENT = object()
 

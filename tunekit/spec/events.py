@@ -93,6 +93,10 @@ class TrialCreated(_Event):
     seed: int
     proposal: Draws = field(default_factory=dict)
     """For an Optuna objective: the draws that it gets if it asks for them."""
+    confirms: int | None = None
+    """The finalist that this trial runs again, on a fresh seed."""
+    is_added: bool = False
+    """Whether it takes the first config that `Queued` has left."""
     event: Literal["trial_created"] = "trial_created"
 
 
@@ -115,6 +119,34 @@ class UserAttrSet(_Event):
     name: str
     value: Any
     event: Literal["user_attr"] = "user_attr"
+
+
+@dataclass(slots=True)
+class Queued(_Event):
+    """A config that was added by hand."""
+
+    draws: Draws
+    event: Literal["config_queued"] = "config_queued"
+
+
+@dataclass(slots=True)
+class StopRequested(_Event):
+    trial: int
+    event: Literal["stop_requested"] = "stop_requested"
+
+
+@dataclass(slots=True)
+class SettingsChanged(_Event):
+    values: dict[str, Any]
+    """By dotted key."""
+    event: Literal["settings_changed"] = "settings_changed"
+
+
+@dataclass(slots=True)
+class ConfirmationStarted(_Event):
+    finalists: list[int]
+    seeds: list[int]
+    event: Literal["confirmation_started"] = "confirmation_started"
 
 
 @dataclass(slots=True)
@@ -280,6 +312,10 @@ Event = (
     | TrialCreated
     | Suggested
     | UserAttrSet
+    | Queued
+    | StopRequested
+    | SettingsChanged
+    | ConfirmationStarted
     | TrialReopened
     | TrialEnded
     | AttemptStarted

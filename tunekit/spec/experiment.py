@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -17,11 +18,12 @@ from tunekit.spec.errors import Problem
 from tunekit.spec.events import Draws, Mode, ScoreRule
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SamplerObject, SchedulerObject, as_sampler, as_scheduler
-from tunekit.spec.secrets import masked_uri
+from tunekit.spec.rules import meets
+from tunekit.spec.secrets import MASK, masked_uri
 from tunekit.spec.settings import Count, Number, OptionalDuration, Section, Whole, switchable
 from tunekit.spec.space import Space
 from tunekit.spec.space_forms import parse_space, parse_start
-from tunekit.spec.values import derive_seed, plain
+from tunekit.spec.values import derive_seed, flatten, label, plain
 
 MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
 MOST_TRIALS_COUNTED = 1_000_000
@@ -78,6 +80,14 @@ def _or_empty(value: object) -> object:
     return {} if value is None else value
 
 
+def _listed(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _on_or_off(value: object) -> object:
+    return None if value is None else switchable(value)
+
+
 def _or_off(value: object) -> object:
     return None if str(value).lower() in ("off", "none", "false") else value
 
@@ -130,6 +140,20 @@ class Experiment(Section):
     """The config: constants and ranges."""
     start_with: list[dict[Any, Any]] = Field(default_factory=list)
     """Configs to try first. Hyperparameters that one leaves out are sampled."""
+    warm_start: Annotated[list[Annotated[str, BeforeValidator(_path)]], BeforeValidator(_listed)] = Field(
+        default_factory=list
+    )
+    """The folders of earlier searches, whose best configs guide this one."""
+    require: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
+    """Expressions over the config, like `dim % heads == 0`. Other configs are never run."""
+    constraints: dict[str, settings.Bounds] = Field(default_factory=dict)
+    """Bounds on reported metrics, like `{latency_ms: {max: 20}}`. A trial that breaks one is never best."""
+    tradeoff: dict[str, Annotated[Mode, BeforeValidator(_mode)]] = Field(default_factory=dict)
+    """Further objectives, like `{latency_ms: min}`, for a Pareto front."""
+    confirm: Annotated[settings.Confirm | None, BeforeValidator(_on_or_off)] = None
+    """At the end, run the finalists again on fresh seeds."""
+    notify: settings.Notify | None = None
+    """Whom to tell of the end, and of the first incident of each kind."""
     sampler: Annotated[settings.Sampler, BeforeValidator(as_sampler)] = settings.Sampler()
     """How configs are chosen."""
     scheduler: Annotated[settings.Scheduler, BeforeValidator(as_scheduler)] = settings.Scheduler()
@@ -164,9 +188,9 @@ class Experiment(Section):
     def folder(self) -> Path:
         return (self.root / (self.output or Path("runs", self.name))).resolve()
 
-    @property
+    @cached_property
     def objective(self) -> Objective:
-        return Objective(self.metric, self.mode, self.score)
+        return Objective.of(self.model_dump(include={"metric", "mode", "score", "constraints", "tradeoff"}))
 
     @property
     def threads(self) -> int:
@@ -199,6 +223,8 @@ class Experiment(Section):
         space = self.search_space
         if not space.is_finite:
             return self.trials
+        if self.require:
+            return self.trials
         cells = space.count(space.params, self.trials or MOST_TRIALS_COUNTED)
         return cells if self.trials or cells < MOST_TRIALS_COUNTED else None
 
@@ -208,11 +234,23 @@ class Experiment(Section):
 
     @cached_property
     def starts(self) -> list[Draws]:
-        return [parse_start(self.search_space, entry) for entry in self.start_with]
+        guess = [self.search_space.guess] if self.search_space.guess else []
+        return [*map(self.draws_of, self.start_with), *guess]
+
+    def draws_of(self, values: Mapping[Any, Any]) -> Draws:
+        """An Optuna objective has no space to check them against."""
+        if self.space:
+            return parse_start(self.search_space, values)
+        return {name: value if type(value) in (int, float) else label(value) for name, value in flatten(values).items()}
+
+    def allows(self, draws: Draws, trial: int = 0) -> bool:
+        """Whether the config meets every rule in `require`."""
+        return not self.require or meets(self.require, self.config_and_seed(trial, draws)[0])
 
     def with_space(self, space: dict[str, Any]) -> "Experiment":
-        changed = self.model_copy(update={"space": space})
-        vars(changed).pop("search_space", None)
+        changed = self.model_copy(update={"space": space, "start_with": []})
+        for cached in ("search_space", "starts"):
+            vars(changed).pop(cached, None)
         return changed
 
     def config_and_seed(self, trial: int, draws: Draws) -> tuple[dict[str, Any], int]:
@@ -233,6 +271,8 @@ class Experiment(Section):
                 extra[key] = {"type": section.type}
         if not isinstance(self.scheduler, SchedulerObject):
             described["scheduler"]["grace"] = self.grace
+        if self.notify and self.notify.url:
+            described["notify"]["url"] = MASK  # A webhook's URL is its password.
         return {**plain(described | extra), "space": self.search_space.describe()}
 
 

@@ -1,7 +1,7 @@
 """Which metric a search optimizes, in which direction, and which of its values counts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,16 @@ class Objective:
     mode: Mode = "min"
     rule: ScoreRule = "best"
     """Which of a trial's values is its score."""
+    constraints: tuple[tuple[str, float | None, float | None], ...] = ()
+    """Each a metric, and its lowest and highest allowed value."""
+    tradeoff: tuple[tuple[str, Mode], ...] = ()
 
     @classmethod
     def of(cls, experiment: Mapping[str, Any]) -> "Objective":
         """From an experiment as the journal records it."""
-        return cls(experiment["metric"], experiment["mode"], experiment.get("score", "best"))
+        bounds = tuple((name, ends["min"], ends["max"]) for name, ends in experiment.get("constraints", {}).items())
+        others = tuple(experiment.get("tradeoff", {}).items())
+        return cls(experiment["metric"], experiment["mode"], experiment.get("score", "best"), bounds, others)
 
     def value(self, metrics: Mapping[str, float]) -> float | None:
         return None if self.metric is None else metrics.get(self.metric)
@@ -35,3 +40,7 @@ class Objective:
 
     def reaches(self, score: float | None, target: float | None) -> bool:
         return score is not None and target is not None and self.loss(score) <= self.loss(target)
+
+
+def dominates(losses: Sequence[float], other: Sequence[float]) -> bool:
+    return losses != other and all(own <= theirs for own, theirs in zip(losses, other, strict=True))

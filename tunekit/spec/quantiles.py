@@ -2,11 +2,13 @@
 
 import bisect
 import math
+import random
 from itertools import accumulate
 from statistics import NormalDist
 from typing import Any
 
-from tunekit.spec.space import Choice, Domain, Normal, Range
+from tunekit.spec.events import Draws
+from tunekit.spec.space import Choice, Domain, Normal, Range, Space
 
 MARGIN = 1e-9  # A normal distribution has no value at the quantiles 0 and 1.
 
@@ -20,6 +22,14 @@ def draw_at(domain: Domain, share: float) -> int | float | str:
     low, high = _ends(domain)
     value = (1 - share) * low + share * high
     return domain.snap(math.exp(value) if domain.log else value)
+
+
+def random_draws(space: Space, fixed: Draws, generator: random.Random) -> Draws:
+    draws: Draws = {}
+    for param in space.params:
+        if param.is_active(draws):
+            draws[param.name] = fixed.get(param.name, draw_at(param.domain, generator.random()))
+    return draws
 
 
 def quantile(domain: Domain, draw: Any) -> float:

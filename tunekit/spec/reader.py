@@ -35,6 +35,17 @@ def read_experiment(
     return experiment
 
 
+def assigned(written: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
+    """With `KEY=VALUE` texts laid over it."""
+    document = parse_document("{}", "arguments")
+    changed = dict(written)
+    for assignment in assignments:
+        _assign(changed, document, assignment)
+    if document.problems:
+        raise InputError(*document.problems)
+    return changed
+
+
 def read_folder(path: Path) -> Path:
     """The search folder that a file names, even if the rest of the file is being edited."""
     written = {"name": path.stem, **_read(path).value}

@@ -31,6 +31,7 @@ _OPTIONS: dict[str, Schema] = {
         "items": {"type": "number", "exclusiveMinimum": 0},
         "description": "How likely each value is.",
     },
+    "around": {"description": "A guess, which is tried first and favoured until the data disagrees."},
     "when": {"type": "object", "description": "The values of other hyperparameters under which this one exists."},
 }
 
@@ -76,7 +77,7 @@ def as_written(described: Mapping[str, Any]) -> dict[str, Any]:
             value, inner = values.get(key), section_of(field, schema)
             if value is None:
                 value = False if {"type": "boolean"} in field.get("anyOf", []) else field.get("default")
-            if value not in (None, []):
+            if value not in (None, [], {}):
                 yield key, dict(written(value, inner)) if inner and isinstance(value, Mapping) else value
 
     return dict(written(described, schema))
@@ -103,7 +104,9 @@ def _typed_forms(keys: Schema, sections: Schema) -> Iterator[tuple[str, list[Sch
         names = sections[key.title()]["properties"]["type"]["enum"]
         off = [{"const": False, "deprecated": True}, _NOTHING] if "none" in names else []
         yield key, [{"enum": names}, _in_any_case(names), section(key), *off]
-    for key in ("checkpoints", "mlflow"):
+    for key in ("warm_start", "require"):
+        yield key, [{"type": "array", "items": {"type": "string"}}, {"type": "string"}, _NOTHING]
+    for key in ("checkpoints", "mlflow", "confirm"):
         yield key, [section(key), {"type": "boolean"}, _in_any_case(list(WORDS)), _NOTHING]
     for key in ("resources", "watchdog", "ray"):
         yield key, [section(key), _NOTHING]
@@ -135,7 +138,7 @@ def _form(kind: str) -> Schema:
     if kind.startswith("log"):
         number["exclusiveMinimum"] = 0
     items = {"minItems": 1} if kind in ("choice", "grid") else {"items": number, "minItems": 2, "maxItems": 2}
-    options = {name: _OPTIONS[name] for name in (*FORMS[kind], "when")}
+    options = {name: _OPTIONS[name] for name in (*FORMS[kind], "when", *(() if kind == "grid" else ("around",)))}
     return {
         "type": "object",
         "properties": {kind: {"type": "array", "description": _MEANINGS[kind], **items}, **options},

@@ -1,5 +1,6 @@
 """The sections of an experiment, and the kinds of value that they take."""
 
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -154,7 +155,42 @@ class Ray(Section):
     """How long to wait for resources while no trial can run. Set it on a cluster that can grow."""
 
 
+class Bounds(Section):
+    min: Number | None = None
+    """The lowest value that is allowed."""
+    max: Number | None = None
+    """The highest."""
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> "Bounds":
+        if (self.min, self.max) == (None, None) or (None not in (self.min, self.max) and self.min > self.max):  # type: ignore[operator]
+            raise ValueError("allows every value or none; write it like {max: 20}")
+        return self
+
+
+class Confirm(Section):
+    top: Annotated[Count, Field(le=100)] = 3
+    """How many of the best trials are run again."""
+    seeds: Annotated[Count, Field(ge=2, le=1000)] = 5
+    """On how many fresh seeds, which are the same for each."""
+
+
+class Notify(Section):
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    """A program and its arguments. It gets the JSON object on its standard input."""
+    url: Annotated[str, Field(pattern=r"^(https?://|\$)")] | None = None
+    """Gets the JSON object as a POST. `$NAME` is taken from the environment."""
+
+    @model_validator(mode="after")
+    def _names_a_receiver(self) -> "Notify":
+        if not (self.command or self.url):
+            raise ValueError("names no receiver; write {command: [./tell-me.sh]} or {url: ...}")
+        if self.url and not os.path.expandvars(self.url).startswith("http"):
+            raise ValueError("its URL's environment variable is not set; set it, or write the URL out")
+        return self
+
+
 def sections() -> dict[str, type[Section]]:
     """Each section by its key in the experiment."""
-    kinds: list[Any] = [Resources, Watchdog, Checkpoints, Sampler, Scheduler, Mlflow, Ray]
+    kinds: list[Any] = [Resources, Watchdog, Checkpoints, Sampler, Scheduler, Mlflow, Ray, Confirm, Notify]
     return {kind.__name__.lower(): kind for kind in kinds}

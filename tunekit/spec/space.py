@@ -135,6 +135,8 @@ class Space:
     computed: Sequence[Computed] = ()
     doubts: Sequence[Problem] = ()
     """What is allowed, but probably not what was meant."""
+    guess: Draws = field(default_factory=dict)
+    """What `around` gives."""
 
     @property
     def is_finite(self) -> bool:

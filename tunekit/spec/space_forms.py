@@ -44,7 +44,7 @@ def parse_space(written: Mapping[Any, Any]) -> Space:
         raise refusal(f"has over {MOST_HYPERPARAMETERS} hyperparameters", "search fewer at a time")
     if parser.problems:
         raise InputError(*parser.problems)
-    return Space(template, params, parser.computed, parser.doubts)
+    return Space(template, params, parser.computed, parser.doubts, parser.guess)
 
 
 def draw_for(param: Param, value: Any) -> int | float | str | None:
@@ -80,6 +80,7 @@ class _Parser:
         self.problems: list[Problem] = []
         self.doubts: list[Problem] = []
         self.computed: list[Computed] = []
+        self.guess: Draws = {}
         self._params: dict[str, Param] = {}
         self._conditions: dict[str, Any] = {}
         self._broken: set[str] = set()
@@ -103,6 +104,8 @@ class _Parser:
             self._params[dotted(path)] = Param(path, domain)
             if isinstance(value, Mapping) and "when" in value:
                 self._conditions[dotted(path)] = value["when"]
+            if isinstance(value, Mapping) and "around" in value:
+                self._take_guess(self._params[dotted(path)], value["around"])
             return Placeholder(dotted(path))
         if isinstance(value, Mapping) and set(value) == {"value"}:
             return self._constant(value["value"], path)
@@ -123,6 +126,13 @@ class _Parser:
                 self.doubts.append(Problem(path, "is a constant, so every trial gets the whole list", fix))
             return Constant(type(value)(item.value for item in items))
         return self._constant(value, path)
+
+    def _take_guess(self, param: Param, value: Any) -> None:
+        if (draw := draw_for(param, value)) is None:
+            message = f"{value!r} is outside {param.domain.describe()}"
+            self.problems.append(Problem((*param.path, "around"), message, "change it, or the range"))
+        else:
+            self.guess[param.name] = draw
 
     def _constant(self, value: Any, path: KeyPath) -> Constant:
         if (inside := find_domain(value)) is not None:
@@ -187,7 +197,7 @@ def _domain(value: Any) -> Domain | None:
         _refuse_misspelt_form(value)
         return None
     kind = kinds[0]
-    allowed = [kind, *FORMS[kind], "when"]
+    allowed = [kind, *FORMS[kind], "when"] + ["around"] * (kind != "grid")
     if unknown := [key for key in value if key not in allowed]:
         fix = f"`{kind}` takes {' and '.join(allowed[1:])}; for a plain mapping write {{value: {{...}}}}"
         raise refusal(f"does not go with `{kind}`", fix, (unknown[0],))
@@ -196,7 +206,7 @@ def _domain(value: Any) -> Domain | None:
 
 def _refuse_misspelt_form(value: Mapping[Any, Any]) -> None:
     """A misspelt form would otherwise pass through as a constant, and nothing would be searched."""
-    others = [key for key in value if key not in ("step", "weights", "when")]
+    others = [key for key in value if key not in ("step", "weights", "when", "around")]
     if len(others) != 1 or not isinstance(value[others[0]], list):
         return
     word = str(others[0])
@@ -232,7 +242,7 @@ def _choice(kind: str, form: Mapping[Any, Any]) -> Choice:
 
 def _holds_domain(value: Any) -> bool:
     if isinstance(value := as_form(value), Mapping):
-        keys = [key for key in value if key not in ("step", "weights", "when")]
+        keys = [key for key in value if key not in ("step", "weights", "when", "around")]
         is_form = len(keys) == 1 and keys[0] in FORMS and is_list_like(value[keys[0]])
         return is_form or any(map(_holds_domain, value.values()))
     return any(map(_holds_domain, value)) if is_list_like(value) else is_sample_from(value)

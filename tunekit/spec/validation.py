@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -17,14 +18,17 @@ from tunekit.spec.command_doubts import argument_doubts, placement_problems
 from tunekit.spec.errors import InputError, KeyPath, Problem, suggest
 from tunekit.spec.experiment import Experiment, located
 from tunekit.spec.optuna_objective import is_objective
+from tunekit.spec.quantiles import random_draws
+from tunekit.spec.rules import rule_problems
 from tunekit.spec.secrets import masked
-from tunekit.spec.settings import sections
+from tunekit.spec.settings import Bounds, sections
 from tunekit.spec.space import Choice, Space
 from tunekit.spec.space_forms import parse_space, parse_start
 from tunekit.spec.trainable import Reference, check_reference
 from tunekit.spec.values import plain
 
 LARGEST_GRID = 100_000
+_SAMPLES_FOR_A_RULE = 2000
 
 _WHEN_MISSING = {
     "metric": "name the reported metric to optimize, like `metric: val_loss`",
@@ -56,24 +60,36 @@ def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPat
     places = places or {}
     problems: list[Problem] = []
     experiment = None
-    if not written.get("space") and is_objective(written.get("trainable"), root):
+    if is_optunas := not written.get("space") and is_objective(written.get("trainable"), root):
         written = {"score": "last", **written}  # Its returned value is its score.
     try:
         experiment = Experiment.model_validate(written)
     except ValidationError as error:
         problems += map(_from_pydantic, error.errors())
     problems += _axis_problems(written)
-    problems += _space_problems(written)
+    problems += _space_problems({**written, "start_with": []} if is_optunas else written)
     if not any(problem.key[0] in ("trainable", "command") for problem in problems):
         problems += _code_problems(written, root)
     if experiment and experiment.command and not problems:
         corners = plain(experiment.search_space.corners())
         problems += placement_problems(experiment.command, corners, is_serial=experiment.concurrency == 1)
+    if experiment and experiment.require and not problems:
+        problems += _requirement_problems(experiment)
     if experiment:
         problems += _gpu_problems(experiment, root)
     if problems or experiment is None:
         raise InputError(*(located(problem, places) for problem in problems))
     experiment._root, experiment._places = root, places
+    return experiment
+
+
+def validated(written: Mapping[str, Any], root: Path = Path()) -> Experiment:
+    """Only each key by itself."""
+    try:
+        experiment = Experiment.model_validate(written)
+    except ValidationError as error:
+        raise InputError(*map(_from_pydantic, error.errors())) from None
+    experiment._root = root
     return experiment
 
 
@@ -111,6 +127,19 @@ def _code_problems(written: Mapping[str, Any], root: Path) -> Iterator[Problem]:
         yield from Command.model_validate(as_command(command)).problems(root)
     if written.get("isolation") == "ray" and (command is not None or written.get("ranks", 1) != 1):
         yield Problem(("isolation",), "`ray` runs one Python process", "remove it, or `command` and `ranks`")
+
+
+def _requirement_problems(experiment: Experiment) -> Iterator[Problem]:
+    space, generator = experiment.search_space, random.Random(0)
+    if space.is_finite and space.count(space.params, _SAMPLES_FOR_A_RULE) < _SAMPLES_FOR_A_RULE:
+        samples = list(space.combinations(space.params))
+    else:
+        samples = [random_draws(space, {}, generator) for _ in range(_SAMPLES_FOR_A_RULE)]
+    configs = [experiment.config_and_seed(number, draws)[0] for number, draws in enumerate(samples)]
+    yield from (problems := list(rule_problems(experiment.require, configs)))
+    for index, start in enumerate([] if problems else experiment.starts[: len(experiment.start_with)]):
+        if not any(experiment.allows(random_draws(space, start, generator)) for _ in range(_SAMPLES_FOR_A_RULE)):
+            yield Problem(("start_with", index), "does not meet `require`", "change one of them")
 
 
 def _gpu_problems(experiment: Experiment, root: Path) -> Iterator[Problem]:
@@ -158,6 +187,7 @@ def _from_pydantic(error: ErrorDetails) -> Problem:
 def _fix_for_unknown(key: KeyPath) -> str:
     word = str(key[-1])
     owners = sections() | {"command": MetricFiles if key[2:] else Command}
+    owners |= {"constraints": Bounds}
     known = owners.get(str(key[0]) if key[1:] else "", Experiment).model_fields
     if _KEYS_ELSEWHERE.get(word) in known:
         return f"did you mean `{_KEYS_ELSEWHERE[word]}`?"
@@ -198,7 +228,7 @@ def _budget_problems(written: Mapping[str, Any], space: Space) -> Iterator[Probl
     trials = written.get("trials")
     if cells > LARGEST_GRID:
         yield Problem(("space",), f"the grid has over {LARGEST_GRID:,} cells", "sample them with `choice`")
-    elif isinstance(trials, int) and 0 < trials < cells and not all_grid:
+    elif isinstance(trials, int) and 0 < trials < cells and not (all_grid or written.get("require")):
         fix = f"raise it to {cells}, or sample the values with `choice`"
         yield Problem(("trials",), f"{trials} trials cannot try all {cells} cells of the grid", fix)
     has_budget = trials is not None or str(written.get("time_budget")).lower() != "none"

@@ -60,3 +60,12 @@ def flatten(mapping: Mapping[Any, Any], separator: str = ".") -> dict[str, Any]:
 def derive_seed(*parts: int | str) -> int:
     """A seed that every library accepts, and that differs for neighbouring inputs."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1
+
+
+def value_at(node: Any, name: str, otherwise: Any = None) -> Any:
+    """By a dotted name, whose keys may have dots themselves."""
+    items = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
+    for key, item in items:
+        if f"{name}.".startswith(f"{key}."):
+            return item if name == str(key) else value_at(item, name[len(f"{key}.") :], otherwise)
+    return otherwise

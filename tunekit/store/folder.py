@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import socket
 import time
 from collections.abc import Iterator
@@ -37,6 +38,10 @@ class SearchFolder:
     @property
     def stop_request(self) -> Path:
         return self.path / "stop"
+
+    @property
+    def requests(self) -> Path:
+        return self.path / ".requests"
 
     @property
     def tracking(self) -> Path:
@@ -134,6 +139,7 @@ class SearchFolder:
             holder = {"pid": os.getpid(), "host": socket.gethostname(), "since": time.strftime("%F %T")}
             self.lock.write_text(json.dumps(holder))
             self.stop_request.unlink(missing_ok=True)
+            shutil.rmtree(self.requests, ignore_errors=True)  # Their senders are gone.
         except OSError as error:
             message = f"cannot write to {self.path}: {error.strerror}"
             raise refusal(message, "choose another folder, or make room", ("output",)) from None

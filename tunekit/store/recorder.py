@@ -27,10 +27,11 @@ from tunekit.spec.settings import Checkpoints
 from tunekit.store.checkpoints import remove_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalWriter
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote
 from tunekit.store.retention import surplus
 from tunekit.store.storage import below_home, home_in_storage, listed_checkpoints, sweep_remote
+from tunekit.store.trial_record import TrialRecord
 from tunekit.system.background import BackgroundCalls, call_within
 from tunekit.system.files import DISK
 
@@ -80,7 +81,8 @@ class Recorder:
         cls, folder: SearchFolder, checkpoints: Checkpoints | None, experiment: dict[str, Any], versions: dict[str, str]
     ) -> "Recorder":
         """Open the journal, and record a start or a resume. With checkpoints off, earlier ones are all kept."""
-        recorder = cls(folder, checkpoints.keep if checkpoints else sys.maxsize)
+        finalists = (experiment.get("confirm") or {}).get("top", 0)
+        recorder = cls(folder, max(checkpoints.keep, finalists) if checkpoints else sys.maxsize)
         recorder.append(SearchStarted(experiment, versions))
         if recorder.record.format < FORMAT:  # So that an older release says "upgrade", and not "damaged".
             recorder.append(SearchCreated(FORMAT, recorder.record.uid))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from tunekit.spec.events import Event, Position, Suggested, UserAttrSet
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.attempt_state import AttemptState, Failure, Stage
 from tunekit.supervision.findings import Finding
@@ -72,6 +72,8 @@ class AttemptLoop:
         self._uplink.heartbeat(self.observer.vitals(self._current_epoch, self._position, now))
         if self.progress.saves.is_due_by_time(now):
             self._attempt.want_attention(True)
+        if watchdog := self._uplink.watchdog:
+            self._watch.settings = self.progress.watchdog = watchdog
         self._watch.pace = Pace.of(self._record, self._uplink.norms)
         if self.state.kill_at == math.inf and (finding := self.observer.judge(now)):
             is_a_leak = finding.cause == "oom" and self.observer.leak.rate and self._has_saved
@@ -241,7 +243,9 @@ class AttemptLoop:
     @property
     def _is_cut_short(self) -> bool:
         rules = self._plan.rules
-        return bool(self._uplink.interrupt) or rules.objective.reaches(self._record.final_score, rules.target)
+        return bool(self._uplink.interrupt) or (
+            self._record.confirms is None and rules.objective.reaches(self._record.final_score, rules.target)
+        )
 
     @property
     def _must_restart_for_a_leak(self) -> bool:

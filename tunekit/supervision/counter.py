@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tunekit.spec.axis import Axis, as_position
 from tunekit.spec.events import Position
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 
 
 class _Count(NamedTuple):

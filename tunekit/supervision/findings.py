@@ -9,7 +9,7 @@ from tunekit.spec.errors import suggest
 from tunekit.spec.events import Action, Cause, StorageFault, Unit
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.process.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
 from tunekit.supervision.process.usage import MemoryUse, Usage
 from tunekit.system.processes import describe_exit

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from tunekit.spec.events import Event, Measured, Paused, Position, Warned
 from tunekit.store.live import Vitals
-from tunekit.store.records import Norms, TrialRecord
+from tunekit.store.records import Norms
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.findings import Finding
 from tunekit.supervision.plan import Plan
@@ -135,7 +136,7 @@ class Observer:
 
     def memory_limit(self) -> int:
         """The user's limit, or else what the trial has plus what is still free."""
-        if limit := self._plan.rules.watchdog.memory or self._plan.placement.memory:
+        if limit := self.watch.settings.memory or self._plan.placement.memory:
             return limit
         memory = machine.memory()
         room = self.memory.total + memory.free - _MEMORY_RESERVE * memory.total

@@ -11,8 +11,9 @@ from tunekit.spec.objective import Objective
 from tunekit.spec.settings import Checkpoints, Watchdog
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
-from tunekit.store.records import Norms, TrialRecord
+from tunekit.store.records import Norms
 from tunekit.store.remote import Place
+from tunekit.store.trial_record import TrialRecord
 from tunekit.system.wire import Readable
 from tunekit.training.protocol import Code
 
@@ -90,6 +91,8 @@ class Interrupt:
     """How long the trial may take to end."""
     seconds_to_save: float = 0.0
     """The same, if it is on its way to a checkpoint."""
+    prunes: bool = False
+    """Whether only this trial is to stop, for good."""
 
 
 class Uplink:
@@ -98,6 +101,8 @@ class Uplink:
     def __init__(self) -> None:
         self.norms = Norms()
         self.interrupt: Interrupt | None = None
+        self.watchdog: Watchdog | None = None
+        """In place of the plan's."""
 
     def sources(self) -> list[Readable]:
         """Readable when `listen` has something to do."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tunekit.spec.errors import nearest
 from tunekit.spec.events import CheckpointSaved, Event, Position, Reported, Summarized, Warned
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.counter import OwnCounter
 from tunekit.supervision.plan import Rules
 from tunekit.supervision.saving import SavePolicy
@@ -35,6 +35,7 @@ class Progress:
         self.sources: dict[Position, str] = {}
         """Of the objective at each position."""
         self.saves = SavePolicy(rules.checkpoints, rules.axis, now)
+        self.watchdog = rules.watchdog
         self.has_news = False
         """Whether it has recorded anything that the driver has not been asked about."""
         self._rules, self._axis, self._record, self._send = rules, rules.axis, record, emit
@@ -144,7 +145,7 @@ class Progress:
     @property
     def diverged(self) -> float | None:
         """The objective, if it is not finite and the grace is over."""
-        past_grace = self.position > self._rules.watchdog.nan_grace
+        past_grace = self.position > self.watchdog.nan_grace
         return self._value if self._value is not None and not math.isfinite(self._value) and past_grace else None
 
     def outcome(self) -> Literal["completed", "pruned"] | None:

@@ -82,6 +82,10 @@ class Supervisor:
             if self._conclude(self.loop):
                 return
 
+    @property
+    def _retries(self) -> int:
+        return (self._uplink.watchdog or self._plan.rules.watchdog).retries
+
     def _emit(self, event: Event) -> None:
         self.record.apply(event)
         self._on_event(event)
@@ -168,7 +172,7 @@ class Supervisor:
 
     def _action(self, failure: Failure, outcome: Outcome | None) -> Action:
         record, action = self.record, _usual_action(failure.finding)
-        out_of_retries = record.retries_used >= self._plan.rules.watchdog.retries
+        out_of_retries = record.retries_used >= self._retries
         if outcome in ("completed", "pruned"):
             is_saved = any(saved.position == record.position for saved in record.restart_points)
             can_finish = outcome == "completed" and failure.finding.is_unfinished and is_saved
@@ -184,7 +188,7 @@ class Supervisor:
         saved = record.restart_points[-1].position if record.restart_points else 0
         will_resume = saved and (loop.progress.can_resume or not loop.progress.position)
         restart = f"restarting from {self._plan.rules.axis.name(saved)}" if will_resume else "starting over"
-        attempts = record.attempts + self._plan.rules.watchdog.retries - record.retries_used
+        attempts = record.attempts + self._retries - record.retries_used
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
             "restart": f"{restart} in a clean process, which uses up no retry",
@@ -224,7 +228,8 @@ class Supervisor:
             )
 
     def _end(self, status: Status, cause: Cause | None = None) -> bool:
-        self._emit(TrialEnded(self.record.id, status, cause))
+        is_pruned = status == "interrupted" and self._uplink.interrupt and self._uplink.interrupt.prunes
+        self._emit(TrialEnded(self.record.id, "pruned" if is_pruned else status, cause))
         self._uplink.ask()
         return True
 

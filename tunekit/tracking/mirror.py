@@ -15,7 +15,8 @@ from tunekit.spec.events import Event, Measured, Reported, Suggested, Summarized
 from tunekit.spec.secrets import masked, masked_text, masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Tracking
-from tunekit.store.records import SearchRecord, TrialRecord
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 from tunekit.tracking import notes
 from tunekit.tracking.names import Names
 from tunekit.tracking.overview import Overview
@@ -127,6 +128,9 @@ class Mirror:
             "tunekit.status": trial.status,
             "tunekit.cause": trial.cause or "",
             "tunekit.restarts": notes.restarts(trial),
+            "tunekit.confirms": "" if trial.confirms is None else str(trial.confirms),
+            "tunekit.stopped_by_hand": "true" * trial.is_told_to_stop,
+            "tunekit.infeasible": "true" * trial.is_infeasible,
             "tunekit.code": trial.code.get(trial.attempts) or "",
             "mlflow.parentRunId": parent.id,
         }
@@ -151,7 +155,7 @@ class Mirror:
     def _best(self, run: Run, trial: TrialRecord) -> list[Metric]:
         """MLflow's table shows only a metric's last value. A partial score would outrank whole ones there."""
         name = self._overview.best_metric
-        if trial.final_score is None or run.metrics.get(name) == trial.score:
+        if trial.final_score is None or trial.confirms is not None or run.metrics.get(name) == trial.score:
             return []
         # MLflow takes the value with the highest step, and then the latest, for the last.
         position = trial.best_position or 0

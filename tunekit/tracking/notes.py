@@ -4,12 +4,13 @@ import re
 
 from tunekit.review import wording
 from tunekit.review.advice import advice_for
+from tunekit.review.confirmation import confirmation_lines
 from tunekit.review.explanation import incident_details
-from tunekit.review.summary import state_line
+from tunekit.review.summary import state_line, steering_rows
 from tunekit.review.view import SearchView
 from tunekit.spec.secrets import masked
 from tunekit.spec.values import flatten, label
-from tunekit.store.records import TrialRecord
+from tunekit.store.trial_record import TrialRecord
 
 
 def param_texts(trial: TrialRecord) -> dict[str, str]:
@@ -44,8 +45,10 @@ def search_note(view: SearchView) -> str:
         score = _code(f"{record.objective.metric} {wording.number(best.score)}")
         lines.insert(0, f"**Best: trial {best.id}**, {score} {wording.score_place(record, best)}")
         lines[1:1] = [_code(config) for config in [wording.config_line(record, best)] if config]
+    rows = (*(("confirmed", line) for line in confirmation_lines(record)), *steering_rows(record))
+    decisions = [f"{label.title()}: {_code(text)}" for label, text in rows]
     advice = [f"**Advice:** {_code(sentence)}" for sentence in advice_for(view)] if is_over else []
-    return "  \n".join([*lines, f"Trials: {wording.status_counts(record)}", *advice])
+    return "  \n".join([*lines, f"Trials: {wording.status_counts(record)}", *decisions, *advice])
 
 
 def _code(text: str) -> str:

@@ -84,7 +84,7 @@ class Overview:
 
     def _tags(self) -> dict[str, str]:
         record, source = self._record, self._record.experiment.get("source", {})
-        counts = Counter(trial.status for trial in record.trials.values())
+        counts = Counter(trial.status for trial in record.own_trials)
         tags = {
             "tunekit.status": record.state,
             "tunekit.reason": record.message,

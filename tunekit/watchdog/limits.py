@@ -8,7 +8,8 @@ from itertools import islice, pairwise
 from statistics import fmean
 
 from tunekit.spec.events import Phase
-from tunekit.store.records import Norms, TrialRecord
+from tunekit.store.records import Norms
+from tunekit.store.trial_record import TrialRecord
 
 MINUTE, HOUR = 60.0, 3600.0
 IDLE_FLOOR, IDLE_EPOCHS = 25.0, 8

@@ -51,7 +51,7 @@ class Watch:
         self.silence = Silence.since(now)
         self.lessons: list[Pause] = []
         """Pauses that other trials should know of. The caller takes them."""
-        self._settings = settings
+        self.settings = settings
         self._retries_used = retries_used
         self._trial_began = now - time_used
         self._phase_began = self._epoch_began = now
@@ -136,7 +136,7 @@ class Watch:
 
     def reading(self, now: float) -> Reading:
         """The limit that the attempt is closest to, or furthest past."""
-        settings = self._settings
+        settings = self.settings
         if settings.timeout and now - self._trial_began >= settings.timeout:
             return Reading("timeout", now - self._trial_began, settings.timeout, "watchdog.timeout")
         worst = max([*self._silence_readings(now), *self._stale_readings()], key=_urgency)
@@ -158,14 +158,14 @@ class Watch:
 
     def _users_limit(self) -> tuple[float, str] | None:
         key = {"startup": "startup", "shutdown": "shutdown"}.get(self.phase, "hang")
-        return (limit, f"watchdog.{key}") if (limit := getattr(self._settings, key)) else None
+        return (limit, f"watchdog.{key}") if (limit := getattr(self.settings, key)) else None
 
     def _silence_readings(self, now: float) -> list[Reading]:
         silence, norms, by_epoch = self.silence, self.pace.norms, self._by_epoch
         if given := self._users_limit():
             return [Reading("hung", now - silence.began, *given)]
         least = max(self.pace.second_chance, MARGIN * max(silence.last_gap, self._longest_pause(is_active=False)))
-        least = max(least, self._settings.hang or 0.0)  # It also covers the way to the first progress.
+        least = max(least, self.settings.hang or 0.0)  # It also covers the way to the first progress.
         least_if_active = max(least, ACTIVE_FLOOR, MARGIN * self._longest_pause(is_active=True))
 
         def against(limits: Limits, since: float, step: float | None = None) -> list[Reading]:
@@ -186,7 +186,7 @@ class Watch:
                 readings += against(limits_by_usual(usual), silence.arrived)
         if "first_epoch" not in norms.longest and silence.location in norms.fatal_hangs:
             # A whole trial has waited here in vain, and none has ever got through an epoch.
-            readings.append(Reading("hung", now - silence.busy, max(MINUTE, self._settings.hang or 0.0)))
+            readings.append(Reading("hung", now - silence.busy, max(MINUTE, self.settings.hang or 0.0)))
         return readings
 
     def _stale_readings(self) -> list[Reading]:
@@ -194,11 +194,11 @@ class Watch:
             return []
         # Counted up to the last sign of progress: a trial that then went silent is hung, not stale.
         elapsed, limits = self.silence.began - self._epoch_began, self._by_epoch
-        if self._settings.stale:
-            return [Reading("stale", elapsed, self._settings.stale, "watchdog.stale")]
+        if self.settings.stale:
+            return [Reading("stale", elapsed, self.settings.stale, "watchdog.stale")]
         is_overrun = 0 < _OVERRUN_EPOCHS * self._most_work < self.steps + self.repeats
         limit = (limits.overrun if is_overrun else limits.stale) * 2 ** min(self._retries_used, 3)
-        permitted = max(0.0, self._settings.hang or 0.0, *self._pauses.values())
+        permitted = max(0.0, self.settings.hang or 0.0, *self._pauses.values())
         return [Reading("stale", elapsed, max(limit, MARGIN * permitted))]
 
     def _longest_pause(self, is_active: bool) -> float:

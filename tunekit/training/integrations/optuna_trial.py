@@ -14,7 +14,7 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Suggested, UserAttrSet
 from tunekit.spec.quantiles import draw_at
 from tunekit.spec.space import Choice, Range
-from tunekit.spec.values import derive_seed, plain
+from tunekit.spec.values import derive_seed, label, plain
 from tunekit.training.protocol import Explanation, LeftLoop, Summary
 from tunekit.training.session import Session
 from tunekit.watchdog.diagnoses import Diagnosis
@@ -100,6 +100,7 @@ class _Trial(optuna.Trial):
     def _suggest(self, name: str, distribution: BaseDistribution) -> Any:
         if name not in self._values:
             domain, draw = _domain(distribution), self._job.suggestions.get(name)
+            draw = label(draw) if isinstance(domain, Choice) and isinstance(draw, int | float) else draw
             if draw is None or not domain.admits(draw):  # It is new, or its bounds depend on other values.
                 draw = draw_at(domain, random.Random(derive_seed(self._job.seed, name)).random())
             value = domain.by_label[str(draw)] if isinstance(domain, Choice) else domain.snap(float(draw))

@@ -1,0 +1,91 @@
+"""Tell a program or a URL of a search's end, and of the first incident of each kind, without waiting."""
+
+import json
+import os
+import subprocess
+import threading
+import urllib.request
+from collections.abc import Callable, Sequence
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from tunekit.review import wording
+from tunekit.review.summary import state_line
+from tunekit.review.view import SearchView
+from tunekit.spec.events import Event, Incident
+from tunekit.spec.secrets import masked, masked_text
+from tunekit.spec.settings import Notify
+from tunekit.system import processes
+from tunekit.system.clock import wait_until
+
+_SECONDS_FOR_ONE, _SECONDS_AT_THE_END = 30.0, 5.0
+
+
+class Notifier:
+    def __init__(self, settings: Notify, root: Path, warn: Callable[[str], None]) -> None:
+        self._settings, self._root, self._warn = settings, root, warn
+        self._causes: set[str] = set()
+        self._threads: list[threading.Thread] = []
+        self._programs: list[subprocess.Popen[bytes]] = []
+        self._has_warned = False
+
+    def follow(self, view: SearchView, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, Incident) and event.cause not in self._causes:
+                self._causes.add(event.cause)
+                text = f"search {view.record.name}: {wording.incident_text(event, view.folder.path)}"
+                self._send(view, text, event="incident", trial=event.trial, cause=event.cause)
+
+    def finish(self, view: SearchView) -> None:
+        record, best = view.record, view.record.best
+        result = f"; best is trial {best.id}, {record.objective.metric} {wording.number(best.score)}" if best else ""
+        leader = best and {"id": best.id, "score": best.score, "config": masked(best.config)}
+        self._send(view, state_line(view) + result, event="end", reason=record.reason, best=leader)
+        if not wait_until(lambda: not any(thread.is_alive() for thread in self._threads), _SECONDS_AT_THE_END):
+            self._fail(f"no answer within {_SECONDS_AT_THE_END:g} s of the search's end")
+        for program in self._programs:
+            self._kill(program)
+
+    def _send(self, view: SearchView, text: str, **facts: Any) -> None:
+        record = view.record
+        about = {"search": record.name, "folder": str(view.folder.path), "state": record.state}
+        data = json.dumps({"text": wording.harmless(masked_text(text, record.secrets)), **about, **facts}).encode()
+        for deliver, is_wanted in (self._run, self._settings.command), (self._post, self._settings.url):
+            if is_wanted:
+                self._threads.append(threading.Thread(target=deliver, args=(data,), name="tunekit-notify", daemon=True))
+                self._threads[-1].start()
+
+    def _run(self, data: bytes) -> None:
+        assert self._settings.command
+        try:
+            quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "process_group": 0}
+            program = subprocess.Popen(self._settings.command, cwd=self._root, stdin=subprocess.PIPE, **quiet)
+            self._programs.append(program)
+            program.communicate(data, _SECONDS_FOR_ONE)
+        except OSError as error:
+            self._fail(f"{self._settings.command[0]}: {error.strerror}")
+        except subprocess.TimeoutExpired:
+            self._fail(f"no answer within {_SECONDS_FOR_ONE:g} s")
+            self._kill(program)
+        else:
+            if program.returncode:
+                self._fail(f"{self._settings.command[0]} {processes.describe_exit(program.returncode)}")
+
+    def _post(self, data: bytes) -> None:
+        try:
+            url, headers = os.path.expandvars(self._settings.url or ""), {"Content-Type": "application/json"}
+            urllib.request.urlopen(urllib.request.Request(url, data, headers), timeout=_SECONDS_FOR_ONE).close()
+        except OSError as error:
+            self._fail(str(error))
+        except (ValueError, HTTPException) as error:
+            self._fail(type(error).__name__)  # Its message may have the URL.
+
+    def _kill(self, program: "subprocess.Popen[bytes]") -> None:
+        if program.poll() is None and (process := processes.find(program.pid)):
+            processes.kill_all(lambda: processes.with_descendants([process]), 2)
+
+    def _fail(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(f"a notification was not delivered ({reason})")

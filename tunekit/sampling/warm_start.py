@@ -1,0 +1,38 @@
+"""What earlier searches have to teach: their best configs, moved into this search's space. No score is carried over."""
+
+from collections.abc import Sequence
+from itertools import chain, zip_longest
+from typing import Any
+
+from tunekit.spec.events import Draws
+from tunekit.spec.experiment import Experiment
+from tunekit.spec.space import Choice, Param
+from tunekit.spec.space_forms import draw_for
+from tunekit.spec.values import value_at
+from tunekit.store.records import SearchRecord
+
+_MOST_LESSONS = 10
+_ABSENT = object()
+
+
+def lessons_from(sources: Sequence[SearchRecord], experiment: Experiment) -> list[Draws]:
+    """Each source's best, then each one's second best, and so on."""
+    leaders = zip_longest(*(source.ranking()[:_MOST_LESSONS] for source in sources))
+    moved = (_moved(trial.config, experiment) for trial in chain.from_iterable(leaders) if trial)
+    return list({frozenset(draws.items()): draws for draws in moved if draws}.values())[:_MOST_LESSONS]
+
+
+def _moved(config: dict[str, Any], experiment: Experiment) -> Draws:
+    if not experiment.space:
+        return experiment.draws_of(config)
+    draws = {
+        param.name: _draw(param, value_at(config, param.name, _ABSENT)) for param in experiment.search_space.params
+    }
+    return {name: draw for name, draw in draws.items() if draw is not None}
+
+
+def _draw(param: Param, value: Any) -> int | float | str | None:
+    """A value that the range no longer has becomes the nearest that it has."""
+    if isinstance(param.domain, Choice):
+        return None if value is _ABSENT or param.is_grid else draw_for(param, value)
+    return param.domain.snap(value) if type(value) in (int, float) else None

@@ -1,0 +1,286 @@
+"""What is known of one trial: its events, folded."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from tunekit.spec import events
+from tunekit.spec.axis import as_position
+from tunekit.spec.events import (
+    Cause,
+    CheckpointSaved,
+    Draws,
+    Event,
+    Incident,
+    Position,
+    Reported,
+    Status,
+    Unit,
+    Warned,
+)
+from tunekit.spec.objective import Objective, dominates
+
+
+class Score(NamedTuple):
+    """A finite value of the objective, from a report that is no baseline."""
+
+    position: Position
+    value: float
+    standing: float
+    """The trial's score if it ended here."""
+    current: float
+    """What a scheduler compares here: the value, or under `score: mean` the mean so far."""
+
+
+@dataclass
+class TrialRecord:
+    id: int
+    objective: Objective
+    config: dict[str, Any] = field(default_factory=dict)
+    draws: Draws = field(default_factory=dict)
+    seed: int = 0
+    unit: Unit = "epoch"
+    proposal: Draws = field(default_factory=dict)
+    confirms: int | None = None
+    """The finalist that it runs again. Such a run is in no ranking, rung or budget."""
+    is_told_to_stop: bool = False
+    is_outgrown: bool = False
+    """It was complete, but the search has since been made longer."""
+    user_attrs: dict[str, Any] = field(default_factory=dict)
+    status: Status = "pending"
+    cause: Cause | None = None
+    attempts: int = 0
+    retries_used: int = 0
+    seconds: float = 0.0
+    """Running time of all attempts."""
+    spans: dict[int, tuple[float, float | None]] = field(default_factory=dict)
+    """When each attempt began and ended."""
+    history: dict[Position, Reported] = field(default_factory=dict)
+    """By position, in order. In the driver, another thread adds to it as the trial runs: copy it before iterating."""
+    position: Position = 0
+    """The last in `history`."""
+    epochs: int = 0
+    """That report's whole `epoch`."""
+    scores: list[Score] = field(default_factory=list)
+    summary: dict[str, float] = field(default_factory=dict)
+    score: float | None = None
+    best_position: Position | None = None
+    """Where the score was reached. Under `score: last` and `mean`, that of the last value."""
+    warm_up: float | None = None
+    """The seconds from its launch to its first score or whole epoch."""
+    decided_at: Position = 0
+    """The latest position that has a verdict."""
+    pruned_at: Position | None = None
+    checkpoints: list[CheckpointSaved] = field(default_factory=list)
+    """Those not yet removed, oldest first."""
+    incidents: list[Incident] = field(default_factory=list)
+    warnings: list[Warned] = field(default_factory=list)
+    code: dict[int, str | None] = field(default_factory=dict)
+    """By attempt, the digest of the code that it ran, if that was recorded."""
+    generation: int = 0
+    """How often the trial was started over with its history cleared."""
+    created: float = 0.0
+    ended: float | None = None
+    last_report: float | None = None
+    _seconds_before_attempt: float = 0.0
+    _last_heard: float = 0.0
+    _peak: int = 0
+    """The index of the best in `scores`."""
+    _total: float = 0.0
+
+    @property
+    def is_final(self) -> bool:
+        return self.status in ("completed", "pruned", "failed")
+
+    @property
+    def can_be_retried(self) -> bool:
+        """It failed, or the work after its loop was cut short."""
+        last = self.incidents[-1] if self.incidents and self.status == "completed" else None
+        return self.status == "failed" or bool(last and (last.attempt, last.phase) == (self.attempts, "finishing"))
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """To a scheduler, a trial that was started over is another trial."""
+        return self.id, self.generation
+
+    @property
+    def best_epoch(self) -> int | None:
+        return None if self.best_position is None else self.epoch_at(self.best_position)
+
+    @property
+    def rank_key(self) -> tuple[float, bool, float, int]:
+        """Lower is better. Under `score: last` and `mean`, a trial that ran to its end outranks any that did not."""
+        loss = math.inf if self.score is None else self.objective.loss(self.score)
+        return self.violation, self.final_score is None, loss, self.id
+
+    @property
+    def violation(self) -> float:
+        """How far it is outside the constraints, relative to their bounds. Infinite if a metric has not come."""
+        return sum(math.inf if excess is None else excess for excess in self._excesses())
+
+    @property
+    def is_infeasible(self) -> bool:
+        """Whether it is known to break a constraint. Until it is complete, a metric may still come."""
+        return bool(self.violation) if self.status == "completed" else any(self._excesses())
+
+    @property
+    def other_losses(self) -> list[float] | None:
+        """Of the `tradeoff`'s metrics. `None` unless it has them all."""
+        found = [(self.metric(name), mode) for name, mode in self.objective.tradeoff]
+        losses = [value if mode == "min" else -value for value, mode in found if value is not None]
+        return losses if len(losses) == len(found) else None
+
+    def metric(self, name: str) -> float | None:
+        """The value that goes with the score: from after the loop, at the score's position, or else the latest."""
+        at_the_score = self.history.get(self.best_position or -1)
+        value = self.summary.get(name, at_the_score.metrics.get(name) if at_the_score else None)
+        if value is None:
+            value = next((r.metrics[name] for r in reversed(list(self.history.values())) if name in r.metrics), None)
+        return value if value is not None and math.isfinite(value) else None
+
+    def _excesses(self) -> Iterator[float | None]:
+        for name, low, high in self.objective.constraints:
+            if (value := self.metric(name)) is None:
+                yield None
+            else:
+                bound = low if low is not None and value < low else high if high is not None and value > high else value
+                yield abs(value - bound) / (abs(bound) or 1)
+
+    @property
+    def final_score(self) -> float | None:
+        """The score, unless training on could still make it worse, or it breaks a constraint."""
+        is_whole = self.objective.rule == "best" or (self.status == "completed" and not self.is_outgrown)
+        return self.score if is_whole and not self.violation else None
+
+    @property
+    def since_the_peak(self) -> float:
+        """What `patience` counts since the best value: epochs, or under `steps` scores."""
+        if self.unit == "step":
+            return len(self.scores) - 1 - self._peak
+        return as_position(self.scores[-1].position - self.scores[self._peak].position)
+
+    @property
+    def best_checkpoint(self) -> CheckpointSaved | None:
+        """The checkpoint at the score's position, if one was saved there."""
+        saved = self.best_saved
+        return saved if saved and saved.position == self.best_position else None
+
+    @property
+    def best_saved(self) -> CheckpointSaved | None:
+        """Of the checkpoints that have a score, the best, or under `score: last` and `mean` the latest."""
+        ranked = [
+            (self.objective.loss(score) if self.objective.rule == "best" else -saved.position, saved.position, index)
+            for index, saved in enumerate(self.checkpoints)
+            if saved.scored and (score := self.score_at(saved.position)) is not None
+        ]
+        return self.checkpoints[min(ranked)[2]] if ranked else None
+
+    @property
+    def restart_points(self) -> list[CheckpointSaved]:
+        """The checkpoints from which training can go on, oldest first."""
+        return [saved for saved in self.checkpoints if saved.resumable]
+
+    def score_at(self, position: Position) -> float | None:
+        """A baseline has none."""
+        report = self.history.get(position)
+        return self.objective.score(report.metrics) if report and position else None
+
+    def epoch_at(self, position: Position) -> int:
+        """As a whole number: the epoch that the position is in, or under `steps` how many reports came up to it."""
+        if self.unit == "epoch":
+            return math.ceil(position)
+        if report := self.history.get(position):
+            return report.epoch
+        return next((report.epoch for at, report in reversed(self.history.items()) if at < position), 0)
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Reported():
+                self._report(event)
+            case events.Suggested():  # Replaced, not changed, as another thread may be reading them.
+                self.draws, self.config = self.draws | {event.name: event.draw}, self.config | {event.name: event.value}
+            case events.StopRequested():
+                self.is_told_to_stop = True
+            case events.UserAttrSet():
+                self.user_attrs[event.name] = event.value
+            case events.Decided():
+                self.decided_at, self.pruned_at = event.position, event.position if event.verdict == "stop" else None
+            case CheckpointSaved():
+                self.checkpoints.append(event)
+            case events.CheckpointRemoved():
+                self.checkpoints = [saved for saved in self.checkpoints if saved.path != event.path]
+            case events.AttemptStarted():
+                self.status, self.attempts, self.ended = "running", event.attempt, None
+                self._seconds_before_attempt = self.seconds
+                self._end_span(event.attempt - 1, self._last_heard)
+                self.spans[event.attempt] = (event.time, None)
+            case events.AttemptEnded():
+                self.seconds = self._seconds_before_attempt + event.seconds
+                self._end_span(event.attempt, event.time)
+            case events.Summarized():
+                self.summary |= event.metrics
+                if self.objective.rule == "last" and (value := self.objective.score(event.metrics)) is not None:
+                    self.score, self.best_position = value, self.best_position or self.position
+            case Incident():
+                self.incidents.append(event)
+                self.retries_used += event.action == "retry"
+                self.cause = event.cause if event.action == "fail" else self.cause
+            case Warned():
+                self.warnings.append(event)
+            case events.TrialEnded():
+                self.status, self.cause, self.ended = event.status, event.cause, event.time
+            case events.TrialReopened():
+                self.status, self.cause, self.retries_used, self.seconds = "pending", None, 0, 0.0
+                self.is_outgrown = self.is_told_to_stop = False
+                if event.from_scratch:
+                    self.history, self.scores, self.summary, self.checkpoints = {}, [], {}, []
+                    self.score = self.best_position = self.pruned_at = self.warm_up = None
+                    self.position = self.decided_at = self._total = self.epochs = self._peak = 0
+                    self.generation += 1
+        self._last_heard = event.time
+
+    def _end_span(self, attempt: int, time: float) -> None:
+        if attempt in self.spans and self.spans[attempt][1] is None:
+            self.spans[attempt] = (self.spans[attempt][0], time)
+
+    def _report(self, event: Reported) -> None:
+        position, had_a_score = event.position, False
+        if first := self.history.get(position):
+            had_a_score = self.score_at(position) is not None
+            self.history[position] = replace(
+                first, metrics=event.metrics | first.metrics, seconds=first.seconds + event.seconds
+            )
+        else:
+            self.history[position] = event
+            self.position, self.epochs = position, event.epoch
+        self.seconds += event.seconds
+        self.warm_up = self.warm_up or event.seconds or None
+        self.last_report = event.time
+        if not had_a_score and (value := self.score_at(position)) is not None:
+            self._add_score(position, value)
+
+    def _add_score(self, position: Position, value: float) -> None:
+        scores, rule, loss = self.scores, self.objective.rule, self.objective.loss
+        self._total += value
+        if not scores or loss(value) < loss(scores[self._peak].value):
+            self._peak = len(scores)
+        if rule != "best" or self._peak == len(scores):
+            self.score, self.best_position = self._total / (len(scores) + 1) if rule == "mean" else value, position
+        assert self.score is not None
+        scores.append(Score(position, value, self.score, self.score if rule == "mean" else value))
+
+
+def front_of(trials: Iterable[TrialRecord]) -> list[TrialRecord]:
+    """The trials that no other beats on the objective and on every `tradeoff` metric, best score first."""
+    points = [
+        ([trial.objective.loss(trial.final_score), *others], trial)
+        for trial in trials
+        if trial.objective.tradeoff and trial.status != "failed" and trial.confirms is None
+        if trial.final_score is not None and (others := trial.other_losses) is not None
+    ]
+    front: list[tuple[list[float], TrialRecord]] = []
+    for losses, trial in sorted(points, key=lambda point: point[0]):
+        if not any(dominates(better, losses) for better, _ in front):
+            front.append((losses, trial))
+    return [trial for _, trial in front]
