@@ -16,7 +16,7 @@ class Run:
     epoch: int = 0
 
 
-def search(make_arm, table, seed, budget):
+def search(make_arm, table, seed, budget, on_start=lambda trial, row: None):
     """The best loss after each of `budget` epochs. A trial gets the unused row that is nearest to its config."""
     arm = make_arm(table, seed)
     used = np.zeros(len(table.curves), bool)
@@ -30,6 +30,7 @@ def search(make_arm, table, seed, budget):
             distances = ((table.points - arm.ask(trial)) ** 2).sum(axis=1)
             row = np.where(used, np.inf, distances).argmin()
             used[row], runs[worker] = True, Run(trial, table.curves[row])
+            on_start(trial, row)
         if run := runs[worker]:
             loss = run.curve[run.epoch]
             run.epoch += 1

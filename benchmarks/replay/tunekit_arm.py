@@ -4,16 +4,18 @@ import math
 from pathlib import Path
 
 from tunekit.sampling.sampler import Sampler
+from tunekit.sampling.warm_start import lessons_from
 from tunekit.scheduling.pruning import Pruner
-from tunekit.spec.events import Reported, TrialEnded
+from tunekit.spec.events import Reported, SearchStarted, TrialEnded
 from tunekit.spec.validation import build_experiment
+from tunekit.store.records import SearchRecord
 from tunekit.store.trial_record import TrialRecord
 
 
 class Tunekit:
     """The real sampler and pruner. A NaN ends a trial as diverged, as the watchdog does."""
 
-    def __init__(self, table, seed, **settings):
+    def __init__(self, table, seed, sources=(), **settings):
         self.names = table.names
         space = {name: {"uniform": [0, 1]} for name in self.names}
         basics = {"name": "replay", "trainable": "replay:train", "metric": "loss", "mode": "min", "time_budget": 1}
@@ -21,17 +23,20 @@ class Tunekit:
             basics | {"epochs": table.epochs, "space": space, "seed": seed} | settings, Path()
         )
         self.objective = experiment.objective
-        self.sampler, self.pruner = Sampler(experiment), Pruner(experiment)
+        self.sampler = Sampler(experiment, lessons=lessons_from(sources, experiment))
+        self.pruner = Pruner(experiment)
+        self.record = SearchRecord()
+        self.record.apply(SearchStarted(experiment.describe()))
         self.running = {}
 
     def ask(self, trial):
         draws = self.sampler.ask(trial, self.running.values())
-        self.running[trial] = TrialRecord(trial, self.objective, draws, draws)
+        self.running[trial] = self.record.trials[trial] = TrialRecord(trial, self.objective, draws, draws)
         return [draws[name] for name in self.names]
 
-    def goes_on(self, trial, epoch, loss, is_last):
+    def goes_on(self, trial, epoch, loss, is_last, **metrics):
         record = self.running[trial]
-        record.apply(Reported(trial, 1, epoch, {"loss": loss}))
+        record.apply(Reported(trial, 1, epoch, {"loss": loss, **metrics}))
         if math.isnan(loss):
             record.apply(TrialEnded(trial, "failed", "diverged"))
         elif self.pruner.judge(record) == "stop":

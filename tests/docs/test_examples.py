@@ -45,6 +45,7 @@ OTHER_PROGRAMS = {
     "git": "it needs the repository's address",
     "pip": "it needs a package index",
     "ray": "it needs several machines",
+    "srun": "it needs Slurm",
     **dict.fromkeys(["cd", "source", ".", "export"], "it is the shell's own"),
 }
 

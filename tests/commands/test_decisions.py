@@ -1,0 +1,93 @@
+"""From a search to a decision, on real Ray: steer it, go on, confirm, retrain, and start the next one from it."""
+
+import json
+import sys
+
+import pytest
+
+import tunekit
+from support.gated import epochs_run_again, open_gate, start_to_gate, write_gated
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
+
+LUCKY = """
+    import random
+
+    def train(config, trial):
+        luck = random.random() / 100 - (5 if trial.id == 2 else 0)
+        state = {}
+        for epoch in trial.epochs(state=state):
+            with open("epochs.txt", "a") as ran:
+                ran.write(f"{trial.id} {epoch}\\n")
+            state["x"] = config["x"]
+            trial.report(loss=config["x"] + luck + 1 / epoch, size=10 - config["x"])
+"""
+
+
+def test_a_live_search_is_steered_and_a_resume_keeps_what_was_set(project):
+    receiver = [sys.executable, "-c", "import sys; open('told.jsonl', 'a').write(sys.stdin.read().strip() + '\\n')"]
+    write_gated(project, trials=2, notify={"command": receiver})
+    search, folder = start_to_gate(project), project.folder.path
+    assert "queued" in project.run("add", folder, "x=0.25").stdout
+    assert "trials is 4" in project.run("set", folder, "trials=4").stdout
+    assert "cannot change" in project.run("set", folder, "metric=other", expect=2).stderr
+    assert "there is no trial 9" in project.run("stop", folder, 9, expect=2).stderr
+    project.run("stop", folder, 1)
+    project.wait_for(lambda record: record.trials[1].is_final)
+    open_gate(project)
+    assert search.wait(120) == 0, project.output()
+    status = project.status()
+    assert [trial["status"] for trial in status["trials"]] == ["completed", "pruned", "completed", "completed"]
+    assert status["trials"][2]["config"] == {"x": 0.25}
+    [told] = map(json.loads, (project.root / "told.jsonl").read_text().splitlines())
+    assert "finished" in told["text"]
+    project.run("add", folder, "x=0.75")
+    assert "`trials` stays 4" in (resumed := project.search()).stdout + resumed.stderr
+    assert [trial["config"]["x"] for trial in project.status()["trials"][4:]] == [0.75]
+
+
+@pytest.mark.usefixtures("mlflow_store")
+def test_a_lucky_winner_is_found_out_and_the_true_one_is_retrained_and_taught(project):
+    project.write(LUCKY, space={"x": {"grid": [1, 2, 3]}}, trials=None, scheduler="none", epochs=2).search()
+    folder = project.folder.path
+    assert project.status()["best"]["id"] == 2
+    assert "trial 0: mean" in project.run("confirm", folder, "--top", 3, "--seeds", 2).stdout
+    status, result = project.printed_status(), tunekit.load(folder)
+    assert [entry["trial"] for entry in status["confirmed"]] == [0, 1, 2]
+    for entry in status["confirmed"]:
+        low, high = entry["interval"]
+        assert low < entry["mean"] < high
+        assert entry["scores"] == pytest.approx([entry["config"]["x"] + 0.5] * 2, abs=0.01)
+    assert (status["best"]["id"], result.best.id, len(status["trials"])) == (0, 0, 3)
+    assert result.best.checkpoint.exists()
+
+    project.run("retrain", folder, "--set", "epochs=3", "--set", "mlflow=false", "--output", "final")
+    final = tunekit.load(project.root / "final")
+    assert (len(final.trials), final.best.config, final.best.epochs) == (1, {"x": 1}, 3)
+
+    space = {"x": {"uniform": [1.5, 9]}, "new": {"uniform": [0, 1]}}
+    project.write(name="next", space=space, warm_start=[str(folder)], trials=1, mlflow=False).search()
+    assert tunekit.load(folder.parent / "next").trial(0).config["x"] == 1.5
+
+
+def test_a_longer_budget_continues_the_leaders_and_repeats_nothing(project):
+    settings = {"space": {"x": {"grid": [1, 2]}}, "trials": None, "scheduler": "none", "mlflow": False}
+    project.write(LUCKY, **settings, epochs=2).search()
+    done = project.search("--set", "epochs=4")
+    assert "schedule" in done.stdout + done.stderr
+    status = project.status()
+    assert [entry["epoch"] for entry in status["trials"][0]["history"]] == [1, 2, 3, 4]
+    assert status["best"]["id"] == 0
+    assert not epochs_run_again(project)
+
+
+def test_rules_constraints_and_a_front_decide_what_is_run_and_what_is_best(project):
+    rules = {"require": ["x != 3"], "constraints": {"size": {"max": 8.5}}, "tradeoff": {"size": "min"}}
+    code = LUCKY.replace("trial.id == 2", "False")
+    project.write(code, space={"x": {"grid": [1, 2, 3, 4]}}, trials=None, epochs=2, mlflow=False, **rules).search()
+    result = tunekit.load(project.folder.path)
+    assert [trial["config"]["x"] for trial in project.status()["trials"]] == [1, 2, 4]
+    assert result.best.config == {"x": 2}
+    assert sorted(trial.config["x"] for trial in result.front) == [2, 4]
+    assert all(trial.checkpoint.exists() for trial in result.front)
+    assert len(result.plot.front().data) > 0
