@@ -114,13 +114,13 @@ def test_code_that_only_returns_a_score_needs_no_checkpoint(project, epochs, ver
     assert found["checkpoint"].startswith(f"{verdict}: the code saved none")
 
 
-def test_a_program_gets_a_second_epoch_to_tell_its_pace_from_its_start(project):
+def test_a_short_program_is_followed_to_its_end(project):
     code = "import time\ntime.sleep(1.1)\nfor epoch in range(4):\n    print(f'loss={0.5 + epoch}')\n"
 
     found = remarks(project, code, trainable=None, command="python train.py")
 
     assert found["metric"] == "ok: loss is 0.5 at epoch 1"
-    assert found["epoch"].startswith("ok: trial 0 ran 2 epochs")
+    assert found["epoch"].startswith("ok: trial 0 ran 4 epochs")
 
 
 @pytest.mark.parametrize(

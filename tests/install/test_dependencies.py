@@ -6,7 +6,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
-DISTRIBUTIONS = {"pynvml": "nvidia-ml-py", "ruamel": "ruamel.yaml", "pydantic_core": "pydantic"}
+DISTRIBUTIONS = {
+    "pynvml": "nvidia-ml-py",
+    "ruamel": "ruamel.yaml",
+    "pydantic_core": "pydantic",
+    "sklearn": "scikit-learn",
+}
 ONLY_INSIDE = {"IPython"}  # Imported only by a search that IPython itself is running.
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.coordination import MemoryJournal, experiment_of, resume
+from tunekit.spec.errors import InputError
 from tunekit.spec.events import AttemptStarted, Decided, Incident, Reported, TrialCreated, TrialEnded, TrialReopened
 
 EPOCHS, TRIALS = 9, 12
@@ -19,7 +20,7 @@ def simulate(search, journal, seed, slots, faults, retry_failed=False):
     """Plays the supervisors, whose moves are interleaved at random, until the search is over."""
     coordinator, chance = resume(search, journal, retry_failed), random.Random(seed)
     running, seconds = {}, 0.0
-    while running or coordinator.has_work:
+    while running or coordinator.has_work or coordinator.begin_confirmation():
         coordinator.advance(seconds := seconds + 1)
         if len(running) < slots and (trial := coordinator.next_trial()):
             assert trial.id not in running
@@ -34,7 +35,7 @@ def supervise(coordinator, journal, trial, chance, faults):
     """Yields True wherever another supervisor could come in between."""
     may_go_on = coordinator.may_go_on(trial)
     journal.append(AttemptStarted(trial.id, trial.attempts + 1))
-    while may_go_on and trial.epochs < EPOCHS and not coordinator.early_ending:
+    while may_go_on and trial.epochs < coordinator.experiment.epochs and not coordinator.early_ending:
         yield True
         epoch = trial.epochs + 1
         if chance.random() < faults / 2:
@@ -47,7 +48,7 @@ def supervise(coordinator, journal, trial, chance, faults):
             return coordinator.lost(trial, "node_lost", "its supervisor died")
         may_go_on = coordinator.may_go_on(trial)
     yield True
-    status = "completed" if trial.epochs == EPOCHS else "interrupted" if may_go_on else "pruned"
+    status = "completed" if trial.epochs == coordinator.experiment.epochs else "interrupted" if may_go_on else "pruned"
     journal.append(TrialEnded(trial.id, status))
     return coordinator.returned(trial)
 
@@ -133,3 +134,65 @@ def test_a_resume_obeys_a_verdict_that_the_scheduler_would_no_longer_give():
 
     trial = journal.record.trials[stop.trial]
     assert (trial.status, trial.epochs) == ("pruned", stop.position)
+
+
+def test_a_confirmation_that_is_killed_after_any_line_runs_each_seed_once():
+    search, whole = experiment_of(epochs=3, trials=4, confirm={"top": 2, "seeds": 2}), MemoryJournal()
+    simulate(search, whole, seed=0, slots=1, faults=0)
+    runs = [(run.confirms, run.seed) for run in whole.record.confirmation_runs]
+    assert len(set(runs)) == len(runs) == 4
+    assert len({seed for _, seed in runs} - {trial.seed for trial in whole.record.own_trials}) == 2
+
+    for cut in range(len(whole.events) + 1):
+        journal = MemoryJournal(whole.events[:cut])
+        simulate(search, journal, seed=0, slots=1, faults=0)
+
+        assert decisions(journal.events) == decisions(whole.events), cut
+        assert journal.record.confirmed() == whole.record.confirmed() != {}
+
+
+def test_a_longer_training_that_is_killed_after_any_line_repeats_no_epoch():
+    whole = MemoryJournal()
+    simulate(experiment_of(epochs=3, trials=5, scheduler="none"), whole, seed=0, slots=2, faults=0)
+    leaders, searched = [trial.id for trial in whole.record.ranking()[:3]], len(whole.events)
+    longer = experiment_of(epochs=6, trials=5, scheduler="none")
+    simulate(longer, whole, seed=0, slots=2, faults=0)
+
+    for cut in range(searched, len(whole.events) + 1):
+        journal = MemoryJournal(whole.events[:cut])
+        simulate(longer, journal, seed=0, slots=2, faults=0)
+
+        reports = Counter(event.trial for event in journal.events if isinstance(event, Reported))
+        assert reports == {number: 6 if number in leaders else 3 for number in range(5)}, cut
+
+
+def test_an_added_config_and_a_stop_outlast_a_kill():
+    search, journal = experiment_of(epochs=3, trials=1), MemoryJournal()
+    coordinator = resume(search, journal)
+    coordinator.stop(coordinator.next_trial().id)
+    coordinator.add({"x": 0.5})
+
+    simulate(search, journal := MemoryJournal(journal.events), seed=0, slots=1, faults=0)
+
+    stopped, added = journal.record.trials.values()
+    assert (stopped.status, stopped.epochs, added.status, added.config) == ("pruned", 0, "completed", {"x": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("verb", "argument", "said"),
+    [
+        ("add", {"y": 1}, "y"),
+        ("add", {"x": 0.95}, "does not meet `require`"),
+        ("stop", 3, "there is no trial 3"),
+        ("change", {"epochs": 4}, "cannot change"),
+        ("change", {"trials": -1}, "trials"),
+        ("change", {"trials": None}, "no end"),
+    ],
+)
+def test_a_bad_request_is_refused_and_leaves_no_line(verb, argument, said):
+    coordinator = resume(experiment_of(require=["x < 0.9"]), journal := MemoryJournal())
+
+    with pytest.raises(InputError, match=said):
+        getattr(coordinator, verb)(argument)
+
+    assert len(journal.events) == 1

@@ -64,7 +64,7 @@ def test_retention_is_search_wide(recorder):
         recorder.append(TrialEnded(number, status, "hung" if status == "failed" else None))
     recorder.close()
 
-    assert [on_disk(recorder, number) for number in range(5)] == [[], [2], [2], [2, 5], [2, 4, 5]]
+    assert [on_disk(recorder, number) for number in range(5)] == [[], [2], [2, 5], [2, 5], [2, 4, 5]]
 
 
 def test_a_checkpoint_in_use_goes_only_after_its_reader(recorder):

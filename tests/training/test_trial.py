@@ -48,7 +48,7 @@ def test_pruning_ends_the_loop_normally(bench):
 def test_the_best_epochs_checkpoint_is_kept_as_it_was_at_its_report(bench):
     trial = bench.run(counting(), epochs=6)
 
-    assert (trial.best_epoch, [saved.epoch for saved in trial.checkpoints]) == (2, [2])
+    assert (trial.best_epoch, [saved.epoch for saved in trial.checkpoints]) == (2, [2, 6])
     assert restored(bench, trial) == {"epochs": 1}
 
 
