@@ -4,6 +4,7 @@ Each table is warm-started from one search of each of the others. Its guess is t
 """
 
 import argparse
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -54,6 +55,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=12)
     options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    logging.getLogger("ray.tune.search.optuna").setLevel(logging.ERROR)
     tables, seeds = list(map(Table.read, options.tables)), range(options.seeds)
     true = {table.name: [searched(table, 1000 + seed) for seed in seeds] for table in tables}
     false = {table.name: [searched(shuffled(table, seed), 2000 + seed) for seed in seeds] for table in tables}
