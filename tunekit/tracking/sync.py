@@ -16,8 +16,8 @@ ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # MLflow's own defaults, 7 retries of 120 s, would hide an outage for a quarter of an hour.
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
-    # A few retries, which wait only as long as a `Retry-After` asks.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+    # These wait only as long as a `Retry-After` asks. With more, a timeout would come after the worker is given up.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
     "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
     "OMP_NUM_THREADS": "1",
