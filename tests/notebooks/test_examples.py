@@ -55,6 +55,6 @@ def test_analysing_results(execute):
     outputs, kernel, runs = execute("3-analysing-results")
 
     assert [bool(plot["data"]) for plot in plots_in(outputs)] == [True] * 4
-    assert kernel.value("len(study.trials)") == 24
+    assert kernel.value("len(study.trials)") == 48
     assert (runs / "linear" / "report.html").exists()
     assert (runs / "linear-tables" / "history.parquet").exists()

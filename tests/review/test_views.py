@@ -45,13 +45,13 @@ CODE = """
             noise = random.random() / 1000 + int(os.environ["OMP_NUM_THREADS"]) - 1
             trial.report({"loss": config["x"] + abs(epoch - 2) + noise, "a@1": 1, "a_at_1": 2})
         if config["kind"] == "logs":
-            log_by_hand(trial)
+            with trial.allow("2m"):
+                log_by_hand()
         if config["kind"].startswith("<"):
             raise ValueError(f"{config['kind']} was refused for {config['hf_token']}")
 
-    def log_by_hand(trial):
-        with trial.allow("2m"):
-            mlflow = __import__("mlflow")
+    def log_by_hand():
+        mlflow = __import__("mlflow")
         mlflow.set_tracking_uri("http://127.0.0.1:1")
         mlflow.set_experiment("the user's own")
         with mlflow.start_run(run_name="mine"):
