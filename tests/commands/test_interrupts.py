@@ -265,6 +265,7 @@ def test_a_full_disk_stops_the_search_until_there_is_room(project, small_disk, c
         assert epochs_run_again(project) == {GATE_EPOCH}
 
 
+@pytest.mark.usefixtures("mlflow_store")
 @pytest.mark.parametrize("signals", [1, 2])
 def test_sigterm_lets_a_slow_checkpoint_finish_unless_a_second_signal_follows(project, signals):
     code = """

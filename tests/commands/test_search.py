@@ -280,7 +280,7 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
         assert part in guard.guarded_commands()
     assert guard.attempts() == []
     assert list(home.rglob("*")) == []
-    own_words = ("search exp ", "trial ", "still running: ", "  ")
+    own_words = ("search exp ", "trial ", "still running: ", "Waiting for MLflow", "  ")
     assert [line for line in project.output().splitlines() if line and not line.startswith(own_words)] == []
 
 
