@@ -40,7 +40,7 @@ def main():
         os.chdir(file.parent)
         assumed = {"tunekit": tunekit, "tune": tune, "train": train, "space": {"lr": tune.loguniform(1e-4, 1e-1)}}
         assumed["scheduler"] = tune.schedulers.ASHAScheduler()
-        defined = runpy.run_path(str(file), assumed)
+        defined = runpy.run_path(str(file), assumed, "__main__")
         if "tuner" in defined:
             defined["tuner"].fit()
     ray.shutdown()

@@ -94,12 +94,13 @@ def read_as_experiment(text, folder):
     defaults = {"trainable": "train.py:train", "metric": "val_loss", "mode": "min", "epochs": 2, "trials": 100}
     lacking = defaults.keys() - written.keys() - ({"trainable"} if "command" in written else set())
     (folder / "exp.yaml").write_text(text + "".join(f"{key}: {defaults[key]}\n" for key in lacking))
-    (folder / "train.py").write_text("def train(config, trial): ...\n")
+    (folder / "train.py").write_text("def train(config, trial): ...\ndef objective(trial): ...\n")
     return read_experiment(folder / "exp.yaml")
 
 
 @each("yaml")
-def test_the_reader_takes_a_yaml_block(block, tmp_path):
+def test_the_reader_takes_a_yaml_block(block, tmp_path, monkeypatch):
+    monkeypatch.setenv("CHAT_WEBHOOK", "http://127.0.0.1:1/hook")
     experiment = read_as_experiment(block.text, tmp_path)
 
     assert experiment.search_space.doubts == []
