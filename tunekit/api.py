@@ -123,6 +123,8 @@ class RunningSearch:
     def _send(self, verb: str, argument: Any) -> str:
         """It waits for a search that is still starting."""
         wait_until(lambda: self.done or self._search.is_searching, _SECONDS_TO_START)
+        if self.done:
+            self.wait()  # Raises why it could not start.
         return requests.send(self._search.folder, verb, argument, seconds=10.0)
 
     def _end(self, reason: str, message: str) -> None:

@@ -91,3 +91,17 @@ def test_rules_constraints_and_a_front_decide_what_is_run_and_what_is_best(proje
     assert sorted(trial.config["x"] for trial in result.front) == [2, 4]
     assert all(trial.checkpoint.exists() for trial in result.front)
     assert len(result.plot.front().data) > 0
+
+
+def test_steering_a_search_that_could_not_start_says_why(project):
+    script = """
+        import tunekit
+
+        running = tunekit.start("exp.yaml", warm_start=["nowhere"], quiet=True)
+        try:
+            running.set(trials=4)
+        except tunekit.InputError as error:
+            print(error)
+    """
+
+    assert "nowhere" in project.write(LUCKY, mlflow=False).python(script).stdout
