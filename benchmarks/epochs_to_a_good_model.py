@@ -31,6 +31,10 @@ ARMS = baselines.ARMS | {
 }
 
 
+def budget_of(table):
+    return round(min(FULL_TRAININGS, len(table.curves) / ROWS_PER_TRAINING) * table.full_training)
+
+
 def ranks(arm, table, seeds, epochs, cache):
     """By seed and epoch."""
     is_kept = cache and arm in baselines.ARMS
@@ -83,7 +87,7 @@ def main():
     print_row("Table", "Epochs", "Reference's rank", *others)
     print_row(*["---"] * (len(others) + 3))
     for table in (Table.read(path) for folder in options.folders for path in sorted(folder.glob("*.npz"))):
-        budget = round(min(FULL_TRAININGS, len(table.curves) / ROWS_PER_TRAINING) * table.full_training)
+        budget = budget_of(table)
         reference = ranks(REFERENCE, table, seeds, budget, options.cache)
         for arm in others:
             found = ranks(arm, table, seeds, OVERTIME * budget, options.cache)

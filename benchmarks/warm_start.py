@@ -11,15 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import optuna
-from epochs_to_a_good_model import FULL_TRAININGS, OVERTIME, print_row, ranks, speed_ups, with_interval
+from epochs_to_a_good_model import OVERTIME, budget_of, print_row, ranks, speed_ups, with_interval
 from replay.baselines import REFERENCE
 from replay.simulation import search
 from replay.table import Table
 from replay.tunekit_arm import Tunekit
-
-
-def budget_of(table):
-    return round(FULL_TRAININGS * table.full_training)
 
 
 def searched(table, seed):

@@ -1,4 +1,4 @@
-"""Rebuild an experiment from a search's journal, for `rerun`, `retrain`, `confirm` and `add`."""
+"""Rebuild an experiment from a search's journal, for `rerun`, `retrain` and `confirm`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +39,7 @@ def of_one_trial(view: SearchView, trial: TrialRecord, changes: Sequence[str] = 
     root = keys.pop("root", None) or root
     is_optunas = bool(view.record.suggested)
     home = "start_with" if is_optunas else "space"
-    names = {"space", *trial.config} - ({"space"} ^ Experiment.model_fields.keys())
+    names = {"space"} | (trial.config.keys() - Experiment.model_fields.keys())
     own = [each.removeprefix("space.") for each in changes if each.partition("=")[0].split(".")[0] in names]
     config = assigned(trial.config, own)
     written = assigned(written | keys, [each for each in changes if each.removeprefix("space.") not in own])
