@@ -14,6 +14,7 @@ from tunekit.spec.reader import read_experiment
 from tunekit.store.journal import JournalReader
 from tunekit.store.recorder import Recorder
 from tunekit.system.clock import wait_until
+from tunekit.system.processes import name_of
 
 LIGHT = Path(__file__).resolve().parent / "work" / "light.py"
 
@@ -95,7 +96,9 @@ def fixed_costs():
         wait_until(lambda: [trial.status for trial in stage.folder.read().trials.values()] == ["running"] * 8, 120)
         time.sleep(2)
         driver, tree = driver_of(command), psutil.Process(command.pid).children(recursive=True)
-        watchers = [process for process in tree if process.name().startswith("ray::") and "IDLE" not in process.name()]
+        watchers = [
+            process for process in tree if name_of(process).startswith("ray::") and "IDLE" not in name_of(process)
+        ]
         before = cpu_seconds(*watchers), cpu_seconds(driver)
         time.sleep(20)
         print_row(

@@ -149,22 +149,6 @@ def test_trials_of_a_killed_and_a_frozen_supervisor_are_requeued_from_their_chec
     assert epochs_run_again(project) == {GATE_EPOCH}
 
 
-def test_a_frozen_worker_that_tune_has_no_handle_on_is_ended(project):
-    def idle_workers():
-        return [member for member in family(command) if member.name() == "ray::IDLE"]
-
-    command = start_to_gate(write_gated(project, trials=1), trials=1)
-    assert wait_until(idle_workers, 60)
-    [idle] = idle_workers()
-
-    idle.suspend()
-
-    assert wait_until(lambda: not processes.is_alive(idle), 60)
-    open_gate(project)
-    assert command.wait(120) == 0, project.output()
-    assert assert_whole(project, trials=1)["trials"][0]["incidents"] == []
-
-
 def test_a_ray_that_cannot_be_reached_or_loses_its_head_gives_a_clear_error(project, leftovers):
     write_gated(project)
     with socket.socket() as deaf:

@@ -18,6 +18,7 @@ from tunekit.planning import build
 from tunekit.review import wording
 from tunekit.spec.reader import read_experiment
 from tunekit.store.records import SearchRecord
+from tunekit.system.processes import name_of
 
 DIGITS = Path(__file__).parents[2] / "experiments" / "digits"
 HEAVY = {"ray", "torch", "mlflow", "optuna", "pandas", "numpy"}
@@ -263,7 +264,7 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
     search = project.write(code, trials=2, scheduler="none").start(env=environment)
     project.wait_for(lambda record: any(trial.epochs for trial in record.trials.values()))
     listeners = [
-        (process.name(), ipaddress.ip_address(connection.laddr.ip))
+        (name_of(process), ipaddress.ip_address(connection.laddr.ip))
         for process in psutil.Process(search.pid).children(recursive=True)
         for connection in listening_sockets(process)
     ]

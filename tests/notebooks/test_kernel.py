@@ -11,6 +11,7 @@ from support.kernel import errors_in, kernel_in, last_display
 from support.leftovers import Leftovers
 from tunekit.store.folder import SearchFolder
 from tunekit.system.clock import wait_until
+from tunekit.system.processes import name_of
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("kernel")]
 
@@ -55,7 +56,8 @@ def kernel(folder):
 
 
 def raylets(kernel):
-    return [child for child in psutil.Process(kernel.value("os.getpid()")).children(True) if child.name() == "raylet"]
+    children = psutil.Process(kernel.value("os.getpid()")).children(True)
+    return [child for child in children if name_of(child) == "raylet"]
 
 
 def wait_for_a_hang(folder, name):

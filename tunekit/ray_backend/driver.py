@@ -128,10 +128,8 @@ class Driver:
         if not ray.is_initialized():
             most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in order.bundles)))
             ray_start.start_ray(self._scratch, min(experiment.concurrency or most, most), self._forker)
-            children = psutil.Process().children()
-            self._ray_processes = {
-                child.name(): child for child in children if child.name() in ("gcs_server", "raylet")
-            }
+            named = {processes.name_of(child): child for child in psutil.Process().children()}
+            self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
         return Shipment()
 
     def _run_trials(

@@ -33,6 +33,14 @@ def find(pid: int) -> psutil.Process | None:
         return None
 
 
+def name_of(process: psutil.Process) -> str:
+    """Empty if it has ended."""
+    try:
+        return process.name()
+    except psutil.NoSuchProcess:
+        return ""
+
+
 def is_alive(process: psutil.Process) -> bool:
     try:
         if not process.is_running():

@@ -96,7 +96,7 @@ class Sync:
         elif self._suspension.is_overdue(self._clock.now()):
             self._restart("was stopped by a signal")
         elif self._clock.now() - self._heard > self._patience:
-            silence = f"no answer for {self._patience:.0f} s"
+            silence = f"timed out, with no answer for {self._patience:.0f} s"
             self._warn_of_outage(silence)
             self.close()
             self._note_for_status(silence)
