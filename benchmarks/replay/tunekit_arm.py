@@ -15,7 +15,7 @@ from tunekit.store.trial_record import TrialRecord
 class Tunekit:
     """The real sampler and pruner. A NaN ends a trial as diverged, as the watchdog does."""
 
-    def __init__(self, table, seed, sources=(), **settings):
+    def __init__(self, table, seed, sources=(), weights=None, **settings):
         self.names = table.names
         space = {name: {"uniform": [0, 1]} for name in self.names}
         basics = {"name": "replay", "trainable": "replay:train", "metric": "loss", "mode": "min", "time_budget": 1}
@@ -24,7 +24,7 @@ class Tunekit:
         )
         self.objective = experiment.objective
         self.sampler = Sampler(experiment, lessons=lessons_from(sources, experiment))
-        self.pruner = Pruner(experiment)
+        self.pruner = Pruner(experiment, weights)
         self.record = SearchRecord()
         self.record.apply(SearchStarted(experiment.describe()))
         self.running = {}
@@ -45,4 +45,5 @@ class Tunekit:
             record.apply(TrialEnded(trial, "completed", None))
         if record.is_final:
             self.sampler.tell(self.running.pop(trial))
+            self.pruner.finish(record)
         return not record.is_final

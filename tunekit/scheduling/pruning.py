@@ -3,6 +3,7 @@
 import bisect
 from collections import Counter
 
+from tunekit.scheduling.auto import Auto, Weights
 from tunekit.scheduling.ray_scheduler import RayScheduler
 from tunekit.scheduling.schedulers import Asha, MedianRule, Scheduler
 from tunekit.spec.events import Position, Verdict
@@ -13,9 +14,9 @@ from tunekit.store.trial_record import TrialRecord
 
 
 class Pruner:
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, weights: Weights | None = None) -> None:
         self._end = experiment.axis.end
-        self._scheduler = _scheduler(experiment)
+        self._scheduler = _scheduler(experiment, weights or Weights())
         self._trials: dict[int, TrialRecord] = {}
         self._shown: Counter[tuple[int, int]] = Counter()
 
@@ -49,10 +50,12 @@ def _losses_at(trial: TrialRecord, position: Position) -> list[float] | None:
     return [trial.objective.loss(trial.scores[count - 1].standing), *others] if count and others is not None else None
 
 
-def _scheduler(experiment: Experiment) -> Scheduler:
+def _scheduler(experiment: Experiment, weights: Weights) -> Scheduler:
     settings = experiment.scheduler
     if isinstance(settings, SchedulerObject):
         return RayScheduler(settings, experiment.objective)
+    if settings.type == "auto":
+        return Auto(experiment.rungs or [], experiment.axis.end, weights)
     if settings.type == "asha":
         return Asha(experiment.rungs or [], settings.reduction, settings.look_back)
     return MedianRule(experiment.grace) if settings.type == "median" else Scheduler()

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -208,14 +209,15 @@ class Experiment(Section):
     @property
     def rungs(self) -> list[float] | None:
         """The positions at which the scheduler can prune a trial. `None`: at any."""
-        if self.scheduler.type != "asha":
-            return [] if self.scheduler.type == "none" else None
+        kind, end = self.scheduler.type, self.axis.end
+        if kind not in ("auto", "asha"):
+            return [] if kind == "none" else None
         # Unrounded, so that a third of the steps is a rung, and not a step more.
         first = self.scheduler.grace or max((self.steps or 1) / _STEPS_PER_DEFAULT_GRACE, 1)
-        rungs: list[float] = []
-        while (rung := as_position(first * self.scheduler.reduction ** len(rungs))) < self.axis.end:
-            rungs.append(rung)
-        return rungs
+        ratios = (self.scheduler.reduction**n if kind == "asha" else round(2 ** (n / 2)) for n in count())
+        rungs = sorted(set(takewhile(lambda rung: rung < end, (as_position(first * ratio) for ratio in ratios))))
+        # Pruning in the second half saves little, and can still lose the winner.
+        return rungs if kind == "asha" else rungs[:1] + [rung for rung in rungs[1:] if rung <= end / 2]
 
     @property
     def planned_trials(self) -> int | None:

@@ -126,8 +126,8 @@ class Sampler(Section):
 
 
 class Scheduler(Section):
-    type: Literal["asha", "median", "none"] = "asha"
-    """How poor trials are pruned."""
+    type: Literal["auto", "asha", "median", "none"] = "auto"
+    """How poor trials are pruned. Options without a `type` mean `asha`."""
     grace: Annotated[Number, Field(gt=0, le=10**9), AfterValidator(as_position)] | None = None
     """Epochs or steps before a trial can be pruned. Default: 1 epoch, or 1/27 of `steps`."""
     reduction: Annotated[Number, Field(ge=1.1)] = 3
@@ -137,8 +137,16 @@ class Scheduler(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _plain_if_reduction_is_given(cls, value: object) -> object:
-        return {"look_back": False} | value if isinstance(value, dict) and "reduction" in value else value
+    def _imply_asha(cls, value: object) -> object:
+        if not isinstance(value, dict) or not value:
+            return value
+        return {"type": "asha", "look_back": "reduction" not in value} | value
+
+    @model_validator(mode="after")
+    def _refuse_what_auto_would_ignore(self) -> "Scheduler":
+        if self.type == "auto" and (self.reduction != 3 or not self.look_back):
+            raise ValueError("`auto` takes no `reduction` or `look_back`; remove them, or write `type: asha`")
+        return self
 
 
 class Mlflow(Section):
