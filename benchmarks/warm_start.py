@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import optuna
-from epochs_to_a_good_model import OVERTIME, budget_of, print_row, ranks, speed_ups, with_interval
+from epochs_to_a_good_model import OVERTIME, budget_of, print_row, ranks, replay_of, speed_ups, with_interval
 from replay.baselines import REFERENCE
 from replay.simulation import search
 from replay.table import Table
@@ -57,7 +57,7 @@ def main():
     false = {table.name: [searched(shuffled(table, seed), 2000 + seed) for seed in seeds] for table in tables}
     figures = {}
     for table in tables:
-        reference, found = ranks(REFERENCE, table, seeds, budget_of(table), None), {}
+        reference, found = ranks(replay_of(REFERENCE, table, None), table, seeds, budget_of(table)), {}
         for seed in seeds:
             sources = [[each[other.name][seed] for other in tables if other is not table] for each in (true, false)]
             for arm, settings in arms(table, *sources, seed).items():

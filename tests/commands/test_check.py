@@ -53,7 +53,7 @@ def test_a_check_runs_one_epoch_restores_it_and_leaves_no_trace(project):
         r"watchdog: \{startup: auto.*",
         r"warning +space +exp.yaml:\d+: space.batch_size: is a constant.*",
         r" +trial 4 +x=0\.\d+",
-        r" +pruning +ASHA's rungs: epoch 1, 3, 9 of 27.*",
+        r" +pruning +at epoch 1, 2, 3, 4, 6, 8, 11 of 27.*",
         r"ok +resources +\d+ trials? can run at once.*",
         r"ok +metric +loss is .* at epoch 1",
         r"ok +checkpoint +.* and restored in a new process",
@@ -219,7 +219,7 @@ def test_a_server_that_never_answers_is_given_up(leftovers, monkeypatch):
     ("settings", "expected"),
     [
         ({"scheduler": "none"}, (10, 90, 100, 100)),
-        ({}, (10, 10 * 1 + 4 * 2 + 2 * 6, 40, 100)),
+        ({"scheduler": "asha"}, (10, 10 * 1 + 4 * 2 + 2 * 6, 40, 100)),
         ({"scheduler": "none", "trials": None, "time_budget": 60}, (6, 54, 60, 60)),
         ({"scheduler": "none", "space": {"x": {"int": [1, 4]}}}, (4, 36, 40, 40)),
     ],

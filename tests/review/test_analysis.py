@@ -82,6 +82,7 @@ TRUE_OF = {
     "y made no difference": (lambda config, epoch: (config["x"] - 1.5) ** 2, {}),
     "`--set epochs=24`": (lambda config, epoch: bowl(config, epoch) - epoch / 50, {}),
     "`scheduler: {grace: 4}`": (late_bloomers, {"scheduler": "none"}),
+    "`scheduler: {type: auto, grace: 4}`": (late_bloomers, {}),
     "trials with x of at least 1.7": (
         lambda c, epoch: math.nan if c["x"] > 1.7 else bowl(c, epoch),
         {"sampler": "qmc"},
@@ -97,9 +98,18 @@ def test_advice_is_given_where_it_is_true(words):
     assert any(words in sentence for sentence in Result(search(loss, **settings)).advice)
 
 
-@pytest.mark.parametrize("scheduler", ["asha", "none"])
+@pytest.mark.parametrize("scheduler", ["auto", "asha", "none"])
 def test_a_search_that_is_as_it_should_be_gets_no_advice(scheduler):
     assert Result(search(bowl, scheduler=scheduler)).advice == []
+
+
+@pytest.mark.parametrize(("loss", "words"), [(bowl, "were a good guide"), (late_bloomers, "were no guide")])
+def test_the_report_says_what_the_early_scores_were_worth(loss, words):
+    assert words in report_html(search(loss))
+
+
+def test_the_report_says_nothing_of_early_scores_without_evidence():
+    assert "Early scores" not in report_html(search(bowl, trials=3))
 
 
 def test_failures_that_are_spread_at_random_name_no_region():

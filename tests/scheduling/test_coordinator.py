@@ -13,7 +13,7 @@ from tunekit.spec.errors import InputError
 from tunekit.spec.events import AttemptStarted, Decided, Incident, Reported, TrialCreated, TrialEnded, TrialReopened
 
 EPOCHS, TRIALS = 9, 12
-SCHEDULERS = ["asha", {"type": "asha", "reduction": 2}, "median", "none"]
+SCHEDULERS = ["auto", "asha", {"type": "asha", "reduction": 2}, "median", "none"]
 
 
 def simulate(search, journal, seed, slots, faults, retry_failed=False):

@@ -96,7 +96,7 @@ def test_a_given_reduction_means_rays_rule_unless_told_otherwise(options, looks_
 
 
 def test_a_rung_without_a_finite_score_is_judged_at_the_next_score():
-    search = experiment({}, epochs=9)
+    search = experiment({}, epochs=9, scheduler="asha")
     pruner, trial, verdicts = Pruner(search), TrialRecord(0, search.objective), []
     for epoch, metrics in enumerate([{"loss": math.nan}, {"loss": 2.0}, {}, {"loss": 1.0}, {"loss": 1.0}], 1):
         trial.apply(Reported(0, 1, epoch, metrics))
@@ -105,7 +105,7 @@ def test_a_rung_without_a_finite_score_is_judged_at_the_next_score():
     assert verdicts == [None, "go", None, "go", None]
 
 
-@pytest.mark.parametrize("scheduler", ["asha", "median"])
+@pytest.mark.parametrize("scheduler", ["auto", "asha", "median"])
 @pytest.mark.parametrize("every", [100, 500, 2000])
 def test_the_best_trial_is_never_pruned_for_how_often_it_reports(scheduler, every, tmp_path):
     written = {"name": "x", "trainable": print, "metric": "loss", "mode": "min", "steps": 20_000, "trials": 9}
@@ -118,9 +118,9 @@ def test_the_best_trial_is_never_pruned_for_how_often_it_reports(scheduler, ever
             trial.apply(Reported(number, 1, step // interval, {"loss": 1000 / step + handicap}, 1.0, step))
             yield pruner.judge(trial)
 
-    for number, interval in enumerate([100, 500, 2000, 2000, 2000]):
+    for number, interval in enumerate([100, 500, 2000, 2000, 2000] * 2):
         list(verdicts(number, interval, handicap=0.001))
 
-    assert "stop" not in verdicts(5, every, handicap=0)
-    assert "stop" in verdicts(6, every, handicap=50)
+    assert "stop" not in verdicts(10, every, handicap=0)
+    assert "stop" in verdicts(11, every, handicap=50)
     assert min(experiment.rungs or [experiment.grace]) > 500

@@ -50,7 +50,7 @@ def problems(read, *arguments):
 def test_defaults_and_plain_words(read, tmp_path):
     experiment = read()
 
-    assert (experiment.name, experiment.folder, experiment.rungs) == ("exp", tmp_path / "runs" / "exp", [1, 3])
+    assert (experiment.name, experiment.folder, experiment.rungs) == ("exp", tmp_path / "runs" / "exp", [1, 2, 3, 4])
     config = experiment.search_space.config({"lr": 0.01, "switch": '"no"'})
     assert config == {"lr": 0.01, "decay": 1e-5, "switch": "no"}
 

@@ -127,6 +127,8 @@ class Check:
         if not rungs:
             return f"none: a trial runs for {axis.amount(axis.end)}"
         positions = ", ".join(dict.fromkeys(format_position(math.ceil(rung) if rung > 1 else rung) for rung in rungs))
+        if experiment.scheduler.type == "auto":
+            return f"at {axis.unit} {positions} of {axis.end:,}, as strictly as the early scores prove reliable"
         return f"ASHA's rungs: {axis.unit} {positions} of {axis.end:,}; 1 in {experiment.scheduler.reduction:g} goes on"
 
     def _room(self, bundles: Bundles) -> tuple[int, Remark]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tunekit.local.dry_run import Timing
+from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS
 from tunekit.spec.experiment import MOST_TRIALS_COUNTED, Experiment
 from tunekit.training.integrations.ray_forms import Bundles
 
+_SHARE_AFTER_ONE_SCORE = 0.3
 _KEPT_WHILE_RUNNING = 3  # A trial's best checkpoint, and its last two.
 
 
@@ -31,16 +33,22 @@ def needs(bundles: Bundles) -> dict[str, float]:
 def mean_length(experiment: Experiment, trials: int | None, interval: float = 1) -> float:
     """The epochs or steps per trial, if scores come at this interval.
 
-    ASHA lets a rung's first trial through, and then at most one in `reduction`.
-    Other schedulers are taken to prune none.
+    ASHA lets a rung's first trial through, and then at most one in `reduction`. What `auto` does depends on the
+    curves; this is about its mean on recorded ones. Other schedulers are taken to prune none.
     """
     last = experiment.axis.end
     judged = sorted({at for rung in experiment.rungs or [] if (at := math.ceil(rung / interval) * interval) < last})
-    reaching, length = float(trials or MOST_TRIALS_COUNTED), 0.0
+    total = reaching = float(trials or MOST_TRIALS_COUNTED)
+    length = 0.0
     for start, end in pairwise([0, *judged, last]):
         length += reaching * (end - start)
-        reaching = 1 + (reaching - 1) / experiment.scheduler.reduction
-    return length / (trials or MOST_TRIALS_COUNTED)
+        if experiment.scheduler.type == "auto":
+            age = end / judged[0] if judged else 1
+            sure = min(PILOT_TRIALS if age < LONG_RUN else 2, total)
+            reaching = sure + (total - sure) * _SHARE_AFTER_ONE_SCORE / math.sqrt(age)
+        else:
+            reaching = 1 + (reaching - 1) / experiment.scheduler.reduction
+    return length / total
 
 
 def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency: int) -> Forecast:

@@ -107,10 +107,11 @@ def _misleading_start(record: SearchRecord) -> Iterator[str]:
         better = next(
             (at for at in positions[:: 1 + len(positions) // 50] if rank_agreement(far, at, late) > 0.6), late
         )
+        kind = "type: auto, " if scheduler["type"] == "auto" else ""  # Without it, a grace means ASHA.
         yield (
             f"Scores at {axis.name(positions[0])} did not predict those at {axis.name(late)}: their ranks correlate "
             f"{early:.2f} over {len(far)} trials. Prune later, with "
-            f"`scheduler: {{grace: {format_position(better).replace(',', '')}}}`."
+            f"`scheduler: {{{kind}grace: {format_position(better).replace(',', '')}}}`."
         )
 
 

@@ -10,6 +10,7 @@ import jinja2
 
 from tunekit.review import figures, summary, wording
 from tunekit.review.columns import by_importance, chosen_names, range_text, short_names
+from tunekit.review.early_scores import early_score_facts
 from tunekit.review.explanation import incident_groups
 from tunekit.review.importances import importances_of
 from tunekit.review.view import SearchView
@@ -52,6 +53,7 @@ def report_html(view: SearchView) -> str:
         range_text=range_text,
         masked=masked,
         best_config=flatten(masked(record.best.config)) if record.best else {},
+        early_scores=early_score_facts(record),
         compute=_compute(record),
         plotly=Path(plotly.origin).with_name("package_data").joinpath("plotly.min.js").read_text(encoding="utf-8"),
     )

@@ -19,7 +19,7 @@ from tunekit.store.trial_record import Score, TrialRecord
 
 LONG_RUN = 4
 """The age from which a trial shows what its first score was worth."""
-PILOT_TRIALS = 5
+PILOT_TRIALS = 8
 """So many first trials make a long run, whatever their scores."""
 _LONG_RUNS_COMPARED = 24
 _PRIOR_PAIRS = 5  # So that a few pairs prove little.
@@ -31,12 +31,12 @@ _POSITIONS_CACHED = 64
 class Weights:
     """The terms of the share's logarithm. `benchmarks/choose_defaults.py` compares other values."""
 
-    base: float = -0.2
-    no_slope_yet: float = -1.7
-    slope: float = 3.0
-    late_gain: float = 1.8
+    base: float = 0.1
+    no_slope_yet: float = -1.5
+    slope: float = 2.5
+    late_gain: float = 1.5
     agreement: float = -0.7
-    trials: float = 0.2
+    trials: float = 0.25
 
 
 @dataclass
@@ -46,7 +46,7 @@ class _Rivals:
     forecasts: list[float] = field(default_factory=list)
     """In order."""
     leader: float = math.inf
-    """The lowest loss there, of those that came so far."""
+    """Their lowest loss."""
 
 
 class Auto(Scheduler):
@@ -111,14 +111,18 @@ class Auto(Scheduler):
         return rivals
 
     def _add(self, rivals: _Rivals, trials: Sequence[TrialRecord], position: Position) -> _Rivals:
-        """One that has not come so far counts with the score that it has. One with no score by then is left out."""
+        """One with no score by then is left out."""
         for trial in trials:
             if (loss := _loss_at(trial, position)) == math.inf:
                 continue
             if trial.scores[-1].position >= position:
-                rivals.leader = min(rivals.leader, loss)
-                loss -= self._expected_gain(trial, position) or 0.0
-            bisect.insort(rivals.forecasts, loss)
+                forecast = loss - (self._expected_gain(trial, position) or 0.0)
+            elif trial.objective.rule == "best":
+                forecast = loss
+            else:  # Its score might have got worse by then, so it is no evidence against a trial that came further.
+                forecast = loss = math.inf
+            rivals.leader = min(rivals.leader, loss)
+            bisect.insort(rivals.forecasts, forecast)
         return rivals
 
     def _expected_gain(self, trial: TrialRecord, position: Position) -> float | None:

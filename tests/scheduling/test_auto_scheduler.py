@@ -1,0 +1,140 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.serial import experiment
+from tunekit.local.estimates import mean_length
+from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS
+from tunekit.scheduling.pruning import Pruner
+from tunekit.spec.errors import InputError
+from tunekit.spec.events import Reported, TrialEnded
+from tunekit.store.trial_record import TrialRecord
+
+EPOCHS = 24
+
+
+def run(curves, resumes=False, failing=(), metrics=lambda number: {}, **settings):
+    """One trial after another. A curve stays at its last loss. With `resumes`, each verdict is a new scheduler's."""
+    search, trials = experiment({}, epochs=EPOCHS, **settings), []
+    pruner = Pruner(search)
+    for number, curve in enumerate(curves):
+        trial, status = TrialRecord(number, search.objective), "completed"
+        for epoch in range(1, EPOCHS + 1):
+            if resumes:
+                pruner = Pruner(search)
+                for ended in trials:
+                    pruner.finish(ended)
+                pruner.judge(trial)
+            trial.apply(Reported(number, 1, epoch, {"loss": curve[min(epoch, len(curve)) - 1]} | metrics(number)))
+            if pruner.judge(trial) == "stop":
+                status = "pruned"
+                break
+        trial.apply(TrialEnded(number, *(("failed", "exception") if number in failing else (status, None))))
+        pruner.finish(trial)
+        trials.append(trial)
+    return trials
+
+
+def lengths(curves, **settings):
+    return [trial.epochs for trial in run(curves, **settings)]
+
+
+def flat(count):
+    return [[1 + number / count] for number in range(count)]
+
+
+def noisy(count, seed=0):
+    noise = random.Random(seed)
+    levels = [noise.random() for _ in range(count)]
+    return [[level + 1 / epoch + noise.gauss(0, 0.1) for epoch in range(1, EPOCHS + 1)] for level in levels]
+
+
+@pytest.mark.parametrize(
+    ("settings", "rungs"),
+    [
+        ({"epochs": 1}, []),
+        ({"epochs": 3}, [1]),
+        ({"epochs": 27}, [1, 2, 3, 4, 6, 8, 11]),
+        ({"epochs": None, "steps": 2700}, [100, 200, 300, 400, 600, 800, 1100]),
+        ({"epochs": 27, "scheduler": {"type": "auto", "grace": 5}}, [5, 10]),
+        ({"epochs": 27, "scheduler": {"type": "auto", "grace": 20}}, [20]),
+    ],
+)
+def test_the_rungs(settings, rungs):
+    assert experiment({}, **settings).rungs == rungs
+
+
+@pytest.mark.parametrize("options", [{"grace": 2}, {"reduction": 2}, {"look_back": False}])
+def test_options_without_a_type_keep_meaning_asha(options):
+    assert experiment({}, scheduler=options).scheduler == experiment({}, scheduler={"type": "asha"} | options).scheduler
+    assert experiment({}, scheduler={}).scheduler.type == experiment({}).scheduler.type == "auto"
+
+
+def test_an_option_that_it_would_ignore_is_refused():
+    with pytest.raises(InputError, match="write `type: asha`"):
+        experiment({}, scheduler={"type": "auto", "reduction": 2})
+
+
+def test_the_first_trials_run_long_and_later_poor_ones_end_at_once():
+    assert lengths(flat(20)) == [EPOCHS] + [LONG_RUN] * (PILOT_TRIALS - 1) + [1] * (20 - PILOT_TRIALS)
+
+
+def test_a_tie_for_the_lead_prunes_nothing():
+    assert lengths([[1.0]] * 12) == [EPOCHS] * 12
+
+
+def test_of_two_trials_at_one_level_the_one_that_improves_goes_on():
+    def length(curve):
+        return lengths([*flat(PILOT_TRIALS - 1), curve])[-1]
+
+    assert length([1.3, 1.3, 1.3, 1.3, 0.5]) == LONG_RUN
+    assert length([2.0, 1.8, 1.5, 1.3, 0.5]) == EPOCHS
+
+
+def test_it_is_more_patient_where_first_scores_have_misled():
+    def survivors(later):
+        earlier = [[1 + share, later(share)] for share in (number / 8 for number in range(8))]
+        return sum(lengths([*earlier, *flat(20)[1:], [1 + share / 50]])[-1] > 1 for share in range(50))
+
+    assert survivors(lambda share: 0.9 - share / 2) > 2 * survivors(lambda share: 1 + share) > 0
+
+
+def test_a_trial_that_cannot_win_sets_no_bar():
+    curves, bounded = [*flat(10), [0.1], [0.9]], {"constraints": {"size": {"max": 1}}}
+
+    assert lengths(curves)[-1] < EPOCHS
+    assert lengths(curves, failing=[10])[-1] == EPOCHS
+    assert lengths(curves, metrics=lambda number: {"size": 2 if number == 10 else 0}, **bounded)[-1] == EPOCHS
+
+
+def test_under_the_last_score_a_short_run_is_no_evidence_against_a_long_one():
+    overfitting = [[1 + number / 10, 1 + number / 10, 1 + number / 10, 1 + number / 10, 3.0] for number in range(12)]
+
+    assert lengths([*overfitting, [0.9, 0.9, 0.9, 0.9, 2.9]], score="last")[-1] == EPOCHS
+
+
+@given(st.lists(st.lists(st.floats(-1e300, 1e300), min_size=1, max_size=8), min_size=9, max_size=14))
+def test_a_trial_is_never_pruned_while_it_is_the_best(curves):
+    trials = run(curves)
+
+    assert min(trials, key=lambda trial: trial.rank_key).status == "completed"
+
+
+@pytest.mark.parametrize("score", ["best", "last", "mean"])
+def test_a_resume_at_any_report_changes_no_verdict(score):
+    whole = lengths(noisy(40), score=score)
+
+    assert lengths(noisy(40), score=score, resumes=True) == whole
+    assert len(set(whole)) > 3
+
+
+def test_the_direction_and_scale_of_the_metric_change_no_verdict():
+    assert lengths([[7 - 1024 * loss for loss in curve] for curve in noisy(40)], mode="max") == lengths(noisy(40))
+
+
+def test_the_forecast_of_its_epochs_is_within_half_of_a_real_count():
+    counted = sum(sum(lengths(noisy(40, seed))) for seed in range(5)) / 200
+
+    assert mean_length(experiment({}, epochs=EPOCHS), 40) == pytest.approx(counted, rel=0.5)

@@ -1,0 +1,37 @@
+"""What a search has shown of how far its early scores can be trusted."""
+
+import bisect
+
+from tunekit.scheduling.auto import LONG_RUN, age_at, count_pairs
+from tunekit.spec.units import count
+from tunekit.store.records import SearchRecord
+
+_MOST_COMPARED = 100
+_FEWEST_PAIRS = 10
+
+
+def early_score_facts(record: SearchRecord) -> list[tuple[str, str]]:
+    """Empty until enough trials have run long."""
+    axis, grace = record.axis, record.experiment.get("scheduler", {}).get("grace")
+    judged = [trial for trial in record.ranking() if grace and trial.scores and trial.scores[-1].position >= grace]
+    runs = [(trial, trial.scores[-1].position) for trial in sorted(judged, key=lambda trial: trial.id)]
+    runs = [run for run in runs if age_at(*run, grace) >= LONG_RUN][-_MOST_COMPARED:]
+    kept, swapped = count_pairs(runs, grace)
+    if kept + swapped < _FEWEST_PAIRS or (best := record.best) is None or best not in judged:
+        return []
+    share, first = kept / (kept + swapped), next(score for score in best.scores if score.position >= grace)
+    guide = "a good guide" if share >= 0.75 else "a weak guide" if share > 0.55 else "no guide"
+    there = [
+        record.objective.loss(trial.scores[known - 1].standing)
+        for trial in judged
+        if (known := bisect.bisect(trial.scores, first.position, key=lambda score: score.position))
+    ]
+    place = 1 + sum(loss < record.objective.loss(first.standing) for loss in there)
+    return [
+        (
+            f"Scores at {axis.name(first.position)}",
+            f"were {guide}: among {count(len(runs), 'trial')} that ran longer, {share:.0%} of the pairs kept their "
+            "order, where chance gives 50%",
+        ),
+        ("The best trial", f"was then number {place:,} of {len(there):,}"),
+    ]
