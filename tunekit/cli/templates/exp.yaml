@@ -20,7 +20,7 @@ space:
 
 # Configs to try first. What one leaves out is sampled.
 start_with:
-  - {lr: 0.01, optimizer: adamw}
+  - {lr: 1e-3, optimizer: adamw}
 
 # Optional, and there are more:
 # time_budget: 10m           # end the search after this long
