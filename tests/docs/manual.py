@@ -22,6 +22,12 @@ class Block:
     def __str__(self):
         return f"{self.page.name}:{self.line}"
 
+    @property
+    def file_name(self):
+        """A block that the reader is to save names its file in a first comment."""
+        named = re.match(r"(?:#!.*\n)?# (\w+\.\w+)\n", self.text)
+        return named and named[1]
+
     def assumed_names(self):
         """Those that this Python code reads and does not define."""
         read, bound = set(), set(dir(builtins))
@@ -41,6 +47,12 @@ def blocks_of(page):
         Block(page, text.count("\n", 0, found.start()) + 1, found[2], textwrap.dedent(found[3]))
         for found in _FENCED.finditer(text)
     ]
+
+
+def leading_blocks_of(page):
+    """Those above its first section."""
+    lines = page.read_text("utf-8").partition("\n## ")[0].count("\n")
+    return [block for block in blocks_of(page) if block.line <= lines]
 
 
 def prose_of(page):

@@ -31,6 +31,10 @@ def make_model(hidden):
 Network = make_model
 
 
+def load_pretrained():
+    return make_model(8)
+
+
 def fit_one_epoch(model, optimizer):
     optimizer.zero_grad()
     cross_entropy(model(INPUTS), LABELS).backward()

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import json
 import os
 import re
 import shlex
@@ -18,8 +19,9 @@ import typer.main
 from ruamel.yaml import YAML
 
 import tunekit
-from docs.manual import PAGES, ROOT, anchors_of, blocks_of, prose_of
+from docs.manual import PAGES, ROOT, anchors_of, blocks_of, leading_blocks_of, prose_of
 from support.frameworks import FRAMEWORKS
+from support.project import shared_project
 from tunekit.cli.main import app
 from tunekit.planning import build
 from tunekit.ray_backend.environment import ray_environment
@@ -34,18 +36,19 @@ from tunekit.training.protocol import Code
 pytestmark = pytest.mark.xdist_group("docs")
 
 HERE = Path(__file__).parent
-REFERENCE = ROOT / "docs" / "command-line-and-api.md"
+DOCS = ROOT / "docs"
+REFERENCE = DOCS / "command-line-and-api.md"
+TUTORIAL = DOCS / "tutorial.md"
+_LISTED = prose_of(DOCS / "README.md").partition("## How-to")[2].partition("\n## ")[0]
+HOW_TO = [DOCS / name for name in re.findall(r"\]\((.*?)\)", _LISTED)]
 COMMAND = typer.main.get_command(app)
-NOT_RUN = {
-    "#SBATCH": "it needs Slurm",
-    "apiVersion: ray.io": "it needs Kubernetes",
-}
+NOT_RUN = {"apiVersion: ray.io": "it needs Kubernetes"}
 """By a text that is in the block."""
 OTHER_PROGRAMS = {
     "git": "it needs the repository's address",
     "pip": "it needs a package index",
     "ray": "it needs several machines",
-    "srun": "it needs Slurm",
+    **dict.fromkeys(["sbatch", "srun"], "it needs Slurm"),
     **dict.fromkeys(["cd", "source", ".", "export"], "it is the shell's own"),
 }
 
@@ -54,10 +57,13 @@ def kind_of(block):
     """Which test takes this block, or `None`."""
     if any(mark in block.text for mark in NOT_RUN):
         return "not run"
+    if block.language == "python" and block.file_name:
+        return "file"
     if block.language == "python":
         patterns = {
             "search": r"tunekit\.(search|start)\(|tune\.Tuner\(",
             "result": r"\bresult\.",
+            "tutorial": r"from train import",
             "training": r"\btrial\.|tunekit\.(TorchTrainable|LightningCallback)",
         }
         return next((kind for kind, pattern in patterns.items() if re.search(pattern, block.text)), None)
@@ -92,7 +98,8 @@ def read_as_experiment(text, folder):
     """A fragment is completed with the keys that it lacks."""
     written = YAML(typ="safe").load(text) or {}
     defaults = {"trainable": "train.py:train", "metric": "val_loss", "mode": "min", "epochs": 2, "trials": 100}
-    lacking = defaults.keys() - written.keys() - ({"trainable"} if "command" in written else set())
+    replaced = {key for key, other in [("trainable", "command"), ("epochs", "steps")] if other in written}
+    lacking = defaults.keys() - written.keys() - replaced
     (folder / "exp.yaml").write_text(text + "".join(f"{key}: {defaults[key]}\n" for key in lacking))
     (folder / "train.py").write_text("def train(config, trial): ...\ndef objective(trial): ...\n")
     return read_experiment(folder / "exp.yaml")
@@ -123,7 +130,7 @@ def mistakes_in(call):
 def test_a_shell_block_names_real_commands_flags_and_files(block, tmp_path):
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for line in re.split(r"\n|&&", block.text.replace("\\\n", " ")):
-        words = shlex.split(re.sub(r"^\s*(\w+=\S+ +)*", "", line), comments=True)
+        words = shlex.split(re.sub(r"^\s*(\w+=\S+ +)*(exec )?", "", line), comments=True)
         program = Path(words[0]).name or "." if words else None
         if program == "tunekit":
             assert mistakes_in(" ".join(words)) == []
@@ -138,7 +145,13 @@ def test_a_shell_block_names_real_commands_flags_and_files(block, tmp_path):
             assert program is None or program in OTHER_PROGRAMS, line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_index_lists_every_page():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)\)", prose_of(DOCS / "README.md")))
+
+    assert linked == {page.name for page in DOCS.glob("*.md")} - {"README.md"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_prose_names_real_commands_and_its_links_lead_somewhere(page):
     prose = prose_of(page)
     mistakes = [mistake for call in re.findall(r"`(tunekit [\w-][^`]*)`", prose) for mistake in mistakes_in(call)]
@@ -219,10 +232,10 @@ def test_training_code_runs_as_a_trial(block, bench, tmp_path):
 
 @pytest.fixture
 def searched(bench, tmp_path, monkeypatch):
-    """A search of the first example in training-code.md, as `runs/digits` and `runs/exp` in the working directory."""
+    """A search of the first example in training-code.md, as `runs/exp` in the working directory."""
     space = "space: {lr: {loguniform: [1e-4, 1e-1]}, hidden: {choice: [4, 8]}}\nmlflow: false\n"
     experiment = read_as_experiment(space, tmp_path)
-    code = as_training_code(blocks_of(ROOT / "docs" / "training-code.md")[0], tmp_path)
+    code = as_training_code(blocks_of(DOCS / "training-code.md")[0], tmp_path)
     bench.recorder.append(SearchStarted(build.describe(experiment)))
     for number, config in enumerate([{"lr": 0.1, "hidden": 4}, {"lr": 0.001, "hidden": 8}]):
         bench.recorder.append(TrialCreated(number, config, config | {"hidden": str(config["hidden"])}, seed=number))
@@ -230,8 +243,7 @@ def searched(bench, tmp_path, monkeypatch):
         bench.run(code, config=config, resume=trial, objective=experiment.objective, epochs=2)
     bench.recorder.append(SearchEnded("finished", "trials", "it has run its 2 trials"))
     (tmp_path / "runs").mkdir()
-    for name in ("digits", "exp"):
-        (tmp_path / "runs" / name).symlink_to(bench.folder.path)
+    (tmp_path / "runs" / "exp").symlink_to(bench.folder.path)
     monkeypatch.chdir(tmp_path)
     return bench.folder.path
 
@@ -260,24 +272,65 @@ def test_the_reference_has_every_field_of_the_status_json(searched):
     assert [set(re.findall(r"\w+", " ".join(rows))) for rows in tables] == [set(status), set(status["trials"][0])]
 
 
+def steps_of(page):
+    """The blocks that follow.py takes: all of the tutorial, a how-to page's leading example, and every search."""
+    shown = blocks_of(page) if page == TUTORIAL else leading_blocks_of(page) if page in HOW_TO else []
+    typed = [block for block in shown if block.file_name or kind_of(block) in ("shell", "tutorial")]
+    return [block for block in blocks_of(page) if block in typed or kind_of(block) == "search"]
+
+
+# The tutorial comes first, as other pages begin in its project.
+FOLLOWED = sorted(filter(steps_of, PAGES), key=lambda page: page != TUTORIAL)
+
+
+def test_every_how_to_page_leads_with_an_example_that_is_run():
+    def is_run(block):
+        return block in steps_of(block.page) or kind_of(block) == "training"
+
+    assert HOW_TO
+    assert [page.name for page in HOW_TO if not any(map(is_run, leading_blocks_of(page)))] == []
+    assert [str(block) for block in BLOCKS if kind_of(block) in ("file", "tutorial") and not is_run(block)] == []
+
+
+@pytest.fixture(scope="module")
+def followed(tmp_path_factory):
+    """Has a folder for each page, with what a reader is left with, and `output.txt`."""
+    root = tmp_path_factory.mktemp("followed")
+    pages = {page.stem: [(step.language, step.file_name, step.text) for step in steps_of(page)] for page in FOLLOWED}
+    with shared_project(root):
+        done = subprocess.run(
+            [sys.executable, HERE / "follow.py"],
+            input=json.dumps(pages),
+            cwd=root,
+            env=os.environ | ray_environment(None),
+            capture_output=True,
+            text=True,
+            timeout=560,
+        )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return root
+
+
 @pytest.mark.ray
 @pytest.mark.timeout(600)
-def test_code_that_starts_a_search_runs(tmp_path, leftovers):
-    files = {}
-    for block in filter(lambda block: kind_of(block) == "search", BLOCKS):
-        file = files[str(block)] = tmp_path / f"{block.page.stem}-{block.line}" / "example.py"
-        file.parent.mkdir()
-        file.write_text(block.text)
+@pytest.mark.parametrize("page", FOLLOWED, ids=lambda page: page.name)
+def test_a_reader_who_follows_the_page_gets_finished_searches(page, followed):
+    results = [tunekit.load(journal.parent) for journal in (followed / page.stem).rglob("journal.jsonl")]
 
-    done = subprocess.run(
-        [sys.executable, HERE / "searches.py", *files.values()],
-        env=os.environ | ray_environment(None),
-        capture_output=True,
-        text=True,
-        timeout=140 * len(files),
-    )
+    searches = sum(kind_of(block) == "search" for block in steps_of(page)) or {"decisions": 2}.get(page.stem, 1)
+    assert [(result.state, bool(result.best)) for result in results] == [("finished", True)] * searches
+    causes = [cause for result in results for cause in result.incidents["cause"]]
+    assert causes == (["hung"] if page.stem == "hung-trial" else [])
+    assert any(result.confirmed for result in results) == (page.stem == "decisions")
 
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = {place: [tunekit.load(folder) for folder in file.parent.glob("runs/*/")] for place, file in files.items()}
-    endings = {place: [(result.state, bool(result.best)) for result in found] for place, found in results.items()}
-    assert endings == {place: [("finished", True)] for place in files}
+
+@pytest.mark.ray
+@pytest.mark.timeout(600)
+def test_the_hung_trial_is_explained_as_its_page_shows(followed):
+    def lines(text):
+        """Without what is measured. The length of an epoch is only given if it is long enough to matter."""
+        return re.sub(r"(; its epochs take about )?[\d.]+( s|%)", "", text).splitlines()
+
+    [shown] = [block for block in leading_blocks_of(DOCS / "hung-trial.md") if kind_of(block) == "output"]
+
+    assert set(lines(shown.text)) <= set(lines((followed / "hung-trial" / "output.txt").read_text()))
