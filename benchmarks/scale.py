@@ -55,7 +55,7 @@ def growth():
     columns = ["Reports", "Per trial", "Times that at 200", "Driver", "`status`", "`status --json`", "Replay"]
     print_head("Growth, with MLflow on", "Search", "Trials", *columns, "MLflow's tail")
     searches = {
-        "auto, ASHA, checkpoints": {"epochs": 9},
+        "the defaults": {"epochs": 9},
         "TPE, no pruning": {"epochs": 50, "sampler": "tpe", "scheduler": "none", "checkpoints": False},
     }
     for title, settings in searches.items():

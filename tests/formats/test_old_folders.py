@@ -11,8 +11,11 @@ from pathlib import Path
 import pytest
 
 import tunekit
+from support.serial import experiment
+from tunekit.planning.build import lessons
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT
+from tunekit.store.records import SearchRecord
 
 VERSIONS = sorted(folder for folder in Path(__file__).parent.iterdir() if folder.name.isdigit())
 COLUMNS = ["status", "score", "epochs", "attempts"]
@@ -32,6 +35,12 @@ def test_the_format_that_is_written_today_has_a_folder(bench):
     first_line = json.loads(bench.folder.journal.read_text().splitlines()[0])
 
     assert str(first_line["format"]) in [folder.name for folder in VERSIONS]
+
+
+def test_it_warm_starts_another_search(folder):
+    following = experiment({"decay": {"uniform": [0, 1]}}, warm_start=[str(folder)])
+
+    assert lessons(following, SearchRecord())[0] == {"decay": 0.5}
 
 
 def test_it_opens_whole(folder, project):

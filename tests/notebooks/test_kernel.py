@@ -146,12 +146,17 @@ def test_an_interrupt_stops_hung_trials_and_the_cell_resumes(kernel, folder):
     assert kernel.value("result.history.epoch.tolist()") == [1, 2, 3] * 2
 
 
-def test_start_runs_in_the_background_until_it_is_stopped(kernel, folder):
+def test_start_runs_in_the_background_and_is_steered_until_it_is_stopped(kernel, folder):
     kernel.run("running = tunekit.start(hangs_until_told, **gated('background'))")
     wait_for_a_hang(folder, "background")
 
     assert kernel.value("running.done") is False
     assert kernel.error_of("running.wait(0.1)").startswith("TimeoutError")
+    kernel.run("running.add(x=0.25); running.set(trials=3); running.stop(0)")
+    assert "there is no trial 9" in kernel.error_of("running.stop(9)")
+    search = folder / "runs" / "background"
+    assert wait_until(lambda: 0.25 in list(tunekit.load(search).trials["config.x"]), 60)
+    assert tunekit.load(search).trial(0).status == "pruned"
     assert kernel.value("running.stop().state, running.done".join("()")) == ("interrupted", True)
 
 

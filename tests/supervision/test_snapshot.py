@@ -209,6 +209,13 @@ def test_a_resume_names_the_edited_files_but_not_for_comments(root):
     assert changes() == []
 
 
+def test_what_a_search_puts_into_mlflow_is_no_code(root):
+    artifact = "runs/mlflow-artifacts/1/run/artifacts/best-config.json"
+    write(root, {"train.py": "def train(): pass", "config.json": "{}", artifact: "{}"})
+
+    assert set(snapshot.read_sources(experiment(root))) == {root / "train.py", root / "config.json"}
+
+
 def test_a_large_folder_is_bounded_and_gives_what_is_imported_first(root, monkeypatch):
     monkeypatch.setattr(snapshot, "MOST_FILES", 10)
     clutter = {f"a{number}.py": "" for number in range(20)} | {"env/pyvenv.cfg": "", "env/tool.py": ""}

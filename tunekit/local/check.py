@@ -219,9 +219,9 @@ class Check:
         if not self._experiment.checkpoints:
             return Remark("checkpoint", f"they are off, {starts_over}")
         if not trial.checkpoints:
-            text = (
-                f"the code saved none, {starts_over}; trial.{self._experiment.axis.key}(model=...) saves and restores"
-            )
+            loop = f"trial.{self._experiment.axis.key}(model=...) saves and restores"
+            fix = "a program that can resume keeps its own in {dir}" if self._experiment.command else loop
+            text = f"the code saved none, {starts_over}; {fix}"
             return Remark("checkpoint", text, "warning" if self._experiment.axis.end > 1 else "")
         last = trial.checkpoints[-1]
         saved = f"{format_size(last.size)} saved in {_seconds(last.seconds)}"

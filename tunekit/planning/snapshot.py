@@ -36,7 +36,9 @@ _MOST_ENTRIES_OF_A_FOLDER = 2_000
 _PARENTS_SEARCHED = 3
 _MOST_NAMED = 5
 _WATCH_SECONDS = 2.0
-_FOLDERS_OF_OUTPUT = re.compile(r"\..*|__pycache__|node_modules|(site|dist)-packages|wandb|mlruns|lightning_logs")
+_FOLDERS_OF_OUTPUT = re.compile(
+    r"\..*|__pycache__|node_modules|(site|dist)-packages|wandb|mlruns|ml(flow-)?artifacts|lightning_logs"
+)
 _SOURCE = re.compile(r"\.(py|sh|ya?ml|toml|ini|cfg|gin)$|(conf|setting)[^/]*(/[^/]*)?\.json$")
 _EXPERIMENT_FILE = re.compile(rb"""^[\s"']*(trainable|command)["']?\s*:""", re.MULTILINE)
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)

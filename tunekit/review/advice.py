@@ -133,8 +133,9 @@ def _within_the_noise(view: SearchView) -> Iterator[str]:
         return
     gap, noise = abs((leaders[0].score or 0.0) - (leaders[1].score or 0.0)), median(map(_noise, leaders))
     if gap < noise:
+        how = f"differ by {gap:.2g}, less than" if gap else "tie, within"
         yield (
-            f"Trials {leaders[0].id} and {leaders[1].id} differ by {gap:.2g}, less than the noise in their curves, "
+            f"Trials {leaders[0].id} and {leaders[1].id} {how} the noise in their curves, "
             f"{noise:.2g}. Run them on fresh seeds, with `tunekit confirm {wording.shown_path(view.folder.path)}`."
         )
 
