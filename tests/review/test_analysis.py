@@ -112,6 +112,14 @@ def test_the_report_says_nothing_of_early_scores_without_evidence():
     assert "Early scores" not in report_html(search(bowl, trials=3))
 
 
+def test_a_winner_that_was_pruned_behind_a_trial_that_failed_is_pointed_out():
+    view = search(lambda config, epoch: config["x"], trials=2, scheduler="asha", start_with=[{"x": 1}, {"x": 2}])
+    assert not any("tunekit retrain" in sentence for sentence in Result(view).advice)
+
+    view.record.apply(TrialEnded(0, "failed", "diverged"))
+    assert any("the best was pruned at epoch 1 of 12" in sentence for sentence in Result(view).advice)
+
+
 def test_failures_that_are_spread_at_random_name_no_region():
     view = search(lambda config, epoch: math.nan if random.Random(str(config)).random() < 0.3 else bowl(config, epoch))
 

@@ -138,3 +138,56 @@ def test_the_forecast_of_its_epochs_is_within_half_of_a_real_count():
     counted = sum(sum(lengths(noisy(40, seed))) for seed in range(5)) / 200
 
     assert mean_length(experiment({}, epochs=EPOCHS), 40) == pytest.approx(counted, rel=0.5)
+
+
+def test_a_rivals_steep_start_does_not_push_a_better_trial_down():
+    leader, best = [1.0], [1.2, 1.1, 1.0, 0.9]
+
+    for poor in [50.0], [5000.0, 50.0]:
+        assert lengths([leader, *[poor] * 30, best], scheduler={"type": "auto", "grace": 2})[-1] == EPOCHS
+
+
+def test_a_trial_that_fails_early_is_not_one_of_the_long_runs():
+    search = experiment({}, epochs=EPOCHS)
+    pruner, verdicts = Pruner(search), []
+    for number in range(2 * PILOT_TRIALS + 1):
+        trial = TrialRecord(number, search.objective)
+        if number < PILOT_TRIALS:
+            trial.apply(TrialEnded(number, "failed", "exception"))
+            pruner.finish(trial)
+        else:
+            trial.apply(Reported(number, 1, 1, {"loss": float(number)}))
+            verdicts.append(pruner.judge(trial))
+
+    assert verdicts == ["go"] * PILOT_TRIALS + ["stop"]
+
+
+def test_trials_that_were_pruned_behind_a_leader_that_failed_keep_no_other_from_the_end():
+    search = experiment({}, epochs=EPOCHS)
+    pruner = Pruner(search)
+    leader, *behind, last = (TrialRecord(PILOT_TRIALS + number, search.objective) for number in range(12))
+
+    def verdict(trial, loss):
+        trial.apply(Reported(trial.id, 1, 1, {"loss": loss}))
+        return pruner.judge(trial)
+
+    assert verdict(leader, 0.0) == "go"
+    for trial in behind:
+        assert verdict(trial, float(trial.id)) == "stop"
+        trial.apply(TrialEnded(trial.id, "pruned", None))
+        pruner.finish(trial)
+    leader.apply(TrialEnded(leader.id, "failed", "diverged"))
+    pruner.finish(leader)
+
+    assert verdict(last, 99.0) == "go"
+
+
+@pytest.mark.parametrize("scheduler", ["auto", "asha"])
+def test_a_trial_whose_constrained_metric_is_still_to_come_sets_no_bar(scheduler):
+    search = experiment({}, epochs=EPOCHS, scheduler=scheduler, constraints={"latency": {"max": 1}})
+    pruner = Pruner(search)
+    for number in range(20):
+        trial = TrialRecord(number, search.objective)
+        trial.apply(Reported(number, 1, 1, {"loss": float(number)}))
+
+        assert pruner.judge(trial) == "go"

@@ -32,6 +32,7 @@ def advice_for(view: SearchView) -> list[str]:
     return [
         *_bounds(record, axes, found),
         *_failing_regions(record, list(axes.values())),
+        *_best_was_pruned(view),
         *_still_improving(record),
         *_misleading_start(record),
         *_within_the_noise(view),
@@ -76,6 +77,15 @@ def _idle_hyperparameters(record: SearchRecord, found: Importances) -> Iterator[
         yield (
             f"{named} made no difference, with under 1% of the scores' variance {'each ' * bool(idle[1:])}over "
             f"{found.trials} trials. The next search can fix {'them' if idle[1:] else 'it'}: `{idle[-1]}: {shown}`."
+        )
+
+
+def _best_was_pruned(view: SearchView) -> Iterator[str]:
+    best, axis = view.record.best, view.record.axis
+    if best and best.pruned_at and not any(trial.status == "completed" for trial in view.record.ranking()):
+        yield (
+            f"No trial that can win ran to the end, and the best was pruned at {axis.name(best.pruned_at)} of "
+            f"{axis.end:,}. See what it reaches, with `tunekit retrain {wording.shown_path(view.folder.path)}`."
         )
 
 

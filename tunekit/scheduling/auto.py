@@ -1,8 +1,8 @@
 """`scheduler: auto`: prune as early as the search's own curves show to be safe.
 
-At a rung, trials are ranked by a forecast from their level and slope. A trial goes on if it is within a share of the
-best. That share halves as the training doubles, and grows with each sign that the scores so far may mislead: the trial
-is improving fast, the best trial gained much after this point, or first scores have not predicted later ones.
+At a rung, trials are ranked by their score, and by a forecast from its slope. A trial goes on if it is within a share
+of the best. That share halves as the training doubles, and grows with each sign that the scores so far may mislead: the
+trial is improving fast, the best trial gained much after this point, or first scores have not predicted later ones.
 
 A verdict depends only on the trials' scores, so a resume needs no saved state.
 """
@@ -20,7 +20,7 @@ from tunekit.store.trial_record import Score, TrialRecord
 LONG_RUN = 4
 """The age from which a trial shows what its first score was worth."""
 PILOT_TRIALS = 8
-"""So many first trials make a long run, whatever their scores."""
+"""So many first trials make a long run, whatever their scores. One that fails before that is replaced."""
 _LONG_RUNS_COMPARED = 24
 _PRIOR_PAIRS = 5  # So that a few pairs prove little.
 _USUAL_TRIALS = 30
@@ -31,8 +31,8 @@ _POSITIONS_CACHED = 64
 class Weights:
     """The terms of the share's logarithm. `benchmarks/choose_defaults.py` compares other values."""
 
-    base: float = 0.1
-    no_slope_yet: float = -1.5
+    base: float = -0.1
+    no_slope_yet: float = -1.3
     slope: float = 2.5
     late_gain: float = 1.5
     agreement: float = -0.7
@@ -43,10 +43,11 @@ class Weights:
 class _Rivals:
     """The other trials, as they stood at one position."""
 
+    losses: list[float] = field(default_factory=list)
+    """In order, as the forecasts are."""
     forecasts: list[float] = field(default_factory=list)
-    """In order."""
     leader: float = math.inf
-    """Their lowest loss."""
+    """The lowest loss of those that were not pruned. So if a leader fails, another trial can reach the end."""
 
 
 class Auto(Scheduler):
@@ -57,7 +58,7 @@ class Auto(Scheduler):
         self._ended: list[TrialRecord] = []
         self._ended_at: dict[Position, tuple[int, _Rivals]] = {}
         self._best_ended: list[TrialRecord] = []
-        self._diverged = 0
+        self._diverged = self._failed_early = 0
         self._long_runs: dict[int, tuple[TrialRecord, Position]] = {}
         self._agreement: float | None = None
 
@@ -71,12 +72,13 @@ class Auto(Scheduler):
             self._long_runs[trial.id], self._agreement = (trial, score.position), None
         if trial.is_final:
             return None  # A resume is showing its old scores.
-        is_a_pilot = trial.id < PILOT_TRIALS and age < LONG_RUN
+        is_a_pilot = trial.id < PILOT_TRIALS + self._failed_early and age < LONG_RUN
         return "go" if is_a_pilot or self._is_promising(trial, score.position, age) else "stop"
 
     def finish(self, trial: TrialRecord) -> None:
         self._running.pop(trial.id, None)
         self._diverged += trial.cause == "diverged"
+        self._failed_early += trial.status == "failed" and trial.id not in self._long_runs
         if trial.scores and _can_win(trial):
             self._ended.append(trial)
             self._best_ended = [min([*self._best_ended, trial], key=_latest_loss)]
@@ -99,7 +101,11 @@ class Auto(Scheduler):
             + weights.agreement * self._agreement_so_far() / math.sqrt(age)
             + weights.trials * math.log(count / _USUAL_TRIALS)
         )
-        ahead = sum(bisect.bisect_left(each.forecasts, loss - (gain or 0.0)) for each in (ended, others))
+        # A forecast can only help a trial: a poor rival's steep start gives a wild one.
+        ahead = min(
+            sum(bisect.bisect_left(each.losses, loss) for each in (ended, others)),
+            sum(bisect.bisect_left(each.forecasts, loss - (gain or 0.0)) for each in (ended, others)),
+        )
         return (ahead + 1 / 3) / count <= math.exp(log_share)
 
     def _ended_as_at(self, position: Position) -> _Rivals:
@@ -121,7 +127,9 @@ class Auto(Scheduler):
                 forecast = loss
             else:  # Its score might have got worse by then, so it is no evidence against a trial that came further.
                 forecast = loss = math.inf
-            rivals.leader = min(rivals.leader, loss)
+            if trial.status != "pruned":
+                rivals.leader = min(rivals.leader, loss)
+            bisect.insort(rivals.losses, loss)
             bisect.insort(rivals.forecasts, forecast)
         return rivals
 
@@ -164,8 +172,8 @@ def _balance(gain: float, gap: float) -> float:
 
 
 def _can_win(trial: TrialRecord) -> bool:
-    """Any other must not set the bar."""
-    return trial.status != "failed" and not trial.is_infeasible
+    """Any other must not set the bar, not even one whose constrained metric is still to come."""
+    return trial.status != "failed" and not trial.violation
 
 
 def _loss_at(trial: TrialRecord, position: Position) -> float:

@@ -78,13 +78,13 @@ class Asha(Scheduler):
         is_behind = reward < self._cutoff(others, 1) or any(
             standing < self._cutoff(self._rewards[rung], reached - rung) for rung in below
         )
-        if not trial.is_infeasible:  # A trial that cannot win must not set the bar.
+        if not trial.violation:  # A trial that may be unable to win must not set the bar.
             self._members[top][trial.key] = reward
             bisect.insort(self._rewards[top], reward)
         return "stop" if is_behind else "go"
 
     def finish(self, trial: TrialRecord) -> None:
-        for members, rewards in zip(self._members, self._rewards, strict=True) if trial.is_infeasible else ():
+        for members, rewards in zip(self._members, self._rewards, strict=True) if trial.violation else ():
             if trial.key in members:
                 rewards.remove(members.pop(trial.key))
 
