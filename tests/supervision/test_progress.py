@@ -26,7 +26,7 @@ def test_by_default_a_costly_save_waits_until_it_is_worth_it_or_for_a_new_best(
         progress.count(Report({"loss": loss}), now)
         if progress.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
             now += save_seconds
-            progress.saved(Saved(tmp_path, size=0), str(progress.position), now)
+            record.apply(progress.saved(Saved(tmp_path, size=0), str(progress.position), now))
 
     assert [saved.epoch for saved in record.checkpoints] == epochs
 
@@ -44,7 +44,7 @@ def saves_by_steps(step_seconds, report_every, save_seconds, steps=20_000):
             progress.arrive(step)
             if progress.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
                 now += save_seconds
-                progress.saved(Saved(None, size=0), str(step), now)
+                record.apply(progress.saved(Saved(None, size=0), str(step), now))
                 times.append(now)
     return times, (len(times) - 1) * save_seconds / now
 

@@ -1,5 +1,6 @@
 """A checkpoint has the state that gave its score, and a restart gets each rank's state at the end of the epoch."""
 
+import errno
 import itertools
 import json
 import os
@@ -12,7 +13,9 @@ from tqdm import tqdm
 from support.bench import losses
 from tunekit.review.result import TrialResult
 from tunekit.spec.events import CheckpointSaved
-from tunekit.store.checkpoints import write_checkpoint
+from tunekit.store.checkpoints import seal_checkpoint, write_checkpoint
+from tunekit.supervision import attempt_loop
+from tunekit.system.clock import wait_until
 
 
 def best_state(bench, trial):
@@ -252,3 +255,62 @@ def test_a_checkpoint_with_all_random_states_in_one_file_still_resumes(bench):
 
     assert losses(trial) == {1: 9, 2: 5}
     assert [bench.file(trial, rank) for rank in "01"] == [str(random.Random(rank).random()) for rank in range(2)]
+
+
+def test_a_small_checkpoint_is_synced_while_the_training_goes_on_and_recorded_only_then(bench, monkeypatch):
+    def train(config, trial):
+        for epoch in trial.epochs(state={}):
+            (trial.dir / f"began {epoch}").touch()
+            trial.report(loss=1 / epoch)
+        (trial.dir / "after").write_text(" ".join(os.listdir(trial._session.job.checkpoints)))
+
+    def seal(folder, position):
+        assert position == 2 or wait_until((bench.folder.files(0) / "began 2").exists, 30)
+        seen.append(([saved.position for saved in bench.recorder.record.trials[0].checkpoints], folder.exists()))
+        seal_checkpoint(folder, position)
+
+    seen = []
+    monkeypatch.setattr(attempt_loop, "seal_checkpoint", seal)
+    trial = bench.run(train, epochs=2)
+
+    assert seen == [([], False), ([1], False)]
+    assert "epoch-0002" in [name[:10] for name in bench.file(trial, "after").split()]
+
+
+@pytest.mark.parametrize("position", [1, 2])
+def test_a_checkpoint_that_cannot_be_synced_is_not_recorded_and_stops_the_search(bench, monkeypatch, position):
+    def train(config, trial):
+        for epoch in trial.epochs(state={}):
+            trial.report(loss=1 / epoch)
+
+    def sync_folder(path):
+        if path.name.startswith(f".epoch-000{position}"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("tunekit.store.checkpoints.sync_folder", sync_folder)
+    trial = bench.run(train, epochs=2)
+
+    assert [saved.position for saved in trial.checkpoints] == [1] * (position - 1)
+    [incident] = trial.incidents
+    assert (trial.status, incident.ends_search) == ("interrupted", "disk_full")
+    assert "could not be synced" in incident.message
+
+
+@pytest.mark.parametrize("size", [1, 5_000_000])
+def test_what_changes_in_place_after_the_report_reaches_a_restart_and_not_the_best_state(torch_bench, size):
+    def train(config, trial):
+        import torch
+
+        state = {"weights": torch.zeros(size), "frozen": torch.nn.Parameter(torch.ones(1)), "seen": set()}
+        for epoch in trial.epochs(state=state):
+            if (epoch, trial.attempt) == (2, 1):
+                os._exit(1)
+            trial.report(loss=epoch, weight=state["weights"][0].item(), seen=len(state["seen"]))
+            state["weights"] += 1
+            state["seen"].add(epoch)
+
+    trial = torch_bench.run(train, epochs=2)
+
+    assert trial.history[2].metrics == {"loss": 2, "weight": 1, "seen": 1}
+    best = best_state(torch_bench, trial)
+    assert (best["weights"][0].item(), best["seen"]) == (0, set())

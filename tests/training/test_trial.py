@@ -14,6 +14,7 @@ from tunekit.spec.events import CheckpointSaved, Reported
 from tunekit.spec.settings import Checkpoints
 from tunekit.store.storage import checkpoints_in
 from tunekit.supervision.plan import Interrupt
+from tunekit.system.clock import wait_until
 
 
 def counting(trial_is_told=lambda trial, epoch: None):
@@ -171,6 +172,7 @@ def test_a_damaged_or_unfinished_checkpoint_is_passed_over(bench, damage):
         state = State(total=0)
         for epoch in trial.epochs(other={}, state=state):
             if (epoch, trial.attempt) == (4, 1):
+                wait_until(lambda: any(trial.dir.parent.glob("checkpoints/epoch-0003*")), 30)
                 [file] = trial.dir.parent.glob("checkpoints/epoch-0003*/state.json")
                 file.write_text(json.dumps({"total": 9}) if damage == "flipped" else "")
                 os._exit(1)

@@ -148,7 +148,7 @@ class WrappedActor(tune.Trainable):
         reserved, code = self.trial_resources.bundles[0], self.plan.code
         # On another node, Ray has put the user's `working_dir` on the path.
         plan = replace(self.plan, code=code if code.root.is_dir() else code.moved_to(Path.cwd()))
-        plan = plan.with_rules(spools=self._spools).with_placement(
+        plan = plan.with_rules(spools=self._spools, judges_checkpoints=True).with_placement(
             folder=self._folder,
             storage=None if self._ticket else self._copies,
             threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.placement.ranks)),

@@ -10,7 +10,8 @@ import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tunekit.spec.errors import TunekitError
@@ -28,24 +29,35 @@ def write_checkpoint(
     parent: Path, position: Position, fill: Callable[[Path], object], unit: Unit = "epoch"
 ) -> tuple[Path, int]:
     """Let `fill` write into a new checkpoint. Returns its folder and size."""
+    folder, size = fill_checkpoint(parent, position, fill, unit)
+    seal_checkpoint(folder, position)
+    return folder, size
+
+
+def fill_checkpoint(parent: Path, position: Position, fill: Callable[[Path], object], unit: Unit) -> tuple[Path, int]:
+    """The first half of `write_checkpoint`. The folder that it returns exists only once it is sealed."""
     # The suffix keeps an attempt that was given up for dead from writing over its successor.
-    name = f"{unit}-{position:04}-{secrets.token_hex(3)}"
-    draft = parent / f".{name}"
-    draft.mkdir(parents=True)
-    try:
+    folder = parent / f"{unit}-{position:04}-{secrets.token_hex(3)}"
+    with _draft_of(folder) as draft:
+        draft.mkdir(parents=True)
         fill(draft)
+        walk = os.walk(draft)
+        return folder, sum(
+            os.path.getsize(f"{top}/{name}") for top, _, names in walk for name in names if name != MANIFEST
+        )
+
+
+def seal_checkpoint(folder: Path, position: Position) -> None:
+    """The second half, which another process may do. When it returns, the checkpoint outlasts a power cut."""
+    with _draft_of(folder) as draft:
         files = _survey(draft, sync=True)
         with (draft / MANIFEST).open("w") as manifest:
-            json.dump({"epoch": position, "files": files}, manifest)
+            manifest.write(json.dumps({"epoch": position, "files": files}))
             manifest.flush()
             os.fsync(manifest.fileno())
         sync_folder(draft)
-        folder = draft.rename(parent / name)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-    sync_folder(parent)
-    return folder, sum(size for size, _ in files.values())
+        draft.rename(folder)
+    sync_folder(folder.parent)
 
 
 def open_checkpoint(folder: Path) -> FileLock:
@@ -86,6 +98,17 @@ def remove_checkpoint(folder: Path) -> bool:
         lock.release()
     shutil.rmtree(doomed)
     return True
+
+
+@contextmanager
+def _draft_of(folder: Path) -> Iterator[Path]:
+    """It is removed after an error."""
+    draft = folder.with_name(f".{folder.name}")
+    try:
+        yield draft
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
 
 
 def _survey(folder: Path, sync: bool) -> dict[str, list[int]]:

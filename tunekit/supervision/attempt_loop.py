@@ -2,11 +2,15 @@
 
 import math
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
-from tunekit.spec.events import Event, Position, Suggested, UserAttrSet
+from tunekit.spec.events import CheckpointSaved, Event, Position, Suggested, UserAttrSet
+from tunekit.store.checkpoints import seal_checkpoint
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.attempt_state import AttemptState, Failure, Stage
@@ -17,14 +21,17 @@ from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited
 from tunekit.supervision.progress import Progress
 from tunekit.system import machine
+from tunekit.system.background import call_within
 from tunekit.system.clock import WatchClock
 from tunekit.training import protocol
+from tunekit.training.attempt import describe
 from tunekit.watchdog.limits import Pace
 
 _POLL_SECONDS = 0.25
 _SECONDS_TO_ANSWER_A_SIGNAL = 1.0
 _SECONDS_FOR_OTHER_RANKS = 3.0
 _LEEWAY = 2
+_SECONDS_TO_SEAL = 1500.0  # A shared disk can stall for minutes.
 
 
 class AttemptLoop:
@@ -49,6 +56,7 @@ class AttemptLoop:
         self._plan, self._record, self._attempt = plan, record, attempt
         self._uplink, self._emit, self._consult = uplink, emit, consult
         self._oom_kills = machine.oom_kills()
+        self._unsealed: tuple[Path, CheckpointSaved] | None = None
         self._heeds_attention = False
         self._turns_at_check_in = 0
         self._interrupt: Interrupt | None = None
@@ -56,17 +64,44 @@ class AttemptLoop:
 
     def run(self) -> None:
         while True:
-            for message in self._attempt.poll(_POLL_SECONDS, self._uplink.sources()):
+            messages = self._attempt.poll(_POLL_SECONDS, self._uplink.sources())
+            for message in messages:
+                if self._plan.rules.judges_checkpoints or not isinstance(message, protocol.AskToProceed):
+                    self._seal()
                 now = self.clock.now()
                 self.observer.count_beats(now)
                 self._handle(message, now)
+            if not (messages and isinstance(messages[-1], protocol.Saved)):  # Then its question is about to come.
+                self._seal()
             self._uplink.listen()
             now = self.clock.now()
             self.observer.count_beats(now)
             if self.state.stage is Stage.EXITED or self._must_kill(now):
+                self._seal()
                 return
             if self.observer.sample(now):
                 self._judge(now)
+
+    def _seal(self) -> None:
+        """Sync and record the checkpoint that the attempt has left unsealed, if any.
+
+        Only the answer that the attempt may go on comes before this, so it trains while the disk works.
+        """
+        if not self._unsealed:
+            return
+        (folder, event), self._unsealed = self._unsealed, None
+        began = time.monotonic()
+        try:
+            with self.clock.paused():
+                call_within(_SECONDS_TO_SEAL, partial(seal_checkpoint, folder, event.position))
+        except OSError as error:
+            finding = findings.raised(describe(error), self._plan.code.root)
+            self._raised(replace(finding, message=f"its checkpoint could not be synced: {finding.message}"))
+            self._advance(Stage.UNWINDING, self.clock.now())
+            self._signal(self.clock.now())
+            return
+        self.progress.saves.sealed(seconds := time.monotonic() - began)
+        self._emit(replace(event, seconds=round(event.seconds + seconds, 4)))
 
     def _judge(self, now: float) -> None:
         self._uplink.heartbeat(self.observer.vitals(self._current_epoch, self._position, now))
@@ -149,7 +184,11 @@ class AttemptLoop:
             case protocol.Drafted():
                 watch.enter("epoch", now)
             case protocol.Saved():
-                progress.saved(message, self._plan.placement.folder.as_recorded(message.folder), now)
+                event = progress.saved(message, self._plan.placement.folder.as_recorded(message.folder), now)
+                if isinstance(message.folder, Path) and not message.is_sealed:
+                    self._unsealed = message.folder, event
+                else:
+                    self._emit(event)
                 watch.enter("epoch", now)
             case protocol.LeftLoop() if state.stage is Stage.TRAINING or (message.is_pruned and not state.failure):
                 state.outcome = "pruned" if message.is_pruned else "completed"
@@ -226,6 +265,10 @@ class AttemptLoop:
             progress.has_news = False
             with self.clock.paused():
                 self._consult()
+        if progress.outcome() or self._is_cut_short or self._must_restart_for_a_leak:
+            self._seal()  # The attempt may end only with its last checkpoint.
+            if state.failure:
+                return "abort"
         state.outcome = progress.outcome()
         has_more_to_give = question.has_more_to_give or self._plan.rules.objective.rule == "last"
         if state.outcome and (question.in_loop or (has_more_to_give and progress.is_at_the_end)):

@@ -28,6 +28,8 @@ class Rules:
     checkpoints: Checkpoints | None = field(default_factory=Checkpoints)
     patience: int | None = None
     target: float | None = None
+    judges_checkpoints: bool = False
+    """Whether a verdict needs the checkpoint of its report, as Tune does in a user's own Tuner."""
     warns_of_text: bool = True
     """Whether reported values that are not numbers are lost, and probably a mistake."""
     spools: bool = False

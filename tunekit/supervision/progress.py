@@ -174,14 +174,13 @@ class Progress:
             self.warn_once("unsaved_best", f"{message}, since saving would take over a tenth of the time; {fix}")
         return False
 
-    def saved(self, saved: Saved, path: str, now: float) -> None:
+    def saved(self, saved: Saved, path: str, now: float) -> CheckpointSaved:
+        """Returns the event, which may be recorded only once the checkpoint is sealed."""
         record, position, seconds = self._record, self.position, now - self._save_began + saved.draft_seconds
         self.saves.saved(position if saved.resumable else None, seconds, now)
         scored = saved.score is not None and saved.score == record.score_at(position)
-        epoch = record.epoch_at(position)
-        self._emit(
-            CheckpointSaved(record.id, epoch, path, saved.size, round(seconds, 4), scored, position, saved.resumable)
-        )
+        epoch, self.has_news = record.epoch_at(position), True
+        return CheckpointSaved(record.id, epoch, path, saved.size, round(seconds, 4), scored, position, saved.resumable)
 
     def warn_once(self, kind: str, message: str) -> None:
         if not any(warning.kind == kind for warning in self._record.warnings):

@@ -50,6 +50,11 @@ class SavePolicy:
         if position is not None:
             self.position, self._cost, self._last_saved = position, seconds, now
 
+    def sealed(self, seconds: float) -> None:
+        """This counts too, as on a slow disk the attempt's next report waits for it."""
+        self._total_cost += seconds
+        self._cost += seconds
+
     def _can_afford(self, now: float, cost: float) -> bool:
         """The first second is free, so that a short run is saved at every score."""
         return self._total_cost + cost <= max(2 * _CHEAP_SECONDS, _SHARE_OF_THE_TIME * (now - self._began + cost))

@@ -7,6 +7,7 @@ add what differs from it: `after-report` for rank 0, and on top of that `rank-<n
 """
 
 import json
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,12 +17,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tunekit.spec.events import Position
-from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
-from tunekit.store.remote import Remote
+from tunekit.store.checkpoints import CheckpointError, fill_checkpoint, open_checkpoint, seal_checkpoint
+from tunekit.store.remote import Place, Remote
 from tunekit.training import protocol
 from tunekit.training.link import Link
 from tunekit.training.state import sharded
-from tunekit.training.state.objects import load_objects, save_objects, save_states, states_of
+from tunekit.training.state.objects import Base, copied, load_objects, save_states, saved_in, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
 from tunekit.training.torch_private import has_started
 
@@ -30,6 +31,7 @@ Writer = Callable[[Path], object]
 _RANDOM_STATE = "random-state.json"
 _AFTER_REPORT = "after-report"
 _NOT_RESUMABLE = ".not-resumable"
+_SMALL_BYTES = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class _Draft:
     seconds: float
     shards: int | None
     """A checksum that stands in for the objects which rank 0 cannot save alone."""
+    copy: Base | None
+    """Only of a small draft, which takes longer to read back than it took to write."""
 
 
 class Checkpointer:
@@ -98,8 +102,10 @@ class Checkpointer:
         place.mkdir(parents=True, exist_ok=True)
         folder = TemporaryDirectory(prefix=".epoch-draft-", dir=place)  # A name that the search's sweep removes.
         local = {name: value for name, value in self.objects.items() if name not in self.collective}
-        save_objects(Path(folder.name), local)
-        self._draft = _Draft(folder, score, time.monotonic() - began, sharded.checksum(self.collective))
+        save_states(Path(folder.name), states := states_of(local), local)
+        is_small = sum(file.stat().st_size for file in os.scandir(folder.name)) <= _SMALL_BYTES
+        copy = copied(states).get if is_small else None
+        self._draft = _Draft(folder, score, time.monotonic() - began, sharded.checksum(self.collective), copy)
         self._link.tell(protocol.Drafted())
 
     def save_objects(self, position: Position) -> None:
@@ -117,7 +123,7 @@ class Checkpointer:
         def write(folder: Path) -> None:
             drafted = {name: states.pop(name) for name in self.objects if draft and name not in self.collective}
             _move_files(draft, folder)
-            save_states(folder / _AFTER_REPORT, drafted, self.objects, bases=[folder])
+            save_states(folder / _AFTER_REPORT, drafted, self.objects, (draft and draft.copy) or saved_in(folder))
             save_states(folder, states, self.objects)
             self._add_other_parts(folder)
 
@@ -171,12 +177,15 @@ class Checkpointer:
     ) -> None:
         parent, unit = self._job.checkpoints, self._job.axis.unit
         assert parent is not None
-        folder, size = (
-            parent.write_checkpoint(self._staging, position, write, unit)
-            if isinstance(parent, Remote)
-            else write_checkpoint(parent, position, write, unit)
-        )
-        self._link.tell(protocol.Saved(folder, size, score, draft.seconds if draft else 0.0, resumable))
+        folder: Place
+        if isinstance(parent, Remote):
+            (folder, size), is_sealed = parent.write_checkpoint(self._staging, position, write, unit), True
+        else:
+            folder, size = fill_checkpoint(parent, position, write, unit)
+            # A large one would keep the supervisor from watching.
+            if is_sealed := size > _SMALL_BYTES:
+                seal_checkpoint(folder, position)
+        self._link.tell(protocol.Saved(folder, size, score, draft.seconds if draft else 0.0, resumable, is_sealed))
 
     def _add_other_parts(self, folder: Path, first: Writer | None = None) -> None:
         """Rank 0's side: show the folder to the other ranks, and wait until they have written into it."""
@@ -191,7 +200,7 @@ class Checkpointer:
         """Another rank's side. All ranks are on one node, so it can compare its state with rank 0's files."""
         folder = self._link.meet()
         (own := self._own_part(folder)).mkdir()
-        save_states(own, states, self.objects, bases=[folder, folder / _AFTER_REPORT])
+        save_states(own, states, self.objects, saved_in(folder, folder / _AFTER_REPORT))
         (own / _RANDOM_STATE).write_text(json.dumps([random_state()]))
         self._link.meet()
 

@@ -221,6 +221,8 @@ class Saved:
     """The objective that this very state gave, if that is known."""
     draft_seconds: float = 0.0
     resumable: bool = True
+    is_sealed: bool = True
+    """If not, the supervisor does that while the training goes on."""
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,16 @@ plain data. Loading never runs code from the file.
 import json
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from tunekit.spec.errors import TunekitError
 from tunekit.training.torch_private import is_stateful_loader, unwrapped
+
+Base = Callable[[str], Any]
+"""Gives an earlier state by its name."""
 
 _ARRAY = "__numpy_array__"
 _UNCHANGED = "__tunekit_unchanged__"
@@ -44,12 +48,27 @@ def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _portable(_state_of(value), name) for name, value in objects.items()}
 
 
-def save_states(
-    folder: Path, states: Mapping[str, Any], objects: Mapping[str, Any], bases: Sequence[Path] = ()
-) -> None:
-    """With `bases`, write only what differs from the states that those folders add up to."""
+def saved_in(*folders: Path) -> Base:
+    """The states that these folders add up to."""
+    return partial(_read, folders=folders, mmap=True)
+
+
+def copied(state: Any) -> Any:
+    """A base in memory, which later changes to the objects do not reach."""
+    if isinstance(state, dict):
+        return {key: copied(item) for key, item in state.items()}
+    if isinstance(state, list | tuple | set):
+        return set(state) if isinstance(state, set) else type(state)(map(copied, state))
+    if (torch := sys.modules.get("torch")) and type(state) in (torch.Tensor, torch.nn.Parameter):
+        copy = state.detach().to("cpu", copy=True)
+        return copy if type(state) is torch.Tensor else torch.nn.Parameter(copy, requires_grad=False)
+    return state
+
+
+def save_states(folder: Path, states: Mapping[str, Any], objects: Mapping[str, Any], base: Base | None = None) -> None:
+    """With `base`, write only what differs from it."""
     for name, state in states.items():
-        if bases and (state := _changes(state, _read(name, bases, mmap=True))) is _UNCHANGED:
+        if base and (state := _changes(state, base(name))) is _UNCHANGED:
             continue
         folder.mkdir(exist_ok=True)
         if (isinstance(objects[name], dict | list) or "torch" not in sys.modules) and _survives_json(state):
