@@ -61,7 +61,12 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
 
 def secrets_in_the_environment() -> list[str]:
     own = ("PWD", "OLDPWD")
-    return [secret for name, value in os.environ.items() if name not in own for secret in secrets_in(value, name)]
+    return [secret for name, value in os.environ.items() if name not in own for secret in _in_a_variable(name, value)]
+
+
+@lru_cache(1024)
+def _in_a_variable(name: str, value: str) -> tuple[str, ...]:
+    return tuple(secrets_in(value, name))
 
 
 _from_the_environment = cache(secrets_in_the_environment)

@@ -6,6 +6,7 @@ import importlib.util
 import io
 import os
 import pickle
+import re
 import sys
 from contextlib import suppress
 from functools import reduce
@@ -20,6 +21,8 @@ from tunekit.training import snapshot_hook
 from tunekit.training.integrations.ray_forms import registered
 from tunekit.training.protocol import Code
 from tunekit.training.standalone.imports import when_imported
+
+_RELATIVE_IMPORT = re.compile(rb"from[\s\\]*\.")
 
 
 def load_code(code: Code) -> Any:
@@ -65,7 +68,8 @@ def _import_file(path: Path) -> ModuleType:
 def _name_in_its_package(path: Path) -> str | None:
     """Only for a file with relative imports. Its top package becomes importable."""
     with io.open_code(str(path)) as file:
-        levels = [node.level for node in ast.walk(ast.parse(file.read())) if isinstance(node, ast.ImportFrom)]
+        nodes = ast.walk(ast.parse(source)) if _RELATIVE_IMPORT.search(source := file.read()) else ()
+    levels = [node.level for node in nodes if isinstance(node, ast.ImportFrom)]
     if not (depth := max(levels, default=0)):
         return None
     while (path.parents[depth] / "__init__.py").exists():

@@ -8,7 +8,6 @@ one parallel torch operation here would make every child hang.
 
 import gc
 import os
-import pkgutil
 import shutil
 import signal
 import socket
@@ -22,6 +21,7 @@ from pathlib import Path
 
 import psutil
 
+from tunekit.supervision.process import preload
 from tunekit.system import gpus, processes
 from tunekit.system.wire import Wire, wait_readable
 from tunekit.training import attempt, snapshot_hook
@@ -72,12 +72,13 @@ def main() -> None:
             known = len(sys.modules)
             # If the code really needs it, its own import fails the same way, and says so.
             with suppress(Exception):
-                pkgutil.resolve_name(name)
+                preload.load(name)
             if len(sys.modules) > known and not _can_children_use_cuda():
                 _start_again_without(index, owner)
         # Or each attempt would take torch's operators apart as it exits, which is most of the time that takes.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False
+        sys.path_importer_cache.clear()  # Each attempt would go through it, and then have every entry read again.
         gc.freeze()  # Or each child's first collection would copy every page of every library.
         gc.enable()
         _serve(owner, listener, scratch)

@@ -5,6 +5,7 @@ always imported after the fork.
 """
 
 import ast
+import pkgutil
 import re
 import sys
 from collections.abc import Iterator
@@ -49,10 +50,20 @@ def for_this_process() -> list[str]:
     return _safe_subset(names)
 
 
+def load(name: str) -> None:
+    """In the fork server."""
+    found = pkgutil.resolve_name(name)
+    if name == "sklearn.utils":
+        found.check_consistent_length([0])  # The first check of any data reads every installed package's metadata.
+
+
 def _safe_subset(names: list[str]) -> list[str]:
     safe = [name for name in names if name.split(".")[0] in _SAFE]
     if any(name.split(".")[0] in _USE_TORCH for name in safe):
-        safe += ["torch", "torch._dynamo"]  # The first optimizer imports it, which takes over a second.
+        # The first optimizer imports the second, which takes over a second, and the first `torch.save` the third.
+        safe += ["torch", "torch._dynamo", "torch.utils.serialization"]
+    if any(name.split(".")[0] == "sklearn" for name in safe):
+        safe.append("sklearn.utils")
     if any(name.startswith("ray.tune") for name in names):
         safe.append("ray.tune")
     return list(dict.fromkeys(safe))

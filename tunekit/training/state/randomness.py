@@ -10,7 +10,18 @@ from tunekit.training.standalone.imports import when_imported
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
-    when_imported("torch", lambda: sys.modules["torch"].manual_seed(seed))
+    when_imported("torch", lambda: _seed_torch(seed))
+
+
+def _seed_torch(seed: int) -> None:
+    # torch formats the whole stack for each kind of device that is not in use yet.
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        sys.modules["torch"].manual_seed(seed)
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit
 
 
 def random_state() -> dict[str, Any]:
