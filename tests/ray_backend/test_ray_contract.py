@@ -55,6 +55,7 @@ OBSERVE = """
     try:
         with ray_private.without_api_server(), ray_private.without_idle_processes(workers=1):
             ray.init(address="local", num_cpus=2, resources={"TPU": 0}, include_dashboard=False, _temp_dir=str(scratch))
+        seen["imported the dashboard"] = "ray.dashboard.optional_deps" in sys.modules
         seen["restored"] = Node.start_api_server is original
         seen["programs"] = [" ".join(child.cmdline()[:3]) for child in psutil.Process().children()]
         [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
@@ -91,6 +92,7 @@ def test_without_the_api_server_a_head_starts_no_dashboard_process(seen):
     assert any("gcs_server" in program for program in seen["programs"])
     assert [program for program in seen["programs"] if "dashboard.py" in program] == []
     assert seen["restored"]
+    assert not seen["imported the dashboard"]
 
 
 def test_without_idle_processes_a_head_has_no_monitors_no_metrics_agent_and_the_workers_asked_for(seen):
@@ -113,6 +115,15 @@ def test_a_head_keeps_its_files_in_the_folder_that_it_is_given(seen):
 
 def test_without_the_callback_census_a_tuner_does_not_import_mlflow(seen):
     assert not seen["imported mlflow"]
+
+
+def test_a_tuner_disassembles_no_class():
+    from ray._private.function_manager import FunctionActorManager
+
+    from tunekit.ray_backend import ray_private
+
+    with ray_private.without_tunes_overhead():
+        assert FunctionActorManager.compute_collision_identifier(None, dict) is None
 
 
 def test_a_tune_trial_has_no_actor_while_pending_and_then_the_one_that_steps_it(seen):

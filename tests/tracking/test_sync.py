@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tunekit.review.importances import importances_of
 from tunekit.system.clock import wait_until
 from tunekit.tracking import sync as sync_module
 from tunekit.tracking.sync import Sync
@@ -30,3 +31,4 @@ def test_the_end_of_a_search_waits_for_a_database_that_is_slow_to_create(project
         sync.tend()
 
         assert (sync.finish(let_the_creation_take_long), warnings) == (True, [])
+        assert sync.cache == {"importances": importances_of(project.folder.read())}

@@ -25,7 +25,7 @@ from tunekit.planning.shipping import Shipment, pack
 from tunekit.planning.snapshot import watching_edits
 from tunekit.ray_backend import ray_start
 from tunekit.ray_backend.cluster import Capacity, Cluster
-from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
+from tunekit.ray_backend.messages import Alive, Done, Failed, StartRay, StartSearch
 from tunekit.ray_backend.node_check import NodeCheck, marked
 from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER
 from tunekit.ray_backend.tuner import TuneLoop
@@ -36,7 +36,7 @@ from tunekit.spec.errors import InputError, TunekitError
 from tunekit.spec.events import Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.store.recorder import Recorder
-from tunekit.store.remote import Place, place
+from tunekit.store.remote import place
 from tunekit.store.storage import home_in_storage
 from tunekit.system import machine, processes
 from tunekit.system.files import DISK
@@ -49,6 +49,7 @@ _WAIT_ON_A_PRIVATE_RAY = 180.0
 def main() -> None:
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, all_threads=True)
+    sys.setswitchinterval(0.0005)  # A trial waits for the thread that answers it, and that for Tune's loop.
     processes.adopt_orphans()
     processes.wake_when_orphaned()
     Driver(processes.wire_to_parent(), Path(sys.argv[2]), sys.argv[3] or None).serve()
@@ -60,17 +61,18 @@ class Driver:
         self._scratch = scratch
         self._address = address
         self._forker = [] if address else start_worker_forker(scratch, owner)
-        self._orders: queue.Queue[StartSearch] = queue.Queue()
+        self._orders: queue.Queue[StartRay | StartSearch] = queue.Queue()
         self._stop: Ending | None = None
         self._ray_processes: dict[str, psutil.Process] = {}
         self._next_check_in = 0.0
 
     def serve(self) -> None:
-        threading.Thread(target=self._listen, name="tunekit-orders", daemon=True).start()
+        listener = threading.Thread(target=self._listen, name="tunekit-orders", daemon=True)
+        listener.start()
         while True:
             order = self._orders.get()  # For as long as the owner lives: `_listen` ends the process.
             try:
-                self._search(order)
+                self._search(order) if isinstance(order, StartSearch) else self._start_private_ray(order)
             except InputError as error:
                 self._owner.offer(error)
             except Exception as error:  # noqa: BLE001 - the owner records it as the reason for the abort
@@ -79,11 +81,12 @@ class Driver:
                 doing = "the driver failed" if ray.is_initialized() else "Ray did not start"
                 last_line = str(error).strip().rpartition("\n")[2]
                 self._owner.offer(Failed(f"{doing}: {kind}{last_line[:500]}"))
+                listener.join()  # The next order may already be here, and must not be carried out.
 
     def _listen(self) -> None:
         while not self._owner.closed:
             for order in self._owner.drain(0.5):
-                if isinstance(order, StartSearch):
+                if isinstance(order, StartRay | StartSearch):
                     self._stop = None
                     self._orders.put(order)
                 else:
@@ -103,7 +106,10 @@ class Driver:
         experiment: Experiment
         experiment, callbacks = pickle.loads(order.pickled)
         storage = place(order.described["storage"], Path()) if order.described["storage"] else None
-        shipment = self._reach_ray(order, experiment, storage)
+        shipment = Shipment()
+        if self._address:
+            shipment = pack(order.plan.code.root, self._scratch / "code.zip", storage, order.plan.code.snapshot)
+            ray_start.join_ray(self._address, shipment.archive)
         resources = tune.PlacementGroupFactory(order.bundles)
         may_grow = bool(self._address and experiment.ray.wait)
         fit = ray_start.capacity(resources, may_grow)
@@ -120,19 +126,13 @@ class Driver:
             self._run_trials(order, experiment, callbacks, resources, capacity)
         self._owner.offer(Done())
 
-    def _reach_ray(self, order: StartSearch, experiment: Experiment, storage: Place | None) -> Shipment:
-        if self._address:
-            shipment = pack(order.plan.code.root, self._scratch / "code.zip", storage, order.plan.code.snapshot)
-            ray_start.join_ray(self._address, shipment.archive)
-            return shipment
-        if not ray.is_initialized():
-            most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in order.bundles)))
-            ray_start.start_ray(self._scratch, min(experiment.concurrency or most, most), self._forker)
-            children = psutil.Process().children()
-            self._ray_processes = {
-                child.name(): child for child in children if child.name() in ("gcs_server", "raylet")
-            }
-        return Shipment()
+    def _start_private_ray(self, order: StartRay) -> None:
+        if self._address or ray.is_initialized():
+            return
+        most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in order.bundles)))
+        ray_start.start_ray(self._scratch, min(order.concurrency or most, most), self._forker)
+        children = psutil.Process().children()
+        self._ray_processes = {child.name(): child for child in children if child.name() in ("gcs_server", "raylet")}
 
     def _run_trials(
         self, order: StartSearch, experiment: Experiment, callbacks: list[Any], resources: Any, capacity: Capacity

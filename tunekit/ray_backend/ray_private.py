@@ -54,6 +54,8 @@ def without_idle_processes(workers: int, through: Sequence[str] = ()) -> Iterato
         _for_speed("ray._private.node", "Node", "start_monitor", wrap=_do_nothing),
         _for_speed("ray._private.node", "Node", "start_log_monitor", wrap=_do_nothing),
         _for_speed("ray._private.services", "start_ray_process", wrap=without_agent),
+        # It imports the dashboard's web server, to learn what the agent may use.
+        _for_speed("ray._private.utils", "get_dashboard_dependency_error", wrap=_do_nothing),
     ):
         yield
 
@@ -62,13 +64,16 @@ def without_idle_processes(workers: int, through: Sequence[str] = ()) -> Iterato
 def without_tunes_overhead() -> Iterator[None]:
     """Tune gives its actors a `runtime_env`, which keeps them from using the workers that Ray has prestarted.
 
-    It also imports MLflow and other trackers to classify its callbacks, even with usage statistics off.
+    It also imports MLflow and other trackers to classify its callbacks, even with usage statistics off. Ray
+    disassembles each actor's class, for an identifier that nothing reads.
     """
     remote = cache(ray.remote)
     classes = ("ray.tune.execution.class_cache", "_ActorClassCache", "get")
+    identifier = ("ray._private.function_manager", "FunctionActorManager", "compute_collision_identifier")
     with (
         _for_speed(*classes, wrap=lambda get: lambda self, kind: remote(kind)),
         _for_speed("ray.air._internal.usage", "tag_callbacks", wrap=_do_nothing),
+        _for_speed(*identifier, wrap=_do_nothing),
     ):
         yield
 

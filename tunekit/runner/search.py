@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from tunekit.planning import build, provenance, snapshot
-from tunekit.ray_backend.messages import Done, Failed, StartSearch
+from tunekit.ray_backend.messages import Done, Failed, StartRay, StartSearch
 from tunekit.review.display import Display
 from tunekit.review.view import SearchView
 from tunekit.review.wording import shown_path
@@ -29,6 +30,7 @@ from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader, JournalWriter, keep_spare_head
 from tunekit.store.records import SearchRecord
 from tunekit.supervision.probe import probe
+from tunekit.system import machine
 from tunekit.system.background import BackgroundCalls
 from tunekit.system.clock import WatchClock
 from tunekit.tracking.sync import Sync
@@ -133,10 +135,11 @@ class Search:
             return
 
         with ExitStack() as workers:
-            # The fork server, the driver and the sync import their libraries side by side.
+            # The fork server, the driver and the sync import their libraries side by side, if there are cores for that.
             processes = SearchProcesses.acquire(plan, address)
             workers.callback(processes.close)
-            if sync:
+            processes.driver.run(StartRay(experiment.concurrency, build.with_resources(experiment, plan, None)[1]))
+            if sync and (machine.cpus() > 2 or not plan.placement.preload):
                 sync.start()
             copy = processes.driver.snapshot
             snapshot.write_snapshot(self._sources, copy)
@@ -169,6 +172,8 @@ class Search:
             if sync:
                 sync.follow()
             ending = self._follow(processes.driver, sync)
+            if sync and not ending:
+                sync.begin_to_finish()  # While Ray is taken down.
             if self._keep_warm and not ending and not address:
                 shutil.rmtree(copy, ignore_errors=True)
                 workers.pop_all()
@@ -178,7 +183,10 @@ class Search:
         if self._stop and self._stop.seconds_to_save and self._overdue(_SECONDS_FOR_THE_DRIVER):
             self._stopped_at = self._clock.now()  # The trials' time to save is not taken from MLflow's.
         if sync:
+            if self._record.state == "finished":
+                import_module("tunekit.review.advice")  # For the summary, while MLflow takes the rest.
             sync.finish(lambda: not self._overdue(_SECONDS_FOR_MLFLOW))
+            self._record.cache |= sync.cache
 
     def _take_up_earlier_search(self, described: dict[str, Any]) -> list[str]:
         """Refuses edits that would mix results which cannot be compared, and returns the others."""

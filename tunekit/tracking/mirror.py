@@ -8,9 +8,11 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from importlib import import_module
 
 from mlflow.entities import Metric
 
+from tunekit.review.importances import FEWEST_TRIALS
 from tunekit.spec.events import Event, Measured, Reported, Suggested, Summarized, TrialCreated
 from tunekit.spec.secrets import masked, masked_text, masked_uri
 from tunekit.store.folder import SearchFolder
@@ -89,6 +91,12 @@ class Mirror:
             self._runs = None  # A call that timed out may still have taken effect, so look again.
             raise
         self.tracking.lines, self.tracking.through, self.tracking.error = record.lines, record.updated, None
+
+    def prepare_for_the_end(self) -> None:
+        """Import what the report needs while the trials run, as the search's end would wait a second for it."""
+        if sum(trial.is_final for trial in self.record.own_trials) >= FEWEST_TRIALS:
+            import_module("sklearn.ensemble")
+            import_module("tunekit.review.pages")
 
     def _note_open_trials(self) -> None:
         self._changed.update(trial.id for trial in self.record.trials.values() if not trial.is_final)

@@ -4,6 +4,7 @@ import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tunekit.spec.secrets import masked_uri
 from tunekit.store.folder import SearchFolder
@@ -39,12 +40,16 @@ class Progress:
     warning: str = ""
     unsent: int = 0
     """How many values still have to be sent."""
+    cache: dict[str, Any] | None = None
+    """At the end: what it has worked out from the journal, such as the importances."""
 
 
 class Sync:
     def __init__(
         self, folder: SearchFolder, target: Target, warn: Callable[[str], None], say: Callable[[str], None] = print
     ) -> None:
+        self.cache: dict[str, Any] = {}
+        """For `SearchRecord.cache`."""
         self._say = say
         self._unsent = 0
         self._folder = folder
@@ -89,6 +94,7 @@ class Sync:
             if progress.warning:
                 self._warn_once("refused", progress.warning)
             self._unsent = progress.unsent
+            self.cache |= progress.cache or {}
         if self._finishing and (code == 0 or (code == 1 and self._failing)):
             self._outcome = code == 0
         elif code is not None:
@@ -105,8 +111,8 @@ class Sync:
             else:
                 self._restart("got no answer")
 
-    def finish(self, keep_waiting: Callable[[], bool] = lambda: True) -> bool:
-        """Wait as long as MLflow makes progress. True if it now has everything."""
+    def begin_to_finish(self) -> None:
+        """The journal is complete."""
         self._finishing = True
         if self._helper:
             self._heard = max(self._heard, self._clock.now())  # A request may have been given longer.
@@ -114,6 +120,9 @@ class Sync:
         else:
             self.follow()
 
+    def finish(self, keep_waiting: Callable[[], bool] = lambda: True) -> bool:
+        """Wait as long as MLflow makes progress. True if it now has everything."""
+        self.begin_to_finish()
         next_word = self._clock.now() + _SECONDS_BETWEEN_WORDS
 
         def is_over() -> bool:

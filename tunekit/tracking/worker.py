@@ -1,5 +1,6 @@
 """The sync process: follow the journal, and push it to MLflow in batches."""
 
+import gc
 import os
 import sqlite3
 import threading
@@ -21,9 +22,11 @@ from tunekit.tracking.target import Target
 _BATCH_SECONDS = 2.0
 _RETRY_SECONDS = 5.0
 _SECONDS_AS_AN_ORPHAN = 20.0
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Most of MLflow is imported on first use, and stays.
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     owner = wire_to_parent()
     path, target = owner.receive(None)
     finishing = threading.Event()
@@ -65,9 +68,11 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
         error_text = mirror.tracking.error
         if mirror.record.experiment:
             TRACKING.write(folder.tracking, mirror.tracking)
-        owner.offer(Progress(error_text))
+        owner.offer(Progress(error_text, cache=mirror.record.cache if is_last else None))
         if is_last:
             return int(bool(error_text))
+        if not finishing.is_set():
+            mirror.prepare_for_the_end()
         finishing.wait(_RETRY_SECONDS if error_text else _BATCH_SECONDS)
 
 
