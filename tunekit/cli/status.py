@@ -21,7 +21,7 @@ def show_status(path: Path, as_json: bool) -> None:
     if as_json:
         from tunekit.review.status import status_json
 
-        print(json.dumps(status_json(view), allow_nan=False))
+        print(json.dumps(status_json(view), allow_nan=False, check_circular=False))
         return
     from rich.console import Console
 

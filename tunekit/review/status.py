@@ -106,5 +106,7 @@ def _mlflow(view: SearchView) -> dict[str, Any]:
     }
 
 
-def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+def _finite(metrics: Mapping[str, float]) -> Mapping[str, float | None]:
+    if math.isfinite(sum(metrics.values())):
+        return metrics
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -46,8 +46,9 @@ class Norms:
 
     def learn(self, event: Event, trial: TrialRecord) -> None:
         match event:
-            case Reported() if trial.warm_up:
-                _keep_longest(self.longest, {"first_epoch": trial.warm_up})
+            case Reported():
+                if trial.warm_up and trial.warm_up > self.longest.get("first_epoch", 0.0):
+                    self.longest["first_epoch"] = trial.warm_up
             case CheckpointSaved():
                 _keep_longest(self.longest, {"checkpoint": event.seconds})
             case events.AttemptEnded():
@@ -167,6 +168,9 @@ class SearchRecord:
 
     def apply(self, event: Event) -> None:
         match event:
+            case Reported():  # First, as most events are.
+                (trial := self.trials[event.trial]).apply(event)
+                self.norms.learn(event, trial)
             case events.SearchCreated():
                 self.uid, self.format, self.created = event.uid, event.format, self.created or event.time
             case events.SearchStarted():
@@ -219,8 +223,8 @@ class SearchRecord:
                     self.to_go_on.remove(event.trial)
                 elif isinstance(event, events.AttemptStarted):
                     self.trials[event.trial].code[event.attempt] = self.experiment.get("source", {}).get("snapshot")
-        if self.state == "running":
-            self.spent += min(max(event.time - self.updated, 0.0), _LONGEST_CHARGED_GAP)
+        if self.state == "running" and (gap := event.time - self.updated) > 0:
+            self.spent += gap if gap < _LONGEST_CHARGED_GAP else _LONGEST_CHARGED_GAP
         self.updated = event.time
         self.lines += 1
 
