@@ -1,4 +1,4 @@
-"""TUNEKIT_CHAOS_ROUNDS sets how many faults are injected, and TUNEKIT_CHAOS_SEED which ones and when."""
+"""TUNEKIT_CHAOS_ROUNDS sets how many faults are injected, and TUNEKIT_CHAOS_SEED which, when and into what."""
 
 import itertools
 import os
@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from support.chaos import Chaos, draw_faults
+from support.chaos import KINDS, Chaos, draw_faults
 from support.project import Project
 
 ROUNDS = int(os.environ.get("TUNEKIT_CHAOS_ROUNDS", "3"))
@@ -21,7 +21,7 @@ def test_random_kills_and_freezes_lose_nothing(tmp_path, leftovers):
     for number in itertools.count():
         root = tmp_path / str(number)
         root.mkdir()
-        Chaos(Project(root), generator, len(faults)).run(faults)
+        Chaos(Project(root), generator, len(faults), *KINDS[(SEED + number) % len(KINDS)]).run(faults)
         leftovers.assert_none()
         if not faults:
             break

@@ -87,7 +87,8 @@ class Project:
         assert parent.info.status == RUN_STATUS.get(status["state"], "FAILED")
         query = f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'"
         runs = client.search_runs([status["mlflow"]["experiment_id"]], query)
-        started = {trial["id"]: trial for trial in status["trials"] if trial["attempts"] or trial["cause"]}
+        trials = status["trials"] + status["confirmation_runs"]
+        started = {trial["id"]: trial for trial in trials if trial["attempts"] or trial["cause"]}
         assert sorted(int(run.data.tags["tunekit.trial"]) for run in runs) == sorted(started)
         for run in runs:
             trial = started[int(run.data.tags["tunekit.trial"])]
@@ -99,7 +100,9 @@ class Project:
             for name in {name for entry in trial["history"] for name in entry["metrics"]}:
                 logged = client.get_metric_history(run.info.run_id, name.replace("@", "_at_"))
                 found = [(m.step, m.value if math.isfinite(m.value) and abs(m.value) < 1e308 else None) for m in logged]
-                expected = [(e["epoch"], e["metrics"][name]) for e in trial["history"] if name in e["metrics"]]
+                expected = [
+                    (math.ceil(e["position"]), e["metrics"][name]) for e in trial["history"] if name in e["metrics"]
+                ]
                 assert sorted(found, key=lambda pair: pair[0]) == expected
         return client, {int(run.data.tags["tunekit.trial"]): run for run in runs}
 
