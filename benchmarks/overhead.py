@@ -13,6 +13,7 @@ from tunekit.sampling.sampler import Sampler
 from tunekit.spec.validation import build_experiment
 
 HERE = Path(__file__).resolve().parent
+EPOCH_SECONDS = 0.05  # As in work/sleepy.py, which would import torch.
 NAMES = {
     "tunekit": "tunekit, with everything on",
     "optuna": "Optuna on SQLite, two threads, MLflow client calls",
@@ -54,6 +55,12 @@ SEARCHES = {
 }
 
 
+def training_seconds(experiment):
+    """What the search would take if only its training took time. `None` unless that is known."""
+    epochs = experiment["trials"] * experiment["epochs"]
+    return epochs * EPOCH_SECONDS / experiment["concurrency"] if "sleepy.py:" in experiment["trainable"] else None
+
+
 def measure(arm, experiment):
     """Seconds in all, seconds to the first report if the code notes that, and epochs."""
     with staged(experiment) as stage:
@@ -76,12 +83,19 @@ def main():
     options = parser.parse_args()
     measure("tunekit", sleepy(2))  # So that no arm reads the libraries from a cold disk.
     for title, make, arms in map(SEARCHES.get, options.searches):
-        print_head(title, "Arm", "Seconds", "Times tunekit's", "First report", "Epochs")
-        ours = None
+        experiment, ours = make(), None
+        training = training_seconds(experiment)
+        columns = ["Beyond the training", "tunekit's over that"] if training else ["Per epoch"]
+        print_head(title, "Arm", "Seconds", "Times tunekit's", "First report", "Epochs", *columns)
         for arm in (arm for arm in arms if arm in ("tunekit", *options.peers)):
-            seconds, first, epochs = measure(arm, make())
+            seconds, first, epochs = measure(arm, experiment)
             ours = ours or seconds
-            print_row(NAMES[arm], f"{seconds:.1f}", f"{seconds / ours:.2f}", f"{first:.1f} s" if first else "", epochs)
+            cells = [f"{seconds:.1f}", f"{seconds / ours:.2f}", f"{first:.1f} s" if first else "", epochs]
+            if training:
+                cells += [f"{seconds - training:.1f} s", f"{(ours - training) / (seconds - training):.2f}"]
+            else:
+                cells += [f"{1000 * seconds / epochs:.0f} ms"]
+            print_row(NAMES[arm], *cells)
 
 
 if __name__ == "__main__":
