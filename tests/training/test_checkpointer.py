@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import time
 from contextlib import suppress
 
 import pytest
@@ -266,6 +267,7 @@ def test_a_small_checkpoint_is_synced_while_the_training_goes_on_and_recorded_on
 
     def seal(folder, position):
         assert position == 2 or wait_until((bench.folder.files(0) / "began 2").exists, 30)
+        time.sleep(0.05)
         seen.append(([saved.position for saved in bench.recorder.record.trials[0].checkpoints], folder.exists()))
         seal_checkpoint(folder, position)
 
@@ -274,6 +276,7 @@ def test_a_small_checkpoint_is_synced_while_the_training_goes_on_and_recorded_on
     trial = bench.run(train, epochs=2)
 
     assert seen == [([], False), ([1], False)]
+    assert trial.history[2].seconds >= 0.05  # The trial's clock ran on.
     assert "epoch-0002" in [name[:10] for name in bench.file(trial, "after").split()]
 
 

@@ -92,14 +92,14 @@ class AttemptLoop:
         (folder, event), self._unsealed = self._unsealed, None
         began = time.monotonic()
         try:
-            with self.clock.paused():
-                call_within(_SECONDS_TO_SEAL, partial(seal_checkpoint, folder, event.position))
+            call_within(_SECONDS_TO_SEAL, partial(seal_checkpoint, folder, event.position))
         except OSError as error:
             finding = findings.raised(describe(error), self._plan.code.root)
             self._raised(replace(finding, message=f"its checkpoint could not be synced: {finding.message}"))
             self._advance(Stage.UNWINDING, self.clock.now())
             self._signal(self.clock.now())
             return
+        self._watch.discard_silence(self.clock.now())  # The attempt may have been waiting for an answer.
         self.progress.saves.sealed(seconds := time.monotonic() - began)
         self._emit(replace(event, seconds=round(event.seconds + seconds, 4)))
 
