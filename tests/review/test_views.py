@@ -134,7 +134,7 @@ def mlflow(search):
 
 
 def cut(trial):
-    history = [{"epoch": row["epoch"], "metrics": {"loss": row["metrics"]["loss"]}} for row in trial["history"]]
+    history = [row | {"metrics": {"loss": row["metrics"]["loss"]}} for row in trial["history"]]
     return trial | {"config": trial["config"] | {"prompt": SPACE["prompt"][:5994] + " [cut]"}, "history": history}
 
 
