@@ -80,6 +80,18 @@ def test_under_epochs_an_evaluation_inside_one_counts_and_is_restarted_from(benc
     assert (resumed.status, visits(bench, resumed)) == ("completed", [*range(1, 10), *range(9, 16)])
 
 
+@pytest.mark.parametrize("max_steps", [1000, -1])
+def test_lightning_with_a_stateful_loader_restarts_exactly_from_an_epochs_end(bench_with, max_steps):
+    form, config = FORMS["lightning"][0], {"trainer": {"max_steps": max_steps}}
+    bench, how = bench_with(*form.libraries), {"epochs": 3, "checkpoints": Checkpoints(every=1)}
+
+    straight = run(bench, form, config=config, **how)
+    resumed = run(bench, form, config=config | {"hang_at": 7}, hang=4, **how)
+
+    assert visits(bench, resumed) == [*range(1, 8), *range(6, 16)]
+    assert scores(resumed) == scores(straight)
+
+
 def test_a_trainers_evaluation_before_training_is_a_baseline(bench_with):
     form = FORMS["hugging face"][0]
 

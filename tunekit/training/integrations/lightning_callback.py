@@ -38,6 +38,7 @@ class LightningCallback(Callback):
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._loop = FrameworkLoop(partial(_save, trainer))
         self._reported: dict[str, Any] = {}
+        self._needs_a_new_pass = False
         if self._loop.axis.unit == "step":
             self._loop.warn_if_shorter("max_steps", trainer.max_steps)
         else:
@@ -53,10 +54,23 @@ class LightningCallback(Callback):
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._loop.count_from(trainer.global_step)
         self._reported = dict(trainer.callback_metrics)
-        if self._loop.resumed_from and self._loop.goes_on and _is_mid_epoch(trainer):
+        if not (self._loop.resumed_from and self._loop.goes_on):
+            return
+        are_stateful = [hasattr(loader, "state_dict") for loader in trainer.fit_loop._combined_loader.flattened]
+        if _is_mid_epoch(trainer):
             self._loop.restore_random_state()
-            if not all(hasattr(loader, "state_dict") for loader in trainer.fit_loop._combined_loader.flattened):
+            if not all(are_stateful):
                 self._loop.notice("inexact_restart", f"after the restart its data differs, as {PLAIN_LOADER}")
+        elif any(are_stateful):
+            # Restored to the end of a pass, the loader would give Lightning an empty epoch.
+            _restore_loaders(trainer)
+            self._loop.restore_random_state()
+            self._needs_a_new_pass = True
+
+    def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._needs_a_new_pass:
+            self._needs_a_new_pass = False
+            iter(trainer.fit_loop._data_fetcher)
 
     def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         del trainer.fit_loop.on_advance_end, trainer.fit_loop.epoch_loop.on_advance_end
@@ -102,6 +116,15 @@ class LightningCallback(Callback):
 def _is_mid_epoch(trainer: "Trainer") -> bool:
     progress = trainer.fit_loop.epoch_progress.total
     return bool(progress.started > progress.processed)
+
+
+def _restore_loaders(trainer: "Trainer") -> None:
+    """At an epoch's end, Lightning has done so only if it has `max_steps`."""
+    fit_loop: Any = trainer.fit_loop
+    if states := fit_loop._combined_loader_states_to_load:
+        fit_loop._combined_loader._load_state_dicts(states)
+        fit_loop._combined_loader_states_to_load = []
+        iter(fit_loop._data_fetcher)
 
 
 def _part_of_epoch(trainer: "Trainer") -> float:
