@@ -84,6 +84,7 @@ def test_rllib_completes_resumes_and_is_pruned(project):
         mode="max",
         space=SMALL_PPO,
         watchdog={"hang": "5s"},
+        scheduler="asha",
         concurrency=1,
         trials=2,
         mlflow=False,
