@@ -50,7 +50,7 @@ def ranks(replay, table, seeds, epochs):
     return table.rank(np.array([replay(seed, epochs) for seed in seeds]))
 
 
-def measure(replay, table, seeds, reference, unfinished=0.05):
+def measure(replay, table, seeds, reference, unfinished=0.004):
     """Its `speed_ups`. A longer replay begins as a shorter one does, so it is only made if more are `unfinished`."""
     for budgets in (0.3, 0.6, 1, OVERTIME):
         found = ranks(replay, table, seeds, round(budgets * reference.shape[1]))
