@@ -24,6 +24,7 @@ PILOT_TRIALS = 8
 _LONG_RUNS_COMPARED = 24
 _PRIOR_PAIRS = 5  # So that a few pairs prove little.
 _USUAL_TRIALS = 30
+_ALWAYS_KEPT_WHILE_YOUNG, _YOUNG = 4, 3  # In a small search, a share is too few for scores that say so little.
 _POSITIONS_CACHED = 64
 
 
@@ -106,7 +107,8 @@ class Auto(Scheduler):
             sum(bisect.bisect_left(each.losses, loss) for each in (ended, others)),
             sum(bisect.bisect_left(each.forecasts, loss - (gain or 0.0)) for each in (ended, others)),
         )
-        return (ahead + 1 / 3) / count <= math.exp(log_share)
+        is_cheap_to_keep = ahead < _ALWAYS_KEPT_WHILE_YOUNG and age < _YOUNG
+        return is_cheap_to_keep or (ahead + 1 / 3) / count <= math.exp(log_share)
 
     def _ended_as_at(self, position: Position) -> _Rivals:
         """Kept from one verdict to the next, so that its cost does not grow with the search."""
