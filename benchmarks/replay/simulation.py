@@ -16,17 +16,17 @@ class Run:
     epoch: int = 0
 
 
-def search(make_arm, table, seed, budget, on_start=lambda trial, row: None):
+def search(make_arm, table, seed, budget, on_start=lambda trial, row: None, trials=math.inf):
     """The best loss after each of `budget` epochs. A trial gets the unused row that is nearest to its config."""
     arm = make_arm(table, seed)
     used = np.zeros(len(table.curves), bool)
-    runs = [None] * WORKERS
+    runs, trials, started = [None] * WORKERS, min(trials, len(used)), 0
     losses = []
     for worker in itertools.cycle(range(WORKERS)):
-        if len(losses) == budget or (used.all() and not any(runs)):
+        if len(losses) == budget or (started == trials and not any(runs)):
             break
-        if runs[worker] is None and not used.all():
-            trial = int(used.sum())
+        if runs[worker] is None and started < trials:
+            trial, started = started, started + 1
             distances = ((table.points - arm.ask(trial)) ** 2).sum(axis=1)
             row = np.where(used, np.inf, distances).argmin()
             used[row], runs[worker] = True, Run(trial, table.curves[row])
