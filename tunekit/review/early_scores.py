@@ -1,8 +1,8 @@
 """What a search has shown of how far its early scores can be trusted."""
 
-import bisect
+import math
 
-from tunekit.scheduling.auto import LONG_RUN, age_at, count_pairs
+from tunekit.scheduling.auto import LONG_RUN, age_at, count_pairs, loss_at
 from tunekit.spec.units import count
 from tunekit.store.records import SearchRecord
 
@@ -21,12 +21,8 @@ def early_score_facts(record: SearchRecord) -> list[tuple[str, str]]:
         return []
     share, first = kept / (kept + swapped), next(score for score in best.scores if score.position >= grace)
     guide = "a good guide" if share >= 0.75 else "a weak guide" if share > 0.55 else "no guide"
-    there = [
-        record.objective.loss(trial.scores[known - 1].standing)
-        for trial in judged
-        if (known := bisect.bisect(trial.scores, first.position, key=lambda score: score.position))
-    ]
-    place = 1 + sum(loss < record.objective.loss(first.standing) for loss in there)
+    there = [loss for trial in judged if (loss := loss_at(trial, first.position)) < math.inf]
+    place = 1 + sum(loss < loss_at(best, first.position) for loss in there)
     return [
         (
             f"Scores at {axis.name(first.position)}",

@@ -87,12 +87,12 @@ class Auto(Scheduler):
     def _is_promising(self, trial: TrialRecord, position: Position, age: float) -> bool:
         running = [other for other in self._running.values() if other is not trial and _can_win(other)]
         ended, others = self._ended_as_at(position), self._add(_Rivals(), running, position)
-        loss, leader = _loss_at(trial, position), min(ended.leader, others.leader)
+        loss, leader = loss_at(trial, position), min(ended.leader, others.leader)
         if loss <= leader:
             return True
         best = min([*self._best_ended, *running], key=_latest_loss)
         weights, gain = self._weights, self._expected_gain(trial, position)
-        late_gain = _loss_at(best, position) - _latest_loss(best)
+        late_gain = loss_at(best, position) - _latest_loss(best)
         count = len(ended.forecasts) + len(others.forecasts) + self._diverged + 1
         log_share = (
             weights.base
@@ -121,7 +121,7 @@ class Auto(Scheduler):
     def _add(self, rivals: _Rivals, trials: Sequence[TrialRecord], position: Position) -> _Rivals:
         """One with no score by then is left out."""
         for trial in trials:
-            if (loss := _loss_at(trial, position)) == math.inf:
+            if (loss := loss_at(trial, position)) == math.inf:
                 continue
             if trial.scores[-1].position >= position:
                 forecast = loss - (self._expected_gain(trial, position) or 0.0)
@@ -137,7 +137,7 @@ class Auto(Scheduler):
 
     def _expected_gain(self, trial: TrialRecord, position: Position) -> float | None:
         """By the end, if each doubling of its training gains what the last one did. `None` without an earlier score."""
-        gain = _loss_at(trial, position / 2) - _loss_at(trial, position)
+        gain = loss_at(trial, position / 2) - loss_at(trial, position)
         return max(gain, 0.0) * math.log2(self._end / position) if math.isfinite(gain) else None
 
     def _agreement_so_far(self) -> float:
@@ -161,7 +161,7 @@ def count_pairs(runs: Sequence[tuple[TrialRecord, Position]], grace: float) -> t
     for ((one, end), start), ((other, other_end), other_start) in combinations(zip(runs, starts, strict=True), 2):
         early, late = max(start, other_start), min(end, other_end)
         if early < late:
-            product = (_loss_at(one, early) - _loss_at(other, early)) * (_loss_at(one, late) - _loss_at(other, late))
+            product = (loss_at(one, early) - loss_at(other, early)) * (loss_at(one, late) - loss_at(other, late))
             kept, swapped = kept + (product > 0), swapped + (product < 0)
     return kept, swapped
 
@@ -178,13 +178,14 @@ def _can_win(trial: TrialRecord) -> bool:
     return trial.status != "failed" and not trial.violation
 
 
-def _loss_at(trial: TrialRecord, position: Position) -> float:
+def loss_at(trial: TrialRecord, position: Position) -> float:
+    """Its score by then, as a loss. Infinite if it had none."""
     count = bisect.bisect(trial.scores, position, key=_position)
     return trial.objective.loss(trial.scores[count - 1].standing) if count else math.inf
 
 
 def _latest_loss(trial: TrialRecord) -> float:
-    return _loss_at(trial, math.inf)
+    return loss_at(trial, math.inf)
 
 
 def _position(score: Score) -> Position:
