@@ -1,9 +1,9 @@
 """Show the scheduler each score once, in order, as the journal has them."""
 
-import bisect
+import math
 from collections import Counter
 
-from tunekit.scheduling.auto import Auto, Weights
+from tunekit.scheduling.auto import Auto, Weights, loss_at
 from tunekit.scheduling.ray_scheduler import RayScheduler
 from tunekit.scheduling.schedulers import Asha, MedianRule, Scheduler
 from tunekit.spec.events import Position, Verdict
@@ -46,8 +46,8 @@ class Pruner:
 
 
 def _losses_at(trial: TrialRecord, position: Position) -> list[float] | None:
-    count, others = bisect.bisect(trial.scores, position, key=lambda score: score.position), trial.other_losses
-    return [trial.objective.loss(trial.scores[count - 1].standing), *others] if count and others is not None else None
+    loss, others = loss_at(trial, position), trial.other_losses
+    return [loss, *others] if loss < math.inf and others is not None else None
 
 
 def _scheduler(experiment: Experiment, weights: Weights) -> Scheduler:
