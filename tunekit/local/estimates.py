@@ -34,7 +34,7 @@ def mean_length(experiment: Experiment, trials: int | None, interval: float = 1)
     """The epochs or steps per trial, if scores come at this interval.
 
     ASHA lets a rung's first trial through, and then at most one in `reduction`. What `auto` does depends on the
-    curves; this is about its mean on recorded ones. Other schedulers are taken to prune none.
+    curves, so its figure can be off by half or double. Other schedulers are taken to prune none.
     """
     last = experiment.axis.end
     judged = sorted({at for rung in experiment.rungs or [] if (at := math.ceil(rung / interval) * interval) < last})
