@@ -40,7 +40,7 @@ def search(curve_of, seed, trials, epochs=9, space=None, **settings):
         ending = ("completed",)
         for epoch, loss in enumerate(curve_of(trial.config)[:epochs], 1):
             journal.append(Reported(trial.id, 1, epoch, {"loss": loss}))
-            if math.isnan(loss) or not coordinator.may_go_on(trial):
+            if math.isnan(loss) or coordinator.decide(trial) == "stop":
                 ending = ("failed", "diverged") if math.isnan(loss) else ("pruned",)
                 break
         journal.append(TrialEnded(trial.id, *ending))

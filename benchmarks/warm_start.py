@@ -40,7 +40,7 @@ def arms(table, sources, misleading, seed):
         "cold": {},
         "warm": {"sources": sources},
         "warm, shuffled": {"sources": misleading},
-        "a guess": {"space": around(sources[seed % len(sources)].ranking()[0].config)},
+        "a guess": {"space": around(sources[seed % len(sources)].standing.ranking[0].config)},
         "a poor guess": {"space": around(dict(zip(table.names, worst, strict=True)))},
     }
 

@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import median
 
-from tunekit.spec.events import AttemptEnded, Incident, Paused, Reported, SearchStarted, TrialCreated
+from tunekit.spec.events import AttemptEnded, Incident, Reported, SearchStarted, SilenceEnded, TrialCreated
 from tunekit.spec.settings import Watchdog
 from tunekit.store.records import SearchRecord
 from tunekit.watchdog.limits import HOUR, MINUTE, Pace
@@ -43,7 +43,7 @@ class SimulatedAttempt:
 
     def __init__(self, record, trial):
         self.record, self.trial = record, trial
-        self.watch = Watch(Watchdog(), Pace.of(trial, record.norms), 0.0, trial.retries_used)
+        self.watch = Watch(Watchdog(), Pace.of(trial, record.timings), 0.0, trial.retries_used)
         self.now = self.last_report = 0.0
         self.steps = 0
 
@@ -79,12 +79,12 @@ class SimulatedAttempt:
         self.watch.epoch_done(self.now)
         self.record.apply(Reported(self.trial.id, self.trial.attempts, epoch, {}, self.now - self.last_report))
         self.last_report = self.now
-        self.share_lessons()
+        self.share_silences()
 
-    def share_lessons(self):
-        while self.watch.lessons:
-            self.record.apply(Paused(self.trial.id, *self.watch.lessons.pop()))
-        self.watch.pace = Pace.of(self.trial, self.record.norms)
+    def share_silences(self):
+        while self.watch.observed_silences:
+            self.record.apply(SilenceEnded(self.trial.id, *self.watch.observed_silences.pop()))
+        self.watch.pace = Pace.of(self.trial, self.record.timings)
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ def train(rng, attempt, workload, hang=None):
     if stretch := workload.stretches.get(EPOCHS + 1):
         attempt.stay(stretch)
     attempt.watch.enter("shutdown", attempt.now)
-    attempt.share_lessons()
+    attempt.share_silences()
     attempt.record.apply(AttemptEnded(attempt.trial.id, 1, attempt.now, attempt.watch.spans))
 
 

@@ -6,9 +6,12 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
+from tunekit.planning.recorded import to_confirm
+from tunekit.planning.stored_code import CodeChoice
 from tunekit.review.display import Display
 from tunekit.review.notebook import is_in_notebook
 from tunekit.review.result import Result
@@ -18,7 +21,7 @@ from tunekit.runner.search import Search
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.reader import read_experiment
-from tunekit.spec.validation import build_experiment
+from tunekit.spec.validation import build_experiment, validated
 from tunekit.spec.values import flatten, plain
 from tunekit.store import requests
 from tunekit.system.clock import wait_until
@@ -32,6 +35,7 @@ def search(
     *,
     fresh: bool = False,
     retry_failed: bool = False,
+    code: CodeChoice | None = None,
     callbacks: Sequence[Any] = (),
     quiet: bool = False,
     **settings: Any,
@@ -39,14 +43,11 @@ def search(
     """Run a search, or resume it, and return its result.
 
     `trainable` is training code or the path of an experiment file, and `settings` are that file's keys.
+    After an edit, `code` says whether a resume runs the search's stored code (`"old"`) or the `"new"`.
     `callbacks` are functions that get each journal event, or Ray Tune callbacks. Bad input raises `InputError`.
     """
-    running = start(trainable, fresh=fresh, retry_failed=retry_failed, callbacks=callbacks, quiet=quiet, **settings)
-    try:
-        return running.wait()
-    except KeyboardInterrupt:
-        running._end("SIGINT", "it was interrupted from the keyboard")
-        raise
+    options: dict[str, Any] = {"fresh": fresh, "retry_failed": retry_failed, "code": code, "callbacks": callbacks}
+    return start(trainable, quiet=quiet, **options, **settings)._wait_in_the_foreground()
 
 
 def start(
@@ -54,15 +55,15 @@ def start(
     *,
     fresh: bool = False,
     retry_failed: bool = False,
+    code: CodeChoice | None = None,
     callbacks: Sequence[Any] = (),
     quiet: bool = False,
     **settings: Any,
 ) -> "RunningSearch":
     """The same search in the background. Bad settings, and code that cannot be pickled, are refused at once."""
-    experiment = _experiment(trainable, settings)
-    search = Search(experiment, fresh=fresh, retry_failed=retry_failed, callbacks=callbacks, keep_warm=is_in_notebook())
-    screen = ExitStack()
-    return RunningSearch(search, Display() if quiet else screen.enter_context(console_display()), screen)
+    experiment = _experiment(trainable, settings, checks_code=code != "old")
+    options: dict[str, Any] = {"fresh": fresh, "retry_failed": retry_failed, "code": code, "callbacks": callbacks}
+    return RunningSearch(Search(experiment, keep_warm=is_in_notebook(), **options), quiet)
 
 
 def load(path: str | os.PathLike[str]) -> Result:
@@ -70,13 +71,27 @@ def load(path: str | os.PathLike[str]) -> Result:
     view = SearchView.read(Path(path))
     for damage in view.record.damage:
         warnings.warn(damage.message, stacklevel=2)
-    return Result(view)
+    return Result(view, partial(_confirm, view.folder.path, None))
+
+
+def _confirm(folder: Path, search: Search | None, trainable: Any, top: int, seeds: int, quiet: bool) -> Result:
+    """`search` is the one that has run in this process, whose function and objects no folder holds."""
+    if search and not trainable:
+        wanted = validated({"name": "-", "metric": "-", "mode": "min", "confirm": {"top": top, "seeds": seeds}}).confirm
+        assert wanted
+        search = search.confirmation(wanted)
+    else:
+        experiment = to_confirm(SearchView.read(folder), top, seeds, trainable)
+        search = Search(experiment, keep_warm=is_in_notebook(), only_confirms=True)
+    return RunningSearch(search, quiet)._wait_in_the_foreground()
 
 
 class RunningSearch:
     """A search on a thread of its own, where a `KeyboardInterrupt` cannot cut its clean-up in half."""
 
-    def __init__(self, search: Search, display: Display, screen: ExitStack) -> None:
+    def __init__(self, search: Search, quiet: bool) -> None:
+        screen = ExitStack()
+        display = Display() if quiet else screen.enter_context(console_display())
         self.folder = search.folder.path
         self._search = search
         self._outcome: SearchView | BaseException | None = None
@@ -96,7 +111,7 @@ class RunningSearch:
             raise self._outcome
         if self._outcome is None:
             raise TunekitError("the search was stopped before it began")
-        return Result(self._outcome)
+        return Result(self._outcome, partial(_confirm, self.folder, self._search))
 
     def add(self, config: Mapping[str, Any] | None = None, /, **values: Any) -> str:
         """Queue a config. Like `set` and `stop(trial)`, it returns what has happened, or raises why nothing has."""
@@ -120,6 +135,13 @@ class RunningSearch:
     def __repr__(self) -> str:
         return f"<RunningSearch in {self.folder}, {'over' if self.done else 'running'}>"
 
+    def _wait_in_the_foreground(self) -> Result:
+        try:
+            return self.wait()
+        except KeyboardInterrupt:
+            self._end("SIGINT", "it was interrupted from the keyboard")
+            raise
+
     def _send(self, verb: str, argument: Any) -> str:
         """It waits for a search that is still starting."""
         wait_until(lambda: self.done or self._search.is_searching, _SECONDS_TO_START)
@@ -141,16 +163,16 @@ class RunningSearch:
         self._over.set()
 
 
-def _experiment(source: Source, settings: dict[str, Any]) -> Experiment:
+def _experiment(source: Source, settings: dict[str, Any], checks_code: bool) -> Experiment:
     names_code = callable(source) or (
         isinstance(source, str) and not os.path.exists(source) and (":" in source or "." not in source)
     )
     if not names_code and isinstance(source, str | os.PathLike):
         if settings.get("output"):
             settings["output"] = from_working_directory(settings["output"])
-        return read_experiment(Path(source).expanduser(), keywords=settings)
+        return read_experiment(Path(source).expanduser(), (), settings, checks_code)
     name = source.rpartition(":")[2] if isinstance(source, str) else getattr(source, "__name__", "search")
-    return build_experiment({"name": name.strip("<>"), "trainable": source, **settings}, Path.cwd())
+    return build_experiment({"name": name.strip("<>"), "trainable": source, **settings}, Path.cwd(), None, checks_code)
 
 
 def from_working_directory(path: str | os.PathLike[str]) -> str:

@@ -12,7 +12,7 @@ import pytest
 
 import tunekit
 from support.serial import experiment
-from tunekit.planning.build import lessons
+from tunekit.planning.build import warm_start_configs
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT
 from tunekit.store.records import SearchRecord
@@ -40,7 +40,7 @@ def test_the_format_that_is_written_today_has_a_folder(bench):
 def test_it_warm_starts_another_search(folder):
     following = experiment({"decay": {"uniform": [0, 1]}}, warm_start=[str(folder)])
 
-    assert lessons(following, SearchRecord())[0] == {"decay": 0.5}
+    assert warm_start_configs(following, SearchRecord())[0] == {"decay": 0.5}
 
 
 def test_it_opens_whole(folder, project):
@@ -90,8 +90,8 @@ def test_it_resumes_to_the_end(folder, project):
     added = [json.loads(line) for line in (folder / "journal.jsonl").read_bytes().removeprefix(journal).splitlines()]
     saved = [event["epoch"] for event in added if event["event"] == "checkpoint_saved" and event["trial"] == 3]
     assert min(saved) > 2
-    assert added[0]["event"] == "search_started"
-    assert SearchFolder(folder).read().format == FORMAT
+    assert (added[0]["event"], added[0]["format"]) == ("search_started", FORMAT)
+    assert "search_created" not in [event["event"] for event in added]
     assert not SearchFolder(folder).read().damage
     result.best.restore(state=state)
     assert (result.best.id, state) == (3, {"distance": 0.0625})

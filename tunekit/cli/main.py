@@ -63,11 +63,15 @@ def search(
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="The search folder.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Move the old folder aside and start anew.")] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the failed trials again.")] = False,
+    code: Annotated[
+        str | None,
+        typer.Option(metavar="old|new", help="After an edit: resume with the stored code, or with the files."),
+    ] = None,
 ) -> None:
     """Run a search. Run again, it resumes; with a larger budget, it extends."""
     from tunekit.cli.search import run_search
 
-    raise typer.Exit(run_search(file, assignments or [], output, fresh, retry_failed))
+    raise typer.Exit(run_search(file, assignments or [], output, fresh, retry_failed, code))
 
 
 @app.command()
@@ -108,7 +112,7 @@ def report(
     """Write one HTML file with the result, plots and incidents."""
     from tunekit.cli.report import write_report
 
-    write_report(folder, output, ["csv"] * csv + ["parquet"] * parquet)
+    write_report(folder, output, [kind for kind, is_wanted in (("csv", csv), ("parquet", parquet)) if is_wanted])
 
 
 @app.command()

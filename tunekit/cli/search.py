@@ -2,6 +2,7 @@
 
 import signal
 from pathlib import Path
+from typing import Any
 
 from tunekit.api import from_working_directory
 from tunekit.runner.console import console_display
@@ -9,10 +10,13 @@ from tunekit.runner.search import Search
 from tunekit.spec.reader import read_experiment
 
 
-def run_search(file: Path, assignments: list[str], output: Path | None, fresh: bool, retry_failed: bool) -> int:
+def run_search(
+    file: Path, assignments: list[str], output: Path | None, fresh: bool, retry_failed: bool, code: Any = None
+) -> int:
     """Returns the exit status."""
-    experiment = read_experiment(file, assignments, {"output": from_working_directory(output)} if output else None)
-    return run_in_the_terminal(Search(experiment, fresh=fresh, retry_failed=retry_failed))
+    keywords = {"output": from_working_directory(output)} if output else None
+    experiment = read_experiment(file, assignments, keywords, checks_code=code != "old")
+    return run_in_the_terminal(Search(experiment, fresh=fresh, retry_failed=retry_failed, code=code))
 
 
 def run_in_the_terminal(search: Search) -> int:

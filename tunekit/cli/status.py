@@ -32,7 +32,7 @@ def show_status(path: Path, as_json: bool) -> None:
     console.print(board.cell(summary_text(view)), soft_wrap=True)
     for part in board.tables(view, leaders=_LEADERS):
         console.print(part)
-    if (ranked := len(view.record.ranking())) > _LEADERS:
+    if (ranked := len(view.record.standing.ranking)) > _LEADERS:
         console.print(f"The best {_LEADERS} of {ranked:,}; --json and `tunekit report` have more.", style="dim")
 
 

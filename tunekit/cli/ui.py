@@ -12,7 +12,6 @@ from tunekit.spec.errors import TunekitError, refusal
 def serve_ui(path: Path, port: int | None) -> None:
     from tunekit.cli.sync import sync_search
     from tunekit.tracking import leaderboard
-    from tunekit.tracking.names import Names
     from tunekit.tracking.server import serving
     from tunekit.tracking.target import Target
 
@@ -27,7 +26,7 @@ def serve_ui(path: Path, port: int | None) -> None:
         raise TunekitError("MLflow has nothing of this search yet; try again in a moment")
 
     def show_links(server: str) -> None:
-        ready, plain = leaderboard.links(server, experiment_id, record, Names()[f"best_{record.objective.metric}"])
+        ready, plain = leaderboard.links(server, experiment_id, record)
         print(
             f"The leaderboard:\n\n  {ready}\n\nThe same runs, if your MLflow lacks that view:\n\n  {plain}\n",
             flush=True,

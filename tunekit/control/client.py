@@ -9,11 +9,10 @@ import psutil
 from tunekit.control.file_transfer import Chunk, FileSender, RequestFiles
 from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
 from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import AttemptEnded, Event
-from tunekit.spec.settings import Watchdog
+from tunekit.spec.events import AttemptEnded, Decision, Event
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
-from tunekit.supervision.plan import Interrupt, Uplink
+from tunekit.supervision.plan import Interrupt, Rules, Uplink
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import Readable, Wire, WireClosed
 
@@ -51,14 +50,14 @@ class DriverUplink(Uplink):
         for message in self._wire.drain(seconds):
             if isinstance(message, Interrupt):
                 self.interrupt = (self.interrupt or message) if message.prunes else message
-            elif isinstance(message, Watchdog):
-                self.watchdog = message
+            elif isinstance(message, Rules):
+                self.rules = message
             elif isinstance(message, Answer):
                 self._answers.append(message)
             elif isinstance(message, Chunk) and self._sender:
                 self._sender.deliver(message)
             else:
-                self.norms = message
+                self.timings = message
         if self._wire.closed:
             raise WireClosed("the driver is gone")
 
@@ -74,14 +73,14 @@ class DriverUplink(Uplink):
         self._wire.send(Heartbeat(vitals))
         self.listen()
 
-    def ask(self) -> bool:
+    def ask(self) -> Decision:
         self._wire.send(Ask())
         deadline = Deadline(_LONGEST_WAIT)
         while not self._answers:
             self.listen(0.5)
             if deadline.passed:
                 raise TunekitError(f"the driver has not answered for {deadline.seconds:.0f} s")
-        return self._answers.pop().may_go_on
+        return self._answers.pop().decision
 
     def close(self) -> None:
         self._closing.set()
@@ -90,4 +89,4 @@ class DriverUplink(Uplink):
     def _show_life(self) -> None:
         while not self._closing.wait(_SECONDS_BETWEEN_SIGNS):
             if _SECONDS_BETWEEN_SIGNS < time.monotonic() - self._last_heartbeat < _LONGEST_WAIT:
-                self._wire.offer(Heartbeat(None))
+                self._wire.try_send(Heartbeat(None))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from tunekit.spec.events import Decision
 from tunekit.store.live import Vitals
 
 
@@ -38,9 +39,9 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Ask:
-    """Whether the trial may go on. The `Answer` also confirms that the journal has every earlier event."""
+    """What the trial does next. The `Answer` also confirms that the journal has every earlier event."""
 
 
 @dataclass(frozen=True)
 class Answer:
-    may_go_on: bool
+    decision: Decision

@@ -12,12 +12,12 @@ from collections.abc import Callable
 
 from tunekit.control.file_transfer import Chunk, RequestFiles, TrialFiles
 from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
-from tunekit.spec.events import Event, Warned
-from tunekit.spec.settings import Watchdog
+from tunekit.spec.errors import TunekitError
+from tunekit.spec.events import Decision, Event, Warned
 from tunekit.store.live import Vitals
 from tunekit.store.recorder import Recorder
 from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.plan import Interrupt
+from tunekit.supervision.plan import Interrupt, Rules
 from tunekit.system import processes
 from tunekit.system.wire import Wire, listen_at
 
@@ -46,12 +46,11 @@ class Lease:
 class ControlServer:
     """A thread per supervisor writes its events to the journal as they come."""
 
-    def __init__(self, recorder: Recorder, host: str, may_go_on: Callable[[TrialRecord], bool]) -> None:
+    def __init__(self, recorder: Recorder, host: str, decide: Callable[[TrialRecord], Decision]) -> None:
         self.failure: Exception | None = None
-        """What `may_go_on` has raised."""
-        self.watchdog: Watchdog | None = None
-        """Once it has been changed while the search runs."""
-        self._may_go_on = may_go_on
+        """What keeps the search from going on, such as an error of `decide`."""
+        self._rules: Rules | None = None
+        self._decide = decide
         self._recorder = recorder
         self._listener = listen_at(host)
         self._listener.settimeout(1.0)
@@ -75,11 +74,12 @@ class ControlServer:
         return {lease.trial: lease.vitals for lease in list(self._leases.values()) if lease.vitals}
 
     def interrupt(self, interrupt: Interrupt) -> None:
-        with self._recorder.lock:
-            self._interrupt = interrupt
-            for lease in self._leases.values():
-                if lease.wire and not lease.is_fetching:
-                    lease.wire.offer(self._interrupt)
+        self._interrupt = interrupt
+        self._brief_all()
+
+    def replace_rules(self, rules: Rules) -> None:
+        self._rules = rules
+        self._brief_all()
 
     def resume(self) -> None:
         """Later supervisors are not interrupted."""
@@ -89,6 +89,17 @@ class ControlServer:
         for trial in list(self._leases):
             self.revoke(trial)
         self._listener.close()
+
+    def _brief_all(self) -> None:
+        for lease in list(self._leases.values()):
+            self._brief(lease)
+
+    def _brief(self, lease: Lease) -> None:
+        """Send what has changed since the supervisor's plan was made."""
+        with self._recorder.lock:
+            for news in filter(None, [self._rules, self._interrupt]):
+                if lease.wire and not lease.is_fetching:
+                    lease.wire.try_send(news)
 
     def _accept(self) -> None:
         while self._listener.fileno() >= 0:
@@ -104,9 +115,9 @@ class ControlServer:
                 wire = Wire(connection)
                 with self._recorder.lock:
                     lease.wire = wire
-                    wire.offer(self._recorder.record.norms.copy())
-                    if self._interrupt:
-                        wire.offer(self._interrupt)
+                    wire.try_send(self._recorder.record.timings.copy())
+                self._brief(lease)
+                self._inherit_files(lease)
                 while not wire.closed and not lease.revoked:
                     for message in wire.drain(1.0):
                         self._take(lease, wire, message)
@@ -130,11 +141,9 @@ class ControlServer:
         lease.messages += 1
         if isinstance(message, Heartbeat):
             lease.vitals = message.vitals or lease.vitals
-            wire.offer(self._recorder.record.norms.copy())
-            if self.watchdog:
-                wire.offer(self.watchdog)
+            wire.try_send(self._recorder.record.timings.copy())
             if self._recorder.record.trials[lease.trial].is_told_to_stop:
-                wire.offer(Interrupt(_SECONDS_TO_STOP, prunes=True))
+                wire.try_send(Interrupt(_SECONDS_TO_STOP, prunes=True))
         elif isinstance(message, Hello):
             if (process := processes.find(message.pid)) and Hello.of(process) == message:
                 lease.suspension = processes.SuspensionWatch(process)
@@ -153,7 +162,7 @@ class ControlServer:
         trial = self._recorder.record.trials[lease.trial]
         lease.asked_after = trial.position
         try:
-            wire.offer(Answer(self._may_go_on(trial)))
+            wire.try_send(Answer(self._decide(trial)))
         except Exception as error:  # noqa: BLE001 - a user's scheduler can raise anything, and the driver reports it
             self.failure = error
 
@@ -162,11 +171,17 @@ class ControlServer:
             lease.is_fetching = True
         try:
             for chunk in files.own_files():
-                lease.messages += wire.offer(chunk)
+                lease.messages += wire.try_send(chunk)
         finally:
             lease.is_fetching = False
-        if self._interrupt:
-            wire.offer(self._interrupt)
+        self._brief(lease)
+
+    def _inherit_files(self, lease: Lease) -> None:
+        """The supervisor's first question waits for this."""
+        try:
+            self._recorder.folder.inherit_files(self._recorder.record.trials[lease.trial])
+        except OSError as error:
+            self.failure = TunekitError(f"cannot copy its parent's files for trial {lease.trial}: {error}")
 
     def _transfer(self, lease: Lease, wire: Wire, message: Chunk | RequestFiles) -> None:
         files = TrialFiles(self._recorder.folder, lease.trial)

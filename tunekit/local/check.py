@@ -113,7 +113,7 @@ class Check:
     def _first_trials(self) -> Iterator[TrialRecord]:
         experiment, sampler = (
             self._experiment,
-            Sampler(self._experiment, lessons=build.lessons(self._experiment, SearchRecord())),
+            Sampler(self._experiment, warm_start_configs=build.warm_start_configs(self._experiment, SearchRecord())),
         )
         for number in range(min(_SAMPLES, experiment.trials or _SAMPLES)):
             if (draws := sampler.ask(number)) is not None:
@@ -159,7 +159,9 @@ class Check:
         if problems := list(unsound_changes(record.experiment, described)):
             edits = "\n".join(str(self._experiment.locate(problem)) for problem in problems)
             return Remark("folder", f"the search in {shown} cannot be resumed:\n{edits}", "warning")
-        edits = "".join(f"\n{edit}" for edit in provenance.changes(record, described, self._experiment.root))
+        edits = "".join(f"\n{edit}" for edit in provenance.range_edits(record, described))
+        if code := provenance.code_edits(record, described, self._experiment.root):
+            edits += f"\nthe code has changed ({code}), so a resume needs `--code old` or `--code new`"
         text = f"{shown} holds {count(len(record.trials), 'trial')}, which the search keeps{edits}"
         return Remark("folder", text, "warning" if edits else "ok")
 

@@ -1,7 +1,8 @@
 """Run the start of one trial under the watchdog, in a folder that is thrown away, and then restore it."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunekit.local.single_trial import SingleTrial
 from tunekit.spec.events import Position
@@ -28,7 +29,7 @@ class Timing:
 
 
 class DryRun:
-    """`trial` takes the events of both attempts."""
+    """`trial` takes the first attempt's events, and the incidents of both."""
 
     def __init__(self, plan: Plan, trial: TrialRecord, config: bytes, uplink: Uplink) -> None:
         watchdog = plan.rules.watchdog
@@ -58,7 +59,9 @@ class DryRun:
 
     def restore(self) -> Position:
         """Start the code again, as a retry would. Returns the position that it took up, or 0 if it started over."""
-        self._trial.pruned_at = self._trial.checkpoints[-1].position
+        again = copy.deepcopy(self._trial)  # If it starts over, the first attempt's reports are dropped.
+        again.pruned_at, again.incidents = again.checkpoints[-1].position, self._trial.incidents
+        self._single.assignment = replace(self._single.assignment, record=again)
         self._run()
         return self._single.supervisor.loop.progress.began_at
 

@@ -25,10 +25,10 @@ def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Cal
     limits: dict[str, Any] = dict.fromkeys(("startup", "hang", "stale", "shutdown"), _A_WEEK)
     watchdog = Watchdog(retries=0, nan_grace=view.record.experiment["watchdog"]["nan_grace"], **limits)
     record = TrialRecord(trial.id, trial.objective, trial.config, trial.draws, trial.seed, trial.unit)
-    record.proposal = trial.proposal
+    record.proposal, record.length = trial.proposal, trial.length
     record.pruned_at = trial.position if trial.status == "pruned" else None
     plan = plan.with_rules(watchdog=watchdog).with_placement(echo=True)
-    config = {} if view.record.suggested else trial.config
+    config = {} if view.record.suggested else trial.exact_config
     with closing(SingleTrial(plan, Assignment(record, cloudpickle.dumps(config)), Uplink())) as single:
         single.run(on_event)
     return record

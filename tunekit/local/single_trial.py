@@ -24,7 +24,7 @@ class SingleTrial:
         spawn = plan.placement.spawn and not (plan.placement.nested or plan.placement.echo)
         plan = plan.with_rules(tracking_uri=None)  # It has no run.
         self._plan = plan.with_placement(folder=SearchFolder(Path(self._folder.name)), spawn=spawn)
-        self._assignment = assignment
+        self.assignment = assignment
         self._uplink = uplink
 
     def run(
@@ -34,7 +34,7 @@ class SingleTrial:
     ) -> None:
         """A second call goes on from the first one's checkpoints, as a retry would."""
         with closing(self._hosts()) as hosts:
-            self.supervisor = Supervisor(self._plan, self._assignment, hosts, self._uplink, on_event, judge)
+            self.supervisor = Supervisor(self._plan, self.assignment, hosts, self._uplink, on_event, judge)
             self.supervisor.run()
 
     def close(self) -> None:

@@ -146,7 +146,7 @@ class _Session:
     def watch(self, tune_trials: list[Any]) -> None:
         slots, now = self._supervisors.slots, self._supervisors.search_clock.now()
         for tune_id in [tune_id for tune_id, slot in slots.items() if slot.tune_trial.status != "RUNNING"]:
-            del slots[tune_id]  # Paused, so its silence means nothing.
+            del slots[tune_id]  # SilenceEnded, so its silence means nothing.
         # A stopper's `stop_all` and `time_budget_s` end trials with no callback. Ctrl-C does so only after this call.
         self._has_ended_all = not slots and all(trial.is_finished() for trial in tune_trials)
         self._supervisors.watch()

@@ -13,13 +13,14 @@ from tunekit.planning import provenance
 from tunekit.planning.closures import unpicklable_part
 from tunekit.planning.snapshot import Sources, read_sources
 from tunekit.review.view import SearchView
-from tunekit.sampling.warm_start import lessons_from
+from tunekit.sampling.warm_start import best_configs
+from tunekit.scheduling import forks
 from tunekit.scheduling.endings import budget_ending
 from tunekit.spec.errors import InputError, refusal
-from tunekit.spec.events import ConfirmationStarted, Draws
+from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.ray_private import refers_to_ray
-from tunekit.spec.settings import Bundle, Confirm
+from tunekit.spec.settings import Bundle
 from tunekit.spec.units import count
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
@@ -57,6 +58,7 @@ def make_plan(experiment: Experiment) -> Plan:
         experiment.checkpoints,
         experiment.patience,
         experiment.target,
+        experiment.concurrency,
         spools=experiment.mlflow is not None,
         tracking_uri=_tracking_uri(experiment),
     )
@@ -165,41 +167,39 @@ def ray_address(experiment: Experiment) -> str | None:
     return None if address in ("", "local") else address
 
 
-def _is_as_wanted(known: ConfirmationStarted, wanted: Confirm, record: SearchRecord) -> bool:
-    feasible = sum(not trial.violation for trial in record.ranking())
-    return (len(known.finalists), len(known.seeds)) == (min(wanted.top, feasible), wanted.seeds)
-
-
-def lessons(experiment: Experiment, record: SearchRecord) -> list[Draws]:
+def warm_start_configs(experiment: Experiment, record: SearchRecord) -> list[Draws]:
     """Of `warm_start`. A resume has them in its journal, as the earlier searches may have gone on, or gone."""
     if record.experiment.get("warm_start") == experiment.warm_start:
-        return list(record.experiment.get("lessons", []))
+        return list(record.experiment.get("warm_start_configs", []))
     sources = []
     for index, path in enumerate(experiment.warm_start):
         try:
             sources.append(SearchView.read(experiment.root / path).record)
         except InputError as error:
             raise InputError(*(replace(problem, key=("warm_start", index)) for problem in error.problems)) from None
-        if not lessons_from(sources[-1:], experiment):
+        if not best_configs(sources[-1:], experiment):
             message = f"{path} has no scored trial that shares a hyperparameter with this search"
             raise refusal(message, "remove it, or spell the names as it does", ("warm_start", index))
-    return lessons_from(sources, experiment)
+    return best_configs(sources, experiment)
 
 
-def has_work(experiment: Experiment, record: SearchRecord, retry_failed: bool) -> bool:
-    """False for a finished search whose budget has not grown."""
-    trials, wanted, known = record.own_trials, experiment.confirm, record.confirmation
-    if record.state != "finished":
+def has_work(experiment: Experiment, described: dict[str, Any], record: SearchRecord, retry_failed: bool) -> bool:
+    """False for a finished search whose budget has not grown, and whose standing no edit can change."""
+    keys = ("epochs", "steps", "require", "constraints", "tradeoff")
+    if record.state != "finished" or any(record.experiment[key] != described[key] for key in keys):
         return True
-    if wanted and record.best and not (known and _is_as_wanted(known, wanted, record)):
+    if record.code != described["source"]["snapshot"] or forks.confirmation_due(experiment, record):
         return True
     if budget_ending(experiment, record.best.final_score if record.best else None, record.spent):
         return False
-    if record.queue or experiment.axis.end > record.axis.end:
+    if record.queue or forks.longer_trainings(experiment, record) or forks.wrongly_pruned(record):
         return True
-    if any(not trial.is_final or (retry_failed and trial.can_be_retried) for trial in trials):
+    allowed = [trial for trial in record.trials.values() if not trial.is_forbidden]
+    if any(
+        (not trial.is_final and trial.confirms is None) or (retry_failed and trial.can_be_retried) for trial in allowed
+    ):
         return True
-    is_same_space = record.experiment["space"] == experiment.search_space.describe()
+    is_same_space = record.experiment["space"] == described["space"]
     if record.reason == "space" and is_same_space and not record.has_lost_lines:
         return False
-    return not experiment.trials or len(trials) < experiment.trials
+    return not experiment.trials or record.trials_used < experiment.trials

@@ -11,7 +11,6 @@ from typing import Any
 
 from tunekit.planning.closures import fingerprint
 from tunekit.planning.snapshot import Sources, digest, listed, named_files
-from tunekit.spec.axis import Axis
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import MASK, masked
 from tunekit.spec.trainable import Reference
@@ -52,37 +51,25 @@ def code_of(experiment: Experiment, sources: Sources, named_digest: str | None) 
     return {"files": files, "snapshot": hashlib.sha256(whole.encode()).hexdigest()[:12]}
 
 
-def code_has_changed(record: SearchRecord, described: dict[str, Any]) -> bool:
-    before = record.experiment.get("source", {}).get("code")
-    return bool(before and record.trials) and before != described["source"]["code"]
-
-
-def changes(record: SearchRecord, described: dict[str, Any], root: Path) -> Iterator[str]:
-    """The edits that a resume goes on under, but not without a word."""
-    if files := _edited_files(record.experiment.get("source", {}), described, root):
-        edits = [f"the training code has changed ({listed(files)})"]
-    else:
-        edits = ["the training code has changed"] * code_has_changed(record, described)
-    before = record.experiment.get("space", {}).get("searched", {})
-    for name, form in described["space"]["searched"].items():
-        if before.get(name, form) != form:
-            edits.append(f"`{name}` was {label(masked(before[name], name))} and is now {label(masked(form, name))}")
-    axis = Axis.of(described)
-    if record.trials and axis.end > record.axis.end:
-        yield (
-            f"`{axis.key}` was {record.axis.end:,} and is now {axis.end:,}, so the leaders go on from their last "
-            "checkpoints; a learning-rate schedule spread over the old length is not that of a longer training, "
-            "which `tunekit retrain` gives"
-        )
-    for edit in edits if record.trials else []:
-        yield f"{edit}, and {count(len(record.trials), 'trial')} began before that; --fresh (fresh=True) starts anew"
-
-
-def _edited_files(before: dict[str, Any], described: dict[str, Any], root: Path) -> list[str]:
-    """A new file matters only once another imports it. An older release recorded no files."""
+def code_edits(record: SearchRecord, described: dict[str, Any], root: Path) -> str:
+    """What differs from the code of the latest start, if anything. A new file matters only once another imports it."""
+    if not record.trials or not (before := record.experiment.get("source")):
+        return ""
     now = described["source"]["files"]
     digests = {name: now.get(name) or digest(root.resolve() / name) for name in before.get("files", {})}
-    return [name for name, new in digests.items() if new != before["files"][name] and (new or name.endswith(".py"))]
+    files = [name for name, new in digests.items() if new != before["files"][name] and (new or name.endswith(".py"))]
+    if files or not before["code"] or before["code"] == described["source"]["code"]:
+        return listed(files)
+    return "the function, or data that it refers to" if before["is_object"] else "the named file"
+
+
+def range_edits(record: SearchRecord, described: dict[str, Any]) -> Iterator[str]:
+    before = record.experiment["space"]["searched"] if record.trials else {}
+    for name, form in described["space"]["searched"].items():
+        if before.get(name, form) != form:
+            edit = f"`{name}` was {label(masked(before[name], name))} and is now {label(masked(form, name))}"
+            earlier = count(len(record.trials), "trial")
+            yield f"{edit}, and {earlier} began before that; --fresh (fresh=True) starts anew"
 
 
 def _code_digest(experiment: Experiment) -> str | None:

@@ -5,27 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.review.view import SearchView
-from tunekit.spec.errors import refusal
+from tunekit.review.wording import is_in_its_folder
+from tunekit.scheduling.forks import Fork, confirmation_due, repeats
+from tunekit.spec.errors import refusal, suggest
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.reader import assigned
 from tunekit.spec.schema import as_written
-from tunekit.spec.validation import build_experiment
+from tunekit.spec.validation import build_experiment, validated
 from tunekit.store.trial_record import TrialRecord
 
 _OF_A_TRIAL = ("name", "metric", "mode", "score", "epochs", "steps", "patience", "ranks", "resources", "command")
 _OF_ITS_SURROUNDINGS = ("isolation", "seed", "watchdog", "checkpoints", "storage", "mlflow", "ray", "concurrency")
 
 
-def as_recorded(view: SearchView) -> tuple[dict[str, Any], Path]:
+def as_recorded(view: SearchView, trainable: Any = None) -> tuple[dict[str, Any], Path]:
     """How its trials run, without its space or its budget; and the folder in which they run."""
     described = view.record.experiment
     source: dict[str, Any] = described.get("source", {})
-    trainable = described.get("trainable")
-    if source.get("is_object") and trainable and not trainable.startswith(("__main__.", "functools.")):
-        trainable = ":".join(trainable.rsplit(".", 1))
-    elif source.get("is_object") or not source:
+    if not source or not (trainable or is_in_its_folder(view.record)):
         message = "this search's training code was defined in a notebook or script, and is not in its folder"
-        raise refusal(message, "move it to a module, and search `trainable: train.py:train`")
+        fix = "to confirm it, call `result.confirm(train)`; or move it to a module, and search `train.py:train`"
+        raise refusal(message, fix)
+    name = described["trainable"]
+    trainable = trainable or (":".join(name.rsplit(".", 1)) if source["is_object"] else name)
     written = {key: value for key, value in as_written(described).items() if key in _OF_A_TRIAL + _OF_ITS_SURROUNDINGS}
     written |= {"trainable": trainable, "trials": 1, "output": str(view.folder.path)}
     if written.get("resources") == {"cpu": 1, "gpu": 0, "memory": "auto"}:
@@ -33,15 +35,37 @@ def as_recorded(view: SearchView) -> tuple[dict[str, Any], Path]:
     return written, (view.folder.path / source["root"]).resolve()
 
 
+def to_confirm(view: SearchView, top: int, seeds: int, trainable: Any = None) -> Experiment:
+    record = view.record
+    if not record.best and record.state != "running":
+        raise refusal("this search has no trial to confirm", "`tunekit explain` shows why")
+    written, root = as_recorded(view, trainable)
+    asked = {key: record.experiment[key] for key in ("constraints", "tradeoff")}
+    experiment = validated(written | asked | {"confirm": {"top": top, "seeds": seeds}}, root)
+    due = confirmation_due(experiment, record)
+    for fork in [Fork(record.trials[number]) for number in due.finalists] if due else repeats(record):
+        _require_an_exact_config(fork.parent if isinstance(fork, Fork) else fork)
+    return experiment
+
+
 def of_one_trial(view: SearchView, trial: TrialRecord, changes: Sequence[str] = (), **keys: Any) -> Experiment:
     """A search of that trial's config. A `KEY=VALUE` change may name one of its values without `space.`."""
+    _require_an_exact_config(trial)
     written, root = as_recorded(view)
-    root = keys.pop("root", None) or root
-    is_optunas = bool(view.record.suggested)
-    home = "start_with" if is_optunas else "space"
+    root, suggested = keys.pop("root", None) or root, view.record.suggested
     names = {"space"} | (trial.config.keys() - Experiment.model_fields.keys())
     own = [each.removeprefix("space.") for each in changes if each.partition("=")[0].split(".")[0] in names]
-    config = assigned(trial.config, own)
+    config = assigned(trial.exact_config, own)
+    for name in (each.partition("=")[0].strip() for each in own if suggested):
+        if name not in suggested:
+            raise refusal(f"`{name}` is not a hyperparameter of this search", suggest(name, suggested))
     written = assigned(written | keys, [each for each in changes if each.removeprefix("space.") not in own])
-    values = [config] if is_optunas else {name: {"value": value} for name, value in config.items()}
-    return build_experiment(written | {"scheduler": "none", home: values}, root)
+    values = {"start_with": [config]} if suggested else {"space": {key: {"value": config[key]} for key in config}}
+    return build_experiment(written | {"scheduler": "none"} | values, root)
+
+
+def _require_an_exact_config(trial: TrialRecord) -> None:
+    if trial.literal is None:
+        message = f"the journal has trial {trial.id}'s config only as JSON, which cannot hold all of its values"
+        fix = "run the search itself again, with `confirm: true`, or with that config as its space and another output"
+        raise refusal(message, fix)

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,13 +75,13 @@ class Driver:
             try:
                 self._search(order) if isinstance(order, StartSearch) else self._start_private_ray(order)
             except InputError as error:
-                self._owner.offer(error)
+                self._owner.try_send(error)
             except Exception as error:  # noqa: BLE001 - the owner records it as the reason for the abort
                 traceback.print_exc()
                 kind = "" if isinstance(error, TunekitError) else f"{type(error).__name__}: "
                 doing = "the driver failed" if ray.is_initialized() else "Ray did not start"
                 last_line = str(error).strip().rpartition("\n")[2]
-                self._owner.offer(Failed(f"{doing}: {kind}{last_line[:500]}"))
+                self._owner.try_send(Failed(f"{doing}: {kind}{last_line[:500]}"))
                 listener.join()  # The next order may already be here, and must not be carried out.
 
     def _listen(self) -> None:
@@ -96,7 +97,7 @@ class Driver:
             for name, process in list(self._ray_processes.items()):
                 if not processes.is_alive(process):
                     del self._ray_processes[name]
-                    self._owner.offer(Failed(f"Ray's head died: its {name} process is gone"))
+                    self._owner.try_send(Failed(f"Ray's head died: its {name} process is gone"))
         processes.kill_descendants()
         shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(1)
@@ -124,7 +125,7 @@ class Driver:
             wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
             capacity = Capacity(experiment.concurrency, fit, cluster, may_grow, wait)
             self._run_trials(order, experiment, callbacks, resources, capacity)
-        self._owner.offer(Done())
+        self._owner.try_send(Done())
 
     def _start_private_ray(self, order: StartRay) -> None:
         if self._address or ray.is_initialized():
@@ -145,9 +146,10 @@ class Driver:
         if (experiment.concurrency or 0) > capacity.trials:
             message = f"concurrency is {experiment.concurrency}, but the resources allow {capacity.trials}"
             recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
-        plan = order.plan.with_placement(neighbours=capacity.trials, storage=home_in_storage(recorder.record))
+        room = capacity.trials if capacity.may_grow else replace(capacity, wanted=None).trials
+        plan = order.plan.with_placement(room=room, storage=home_in_storage(recorder.record))
         coordinator = Coordinator(experiment, recorder, order.retry_failed, order.only_confirms)
-        loop = TuneLoop(experiment, coordinator, recorder, plan, capacity, self._check_in, callbacks)
+        loop = TuneLoop(coordinator, recorder, plan, capacity, self._check_in, callbacks)
         with watching_edits(plan.code, recorder):
             loop.run(resources, self._scratch / "tune")
 
@@ -155,5 +157,5 @@ class Driver:
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.
         if time.monotonic() >= self._next_check_in and self._owner.has_room:
             self._next_check_in = time.monotonic() + 0.5
-            self._owner.offer(Alive())
+            self._owner.try_send(Alive())
         return self._stop

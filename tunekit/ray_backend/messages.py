@@ -27,8 +27,8 @@ class StartSearch:
     bundles: list[dict[str, float]]
     retry_failed: bool
     changes: list[str]
-    only_confirms: Ending | None
     """What was edited since the earlier trials ran."""
+    only_confirms: Ending | None
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class NodeSetup:
 
     def adapt(self, plan: Plan, local_copy: Path) -> Plan:
         """`local_copy` takes the place of a search folder that cannot be seen from here."""
-        plan = plan.with_placement(neighbours=min(plan.placement.neighbours, self.holds))
+        plan = plan.with_placement(room=min(plan.placement.room, self.holds))
         if self.is_home:
             return plan
         code = replace(plan.code.moved_to(self.root or plan.code.root), snapshot=self.snapshot)

@@ -11,6 +11,7 @@ import ray
 
 from tunekit.control.server import ControlServer, Lease
 from tunekit.ray_backend.ray_private import actor_of
+from tunekit.spec.events import Decision
 from tunekit.spec.units import format_duration
 from tunekit.store.live import LIVE, Live
 from tunekit.store.recorder import Recorder
@@ -56,8 +57,8 @@ def _why_frozen(slot: Slot, now: float) -> str | None:
 
 
 class Supervisors:
-    def __init__(self, recorder: Recorder, may_go_on: Callable[[TrialRecord], bool] = lambda trial: True) -> None:
-        self.server = ControlServer(recorder, ray.util.get_node_ip_address(), may_go_on)
+    def __init__(self, recorder: Recorder, decide: Callable[[TrialRecord], Decision] = lambda trial: "go") -> None:
+        self.server = ControlServer(recorder, ray.util.get_node_ip_address(), decide)
         self.slots: dict[str, Slot] = {}
         self.clock = WatchClock()
         self.search_clock = WatchClock(longest_gap=30.0)  # A slow sampler's time counts towards the budget.

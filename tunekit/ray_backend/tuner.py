@@ -24,10 +24,8 @@ from tunekit.ray_backend.user_callbacks import UserCallbacks
 from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import Ending, disk_ending
 from tunekit.spec.events import Warned
-from tunekit.spec.experiment import Experiment
 from tunekit.store import requests
 from tunekit.store.recorder import Recorder
-from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Assignment, Interrupt, Plan
 
 INTERRUPT_SECONDS = 3.0
@@ -43,13 +41,12 @@ class _Over(Exception):
 class TuneLoop(tune.Callback):
     """`check_in` is called at each turn of Tune's loop, and gives an ending if the search was told to stop.
 
-    The control server's threads call the coordinator's `may_go_on` under the recorder's lock, so calls that reach
+    The control server's threads call the coordinator's `decide` under the recorder's lock, so calls that reach
     the scheduler take that lock too. `next_trial` does not, so that a slow sampler holds up no running trial.
     """
 
     def __init__(
         self,
-        experiment: Experiment,
         coordinator: Coordinator,
         recorder: Recorder,
         plan: Plan,
@@ -59,10 +56,9 @@ class TuneLoop(tune.Callback):
     ) -> None:
         self.capacity = capacity
         self.coordinator = coordinator
-        self.supervisors = Supervisors(recorder, coordinator.may_go_on)
-        self._experiment = experiment
+        self.supervisors = Supervisors(recorder, coordinator.decide)
         self._recorder = recorder
-        self._plan = packed(plan)
+        self._plan, self._rules = packed(plan), plan.rules
         self._check_in = check_in
         self._callbacks = UserCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
         self._tune_trials: list[Any] = []
@@ -117,7 +113,7 @@ class TuneLoop(tune.Callback):
             ticket, record = self.supervisors.lease(slot).ticket, slot.trial
             if cluster := self.capacity.cluster:
                 cluster.take_census()  # The actor may be on a node that has just joined.
-            config = cloudpickle.dumps(self._config_of(record))
+            config = cloudpickle.dumps(self.coordinator.config_of(record))
             answers = cluster.answers if cluster else {}
             ray_private.actor_of(trial).assign.remote(self._plan, Assignment(record, config), ticket, answers)
 
@@ -165,23 +161,17 @@ class TuneLoop(tune.Callback):
             supervisors.kill_all()
             raise _Over
 
-    def _config_of(self, trial: TrialRecord) -> dict[str, Any]:
-        """A confirmation's run has its finalist's, which `sample_from` must not draw anew."""
-        record = self._recorder.record
-        if not self._experiment.space:  # It is an Optuna objective, or the search is known only from its journal.
-            return {} if record.suggested else trial.config
-        seed = trial.seed if trial.confirms is None else record.trials[trial.confirms].seed
-        return self._experiment.search_space.config(trial.draws, trial.config, seed)
-
     def _carry_out(self, verb: str, argument: Any) -> str:
         coordinator = self.coordinator
         with self._recorder.lock:
             if verb != "set":
                 return coordinator.add(argument) if verb == "add" else coordinator.stop(argument)
             answer = coordinator.change(argument)
-        wanted, self.supervisors.server.watchdog = coordinator.experiment.concurrency, coordinator.experiment.watchdog
-        self.capacity = replace(self.capacity, wanted=wanted)
-        return answer + f" The resources allow {self.capacity.trials} at once." * ((wanted or 0) > self.capacity.trials)
+        self.supervisors.server.replace_rules(self._rules.as_set_in(coordinator.experiment))
+        self.capacity = replace(self.capacity, wanted=coordinator.experiment.concurrency)
+        if (self.capacity.wanted or 0) > self.capacity.trials:
+            answer += f" The resources allow {self.capacity.trials} at once."
+        return answer
 
     def _remove(self, trial: Any, info: dict[str, Any]) -> Slot | None:
         if slot := self.supervisors.remove(trial.trial_id):

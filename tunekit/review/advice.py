@@ -1,11 +1,10 @@
 """What to try next. Each sentence has its evidence, and the YAML or command that acts on it."""
 
-import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from statistics import correlation, median
+from statistics import median
 from typing import Any
 
 from tunekit.review import wording
@@ -35,13 +34,13 @@ def advice_for(view: SearchView) -> list[str]:
         *_best_was_pruned(view),
         *_still_improving(record),
         *_misleading_start(record),
-        *_within_the_noise(view),
+        *_worth_confirming(view),
         *_idle_hyperparameters(record, found),
     ]
 
 
 def _bounds(record: SearchRecord, axes: dict[str, ParamAxis], found: Importances) -> Iterator[str]:
-    leaders = record.ranking()[: max(_LEADERS, min(found.trials // 10, 10))]
+    leaders = record.standing.leaders(max(_LEADERS, min(found.trials // 10, 10)))
     for name, share in found.shares.items():
         axis, form = axes[name], record.searched.get(name, {})
         values = [axis.values[trial.id] for trial in leaders if trial.id in axis.values]
@@ -75,38 +74,39 @@ def _idle_hyperparameters(record: SearchRecord, found: Importances) -> Iterator[
         named = ", ".join(idle[-3:]) + (f" and {len(idle) - 3} more" if idle[3:] else "")
         shown = f"{value:.4g}" if isinstance(value := values[idle[-1]], float) else label(value)
         yield (
-            f"{named} made no difference, with under 1% of the scores' variance {'each ' * bool(idle[1:])}over "
+            f"{named} made no difference, with under 1% of the scores' variance {'each ' if idle[1:] else ''}over "
             f"{found.trials} trials. The next search can fix {'them' if idle[1:] else 'it'}: `{idle[-1]}: {shown}`."
         )
 
 
 def _best_was_pruned(view: SearchView) -> Iterator[str]:
     best, axis = view.record.best, view.record.axis
-    if best and best.pruned_at and not any(trial.status == "completed" for trial in view.record.ranking()):
+    if best and best.pruned_at and view.record.reason == "time_budget":
         yield (
-            f"No trial that can win ran to the end, and the best was pruned at {axis.name(best.pruned_at)} of "
-            f"{axis.end:,}. See what it reaches, with `tunekit retrain {wording.shown_path(view.folder.path)}`."
+            f"The best trial was pruned at {axis.name(best.pruned_at)} of {axis.end:,}, and the time is spent. "
+            f"Give the search more, with `--set time_budget={2 * view.record.experiment['time_budget']:.0f}s`."
         )
 
 
 def _still_improving(record: SearchRecord) -> Iterator[str]:
     axis, loss, gains = record.axis, record.objective.loss, []
-    leaders = [trial for trial in record.ranking()[:_LEADERS] if trial.position >= axis.end and trial.scores[2:]]
+    leaders = [trial for trial in record.standing.leaders(_LEADERS) if trial.position >= axis.end and trial.scores[2:]]
     for trial in leaders:
         losses = [loss(score.value) for score in trial.scores]
         split = len(losses) * 3 // 4
         gain = min(losses[:split]) - min(losses[split:])
-        gains += [gain] * (gain > max(0.01 * (losses[0] - min(losses)), 2 * _noise(trial)))
+        if gain > max(0.01 * (losses[0] - min(losses)), 2 * _noise(trial)):
+            gains.append(gain)
     if 2 * len(gains) > len(leaders) and record.objective.rule != "mean":
         yield (
             f"The leaders were still improving at the end: {record.objective.metric} gained {median(gains):.2g} in the "
-            f"last quarter of the training. Let them go on, with `--set {axis.key}={2 * axis.end}`."
+            f"last quarter of the training. Train them longer, with `--set {axis.key}={2 * axis.end}`."
         )
 
 
 def _misleading_start(record: SearchRecord) -> Iterator[str]:
     scheduler, axis = record.experiment.get("scheduler", {}), record.axis
-    ended = [trial for trial in record.ranking() if trial.is_final and trial.scores]
+    ended = [trial for trial in record.standing.ranking if trial.is_final and trial.scores and trial.parent is None]
     reached = sorted((trial.scores[-1].position for trial in ended), reverse=True)
     if not (grace := scheduler.get("grace")) or len(reached) < _FEWEST_FOR_A_CORRELATION:
         return
@@ -117,7 +117,7 @@ def _misleading_start(record: SearchRecord) -> Iterator[str]:
         better = next(
             (at for at in positions[:: 1 + len(positions) // 50] if rank_agreement(far, at, late) > 0.6), late
         )
-        kind = "type: auto, " if scheduler["type"] == "auto" else ""  # Without it, a grace means ASHA.
+        kind = "" if scheduler["type"] == "auto" else f"type: {scheduler['type']}, "
         yield (
             f"Scores at {axis.name(positions[0])} did not predict those at {axis.name(late)}: their ranks correlate "
             f"{early:.2f} over {len(far)} trials. Prune later, with "
@@ -128,25 +128,30 @@ def _misleading_start(record: SearchRecord) -> Iterator[str]:
 def rank_agreement(trials: Sequence[TrialRecord], early: float, late: float) -> float:
     """Spearman's correlation of the trials' scores at two positions. 1 if the later ones are all equal."""
 
-    def ranks(position: float) -> list[float]:
-        values = [next(each.standing for each in trial.scores if each.position >= position) for trial in trials]
-        ordered = sorted(values)
-        return [bisect.bisect_left(ordered, value) + bisect.bisect(ordered, value) for value in values]
+    from scipy.stats import spearmanr  # type: ignore[import-untyped]
 
-    before, after = ranks(early), ranks(late)
-    return 1.0 if len(set(after)) == 1 else 0.0 if len(set(before)) == 1 else correlation(before, after)
+    before, after = (
+        [next(each.standing for each in trial.scores if each.position >= position) for trial in trials]
+        for position in (early, late)
+    )
+    return 1.0 if len(set(after)) == 1 else 0.0 if len(set(before)) == 1 else float(spearmanr(before, after)[0])
 
 
-def _within_the_noise(view: SearchView) -> Iterator[str]:
-    leaders = [trial for trial in view.record.ranking()[:_LEADERS] if trial.status == "completed"]
-    if len(leaders) < 2 or view.record.confirmation:
+def _worth_confirming(view: SearchView) -> Iterator[str]:
+    standing = view.record.standing
+    is_a_command = wording.is_in_its_folder(view.record) and all(each.literal is not None for each in standing.eligible)
+    confirm = f"`tunekit confirm {wording.shown_path(view.folder.path)}`" if is_a_command else "`result.confirm()`"
+    if standing.challengers:
+        yield f"Trial {standing.challengers[0].id} has not been confirmed. Try it on fresh seeds, with {confirm}."
+    leaders = [trial for trial in standing.leaders(_LEADERS) if trial.status == "completed"]
+    if len(leaders) < 2 or view.record.confirmations or "space" not in view.record.experiment:
         return
     gap, noise = abs((leaders[0].score or 0.0) - (leaders[1].score or 0.0)), median(map(_noise, leaders))
     if gap < noise:
         how = f"differ by {gap:.2g}, less than" if gap else "tie, within"
         yield (
             f"Trials {leaders[0].id} and {leaders[1].id} {how} the noise in their curves, "
-            f"{noise:.2g}. Run them on fresh seeds, with `tunekit confirm {wording.shown_path(view.folder.path)}`."
+            f"{noise:.2g}. Run them on fresh seeds, with {confirm}."
         )
 
 
@@ -160,7 +165,7 @@ def _noise(trial: TrialRecord) -> float:
 
 
 def _failing_regions(record: SearchRecord, axes: list[ParamAxis]) -> Iterator[str]:
-    ended = [trial for trial in record.own_trials if trial.is_final]
+    ended = [trial for trial in record.trials.values() if trial.is_final and trial.parent is None]
     by_cause = defaultdict(set)
     for trial in ended:
         by_cause[trial.cause].add(trial.id)
@@ -205,6 +210,6 @@ def _sides(axis: ParamAxis, edge: Any) -> list[tuple[str, Callable[[Any], bool]]
 
 def _chance(trials: int, failed: int, inside: int, failed_inside: int) -> float:
     """Of so many failures or more in the region, if they were spread at random: Fisher's exact test."""
-    from scipy.stats import hypergeom  # type: ignore[import-untyped]
+    from scipy.stats import hypergeom
 
     return float(hypergeom.sf(failed_inside - 1, trials, failed, inside))

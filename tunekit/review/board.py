@@ -49,12 +49,14 @@ def _table(*columns: str) -> Table:
 
 def _leaderboard(record: SearchRecord, leaders: int) -> Table:
     table = _table("trial", record.objective.metric or "score", record.axis.key, "status", "config")
+    if (order := wording.ranked_by(record)) != "score":
+        table.caption, table.caption_justify = cell(f"Ordered by {order}.", "dim"), "left"
     labels = short_names(names := wording.searched_names(record))
     if sum(len(label) + 8 for label in labels.values()) > _ROOM_FOR_A_CONFIG:
         names = by_importance(record)
     failed = [trial for trial in record.own_trials if trial.status == "failed"]
-    for trial in [*record.ranking()[:leaders], *(failed[-leaders:] if leaders > 5 else [])]:
-        status = cell(wording.status_word(trial), _COLOURS.get(trial.status, ""))
+    for trial in [*record.standing.ranking[:leaders], *(failed[-leaders:] if leaders > 5 else [])]:
+        status = cell(wording.standing_word(record.standing.rows[trial.id]), _COLOURS.get(trial.status, ""))
         values = wording.searched_values(record, trial)
         config = cell(wording.pairs({labels[name]: values[name] for name in names if name in values}))
         table.add_row(cell(trial.id), cell(number(trial.score)), cell(format_position(trial.position)), status, config)

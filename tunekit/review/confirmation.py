@@ -7,34 +7,46 @@ from typing import Any
 
 from tunekit.review.wording import number
 from tunekit.spec.secrets import masked
+from tunekit.spec.units import count
 from tunekit.store.records import SearchRecord
 
 
 def confirmed_json(record: SearchRecord) -> list[dict[str, Any]]:
     return [
         {
-            "trial": trial,
-            "config": masked(record.trials[trial].config),
+            "trial": trial.id,
+            "config": masked(trial.config),
             "scores": scores,
             "mean": fmean(scores) if scores else None,
             "interval": _interval(scores),
+            "feasible": record.standing.rows[trial.id].role not in ("infeasible", "forbidden"),
         }
-        for trial, scores in record.confirmed().items()
+        for trial, scores in record.standing.confirmed
     ]
 
 
 def confirmation_lines(record: SearchRecord) -> Iterator[str]:
-    if not record.confirmation:
-        return
-    seeds, entries = len(record.confirmation.seeds), confirmed_json(record)
-    if not entries:
-        ended = sum(run.is_final for each in record.confirmation.finalists for run in record.runs_of(each).values())
-        yield f"{ended} of {seeds * len(record.confirmation.finalists)} runs have ended"
-        return
+    standing = record.standing
+    if standing.confirmation and standing.confirmed:
+        yield from _findings(record, len(standing.confirmation.seeds))
+    if record.confirmations and (latest := record.confirmations[-1]) is not standing.confirmation:
+        yield f"{latest.ended} of {latest.size} repeats have ended"
+    elif newer := standing.challengers:
+        others = f", as might {count(len(newer) - 1, 'other')}" if newer[1:] else ""
+        yield f"trial {newer[0].id} came later and, with {number(newer[0].score)}, might beat the winner{others}"
+
+
+def _findings(record: SearchRecord, seeds: int) -> Iterator[str]:
+    entries = confirmed_json(record)
     for entry in entries:
-        interval = " (95%: {} to {})".format(*map(number, entry["interval"])) if entry["interval"] else ""
-        lost = f"; {seeds - len(entry['scores'])} did not complete" * (len(entry["scores"]) < seeds)
-        yield f"trial {entry['trial']}: mean {number(entry['mean'])}{interval} over {len(entry['scores'])} seeds{lost}"
+        line = f"trial {entry['trial']}: mean {number(entry['mean'])}"
+        if entry["interval"]:
+            line += " (95%: {} to {})".format(*map(number, entry["interval"]))
+        line += f" over {len(entry['scores'])} seeds"
+        if len(entry["scores"]) < seeds:
+            line += f"; {seeds - len(entry['scores'])} did not complete"
+        yield line if entry["feasible"] else f"{line}; it breaks a constraint or rule"
+    entries = [entry for entry in entries if entry["feasible"]] or entries
     best, *others = whole = [entry for entry in entries if len(entry["scores"]) == seeds] or entries[:1]
     if all(len(set(entry["scores"])) == 1 for entry in whole):
         yield "the seed made no difference, so the code fixes its own or uses none; let it use `trial.seed` or {seed}"

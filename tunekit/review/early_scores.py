@@ -13,11 +13,12 @@ _FEWEST_PAIRS = 10
 def early_score_facts(record: SearchRecord) -> list[tuple[str, str]]:
     """Empty until enough trials have run long."""
     axis, grace = record.axis, record.experiment.get("scheduler", {}).get("grace")
-    judged = [trial for trial in record.ranking() if grace and trial.scores and trial.scores[-1].position >= grace]
+    chosen = (trial for trial in record.standing.ranking if trial.parent is None)
+    judged = [trial for trial in chosen if grace and trial.scores and trial.scores[-1].position >= grace]
     runs = [(trial, trial.scores[-1].position) for trial in sorted(judged, key=lambda trial: trial.id)]
     runs = [run for run in runs if age_at(*run, grace) >= LONG_RUN][-_MOST_COMPARED:]
     kept, swapped = count_pairs(runs, grace)
-    if kept + swapped < _FEWEST_PAIRS or (best := record.best) is None or best not in judged:
+    if kept + swapped < _FEWEST_PAIRS or not record.best or (best := record.trials[record.best.lineage]) not in judged:
         return []
     share, first = kept / (kept + swapped), next(score for score in best.scores if score.position >= grace)
     guide = "a good guide" if share >= 0.75 else "a weak guide" if share > 0.55 else "no guide"

@@ -15,7 +15,7 @@ from tunekit.review.columns import by_importance, short_names
 from tunekit.review.importances import importances_of
 from tunekit.spec.events import Position
 from tunekit.store.records import SearchRecord
-from tunekit.store.trial_record import TrialRecord, front_of
+from tunekit.store.trial_record import TrialRecord
 
 Figure = dict[str, Any]
 
@@ -24,6 +24,7 @@ _COLOURS = {
     "pruned": "#a8b1bd",
     "failed": "#d1242f",
     "interrupted": "#d4a72c",
+    "paused": "#8250df",
     "running": "#1b9aaa",
 }
 _BEST = "#1a7f37"
@@ -66,9 +67,11 @@ def progress(record: SearchRecord) -> Figure:
     records: list[tuple[float, Any, int]] = []
     loss = record.objective.loss
     if record.objective.rule == "best":
-        reached = [point(trial, score.position, score.value) for trial in record.ranking() for score in trial.scores]
+        reached = [
+            point(trial, score.position, score.value) for trial in record.standing.ranking for score in trial.scores
+        ]
     else:
-        ended = (trial for trial in record.ranking() if trial.final_score is not None)
+        ended = (trial for trial in record.standing.ranking if trial.final_score is not None)
         reached = [point(trial, trial.position, trial.score) for trial in ended]
     for found in sorted(reached):
         if not records or loss(found[1]) < loss(records[-1][1]):
@@ -79,7 +82,7 @@ def progress(record: SearchRecord) -> Figure:
 
 
 def parallel(record: SearchRecord) -> Figure:
-    trials, axes = record.ranking()[::-1], _chosen_axes(record, _MOST_PARALLEL_AXES)
+    trials, axes = record.standing.ranking[::-1], _chosen_axes(record, _MOST_PARALLEL_AXES)
     if not trials or not axes:
         return _figure([])
     scores = {trial.id: trial.score for trial in trials}
@@ -147,7 +150,7 @@ def front(record: SearchRecord) -> Figure:
 
     traces = [_scatter(points(trials), status, **_dots(status)) for status, trials in _by_status(record)]
     line = {"color": _BEST, "width": 2}
-    traces.append(_scatter(points(front_of(record.own_trials)), "front", mode="lines+markers", line=line))
+    traces.append(_scatter(points(record.standing.front), "front", mode="lines+markers", line=line))
     return _figure(traces, xaxis=_titled(name), yaxis=_score_axis(record, _scores(record)))
 
 
@@ -210,7 +213,7 @@ def _dots(status: str) -> dict[str, Any]:
 
 
 def _by_status(record: SearchRecord) -> list[tuple[str, list[TrialRecord]]]:
-    order = ("pruned", "failed", "interrupted", "running", "completed")
+    order = ("pruned", "failed", "interrupted", "paused", "running", "completed")
     return [(status, [trial for trial in record.own_trials if trial.status == status]) for status in order]
 
 
@@ -229,7 +232,7 @@ def _curve(trial: TrialRecord) -> list[tuple[Position, float, int]]:
 
 
 def _scores(record: SearchRecord) -> list[float]:
-    return [trial.score for trial in record.ranking() if trial.score is not None]
+    return [trial.score for trial in record.standing.ranking if trial.score is not None]
 
 
 def _score_axis(record: SearchRecord, scores: list[float]) -> dict[str, Any]:

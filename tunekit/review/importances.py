@@ -37,7 +37,7 @@ class Importances:
 
 def importances_of(record: SearchRecord) -> Importances:
     """Kept with the record until more trials have ended, or in a running search a quarter more."""
-    trials = [trial for trial in record.own_trials if _tells_of_its_config(trial)]
+    trials = [trial for trial in record.trials.values() if trial.parent is None and _tells_of_its_config(trial)]
     known: Importances | None = record.cache.get("importances")
     slack = 1.25 if record.state == "running" else 1
     if known is None or not known.trials <= len(trials) <= slack * known.trials:

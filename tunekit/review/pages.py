@@ -46,7 +46,7 @@ def report_html(view: SearchView) -> str:
     return _render(
         "report.html",
         view,
-        plots=plots if record.ranking() else [],
+        plots=plots if record.standing.ranking else [],
         shares=importances_of(record).shares,
         searched=wording.searched_values(record, record.best) if record.best else {},
         order=by_importance(record),
@@ -79,7 +79,10 @@ def _compute(record: SearchRecord) -> list[tuple[str, str]]:
             "Saved by pruning",
             f"{axis.amount(saved)} of {count(len(pruned), 'trial')}, about {format_duration(saved * pace)}",
         ),
-        ("Checkpoints kept", format_size(sum(item.size for trial in trials for item in trial.checkpoints))),
+        (
+            "Checkpoints kept",
+            format_size(sum({each.path: each.size for trial in trials for each in trial.checkpoints}.values())),
+        ),
     ]
 
 

@@ -2,21 +2,22 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.review.confirmation import confirmed_json
+from tunekit.review.rows import fields_of
 from tunekit.review.summary import summary_text
 from tunekit.review.view import SearchView
 from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.events import CheckpointSaved, State
+from tunekit.spec.events import Cause, CheckpointSaved, Position, State, Status
 from tunekit.spec.secrets import masked
 from tunekit.store.folder import SearchFolder
 from tunekit.store.remote import Remote, reading
-from tunekit.store.trial_record import TrialRecord, front_of
+from tunekit.store.standing import Role, Row
 from tunekit.system.files import replace_file
 from tunekit.training.state.framework_weights import load_framework_weights
 from tunekit.training.state.objects import load_objects
@@ -29,19 +30,26 @@ if TYPE_CHECKING:
 
 
 class TrialResult:
-    """One trial. `score`, `epoch` and `checkpoint` all belong to its best finite epoch."""
+    """One trial. `score`, `position`, `epoch` and `checkpoint` all belong to the report that gave its score."""
 
-    def __init__(self, folder: SearchFolder, record: TrialRecord, mlflow_run_id: str | None = None) -> None:
+    id: int
+    status: Status
+    cause: Cause | None
+    score: float | None
+    position: Position | None
+    epoch: int | None
+    epochs: int
+    parent: int | None
+    length: int
+    rank: int | None
+    role: Role | None
+
+    def __init__(self, folder: SearchFolder, row: Row, mlflow_run_id: str | None = None) -> None:
+        vars(self).update(fields_of(row))
         self.mlflow_run_id = mlflow_run_id
         self._folder = folder
-        self._record = record
-        self.id = record.id
-        self.status = record.status
-        self.cause = record.cause
-        self.config = copy.deepcopy(record.config)
-        self.score = record.score
-        self.epoch = record.best_epoch
-        self.epochs = record.epochs
+        self._record = record = row.trial
+        self.config = record.exact_config
         self.seed = record.seed
         self.summary = dict(record.summary)
         self.tradeoff = {name: record.metric(name) for name, _ in record.objective.tradeoff}
@@ -65,7 +73,9 @@ class TrialResult:
         record = self._record
         if epoch is None and record.best_checkpoint:
             return record.best_checkpoint
-        by_epoch = {saved.epoch: saved for saved in sorted(record.checkpoints, key=lambda saved: saved.scored)}
+        by_epoch = {
+            record.epoch_at(each.position): each for each in sorted(record.checkpoints, key=lambda each: each.scored)
+        }
         if epoch in by_epoch:
             return by_epoch[epoch]
         if not by_epoch:
@@ -87,8 +97,8 @@ class TrialResult:
 class Result:
     """A search as it stood when it was loaded."""
 
-    def __init__(self, view: SearchView) -> None:
-        self._view = view
+    def __init__(self, view: SearchView, confirm: "Callable[[Any, int, int, bool], Result] | None" = None) -> None:
+        self._view, self._confirm = view, confirm
         self._record = record = view.record
         self.name = record.name
         self.folder: Path = view.folder.path
@@ -98,12 +108,21 @@ class Result:
 
     @cached_property
     def best(self) -> TrialResult | None:
-        """The trial with the best score among those that did not fail."""
+        """The winner."""
         best = self._record.best
         return self.trial(best.id) if best else None
 
     def trial(self, trial: int) -> TrialResult:
-        return TrialResult(self._view.folder, self._view.trial(trial), self._view.tracking.runs.get(trial))
+        row = self._record.standing.rows[self._view.trial(trial).id]
+        return TrialResult(self._view.folder, row, self._view.tracking.runs.get(trial))
+
+    def confirm(self, trainable: Any = None, *, top: int = 3, seeds: int = 5, quiet: bool = False) -> "Result":
+        """Run the finalists again on fresh seeds, and return the result after that.
+
+        A result from `load` needs `trainable` if that is a function from a notebook or script.
+        """
+        assert self._confirm
+        return self._confirm(trainable, top, seeds, quiet)
 
     @cached_property
     def trials(self) -> "pd.DataFrame":
@@ -134,7 +153,7 @@ class Result:
     @cached_property
     def front(self) -> list[TrialResult]:
         """With `tradeoff`: the trials that no other beats in every way, best score first."""
-        return [self.trial(trial.id) for trial in front_of(self._record.own_trials)]
+        return [self.trial(trial.id) for trial in self._record.standing.front]
 
     @cached_property
     def importances(self) -> "pd.Series[float]":

@@ -7,10 +7,11 @@ from typing import Any
 
 from tunekit.review import wording
 from tunekit.review.confirmation import confirmed_json
+from tunekit.review.rows import fields_of
 from tunekit.review.view import SearchView
 from tunekit.spec.events import Incident, Warned
 from tunekit.spec.secrets import masked
-from tunekit.store.trial_record import TrialRecord, front_of
+from tunekit.store.trial_record import TrialRecord
 
 
 def status_json(view: SearchView) -> dict[str, Any]:
@@ -28,16 +29,18 @@ def status_json(view: SearchView) -> dict[str, Any]:
         "seconds": round(record.spent, 3),
         "score": record.objective.rule,
         "unit": record.axis.unit,
-        "epochs_run": sum(trial.epochs for trial in record.own_trials),
+        "epochs_run": sum(trial.epochs - trial.epoch_at(trial.start) for trial in record.own_trials),
         "epochs_saved": 0 if by_steps else math.floor(saved),
         "steps_run": run if by_steps else None,
         "steps_saved": saved if by_steps else None,
-        "best": best
-        and {"id": best.id, "config": masked(best.config), "score": best.score, **_where_scored(view, best)},
+        "best": best and _identified(view, best),
         "trials": [_trial(view, trial) for trial in record.own_trials],
         "confirmed": confirmed_json(record),
-        "confirmation_runs": [_trial(view, run) | {"confirms": run.confirms} for run in record.confirmation_runs],
-        "front": [trial.id for trial in front_of(record.own_trials)],
+        "challengers": [trial.id for trial in record.standing.challengers],
+        "confirmation_runs": [
+            _trial(view, run) | {"confirms": run.confirms} for run in record.forks if run.confirms is not None
+        ],
+        "front": [trial.id for trial in record.standing.front],
         "queued": len(record.queue),
         "changed": {key: value for key, (_, value) in record.overrides.items()},
         "warnings": [_warning(warning) for warning in record.warnings],
@@ -52,37 +55,28 @@ def incident_json(incident: Incident) -> dict[str, Any]:
     return fields | {"message": "; ".join(filter(None, lines))}
 
 
-def _where_scored(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
+def _identified(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
     saved = trial.best_checkpoint
     checkpoint = saved and str(view.folder.locate(saved.path))
-    return {"epoch": trial.best_epoch, "position": trial.best_position, "checkpoint": checkpoint}
+    return fields_of(view.record.standing.rows[trial.id]) | {"config": masked(trial.config), "checkpoint": checkpoint}
 
 
 def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
     vitals = view.live.trials.get(trial.id) if trial.status == "running" else None
     age = view.report_age(trial)
     return {
-        "id": trial.id,
-        "status": trial.status,
-        "cause": trial.cause,
-        "config": masked(trial.config),
-        "score": trial.score,
-        **_where_scored(view, trial),
-        "epochs": trial.epochs,
+        **_identified(view, trial),
         "last_position": trial.position,
-        "attempts": trial.attempts,
-        "code": (code := trial.code.get(trial.attempts)),
-        "earlier_code": [earlier for earlier in dict.fromkeys(trial.code.values()) if earlier != code],
+        "code": trial.last_code,
+        "earlier_code": [earlier for earlier in dict.fromkeys(trial.code.values()) if earlier != trial.last_code],
         "seed": trial.seed,
-        "seconds": round(trial.seconds, 3),
         "log": str(view.folder.log(trial.id)),
         "last_report_age": None if age is None else round(age, 1),
         "live": vitals and {key: value for key, value in asdict(vitals).items() if key != "scratch"},
-        "feasible": not trial.violation,
         "summary": _finite(trial.summary),
         "user_attrs": masked(trial.user_attrs),
         "history": [
-            {"epoch": report.epoch, "position": position, "metrics": _finite(report.metrics)}
+            {"epoch": trial.epoch_at(position), "position": position, "metrics": _finite(report.metrics)}
             for position, report in trial.history.items()
         ],
         "incidents": [incident_json(incident) for incident in trial.incidents],

@@ -5,7 +5,9 @@ import warnings
 from datetime import datetime
 from typing import Any
 
+from tunekit.review import wording
 from tunekit.review.axes import ParamAxis, axes_of
+from tunekit.review.rows import fields_of
 from tunekit.store.records import SearchRecord
 from tunekit.store.trial_record import TrialRecord
 
@@ -16,22 +18,25 @@ with warnings.catch_warnings():
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
     from optuna.trial import FrozenTrial, TrialState
 
-_STATES = {"completed": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
-
 
 def to_study(record: SearchRecord) -> optuna.Study:
-    """Trial numbers are kept. A trial that was cut short counts as pruned."""
-    axes = axes_of(record)
+    """Trial numbers are kept, and the best trial is the winner. One that cannot be compared with it is pruned."""
+    axes, rows = axes_of(record), record.standing.rows
     study = _empty(record)
-    for number in range(record.next_trial):
-        if not (trial := record.trials.get(number)):  # A damaged journal has lost it.
-            study.add_trial(optuna.trial.create_trial(state=TrialState.FAIL))
+    study.set_user_attr("ranked_by", wording.ranked_by(record))
+    for number in range(max((trial.id + 1 for trial in record.own_trials), default=0)):
+        if not (row := rows.get(number)) or row.role == "repeat":
+            study.add_trial(optuna.trial.create_trial(state=TrialState.FAIL, user_attrs={"role": row and row.role}))
             continue
-        state = _STATES.get(trial.status, TrialState.FAIL if trial.score is None else TrialState.PRUNED)
-        is_unscored = state == TrialState.COMPLETE and trial.score is None
-        frozen = _frozen(trial, axes, TrialState.FAIL if is_unscored else state)
+        trial = row.trial
+        if row.value is not None and (trial.status == "completed" or row.role in ("winner", "finalist")):
+            frozen = _frozen(trial, axes, TrialState.COMPLETE, row.value)
+        elif trial.status == "failed" or (trial.score is None and trial.status != "pruned"):
+            frozen = _frozen(trial, axes, TrialState.FAIL, None)
+        else:
+            frozen = _frozen(trial, axes, TrialState.PRUNED, trial.score)
         frozen.intermediate_values = {math.ceil(score.position): score.value for score in trial.scores}
-        frozen.user_attrs = {"status": trial.status, "cause": trial.cause} | trial.user_attrs
+        frozen.user_attrs = fields_of(row) | trial.user_attrs
         frozen.datetime_start = datetime.fromtimestamp(trial.created)
         frozen.datetime_complete = datetime.fromtimestamp(trial.ended or record.updated)
         study.add_trial(frozen)
@@ -49,11 +54,11 @@ def _empty(record: SearchRecord) -> optuna.Study:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _frozen(trial: TrialRecord, axes: list[ParamAxis], state: TrialState) -> FrozenTrial:
+def _frozen(trial: TrialRecord, axes: list[ParamAxis], state: TrialState, value: float | None) -> FrozenTrial:
     own = [axis for axis in axes if trial.id in axis.values]
     return optuna.trial.create_trial(
         state=state,
-        value=None if state == TrialState.FAIL else trial.score,
+        value=value,
         params={axis.name: axis.values[trial.id] for axis in own},
         distributions={axis.name: _distribution(axis) for axis in own},
     )

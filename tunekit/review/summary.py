@@ -1,6 +1,10 @@
 """The few lines that say how a search stands or ended."""
 
+import math
+import os
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 from tunekit.review import wording
 from tunekit.review.confirmation import confirmation_lines
@@ -10,7 +14,8 @@ from tunekit.spec.axis import format_position
 from tunekit.spec.units import count, format_duration
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Remote
-from tunekit.store.trial_record import TrialRecord, front_of
+from tunekit.store.retention import better_than_the_winner
+from tunekit.store.trial_record import TrialRecord
 
 
 def summary_text(view: SearchView) -> str:
@@ -31,7 +36,7 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
     folder = shown_path(view.folder.path)
     if best:
         yield from _best_rows(view, best)
-    elif nearest := next(iter(record.ranking()), None):
+    elif nearest := next(iter(record.standing.ranking), None):
         yield "best", "none: no trial meets the constraints"
         values = {
             name: "unreported" if nearest.metric(name) is None else nearest.metric(name)
@@ -42,7 +47,7 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
         yield "best", "none yet" if record.state == "running" else "none: no trial has a usable score"
     yield from (("confirmed", line) for line in confirmation_lines(record))
     yield from steering_rows(record)
-    yield from _better_failures(view)
+    yield from _better_scores(view)
     yield from (("warning", warning.message) for warning in record.damage)
     yield "trials", wording.status_counts(record)
     run, saved = wording.run_and_saved(record)
@@ -72,8 +77,10 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
         "best",
         f"trial {best.id}, {record.objective.metric} {number(best.score)} {wording.score_place(record, best)}",
     )
+    if best.parent is not None:
+        yield "origin", f"forked from trial {best.parent}, to train {record.axis.amount(best.length)}"
     if best.final_score is None:
-        yield "note", f"no trial has run to its end, so this {record.objective.rule} value is from a part of a training"
+        yield "note", f"it has not run to its end, so this {record.objective.rule} value is from a part of a training"
     if config := wording.config_line(record, best):
         yield "config", config
     if baseline := wording.baseline(best):
@@ -81,19 +88,26 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
     if best.summary:
         yield "summary", wording.pairs(best.summary)
     if best.best_checkpoint:
-        place = view.folder.locate(best.best_checkpoint.path)
-        yield "checkpoint", place.uri if isinstance(place, Remote) else shown_path(place)
+        yield "checkpoint", _shown_checkpoint(view, best.best_checkpoint.path)
     elif best.checkpoints:
         saved = ", ".join(record.axis.name(saved.position) for saved in best.checkpoints)
         yield "checkpoint", f"none for {record.axis.name(best.best_position or 0)}; saved: {saved}"
 
 
+def _shown_checkpoint(view: SearchView, path: str) -> str:
+    place = view.folder.locate(path)
+    return place.uri if isinstance(place, Remote) else shown_path(place)
+
+
 def steering_rows(record: SearchRecord) -> Iterator[tuple[str, str]]:
     trials = record.own_trials
-    if record.best and (infeasible := sum(trial.is_infeasible for trial in trials)):
-        yield "infeasible", f"{count(infeasible, 'trial')} broke the constraints"
+    roles = Counter(row.role for row in record.standing.rows.values())
+    if record.best and roles["infeasible"]:
+        yield "infeasible", f"{count(roles['infeasible'], 'trial')} broke the constraints"
+    if roles["forbidden"]:
+        yield "forbidden", f"`require` now excludes {count(roles['forbidden'], 'trial')}"
     if record.objective.tradeoff:
-        front = ", ".join(str(trial.id) for trial in front_of(trials))
+        front = ", ".join(str(trial.id) for trial in record.standing.front)
         lacking = f"none: no trial has reported {', '.join(name for name, _ in record.objective.tradeoff)}"
         yield "front", f"trials {front}" if front else lacking
     if stopped := [str(trial.id) for trial in trials if trial.is_told_to_stop]:
@@ -104,21 +118,27 @@ def steering_rows(record: SearchRecord) -> Iterator[tuple[str, str]]:
         yield "changed", wording.pairs({key: value for key, (_, value) in record.overrides.items()})
 
 
-def _better_failures(view: SearchView) -> Iterator[tuple[str, str]]:
-    record, loss = view.record, view.record.objective.loss
-    best = record.best.score if record.best else None
-    better = [
-        (loss(trial.score), trial.id)
-        for trial in record.own_trials
-        if trial.status == "failed" and trial.score is not None and (best is None or loss(trial.score) < loss(best))
-    ]
-    if better:
-        trial = record.trials[min(better)[1]]
-        others = f", as did {count(len(better) - 1, 'other')}" if len(better) > 1 else ""
-        yield (
-            "note",
-            f"trial {trial.id} had a better score, {number(trial.score)}, but failed ({trial.cause}){others}",
-        )
+def _better_scores(view: SearchView) -> Iterator[tuple[str, str]]:
+    """Why a trial with a better score than the winner's is not the winner."""
+    record, loss, best = view.record, view.record.objective.loss, view.record.best
+    bar = math.inf if best is None or best.score is None else loss(best.score)
+    scored = sorted((loss(trial.score), trial.id) for trial in record.own_trials if trial.score is not None)
+    better = [record.trials[number] for own, number in scored if own < bar]
+    if failed := [trial for trial in better if trial.status == "failed"]:
+        trial, others = failed[0], f", as did {count(len(failed) - 1, 'other')}" if failed[1:] else ""
+        yield "note", f"trial {trial.id} had a better score, {number(trial.score)}, but failed ({trial.cause}){others}"
+    failures = (trial for trial in record.own_trials if trial.status == "failed")
+    if kept := [(trial, saved) for trial in failures if (saved := better_than_the_winner(trial, best))]:
+        trial, saved = min(kept, key=lambda pair: loss(pair[0].score_at(pair[1].position) or 0.0))
+        load = f"tunekit.load({os.path.relpath(view.folder.path)!r}).trial({trial.id})"
+        state = f"trial {trial.id} at {record.axis.name(saved.position)}, with {number(trial.score_at(saved.position))}"
+        how = f"{load}.restore(epoch={trial.epoch_at(saved.position)}, model=...)"
+        yield "kept", f"{state}, is in {_shown_checkpoint(view, saved.path)}; load it with {how}"
+    if best and record.objective.rule != "best":
+        shorter = (trial for trial in better if trial.final_score is not None and trial.length < best.length)
+        for trial in islice((trial for trial in shorter if trial.status == "completed"), 1):
+            amount = record.axis.amount(trial.length)
+            yield "note", f"trial {trial.id} scored better, {number(trial.score)}, but trained only {amount}"
 
 
 def _mlflow_line(view: SearchView) -> str:

@@ -5,13 +5,12 @@ from typing import Any
 
 import pandas as pd
 
+from tunekit.review.rows import FIELDS, fields_of
 from tunekit.review.status import incident_json
 from tunekit.spec.secrets import masked
 from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord
 
-_TRIAL_COLUMNS = ["id", "status", "cause", "score", "epoch", "epochs", "attempts", "seconds", "position"]
-_OF_THE_SCORE = {"epoch": "best_epoch", "position": "best_position"}
 _INCIDENT_COLUMNS = [
     "trial",
     "attempt",
@@ -30,19 +29,20 @@ _INCIDENT_COLUMNS = [
 def trials(record: SearchRecord) -> pd.DataFrame:
     rows = [
         {
-            **{name: getattr(trial, _OF_THE_SCORE.get(name, name)) for name in _TRIAL_COLUMNS},
+            **fields_of(record.standing.rows[trial.id]),
             **{f"config.{name}": value for name, value in flatten(masked(trial.config)).items()},
             **{f"summary.{name}": value for name, value in trial.summary.items()},
         }
         for trial in record.own_trials
     ]
-    return _frame(rows, _TRIAL_COLUMNS).astype({"score": "float64", "epoch": "Int64"})
+    frame = _frame(rows, [*FIELDS, "rank", "role", "feasible"])
+    return frame.astype({"score": "float64", "epoch": "Int64", "parent": "Int64", "rank": "Int64"})
 
 
 def history(record: SearchRecord) -> pd.DataFrame:
     own = ["trial", "epoch", "position"]
     rows = (
-        {"trial": trial.id, "epoch": report.epoch, "position": position}
+        {"trial": trial.id, "epoch": trial.epoch_at(position), "position": position}
         | {f"reported.{name}" if name in own else name: value for name, value in report.metrics.items()}
         for trial in record.own_trials
         for position, report in trial.history.items()

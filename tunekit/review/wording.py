@@ -17,6 +17,7 @@ from tunekit.spec.secrets import masked
 from tunekit.spec.units import format_duration, format_size
 from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord
+from tunekit.store.standing import Row
 from tunekit.store.trial_record import TrialRecord
 
 _VERBS = {
@@ -86,17 +87,36 @@ def status_word(trial: TrialRecord) -> str:
     return f"failed: {trial.cause}" if trial.cause else trial.status
 
 
+def standing_word(row: Row) -> str:
+    """The status, with whatever else explains the trial's place."""
+    role = row.role if row.role != "winner" else None
+    return ", ".join(filter(None, [status_word(row.trial), role]))
+
+
+def ranked_by(record: SearchRecord) -> str:
+    by_length = record.first_at_length and record.objective.rule != "best"
+    own = "length, then score" if by_length else "score"
+    return f"the finalists' confirmed means, then {own}" if record.standing.confirmed else own
+
+
+def is_in_its_folder(record: SearchRecord) -> bool:
+    """Whether another process can find the training code by its recorded name."""
+    source, name = record.experiment.get("source", {}), record.experiment.get("trainable", "")
+    return bool(source) and not (source["is_object"] and re.match(r"__main__\.|functools\.|.*<", name))
+
+
 def status_counts(record: SearchRecord) -> str:
     counts = Counter(trial.status for trial in record.own_trials)
-    order = ("completed", "pruned", "failed", "interrupted", "running", "pending")
+    order = ("completed", "pruned", "failed", "interrupted", "paused", "running", "pending")
     return ", ".join(f"{counts[status]} {status}" for status in order if counts[status]) or "none"  # type: ignore[index]
 
 
 def run_and_saved(record: SearchRecord) -> tuple[Position, Position]:
     """How many epochs or steps the trials have run, and how many pruning has saved."""
     trials = record.own_trials
-    saved = sum(record.axis.end - trial.position for trial in trials if trial.status == "pruned")
-    return as_position(sum(trial.position for trial in trials)), as_position(saved)
+    forked = {fork.parent for fork in record.forks if fork.confirms is None}
+    saved = sum(each.length - each.position for each in trials if each.status == "pruned" and each.id not in forked)
+    return as_position(sum(trial.position - trial.start for trial in trials)), as_position(saved)
 
 
 def score_place(record: SearchRecord, trial: TrialRecord) -> str:
@@ -134,9 +154,9 @@ def headline(incident: Incident) -> str:
 
 def _when(incident: Incident) -> str:
     if incident.unit == "step":
-        step = f"step {format_position(incident.position or 0)}"
+        step = f"step {format_position(incident.position)}"
         return {
-            "startup": "at start-up" + f", from {step}" * bool(incident.position),
+            "startup": f"at start-up, from {step}" if incident.position else "at start-up",
             "checkpoint": f"in a checkpoint, at {step}",
             "finishing": f"after its loop, which ended at {step}",
             "shutdown": f"on its way out, after {step}",
@@ -171,7 +191,8 @@ def print_damage(record: SearchRecord) -> None:
 
 def ended_line(record: SearchRecord, trial: TrialRecord) -> str:
     score = "" if trial.score is None else f", {record.objective.metric} {number(trial.score)}"
-    role = "" if trial.confirms is None else f", which confirms trial {trial.confirms},"
+    relation = "a fork of" if trial.confirms is None else "which confirms"
+    role = "" if trial.parent is None else f", {relation} trial {trial.parent},"
     line = f"trial {trial.id}{role} {status_word(trial)} after {record.axis.amount(trial.position)}{score}"
     return f"{line} · {config_line(record, trial)}".removesuffix(" · ")
 
@@ -180,15 +201,19 @@ def _planned_trials(record: SearchRecord) -> int | None:
     return record.experiment.get("planned_trials", record.experiment.get("trials"))
 
 
+def _ended_trials(record: SearchRecord) -> int:
+    return sum(trial.is_final and trial.parent is None for trial in record.trials.values())
+
+
 def fraction_done(record: SearchRecord) -> float | None:
     trials, budget = _planned_trials(record), record.experiment.get("time_budget")
-    ended = sum(trial.is_final for trial in record.own_trials)
+    ended = _ended_trials(record)
     fractions = [done / total for done, total in ((ended, trials), (record.spent, budget)) if total]
     return min(max(fractions), 1.0) if fractions else None
 
 
 def progress_line(record: SearchRecord) -> str:
-    ended, total = sum(trial.is_final for trial in record.own_trials), _planned_trials(record)
+    ended, total = _ended_trials(record), _planned_trials(record)
     parts = [f"{ended}{f'/{total}' if total else ''} trials", format_duration(record.spent)]
     if record.state == "running" and (done := fraction_done(record)) and done >= 0.05:
         parts.append(f"about {format_duration(record.spent * (1 - done) / done)} left")
@@ -207,7 +232,7 @@ def running_rows(view: SearchView) -> list[list[str]]:
             note = f"silent {format_duration(vitals.silent_for)} of {format_duration(vitals.limit)}"
         use = [f"{vitals.cpu:.0%}", format_size(vitals.memory)] if vitals else ["", ""]
         reported = "none yet" if age is None else f"{format_duration(age)} ago"
-        done = f"{format_position(_live_position(view, trial))}/{view.record.axis.end:,}"
+        done = f"{format_position(_live_position(view, trial))}/{trial.length:,}"
         rows.append([str(trial.id), done, reported, *use, note])
     return rows
 

@@ -46,10 +46,10 @@ class DriverProcess:
 
     def run(self, run: StartRay | StartSearch) -> None:
         self._heard, self.is_searching = self._clock.now(), False
-        self._helper.wire.offer(run)
+        self._helper.wire.try_send(run)
 
     def stop(self, ending: Ending) -> None:
-        self._helper.wire.offer(ending)
+        self._helper.wire.try_send(ending)
 
     def poll(self, seconds: float) -> Done | Failed | None:
         """Raises `InputError` if the driver refuses the search."""

@@ -9,7 +9,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tunekit.planning import build, provenance, snapshot
+from tunekit.planning import build, provenance, snapshot, stored_code
+from tunekit.planning.stored_code import CodeChoice
 from tunekit.ray_backend.messages import Done, Failed, StartRay, StartSearch
 from tunekit.review.display import Display
 from tunekit.review.view import SearchView
@@ -19,15 +20,16 @@ from tunekit.runner.notifier import Notifier
 from tunekit.runner.processes import SearchProcesses
 from tunekit.scheduling import steering
 from tunekit.scheduling.endings import Ending
-from tunekit.spec.changes import FIX, unsound_changes
-from tunekit.spec.errors import InputError, Problem, TunekitError
+from tunekit.spec.changes import unsound_changes
+from tunekit.spec.errors import InputError, TunekitError, refusal
 from tunekit.spec.events import Event, SearchEnded, SearchStarted
 from tunekit.spec.experiment import Experiment
-from tunekit.spec.units import format_duration
+from tunekit.spec.settings import Confirm, Scheduler
+from tunekit.spec.units import count, format_duration
 from tunekit.spec.validation import doubts
 from tunekit.spec.values import label, value_at
 from tunekit.store.folder import SearchFolder
-from tunekit.store.journal import JournalReader, JournalWriter, keep_spare_head
+from tunekit.store.journal import FORMAT, JournalReader, JournalWriter, keep_spare_head
 from tunekit.store.records import SearchRecord
 from tunekit.supervision.probe import probe
 from tunekit.system import machine
@@ -50,12 +52,17 @@ class Search:
         *,
         fresh: bool = False,
         retry_failed: bool = False,
+        code: CodeChoice | None = None,
         callbacks: Sequence[Any] = (),
         keep_warm: bool = False,
         only_confirms: bool = False,
     ) -> None:
-        """With `only_confirms`, the experiment is one that was rebuilt from the journal, without a space."""
+        """With `only_confirms`, the search stays as the journal has it, and the experiment needs no space."""
+        if code not in (None, "old", "new"):
+            raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
         self._only_confirms = only_confirms
+        self._code: CodeChoice | None = "old" if only_confirms else code or ("new" if retry_failed else None)
+        self._keeps_its_version = False
         self._notifier = experiment.notify and Notifier(experiment.notify, experiment.root, self._warn)
         self._keep_warm = keep_warm
         self.folder = SearchFolder(experiment.folder)
@@ -87,13 +94,23 @@ class Search:
             self._sources = snapshot.read_sources(experiment)
             self._described = build.describe(experiment, self._sources)
 
+    def confirmation(self, wanted: Confirm) -> "Search":
+        """Of this search once it has run, with its code and its configs as they were then."""
+        other = Search(
+            self._experiment.model_copy(update={"confirm": wanted}), keep_warm=self._keep_warm, only_confirms=True
+        )
+        other._plan = replace(other._plan, code=self._plan.code)
+        other._sources, other._described = self._sources, self._described
+        return other
+
     @property
     def is_searching(self) -> bool:
         return self._has_started and self._record.state == "running"
 
     def stop(self, reason: str, message: str) -> None:
         """Safe to call from a signal handler or another thread. A second call takes back the time to save."""
-        seconds = self._experiment.watchdog.sigterm if reason == "SIGTERM" else 0.0
+        settings = self._record.experiment if self.is_searching else self._described  # `set` may have changed them.
+        seconds = settings["watchdog"]["sigterm"] if reason == "SIGTERM" else 0.0
         if self._stop and self._stop.seconds_to_save:
             self._stop, self._stopped_at = self._stop._replace(seconds_to_save=0.0), None
         self._stop = self._stop or Ending("interrupted", reason, message, seconds)
@@ -116,17 +133,16 @@ class Search:
 
     def _run(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(self.folder.held())
-        changes = [] if self._fresh else self._take_up_earlier_search(self._described)
-        changes += self._keep_what_was_set()
+        changes = [] if self._fresh else self._take_up_earlier_search()
         experiment, plan, address, described = self._experiment, self._plan, self._address, self._described
         changes += [] if self._only_confirms else doubts(experiment)
-        if experiment.warm_start:
-            described["lessons"] = build.lessons(experiment, self._record)
+        if experiment.warm_start and not self._only_confirms:
+            described["warm_start_configs"] = build.warm_start_configs(experiment, self._record)
         target = Target.of(described, self.folder)
         sync = Sync(self.folder, target, self._warn, self._display.say) if target else None
         if sync:
             cleanup.callback(sync.close)
-        if not self._only_confirms and not build.has_work(experiment, self._record, self._retry_failed):
+        if not self._only_confirms and not build.has_work(experiment, described, self._record, self._retry_failed):
             for change in changes:
                 self._warn(change)
             self._display.say(_NOTHING_LEFT)
@@ -146,7 +162,8 @@ class Search:
             plan = replace(plan, code=replace(plan.code, snapshot=copy))
             plan = plan.with_placement(fork_server=processes.fork_server.address)
             loaded = None if experiment.command else probe(plan, self._configs, self._may_go_on)
-            if (imported := snapshot.sources_in(copy)).keys() - self._sources.keys():
+            imported = snapshot.sources_in(copy)
+            if imported.keys() - self._sources.keys() and not self._keeps_its_version:
                 described["source"] |= provenance.code_of(experiment, imported, described["source"]["code"])
             plan, bundles = build.with_resources(experiment, plan, loaded)
             changes += build.unreserved_gpus(experiment, bundles)
@@ -156,6 +173,7 @@ class Search:
             if self._fresh and self.folder.journal.exists():
                 self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
                 cleanup.enter_context(self.folder.held())
+            stored_code.store(imported, experiment.root, self.folder.code(described["source"]["snapshot"]))
             processes.driver.run(
                 StartSearch(
                     self._pickled,
@@ -188,7 +206,7 @@ class Search:
             sync.finish(lambda: not self._overdue(_SECONDS_FOR_MLFLOW))
             self._record.cache |= sync.cache
 
-    def _take_up_earlier_search(self, described: dict[str, Any]) -> list[str]:
+    def _take_up_earlier_search(self) -> list[str]:
         """Refuses edits that would mix results which cannot be compared, and returns the others."""
         self._read_journal()
         if self._record.damage or self._journal.has_damaged_end:
@@ -198,30 +216,48 @@ class Search:
         for damage in self._record.damage:
             self._warn(damage.message)
         if self._record.experiment.get("is_lost"):
-            keep_spare_head(self.folder.journal, [self._journal.repair.head[0], SearchStarted(described)])
+            keep_spare_head(self.folder.journal, [self._journal.repair.head[0], SearchStarted(self._described)])
             self._journal, self._record = JournalReader(self.folder.journal), SearchRecord()
             self._read_journal()
-        record = self._record
-        if self._only_confirms:
-            code = {key: described["source"][key] for key in ("code", "files", "snapshot")}
-            self._described = record.experiment | {"source": record.experiment["source"] | code}
-            return list(provenance.changes(record, self._described, self._experiment.root))
-        problems = list(unsound_changes(record.experiment, described)) if record.experiment else []
-        is_object = callable(self._experiment.trainable)
-        if is_object and provenance.code_has_changed(record, described) and not self._retry_failed:
-            message = "its code, or data that it refers to, has changed since this search began"
-            problems.append(Problem(("trainable",), message, f"{FIX}; retry_failed=True goes on with the new code"))
-        if problems and is_object and all(trial.score is None for trial in record.trials.values()):
+        record, described = self._record, self._described
+        if not record.experiment:
+            return []
+        problems = [] if self._only_confirms else list(unsound_changes(record.experiment, described))
+        edits = provenance.code_edits(record, described, self._experiment.root)
+        is_unscored = all(trial.score is None for trial in record.trials.values())
+        if callable(self._experiment.trainable) and is_unscored and (problems or (edits and not self._code)):
             # Fixing a cell that never gave a score should take no more than running it again.
             self._fresh, self._journal, self._record = True, JournalReader(self.folder.journal), SearchRecord()
-        elif problems:
+            return []
+        if problems:
             raise InputError(*problems)
-        return list(provenance.changes(self._record, described, self._experiment.root))
+        stored = stored_code.resolve_edits(record, self._experiment, described, self._code)
+        remarks = (
+            [] if self._only_confirms else [*provenance.range_edits(record, described), *self._keep_what_was_set()]
+        )
+        if self._only_confirms:
+            self._described = dict(record.experiment)
+        else:
+            self._keep_the_scheduler()
+        if edits and stored is None:
+            earlier = count(len(record.trials), "trial")
+            return [f"the training code has changed ({edits}), and {earlier} began before that", *remarks]
+        if record.code and record.trials:
+            self._keeps_its_version, self._sources = True, stored or self._sources
+            version = {key: record.experiment["source"][key] for key in ("code", "files", "snapshot")}
+            self._described["source"] = self._described["source"] | version
+        return remarks
+
+    def _keep_the_scheduler(self) -> None:
+        """A search from a release with other defaults goes on with what it ran with, unless it names another."""
+        kept, written = self._record.experiment.get("kept_scheduler"), self._experiment.scheduler
+        given = written.model_dump(exclude_unset=True)
+        if kept and given.get("type", kept["type"]) == kept["type"]:
+            self._prepare(self._experiment.model_copy(update={"scheduler": Scheduler(**kept | given)}))
+            self._described["kept_scheduler"] = kept
 
     def _keep_what_was_set(self) -> list[str]:
         """What `tunekit set` has changed holds, unless the experiment has been edited there since."""
-        if self._only_confirms or self._fresh:
-            return []
         kept, remarks = {}, []
         for key, (written, value) in self._record.overrides.items():
             if (now := value_at(self._described, key)) == written != value:
@@ -278,7 +314,7 @@ class Search:
                 raise TunekitError(ending.message)
             return
         events: list[Event] = (
-            [] if self._record.state == "running" else [SearchStarted(described, self._record.versions)]
+            [] if self._record.state == "running" else [SearchStarted(described, self._record.versions, FORMAT)]
         )
         events.append(SearchEnded(ending.state, ending.reason, ending.message))
         try:

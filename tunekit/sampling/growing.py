@@ -19,7 +19,7 @@ class GrowingSampler:
         self._experiment, self._record = experiment, record
         self._forms: dict[str, Any] = {}
         self._sampler = Sampler(experiment.with_space({}))
-        self._starts = [*experiment.starts, *record.experiment.get("lessons", [])[:3]]
+        self._starts = [*experiment.starts, *record.experiment.get("warm_start_configs", [])[:3]]
         self._ended: list[TrialRecord] = []
 
     def ask(self, trial: int, running: Iterable[TrialRecord] = (), wanted: Draws | None = None) -> Draws | None:

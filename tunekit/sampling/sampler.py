@@ -22,24 +22,28 @@ from tunekit.spec.values import derive_seed
 from tunekit.store.trial_record import TrialRecord
 
 _RANDOM_TRIES, _RANDOM_TRIES_UNDER_A_RULE = 50, 10_000
-_LESSONS_TRIED = 5
+_WARM_START_TRIALS = 5
 _FAULTS_OF_A_CONFIG = ("diverged", "oom", "timeout", "exception")  # Left unsaid, these would draw trial after trial.
 
 _Key = frozenset[tuple[str, int | float | str]]
 
 
 class Sampler:
-    def __init__(self, experiment: Experiment, can_run_out: bool = True, lessons: Sequence[Draws] = ()) -> None:
-        """`lessons` are the best configs of earlier searches, best first."""
+    def __init__(
+        self, experiment: Experiment, can_run_out: bool = True, warm_start_configs: Sequence[Draws] = ()
+    ) -> None:
+        """`warm_start_configs` are the best configs of earlier searches, best first."""
         self._is_finite = can_run_out and experiment.search_space.is_finite
         self._experiment = experiment
         self._space = experiment.search_space
         self._domains = {param.name: param.domain for param in self._space.params}
-        lessons = [{name: draw for name, draw in each.items() if self._admits(name, draw)} for each in lessons]
-        self._proposer = _proposer(experiment, [guess for guess in (self._space.guess, *lessons) if guess])
+        warm_start_configs = [
+            {name: draw for name, draw in each.items() if self._admits(name, draw)} for each in warm_start_configs
+        ]
+        self._proposer = _proposer(experiment, [guess for guess in (self._space.guess, *warm_start_configs) if guess])
         self._milestones = _milestones(experiment)
         self._running: set[int] = set()
-        self._starts = [*experiment.starts, *filter(None, lessons[:_LESSONS_TRIED])]
+        self._starts = [*experiment.starts, *filter(None, warm_start_configs[:_WARM_START_TRIALS])]
         self._seen: set[_Key] = set()
         is_a_grid = experiment.sampler.type == "grid"
         self._grid = [param for param in self._space.params if param.is_grid or (is_a_grid and can_run_out)]
@@ -63,7 +67,7 @@ class Sampler:
         """Make a trial known. `ask` does so for a new one."""
         self._seen.add(_key(draws))
         self._visits[_key({param.name: draws[param.name] for param in self._grid if param.name in draws})] += 1
-        self._starts = [start for start in self._starts if draws | start != draws | start | draws]
+        self._starts = [start for start in self._starts if conflicts(start, draws)]
         if all(self._admits(name, draw) for name, draw in draws.items()):
             self._running.add(trial)
             self._proposer.start(trial, draws)
@@ -87,7 +91,7 @@ class Sampler:
             cells = sorted(cells, key=lambda cell: self._visits[_key(cell)])
         while self._starts:
             start = self._starts.pop(0)
-            yield next((cell for cell in cells if cell | start == start | cell), {}) | start
+            yield next((cell for cell in cells if not conflicts(cell, start)), {}) | start
         yield from cells
 
     def _admits(self, name: str, draw: object) -> bool:
@@ -132,3 +136,7 @@ def _milestones(experiment: Experiment) -> list[float]:
 
 def _key(draws: Draws) -> _Key:
     return frozenset(draws.items())
+
+
+def conflicts(one: Draws, other: Draws) -> bool:
+    return any(other.get(name, draw) != draw for name, draw in one.items())

@@ -11,15 +11,15 @@ from tunekit.spec.space_forms import draw_for
 from tunekit.spec.values import value_at
 from tunekit.store.records import SearchRecord
 
-_MOST_LESSONS = 10
+_MOST_CONFIGS = 10
 _ABSENT = object()
 
 
-def lessons_from(sources: Sequence[SearchRecord], experiment: Experiment) -> list[Draws]:
+def best_configs(sources: Sequence[SearchRecord], experiment: Experiment) -> list[Draws]:
     """Each source's best, then each one's second best, and so on."""
-    leaders = zip_longest(*(source.ranking()[:_MOST_LESSONS] for source in sources))
+    leaders = zip_longest(*(source.standing.leaders(_MOST_CONFIGS, source.standing.ranking) for source in sources))
     moved = (_moved(trial.config, experiment) for trial in chain.from_iterable(leaders) if trial)
-    return list({frozenset(draws.items()): draws for draws in moved if draws}.values())[:_MOST_LESSONS]
+    return list({frozenset(draws.items()): draws for draws in moved if draws}.values())[:_MOST_CONFIGS]
 
 
 def _moved(config: dict[str, Any], experiment: Experiment) -> Draws:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from tunekit.scheduling.schedulers import Scheduler
-from tunekit.spec.events import Position, Verdict
+from tunekit.spec.events import Decision, Position
 from tunekit.store.trial_record import Score, TrialRecord
 
 LONG_RUN = 4
@@ -54,30 +54,32 @@ class _Rivals:
 class Auto(Scheduler):
     def __init__(self, rungs: Sequence[float], end: Position, weights: Weights) -> None:
         self._rungs, self._end, self._weights = rungs, end, weights
-        self._passed: dict[tuple[int, int], int] = {}
+        self._passed: dict[int, int] = {}
         self._running: dict[int, TrialRecord] = {}
         self._ended: list[TrialRecord] = []
         self._ended_at: dict[Position, tuple[int, _Rivals]] = {}
         self._best_ended: list[TrialRecord] = []
         self._diverged = self._failed_early = 0
+        self._first_trial: float = math.inf
         self._long_runs: dict[int, tuple[TrialRecord, Position]] = {}
         self._agreement: float | None = None
 
-    def judge(self, trial: TrialRecord, score: Score) -> Verdict | None:
-        self._running[trial.id] = trial
+    def judge(self, trial: TrialRecord, score: Score) -> Decision | None:
+        self._running[trial.id], self._first_trial = trial, min(self._first_trial, trial.id)
         reached = bisect.bisect(self._rungs, score.position)
-        if reached == self._passed.get(trial.key, 0):
+        if reached == self._passed.get(trial.id, 0):
             return None
-        self._passed[trial.key] = reached
+        self._passed[trial.id] = reached
         if (age := age_at(trial, score.position, self._rungs[0])) >= LONG_RUN:
             self._long_runs[trial.id], self._agreement = (trial, score.position), None
         if trial.is_final:
             return None  # A resume is showing its old scores.
-        is_a_pilot = trial.id < PILOT_TRIALS + self._failed_early and age < LONG_RUN
+        is_a_pilot = trial.id - self._first_trial < PILOT_TRIALS + self._failed_early and age < LONG_RUN
         return "go" if is_a_pilot or self._is_promising(trial, score.position, age) else "stop"
 
     def finish(self, trial: TrialRecord) -> None:
         self._running.pop(trial.id, None)
+        self._first_trial = min(self._first_trial, trial.id)
         self._diverged += trial.cause == "diverged"
         self._failed_early += trial.status == "failed" and trial.id not in self._long_runs
         if trial.scores and _can_win(trial):

@@ -58,7 +58,7 @@ class Breaker:
 def _got_past(trial: TrialRecord, incident: Incident) -> bool:
     if trial.is_final:
         return trial.status != "failed"
-    return trial.score is not None and trial.position > (incident.position or 0) and incident.phase != "finishing"
+    return trial.score is not None and trial.position > incident.position and incident.phase != "finishing"
 
 
 def _share_an_unproven_value(failed: list[TrialRecord], passed: list[TrialRecord]) -> bool:

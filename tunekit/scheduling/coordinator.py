@@ -7,21 +7,22 @@ decides it again. It knows nothing of Ray, sockets or threads, and the time is p
 import random
 from collections import Counter, deque
 from collections.abc import Mapping
-from itertools import product
 from typing import Any
 
 from tunekit.sampling.growing import GrowingSampler
 from tunekit.sampling.sampler import Sampler
-from tunekit.scheduling import steering
+from tunekit.scheduling import forks, steering
 from tunekit.scheduling.breaker import Breaker
 from tunekit.scheduling.endings import Ending, budget_ending, count_ending, failure_cap_ending, storage_ending
+from tunekit.scheduling.forks import Fork
 from tunekit.scheduling.losses import record_loss
 from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.errors import refusal
 from tunekit.spec.events import (
     Cause,
-    ConfirmationStarted,
     Decided,
+    Decision,
+    Draws,
     Position,
     Queued,
     SettingsChanged,
@@ -35,7 +36,7 @@ from tunekit.spec.events import (
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objects import resume_caveats
 from tunekit.spec.quantiles import random_draws
-from tunekit.spec.values import derive_seed, label, value_at
+from tunekit.spec.values import as_literal, label, value_at
 from tunekit.store.records import Journal
 from tunekit.store.retention import CAUSES_THAT_START_OVER
 from tunekit.store.trial_record import TrialRecord
@@ -51,36 +52,35 @@ class Coordinator:
     ) -> None:
         """With `only_confirms`, the search itself stays as it is, and that is how it ends again."""
         self._experiment = experiment
-        self._searched = only_confirms
-        """How the search itself has ended, once its confirmation has begun."""
+        self._ending_before_confirmation = only_confirms
         self._journal = journal
         self._record = record = journal.record
         self.spent = self._spent_before = self._last_tick = record.spent
         self._pruner = Pruner(experiment)
-        lessons = record.experiment.get("lessons", [])
-        self._sampler = Sampler(experiment, lessons=lessons) if experiment.space else GrowingSampler(experiment, record)
+        earlier = record.experiment.get("warm_start_configs", [])
+        self._sampler = Sampler(experiment, True, earlier) if experiment.space else GrowingSampler(experiment, record)
         for kind, message in resume_caveats(experiment.sampler, experiment.scheduler):
             if all(warning.message != message for warning in record.warnings):
                 journal.append(Warned(None, kind, message))
-        for number in [] if only_confirms else list(record.to_go_on):
-            journal.append(Decided(number, record.trials[number].position, "go"))
-            journal.append(TrialReopened(number, from_scratch=False))
-        own = [] if only_confirms else record.own_trials
-        for trial in own:
+        for trial in record.trials.values():
             self._take_up(trial, retry_failed)
-        self._open = {trial.id: trial for trial in own if not trial.is_final}
-        self._waiting = deque(self._open.values())
-        self._best_ended = next((trial.final_score for trial in record.ranking() if trial.is_final), None)
+        own = [] if only_confirms else record.own_trials
+        self._open = {trial.id: trial for trial in own if not (trial.is_final or trial.is_forbidden)}
+        self._waiting: deque[TrialRecord | Fork] = deque(each for each in self._open.values() if not each.is_pausing)
+        self._paused = [trial for trial in self._open.values() if trial.is_pausing]
+        self._best_ended: float | None = None
+        self._best_ended = self._best([trial for trial in record.standing.eligible if trial.is_final])
         self._losses: Counter[tuple[int, Position]] = Counter()
         self._breaker = Breaker(record)
         self._is_space_used_up = False
         self._curves: dict[tuple[float, ...], TrialRecord] = {}
-        self._unconfirmed: deque[tuple[TrialRecord, int]] = deque()
         self.early_ending = None if only_confirms else failure_cap_ending(experiment, record)
         """Set once the search is to end before its trials have."""
         self._check_budgets()
         if only_confirms:
             self._confirm()
+        else:
+            self._plan_forks()
 
     @property
     def experiment(self) -> Experiment:
@@ -88,47 +88,61 @@ class Coordinator:
 
     @property
     def has_work(self) -> bool:
-        trials = self._experiment.trials
-        has_budget = not self._is_space_used_up and not (trials and self._record.trials_used >= trials)
-        has_more = self._unconfirmed if self._searched else has_budget or self._record.queue
-        return not self.early_ending and bool(self._waiting or has_more)
+        return not self.early_ending and bool(self._waiting or self._paused or self._wants_new_configs)
 
     @property
     def ending(self) -> Ending:
-        if self._searched:
-            return self.early_ending or self._searched
+        if self._ending_before_confirmation:
+            return self.early_ending or self._ending_before_confirmation
         if self.early_ending and self.early_ending.reason == "target" and not self._has_reached_the_target():
             return Ending("aborted", "target", "the trial that reached the target then failed")
         return self.early_ending or count_ending(self._experiment, self._record)
 
     def next_trial(self) -> TrialRecord | None:
-        """The trial to run in a free slot: one that was interrupted or lost, or else a new one."""
+        """For a free slot: a trial that was interrupted or lost, a fork, a new config, or else a paused trial."""
         self._check_budgets()
         if not self.has_work:
             return None
-        trial = self._waiting.popleft() if self._waiting else self._create_trial()
-        if trial and not self._searched:
+        trial = self._create(self._propose()) if self._wants_new_configs and not self._waiting else None
+        if not trial and self._waiting:
+            waiting = self._waiting.popleft()
+            trial = self._create(waiting.creation(self._record)) if isinstance(waiting, Fork) else waiting
+        elif not trial and self._paused:
+            trial = self._paused.pop(0)
+            self._journal.append(Decided(trial.id, trial.position, "go"))
+        if trial and trial.confirms is None:
             self._breaker.started(trial)
         return trial
 
-    def may_go_on(self, trial: TrialRecord) -> bool:
-        """Whether a running trial continues after its latest report."""
-        verdict = self._pruner.judge(trial) if trial.confirms is None else None
-        if verdict and not trial.is_final and trial.pruned_at is None:
-            self._journal.append(Decided(trial.id, trial.position, verdict))
-        return trial.pruned_at is None
+    def config_of(self, trial: TrialRecord) -> dict[str, Any]:
+        """With its objects. A fork has its ancestor's, which `sample_from` must not draw anew."""
+        if not self._experiment.space:  # It is an Optuna objective, or the search is known only from its journal.
+            return {} if self._record.suggested else trial.exact_config
+        seed = self._record.trials[trial.lineage].seed
+        return self._experiment.search_space.config(trial.draws, trial.exact_config, seed)
+
+    def decide(self, trial: TrialRecord) -> Decision:
+        """What a running trial does after its latest report."""
+        decision = self._pruner.judge(trial) if trial.confirms is None else None
+        is_settled = trial.is_final or trial.decision == "stop" or (trial.decision, decision) == ("pause", "go")
+        if decision and not is_settled:
+            self._journal.append(Decided(trial.id, trial.position, decision))
+        return trial.decision
 
     def returned(self, trial: TrialRecord) -> None:
         """The trial's supervisor is done with it."""
         self._end_if_due(trial)
-        if trial.is_final and trial.confirms is not None:
-            del self._open[trial.id]
+        if trial.status == "paused":
+            self._paused.append(trial)
+        elif trial.is_final and trial.confirms is not None:
+            self._open.pop(trial.id, None)
         elif trial.is_final:
             del self._open[trial.id]
             self._learn_from(trial)
             self._best_ended = self._best([trial])
             self._warn_of_twins(trial)
             self._breaker.ended(trial)
+            self._plan_forks()
             if not self._open:  # The breaker lets running trials finish, since they may be healthy.
                 self.end_early(self._breaker.ending(self.has_work))
             if trial.status == "failed":
@@ -136,7 +150,7 @@ class Coordinator:
         elif trial.incidents and trial.incidents[-1].attempt == trial.attempts:
             self.end_early(storage_ending(trial.incidents[-1]))
         self._check_budgets()
-        if not trial.is_final and not self.early_ending:
+        if not (trial.is_final or trial.status == "paused" or self.early_ending):
             self.lost(trial, "node_lost", "its supervisor gave it up before its end")
 
     def lost(self, trial: TrialRecord, cause: Cause, message: str, stack: str = "") -> None:
@@ -164,16 +178,15 @@ class Coordinator:
 
     def begin_confirmation(self) -> bool:
         """Call it once no trial runs. Returns whether there is more to run."""
-        is_wanted = self._experiment.confirm or self._record.confirmation
-        if is_wanted and not self._searched and self.ending.state == "finished":
-            self._searched, self.early_ending = self.ending, None
+        if not self._ending_before_confirmation and self.ending.state == "finished":
+            self._ending_before_confirmation, self.early_ending = self.ending, None
             self._confirm()
             return self.has_work
         return False
 
     def add(self, values: Mapping[str, Any]) -> str:
         """Like `stop` and `change`, it returns what has happened, or raises `InputError`."""
-        if self._searched or self.early_ending:
+        if self._ending_before_confirmation or self.early_ending:
             raise refusal("the search is ending", "add the config once it has ended, and resume it")
         self._journal.append(Queued(steering.wanted_draws(self._experiment, self._record, values)))
         return f"The config is queued, as number {len(self._record.queue)} in line."
@@ -185,9 +198,10 @@ class Coordinator:
             message = f"trial {number} has ended, as {known.status}" if known else f"there is no trial {number}"
             raise refusal(message, f"the open trials are {', '.join(map(str, self._open)) or 'none'}")
         self._journal.append(StopRequested(number))
-        if trial in self._waiting:
-            self._waiting.remove(trial)
-            self.returned(trial)
+        for queue in (self._waiting, self._paused):
+            if trial in queue:
+                queue.remove(trial)
+                self.returned(trial)
         return f"Trial {number} is told to stop, and counts as pruned."
 
     def change(self, values: Mapping[str, Any]) -> str:
@@ -196,6 +210,8 @@ class Coordinator:
         self._experiment = steering.changed(self._experiment, values)
         described = self._experiment.describe()
         self._journal.append(SettingsChanged(settings := {key: value_at(described, key) for key in values}))
+        if not self._ending_before_confirmation:
+            self.end_early(failure_cap_ending(self._experiment, self._record))
         return f"Now {', '.join(f'{key} is {label(value)}' for key, value in settings.items())}."
 
     def end_early(self, ending: Ending | None) -> None:
@@ -211,55 +227,68 @@ class Coordinator:
             self._last_tick = self.spent
             self._journal.append(Tick())
 
-    def _confirm(self) -> None:
-        record, wanted = self._record, self._experiment.confirm
-        if wanted:
-            finalists = [trial.id for trial in record.ranking() if not trial.violation][: wanted.top]
-            seeds = [derive_seed(self._experiment.seed, "confirm", index) for index in range(wanted.seeds)]
-            known = record.confirmation
-            if finalists and not (known and (set(known.finalists), known.seeds) == (set(finalists), seeds)):
-                self._journal.append(ConfirmationStarted(finalists, seeds))
-        self._open, self._waiting = {}, deque()
-        for seed, number in product(plan.seeds, plan.finalists) if (plan := record.confirmation) else ():
-            if (run := record.runs_of(number).get(seed)) is None:
-                self._unconfirmed.append((record.trials[number], seed))
-                continue
-            self._end_if_due(run)
-            if not run.is_final:
-                self._open[run.id] = run
-                self._waiting.append(run)
+    @property
+    def _wants_new_configs(self) -> bool:
+        trials = self._experiment.trials
+        has_budget = not self._is_space_used_up and not (trials and self._record.trials_used >= trials)
+        return not self._ending_before_confirmation and bool(has_budget or self._record.queue)
 
-    def _create_trial(self) -> TrialRecord | None:
-        number = self._record.next_trial
-        if not (event := self._next_run(number) if self._searched else self._propose(number)):
+    def _plan_forks(self) -> None:
+        record = self._record
+        if any(isinstance(each, Fork) for each in self._waiting):
+            return
+        if record.first_at_length:
+            self._waiting += forks.longer_trainings(self._experiment, record)
+        if not (self._open or self._waiting or self._wants_new_configs):
+            self._waiting += forks.wrongly_pruned(record)
+
+    def _confirm(self) -> None:
+        if event := forks.confirmation_due(self._experiment, self._record):
+            self._journal.append(event)
+        self._waiting, self._paused = deque(forks.repeats(self._record)), []
+        self._open = {each.id: each for each in self._waiting if isinstance(each, TrialRecord)}
+
+    def _create(self, event: TrialCreated | None) -> TrialRecord | None:
+        if event is None:
             return None
         self._journal.append(event)
-        if trial := self._record.trials.get(number):  # Unless the disk is full.
-            self._open[number] = trial
+        if trial := self._record.trials.get(event.trial):  # Unless the disk is full.
+            self._open[trial.id] = trial
         return trial
 
-    def _next_run(self, number: int) -> TrialCreated:
-        finalist, seed = self._unconfirmed.popleft()
-        return TrialCreated(number, finalist.config, finalist.draws, seed, confirms=finalist.id)
-
-    def _propose(self, number: int) -> TrialCreated | None:
+    def _propose(self) -> TrialCreated | None:
+        experiment, number = self._experiment, self._record.next_trial
         if self._breaker.ending(has_work=True) or any(map(_waits_for_room, self._open.values())):
             return None
         wanted = next(iter(self._record.queue), None)
+        if wanted is not None and not steering.can_be_allowed(experiment, wanted):
+            self._journal.append(Queued(wanted, is_withdrawn=True))
+            self._journal.append(Warned(None, "withdrawn", "a queued config is not run, as `require` now forbids it"))
+            return self._propose() if self._wants_new_configs else None
         if (draws := self._sampler.ask(number, self._open.values(), wanted)) is None and wanted is None:
             self._is_space_used_up = True
+            self._plan_forks()
             return None
-        draws = draws or random_draws(self._experiment.search_space, wanted or {}, random.Random(number))
-        config, seed = self._experiment.config_and_seed(number, draws)
-        draws, proposal = (draws, {}) if self._experiment.space else ({}, draws)
-        return TrialCreated(number, config, draws, seed, proposal, is_added=wanted is not None)
+        draws = draws or random_draws(experiment.search_space, wanted or {}, random.Random(number))
+        config, seed = experiment.config_and_seed(number, draws)
+        event = TrialCreated(number, config, draws, seed, is_added=wanted is not None, length=experiment.axis.end)
+        event.literal = as_literal(experiment.search_space.config(draws, config, seed))
+        if not experiment.space:
+            event.draws, event.proposal = {}, draws
+            event.fixed = _given_by_hand(draws, [wanted or {}, *experiment.starts])
+        return event
 
     def _take_up(self, trial: TrialRecord, retry_failed: bool) -> None:
         """Rebuild what the sampler and the scheduler knew of a trial from before this start."""
         self._end_if_due(trial)
-        if retry_failed and trial.can_be_retried:
+        if retry_failed and trial.can_be_retried and not trial.is_forbidden:
             self._journal.append(TrialReopened(trial.id, trial.cause in CAUSES_THAT_START_OVER))
-        self._sampler.add(trial.id, trial.draws)
+        elif trial.history and trial.status == "interrupted" and trial.last_code not in (None, self._record.code):
+            self._journal.append(TrialReopened(trial.id, from_scratch=True))
+        if trial.confirms is not None or self._ending_before_confirmation:
+            return
+        if trial.parent is None:
+            self._sampler.add(trial.id, trial.draws)
         if trial.is_final:
             self._learn_from(trial)
         else:
@@ -273,11 +302,12 @@ class Coordinator:
             self._journal.append(TrialEnded(trial.id, "failed" if trial.cause else "pruned", trial.cause))
 
     def _learn_from(self, trial: TrialRecord) -> None:
-        self._sampler.tell(trial)
+        if trial.parent is None:
+            self._sampler.tell(trial)
         self._pruner.finish(trial)
 
     def _check_budgets(self) -> None:
-        if not self._searched:  # A confirmation is on top of the budget.
+        if not self._ending_before_confirmation:  # A confirmation is on top of the budget.
             self.end_early(budget_ending(self._experiment, self._best(list(self._open.values())), self.spent))
 
     def _warn_of_twins(self, trial: TrialRecord) -> None:
@@ -301,3 +331,7 @@ class Coordinator:
 def _waits_for_room(trial: TrialRecord) -> bool:
     """Its neighbours' memory has ended it once, so it gets no new ones."""
     return not trial.is_final and any(incident.is_crowded_out for incident in trial.incidents[-1:])
+
+
+def _given_by_hand(draws: Draws, given: list[Draws]) -> list[str]:
+    return [name for name, draw in draws.items() if any(each.get(name) == draw for each in given)]

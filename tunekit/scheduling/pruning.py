@@ -1,12 +1,12 @@
 """Show the scheduler each score once, in order, as the journal has them."""
 
 import math
-from collections import Counter
+from functools import partial
 
 from tunekit.scheduling.auto import Auto, Weights, loss_at
 from tunekit.scheduling.ray_scheduler import RayScheduler
 from tunekit.scheduling.schedulers import Asha, MedianRule, Scheduler
-from tunekit.spec.events import Position, Verdict
+from tunekit.spec.events import Decision, Position
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objective import dominates
 from tunekit.spec.objects import SchedulerObject
@@ -16,26 +16,47 @@ from tunekit.store.trial_record import TrialRecord
 class Pruner:
     def __init__(self, experiment: Experiment, weights: Weights | None = None) -> None:
         self._end = experiment.axis.end
-        self._scheduler = _scheduler(experiment, weights or Weights())
+        self._new_scheduler = partial(_scheduler, experiment, weights or Weights())
+        self._scheduler = self._new_scheduler()
         self._trials: dict[int, TrialRecord] = {}
-        self._shown: Counter[tuple[int, int]] = Counter()
+        self._shown: dict[int, tuple[int, int]] = {}
+        """By trial: its generation, and how many of its scores the scheduler has seen."""
+        self._finished: set[int] = set()
 
-    def judge(self, trial: TrialRecord, scores: int | None = None) -> Verdict | None:
-        """The verdict on the trial's new scores, or on the first so many. `None` if the scheduler has none."""
-        verdicts = set()
+    def judge(self, trial: TrialRecord, scores: int | None = None) -> Decision | None:
+        """The decision on the trial's new scores, or on the first so many. `None` if the scheduler has none."""
+        if 0 < trial.length < self._end and trial.depends_on_length is not False:
+            return None  # A shorter schedule gains sooner, so its curve is no measure for the others'.
         self._trials[trial.id] = trial
-        for score in trial.scores[self._shown[trial.key] : scores]:
-            self._shown[trial.key] += 1
-            verdicts.add(self._scheduler.judge(trial, score))
-        if trial.position >= self._end:
-            return None  # At its end a trial is complete, not pruned.
-        if "stop" in verdicts and not (trial.objective.tradeoff and self._may_be_on_the_front(trial)):
+        if self._shown.setdefault(trial.id, (trial.generation, 0))[0] != trial.generation:
+            self._show_all_again(trial)
+        decisions = self._show(trial, len(trial.scores) if scores is None else scores)
+        if trial.position >= (trial.length or self._end) or trial.parent is not None:
+            return None  # At its end a trial is complete, not pruned. A fork was made to get there.
+        if "stop" in decisions and not (trial.objective.tradeoff and self._may_be_on_the_front(trial)):
             return "stop"
-        return "go" if verdicts - {None} else None
+        return "pause" if "pause" in decisions else "go" if decisions - {None} else None
 
     def finish(self, trial: TrialRecord) -> None:
         self.judge(trial)
-        self._scheduler.finish(trial)
+        if trial.id in self._trials:
+            self._finished.add(trial.id)
+            self._scheduler.finish(trial)
+
+    def _show(self, trial: TrialRecord, count: int) -> set[Decision | None]:
+        unseen = trial.scores[self._shown[trial.id][1] : count]
+        self._shown[trial.id] = trial.generation, self._shown[trial.id][1] + len(unseen)
+        return {self._scheduler.judge(trial, score) for score in unseen}
+
+    def _show_all_again(self, rewound: TrialRecord) -> None:
+        """To a new scheduler, as the old one has seen scores that no longer count."""
+        self._scheduler = self._new_scheduler()
+        for trial in self._trials.values():
+            count = len(trial.scores) - 1 if trial is rewound else self._shown[trial.id][1]
+            self._shown[trial.id] = trial.generation, 0
+            self._show(trial, count)
+            if trial.id in self._finished:
+                self._scheduler.finish(trial)
 
     def _may_be_on_the_front(self, trial: TrialRecord) -> bool:
         """Unless another trial was better in every way when it had come as far."""

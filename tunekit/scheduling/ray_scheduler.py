@@ -4,8 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tunekit.scheduling.schedulers import Scheduler
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import Verdict
+from tunekit.spec.events import Decision
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SchedulerObject
 from tunekit.store.trial_record import Score, TrialRecord
@@ -18,20 +17,19 @@ class _TuneTrial:
     """All that a stopping scheduler needs of Tune's `Trial`."""
 
     def __init__(self, trial: TrialRecord) -> None:
-        self.trial_id, self.config, self.status = f"{trial.id}.{trial.generation}", trial.config, "RUNNING"
+        self.trial_id, self.config, self.status = str(trial.id), trial.config, "RUNNING"
         self.last_result: dict[str, Any] = {}
 
 
 class RayScheduler(Scheduler):
     def __init__(self, given: SchedulerObject, objective: Objective) -> None:
-        self._name = given.type
         self._scheduler = given.fresh_copy()
         # One at a time, because it refuses both if it already has either.
         self._scheduler.set_search_properties(objective.metric, None)
         self._scheduler.set_search_properties(None, objective.mode)
-        self._trials: dict[tuple[int, int], _TuneTrial] = {}
+        self._trials: dict[int, _TuneTrial] = {}
 
-    def judge(self, trial: TrialRecord, score: Score) -> Verdict:
+    def judge(self, trial: TrialRecord, score: Score) -> Decision:
         known, report = self._tune_trial(trial), trial.history[score.position]
         seconds = known.last_result.get("time_total_s", 0.0) + report.seconds
         own = {
@@ -41,10 +39,7 @@ class RayScheduler(Scheduler):
         }
         known.last_result = {trial.unit: score.position, **report.metrics, **own}
         decision = self._scheduler.on_trial_result(_CONTROLLER, known, known.last_result)
-        if decision == "PAUSE":
-            fix = "run it in your own Tuner, with the training code in `tunekit.wrap`"
-            raise TunekitError(f"{self._name} paused a trial, which a search cannot do; {fix}")
-        return "stop" if decision == "STOP" else "go"
+        return "stop" if decision == "STOP" else "pause" if decision == "PAUSE" else "go"
 
     def finish(self, trial: TrialRecord) -> None:
         known = self._tune_trial(trial)
@@ -55,7 +50,7 @@ class RayScheduler(Scheduler):
             self._scheduler.on_trial_complete(_CONTROLLER, known, known.last_result)
 
     def _tune_trial(self, trial: TrialRecord) -> _TuneTrial:
-        if trial.key not in self._trials:
-            self._trials[trial.key] = _TuneTrial(trial)
-            self._scheduler.on_trial_add(_CONTROLLER, self._trials[trial.key])
-        return self._trials[trial.key]
+        if trial.id not in self._trials:
+            self._trials[trial.id] = _TuneTrial(trial)
+            self._scheduler.on_trial_add(_CONTROLLER, self._trials[trial.id])
+        return self._trials[trial.id]

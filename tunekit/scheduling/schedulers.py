@@ -8,18 +8,16 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tunekit.spec.events import Position, Verdict
+from tunekit.spec.events import Decision, Position
 from tunekit.store.trial_record import Score, TrialRecord
 
 _FEWEST_FOR_A_MEDIAN = 3
-
-_Key = tuple[int, int]
 
 
 class Scheduler:
     """This one prunes nothing."""
 
-    def judge(self, trial: TrialRecord, score: Score) -> Verdict | None:
+    def judge(self, trial: TrialRecord, score: Score) -> Decision | None:
         """Called once for each score of a trial, in order. `None` where no trial is ever pruned."""
         return None
 
@@ -33,17 +31,17 @@ class _Curves:
     def __init__(self) -> None:
         self.are_aligned = True
         """Whether all trials so far have had their scores at the same positions."""
-        self.by_trial: defaultdict[_Key, list[tuple[Position, float]]] = defaultdict(list)
+        self.by_trial: defaultdict[int, list[tuple[Position, float]]] = defaultdict(list)
         self._positions: list[Position] = []
 
-    def add(self, trial: _Key, position: Position, reward: float) -> None:
+    def add(self, trial: int, position: Position, reward: float) -> None:
         curve = self.by_trial[trial]
         if len(curve) == len(self._positions):
             self._positions.append(position)
         self.are_aligned &= self._positions[len(curve)] == position
         curve.append((position, reward))
 
-    def at(self, position: Position, trials: Iterable[_Key]) -> list[float]:
+    def at(self, position: Position, trials: Iterable[int]) -> list[float]:
         """Each trial's latest reward at or before the position, in order. One that had none by then is left out."""
         curves = (self.by_trial[trial] for trial in trials)
         found = ((curve, bisect.bisect(curve, position, key=lambda point: point[0])) for curve in curves)
@@ -63,30 +61,30 @@ class Asha(Scheduler):
         self._reduction = reduction
         self._look_back = look_back
         self._curves = _Curves()
-        self._members: list[dict[_Key, float]] = [{} for _ in rungs]
+        self._members: list[dict[int, float]] = [{} for _ in rungs]
         self._rewards: list[list[float]] = [[] for _ in rungs]
-        self._passed: defaultdict[_Key, int] = defaultdict(int)
+        self._passed: defaultdict[int, int] = defaultdict(int)
 
-    def judge(self, trial: TrialRecord, score: Score) -> Verdict | None:
+    def judge(self, trial: TrialRecord, score: Score) -> Decision | None:
         reward, reached = -trial.objective.loss(score.current), bisect.bisect(self._rungs, score.position)
-        self._curves.add(trial.key, score.position, reward)
-        if reached == self._passed[trial.key]:
+        self._curves.add(trial.id, score.position, reward)
+        if reached == self._passed[trial.id]:
             return None
-        self._passed[trial.key], top = reached, reached - 1
+        self._passed[trial.id], top = reached, reached - 1
         others = self._rewards[top] if self._curves.are_aligned else self._curves.at(score.position, self._members[top])
         standing, below = -trial.objective.loss(score.standing), range(top) if self._look_back else ()
         is_behind = reward < self._cutoff(others, 1) or any(
             standing < self._cutoff(self._rewards[rung], reached - rung) for rung in below
         )
         if not trial.violation:  # A trial that may be unable to win must not set the bar.
-            self._members[top][trial.key] = reward
+            self._members[top][trial.id] = reward
             bisect.insort(self._rewards[top], reward)
         return "stop" if is_behind else "go"
 
     def finish(self, trial: TrialRecord) -> None:
         for members, rewards in zip(self._members, self._rewards, strict=True) if trial.violation else ():
-            if trial.key in members:
-                rewards.remove(members.pop(trial.key))
+            if trial.id in members:
+                rewards.remove(members.pop(trial.id))
 
     def _cutoff(self, rewards: Sequence[float], reductions: int) -> float:
         return _percentile(rewards, (1 - 1 / self._reduction**reductions) * 100) if rewards else float("-inf")
@@ -98,22 +96,22 @@ class MedianRule(Scheduler):
     def __init__(self, grace: float) -> None:
         self._grace = grace
         self._curves = _Curves()
-        self._totals: defaultdict[_Key, float] = defaultdict(float)
+        self._totals: defaultdict[int, float] = defaultdict(float)
         self._aligned: defaultdict[Position, list[float]] = defaultdict(list)
 
-    def judge(self, trial: TrialRecord, score: Score) -> Verdict | None:
+    def judge(self, trial: TrialRecord, score: Score) -> Decision | None:
         if score.position < self._grace:
             return None
         curves, loss = self._curves, trial.objective.loss
-        self._totals[trial.key] -= loss(score.value)
-        mean = self._totals[trial.key] / (len(curves.by_trial[trial.key]) + 1)
+        self._totals[trial.id] -= loss(score.value)
+        mean = self._totals[trial.id] / (len(curves.by_trial[trial.id]) + 1)
         # Under `score: mean` the standing includes the scores before the grace, so the others' must too.
         mean = -loss(score.standing) if trial.objective.rule == "mean" else mean
-        curves.add(trial.key, score.position, mean)
+        curves.add(trial.id, score.position, mean)
         others = self._aligned[score.position]
         if not curves.are_aligned:
             as_far = (
-                key for key, curve in curves.by_trial.items() if key != trial.key and curve[-1][0] >= score.position
+                key for key, curve in curves.by_trial.items() if key != trial.id and curve[-1][0] >= score.position
             )
             others = curves.at(score.position, as_far)
         is_behind = len(others) >= _FEWEST_FOR_A_MEDIAN and -loss(score.standing) < _percentile(others, 50)

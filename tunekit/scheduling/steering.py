@@ -4,12 +4,13 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-from tunekit.spec.errors import refusal, suggest
+from tunekit.spec.errors import InputError, refusal, suggest
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.quantiles import random_draws
 from tunekit.spec.settings import Watchdog
-from tunekit.spec.validation import validated
+from tunekit.spec.validation import budget_problems, validated
+from tunekit.spec.values import flatten
 from tunekit.store.records import SearchRecord
 
 _BUDGETS = ("trials", "time_budget", "target", "max_failed_trials", "concurrency")
@@ -18,13 +19,19 @@ _TRIES = 2000
 
 
 def wanted_draws(experiment: Experiment, record: SearchRecord, values: Mapping[str, Any]) -> Draws:
-    draws, generator = experiment.draws_of(values), random.Random(0)
-    for name in draws if not experiment.space and record.suggested else ():
-        if name not in record.suggested:
+    draws = experiment.draws_of(values)
+    for name in flatten(values) if not experiment.space and record.suggested else ():
+        if not any(f"{name}.".startswith(f"{known}.") for known in record.suggested):
             raise refusal(f"`{name}` is not a hyperparameter of this search", suggest(name, record.suggested))
-    if not any(experiment.allows(random_draws(experiment.search_space, draws, generator)) for _ in range(_TRIES)):
+    if not can_be_allowed(experiment, draws):
         raise refusal("that config does not meet `require`", "change it")
     return draws
+
+
+def can_be_allowed(experiment: Experiment, draws: Draws) -> bool:
+    """Whether the values that these draws leave open can make a config that meets `require`."""
+    generator = random.Random(0)
+    return any(experiment.allows(random_draws(experiment.search_space, draws, generator)) for _ in range(_TRIES))
 
 
 def changed(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
@@ -38,6 +45,8 @@ def changed(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
         section, _, name = key.rpartition(".")
         (written[section] if section else written)[name] = value
     checked = validated(written)
-    if not (checked.trials or checked.time_budget or experiment.search_space.is_finite):
-        raise refusal("the search would have no end", "keep `trials` or `time_budget`")
-    return experiment.model_copy(update={key: getattr(checked, key) for key in ("watchdog", *_BUDGETS)})
+    updated = experiment.model_copy(update={key: getattr(checked, key) for key in ("watchdog", *_BUDGETS)})
+    as_in_a_file = updated.model_dump(include={*_BUDGETS, "sampler", "require"})
+    if problems := list(budget_problems(as_in_a_file, experiment.search_space)):
+        raise InputError(*problems)
+    return updated

@@ -8,8 +8,7 @@ from tunekit.spec.errors import Problem
 from tunekit.spec.secrets import masked, masked_source
 from tunekit.spec.values import label
 
-# Scores from before and after a change of one of these would not be comparable.
-_FIXED = ("trainable", "command", "metric", "mode", "score", "epochs", "steps", "ranks")
+COMPARABLE_IF_EQUAL = ("trainable", "command", "metric", "mode", "score", "epochs", "steps", "ranks")
 FIX = "change it back, or start anew with --fresh or fresh=True (which keeps the old folder), or another output"
 
 
@@ -17,10 +16,7 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     """Both are `Experiment.describe()`. A range may change, as every old score still fits its config."""
     if old.get("is_lost"):
         return  # The journal is damaged, and has nothing to compare with.
-    old = {"score": "best", **old}
-    if old.get("command"):
-        old["command"] = {"metrics": None, **old["command"]}
-    for key in _FIXED:
+    for key in COMPARABLE_IF_EQUAL:
         is_longer = key in ("epochs", "steps") and 0 < (old.get(key) or 0) < (new.get(key) or 0)
         if key in old and old[key] != new.get(key) and not is_longer:
             yield _changed((key,), *(masked_source(label(side.get(key)), ()) for side in (old, new)))
@@ -31,7 +27,9 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     for name in dict.fromkeys([*before, *after]):
         if before.get(name) != after.get(name):
             changed = _changed(("space", *name.split(".")), before.get(name, "absent"), after.get(name, "absent"))
-            yield replace(changed, fix=f"{FIX}, where `warm_start: [this search's folder]` carries its lessons over")
+            yield replace(
+                changed, fix=f"{FIX}, where `warm_start: [this search's folder]` starts from its best configs"
+            )
 
 
 def _roles(space: Mapping[str, Any]) -> dict[str, str]:

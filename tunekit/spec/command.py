@@ -89,6 +89,10 @@ class Command(Section):
         names = (name for word in self.run for name in _PLACEHOLDER.findall(word))
         return [name.removeprefix("config.") for name in names if name.startswith("config.")]
 
+    @property
+    def takes_the_length(self) -> bool:
+        return any("{epochs}" in word or "{steps}" in word for word in self.run)
+
     def appended(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """The values that follow `run`, by dotted name."""
         placed = tuple(f"{name}." for name in self.placed)

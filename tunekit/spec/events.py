@@ -9,7 +9,7 @@ Unit = Literal["epoch", "step"]
 Position = int | float
 """On the search's axis: a step, or an epoch, which may be fractional."""
 State = Literal["running", "finished", "interrupted", "aborted"]
-Status = Literal["pending", "running", "completed", "pruned", "interrupted", "failed"]
+Status = Literal["pending", "running", "completed", "pruned", "paused", "interrupted", "failed"]
 Cause = Literal[
     "hung",
     "stale",
@@ -30,19 +30,10 @@ Action = Literal[
     "keep",  # the epochs were all done, so the trial keeps its result
     "stop_search",  # not the trial's fault, and no other trial would fare better
 ]
-Verdict = Literal["go", "stop"]
+Decision = Literal["go", "stop", "pause"]
 StorageFault = Literal["disk_full", "storage_failed"]
 Draws = dict[str, int | float | str]
 """What the sampler drew for each hyperparameter; a choice is given by its label."""
-
-
-_AS_EPOCH = -1
-
-
-def _default_position(event: Any) -> None:
-    """Format 1 has whole epochs only. `epoch` stays a whole number: under `steps`, it counts reports."""
-    if event.position == _AS_EPOCH:
-        event.position = event.epoch
 
 
 @dataclass(slots=True, kw_only=True)
@@ -66,6 +57,8 @@ class SearchStarted(_Event):
 
     experiment: dict[str, Any]
     versions: dict[str, str] = field(default_factory=dict)
+    format: int = 0
+    """Of the lines from here on. 0: as the search's creation says."""
     event: Literal["search_started"] = "search_started"
 
 
@@ -97,6 +90,16 @@ class TrialCreated(_Event):
     """The finalist that this trial runs again, on a fresh seed."""
     is_added: bool = False
     """Whether it takes the first config that `Queued` has left."""
+    length: int = 0
+    """The epochs or steps that it is to train. 0: as many as the search has."""
+    parent: int | None = None
+    """The trial that it is forked from."""
+    start: Position = 0
+    """Where it goes on from its parent's checkpoint, with the parent's reports so far."""
+    literal: str | None = ""
+    """The config as a Python literal, if JSON loses one of its types. `None` if no literal can hold it."""
+    fixed: list[str] = field(default_factory=list)
+    """The names in `proposal` whose values the user gave."""
     event: Literal["trial_created"] = "trial_created"
 
 
@@ -126,6 +129,8 @@ class Queued(_Event):
     """A config that was added by hand."""
 
     draws: Draws
+    is_withdrawn: bool = False
+    """It leaves the queue without a trial."""
     event: Literal["config_queued"] = "config_queued"
 
 
@@ -151,9 +156,20 @@ class ConfirmationStarted(_Event):
 
 @dataclass(slots=True)
 class TrialReopened(_Event):
+    """It is retried after a failure, or begins again under edited code."""
+
     trial: int
     from_scratch: bool
     event: Literal["trial_reopened"] = "trial_reopened"
+
+
+@dataclass(slots=True)
+class Rewound(_Event):
+    """A restart is another training than the recorded one beyond `position`, so what came later stops counting."""
+
+    trial: int
+    position: Position
+    event: Literal["rewind"] = "rewind"
 
 
 @dataclass(slots=True)
@@ -187,15 +203,13 @@ class Reported(_Event):
 
     trial: int
     attempt: int
-    epoch: int
+    position: Position
     metrics: dict[str, float]
     seconds: float = 0.0
     """At a score or a whole epoch, the time since the one before, or since the attempt's launch."""
-    position: Position = _AS_EPOCH
+    epoch: int = field(default=0, kw_only=True, compare=False)
+    """Set by the recorder, for other readers of the journal."""
     event: Literal["report"] = "report"
-
-    def __post_init__(self) -> None:
-        _default_position(self)
 
 
 @dataclass(slots=True)
@@ -204,7 +218,7 @@ class Decided(_Event):
 
     trial: int
     position: Position
-    verdict: Verdict
+    verdict: Decision
     event: Literal["decision"] = "decision"
 
 
@@ -227,7 +241,7 @@ class Measured(_Event):
 
 
 @dataclass(slots=True)
-class Paused(_Event):
+class SilenceEnded(_Event):
     """A long silence has come to a healthy end, so it is normal at these lines from now on."""
 
     trial: int
@@ -241,19 +255,19 @@ class Paused(_Event):
 @dataclass(slots=True)
 class CheckpointSaved(_Event):
     trial: int
-    epoch: int
+    position: Position
     path: str
     size: int
     seconds: float
     scored: bool
-    """False if the position was trained again and gave another objective than the one on record."""
-    position: Position = _AS_EPOCH
+    """Whether it holds the state that gave the score at its position."""
     resumable: bool = True
     """False if it only holds the state that gave a score."""
+    extendable: bool = False
+    """Whether its state is known to be that of any longer training at this position."""
+    epoch: int = field(default=0, kw_only=True, compare=False)
+    """Set by the recorder, for other readers of the journal."""
     event: Literal["checkpoint_saved"] = "checkpoint_saved"
-
-    def __post_init__(self) -> None:
-        _default_position(self)
 
 
 @dataclass(slots=True)
@@ -284,8 +298,8 @@ class Incident(_Event):
     evidence: dict[str, float] = field(default_factory=dict)
     ends_search: StorageFault | None = None
     """Why, for the action `stop_search`."""
-    position: Position | None = None
-    """How far the trial had come. `None` in format 1."""
+    position: Position = 0
+    """How far the trial had come."""
     unit: Unit = "epoch"
     event: Literal["incident"] = "incident"
 
@@ -317,6 +331,7 @@ Event = (
     | SettingsChanged
     | ConfirmationStarted
     | TrialReopened
+    | Rewound
     | TrialEnded
     | AttemptStarted
     | AttemptEnded
@@ -324,7 +339,7 @@ Event = (
     | Decided
     | Summarized
     | Measured
-    | Paused
+    | SilenceEnded
     | CheckpointSaved
     | CheckpointRemoved
     | Incident

@@ -223,9 +223,7 @@ class Experiment(Section):
     def planned_trials(self) -> int | None:
         """`trials`, or a finite space's configs if they are fewer. `None` if only the time budget ends the search."""
         space = self.search_space
-        if not space.is_finite:
-            return self.trials
-        if self.require:
+        if not space.is_finite or self.require:
             return self.trials
         cells = space.count(space.params, self.trials or MOST_TRIALS_COUNTED)
         return cells if self.trials or cells < MOST_TRIALS_COUNTED else None
@@ -243,7 +241,8 @@ class Experiment(Section):
         """An Optuna objective has no space to check them against."""
         if self.space:
             return parse_start(self.search_space, values)
-        return {name: value if type(value) in (int, float) else label(value) for name, value in flatten(values).items()}
+        named = {**values, **flatten(values)}  # A mapping may be one choice, or hold dotted names.
+        return {name: value if type(value) in (int, float) else label(value) for name, value in named.items()}
 
     def allows(self, draws: Draws, trial: int = 0) -> bool:
         """Whether the config meets every rule in `require`."""

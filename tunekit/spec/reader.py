@@ -13,7 +13,7 @@ from tunekit.spec.validation import build_experiment
 
 
 def read_experiment(
-    path: Path, assignments: Sequence[str] = (), keywords: Mapping[str, Any] | None = None
+    path: Path, assignments: Sequence[str] = (), keywords: Mapping[str, Any] | None = None, checks_code: bool = True
 ) -> Experiment:
     """`assignments` are `KEY=VALUE` texts; `keywords` replace whole top-level keys."""
     document = _read(path)
@@ -24,7 +24,7 @@ def read_experiment(
         written[key] = value
         _replace_place(document, (key,), "argument")
     try:
-        experiment = build_experiment(written, path.absolute().parent, document.places)
+        experiment = build_experiment(written, path.absolute().parent, document.places, checks_code)
     except InputError as error:
         known = {problem.key for problem in document.problems}
         others = [problem for problem in error.problems if problem.key not in known]

@@ -102,7 +102,7 @@ def _typed_forms(keys: Schema, sections: Schema) -> Iterator[tuple[str, list[Sch
     yield "space", [{"type": "object", "additionalProperties": _VALUE}, _NOTHING]
     for key in ("sampler", "scheduler"):
         names = sections[key.title()]["properties"]["type"]["enum"]
-        off = [{"const": False, "deprecated": True}, _NOTHING] if "none" in names else []
+        off = [_NOTHING] if "none" in names else []
         yield key, [{"enum": names}, _in_any_case(names), section(key), *off]
     for key in ("warm_start", "require"):
         yield key, [{"type": "array", "items": {"type": "string"}}, {"type": "string"}, _NOTHING]

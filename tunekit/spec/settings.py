@@ -53,7 +53,9 @@ def switchable(value: object) -> object:
 
 def typed(value: object) -> object:
     """`asha` is short for `{type: asha}`."""
-    if value is None or value is False:
+    if value is False:
+        raise ValueError("false names none of its kinds; write `none` to turn it off")
+    if value is None:
         value = "none"
     return {"type": value.lower()} if isinstance(value, str) else value
 
@@ -127,25 +129,20 @@ class Sampler(Section):
 
 class Scheduler(Section):
     type: Literal["auto", "asha", "median", "none"] = "auto"
-    """How poor trials are pruned. Options without a `type` mean `asha`."""
+    """How poor trials are pruned."""
     grace: Annotated[Number, Field(gt=0, le=10**9), AfterValidator(as_position)] | None = None
     """Epochs or steps before a trial can be pruned. Default: 1 epoch, or 1/27 of `steps`."""
     reduction: Annotated[Number, Field(ge=1.1)] = 3
     """ASHA keeps one trial in this many at each rung."""
     look_back: bool = True
-    """ASHA also holds a trial to the rungs below. Giving `reduction` alone turns this off, for Ray's exact rule."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _imply_asha(cls, value: object) -> object:
-        if not isinstance(value, dict) or not value:
-            return value
-        return {"type": "asha", "look_back": "reduction" not in value} | value
+    """ASHA also holds a trial to the rungs below. Without that, it is Ray's exact rule."""
 
     @model_validator(mode="after")
     def _refuse_what_auto_would_ignore(self) -> "Scheduler":
-        if self.type == "auto" and (self.reduction != 3 or not self.look_back):
-            raise ValueError("`auto` takes no `reduction` or `look_back`; remove them, or write `type: asha`")
+        given = self.model_fields_set
+        is_untyped = "type" not in given and given & {"reduction", "look_back"}
+        if is_untyped or (self.type == "auto" and (self.reduction != 3 or not self.look_back)):
+            raise ValueError("`reduction` and `look_back` are options of ASHA; add `type: asha`, or remove them")
         return self
 
 

@@ -222,11 +222,11 @@ class Space:
                 return as_recorded(values.get(node.path, node), known)
             if isinstance(node, dict):
                 return {
-                    key: fill(item, known.get(str(key)) if isinstance(known, dict) else None)
+                    key: fill(item, known.get(key, known.get(str(key))) if isinstance(known, dict) else None)
                     for key, item in node.items()
                     if not isinstance(item, Placeholder) or item.name in draws
                 }
-            items = known if isinstance(known, list) and len(known) == len(node) else [None] * len(node)
+            items = known if isinstance(known, list | tuple) and len(known) == len(node) else [None] * len(node)
             return type(node)(map(fill, node, items))
 
         config: dict[str, Any] = fill(self.template, recorded)

@@ -55,8 +55,10 @@ _EXPECTED = {
 }
 
 
-def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPath, str] | None = None) -> Experiment:
-    """`places` gives the file and line of each key."""
+def build_experiment(
+    written: Mapping[str, Any], root: Path, places: dict[KeyPath, str] | None = None, checks_code: bool = True
+) -> Experiment:
+    """`places` gives the file and line of each key. Without `checks_code`, its files may be broken or gone."""
     places = places or {}
     problems: list[Problem] = []
     experiment = None
@@ -68,7 +70,7 @@ def build_experiment(written: Mapping[str, Any], root: Path, places: dict[KeyPat
         problems += map(_from_pydantic, error.errors())
     problems += _axis_problems(written)
     problems += _space_problems({**written, "start_with": []} if is_optunas else written)
-    if not any(problem.key[0] in ("trainable", "command") for problem in problems):
+    if checks_code and not any(problem.key[0] in ("trainable", "command") for problem in problems):
         problems += _code_problems(written, root)
     if experiment and experiment.command and not problems:
         corners = plain(experiment.search_space.corners())
@@ -213,10 +215,10 @@ def _space_problems(written: Mapping[str, Any]) -> Iterator[Problem]:
             parse_start(space, entry if isinstance(entry, Mapping) else {})
         except InputError as error:
             yield from _under(("start_with", index), error)
-    yield from _budget_problems(written, space)
+    yield from budget_problems(written, space)
 
 
-def _budget_problems(written: Mapping[str, Any], space: Space) -> Iterator[Problem]:
+def budget_problems(written: Mapping[str, Any], space: Space) -> Iterator[Problem]:
     sampler = written.get("sampler")
     all_grid = str(sampler.get("type") if isinstance(sampler, Mapping) else sampler).lower() == "grid"
     if all_grid and any(param.domain.size == math.inf for param in space.params):

@@ -1,5 +1,6 @@
 """Config values as the journal holds them."""
 
+import ast
 import hashlib
 import json
 import math
@@ -69,3 +70,25 @@ def value_at(node: Any, name: str, otherwise: Any = None) -> Any:
         if f"{name}.".startswith(f"{key}."):
             return item if name == str(key) else value_at(item, name[len(f"{key}.") :], otherwise)
     return otherwise
+
+
+def as_literal(value: Any) -> str | None:
+    """A Python literal for a value that `plain` would change, and "" for any other. `None` if it has no literal."""
+    if (text := repr(value)) == repr(plain(value)):
+        return ""
+    try:
+        from_literal(text)
+    except (SyntaxError, ValueError, TypeError):
+        return None
+    return text
+
+
+def from_literal(text: str) -> Any:
+    return ast.literal_eval(_NonFinite().visit(ast.parse(text, mode="eval")))
+
+
+class _NonFinite(ast.NodeTransformer):
+    """Python writes these floats as names, which are no literals."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node

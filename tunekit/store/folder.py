@@ -16,7 +16,8 @@ from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote, place
 from tunekit.store.spool import Spool
-from tunekit.system.files import FileLock, has_locks
+from tunekit.store.trial_record import TrialRecord
+from tunekit.system.files import DISK, FileLock, has_locks
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class SearchFolder:
     def reserve(self) -> Path:
         return self.path / ".reserve"
 
+    def code(self, version: str) -> Path:
+        return self.path / "code" / version
+
     def trial(self, trial: int) -> Path:
         return self.path / "trials" / str(trial)
 
@@ -85,6 +89,12 @@ class SearchFolder:
         """Relative if it lies in this folder, which can then be moved."""
         is_inside = isinstance(checkpoint, Path) and checkpoint.is_relative_to(self.path)
         return os.path.relpath(str(checkpoint), self.path) if is_inside else str(checkpoint)
+
+    def inherit_files(self, fork: TrialRecord) -> None:
+        """A fork that goes on from its parent's checkpoint begins with a copy of the parent's files."""
+        if fork.parent is not None and fork.start and not fork.attempts and self.files(fork.parent).exists():
+            with DISK.in_use():
+                shutil.copytree(self.files(fork.parent), self.files(fork.id), symlinks=True, dirs_exist_ok=True)
 
     def lend_files(self, trial: int) -> Path:
         """A link to the trial's files. Once it is taken back, a node that was lost cannot write through it."""
@@ -122,6 +132,7 @@ class SearchFolder:
                 if not self.journal.exists() and not self.driver_log.exists():
                     self.lock.unlink(missing_ok=True)
                     self.sync_lock.unlink(missing_ok=True)
+                    shutil.rmtree(self.code(""), ignore_errors=True)
                     for folder in created:
                         folder.rmdir()
             lock.release()

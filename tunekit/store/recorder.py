@@ -14,10 +14,12 @@ from tunekit.spec.events import (
     CheckpointSaved,
     Event,
     Incident,
+    Reported,
     SearchCreated,
     SearchEnded,
     SearchStarted,
     State,
+    TrialCreated,
     TrialEnded,
     Unit,
     Warned,
@@ -61,7 +63,7 @@ class Recorder:
         self.record.next_trial = self._journal.next_trial
         # A lost line may have made any of these the best.
         self._spared = listed_checkpoints(self.record) if self.record.has_lost_lines else set()
-        self._holders: dict[int, TrialRecord] = dict(self.record.trials)
+        self._holders = {number: trial for number, trial in self.record.trials.items() if trial.checkpoints}
         self._doomed: list[Place] = []
         self._unsynced = self._out_of_room = False
         self._closing = threading.Event()
@@ -83,21 +85,19 @@ class Recorder:
         """Open the journal, and record a start or a resume. With checkpoints off, earlier ones are all kept."""
         finalists = (experiment.get("confirm") or {}).get("top", 0)
         recorder = cls(folder, max(checkpoints.keep, finalists) if checkpoints else sys.maxsize)
-        recorder.append(SearchStarted(experiment, versions))
-        if recorder.record.format < FORMAT:  # So that an older release says "upgrade", and not "damaged".
-            recorder.append(SearchCreated(FORMAT, recorder.record.uid))
+        recorder.append(SearchStarted(experiment, versions, FORMAT))
         return recorder
 
     def append(self, event: Event) -> None:
         with self.lock:
-            self._mask(event)
+            self._complete(event)
             if self._closing.is_set() or not self._write(event):
                 return
             self.record.apply(event)
             self._unsynced = True
-            if isinstance(event, CheckpointSaved | TrialEnded):
-                self._holders[event.trial] = self.record.trials[event.trial]
-                self._retire_checkpoints()
+            if isinstance(event, CheckpointSaved | TrialEnded | TrialCreated):
+                holder = self._holders[event.trial] = self.record.trials[event.trial]
+                self._retire_checkpoints(self._holders if holder.is_final else {holder.id: holder})
 
     def end_search(self, state: State, reason: str, message: str, spent: float | None = None) -> None:
         """Record the search's end, and close the journal. No trial may be running."""
@@ -127,9 +127,12 @@ class Recorder:
         finally:
             self._journal.close()
 
-    def _mask(self, event: Event) -> None:
-        """Here, so that no view of an error can show a secret."""
-        if isinstance(event, Incident | Warned | SearchEnded):
+    def _complete(self, event: Event) -> None:
+        if isinstance(event, Reported | CheckpointSaved):
+            trial = self.record.trials[event.trial]
+            is_one_more = trial.unit == "step" and isinstance(event, Reported) and event.position > trial.position
+            event.epoch = trial.epoch_at(event.position) + is_one_more
+        elif isinstance(event, Incident | Warned | SearchEnded):  # Here, so that no view of an error shows a secret.
             for name in ("message", "stack", "log_tail", "signature"):
                 if text := getattr(event, name, ""):
                     setattr(event, name, masked_text(text, self.record.secrets))
@@ -154,12 +157,14 @@ class Recorder:
         except OSError:
             self._out_of_room = True
 
-    def _retire_checkpoints(self) -> None:
-        for saved in list(surplus(self._holders.values(), self._keep)):
+    def _retire_checkpoints(self, holders: dict[int, TrialRecord]) -> None:
+        for saved in list(surplus(self.record, holders, self._keep)):
             if below_home(saved.path) in self._spared:
                 continue
             self.append(CheckpointRemoved(saved.trial, saved.path))
-            if not self._out_of_room and (own := self._own_copy(saved.path)):
+            # A fork shares its parent's.
+            is_held = any(other.path == saved.path for each in self._holders.values() for other in each.checkpoints)
+            if not (self._out_of_room or is_held) and (own := self._own_copy(saved.path)):
                 self._doomed.append(own)
         self._holders = {number: trial for number, trial in self._holders.items() if trial.checkpoints}
 

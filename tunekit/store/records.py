@@ -1,7 +1,6 @@
 """What is known of a search: the journal's events, folded."""
 
 import copy
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -13,15 +12,16 @@ from tunekit.spec.events import (
     Event,
     Incident,
     Phase,
-    Position,
     Reported,
     State,
     Warned,
 )
 from tunekit.spec.objective import Objective
 from tunekit.spec.optuna_objective import widened
+from tunekit.spec.rules import meets
 from tunekit.spec.secrets import secrets_in
 from tunekit.spec.values import value_at
+from tunekit.store.standing import Confirmation, Standing
 from tunekit.store.trial_record import TrialRecord
 
 # Ticks are written far more often, so a longer gap is a suspended machine.
@@ -31,18 +31,18 @@ JOURNAL_LOSS, JOURNAL_FLAW = "journal_loss", "journal_flaw"
 
 
 @dataclass
-class Norms:
+class LearnedTimings:
     """What the trials of a search have taught the watchdog."""
 
     longest: dict[Phase, float] = field(default_factory=dict)
     """The longest that any trial has needed for each phase."""
-    pauses: dict[tuple[str, bool], float] = field(default_factory=dict)
+    silences: dict[tuple[str, bool], float] = field(default_factory=dict)
     """The longest healthy silence, by its line and by whether it showed signs of life."""
     fatal_hangs: set[str] = field(default_factory=set)
     """The lines at which trials have failed as hung, since the last start or resume."""
 
-    def copy(self) -> "Norms":
-        return Norms(dict(self.longest), dict(self.pauses), set(self.fatal_hangs))
+    def copy(self) -> "LearnedTimings":
+        return LearnedTimings(dict(self.longest), dict(self.silences), set(self.fatal_hangs))
 
     def learn(self, event: Event, trial: TrialRecord) -> None:
         match event:
@@ -53,8 +53,8 @@ class Norms:
                 _keep_longest(self.longest, {"checkpoint": event.seconds})
             case events.AttemptEnded():
                 _keep_longest(self.longest, event.phases)
-            case events.Paused():
-                _keep_longest(self.pauses, {(line, event.is_active): event.seconds for line in event.locations})
+            case events.SilenceEnded():
+                _keep_longest(self.silences, {(line, event.is_active): event.seconds for line in event.locations})
             case Incident(cause="hung", action="fail"):
                 self.fatal_hangs.add(event.location)
 
@@ -66,7 +66,6 @@ def _keep_longest(longest: dict[Any, float], spans: dict[Any, float]) -> None:
 @dataclass
 class SearchRecord:
     uid: str = ""
-    format: int = 0
     experiment: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     objective: Objective = field(default_factory=Objective)
@@ -77,16 +76,16 @@ class SearchRecord:
     warnings: list[Warned] = field(default_factory=list)
     spent: float = 0.0
     """Running time over all resumes."""
-    norms: Norms = field(default_factory=Norms)
+    timings: LearnedTimings = field(default_factory=LearnedTimings)
     queue: list[Draws] = field(default_factory=list)
     """Configs that were added by hand, and have no trial yet."""
     overrides: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     """By dotted key: what the experiment had, and what `tunekit set` has made of it."""
-    to_go_on: list[int] = field(default_factory=list)
-    """The leaders that are still to be reopened, after the search was made longer."""
-    confirmation: events.ConfirmationStarted | None = None
-    """Until the search itself goes on."""
-    confirmation_runs: list[TrialRecord] = field(default_factory=list)
+    forks: list[TrialRecord] = field(default_factory=list)
+    """Repeats too."""
+    confirmations: list[Confirmation] = field(default_factory=list)
+    first_at_length: int = 0
+    """The number of the first trial since the length was last raised."""
     suggested: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The space that an Optuna objective has defined so far."""
     created: float = 0.0
@@ -100,6 +99,7 @@ class SearchRecord:
     """For views, of what is slow to work out."""
     _starts: list[tuple[float, float]] = field(default_factory=list)
     """When each start or resume was, and the time spent before it."""
+    _standing: tuple[int, Standing] | None = field(default=None, compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -124,42 +124,30 @@ class SearchRecord:
 
     @property
     def own_trials(self) -> list[TrialRecord]:
-        """Without the runs of a confirmation."""
+        """Without repeats."""
         return [trial for trial in self.trials.values() if trial.confirms is None]
 
     @property
     def trials_used(self) -> int:
-        return len(self.trials) - len(self.confirmation_runs)
+        """Forks are on top of the budget."""
+        return len(self.trials) - len(self.forks)
 
-    def ranking(self) -> list[TrialRecord]:
-        """Trials that have a score and did not fail, best first. A confirmation puts its finalists in its own order."""
-        scored = (trial for trial in self.own_trials if trial.score is not None and trial.status != "failed")
-        places = {number: place for place, number in enumerate(self.confirmed())}
-        return sorted(scored, key=lambda trial: (places.get(trial.id, math.inf), trial.rank_key))
+    @property
+    def code(self) -> str | None:
+        """The digest of the code that trials now run."""
+        digest: str | None = self.experiment.get("source", {}).get("snapshot")
+        return digest
+
+    @property
+    def standing(self) -> Standing:
+        known, lines = self._standing, self.lines  # Read first, as in the driver other threads apply events.
+        if known is None or known[0] != lines:
+            known = self._standing = lines, Standing(self.trials.values(), self.confirmations)
+        return known[1]
 
     @property
     def best(self) -> TrialRecord | None:
-        return next((trial for trial in self.ranking()[:1] if not trial.violation), None)
-
-    def runs_of(self, finalist: int) -> dict[int, TrialRecord]:
-        """By seed: its runs to the present end, for the present confirmation."""
-        seeds, runs = self.confirmation.seeds if self.confirmation else [], self.confirmation_runs
-        found = {run.seed: run for run in runs if run.confirms == finalist and not run.is_outgrown}
-        return {seed: found[seed] for seed in seeds if seed in found}
-
-    def confirmed(self) -> dict[int, list[float]]:
-        """Each finalist's fresh scores, best mean first, once all have run. One with a run that failed comes last."""
-        if not self.confirmation:
-            return {}
-        runs = {number: self.runs_of(number).values() for number in self.confirmation.finalists}
-        if any(sum(run.is_final for run in own) < len(self.confirmation.seeds) for own in runs.values()):
-            return {}
-        scores = {
-            number: [run.score for run in own if run.status == "completed" and run.score is not None]
-            for number, own in runs.items()
-        }
-        keys = {number: (-len(own), self.objective.loss(math.fsum(own))) for number, own in scores.items()}
-        return {number: scores[number] for number in sorted(scores, key=keys.__getitem__)}
+        return self.standing.winner
 
     def running_time(self, moment: float) -> float:
         """The time that had been spent by this moment, without the breaks."""
@@ -170,9 +158,9 @@ class SearchRecord:
         match event:
             case Reported():  # First, as most events are.
                 (trial := self.trials[event.trial]).apply(event)
-                self.norms.learn(event, trial)
+                self.timings.learn(event, trial)
             case events.SearchCreated():
-                self.uid, self.format, self.created = event.uid, event.format, self.created or event.time
+                self.uid, self.created = event.uid, self.created or event.time
             case events.SearchStarted():
                 self.interrupt_trials()
                 self._adopt(event.experiment)
@@ -180,35 +168,19 @@ class SearchRecord:
                 self.state, self.reason, self.message, self.updated = "running", "", "", event.time
                 self._starts.append((event.time, self.spent))
                 self._adopt_storage_options()
-                self.norms.fatal_hangs.clear()
+                self.timings.fatal_hangs.clear()
             case events.SearchEnded():
                 self.state, self.reason, self.message = event.state, event.reason, event.message
                 self.spent = self.spent if event.spent is None else event.spent
                 self.interrupt_trials()
             case events.TrialCreated():
-                self.next_trial = max(self.next_trial, event.trial + 1)
-                self.secrets.update(secrets_in(event.config))
-                self.trials[event.trial] = TrialRecord(
-                    event.trial,
-                    self.objective,
-                    event.config,
-                    event.draws,
-                    event.seed,
-                    self.axis.unit,
-                    event.proposal,
-                    event.confirms,
-                    created=event.time,
-                )
-                if event.confirms is None:
-                    self.confirmation, self.queue = None, self.queue[event.is_added :]
-                else:
-                    self.confirmation_runs.append(self.trials[event.trial])
+                self._create(event)
             case events.Queued():
-                self.queue.append(event.draws)
+                self.queue = self.queue[1:] if event.is_withdrawn else [*self.queue, event.draws]
             case events.SettingsChanged():
                 self._change(event.values)
             case events.ConfirmationStarted():
-                self.confirmation = event
+                self._begin_confirmation(event)
             case Warned(trial=None):
                 self.warnings.append(event)
             case events.Tick():
@@ -216,37 +188,52 @@ class SearchRecord:
             case _:
                 assert event.trial is not None
                 self.trials[event.trial].apply(event)
-                self.norms.learn(event, self.trials[event.trial])
+                self.timings.learn(event, self.trials[event.trial])
                 if isinstance(event, events.Suggested):
                     self.suggested = self.suggested | {event.name: widened(self.suggested.get(event.name), event.form)}
-                elif isinstance(event, events.TrialReopened) and event.trial in self.to_go_on:
-                    self.to_go_on.remove(event.trial)
                 elif isinstance(event, events.AttemptStarted):
-                    self.trials[event.trial].code[event.attempt] = self.experiment.get("source", {}).get("snapshot")
+                    self.trials[event.trial].code[event.attempt] = self.code
         if self.state == "running" and (gap := event.time - self.updated) > 0:
             self.spent += gap if gap < _LONGEST_CHARGED_GAP else _LONGEST_CHARGED_GAP
         self.updated = event.time
         self.lines += 1
 
     def _adopt(self, experiment: dict[str, Any]) -> None:
-        before, self.experiment = self.experiment, experiment
-        self.objective = Objective.of(experiment)
+        """From now on, the trials are judged by this experiment's rules and constraints."""
+        if self.experiment and Axis.of(experiment).end > self.axis.end:
+            self.first_at_length = self.next_trial
+        self.experiment, self.objective = experiment, Objective.of(experiment)
         self.overrides = {key: both for key, both in self.overrides.items() if value_at(experiment, key) == both[1]}
         for trial in self.trials.values():
             trial.objective = replace(
                 trial.objective, constraints=self.objective.constraints, tradeoff=self.objective.tradeoff
             )
-        if before and "space" in experiment and (end := Axis.of(before).end) < self.axis.end:
-            whole = [trial.id for trial in self.ranking() if trial.status == "completed" and self._is_at(trial, end)]
-            self.to_go_on = whole[: max((experiment.get("checkpoints") or {}).get("keep", 3), 1)]
-            self.confirmation = None
-            for trial in self.trials.values():
-                trial.is_outgrown = trial.status == "completed" and (trial.confirms is not None or trial.id in whole)
+            trial.is_forbidden = not meets(experiment.get("require", []), trial.config)
 
-    @staticmethod
-    def _is_at(trial: TrialRecord, end: Position) -> bool:
-        """Under `steps`, its last score may come less than one interval before the end."""
-        return trial.position * (1 + (trial.unit == "step") / max(len(trial.scores), 1)) >= end + (trial.unit == "step")
+    def _create(self, event: events.TrialCreated) -> None:
+        trial = TrialRecord(event.trial, self.objective, event.config, event.draws, event.seed, self.axis.unit)
+        trial.proposal, trial.fixed, trial.literal = event.proposal, event.fixed, event.literal
+        trial.length, trial.created = event.length or self.axis.end, event.time
+        trial.parent, trial.start, trial.confirms = event.parent, event.start, event.confirms
+        if event.parent is not None:
+            trial.ancestor = self.trials[event.parent].lineage
+            self.forks.append(trial)
+            if event.start:
+                trial.inherit(self.trials[event.parent])
+        if event.confirms is not None and self.confirmations:
+            self.confirmations[-1].repeats[trial.lineage, trial.seed] = trial
+        self.trials[trial.id], self.next_trial = trial, max(self.next_trial, trial.id + 1)
+        self.secrets.update(secrets_in(event.config))
+        if event.is_added:
+            self.queue = self.queue[1:]
+
+    def _begin_confirmation(self, event: events.ConfirmationStarted) -> None:
+        finalists = [self.trials[number] for number in event.finalists if number in self.trials]
+        confirmation = Confirmation(finalists, event.seeds, self.axis.end, self.code, event.time)
+        for earlier in self.confirmations:
+            if (earlier.length, earlier.code) == (confirmation.length, confirmation.code):
+                confirmation.repeats |= earlier.repeats
+        self.confirmations.append(confirmation)
 
     def _change(self, values: dict[str, Any]) -> None:
         self.experiment = copy.deepcopy(self.experiment)  # The first is an event's own.
@@ -254,7 +241,8 @@ class SearchRecord:
             self.overrides[key] = self.overrides.get(key, (value_at(self.experiment, key),))[0], value
             section, _, name = key.rpartition(".")
             (self.experiment[section] if section else self.experiment)[name] = value
-        self.experiment["planned_trials"] = values.get("trials", self.experiment.get("planned_trials"))
+        if "trials" in values:
+            self.experiment["planned_trials"] = values["trials"]
 
     def _adopt_storage_options(self) -> None:
         """After an edit of the endpoint or region in `storage`, earlier checkpoints are reached the new way too."""
@@ -265,8 +253,9 @@ class SearchRecord:
                     saved.path = saved.path.partition("?")[0] + mark + options
 
     def interrupt_trials(self) -> None:
+        self._standing = None
         for trial in self.trials.values():
-            if trial.status in ("pending", "running"):
+            if trial.status in ("pending", "running", "paused"):
                 trial.status, trial.ended = "interrupted", self.updated
 
     def note_driver_death(self) -> None:

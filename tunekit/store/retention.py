@@ -1,30 +1,47 @@
 """Which checkpoints a search still needs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 
 from tunekit.spec.events import CheckpointSaved
-from tunekit.store.trial_record import TrialRecord, front_of
+from tunekit.store.records import SearchRecord
+from tunekit.store.standing import Standing
+from tunekit.store.trial_record import TrialRecord
 
 # A retry after these starts over, as the fault is already in the weights or the history.
 CAUSES_THAT_START_OVER = ("diverged", "bad_report")
 
 
-def surplus(trials: Iterable[TrialRecord], keep: int) -> Iterator[CheckpointSaved]:
-    """The checkpoints that can go. `trials` must include every trial that has one."""
-    holders = [trial for trial in trials if trial.checkpoints]
-    ended = (trial for trial in holders if trial.status in ("completed", "pruned") and trial.confirms is None)
-    leaders = {trial.id for trial in sorted(ended, key=lambda trial: trial.rank_key)[:keep]}
-    leaders |= {trial.id for trial in front_of(trial for trial in holders if trial.is_final)}
-    for trial in holders:
-        if not trial.is_final:
-            needed = [trial.best_saved, *trial.restart_points[-2:]]
-        elif trial.status == "failed":
-            # `--retry-failed` goes on from the last, and may end with the best still unbeaten.
-            needed = [] if trial.cause in CAUSES_THAT_START_OVER else [trial.best_saved, *trial.restart_points[-1:]]
-        else:
-            needed = [trial.best_saved or trial.checkpoints[-1]] if trial.id in leaders else []
-            # A longer search goes on from a leader's last.
-            needed += trial.restart_points[-1:] * (
-                trial.can_be_retried or (trial.id in leaders and trial.status == "completed")
-            )
+def surplus(record: SearchRecord, holders: Mapping[int, TrialRecord], keep: int) -> Iterator[CheckpointSaved]:
+    """The checkpoints that can go. `holders` must include every trial that has one."""
+    # Only these bear on the holders' order, so the cost does not grow with the search.
+    ended = {trial.id: trial for trial in (*holders.values(), *record.forks) if trial.is_final}
+    standing = Standing(ended.values(), record.confirmations)
+    leaders = {trial.id for trial in (*standing.ranking[:keep], *standing.front)}
+    if keep:
+        leaders |= {trial.id for trial in standing.leaders(keep)}
+        leaders |= {fork.parent for fork in record.forks if fork.parent is not None}
+    for trial in holders.values():
+        needed = _needed(trial, trial.id in leaders, standing.winner)
         yield from (saved for saved in trial.checkpoints if saved not in needed)
+
+
+def better_than_the_winner(trial: TrialRecord, winner: TrialRecord | None) -> CheckpointSaved | None:
+    """A failed trial's best checkpoint, if it scored better."""
+    if not (saved := trial.best_saved(by_value=True)) or trial.confirms is not None:
+        return None
+    score, loss = trial.score_at(saved.position), trial.objective.loss
+    assert score is not None
+    return saved if winner is None or winner.score is None or loss(score) < loss(winner.score) else None
+
+
+def _needed(trial: TrialRecord, is_a_leader: bool, winner: TrialRecord | None) -> list[CheckpointSaved | None]:
+    best, last = trial.best_saved(), trial.restart_points[-1:]
+    if trial.cause in CAUSES_THAT_START_OVER and trial.is_final:
+        return [better_than_the_winner(trial, winner)]
+    if not trial.is_final or trial.status == "failed":
+        # A restart may go another way from its checkpoint, and then the best before that counts again.
+        points = last if trial.is_final else trial.restart_points[-2:]
+        return [best, *points, *(trial.best_saved(until=saved.position) for saved in last)]
+    if is_a_leader:  # A longer training goes on from its last.
+        return [best or next(reversed(trial.checkpoints), None), *(last if trial.status == "completed" else [])]
+    return [*last] if trial.can_be_retried else []

@@ -1,7 +1,9 @@
 """What is known of one trial: its events, folded."""
 
+import bisect
+import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from tunekit.spec.axis import as_position
 from tunekit.spec.events import (
     Cause,
     CheckpointSaved,
+    Decision,
     Draws,
     Event,
     Incident,
@@ -19,7 +22,8 @@ from tunekit.spec.events import (
     Unit,
     Warned,
 )
-from tunekit.spec.objective import Objective, dominates
+from tunekit.spec.objective import Objective
+from tunekit.spec.values import from_literal
 
 
 class Score(NamedTuple):
@@ -42,11 +46,20 @@ class TrialRecord:
     seed: int = 0
     unit: Unit = "epoch"
     proposal: Draws = field(default_factory=dict)
+    fixed: list[str] = field(default_factory=list)
+    literal: str | None = ""
+    length: int = 0
+    parent: int | None = None
+    ancestor: int | None = None
+    """The trial for which its config was chosen, if it is a fork."""
+    start: Position = 0
     confirms: int | None = None
-    """The finalist that it runs again. Such a run is in no ranking, rung or budget."""
+    """The finalist that it repeats. A repeat is in no ranking, rung or budget."""
     is_told_to_stop: bool = False
-    is_outgrown: bool = False
-    """It was complete, but the search has since been made longer."""
+    is_forbidden: bool = False
+    """Whether a rule in `require` excludes its config."""
+    depends_on_length: bool | None = None
+    """Whether a longer training might have gone differently so far. `None` until a checkpoint tells."""
     user_attrs: dict[str, Any] = field(default_factory=dict)
     status: Status = "pending"
     cause: Cause | None = None
@@ -60,8 +73,6 @@ class TrialRecord:
     """By position, in order. In the driver, another thread adds to it as the trial runs: copy it before iterating."""
     position: Position = 0
     """The last in `history`."""
-    epochs: int = 0
-    """That report's whole `epoch`."""
     scores: list[Score] = field(default_factory=list)
     summary: dict[str, float] = field(default_factory=dict)
     score: float | None = None
@@ -72,6 +83,8 @@ class TrialRecord:
     decided_at: Position = 0
     """The latest position that has a verdict."""
     pruned_at: Position | None = None
+    is_pausing: bool = False
+    """Whether it is to wait at its next checkpoint."""
     checkpoints: list[CheckpointSaved] = field(default_factory=list)
     """Those not yet removed, oldest first."""
     incidents: list[Incident] = field(default_factory=list)
@@ -79,7 +92,7 @@ class TrialRecord:
     code: dict[int, str | None] = field(default_factory=dict)
     """By attempt, the digest of the code that it ran, if that was recorded."""
     generation: int = 0
-    """How often the trial was started over with its history cleared."""
+    """How often reports of it have stopped counting."""
     created: float = 0.0
     ended: float | None = None
     last_report: float | None = None
@@ -88,6 +101,9 @@ class TrialRecord:
     _peak: int = 0
     """The index of the best in `scores`."""
     _total: float = 0.0
+    _positions: list[Position] = field(default_factory=list)
+    """Those in `history`, without a baseline's."""
+    _summary_of_attempt: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_final(self) -> bool:
@@ -100,23 +116,36 @@ class TrialRecord:
         return self.status == "failed" or bool(last and (last.attempt, last.phase) == (self.attempts, "finishing"))
 
     @property
-    def key(self) -> tuple[int, int]:
-        """To a scheduler, a trial that was started over is another trial."""
-        return self.id, self.generation
+    def lineage(self) -> int:
+        """The same for a trial and all its forks."""
+        return self.id if self.ancestor is None else self.ancestor
+
+    @property
+    def exact_config(self) -> dict[str, Any]:
+        """With its types, unless `literal` is `None`."""
+        return dict(from_literal(self.literal)) if self.literal else copy.deepcopy(self.config)
+
+    @property
+    def last_code(self) -> str | None:
+        return self.code.get(self.attempts)
+
+    @property
+    def decision(self) -> Decision:
+        return "stop" if self.pruned_at is not None else "pause" if self.is_pausing else "go"
+
+    @property
+    def epochs(self) -> int:
+        return self.epoch_at(self.position)
 
     @property
     def best_epoch(self) -> int | None:
         return None if self.best_position is None else self.epoch_at(self.best_position)
 
     @property
-    def rank_key(self) -> tuple[float, bool, float, int]:
-        """Lower is better. Under `score: last` and `mean`, a trial that ran to its end outranks any that did not."""
-        loss = math.inf if self.score is None else self.objective.loss(self.score)
-        return self.violation, self.final_score is None, loss, self.id
-
-    @property
     def violation(self) -> float:
         """How far it is outside the constraints, relative to their bounds. Infinite if a metric has not come."""
+        if self.is_forbidden:
+            return math.inf
         return sum(math.inf if excess is None else excess for excess in self._excesses())
 
     @property
@@ -150,7 +179,7 @@ class TrialRecord:
     @property
     def final_score(self) -> float | None:
         """The score, unless training on could still make it worse, or it breaks a constraint."""
-        is_whole = self.objective.rule == "best" or (self.status == "completed" and not self.is_outgrown)
+        is_whole = self.objective.rule == "best" or self.status == "completed"
         return self.score if is_whole and not self.violation else None
 
     @property
@@ -163,16 +192,16 @@ class TrialRecord:
     @property
     def best_checkpoint(self) -> CheckpointSaved | None:
         """The checkpoint at the score's position, if one was saved there."""
-        saved = self.best_saved
+        saved = self.best_saved()
         return saved if saved and saved.position == self.best_position else None
 
-    @property
-    def best_saved(self) -> CheckpointSaved | None:
+    def best_saved(self, until: Position = math.inf, by_value: bool = False) -> CheckpointSaved | None:
         """Of the checkpoints that have a score, the best, or under `score: last` and `mean` the latest."""
+        by_value |= self.objective.rule == "best"
         ranked = [
-            (self.objective.loss(score) if self.objective.rule == "best" else -saved.position, saved.position, index)
+            (self.objective.loss(score) if by_value else -saved.position, saved.position, index)
             for index, saved in enumerate(self.checkpoints)
-            if saved.scored and (score := self.score_at(saved.position)) is not None
+            if saved.scored and saved.position <= until and (score := self.score_at(saved.position)) is not None
         ]
         return self.checkpoints[min(ranked)[2]] if ranked else None
 
@@ -188,16 +217,20 @@ class TrialRecord:
 
     def epoch_at(self, position: Position) -> int:
         """As a whole number: the epoch that the position is in, or under `steps` how many reports came up to it."""
-        if self.unit == "epoch":
-            return math.ceil(position)
-        if report := self.history.get(position):
-            return report.epoch
-        return next((report.epoch for at, report in reversed(self.history.items()) if at < position), 0)
+        return math.ceil(position) if self.unit == "epoch" else bisect.bisect(self._positions, position)
+
+    def inherit(self, parent: "TrialRecord") -> None:
+        """A fork that goes on from a checkpoint is one training with its parent up to there."""
+        self.history = parent.history
+        self.checkpoints = [replace(saved, trial=self.id) for saved in parent.checkpoints]
+        self.depends_on_length, self.code[0] = parent.depends_on_length, parent.last_code
+        self._rewind(self.start)
 
     def apply(self, event: Event) -> None:
         match event:
             case Reported():
-                self._report(event)
+                self._add_report(event)
+                self.seconds, self.last_report = self.seconds + event.seconds, event.time
             case events.Suggested():  # Replaced, not changed, as another thread may be reading them.
                 self.draws, self.config = self.draws | {event.name: event.draw}, self.config | {event.name: event.value}
             case events.StopRequested():
@@ -206,13 +239,16 @@ class TrialRecord:
                 self.user_attrs[event.name] = event.value
             case events.Decided():
                 self.decided_at, self.pruned_at = event.position, event.position if event.verdict == "stop" else None
+                self.is_pausing = event.verdict == "pause"
             case CheckpointSaved():
                 self.checkpoints.append(event)
+                if event.resumable:
+                    self.depends_on_length = self.depends_on_length or not event.extendable
             case events.CheckpointRemoved():
                 self.checkpoints = [saved for saved in self.checkpoints if saved.path != event.path]
             case events.AttemptStarted():
                 self.status, self.attempts, self.ended = "running", event.attempt, None
-                self._seconds_before_attempt = self.seconds
+                self._seconds_before_attempt, self._summary_of_attempt = self.seconds, {}
                 self._end_span(event.attempt - 1, self._last_heard)
                 self.spans[event.attempt] = (event.time, None)
             case events.AttemptEnded():
@@ -220,6 +256,7 @@ class TrialRecord:
                 self._end_span(event.attempt, event.time)
             case events.Summarized():
                 self.summary |= event.metrics
+                self._summary_of_attempt |= event.metrics
                 if self.objective.rule == "last" and (value := self.objective.score(event.metrics)) is not None:
                     self.score, self.best_position = value, self.best_position or self.position
             case Incident():
@@ -232,19 +269,31 @@ class TrialRecord:
                 self.status, self.cause, self.ended = event.status, event.cause, event.time
             case events.TrialReopened():
                 self.status, self.cause, self.retries_used, self.seconds = "pending", None, 0, 0.0
-                self.is_outgrown = self.is_told_to_stop = False
+                self.is_told_to_stop = False
                 if event.from_scratch:
-                    self.history, self.scores, self.summary, self.checkpoints = {}, [], {}, []
-                    self.score = self.best_position = self.pruned_at = self.warm_up = None
-                    self.position = self.decided_at = self._total = self.epochs = self._peak = 0
-                    self.generation += 1
+                    self.history, self._summary_of_attempt = {}, {}
+                    self.pruned_at, self.depends_on_length, self.is_pausing = None, None, False
+                    self.apply(events.Rewound(self.id, 0))
+            case events.Rewound():
+                self._rewind(event.position)
+                self.generation += 1
         self._last_heard = event.time
+
+    def _rewind(self, position: Position) -> None:
+        reports = [report for at, report in self.history.items() if at <= position]
+        self.checkpoints = [saved for saved in self.checkpoints if saved.position <= position]
+        self.history, self.scores, self._positions, self.summary = {}, [], [], dict(self._summary_of_attempt)
+        self.score = self.best_position = self.warm_up = None
+        self.position = self._total = self._peak = 0
+        self.start, self.decided_at = min(self.start, position), min(self.decided_at, position)
+        for report in reports:
+            self._add_report(report)
 
     def _end_span(self, attempt: int, time: float) -> None:
         if attempt in self.spans and self.spans[attempt][1] is None:
             self.spans[attempt] = (self.spans[attempt][0], time)
 
-    def _report(self, event: Reported) -> None:
+    def _add_report(self, event: Reported) -> None:
         position, had_a_score = event.position, False
         if first := self.history.get(position):
             had_a_score = self.score_at(position) is not None
@@ -253,10 +302,10 @@ class TrialRecord:
             )
         else:
             self.history[position] = event
-            self.position, self.epochs = position, event.epoch
-        self.seconds += event.seconds
+            self.position = position
+            if position:
+                self._positions.append(position)
         self.warm_up = self.warm_up or event.seconds or None
-        self.last_report = event.time
         if not had_a_score and (value := self.score_at(position)) is not None:
             self._add_score(position, value)
 
@@ -269,18 +318,3 @@ class TrialRecord:
             self.score, self.best_position = self._total / (len(scores) + 1) if rule == "mean" else value, position
         assert self.score is not None
         scores.append(Score(position, value, self.score, self.score if rule == "mean" else value))
-
-
-def front_of(trials: Iterable[TrialRecord]) -> list[TrialRecord]:
-    """The trials that no other beats on the objective and on every `tradeoff` metric, best score first."""
-    points = [
-        ([trial.objective.loss(trial.final_score), *others], trial)
-        for trial in trials
-        if trial.objective.tradeoff and trial.status != "failed" and trial.confirms is None
-        if trial.final_score is not None and (others := trial.other_losses) is not None
-    ]
-    front: list[tuple[list[float], TrialRecord]] = []
-    for losses, trial in sorted(points, key=lambda point: point[0]):
-        if not any(dominates(better, losses) for better, _ in front):
-            front.append((losses, trial))
-    return [trial for _, trial in front]

@@ -35,7 +35,7 @@ _SECONDS_TO_SEAL = 1500.0  # A shared disk can stall for minutes.
 
 
 class AttemptLoop:
-    """`consult` is called after new reports, while the attempt waits, and may set the record's `pruned_at`."""
+    """`consult` is called after new reports, while the attempt waits, and may change the record's `decision`."""
 
     def __init__(
         self,
@@ -53,11 +53,11 @@ class AttemptLoop:
         self.progress = Progress(plan.rules, record, emit, self.clock.now())
         self.observer = Observer(plan, record, attempt, emit, self.clock.now())
         self._watch = self.observer.watch
-        self._plan, self._record, self._attempt = plan, record, attempt
+        self._plan, self._record, self._attempt, self._sent_rules = plan, record, attempt, uplink.rules
         self._uplink, self._emit, self._consult = uplink, emit, consult
         self._oom_kills = machine.oom_kills()
         self._unsealed: tuple[Path, CheckpointSaved] | None = None
-        self._heeds_attention = False
+        self._polls_interrupt_flag = False
         self._turns_at_check_in = 0
         self._interrupt: Interrupt | None = None
         self._interrupted_at, self._interrupt_ends = 0.0, math.inf
@@ -74,6 +74,7 @@ class AttemptLoop:
             if not (messages and isinstance(messages[-1], protocol.Saved)):  # Then its question is about to come.
                 self._seal()
             self._uplink.listen()
+            self._follow_the_rules()
             now = self.clock.now()
             self.observer.count_beats(now)
             if self.state.stage is Stage.EXITED or self._must_kill(now):
@@ -81,6 +82,13 @@ class AttemptLoop:
                 return
             if self.observer.sample(now):
                 self._judge(now)
+
+    def _follow_the_rules(self) -> None:
+        if self._uplink.rules is not self._sent_rules:
+            self._sent_rules = self._uplink.rules
+            self._plan = self._plan.for_trial(self._record, self._sent_rules)
+            self.progress.rules = self._plan.rules
+            self.observer.follow(self._plan)
 
     def _seal(self) -> None:
         """Sync and record the checkpoint that the attempt has left unsealed, if any.
@@ -107,9 +115,7 @@ class AttemptLoop:
         self._uplink.heartbeat(self.observer.vitals(self._current_epoch, self._position, now))
         if self.progress.saves.is_due_by_time(now):
             self._attempt.want_attention(True)
-        if watchdog := self._uplink.watchdog:
-            self._watch.settings = self.progress.watchdog = watchdog
-        self._watch.pace = Pace.of(self._record, self._uplink.norms)
+        self._watch.pace = Pace.of(self._record, self._uplink.timings)
         if self.state.kill_at == math.inf and (finding := self.observer.judge(now)):
             is_a_leak = finding.cause == "oom" and self.observer.leak.rate and self._has_saved
             self._fail(replace(finding, action="restart") if is_a_leak else finding)
@@ -128,7 +134,12 @@ class AttemptLoop:
                 self._interrupt_ends = max(self._interrupt_ends, min(now + interrupt.seconds, latest))
             self._attempt.want_attention(True)
             # A step, an epoch that is reported but not yet saved, and the work after the loop get time to finish.
-            is_busy = is_saving or self.progress.unsettled or self._heeds_attention or self._attempt.is_writing
+            is_busy = (
+                is_saving
+                or self.progress.has_unchecked_progress
+                or self._polls_interrupt_flag
+                or self._attempt.is_writing
+            )
             is_safe = state.stage is Stage.TRAINING and not is_busy
             if state.stage < Stage.SIGNALLED and (is_safe or now >= self._interrupt_ends - _SECONDS_TO_ANSWER_A_SIGNAL):
                 if state.stage <= Stage.FINISHING:
@@ -145,7 +156,7 @@ class AttemptLoop:
             return False
         if watch.phase == "checkpoint" or self._attempt.is_writing:
             return True
-        if self._heeds_attention:
+        if self._polls_interrupt_flag:
             return progress.can_resume and watch.silent_for(now) < _LEEWAY * (watch.step or watch.pace.usual or 0.0)
         is_on_time = watch.time_in_the_phase(now) < _LEEWAY * (watch.pace.usual or 0.0)
         return progress.can_resume and progress.position > progress.saves.position and is_on_time
@@ -167,7 +178,7 @@ class AttemptLoop:
                 if progress.goes_past_the_end(message):
                     self._advance(Stage.UNWINDING, now)
             case protocol.AskToProceed():
-                self._heeds_attention, self._turns_at_check_in = message.heeds_attention, self.observer.turns
+                self._polls_interrupt_flag, self._turns_at_check_in = message.polls_interrupt_flag, self.observer.turns
                 self._attempt.want_attention(False)
                 verdict = self._verdict(message)
                 self._attempt.reply(protocol.ProceedAnswer(verdict, progress.next_stop, state.outcome == "pruned"))
@@ -241,7 +252,7 @@ class AttemptLoop:
 
     def _should_save(self, question: protocol.AskToSave, now: float) -> bool:
         progress = self.progress
-        if self.state.stage is not Stage.TRAINING or not progress.unsettled:
+        if self.state.stage is not Stage.TRAINING or not progress.has_unchecked_progress:
             return False
         if not question.alone and progress.is_at_a_boundary:
             self.observer.measure_at_boundary(now)
@@ -250,7 +261,7 @@ class AttemptLoop:
         if self.observer.gpu_is_idle:
             message = "its reserved GPU has been idle so far; move the model and the batches to `trial.device`"
             progress.warn_once("idle_gpu", message)
-        is_last = progress.outcome() or self._must_restart_for_a_leak or self._is_cut_short
+        is_last = progress.outcome() or self._must_restart_for_a_leak or self._is_cut_short or self._record.is_pausing
         if not progress.should_save(question, now, last_chance=bool(is_last)):
             return False
         self._watch.enter("checkpoint", now)
@@ -260,18 +271,19 @@ class AttemptLoop:
         state, progress = self.state, self.progress
         if state.stage is not Stage.TRAINING:
             return "end" if state.stage is Stage.FINISHING else "abort"
-        progress.unsettled, progress.checked_in_at = False, progress.position
+        progress.has_unchecked_progress, progress.checked_in_at = False, progress.position
         if progress.has_news and question.can_be_pruned:
             progress.has_news = False
             with self.clock.paused():
                 self._consult()
+            self._follow_the_rules()
         if progress.outcome() or self._is_cut_short or self._must_restart_for_a_leak:
             self._seal()  # The attempt may end only with its last checkpoint.
             if state.failure:
                 return "abort"
         state.outcome = progress.outcome()
-        has_more_to_give = question.has_more_to_give or self._plan.rules.objective.rule == "last"
-        if state.outcome and (question.in_loop or (has_more_to_give and progress.is_at_the_end)):
+        may_return_result = question.may_return_result or self._plan.rules.objective.rule == "last"
+        if state.outcome and (question.in_loop or (may_return_result and progress.is_at_the_end)):
             self._advance(Stage.FINISHING, self.clock.now())
             return "end"
         if not state.outcome and self._is_cut_short:
@@ -285,10 +297,11 @@ class AttemptLoop:
 
     @property
     def _is_cut_short(self) -> bool:
-        rules = self._plan.rules
-        return bool(self._uplink.interrupt) or (
-            self._record.confirms is None and rules.objective.reaches(self._record.final_score, rules.target)
-        )
+        """A pause waits for a checkpoint, so that it costs no training."""
+        rules, record, progress = self._plan.rules, self._record, self.progress
+        is_paused = record.is_pausing and self._has_saved and progress.saves.position == progress.position
+        is_at_the_target = record.confirms is None and rules.objective.reaches(record.final_score, rules.target)
+        return bool(self._uplink.interrupt) or is_paused or is_at_the_target
 
     @property
     def _must_restart_for_a_leak(self) -> bool:
@@ -327,7 +340,7 @@ class AttemptLoop:
     def _advance(self, stage: Stage, now: float) -> None:
         """Leave the training, and put the attempt under the limits of what comes after it."""
         self.state.advance(stage, now)
-        self.progress.unsettled = False
+        self.progress.has_unchecked_progress = False
         if stage is Stage.FINISHING:
             self._watch.enter("finishing", now)
         elif self._watch.phase != "shutdown":
@@ -338,11 +351,11 @@ class AttemptLoop:
     def _position(self) -> Position:
         """Under `steps`, a loop may have come further than its last message says."""
         progress, turns = self.progress, self.observer.turns - self._turns_at_check_in
-        return max(progress.position, progress.checked_in_at + turns * (self._record.unit == "step"))
+        return max(progress.position, progress.checked_in_at + turns if self._record.unit == "step" else 0)
 
     @property
     def _current_epoch(self) -> int:
-        return self._epoch(self.progress.unsettled or self._watch.phase in ("finishing", "shutdown"))
+        return self._epoch(self.progress.has_unchecked_progress or self._watch.phase in ("finishing", "shutdown"))
 
     def _epoch(self, is_between: bool) -> int:
         position = self.progress.position

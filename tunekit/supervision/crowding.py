@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tunekit.spec.units import format_size
 from tunekit.supervision.findings import Finding
-from tunekit.supervision.plan import Placement
+from tunekit.supervision.plan import Plan
 from tunekit.system import gpus, machine
 from tunekit.watchdog.diagnoses import GPU_OUT_OF_MEMORY, OUT_OF_SHARED_MEMORY
 
@@ -17,18 +17,18 @@ _USABLE = 0.9  # Of a share. The rest goes to the driver's context and to fragme
 _FIX = "Run fewer trials at a time, reserve more for each under `resources`, or stop what else uses this memory."
 
 
-def blame(finding: Finding, placement: Placement) -> Finding:
+def blame(finding: Finding, plan: Plan) -> Finding:
     """For an attempt that is gone. If others are at fault, its evidence gains the `room` to wait for."""
     if finding.cause != "oom" or "limit" in finding.evidence:
         return finding
     if account := _TORCHS_ACCOUNT.search(finding.stack):
         wanted, total, allocated, reserved = map(_bytes, account.groups())
         room, on_gpu = wanted + allocated + reserved, True
-        is_crowded_out = room < _USABLE * total * min(placement.gpu or 1 / placement.neighbours, 1)
+        is_crowded_out = room < _USABLE * total * min(plan.placement.gpu or 1 / plan.neighbours, 1)
     elif finding.fix in (GPU_OUT_OF_MEMORY.fix, OUT_OF_SHARED_MEMORY.fix):
         return finding
     else:
-        share = placement.memory or machine.memory().total // max(placement.neighbours, 2)
+        share = plan.placement.memory or machine.memory().total // max(plan.neighbours, 2)
         room, on_gpu = int(_USABLE * share), False
         is_crowded_out = machine.memory().free < room
     if not is_crowded_out:

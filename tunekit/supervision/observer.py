@@ -5,9 +5,9 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 
-from tunekit.spec.events import Event, Measured, Paused, Position, Warned
+from tunekit.spec.events import Event, Measured, Position, SilenceEnded, Warned
 from tunekit.store.live import Vitals
-from tunekit.store.records import Norms
+from tunekit.store.records import LearnedTimings
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.findings import Finding
@@ -35,7 +35,9 @@ class Observer:
     def __init__(
         self, plan: Plan, record: TrialRecord, attempt: Attempt, emit: Callable[[Event], None], now: float
     ) -> None:
-        self.watch = Watch(plan.rules.watchdog, Pace.of(record, Norms()), now, record.retries_used, record.seconds)
+        self.watch = Watch(
+            plan.rules.watchdog, Pace.of(record, LearnedTimings()), now, record.retries_used, record.seconds
+        )
         self.leak = LeakWatch()
         self.usage = Usage()
         self.memory = MemoryUse()
@@ -60,6 +62,9 @@ class Observer:
         self._samples = 0
         self._memory_limit = float("inf")
 
+    def follow(self, plan: Plan) -> None:
+        self._plan, self.watch.settings = plan, plan.rules.watchdog
+
     def count_beats(self, now: float) -> None:
         watch, before, self._beats = self.watch, self._beats, self._attempt.beats()
         new = Beats(*(max(count - earlier, 0) for count, earlier in zip(self._beats, before, strict=True)))
@@ -74,8 +79,8 @@ class Observer:
         if lines := self._attempt.lines - self._lines:
             self._lines += lines
             watch.alive(now, lines * self._attempt.paces_by_output)
-        while watch.lessons:
-            self._emit(Paused(self._record.id, *watch.lessons.pop()))
+        while watch.observed_silences:
+            self._emit(SilenceEnded(self._record.id, *watch.observed_silences.pop()))
 
     def sample(self, now: float) -> bool:
         """Whether it was time for a new sample."""
@@ -141,7 +146,7 @@ class Observer:
         memory = machine.memory()
         room = self.memory.total + memory.free - _MEMORY_RESERVE * memory.total
         # When memory runs short, a trial within its fair share must not be stopped because another has grown.
-        return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.placement.neighbours + 1)))
+        return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.neighbours + 1)))
 
     def vitals(self, epoch: int, position: Position, now: float) -> Vitals:
         return Vitals(

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.spec.axis import Axis
-from tunekit.spec.events import Event, Position
+from tunekit.spec.events import Decision, Event, Position
+from tunekit.spec.experiment import Experiment
 from tunekit.spec.objective import Objective
 from tunekit.spec.settings import Checkpoints, Watchdog
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
-from tunekit.store.records import Norms
+from tunekit.store.records import LearnedTimings
 from tunekit.store.remote import Place
 from tunekit.store.trial_record import TrialRecord
 from tunekit.system.wire import Readable
@@ -28,6 +29,7 @@ class Rules:
     checkpoints: Checkpoints | None = field(default_factory=Checkpoints)
     patience: int | None = None
     target: float | None = None
+    concurrency: int | None = None
     judges_checkpoints: bool = False
     """Whether a verdict needs the checkpoint of its report, as Tune does in a user's own Tuner."""
     warns_of_text: bool = True
@@ -35,6 +37,10 @@ class Rules:
     spools: bool = False
     """Whether the code's own MLflow calls are caught, for the trial's run."""
     tracking_uri: str | None = None
+
+    def as_set_in(self, experiment: Experiment) -> "Rules":
+        """With all that `tunekit set` can change."""
+        return replace(self, watchdog=experiment.watchdog, target=experiment.target, concurrency=experiment.concurrency)
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,8 @@ class Placement:
     threads: int = 1
     gpu: float = 0.0
     memory: int | None = None
-    neighbours: int = 1
-    """How many trials may share this machine, this one included."""
+    room: int = 1
+    """How many trials fit on this machine."""
     ranks: int = 1
     spawn: bool = False
     nested: bool = False
@@ -68,6 +74,16 @@ class Plan:
     code: Code
     rules: Rules
     placement: Placement
+
+    @property
+    def neighbours(self) -> int:
+        """How many trials may share this machine, this one included."""
+        return min(self.placement.room, self.rules.concurrency or self.placement.room)
+
+    def for_trial(self, trial: TrialRecord, rules: Rules | None) -> "Plan":
+        """With the trial's own length, and with the driver's latest rules if it has sent any."""
+        axis = replace(self.rules.axis, end=trial.length or self.rules.axis.end)
+        return replace(self, rules=replace(rules or self.rules, axis=axis))
 
     def with_rules(self, **changes: Any) -> "Plan":
         return replace(self, rules=replace(self.rules, **changes))
@@ -101,9 +117,9 @@ class Uplink:
     """A supervisor's connection to the driver. This base class serves a trial that runs without one."""
 
     def __init__(self) -> None:
-        self.norms = Norms()
+        self.timings = LearnedTimings()
         self.interrupt: Interrupt | None = None
-        self.watchdog: Watchdog | None = None
+        self.rules: Rules | None = None
         """In place of the plan's."""
 
     def sources(self) -> list[Readable]:
@@ -111,7 +127,7 @@ class Uplink:
         return []
 
     def listen(self) -> None:
-        """Bring `norms` and `interrupt` up to date, without waiting."""
+        """Bring `timings`, `rules` and `interrupt` up to date, without waiting."""
 
     def send(self, event: Event) -> None:
         pass
@@ -119,9 +135,9 @@ class Uplink:
     def heartbeat(self, vitals: Vitals | None = None) -> None:
         """Show that the supervisor is alive, and `listen`."""
 
-    def ask(self) -> bool:
-        """Wait until the journal has all that was sent. Returns whether the trial may go on."""
-        return True
+    def ask(self) -> Decision:
+        """Wait until the journal has all that was sent. Returns what the trial does next."""
+        return "go"
 
     def close(self) -> None:
         pass

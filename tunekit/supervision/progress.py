@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from tunekit.spec.errors import nearest
-from tunekit.spec.events import CheckpointSaved, Event, Position, Reported, Summarized, Warned
+from tunekit.spec.events import CheckpointSaved, Event, Position, Reported, Rewound, Summarized, Warned
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.counter import OwnCounter
 from tunekit.supervision.plan import Rules
@@ -28,17 +28,17 @@ class Progress:
         self.checked_in_at: Position = 0
         self.can_resume = False
         """Whether the code asks for checkpoints, so that a restart would not start over."""
-        self.unsettled = False
+        self.has_unchecked_progress = False
         """Whether it has moved or reported since it last asked to go on."""
         self.others: dict[str, Any] = {}
         """The values at this position that are not numbers."""
         self.sources: dict[Position, str] = {}
         """Of the objective at each position."""
         self.saves = SavePolicy(rules.checkpoints, rules.axis, now)
-        self.watchdog = rules.watchdog
+        self.rules = rules
         self.has_news = False
         """Whether it has recorded anything that the driver has not been asked about."""
-        self._rules, self._axis, self._record, self._send = rules, rules.axis, record, emit
+        self._axis, self._record, self._send = rules.axis, record, emit
         self._counter = OwnCounter(rules.axis, record, self.warn_once)
         self._value: float | None = None
         """The objective as this attempt has reported it at this position."""
@@ -47,6 +47,10 @@ class Progress:
         self._interval_began = self._save_began = now
         self._is_done = False
         self._reports_past_the_end = 0
+        self._last_scored: Position = 0
+        """Up to here, the recorded scores are this training's."""
+        self._overlap = record.position
+        """Up to here, earlier attempts have reported."""
 
     @property
     def next_stop(self) -> Position:
@@ -73,23 +77,23 @@ class Progress:
 
     def resumed(self, position: Position) -> None:
         self.can_resume = True
-        self.position = self.began_at = self.saves.position = position
+        self.position = self.began_at = self.saves.position = self._last_scored = position
         self._value = None
 
     def arrive(self, position: Position) -> None:
         """The attempt has trained up to here."""
         if position > self.position:
-            self.position, self._value, self.others, self.unsettled = position, None, {}, True
+            self.position, self._value, self.others, self.has_unchecked_progress = position, None, {}, True
 
     def count(self, report: Report, now: float) -> Advance:
-        value, position = self._rules.objective.value(report.metrics), self._place(report)
+        value, position = self.rules.objective.value(report.metrics), self._place(report)
         self._last_source = (report.origin or report.source) if value is not None else self._last_source
         if position is None:
             self._warn_of_dropping(report, "restarted_count", "its count has gone back", _FOR_FOLDS)
             return "none"
         if position > self._axis.end:
             self._warn_of_the_end(report)
-            self._is_done = self.unsettled = True
+            self._is_done = self.has_unchecked_progress = True
             return "none"
         if position == 0:
             self._record_baseline(report)
@@ -99,6 +103,7 @@ class Progress:
         self.others |= report.others
         self._is_done |= report.done
         is_first_value = value is not None and self._value is None
+        self._drop_another_trainings_reports(value if is_first_value else None)
         if is_first_value:
             self._value, self.sources[position] = value, report.source
         elif value is not None and value != self._value:
@@ -107,12 +112,17 @@ class Progress:
         ends_interval = is_new if self._axis.is_whole_epoch(position) else is_first_value or self._is_unscored_result
         self._record_report(report, round(now - self._interval_began, 4) if ends_interval else 0.0)
         self._interval_began = now if ends_interval else self._interval_began
-        self.unsettled |= report.done
+        self.has_unchecked_progress |= report.done
         return "interval" if ends_interval else "position" if is_new else "none"
+
+    def drop_later_reports(self) -> None:
+        """For a training that has ended: what an earlier attempt reported beyond that end is not its own."""
+        if self._record.position > self.position and (self.position or self.can_resume):
+            self._rewind(self.position)
 
     def is_after_the_loop(self, report: Report) -> bool:
         """Whether a value that the code has returned sums up its reports, instead of being one more."""
-        is_one_more = self._axis.unit == "epoch" and self._rules.objective.rule == "best"
+        is_one_more = self._axis.unit == "epoch" and self.rules.objective.rule == "best"
         return report.is_returned and not is_one_more and bool(self._record.scores)
 
     def summarize(self, report: Report) -> None:
@@ -121,7 +131,7 @@ class Progress:
 
     def check_final_value(self, report: Report) -> None:
         """A value of the objective from after the loop is probably meant to be the score."""
-        objective, score = self._rules.objective, self._record.score
+        objective, score = self.rules.objective, self._record.score
         value = objective.value(report.metrics)
         if value is not None and score is not None and not math.isclose(value, score, rel_tol=1e-6):
             message = (
@@ -140,18 +150,18 @@ class Progress:
         self._reports_past_the_end += 1
         if report.origin and self._reports_past_the_end == 1:
             return False  # A program that counts from 0 to the end itself is about to save.
-        return self._rules.objective.rule != "last" or not self._counter.has_restarted(report.metrics)
+        return self.rules.objective.rule != "last" or not self._counter.has_restarted(report.metrics)
 
     @property
     def diverged(self) -> float | None:
         """The objective, if it is not finite and the grace is over."""
-        past_grace = self.position > self.watchdog.nan_grace
+        past_grace = self.position > self.rules.watchdog.nan_grace
         return self._value if self._value is not None and not math.isfinite(self._value) and past_grace else None
 
     def outcome(self) -> Literal["completed", "pruned"] | None:
-        record, patience = self._record, self._rules.patience
+        record, patience = self._record, self.rules.patience
         # With a count of its own, the code may report its training loss first, and then the last score.
-        awaits_score = self._counter.is_in_use and self._value is None and self._rules.objective.metric
+        awaits_score = self._counter.is_in_use and self._value is None and self.rules.objective.metric
         if self._is_done or (self.position >= self._axis.end and not awaits_score):
             return "completed"
         if record.pruned_at is not None and self.position >= record.pruned_at:
@@ -160,7 +170,7 @@ class Progress:
         return "completed" if patience and is_at_latest_score and record.since_the_peak >= patience else None
 
     def should_save(self, question: AskToSave, now: float, last_chance: bool) -> bool:
-        if not (question.possible and self.unsettled and self._rules.checkpoints):
+        if not (question.possible and self.has_unchecked_progress and self.rules.checkpoints):
             return False
         self._save_began = now
         is_best = self._value is not None and self._gives_the_score()
@@ -168,7 +178,7 @@ class Progress:
             return False
         if question.offered or last_chance or self.saves.is_due(self.position, now, self._value is not None, is_best):
             return True
-        if is_best and self._rules.checkpoints.every is None:
+        if is_best and self.rules.checkpoints.every is None:
             message = f"its best score so far, at {self._axis.name(self.position)}, has no checkpoint"
             fix = "evaluate less often, or set `checkpoints.every`"
             self.warn_once("unsaved_best", f"{message}, since saving would take over a tenth of the time; {fix}")
@@ -179,8 +189,10 @@ class Progress:
         record, position, seconds = self._record, self.position, now - self._save_began + saved.draft_seconds
         self.saves.saved(position if saved.resumable else None, seconds, now)
         scored = saved.score is not None and saved.score == record.score_at(position)
-        epoch, self.has_news = record.epoch_at(position), True
-        return CheckpointSaved(record.id, epoch, path, saved.size, round(seconds, 4), scored, position, saved.resumable)
+        self.has_news = True
+        return CheckpointSaved(
+            record.id, position, path, saved.size, round(seconds, 4), scored, saved.resumable, saved.extendable
+        )
 
     def warn_once(self, kind: str, message: str) -> None:
         if not any(warning.kind == kind for warning in self._record.warnings):
@@ -194,41 +206,57 @@ class Progress:
         if report.position is not None:
             return report.position if report.position >= self.position or report.position == 0 else None
         if not self.position and not self._counter.is_in_use:
-            self.position = self.began_at = self._counter.resumed_at(report.metrics)
+            self.position = self.began_at = self._last_scored = self._counter.resumed_at(report.metrics)
         return self._counter.place(report.metrics, self.position)
 
     @property
     def _is_unscored_result(self) -> bool:
         """In a user's own Tuner that names no objective, any report may be what its scheduler wants."""
-        return self._rules.objective.metric is None
+        return self.rules.objective.metric is None
 
     def _record_baseline(self, report: Report) -> None:
         record = self._record
         known = record.history[0].metrics if 0 in record.history else {}
         if not record.position and (added := {k: v for k, v in report.metrics.items() if k not in known}):
-            self._emit(Reported(record.id, record.attempts, 0, added, position=0))
+            self._emit(Reported(record.id, record.attempts, 0, added))
+
+    def _drop_another_trainings_reports(self, value: float | None) -> None:
+        """An earlier attempt's reports count only while this one, from a checkpoint, repeats their scores."""
+        record, position = self._record, self.position
+        if self._last_scored >= self._overlap:
+            return
+        if not self.began_at and (self.can_resume or not record.restart_points):
+            self._rewind(0)
+        elif value is not None:
+            recorded = [each[:2] for each in record.scores if self._last_scored < each.position <= position]
+            is_new = not recorded and (position >= record.position or not math.isfinite(value))
+            if not is_new and recorded != [(position, value)]:
+                known = [*record.history, *(saved.position for saved in record.checkpoints)]
+                differs_at = recorded[0][0] if recorded else position
+                self._rewind(max((at for at in known if at < differs_at), default=0))
+            self._last_scored = position
+
+    def _rewind(self, position: Position) -> None:
+        self._overlap = 0
+        self._emit(Rewound(self._record.id, position))
 
     def _record_report(self, report: Report, seconds: float) -> None:
-        """The first values at a position stand, also when a restarted trial passes it again."""
+        """The first values at a position stand."""
         record, position = self._record, self.position
         first = record.history.get(position)
         if position < record.position:
-            if not first or (self._value is not None and self._rules.objective.value(first.metrics) is None):
-                reason = "the trial had come further before its restart"
-                self._warn_of_dropping(report, "overtaken", reason, f"evaluate at fixed {self._axis.key}")
             return
         added = {name: value for name, value in self._thinned(report).items() if not first or name not in first.metrics}
         if added or (not first and (self._axis.is_whole_epoch(position) or not report.metrics)):
-            epoch = first.epoch if first else record.epoch_at(position) + (self._axis.unit == "step")
             seconds = 0.0 if first and first.seconds else seconds
-            self._emit(Reported(record.id, record.attempts, epoch, added, seconds, position))
-            self.unsettled = True
+            self._emit(Reported(record.id, record.attempts, position, added, seconds))
+            self.has_unchecked_progress = True
             self._check_names(report)
             self._check_movement()
 
     def _thinned(self, report: Report) -> dict[str, float]:
         """Between scores and whole epochs, a metric is kept once in each thousandth of the axis."""
-        metric, position = self._rules.objective.metric, self.position
+        metric, position = self.rules.objective.metric, self.position
         if (
             metric is None
             or metric in report.metrics
@@ -244,7 +272,7 @@ class Progress:
     def _gives_the_score(self) -> bool:
         """Whether the score at this position is the trial's, unless a later one replaces it."""
         record = self._record
-        if self._rules.objective.rule == "best" or self.position != record.best_position:
+        if self.rules.objective.rule == "best" or self.position != record.best_position:
             return self.position == record.best_position
         before = record.scores[-2].position if record.scores[1:] else 0
         return 2 * self.position - before > self._axis.end  # At this pace, no later one will come.
@@ -258,25 +286,25 @@ class Progress:
 
     def _warn_of_the_end(self, report: Report) -> None:
         reason, fix = f"it is past the end, {self._axis.name(self._axis.end)}", f"raise `{self._axis.key}`"
-        is_a_fold = self._counter.has_restarted(report.metrics) and self._rules.objective.rule == "best"
-        self._warn_of_dropping(report, "past_the_end", reason, fix + f", and {_FOR_FOLDS}" * is_a_fold)
+        is_a_fold = self._counter.has_restarted(report.metrics) and self.rules.objective.rule == "best"
+        self._warn_of_dropping(report, "past_the_end", reason, f"{fix}, and {_FOR_FOLDS}" if is_a_fold else fix)
 
     def _warn_of_dropping(self, report: Report, kind: str, reason: str, fix: str) -> None:
-        if (value := self._rules.objective.value(report.metrics)) is not None:
+        if (value := self.rules.objective.value(report.metrics)) is not None:
             where = f" ({report.source})" if report.source else ""
-            self.warn_once(kind, f"{self._rules.objective.metric} {value:.6g}{where} is ignored, as {reason}; {fix}")
+            self.warn_once(kind, f"{self.rules.objective.metric} {value:.6g}{where} is ignored, as {reason}; {fix}")
 
     def _check_movement(self) -> None:
         scores = self._record.scores
         is_time = len(scores) == _SCORES_OF_A_FLAT_CURVE or (self.position == self._axis.end and len(scores) > 2)
         if is_time and all(score.value == scores[0].value for score in scores):
             every = "epoch" if self._axis.unit == "epoch" else "report"
-            message = f"{self._rules.objective.metric} has been {scores[0].value:.6g} in every {every}"
+            message = f"{self.rules.objective.metric} has been {scores[0].value:.6g} in every {every}"
             self.warn_once("flat", f"{message}; check that the optimizer steps, and holds this model's parameters")
 
     def _check_names(self, report: Report) -> None:
-        metric = self._rules.objective.metric
-        if report.others and self._rules.warns_of_text:
+        metric = self.rules.objective.metric
+        if report.others and self.rules.warns_of_text:
             names = ", ".join(list(report.others)[:5])
             self.warn_once("not_a_number", f"only numbers are recorded, so these are left out: {names}")
         if metric and self._record.epochs == 1 and metric not in report.metrics:

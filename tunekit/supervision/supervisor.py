@@ -51,7 +51,7 @@ class Supervisor:
         judge: Callable[[Reported], bool] = lambda report: True,
     ) -> None:
         self.record = record = assignment.record
-        self._plan, self._assignment, self._hosts = plan, assignment, hosts
+        self._given_plan, self._assignment, self._hosts = plan, assignment, hosts
         self._uplink, self._on_event, self._judge = uplink, on_event, judge
         folder = plan.placement.folder
         self._log = TrialLog(folder.log(record.id), plan.placement.echo)
@@ -59,7 +59,7 @@ class Supervisor:
         self._judged = record.position
 
     def run(self) -> None:
-        """When it returns, `record` has the trial's final status, or `interrupted`."""
+        """When it returns, `record` has the trial's final status, or `paused` or `interrupted`."""
         while True:
             host = self._hosts.host(self._keep_waiting)
             if host is None or not self._keep_waiting():
@@ -83,8 +83,8 @@ class Supervisor:
                 return
 
     @property
-    def _retries(self) -> int:
-        return (self._uplink.watchdog or self._plan.rules.watchdog).retries
+    def _plan(self) -> Plan:
+        return self._given_plan.for_trial(self.record, self._uplink.rules)
 
     def _emit(self, event: Event) -> None:
         self.record.apply(event)
@@ -97,11 +97,12 @@ class Supervisor:
 
     def _consult(self) -> None:
         record = self.record
-        may_go_on = self._uplink.ask()
-        if may_go_on and record.pruned_at is None and self._judged < record.position:
+        decision = self._uplink.ask()
+        if decision == "go" and record.pruned_at is None and self._judged < record.position:
             self._judged = record.position
-            may_go_on = self._judge(record.history[record.position])
-        if not may_go_on:
+            decision = "go" if self._judge(record.history[record.position]) else "stop"
+        record.is_pausing = decision == "pause"
+        if decision == "stop":
             record.pruned_at = record.pruned_at or record.position
 
     def _job(self, host: Host) -> Job:
@@ -137,6 +138,7 @@ class Supervisor:
             parameters=self._assignment.parameters,
             tune_trial=self._assignment.tune_trial,
             suggestions=record.proposal | record.draws,
+            fixed=(*record.fixed, *record.draws),
             rule=plan.rules.objective.rule,
             mode=plan.rules.objective.mode,
         )
@@ -146,12 +148,14 @@ class Supervisor:
         record, failure, outcome = self.record, loop.state.failure, loop.state.outcome
         spans = loop.observer.watch.spans
         healthy = {phase: round(spans[phase], 3) for phase in _LEARNED_PHASES if phase in spans}
-        is_typical = not failure and outcome != "interrupted"
+        is_typical = not failure and outcome in ("completed", "pruned")
+        if outcome in ("completed", "pruned"):
+            loop.progress.drop_later_reports()
         self._emit(AttemptEnded(record.id, record.attempts, round(loop.clock.now(), 3), healthy if is_typical else {}))
         if self._log.failure:
             loop.progress.warn_once("log", f"its log is incomplete: {self._log.failure}")
         if failure:
-            failure = replace(failure, finding=crowding.blame(failure.finding, self._plan.placement))
+            failure = replace(failure, finding=crowding.blame(failure.finding, self._plan))
             action = self._action(failure, outcome)
             self._record_incident(failure, action, loop)
             if action in ("retry", "restart"):
@@ -160,7 +164,7 @@ class Supervisor:
             if action == "fail":
                 return self._end("failed", failure.finding.cause)
         if outcome in (None, "interrupted"):
-            return self._end("interrupted")
+            return self._end("paused" if record.is_pausing and not self._uplink.interrupt else "interrupted")
         if record.objective.metric and record.score is None and not (outcome == "pruned" and record.pruned_at is None):
             finding = findings.never_scored(record, loop.progress.others)
             finding = replace(finding, fix=self.attempt.missing_objective() or finding.fix)
@@ -172,7 +176,7 @@ class Supervisor:
 
     def _action(self, failure: Failure, outcome: Outcome | None) -> Action:
         record, action = self.record, _usual_action(failure.finding)
-        out_of_retries = record.retries_used >= self._retries
+        out_of_retries = record.retries_used >= self._plan.rules.watchdog.retries
         if outcome in ("completed", "pruned"):
             is_saved = any(saved.position == record.position for saved in record.restart_points)
             can_finish = outcome == "completed" and failure.finding.is_unfinished and is_saved
@@ -188,7 +192,7 @@ class Supervisor:
         saved = record.restart_points[-1].position if record.restart_points else 0
         will_resume = saved and (loop.progress.can_resume or not loop.progress.position)
         restart = f"restarting from {self._plan.rules.axis.name(saved)}" if will_resume else "starting over"
-        attempts = record.attempts + self._retries - record.retries_used
+        attempts = record.attempts + self._plan.rules.watchdog.retries - record.retries_used
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
             "restart": f"{restart} in a clean process, which uses up no retry",
@@ -218,7 +222,7 @@ class Supervisor:
             )
         )
         if action == "keep":
-            again = "; --retry-failed runs that part again" * (failure.phase == "finishing")
+            again = "; --retry-failed runs that part again" if failure.phase == "finishing" else ""
             self._emit(
                 Warned(
                     record.id,

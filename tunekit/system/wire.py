@@ -79,7 +79,7 @@ class Wire:
         except OSError as error:
             raise WireClosed(str(error)) from error
 
-    def offer(self, message: object) -> bool:
+    def try_send(self, message: object) -> bool:
         """Send to a peer whose death is noticed elsewhere."""
         try:
             self.send(message)

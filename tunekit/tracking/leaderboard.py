@@ -4,15 +4,24 @@ Its format is MLflow's own and undocumented, so there is a plain link too, with 
 """
 
 import json
+import struct
 from urllib.parse import quote, urlencode
 
+from tunekit.review.wording import ranked_by
 from tunekit.store.records import SearchRecord
+from tunekit.store.standing import Row
 
 MOST_COLUMNS = 8
 
 
 def tag(record: SearchRecord) -> str:
     return f"mlflow.sharedViewState.{record.uid}"
+
+
+def order_tag(row: Row) -> str:
+    """A text that sorts as the standing does. A rank would have to be written again whenever another trial ends."""
+    bits = (int.from_bytes(struct.pack(">d", number + 0.0)) for number in row.order)
+    return "".join(f"{word ^ (2**64 - 1 if word >> 63 else 2**63):016x}" for word in bits)
 
 
 def view(record: SearchRecord, score: str, params: list[str]) -> str:
@@ -28,8 +37,8 @@ def view(record: SearchRecord, score: str, params: list[str]) -> str:
     }
     columns = [f"metrics.`{score}`", *(f"params.`{name}`" for name in params)]
     state = {
-        **_selection(record, score),
-        "selectedColumns": [*columns, *(f"tags.`tunekit.{name}`" for name in ("status", "cause", "restarts"))],
+        **_selection(record),
+        "selectedColumns": [*columns, *(f"tags.`tunekit.{name}`" for name in ("role", "status", "cause", "restarts"))],
         "runsHiddenMode": "SHOWALL",
         "compareRunSections": [
             {"uuid": "search", "name": "Search", "display": True, "isReordered": False, "columns": 1}
@@ -37,21 +46,27 @@ def view(record: SearchRecord, score: str, params: list[str]) -> str:
         "isAccordionReordered": True,  # Or MLflow would sort its own sections above this one.
         "compareRunCharts": [chart],
     }
-    return json.dumps({"name": record.name, "createdAt": round(record.created * 1000), "state": json.dumps(state)})
+    return json.dumps(
+        {
+            "name": f"{record.name}, by {ranked_by(record)}",
+            "createdAt": round(record.created * 1000),
+            "state": json.dumps(state),
+        }
+    )
 
 
-def links(server: str, experiment_id: str, record: SearchRecord, score: str) -> tuple[str, str]:
+def links(server: str, experiment_id: str, record: SearchRecord) -> tuple[str, str]:
     """To the view, and the plain one. They cannot be one link, as MLflow ignores a view beside a filter."""
     runs = f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
-    selection = _selection(record, score)
+    selection = _selection(record)
     plain = urlencode(selection | {"orderByAsc": json.dumps(selection["orderByAsc"])}, quote_via=quote)
     return f"{runs}&viewStateShareKey={record.uid}", f"{runs}&{plain}"
 
 
-def _selection(record: SearchRecord, score: str) -> dict[str, object]:
+def _selection(record: SearchRecord) -> dict[str, object]:
     """Without the parent run, under which MLflow would fold the trials away."""
     return {
         "searchFilter": f"tags.`tunekit.search` = '{record.uid}' and tags.`tunekit.trial` != ''",
-        "orderByKey": f"metrics.`{score}`",
-        "orderByAsc": record.objective.mode == "min",
+        "orderByKey": "tags.`tunekit.order`",
+        "orderByAsc": True,
     }

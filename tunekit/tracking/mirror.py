@@ -18,8 +18,10 @@ from tunekit.spec.secrets import masked, masked_text, masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Tracking
 from tunekit.store.records import SearchRecord
+from tunekit.store.standing import Row
 from tunekit.store.trial_record import TrialRecord
 from tunekit.tracking import notes
+from tunekit.tracking.leaderboard import order_tag
 from tunekit.tracking.names import Names
 from tunekit.tracking.overview import Overview
 from tunekit.tracking.runs import LONGEST_PARAM, Run, Runs, cut, milliseconds
@@ -40,8 +42,11 @@ class Mirror:
         self._metric_names, self._param_names, self._tag_names = Names(), Names(), Names()
         self._overview = Overview(folder, self.record, self._metric_names, self._param_names)
         self._reported: set[str] = set()
-        self._unsent: defaultdict[int, list[tuple[int, int, Metric]]] = defaultdict(list)
-        """For each trial: the journal's line, the trial's generation, and the metric."""
+        self._unsent: defaultdict[int, list[tuple[int, Metric]]] = defaultdict(list)
+        """For each trial: the journal's line, and the metric."""
+        self._generations: dict[int, int] = {}
+        self._places: dict[int, object] = {}
+        """Of each trial in the standing, as last pushed."""
         self._changed: set[int] = set()
         self._files_due: set[int] = set()
 
@@ -56,9 +61,14 @@ class Mirror:
         trial = self.record.trials[number]
         if isinstance(event, TrialCreated | Suggested):
             self._params(trial)  # Names are given out in the journal's order.
-        for name, value, step in self._metrics_of(event, trial):
-            metric = Metric(self._metric_names[name], value, milliseconds(event.time), step)
-            self._unsent[number].append((self.record.lines, trial.generation, metric))
+        told = [event]
+        if self._generations.get(number) != trial.generation:  # A new run gets the reports that it has inherited.
+            self._generations[number], self._unsent[number] = trial.generation, []
+            told = [*trial.history.values(), Summarized(number, trial.summary, time=event.time)]
+        for each in told:
+            for name, value, step in self._metrics_of(each, trial):
+                metric = Metric(self._metric_names[name], value, milliseconds(each.time), step)
+                self._unsent[number].append((self.record.lines, metric))
 
     def note_driver_death(self) -> None:
         self.record.note_driver_death()
@@ -74,10 +84,13 @@ class Mirror:
             parent = runs.known.get(None) or runs.create(None, record.name, record.created, {})
             self.tracking.parent_run_id = parent.id
             self._changed.update(trial.id for trial in record.trials.values() if trial.status == "running")
+            places = {number: (row.order, row.role, row.value) for number, row in record.standing.rows.items()}
+            self._changed.update(number for number, place in places.items() if self._places.get(number) != place)
             runs.unsent = sum(len(metrics) for metrics in self._unsent.values())
             for number in sorted(self._changed):
-                self._push_trial(runs, record.trials[number], parent)
+                self._push_trial(runs, record.standing.rows[number], parent)
                 self._changed.remove(number)
+                self._places[number] = places[number]
             runs.unsent = 0
             self.tracking.runs = {number: run.id for number, run in runs.known.items() if number is not None}
             if record.state != "running":
@@ -102,7 +115,7 @@ class Mirror:
         self._changed.update(trial.id for trial in self.record.trials.values() if not trial.is_final)
 
     def _metrics_of(self, event: Event, trial: TrialRecord) -> Iterator[tuple[str, float, int]]:
-        best = f"best_{self.record.objective.metric}"  # The leaderboard sorts by it.
+        best = f"best_{self.record.objective.metric}"
         if isinstance(event, Reported):
             self._reported.update(event.metrics)
             for name, value in event.metrics.items():
@@ -127,8 +140,9 @@ class Mirror:
         self.tracking.experiment_id = runs.experiment_id
         return runs
 
-    def _push_trial(self, runs: Runs, trial: TrialRecord, parent: Run) -> None:
-        if not trial.attempts and not trial.is_final:
+    def _push_trial(self, runs: Runs, row: Row, parent: Run) -> None:
+        trial = row.trial
+        if not (trial.attempts or trial.is_final or row.rank):
             return
         tags = {
             "tunekit.trial": str(trial.id),
@@ -137,9 +151,13 @@ class Mirror:
             "tunekit.cause": trial.cause or "",
             "tunekit.restarts": notes.restarts(trial),
             "tunekit.confirms": "" if trial.confirms is None else str(trial.confirms),
-            "tunekit.stopped_by_hand": "true" * trial.is_told_to_stop,
-            "tunekit.infeasible": "true" * trial.is_infeasible,
-            "tunekit.code": trial.code.get(trial.attempts) or "",
+            "tunekit.parent": "" if trial.parent is None else str(trial.parent),
+            "tunekit.length": str(trial.length),
+            "tunekit.role": row.role or "",
+            "tunekit.order": order_tag(row),
+            "tunekit.stopped_by_hand": "true" if trial.is_told_to_stop else "",
+            "tunekit.infeasible": "true" if trial.is_infeasible or row.role == "infeasible" else "",
+            "tunekit.code": trial.last_code or "",
             "mlflow.parentRunId": parent.id,
         }
         tags |= {self._tag_names[f"attr.{name}"]: str(value) for name, value in masked(trial.user_attrs).items()}
@@ -147,29 +165,18 @@ class Mirror:
             tags["mlflow.note.content"] = notes.trial_note(trial)
         known = runs.known.get(trial.id)
         if known and known.tags.get("tunekit.redone", "") != tags["tunekit.redone"]:
-            # Started over by --retry-failed. MLflow cannot drop metrics, but it keeps a deleted run restorable.
+            # Some of its reports no longer count. MLflow cannot drop metrics, but it keeps a deleted run restorable.
             runs.delete(trial.id)
         sent = self.tracking.lines if trial.id in runs.known else 0
         run = runs.known.get(trial.id) or runs.create(trial.id, f"trial {trial.id}", trial.created, tags)
-        unsent = self._unsent[trial.id]
-        metrics = [metric for line, generation, metric in unsent if line > sent and generation == trial.generation]
-        runs.write(run, tags, self._params(trial), metrics + self._best(run, trial))
+        metrics = [metric for line, metric in self._unsent[trial.id] if line > sent]
+        metrics += self._overview.best_value(run, row.value, math.ceil(trial.position))
+        runs.write(run, tags, self._params(trial), metrics)
         del self._unsent[trial.id]
         self._push_spool(runs, run, trial)
         runs.set_status(run, trial.status, trial.ended or self.record.updated)
         if trial.status != "running" and (trial.ended or 0) >= (self.tracking.through if sent else 0):
             self._files_due.add(trial.id)
-
-    def _best(self, run: Run, trial: TrialRecord) -> list[Metric]:
-        """MLflow's table shows only a metric's last value. A partial score would outrank whole ones there."""
-        name = self._overview.best_metric
-        if trial.final_score is None or trial.confirms is not None or run.metrics.get(name) == trial.score:
-            return []
-        # MLflow takes the value with the highest step, and then the latest, for the last.
-        position = trial.best_position or 0
-        is_timed = self.record.objective.rule == "best" and position in trial.history
-        time = trial.history[position].time if is_timed else self.record.updated
-        return [Metric(name, trial.score, milliseconds(time), math.ceil(position))]
 
     def _push_spool(self, runs: Runs, run: Run, trial: TrialRecord) -> None:
         """The code's own MLflow calls. What would mix with tunekit's values goes under `logged/`."""

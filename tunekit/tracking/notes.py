@@ -48,6 +48,8 @@ def search_note(view: SearchView) -> str:
     rows = (*(("confirmed", line) for line in confirmation_lines(record)), *steering_rows(record))
     decisions = [f"{label.title()}: {_code(text)}" for label, text in rows]
     advice = [f"**Advice:** {_code(sentence)}" for sentence in advice_for(view)] if is_over else []
+    if (order := wording.ranked_by(record)) != "score":
+        decisions.insert(0, f"The leaderboard is ordered by {order}.")
     return "  \n".join([*lines, f"Trials: {wording.status_counts(record)}", *decisions, *advice])
 
 

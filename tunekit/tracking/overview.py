@@ -1,6 +1,7 @@
 """The parent run: the search's answer, where it came from, and its report."""
 
 import json
+import math
 from collections import Counter
 from typing import get_args
 
@@ -35,12 +36,19 @@ class Overview:
     def best_metric(self) -> str:
         return self._metric_names[f"best_{self._record.objective.metric}"]
 
+    def best_value(self, run: Run, value: float | None, step: int) -> list[Metric]:
+        """MLflow's table shows the latest value at the highest step. It cannot drop one, so NaN takes one back."""
+        known = run.metrics.get(self.best_metric, math.nan)
+        if known == value or (value is None and math.isnan(known)):
+            return []
+        return [
+            Metric(self.best_metric, math.nan if value is None else value, milliseconds(self._record.updated), step)
+        ]
+
     def push(self, runs: Runs, parent: Run) -> None:
         record, best, name = self._record, self._record.best, self.best_metric
         fixed = {key: str(record.experiment[key]) for key in ("metric", "mode", record.axis.key)}
-        metrics = []
-        if best and parent.metrics.get(name) != best.score:
-            metrics.append(Metric(name, best.score, milliseconds(record.updated), len(record.trials)))
+        metrics = self.best_value(parent, record.standing.rows[best.id].value if best else None, len(record.trials))
         # Params cannot change, and the best config does.
         outdated = dict.fromkeys((key for key in parent.tags if key.startswith("best.")), "")
         runs.write(parent, outdated | self._tags(), fixed, metrics)
@@ -70,7 +78,9 @@ class Overview:
             texts["best-config.json"] = json.dumps(masked(best.config), indent=1)
         runs.upload_texts(parent, texts)
         tags = {"tunekit.files": str(record.lines)}
-        if (saved := best and best.best_checkpoint) and saved.size <= LARGEST_CHECKPOINT:
+        saved = best and best.best_checkpoint
+        runs.delete_files(parent, "checkpoint-trial-" if best else ("checkpoint-trial-", "best-config.json"))
+        if saved and saved.size <= LARGEST_CHECKPOINT:
             try:
                 with reading(self._folder.locate(saved.path)) as folder:
                     runs.upload(parent, folder, f"checkpoint-trial-{saved.trial}-{record.axis.unit}-{saved.position}")
@@ -88,6 +98,7 @@ class Overview:
         tags = {
             "tunekit.status": record.state,
             "tunekit.reason": record.message,
+            "tunekit.ranked_by": wording.ranked_by(record),
             "tunekit.folder": str(self._folder.path),
             "mlflow.note.content": notes.search_note(self._view),
             "mlflow.source.name": source.get("file") or "",

@@ -21,7 +21,7 @@ def trouble_with(target: Target, keep_waiting: Callable[[], bool]) -> str | None
         return _trouble_with_database(target.database)
     helper = Helper(__name__, env=ENVIRONMENT, log=subprocess.DEVNULL)
     try:
-        helper.wire.offer(target)
+        helper.wire.try_send(target)
         deadline = Deadline(_IMPORT_SECONDS)
         while keep_waiting() and not deadline.passed and not helper.wire.closed:
             for message in helper.wire.drain(0.1):
@@ -55,11 +55,11 @@ def main() -> None:
 
     owner = wire_to_parent()
     target: Target = owner.receive(_IMPORT_SECONDS)
-    owner.offer(Progress())  # The imports are done, so from here on a wait is the store's.
+    owner.try_send(Progress())  # The imports are done, so from here on a wait is the store's.
     try:
-        owner.offer(_ask(target))
+        owner.try_send(_ask(target))
     except Exception as error:  # noqa: BLE001 - MLflow's stores raise anything
-        owner.offer(reason(error))
+        owner.try_send(reason(error))
 
 
 def _ask(target: Target) -> str | None:

@@ -26,6 +26,7 @@ _SLOWEST_BYTES_PER_SECOND = 500_000
 # MLflow draws KILLED like FAILED, so a pruned trial, which did nothing wrong, is FINISHED.
 _RUN_STATUS = {
     "pending": "SCHEDULED",
+    "paused": "SCHEDULED",
     "running": "RUNNING",
     "completed": "FINISHED",
     "pruned": "FINISHED",
@@ -148,6 +149,14 @@ class Runs:
                 self._take_turn(stat.st_size / _SLOWEST_BYTES_PER_SECOND)
                 self._upload_file(run, file, "/".join(Path(to, file.parent.relative_to(folder)).parts))
                 run.uploaded.add((file, stat.st_mtime_ns))
+
+    def delete_files(self, run: Run, prefix: str | tuple[str, ...]) -> None:
+        """Those at the top of its artifacts whose names begin so."""
+        for entry in self._client.list_artifacts(run.id):
+            if entry.path.startswith(prefix):
+                self._take_turn()
+                get_artifact_repository(run.artifact_uri, self._uri).delete_artifacts(entry.path)
+                run.uploaded.clear()
 
     def _upload_file(self, run: Run, file: Path, place: str) -> None:
         try:

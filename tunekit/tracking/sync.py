@@ -73,10 +73,10 @@ class Sync:
         if self._helper is None:
             self.start()
         assert self._helper
-        self._helper.wire.offer((str(self._folder.path), self._target))
+        self._helper.wire.try_send((str(self._folder.path), self._target))
         self._heard = self._clock.now()
         if self._finishing:
-            self._helper.wire.offer("finish")
+            self._helper.wire.try_send("finish")
 
     def tend(self) -> None:
         """Call this often."""
@@ -116,7 +116,7 @@ class Sync:
         self._finishing = True
         if self._helper:
             self._heard = max(self._heard, self._clock.now())  # A request may have been given longer.
-            self._helper.wire.offer("finish")
+            self._helper.wire.try_send("finish")
         else:
             self.follow()
 

@@ -51,9 +51,9 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
     while not FileLock.acquire(folder.sync_lock, seconds=1.0):
         if owner.closed:
             return 1
-        owner.offer(Progress())  # An orphaned sync still has the lock, and its time is limited.
+        owner.try_send(Progress())  # An orphaned sync still has the lock, and its time is limited.
     journal = JournalReader(folder.journal)
-    mirror = Mirror(folder, target, TRACKING.read(folder.tracking), owner.offer)
+    mirror = Mirror(folder, target, TRACKING.read(folder.tracking), owner.try_send)
     while True:
         is_last = finishing.is_set()
         is_abandoned = owner.closed or (is_last and not folder.is_held)
@@ -68,7 +68,7 @@ def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: thread
         error_text = mirror.tracking.error
         if mirror.record.experiment:
             TRACKING.write(folder.tracking, mirror.tracking)
-        owner.offer(Progress(error_text, cache=mirror.record.cache if is_last else None))
+        owner.try_send(Progress(error_text, cache=mirror.record.cache if is_last else None))
         if is_last:
             return int(bool(error_text))
         if not finishing.is_set():

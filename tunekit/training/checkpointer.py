@@ -22,7 +22,7 @@ from tunekit.store.remote import Place, Remote
 from tunekit.training import protocol
 from tunekit.training.link import Link
 from tunekit.training.state import sharded
-from tunekit.training.state.objects import Base, copied, load_objects, save_states, saved_in, states_of
+from tunekit.training.state.objects import Base, copied, has_a_schedule, load_objects, save_states, saved_in, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
 from tunekit.training.torch_private import has_started
 
@@ -50,6 +50,8 @@ class Checkpointer:
         self.objects: dict[str, Any] = {}
         self.collective: dict[str, Any] = {}
         """The objects whose state all ranks must take together."""
+        self.depends_on_length = bool(link.job.code.command and link.job.code.command.takes_the_length)
+        """Whether a longer training might not pass through the same states."""
         self._link, self._job, self._rank = link, link.job, link.rank
         self._staging = link.job.staging or link.folder.path
         self._draft: _Draft | None = None
@@ -85,7 +87,7 @@ class Checkpointer:
         return resumed
 
     def restore_random_state(self, folder: Path) -> None:
-        # Older checkpoints list all ranks in the top file.
+        # A rank without a part of its own finds its state in the top file.
         for path in (self._own_part(folder) / _RANDOM_STATE, folder / _RANDOM_STATE):
             if path.exists():
                 states = json.loads(path.read_text())
@@ -130,7 +132,8 @@ class Checkpointer:
         is_scored = draft and draft.shards is not None and draft.shards == sharded.checksum(self.collective)
         if draft and not is_scored:
             self._warn_of_collectives()
-        self._commit(position, write, draft.score if draft and is_scored else None, draft)
+        extendable = not (self.depends_on_length or has_a_schedule(self.objects))
+        self._commit(position, write, draft.score if draft and is_scored else None, draft, extendable=extendable)
 
     def save_draft(self) -> None:
         """In mid-turn: keep the state of the score, though no restart can use it."""
@@ -174,6 +177,7 @@ class Checkpointer:
         score: float | None,
         draft: _Draft | None = None,
         resumable: bool = True,
+        extendable: bool = False,
     ) -> None:
         parent, unit = self._job.checkpoints, self._job.axis.unit
         assert parent is not None
@@ -185,7 +189,8 @@ class Checkpointer:
             # A large one would keep the supervisor from watching.
             if is_sealed := size > _SMALL_BYTES:
                 seal_checkpoint(folder, position)
-        self._link.tell(protocol.Saved(folder, size, score, draft.seconds if draft else 0.0, resumable, is_sealed))
+        seconds = draft.seconds if draft else 0.0
+        self._link.tell(protocol.Saved(folder, size, score, seconds, resumable, is_sealed, extendable))
 
     def _add_other_parts(self, folder: Path, first: Writer | None = None) -> None:
         """Rank 0's side: show the folder to the other ranks, and wait until they have written into it."""

@@ -62,7 +62,7 @@ def _with_trial(function: Callable[..., Any]) -> Callable[[dict[str, Any], Trial
 def _run_function(
     function: Callable[[dict[str, Any], Trial], Any], returns_a_value: bool, config: dict[str, Any], session: Session
 ) -> None:
-    session.has_more_to_give = returns_a_value
+    session.may_return_result = returns_a_value
     output = function(config, trial_of(session))
     if not inspect.isgenerator(output):
         session.finish()

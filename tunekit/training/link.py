@@ -80,6 +80,6 @@ class Link:
             self._stop_pending = True
             return
         already_stopping, self.stopping = self.stopping, True
-        self._wire.offer(Stopping())
+        self._wire.try_send(Stopping())
         if not already_stopping:
             raise StopTrial

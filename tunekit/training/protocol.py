@@ -121,6 +121,8 @@ class Job:
     """The trial's id and name in a user's own Tuner."""
     suggestions: Draws = field(default_factory=dict)
     """For an Optuna objective: what it has been given before, and else what the sampler proposes."""
+    fixed: tuple[str, ...] = ()
+    """The suggestions that hold even outside the range that is asked for."""
     rule: str = "best"
     mode: str = "min"
     only_load: bool = False
@@ -223,14 +225,15 @@ class Saved:
     resumable: bool = True
     is_sealed: bool = True
     """If not, the supervisor does that while the training goes on."""
+    extendable: bool = False
 
 
 @dataclass(frozen=True)
 class AskToProceed:
     in_loop: bool
-    has_more_to_give: bool = False
+    may_return_result: bool = False
     """For code with a loop of its own: at its end it should run on, as it may save or return something."""
-    heeds_attention: bool = False
+    polls_interrupt_flag: bool = False
     can_be_pruned: bool = True
 
 

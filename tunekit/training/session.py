@@ -40,7 +40,7 @@ class Session:
         self.checkpointer = Checkpointer(link)
         self.position: Position | None = None
         """Of the loop's current turn. `None` outside the loop."""
-        self.has_loop = self.has_more_to_give = self.restores_data_order = False
+        self.has_loop = self.may_return_result = self.restores_data_order = False
         self._site: LoopSite | None = None
         self._write: Writer | None = None
         self._score: float | None = None
@@ -49,7 +49,7 @@ class Session:
         self._before_the_loop: list[protocol.Report] = []
         self._next_stop: Position = 0
         self._turns = 0
-        self._has_reported = self._past_loop = self._was_restarted = self._heeds_attention = False
+        self._has_reported = self._past_loop = self._was_restarted = self._polls_interrupt_flag = False
         self._allowances: list[float] = []
         self._failure_on_leaving: BaseException | None = None
 
@@ -98,7 +98,7 @@ class Session:
         """For code that asks `is_pruned` by itself, if at all."""
         self._has_reported = True
         self._send(protocol.Report(metrics, source=_callers_line()))
-        self._ask(protocol.AskToProceed(in_loop=False, has_more_to_give=True, can_be_pruned=False))
+        self._ask(protocol.AskToProceed(in_loop=False, may_return_result=True, can_be_pruned=False))
 
     def is_pruned(self) -> bool:
         return self._ask(protocol.AskToProceed(in_loop=True)).is_pruned
@@ -116,12 +116,12 @@ class Session:
 
     def loop(self) -> Iterator[int]:
         """Restore the checkpointer's objects now, and return the epochs or steps still to run."""
-        self._heeds_attention = self.job.axis.unit == "step"
+        self._polls_interrupt_flag = self.job.axis.unit == "step"
         return self._loop(int(self._enter_loop(None)))
 
     def enter_framework_loop(self, write: Writer, load: Writer) -> tuple[Position, bool]:
         """The restored position, and whether to train on. The framework then sets `position` and calls `end_turn`."""
-        self._write, self._heeds_attention = write, True
+        self._write, self._polls_interrupt_flag = write, True
         self.position = position = self._enter_loop(load)
         return position, self._go_on()
 
@@ -129,7 +129,7 @@ class Session:
         """Returns whether the loop goes on. Every rank must call it."""
         beats = self.link.beats
         self._turns = turn = self._turns + 1
-        if self._heeds_attention:  # Then a turn is a step.
+        if self._polls_interrupt_flag:  # Then a turn is a step.
             self.link.heartbeats.step_ended("turn")
         if self.rank:
             while beats[TURNS] < turn:  # Only rank 0 knows whether it has reported. The watchdog bounds this wait.
@@ -146,6 +146,7 @@ class Session:
         """`can_save` if the state is still that of the loop's last turn, and every rank makes this call."""
         if (position := self.position) is not None:
             self._close_loop()
+            self.checkpointer.depends_on_length = True  # A longer training would leave here too, and not go on.
             if can_save:
                 self._save(position)
             else:
@@ -193,7 +194,7 @@ class Session:
         return self._go_on()
 
     def _go_on(self) -> bool:
-        answer = self._ask(protocol.AskToProceed(in_loop=True, heeds_attention=self._heeds_attention))
+        answer = self._ask(protocol.AskToProceed(in_loop=True, polls_interrupt_flag=self._polls_interrupt_flag))
         self._next_stop = answer.next_stop
         if answer.verdict == "end":
             self._close_loop()
@@ -242,7 +243,7 @@ class Session:
         if self.guard:
             self.guard.begin_interval()
         self.checkpointer.save_with(checkpoint, score, offered=offered)
-        self._ask(protocol.AskToProceed(in_loop=False, has_more_to_give=self.has_more_to_give))
+        self._ask(protocol.AskToProceed(in_loop=False, may_return_result=self.may_return_result))
 
     def _report_in_loop(self, report: protocol.Report) -> None:
         score = self._send(report)

@@ -27,6 +27,12 @@ class Trial:
         self._session = session
 
     @property
+    def length(self) -> int:
+        """The epochs or steps that this trial is to train, for schedules and Trainers."""
+        self._session.checkpointer.depends_on_length = True
+        return self._session.job.axis.end
+
+    @property
     def dir(self) -> Path:
         """A folder for this trial's own files, kept over all its attempts."""
         return self._session.dir

@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from statistics import fmean
 
 from tunekit.spec.events import Phase
-from tunekit.store.records import Norms
+from tunekit.store.records import LearnedTimings
 from tunekit.store.trial_record import TrialRecord
 
 MINUTE, HOUR = 60.0, 3600.0
@@ -44,20 +44,20 @@ class Pace:
     """From launch to this trial's first report."""
     later: tuple[float, ...] = ()
     """Its latest epochs, newest first."""
-    norms: Norms = field(default_factory=Norms)
+    timings: LearnedTimings = field(default_factory=LearnedTimings)
     killed_after: float = 0.0
     """The limit that ended its last attempt, until it has come further than that one."""
     was_killed_in_a_step: bool = False
 
     @classmethod
-    def of(cls, trial: TrialRecord, norms: Norms) -> "Pace":
+    def of(cls, trial: TrialRecord, timings: LearnedTimings) -> "Pace":
         ends = (report for report in reversed(trial.history.values()) if report.seconds)
         latest = islice(ends, _EPOCHS_REMEMBERED + 1)
         # An attempt's first epoch includes its start-up.
         later = tuple(new.seconds for new, old in pairwise(latest) if new.attempt == old.attempt)
         hang = next((incident for incident in reversed(trial.incidents) if incident.cause == "hung"), None)
         evidence = hang.evidence if hang and trial.position <= (hang.position or 0) else {}
-        return cls(trial.warm_up, later, norms, evidence.get("limit", 0.0), "step" in evidence)
+        return cls(trial.warm_up, later, timings, evidence.get("limit", 0.0), "step" in evidence)
 
     @property
     def usual(self) -> float | None:
@@ -77,7 +77,7 @@ class Pace:
 
 
 def limits_by_epoch(phase: Phase, pace: Pace, makes_steps: bool = False) -> Limits:
-    usual, longest = pace.usual, pace.norms.longest
+    usual, longest = pace.usual, pace.timings.longest
     if usual is None:
         return _from_other_trials(phase, longest)
     if phase in ("startup", "first_epoch"):

@@ -31,7 +31,7 @@ class Reading:
         return self.elapsed / self.limit
 
 
-class Pause(NamedTuple):
+class ObservedSilence(NamedTuple):
     """A silence that has ended well."""
 
     locations: list[str]
@@ -49,7 +49,7 @@ class Watch:
         self.steps = self.repeats = 0
         """Since the last epoch."""
         self.silence = Silence.since(now)
-        self.lessons: list[Pause] = []
+        self.observed_silences: list[ObservedSilence] = []
         """Pauses that other trials should know of. The caller takes them."""
         self.settings = settings
         self._retries_used = retries_used
@@ -57,7 +57,7 @@ class Watch:
         self._phase_began = self._epoch_began = now
         self._most_work = 0
         self._optimizer, self._beats, self._output = StepPace(), StepPace(), StepPace()
-        self._pauses: dict[tuple[str, bool], float] = {}
+        self._silences: dict[tuple[str, bool], float] = {}
         self._allowance: float | None = None
         self._allowance_began = now
 
@@ -148,7 +148,7 @@ class Watch:
         """Whether the silence deserves a warning, even if its limit is far off."""
         silence, usual = self.silence, self._longest_pause(is_active=False)
         if self.step is None:
-            usual = max(usual, self.pace.usual or self.pace.norms.longest.get("first_epoch", 0.0))
+            usual = max(usual, self.pace.usual or self.pace.timings.longest.get("first_epoch", 0.0))
         is_long = now - silence.busy >= _EARLY_WARNING.idle or now - silence.alive >= _EARLY_WARNING.busy
         return is_long and now - silence.alive > 2 * usual and self.seconds_between_stacks is not None
 
@@ -161,7 +161,7 @@ class Watch:
         return (limit, f"watchdog.{key}") if (limit := getattr(self.settings, key)) else None
 
     def _silence_readings(self, now: float) -> list[Reading]:
-        silence, norms, by_epoch = self.silence, self.pace.norms, self._by_epoch
+        silence, timings, by_epoch = self.silence, self.pace.timings, self._by_epoch
         if given := self._users_limit():
             return [Reading("hung", now - silence.began, *given)]
         least = max(self.pace.second_chance, MARGIN * max(silence.last_gap, self._longest_pause(is_active=False)))
@@ -182,9 +182,9 @@ class Watch:
                 readings += against(limits_by_usual(MARGIN * step), silence.arrived, step)[:2]
             elif silence.is_in_a_step and self.step is not None:
                 readings += against(limits_by_usual(MARGIN * self.step), silence.arrived, self.step)
-            elif self.step is not None and (usual := self._pauses.get((silence.location or "", False))):
+            elif self.step is not None and (usual := self._silences.get((silence.location or "", False))):
                 readings += against(limits_by_usual(usual), silence.arrived)
-        if "first_epoch" not in norms.longest and silence.location in norms.fatal_hangs:
+        if "first_epoch" not in timings.longest and silence.location in timings.fatal_hangs:
             # A whole trial has waited here in vain, and none has ever got through an epoch.
             readings.append(Reading("hung", now - silence.busy, max(MINUTE, self.settings.hang or 0.0)))
         return readings
@@ -198,14 +198,14 @@ class Watch:
             return [Reading("stale", elapsed, self.settings.stale, "watchdog.stale")]
         is_overrun = 0 < _OVERRUN_EPOCHS * self._most_work < self.steps + self.repeats
         limit = (limits.overrun if is_overrun else limits.stale) * 2 ** min(self._retries_used, 3)
-        permitted = max(0.0, self.settings.hang or 0.0, *self._pauses.values())
+        permitted = max(0.0, self.settings.hang or 0.0, *self._silences.values())
         return [Reading("stale", elapsed, max(limit, MARGIN * permitted))]
 
     def _longest_pause(self, is_active: bool) -> float:
         """At the lines of this silence, by this attempt or by any trial."""
         lines = self.silence.locations if is_active else self.silence.quiet_locations
-        known = (self._pauses, self.pace.norms.pauses)
-        return max((pauses.get((line, is_active), 0.0) for line in lines for pauses in known), default=0.0)
+        known = (self._silences, self.pace.timings.silences)
+        return max((silences.get((line, is_active), 0.0) for line in lines for silences in known), default=0.0)
 
     def _end_silence(self, now: float) -> None:
         silence = self.silence
@@ -222,11 +222,11 @@ class Watch:
         limit = self._by_epoch.idle
         if is_in_a_step:
             limit = min(limit, limits_by_usual(MARGIN * (self.step or 0.0)).idle)
-        known = min(self.pace.norms.pauses.get((line, is_active), 0.0) for line in locations)
+        known = min(self.pace.timings.silences.get((line, is_active), 0.0) for line in locations)
         if MARGIN * seconds > (ACTIVE_FLOOR if is_active else limit) and seconds > 1.2 * known:
-            self.lessons.append(Pause(sorted(locations), round(seconds, 1), is_active))
+            self.observed_silences.append(ObservedSilence(sorted(locations), round(seconds, 1), is_active))
         for line in locations:
-            self._pauses[line, is_active] = max(seconds, self._pauses.get((line, is_active), 0.0))
+            self._silences[line, is_active] = max(seconds, self._silences.get((line, is_active), 0.0))
 
 
 def _urgency(reading: Reading) -> float:

@@ -85,7 +85,7 @@ class Attempt:
 
     def reply(self, answer: object) -> None:
         if wire := self._reporting_child or self._wires.get(0):
-            wire.offer(answer)
+            wire.try_send(answer)
 
     def missing_objective(self) -> str:
         """A better fix than the usual one, for an attempt that has ended without any score."""

@@ -138,7 +138,7 @@ def _serve_supervisor(supervisor: Wire, server_scratch: Path) -> None:
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     launched: dict[int, Launch] = {}
     try:
-        supervisor.offer(ReaperReady(os.getpid(), scratch))
+        supervisor.try_send(ReaperReady(os.getpid(), scratch))
         while not supervisor.closed:
             if woken.fileno() in wait_readable([supervisor, woken], 5):
                 woken.recv(4096)
@@ -147,7 +147,7 @@ def _serve_supervisor(supervisor: Wire, server_scratch: Path) -> None:
             for pid, code in processes.reap().items():
                 if pid in launched:
                     ended = launched.pop(pid)
-                    supervisor.offer(Exited(ended.folder, code, ended.rank))
+                    supervisor.try_send(Exited(ended.folder, code, ended.rank))
     finally:
         processes.kill_descendants()
         for folder in filter(None, [scratch, *(launch.staging for launch in launched.values())]):

@@ -102,7 +102,7 @@ class Reaper:
 
     def launch(self, launch: Launch) -> None:
         self._launched.append(launch)
-        self._wire.offer(launch)
+        self._wire.try_send(launch)
 
     def sources(self) -> list[Readable]:
         return [] if self._wire.closed else [self._wire]

@@ -134,7 +134,7 @@ class ProgramAttempt(Attempt):
         for message in news:
             self._heard_in_output.append(message)
             if isinstance(message, protocol.Report):
-                self._heard_in_output.append(protocol.AskToProceed(in_loop=False, has_more_to_give=True))
+                self._heard_in_output.append(protocol.AskToProceed(in_loop=False, may_return_result=True))
                 self._has_reported = True
                 self._writes.reported(time.monotonic())
         return data

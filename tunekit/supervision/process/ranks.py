@@ -130,13 +130,13 @@ class RankedAttempt(Attempt):
         if self._is_ending or is_complete:
             answer = self._meeting[0] if 0 in self._meeting and not self._is_ending else protocol.Meet(None)
             for rank in self._meeting:
-                self._wires[rank].offer(answer)
+                self._wires[rank].try_send(answer)
             self._meeting.clear()
 
     def _answer_other_ranks(self) -> None:
         for rank, asked in self._asked.items():
             for answer in self._answers[self._answered[rank] : asked]:
-                self._wires[rank].offer(answer)
+                self._wires[rank].try_send(answer)
                 self._answered[rank] += 1
             if self._is_ending and self._answered[rank] < asked and (self._has_failed or 0 not in self._running):
                 self._wires[rank].close()  # Rank 0 will never ask this, and a closed wire stops a trial.

@@ -101,9 +101,15 @@ class _Trial(optuna.Trial):
         if name not in self._values:
             domain, draw = _domain(distribution), self._job.suggestions.get(name)
             draw = label(draw) if isinstance(domain, Choice) and isinstance(draw, int | float) else draw
-            if draw is None or not domain.admits(draw):  # It is new, or its bounds depend on other values.
+            is_fixed = name in self._job.fixed and draw is not None and not domain.admits(draw)
+            if is_fixed and (isinstance(domain, Choice) or isinstance(draw, str)):
+                raise TunekitError(f"`{name}` was given as {draw}, outside {domain.describe()}; give one of its values")
+            if draw is None or not (is_fixed or domain.admits(draw)):  # It is new, or its bounds vary.
                 draw = draw_at(domain, random.Random(derive_seed(self._job.seed, name)).random())
-            value = domain.by_label[str(draw)] if isinstance(domain, Choice) else domain.snap(float(draw))
+            if isinstance(domain, Choice):
+                value = domain.by_label[str(draw)]
+            else:  # Like a trial that Optuna has enqueued, it gets a given number whatever the range.
+                value = draw if is_fixed else domain.snap(float(draw))
             self._values[name], self._distributions[name] = value, distribution
             self._session.link.tell(Suggested(self._trial_id, name, domain.describe(), draw, plain(value)))
         return self._values[name]

@@ -37,6 +37,13 @@ def check_objects(objects: Mapping[str, Any]) -> None:
 _WAYS_TO_SAVE = ("state_dict", "get_state", "bit_generator")
 
 
+def has_a_schedule(objects: Mapping[str, Any]) -> bool:
+    """Torch's schedules, and those built on them, leave `initial_lr` in their optimizer. Others go by their names."""
+    names = [*objects, *(kind.__name__ for value in objects.values() for kind in type(value).__mro__)]
+    groups = (group for value in objects.values() for group in getattr(value, "param_groups", ()))
+    return any("sched" in name.lower() for name in names) or any("initial_lr" in group for group in groups)
+
+
 def save_objects(folder: Path, objects: Mapping[str, Any], write: bool = True) -> None:
     """Without `write` the states are only taken, which for a sharded model every rank must do."""
     states = states_of(objects)

@@ -1,0 +1,120 @@
+"""The policies that train a config again: for longer, to its end after all, or on fresh seeds.
+
+Each is a pure function of the journal's record, so a resume at any moment asks for the forks that are still missing.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from tunekit.scheduling.auto import loss_at
+from tunekit.spec.events import ConfirmationStarted, TrialCreated
+from tunekit.spec.experiment import Experiment
+from tunekit.spec.values import derive_seed
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
+
+_LEADERS_WITHOUT_CHECKPOINTS = 3
+
+
+class Fork(NamedTuple):
+    parent: TrialRecord
+    seed: int | None = None
+    """Another seed than the parent's makes it a repeat."""
+
+    def creation(self, record: SearchRecord) -> TrialCreated:
+        parent = self.parent
+        event = TrialCreated(record.next_trial, parent.config, parent.draws, parent.seed, parent.proposal)
+        event.parent, event.length, event.literal, event.fixed = (
+            parent.id,
+            record.axis.end,
+            parent.literal,
+            parent.fixed,
+        )
+        if self.seed is not None:
+            event.seed, event.confirms = self.seed, parent.id
+        elif _can_go_on_from(parent, record):
+            event.start = parent.position
+        return event
+
+
+def _can_go_on_from(parent: TrialRecord, record: SearchRecord) -> bool:
+    """Only where that is the same as having trained so long from the start."""
+    is_saved = any(saved.position == parent.position for saved in parent.restart_points)
+    fits_the_length = parent.length == record.axis.end or parent.depends_on_length is False
+    return is_saved and fits_the_length and set(parent.code.values()) == {record.code}
+
+
+def longer_trainings(experiment: Experiment, record: SearchRecord) -> list[Fork]:
+    """After the length was raised: the leaders among the trials that completed a shorter one."""
+    earlier, end = [trial for trial in record.own_trials if trial.id < record.first_at_length], record.axis.end
+    if not all(trial.is_final or trial.is_forbidden for trial in earlier):
+        return []
+    most = max(experiment.checkpoints.keep, 1) if experiment.checkpoints else _LEADERS_WITHOUT_CHECKPOINTS
+    most = max(most - sum(trial.length == end for trial in earlier), 0)
+    completed = [trial for trial in record.standing.eligible if trial.status == "completed" and trial.length < end]
+    forks = []
+    for leader in record.standing.leaders(most, among=completed):
+        parent = max((trial for trial in completed if trial.lineage == leader.lineage), key=lambda each: each.length)
+        if all(_deserves_the_new_code(fork, parent, record) for fork in _forks_of(leader, record)):
+            forks.append(Fork(parent))
+    return forks
+
+
+def _forks_of(trial: TrialRecord, record: SearchRecord) -> Iterator[TrialRecord]:
+    """Those that train its config at the present length."""
+    for fork in record.forks:
+        if (fork.lineage, fork.length, fork.confirms) == (trial.lineage, record.axis.end, None):
+            yield fork
+
+
+def _deserves_the_new_code(fork: TrialRecord, parent: TrialRecord, record: SearchRecord) -> bool:
+    """As when the code had a length of its own, and has been edited since."""
+    gained_nothing = fork.status == "failed" or (fork.status == "completed" and fork.position <= parent.position)
+    return gained_nothing and fork.last_code != record.code
+
+
+def wrongly_pruned(record: SearchRecord) -> list[Fork]:
+    """The best trial that was pruned only behind trials which have since failed, or cannot win."""
+    standing = record.standing
+    eligible = {trial.id for trial in standing.eligible}
+    lost = [trial for trial in record.own_trials if trial.scores and trial.id not in eligible]
+    completed = [trial for trial in standing.eligible if trial.status == "completed"]
+    for trial in standing.eligible if lost else []:
+        if trial.status != "pruned" or not (at := trial.pruned_at) or trial.is_told_to_stop:
+            continue
+        loss = loss_at(trial, at)
+        if any(loss_at(other, at) <= loss for other in completed) or any(_forks_of(trial, record)):
+            continue
+        if any(other.position >= at and (trial is standing.winner or loss_at(other, at) <= loss) for other in lost):
+            return [Fork(trial)]
+    return []
+
+
+def confirmation_due(experiment: Experiment, record: SearchRecord) -> ConfirmationStarted | None:
+    """`None` if the latest confirmation is the one that is wanted."""
+    standing, latest = record.standing, next(reversed(record.confirmations), None)
+    is_current = latest and (latest.length, latest.code) == (record.axis.end, record.code)
+    if experiment.confirm:
+        top, count = experiment.confirm.top, experiment.confirm.seeds
+        seeds = [derive_seed(experiment.seed, "confirm", index) for index in range(count)]
+    elif latest and latest.ended < latest.size:
+        top, seeds = len(latest.finalists), latest.seeds
+    else:
+        return None
+    finalists = standing.leaders(top, among=[*standing.eligible[:1], *standing.challengers, *standing.eligible])
+    lineages = {finalist.lineage for finalist in finalists}
+    is_the_same = latest and is_current and (lineages, seeds) == ({f.lineage for f in latest.finalists}, latest.seeds)
+    return None if is_the_same or not finalists else ConfirmationStarted([each.id for each in finalists], seeds)
+
+
+def repeats(record: SearchRecord) -> list[Fork | TrialRecord]:
+    """What the latest confirmation still has to run."""
+    return [
+        repeat or Fork(finalist, seed)
+        for confirmation in record.confirmations[-1:]
+        if confirmation.code == record.code
+        for seed, finalist in product(confirmation.seeds, confirmation.finalists)
+        if not ((repeat := confirmation.repeats.get((finalist.lineage, seed))) and repeat.is_final)
+        if not finalist.is_forbidden
+    ]
