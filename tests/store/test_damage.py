@@ -14,9 +14,9 @@ from tunekit.review.explanation import explain_search, explain_trial
 from tunekit.review.status import status_json
 from tunekit.review.summary import summary_text
 from tunekit.review.view import SearchView
-from tunekit.spec.events import SearchStarted, TrialCreated, TrialEnded
+from tunekit.spec.events import ConfirmationStarted, SearchStarted, TrialCreated, TrialEnded
 from tunekit.store.folder import SearchFolder
-from tunekit.store.journal import JournalReader, JournalWriter
+from tunekit.store.journal import FORMAT, JournalReader, JournalWriter
 from tunekit.store.recorder import Recorder
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "1"
@@ -28,6 +28,7 @@ def real_search(root, numbered=True):
     folder = SearchFolder(root / "search")
     if numbered:
         events = JournalReader(folder.journal).read()
+        events[0].format = FORMAT
         folder.journal.unlink()
         with closing(JournalWriter(folder.journal)) as writer:
             for event in events:
@@ -117,11 +118,8 @@ def test_every_lost_line_but_the_last_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("line", "text"),
     [
-        (
-            ['"trial":0', "trial_created"],
-            "the config of trial 0 is lost, which leaves it out; trial 0 had reached loss 1",
-        ),
-        (['"trial":0', '"epoch":4,"metrics"'], "trial 0's report of epoch 4 is lost"),
+        (['"trial":0', "trial_created"], "it has lost trial 0"),
+        (['"trial":0', '"epoch":4,"metrics"'], "something is missing before line"),
         (["search_created"], "the search's id is lost"),
         (["search_started"], "the experiment is lost"),
     ],
@@ -140,7 +138,39 @@ def test_a_blank_line_loses_nothing(tmp_path):
     folder.journal.write_bytes(folder.journal.read_bytes() + b"\n")
 
     assert results(folder.read()) == before
-    assert said(folder) == "journal.jsonl is damaged, but nothing is lost: skipped blank line 54"
+    assert said(folder) == "journal.jsonl is damaged, but nothing is lost: it is blank or repeats itself at line 54"
+
+
+@pytest.mark.parametrize("byte", [b"\r", b"\0", b"\xff"])
+def test_a_journal_without_its_newlines_is_not_taken_for_a_torn_line(tmp_path, byte):
+    folder = real_search(tmp_path)
+    shutil.rmtree(folder.path / "trials")
+    folder.journal.write_bytes(broken := folder.journal.read_bytes().replace(b"\n", byte))
+
+    JournalWriter(folder.journal).close()
+
+    assert "it cannot be read at line 1" in said(folder)
+    assert folder.journal.read_bytes().startswith(broken)
+
+
+def test_the_forks_of_a_lost_trial_are_lost_with_it_and_it_is_no_finalist(tmp_path):
+    folder = real_search(tmp_path)
+    with closing(JournalWriter(folder.journal)) as writer:
+        writer.append(TrialCreated(4, {}, {}, 0, parent=0, start=4))
+        writer.append(ConfirmationStarted([4], [7]))
+        writer.append(ConfirmationStarted([4, 1], [7]))
+        writer.append(TrialCreated(5, {}, {}, 7, parent=4, confirms=4))
+        writer.append(TrialCreated(6, {}, {}, 7, parent=1, confirms=1))
+        writer.append(TrialEnded(5, "completed"))
+    without(folder, '"trial":0', "trial_created")
+
+    record = folder.read()
+
+    assert list(record.trials) == [1, 2, 3, 6]
+    assert [[trial.id for trial in each.finalists] for each in record.confirmations] == [[1]]
+    assert "it has lost trial 0, 4, 5" in said(folder)
+    with closing(JournalWriter(folder.journal)) as writer:
+        assert writer.next_trial == 7
 
 
 @pytest.mark.ray
@@ -154,7 +184,7 @@ def test_a_resume_runs_a_lost_trial_again_under_a_new_number_and_mlflow_gets_it(
 
     done = project.search("--set", "mlflow=true", "--set", "watchdog.retries=0")
 
-    assert "the config of trial 0 is lost" in done.stdout + done.stderr
+    assert "it has lost trial 0" in done.stdout + done.stderr
     status = project.status()
     assert [trial["id"] for trial in status["trials"]] == [1, 2, 3, 4, 5]
     assert status["trials"][3]["config"]["decay"] == 0.5

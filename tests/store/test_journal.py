@@ -76,7 +76,13 @@ def test_there_is_one_writer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", [b'{"event":"search_created","format":99,"uid":""}', b'{"event":"search_created","format":99}']
+    "line",
+    [
+        b'{"event":"search_created","format":99,"uid":""}',
+        b'{"event":"search_created","format":99}',
+        b'{"event":"search_started","format":99,"experiment":{"metric":"loss","mode":"min"}}',
+        b'{"event":"search_started","format":99}',
+    ],
 )
 def test_a_later_format_is_refused_and_left_as_it_is(tmp_path, line):
     path = tmp_path / "journal"

@@ -4,11 +4,10 @@ A line counts once its newline is written. Each line goes to the kernel at once,
 nothing; `sync` bounds what a power cut can take.
 """
 
+import json
 import os
-import re
 import shutil
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -16,20 +15,15 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import Event, SearchCreated, SearchStarted
-from tunekit.store.damage import Repair, trial_folders
+from tunekit.store.damage import Repair
+from tunekit.store.upgrade import Upgrade
 from tunekit.system.files import FileLock, replace_file, sync_folder
 
-FORMAT = 2
+FORMAT = 3
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(
     Annotated[Event, Field(discriminator="event")], config=ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 )
-
-
-def _parser() -> Callable[[bytes], Event]:
-    """pydantic's own validator, as the adapter around it takes a fifth of the time of reading."""
-    _EVENT.rebuild()
-    return _EVENT.validator.validate_json
 
 
 class JournalReader:
@@ -41,11 +35,12 @@ class JournalReader:
         self.lines = 0
         self.has_damaged_end = False
         self.repair = Repair(path, self._spare_head)
+        self._upgrade: Upgrade | None = None
 
     def read(self, is_at_rest: bool = False) -> list[Event]:
         """`is_at_rest`: nobody is writing, so zeros at the end are damage and not a line on its way."""
         # Listed first: a running search makes a trial's folder only after it has written the trial's line.
-        folders = [] if self.offset else trial_folders(self.path.parent)
+        folders = [] if self.offset else [path.name for path in self.path.parent.glob("trials/*")]
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
@@ -53,54 +48,46 @@ class JournalReader:
         except FileNotFoundError:
             return []
         *whole, torn = data.split(b"\n")
-        found: list[tuple[int, Event]] = []
-        parse = _parser()
-        for number, line in enumerate(whole, self.lines + 1):
-            try:
-                event = parse(line)
-            except ValidationError:
-                event = None
-            if event and type(event) not in (SearchCreated, SearchStarted):
-                found.append((number, event))
-            else:
-                found += [(number, event) for event in self._examine(line, number)]
+        if whole and not self.lines and getattr(self._parse(whole[:1])[0], "format", 0) != FORMAT:
+            self._upgrade = Upgrade()
+        events, first_line = self._parse(self._upgrade(whole) if self._upgrade else whole), self.lines + 1
         self.offset += len(data) - len(torn)
         self.lines += len(whole)
         # A writer that is killed leaves the start of a line, and nothing else.
-        self.has_damaged_end = b"\0" in torn or not b'{"time":'.startswith(torn[:8])
+        self.has_damaged_end = any(byte in torn for byte in b"\0\r\xff") or not b'{"time":'.startswith(torn[:8])
         if is_at_rest and self.has_damaged_end:
-            self.repair.note("unreadable", self.lines + 1)
-        return self.repair.mend(found, folders, self.lines)
+            events.append(torn)
+        return self.repair.mend(events, first_line, map(int, filter(str.isdecimal, folders)))
 
-    def _parse(self, line: bytes) -> Event | None:
+    def _parse(self, lines: list[bytes]) -> list[Event | bytes]:
+        """A line that is no event stays as it is."""
+        _EVENT.rebuild()
+        parse = _EVENT.validator.validate_json  # The adapter around it would take a fifth of the time of reading.
+        events: list[Event | bytes] = []
+        for line in lines:
+            try:
+                event = parse(line)
+            except ValidationError:
+                event = line
+            if type(event) in (SearchCreated, SearchStarted, bytes):
+                self._check_format(line)
+                if type(event) is SearchStarted and not {"metric", "mode"} <= event.experiment.keys():
+                    event = line
+            events.append(event)
+        return events
+
+    def _check_format(self, line: bytes) -> None:
+        """A later format may have changed even the lines that name it."""
         try:
-            event = _EVENT.validate_json(line)
-        except ValidationError:
-            # A later format may have changed even its first line.
-            if later := re.search(rb'"format": ?(\d{1,3})[,}]', line if b'"search_created"' in line else b""):
-                self._check_format(int(later[1]))
-            return None
-        if type(event) is SearchCreated:
-            self._check_format(event.format)
-        elif type(event) is SearchStarted and not {"metric", "mode"} <= set(event.experiment):
-            return None
-        return event
-
-    def _check_format(self, version: int) -> None:
+            version = int(json.loads(line)["format"])
+        except (ValueError, LookupError, TypeError, OverflowError):
+            return
         if version > FORMAT:
-            message = f"{self.path} has format {version}, and this tunekit reads up to {FORMAT}"
-            raise refusal(message, "upgrade tunekit")
+            raise refusal(f"{self.path} has format {version}, and this tunekit reads up to {FORMAT}", "upgrade tunekit")
 
-    def _examine(self, line: bytes, number: int) -> list[Event]:
-        if event := self._parse(line):
-            return [event]
-        # Damage that took a newline has joined whole lines to a broken one.
-        self.repair.note("unreadable" if line.strip() else "blank", number)
-        return [event for part in re.split(rb'\0+|(?=\{"time":)', line) if part and (event := self._parse(part))]
-
-    def _spare_head(self) -> list[Event]:
+    def _spare_head(self) -> list[Event | bytes]:
         try:
-            return [event for line in _spare(self.path).read_bytes().splitlines() if (event := self._parse(line))]
+            return self._parse(Upgrade()(_spare(self.path).read_bytes().splitlines()))
         except FileNotFoundError:
             return []
 
@@ -126,9 +113,9 @@ class JournalWriter:
         except BaseException:
             lock.release()
             raise
-        self.next_trial = reader.repair.next_trial
+        self.next_trial = max(reader.repair.trials | reader.repair.lost_trials, default=-1) + 1
         """Above every trial that has left a line or a folder."""
-        self._head, self._serial, self._size = reader.repair.head, reader.repair.next_serial, reader.offset
+        self._head, self._serial, self._size = reader.repair.head, reader.repair.serial + 1, reader.offset
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         os.ftruncate(self._descriptor, self._size)
         sync_folder(path.parent)
