@@ -272,6 +272,38 @@ def test_the_reference_has_every_field_of_the_status_json(searched):
     assert [set(re.findall(r"\w+", " ".join(rows))) for rows in tables] == [set(status), set(status["trials"][0])]
 
 
+def documented_attributes():
+    """By class: from its rows in the reference, and from wherever a page names one of an object called as usual."""
+    found = {"Result": set(), "TrialResult": set(), "RunningSearch": set(), "Trial": set()}
+    usual = {"result": "Result", "best": "TrialResult", "running": "RunningSearch", "trial": "Trial"}
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        if page.stem == "from-optuna":  # Its `trial` is Optuna's.
+            text = text.replace("trial.", "")
+        # A tag such as `best.trial` is MLflow's.
+        text = re.sub(r"(?m)^\| `best\.trial`.*", "", text)
+        for owner, name in re.findall(rf"(?<![\w/-])(?=({'|'.join([*found, *usual])})\.(?!md\b)([a-z_]+))", text):
+            found[usual.get(owner, owner)].add(name)
+        for owner, cell in re.findall(rf"(?m)^\| `({'|'.join([*found, 'trial'])})\.(.*?) \|", text):
+            found[usual.get(owner, owner)].update(re.findall(r", `(\w+)`", cell))
+    return found
+
+
+@pytest.mark.slow
+def test_every_attribute_that_the_manual_names_exists(searched):
+    result, named = tunekit.load(searched), documented_attributes()
+    # Neither of these two can be made outside a search, so what their `__init__` assigns is read from its text.
+    known = {
+        kind.__name__: {*dir(kind), *re.findall(r"self\.(\w+)(?=[^\n=(]* = )", inspect.getsource(kind.__init__))}
+        for kind in (tunekit.RunningSearch, tunekit.Trial)
+    }
+    known |= {"Result": set(dir(result)), "TrialResult": set(dir(result.best))}
+
+    assert {"position", "restore"} <= named["TrialResult"]
+    assert {"length", "ranks"} <= named["Trial"]
+    assert {owner: names - known[owner] for owner, names in named.items()} == {owner: set() for owner in named}
+
+
 def steps_of(page):
     """The blocks that follow.py takes: all of the tutorial, a how-to page's leading example, and every search."""
     shown = blocks_of(page) if page == TUTORIAL else leading_blocks_of(page) if page in HOW_TO else []
