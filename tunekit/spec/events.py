@@ -113,6 +113,8 @@ class Suggested(_Event):
     """Its range, as a space would have it."""
     draw: int | float | str
     value: Any
+    literal: str = ""
+    """For a value that JSON changes."""
     event: Literal["suggestion"] = "suggestion"
 
 

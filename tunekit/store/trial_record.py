@@ -23,7 +23,7 @@ from tunekit.spec.events import (
     Warned,
 )
 from tunekit.spec.objective import Objective
-from tunekit.spec.values import from_literal
+from tunekit.spec.values import as_literal, from_literal
 
 
 class Score(NamedTuple):
@@ -232,6 +232,8 @@ class TrialRecord:
                 self._add_report(event)
                 self.seconds, self.last_report = self.seconds + event.seconds, event.time
             case events.Suggested():  # Replaced, not changed, as another thread may be reading them.
+                value = from_literal(event.literal) if event.literal else event.value
+                self.literal = as_literal(self.exact_config | {event.name: value})
                 self.draws, self.config = self.draws | {event.name: event.draw}, self.config | {event.name: event.value}
             case events.StopRequested():
                 self.is_told_to_stop = True

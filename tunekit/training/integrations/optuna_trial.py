@@ -14,7 +14,7 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Suggested, UserAttrSet
 from tunekit.spec.quantiles import draw_at
 from tunekit.spec.space import Choice, Range
-from tunekit.spec.values import derive_seed, label, plain
+from tunekit.spec.values import as_literal, derive_seed, label, plain
 from tunekit.training.protocol import Explanation, LeftLoop, Summary
 from tunekit.training.session import Session
 from tunekit.watchdog.diagnoses import Diagnosis
@@ -111,7 +111,8 @@ class _Trial(optuna.Trial):
             else:  # Like a trial that Optuna has enqueued, it gets a given number whatever the range.
                 value = draw if is_fixed else domain.snap(float(draw))
             self._values[name], self._distributions[name] = value, distribution
-            self._session.link.tell(Suggested(self._trial_id, name, domain.describe(), draw, plain(value)))
+            literal = as_literal(value) or ""
+            self._session.link.tell(Suggested(self._trial_id, name, domain.describe(), draw, plain(value), literal))
         return self._values[name]
 
     def _check_distribution(self, name: str, distribution: BaseDistribution) -> None:
