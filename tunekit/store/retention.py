@@ -18,7 +18,8 @@ def surplus(record: SearchRecord, holders: Mapping[int, TrialRecord], keep: int)
     standing = Standing(ended.values(), record.confirmations)
     leaders = {trial.id for trial in (*standing.ranking[:keep], *standing.front)}
     if keep:
-        leaders |= {trial.id for trial in standing.leaders(keep)}
+        # Finalists rank first whatever newer trials score, and those may win the next confirmation.
+        leaders |= {trial.id for trial in standing.leaders(len(standing.confirmed) + keep)}
         leaders |= {fork.parent for fork in record.forks if fork.parent is not None}
     for trial in holders.values():
         needed = _needed(trial, trial.id in leaders, standing.winner)
