@@ -7,7 +7,6 @@ import pytest
 from support.bench import losses
 from tunekit.control import file_transfer
 from tunekit.control.file_transfer import Chunk, FileSender, TrialFiles
-from tunekit.review.result import TrialResult
 from tunekit.spec.errors import InputError
 from tunekit.spec.events import SearchStarted
 from tunekit.spec.validation import build_experiment
@@ -101,7 +100,7 @@ def test_after_an_edit_of_the_options_earlier_checkpoints_are_kept_and_reached_t
 
     assert "allow_bucket_creation" not in trial.best_checkpoint.path
     state = {}
-    TrialResult(bench.folder, bench.folder.read().trials[0]).restore(state=state)
+    bench.result(bench.folder.read().trials[0]).restore(state=state)
     assert state == {"loss": -4}
 
 

@@ -70,15 +70,56 @@ def test_a_lucky_winner_is_found_out_and_the_true_one_is_retrained_and_taught(pr
     assert tunekit.load(folder.parent / "next").trial(0).config["x"] == 1.5
 
 
-def test_a_longer_budget_continues_the_leaders_and_repeats_nothing(project):
+def test_a_longer_training_goes_on_from_its_parents_checkpoint_and_files(project):
+    code = (
+        LUCKY
+        + """            with open(trial.dir / "log", "a") as log:
+                log.write(str(epoch))
+    """
+    )
     settings = {"space": {"x": {"grid": [1, 2]}}, "trials": None, "scheduler": "none", "mlflow": False}
-    project.write(LUCKY, **settings, epochs=2).search()
-    done = project.search("--set", "epochs=4")
-    assert "schedule" in done.stdout + done.stderr
+    project.write(code.replace("trial.id == 2", "False"), **settings, epochs=2).search()
+    before = project.status()["trials"]
+    project.search("--set", "epochs=4")
+
     status = project.status()
-    assert [entry["epoch"] for entry in status["trials"][0]["history"]] == [1, 2, 3, 4]
-    assert status["best"]["id"] == 0
+    assert [(trial["parent"], trial["epochs"]) for trial in status["trials"]] == [(None, 2), (None, 2), (0, 4), (1, 4)]
+    assert [trial["checkpoint"] for trial in status["trials"][:2]] == [trial["checkpoint"] for trial in before]
+    assert (status["best"]["id"], status["epochs_run"]) == (2, 8)
+    assert [(project.folder.files(number) / "log").read_text() for number in (0, 2)] == ["12", "1234"]
     assert not epochs_run_again(project)
+
+
+def test_a_function_of_a_script_is_confirmed_with_its_objects_and_its_code_as_they_were(project):
+    script = """
+        import fractions, tunekit
+        scale = 1
+        def train(config, trial):
+            return {"loss": scale * float(config["x"].numerator) - 9 * (trial.id == 0)}
+        space = {"x": {"grid": [fractions.Fraction(5), fractions.Fraction(1)]}}
+        result = tunekit.search(train, metric="loss", mode="min", epochs=1, space=space, mlflow=False, quiet=True)
+        scale = -1
+        print([entry["mean"] for entry in result.confirm(seeds=2, quiet=True).confirmed])
+        try:
+            tunekit.load(result.folder).confirm(train, seeds=3)
+        except tunekit.InputError as error:
+            print(error)
+    """
+    means, refusal, *_ = project.python(script).stdout.splitlines()
+
+    assert means == "[1.0, 5.0]"
+    assert "cannot hold all of its values" in refusal
+
+
+def test_each_retraining_trains_what_was_asked(project):
+    code = "def train(trial):\n    return trial.suggest_float('x', 0, 1)"
+    project.write(code, space=None, epochs=1, trials=1, mlflow=False).search()
+
+    for x in (0.25, 2):
+        project.run("retrain", "exp.yaml", "--set", f"space.x={x}")
+        assert tunekit.load(project.root / "runs/exp-trial-0").best.score == x
+    assert "another training" in project.run("retrain", "exp.yaml", "--output", "runs/exp", expect=2).stderr
+    assert "not a hyperparameter" in project.run("retrain", "exp.yaml", "--set", "space.y=1", expect=2).stderr
 
 
 def test_rules_constraints_and_a_front_decide_what_is_run_and_what_is_best(project):

@@ -9,7 +9,6 @@ import pytest
 
 from support.bench import losses
 from support.frameworks import FRAMEWORKS
-from tunekit.review.result import TrialResult
 from tunekit.training.protocol import Code
 
 pytestmark = pytest.mark.slow
@@ -105,7 +104,7 @@ def test_the_frameworks_own_checkpoints_and_early_stopping_work_across_a_resume(
 
 @both
 def test_the_users_own_checkpoint_starts_only_the_first_attempt(bench, code):
-    start = TrialResult(bench.folder, bench.run(code, epochs=1)).checkpoint
+    start = bench.result(bench.run(code, epochs=1)).checkpoint
     config = {"start": str(start / "lightning.pt" if code is LIGHTNING else start)}
     trial = bench.run(code, config=config, epochs=1)
 
@@ -123,7 +122,7 @@ def test_lightning_reports_a_score_only_in_epochs_that_validate(bench):
 
 def test_lightnings_best_checkpoint_gives_its_score(bench):
     trial = bench.run(LIGHTNING)
-    best = TrialResult(bench.folder, trial)
+    best = bench.result(trial)
 
     def scores():
         from for_lightning import INPUTS, Model
@@ -141,7 +140,7 @@ def test_lightnings_best_checkpoint_gives_its_score(bench):
 def test_hugging_faces_best_checkpoint_gives_its_score_also_when_it_evaluates_by_steps(bench):
     settings = {"eval_strategy": "steps", "eval_steps": 7}
     trial = bench.run(HUGGING_FACE, config={"trainer": settings})
-    best = TrialResult(bench.folder, trial)
+    best = bench.result(trial)
 
     def scores():
         from for_huggingface import IMAGES, LABELS, error, make_model
@@ -154,7 +153,7 @@ def test_hugging_faces_best_checkpoint_gives_its_score_also_when_it_evaluates_by
     found = in_a_trial(bench, scores)
 
     assert all("eval_loss" in report.metrics for report in trial.history.values())
-    assert found["restored"] == found["loaded"] == pytest.approx(trial.history[best.epoch].metrics["eval_loss"])
+    assert found["restored"] == found["loaded"] == pytest.approx(trial.history[best.position].metrics["eval_loss"])
 
 
 def test_hugging_faces_loss_is_the_mean_of_the_epoch_however_often_it_logs(bench):

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from support.bench import line_of, losses
-from tunekit.review.result import TrialResult
 from tunekit.spec.command import Command
 from tunekit.training.protocol import Code
 
@@ -70,7 +69,7 @@ def test_the_checkpoint_loads_into_a_plain_model(torch_bench, name):
     trial = torch_bench.run(Code(CODE, f"ranked.py:{name}"), ranks=2)
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
     before = model[0].weight.clone()
-    TrialResult(torch_bench.folder, trial).restore(model=model)
+    torch_bench.result(trial).restore(model=model)
 
     assert (model[0].weight != before).all()
 

@@ -26,9 +26,9 @@ def test_heartbeats_come_only_while_tune_is_awaited_and_not_for_ever(monkeypatch
     steps = stepper.Stepper(supervise, lambda: beats.append(threading.current_thread()))
 
     assert wait_until(beats_in_a_while, 30)
-    assert (steps.step().epoch, in_steps) == (1, [0])
+    assert (steps.step().position, in_steps) == (1, [0])
     assert wait_until(beats_in_a_while, 30)
-    assert (steps.step().epoch, beats_in_a_while()) == (2, 0)
+    assert (steps.step().position, beats_in_a_while()) == (2, 0)
     assert (steps.step(), steps.step()) == (None, None)
     steps.close(may_go_on=False)
     assert not beats[0].is_alive()

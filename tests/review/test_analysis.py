@@ -32,7 +32,7 @@ def search(loss, space=None, epochs=12, trials=40, **settings):
             record.apply(Reported(trial.id, 1, epoch, {"loss": (value := loss(trial.config, epoch))}))
             if math.isnan(value):
                 record.apply(Incident(trial.id, 1, "diverged", epoch, "epoch", "loss is nan", signature="nan"))
-            if math.isnan(value) or not coordinator.may_go_on(trial):
+            if math.isnan(value) or coordinator.decide(trial) == "stop":
                 break
         status = "failed" if trial.cause else "pruned" if trial.pruned_at else "completed"
         record.apply(TrialEnded(trial.id, status, trial.cause))
@@ -82,7 +82,7 @@ TRUE_OF = {
     "y made no difference": (lambda config, epoch: (config["x"] - 1.5) ** 2, {}),
     "`--set epochs=24`": (lambda config, epoch: bowl(config, epoch) - epoch / 50, {}),
     "`scheduler: {grace: 4}`": (late_bloomers, {"scheduler": "none"}),
-    "`scheduler: {type: auto, grace: 4}`": (late_bloomers, {}),
+    "Prune later, with `scheduler: {grace: 4}`": (late_bloomers, {}),
     "trials with x of at least 1.7": (
         lambda c, epoch: math.nan if c["x"] > 1.7 else bowl(c, epoch),
         {"sampler": "qmc"},
@@ -112,12 +112,16 @@ def test_the_report_says_nothing_of_early_scores_without_evidence():
     assert "Early scores" not in report_html(search(bowl, trials=3))
 
 
-def test_a_winner_that_was_pruned_behind_a_trial_that_failed_is_pointed_out():
-    view = search(lambda config, epoch: config["x"], trials=2, scheduler="asha", start_with=[{"x": 1}, {"x": 2}])
-    assert not any("tunekit retrain" in sentence for sentence in Result(view).advice)
+def test_a_winner_that_stays_pruned_for_lack_of_time_is_pointed_out():
+    starts = [{"x": 1}, {"x": 2}]
+    view = search(lambda config, epoch: config["x"], trials=2, scheduler="asha", start_with=starts, time_budget=60)
+    view.record.apply(SearchEnded("finished", "time_budget", "its time is used up"))
+    assert not any("pruned" in sentence for sentence in Result(view).advice)
 
     view.record.apply(TrialEnded(0, "failed", "diverged"))
-    assert any("the best was pruned at epoch 1 of 12" in sentence for sentence in Result(view).advice)
+    [sentence] = Result(view).advice
+    assert "pruned at epoch 1 of 12" in sentence
+    assert "--set time_budget=120s" in sentence
 
 
 def test_failures_that_are_spread_at_random_name_no_region():

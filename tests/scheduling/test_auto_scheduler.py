@@ -10,6 +10,7 @@ from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS
 from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.errors import InputError
 from tunekit.spec.events import Reported, TrialEnded
+from tunekit.store.standing import Standing
 from tunekit.store.trial_record import TrialRecord
 
 EPOCHS = 24
@@ -66,15 +67,19 @@ def test_the_rungs(settings, rungs):
     assert experiment({}, **settings).rungs == rungs
 
 
-@pytest.mark.parametrize("options", [{"grace": 2}, {"reduction": 2}, {"look_back": False}])
-def test_options_without_a_type_keep_meaning_asha(options):
-    assert experiment({}, scheduler=options).scheduler == experiment({}, scheduler={"type": "asha"} | options).scheduler
-    assert experiment({}, scheduler={}).scheduler.type == experiment({}).scheduler.type == "auto"
+def test_an_option_keeps_the_default_type():
+    assert experiment({}, scheduler={"grace": 2}).scheduler.type == "auto"
 
 
-def test_an_option_that_it_would_ignore_is_refused():
-    with pytest.raises(InputError, match="write `type: asha`"):
-        experiment({}, scheduler={"type": "auto", "reduction": 2})
+@pytest.mark.parametrize("options", [{"reduction": 3}, {"look_back": False}, {"type": "auto", "reduction": 2}])
+def test_an_option_of_ashas_is_refused_without_it(options):
+    with pytest.raises(InputError, match="add `type: asha`"):
+        experiment({}, scheduler=options)
+
+
+def test_false_is_refused():
+    with pytest.raises(InputError, match="write `none`"):
+        experiment({}, scheduler=False)
 
 
 def test_the_first_trials_run_long_and_later_poor_ones_end_at_once():
@@ -124,7 +129,7 @@ def test_under_the_last_score_a_short_run_is_no_evidence_against_a_long_one():
 def test_a_trial_is_never_pruned_while_it_is_the_best(curves):
     trials = run(curves)
 
-    assert min(trials, key=lambda trial: trial.rank_key).status == "completed"
+    assert Standing(trials, []).winner.status == "completed"
 
 
 @pytest.mark.parametrize("score", ["best", "last", "mean"])

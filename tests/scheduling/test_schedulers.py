@@ -33,7 +33,7 @@ def last_epochs(scheduler, mode="min", every=1):
 @pytest.mark.parametrize(("grace", "reduction", "every"), [(1, 3, 1), (2, 2.5, 1), (1, 2, 5)])
 def test_asha_with_its_options_given_decides_as_rays_does(mode, grace, reduction, every):
     rays = ASHAScheduler(max_t=EPOCHS, grace_period=grace, reduction_factor=reduction, stop_last_trials=False)
-    epochs = last_epochs({"type": "asha", "grace": grace, "reduction": reduction}, mode, every)
+    epochs = last_epochs({"type": "asha", "grace": grace, "reduction": reduction, "look_back": False}, mode, every)
 
     assert epochs == last_epochs(rays, mode, every)
     assert len(set(epochs)) > 2
@@ -47,7 +47,7 @@ def test_the_median_rule_decides_as_rays_does(mode):
     assert min(epochs) == 2
 
 
-@pytest.mark.parametrize("scheduler", ["asha", {"type": "asha", "reduction": 2.5}, "none"])
+@pytest.mark.parametrize("scheduler", ["asha", {"type": "asha", "reduction": 2.5, "look_back": False}, "none"])
 def test_trials_are_pruned_at_the_experiments_rungs_only(scheduler):
     rungs = experiment({}, epochs=EPOCHS, scheduler=scheduler).rungs
 
@@ -87,9 +87,9 @@ def test_looking_back_counts_a_trials_best_epoch():
 
 @pytest.mark.parametrize(
     ("options", "looks_back"),
-    [({}, True), ({"grace": 2}, True), ({"reduction": 3}, False), ({"reduction": 2, "look_back": True}, True)],
+    [({}, True), ({"grace": 2}, True), ({"reduction": 3}, True), ({"reduction": 2, "look_back": False}, False)],
 )
-def test_a_given_reduction_means_rays_rule_unless_told_otherwise(options, looks_back):
+def test_each_option_of_asha_stands_alone(options, looks_back):
     described = experiment({}, scheduler={"type": "asha"} | options).describe()["scheduler"]
 
     assert experiment({}, scheduler=described).scheduler.look_back == looks_back
@@ -115,7 +115,7 @@ def test_the_best_trial_is_never_pruned_for_how_often_it_reports(scheduler, ever
     def verdicts(number, interval, handicap):
         trial = TrialRecord(number, experiment.objective, unit="step")
         for step in range(interval, 20_000, interval):
-            trial.apply(Reported(number, 1, step // interval, {"loss": 1000 / step + handicap}, 1.0, step))
+            trial.apply(Reported(number, 1, step, {"loss": 1000 / step + handicap}, 1.0))
             yield pruner.judge(trial)
 
     for number, interval in enumerate([100, 500, 2000, 2000, 2000] * 2):

@@ -137,7 +137,7 @@ def test_a_silence_that_ends_badly_teaches_nothing(bench, fast_from, ends_in):
 
     trial = bench.run(in_epoch_4(fast_from(10), work), retries=0)
 
-    assert (trial.status, bench.recorder.record.norms.pauses) == ("failed", {})
+    assert (trial.status, bench.recorder.record.timings.silences) == ("failed", {})
 
 
 @pytest.mark.parametrize("sign", ["output", "file", "download"])

@@ -66,6 +66,6 @@ def test_a_trial_that_was_crowded_out_waits_for_room(bench, monkeypatch):
     monkeypatch.setattr(machine, "memory", lambda: machine.MachineMemory(16 * 10**9, free[0]))
     monkeypatch.setattr(supervisor.crowding, "has_room", frees_some)
 
-    trial = bench.run(train, neighbours=4)
+    trial = bench.run(train, room=4)
 
     assert (trial.status, trial.incidents[0].evidence["room"], free) == ("completed", 3.6e9, [4e9])

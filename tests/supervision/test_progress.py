@@ -28,7 +28,7 @@ def test_by_default_a_costly_save_waits_until_it_is_worth_it_or_for_a_new_best(
             now += save_seconds
             record.apply(progress.saved(Saved(tmp_path, size=0), str(progress.position), now))
 
-    assert [saved.epoch for saved in record.checkpoints] == epochs
+    assert [saved.position for saved in record.checkpoints] == epochs
 
 
 def saves_by_steps(step_seconds, report_every, save_seconds, steps=20_000):

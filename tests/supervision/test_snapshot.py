@@ -198,15 +198,13 @@ def test_a_resume_names_the_edited_files_but_not_for_comments(root):
     record = SearchRecord(experiment=build.describe(experiment(root)), trials={0: None})
 
     def changes():
-        return list(provenance.changes(record, build.describe(experiment(root)), root))
+        return provenance.code_edits(record, build.describe(experiment(root)), root)
 
     write(root, {"helper.py": "# It's new.\n\nVALUE = 1 * 1  # So is this.\n", "plot.py": "pass"})
-    assert changes() == []
+    assert changes() == ""
     write(root, {"../above.py": "VALUE = '#2'"})
     (root / "lazy.py").unlink()
-    assert changes()[0].startswith("the training code has changed (../above.py, lazy.py), and 1 trial began")
-    del record.experiment["source"]["files"]  # As format 1 has it.
-    assert changes() == []
+    assert changes() == "../above.py, lazy.py"
 
 
 def test_what_a_search_puts_into_mlflow_is_no_code(root):

@@ -5,6 +5,7 @@ import inspect
 import pickle
 from pathlib import Path
 
+from tunekit.review.result import TrialResult
 from tunekit.spec.axis import Axis
 from tunekit.spec.events import SearchStarted, TrialCreated
 from tunekit.spec.objective import Objective
@@ -22,7 +23,7 @@ TESTS = Path(__file__).parents[1]
 class JournalUplink(Uplink):
     def __init__(self, recorder, on_event):
         super().__init__()
-        self.norms = recorder.record.norms
+        self.timings = recorder.record.timings
         self._recorder = recorder
         self._on_event = on_event
 
@@ -67,6 +68,7 @@ class Bench:
                 self.recorder.record.experiment, self.recorder.record.objective = described, Objective.of(described)
                 self.recorder.append(TrialCreated(number, {}, {}, seed=7))
             record = self.recorder.record.trials[number]
+            record.length = axis.end
             assignment = Assignment(copy.deepcopy(record), pickle.dumps(config or {}))
         self.judged = []
 
@@ -76,6 +78,9 @@ class Bench:
 
         Supervisor(plan, assignment, self.launcher, JournalUplink(self.recorder, on_event), judge=judge).run()
         return record
+
+    def result(self, trial):
+        return TrialResult(self.folder, self.recorder.record.standing.rows[trial.id])
 
     def file(self, trial, name):
         return (self.folder.files(trial.id) / name).read_text()

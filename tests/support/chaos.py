@@ -147,7 +147,7 @@ class Chaos:
         self._wait(has_lowered_the_budget, "the search took no request")
         for number in range(self._trials):
             (self._project.root / f"calm-{number}").touch()
-        self._wait(lambda: read().confirmation_runs, "the confirmation never began")
+        self._wait(lambda: read().forks, "the confirmation never began")
 
     def _request(self, verb, argument):
         """False if the search is starting or ending, or the trial has ended. Then nothing may come of it."""

@@ -1,10 +1,12 @@
 """A coordinator on a journal in memory."""
 
 import copy
+import math
+import random
 
 from support.serial import experiment
 from tunekit.scheduling.coordinator import Coordinator
-from tunekit.spec.events import SearchStarted
+from tunekit.spec.events import AttemptStarted, CheckpointSaved, Incident, Reported, SearchStarted, TrialEnded
 from tunekit.store.records import SearchRecord
 
 
@@ -15,6 +17,7 @@ class MemoryJournal:
             self.append(copy.copy(event))
 
     def append(self, event):
+        event.time = len(self.events) / 1e6
         self.events.append(event)
         self.record.apply(event)
 
@@ -26,3 +29,46 @@ def experiment_of(space=None, **settings):
 def resume(search, journal, retry_failed=False):
     journal.append(SearchStarted(search.describe()))
     return Coordinator(search, journal, retry_failed)
+
+
+def falling(trial, epoch):
+    return {"loss": trial.config["x"] + 1 / epoch}
+
+
+def simulate(search, journal, seed=0, slots=1, faults=0, retry_failed=False, curve=falling, extendable=None):
+    """Plays the supervisors, whose moves are interleaved at random, until the search is over."""
+    coordinator, chance = resume(search, journal, retry_failed), random.Random(seed)
+    running, seconds = {}, 0.0
+    while running or coordinator.has_work or coordinator.begin_confirmation():
+        coordinator.advance(seconds := seconds + 1)
+        if len(running) < slots and (trial := coordinator.next_trial()):
+            assert trial.id not in running
+            assert not trial.is_final
+            running[trial.id] = _supervise(coordinator, journal, trial, chance, faults, curve, extendable)
+        elif running and not next(running[number := chance.choice(list(running))], False):
+            del running[number]
+    return coordinator
+
+
+def _supervise(coordinator, journal, trial, chance, faults, curve, extendable):
+    """Yields True wherever another supervisor could come in between. Unless `extendable` is `None`, it saves."""
+    decision = coordinator.decide(trial)
+    journal.append(AttemptStarted(trial.id, trial.attempts + 1))
+    while decision == "go" and trial.position < trial.length and not coordinator.early_ending:
+        yield True
+        metrics = curve(trial, epoch := trial.position + 1)
+        if chance.random() < faults / 2 or math.isnan(metrics["loss"]):
+            journal.append(Incident(trial.id, trial.attempts, "diverged", epoch, "epoch", "loss is nan"))
+            journal.append(TrialEnded(trial.id, "failed", "diverged"))
+            return coordinator.returned(trial)
+        journal.append(Reported(trial.id, trial.attempts, epoch, metrics))
+        if extendable is not None:
+            journal.append(CheckpointSaved(trial.id, epoch, f"{trial.id}/{epoch}", 1, 0, True, True, extendable))
+        yield True
+        if chance.random() < faults:
+            return coordinator.lost(trial, "node_lost", "its supervisor died")
+        decision = coordinator.decide(trial)
+    yield True
+    status = {"go": "interrupted", "stop": "pruned", "pause": "paused"}[decision]
+    journal.append(TrialEnded(trial.id, "completed" if trial.position == trial.length else status))
+    return coordinator.returned(trial)

@@ -12,7 +12,6 @@ import pytest
 from tqdm import tqdm
 
 from support.bench import losses
-from tunekit.review.result import TrialResult
 from tunekit.spec.events import CheckpointSaved
 from tunekit.store.checkpoints import seal_checkpoint, write_checkpoint
 from tunekit.supervision import attempt_loop
@@ -20,7 +19,7 @@ from tunekit.system.clock import wait_until
 
 
 def best_state(bench, trial):
-    TrialResult(bench.folder, trial).restore(state=(state := {}))
+    bench.result(trial).restore(state=(state := {}))
     return state
 
 
@@ -110,7 +109,7 @@ def test_epochs_that_were_listed_beforehand_offer_no_checkpoint(bench):
 
     trial = bench.run(train)
 
-    assert (trial.cause, trial.best_saved) == ("bad_report", None)
+    assert (trial.cause, trial.best_saved()) == ("bad_report", None)
 
 
 def test_an_uncaught_exception_leaves_no_draft_and_blames_its_epoch(bench):
@@ -233,7 +232,7 @@ def test_a_sharded_model_is_offered_only_if_it_is_unchanged_since_its_report(tor
 
     trial = torch_bench.run(train, ranks=2)
 
-    assert (trial.status, trial.checkpoints[-1].epoch) == ("completed", 2)
+    assert (trial.status, trial.checkpoints[-1].position) == ("completed", 2)
     assert (trial.best_checkpoint is None) == trains_after_report
     assert [warning.kind for warning in trial.warnings] == ["unscored_checkpoint"] * trains_after_report
 

@@ -6,7 +6,6 @@ from torch import nn
 
 import tunekit
 from support.bench import line_of, losses
-from tunekit.review.result import TrialResult
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +67,7 @@ def test_accumulation_with_a_short_last_group_equals_large_batches_and_the_best_
     assert trial.warnings == []
     user = kind({}, None)
     model = user.make_model()
-    TrialResult(torch_bench.folder, trial).restore(model=model)
+    torch_bench.result(trial).restore(model=model)
     assert user.loss(model, user.rows).item() == pytest.approx(trial.score, rel=1e-5)
 
 

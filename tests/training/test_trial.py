@@ -9,11 +9,12 @@ import pytest
 
 import tunekit
 from support.bench import losses
-from tunekit.review.result import TrialResult
+from tunekit.spec.axis import Axis
 from tunekit.spec.events import CheckpointSaved, Reported
+from tunekit.spec.objective import Objective
 from tunekit.spec.settings import Checkpoints
 from tunekit.store.storage import checkpoints_in
-from tunekit.supervision.plan import Interrupt
+from tunekit.supervision.plan import Interrupt, Rules
 from tunekit.system.clock import wait_until
 
 
@@ -34,7 +35,7 @@ def counting(trial_is_told=lambda trial, epoch: None):
 
 def restored(bench, trial, **keywords):
     state = {}
-    TrialResult(bench.folder, trial).restore(state=state, **keywords)
+    bench.result(trial).restore(state=state, **keywords)
     return state
 
 
@@ -49,7 +50,7 @@ def test_pruning_ends_the_loop_normally(bench):
 def test_the_best_epochs_checkpoint_is_kept_as_it_was_at_its_report(bench):
     trial = bench.run(counting(), epochs=6)
 
-    assert (trial.best_epoch, [saved.epoch for saved in trial.checkpoints]) == (2, [2, 6])
+    assert (trial.best_epoch, [saved.position for saved in trial.checkpoints]) == (2, [2, 6])
     assert restored(bench, trial) == {"epochs": 1}
 
 
@@ -103,7 +104,7 @@ def test_a_trial_stops_itself_at_the_target_with_its_checkpoint(bench):
 
 def test_an_interrupted_trial_resumes_with_the_same_random_stream(bench):
     def interrupt(event, uplink):
-        if isinstance(event, Reported) and event.epoch == 2:
+        if isinstance(event, Reported) and event.position == 2:
             uplink.interrupt = Interrupt(3)
 
     straight = bench.run(counting())
@@ -125,22 +126,68 @@ def test_an_interrupt_reaches_a_trial_in_mid_epoch(bench):
     assert (trial.status, trial.epochs, bench.file(trial, "finally")) == ("interrupted", 1, "ran")
 
 
-def test_an_epoch_that_runs_again_keeps_its_first_values_and_is_not_paired_with_them(bench):
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_an_epoch_that_runs_again_is_scored_by_the_attempt_whose_state_is_kept(bench, noise):
     def train(config, trial):
         state = {}
         for epoch in trial.epochs(state=state):
             state["attempt"] = trial.attempt
-            trial.report(loss=abs(epoch - 2) + trial.attempt / 10)
+            trial.report(loss=abs(epoch - 2) + trial.attempt * noise)
             if (epoch, trial.attempt) == (2, 1):
                 os._exit(1)
 
     trial = bench.run(train)
 
-    assert losses(trial) == {1: 1.1, 2: 0.1, 3: 1.2, 4: 2.2}
-    assert TrialResult(bench.folder, trial).checkpoint is None
-    with pytest.raises(tunekit.TunekitError, match=r"nearest saved epoch is 1, which restore\(epoch=1"):
-        restored(bench, trial)
-    assert restored(bench, trial, epoch=1) == {"attempt": 1}
+    assert losses(trial) == {1: 1 + noise, 2: 2 * noise, 3: 1 + 2 * noise, 4: 2 + 2 * noise}
+    assert (restored(bench, trial), trial.generation) == ({"attempt": 2}, noise > 0)
+
+
+def test_a_restart_that_ends_sooner_drops_what_the_dead_attempt_reported_later(bench):
+    def train(config, trial):
+        for epoch in trial.epochs(state={}):
+            trial.report(loss=1 / epoch)
+            if (epoch, trial.attempt) == (3, 1):
+                os._exit(1)
+            if trial.attempt == 2:
+                break
+
+    trial = bench.run(train, checkpoints=Checkpoints(every=2), epochs=5)
+    again = bench.run(train, checkpoints=Checkpoints(every=9), epochs=5)
+
+    assert (trial.position, again.position, again.score) == (3, 1, 1)
+
+
+@pytest.mark.parametrize("way", ["plain", "length", "schedule", "break"])
+def test_a_checkpoint_says_whether_a_longer_training_could_go_on_from_it(bench, way):
+    def train(config, trial):
+        objects = {"scheduler" if way == "schedule" else "state": {}}
+        for epoch in trial.epochs(**objects):
+            trial.report(loss=trial.length if way == "length" else 4)
+            if way == "break" and epoch == 4:
+                break
+
+    trial = bench.run(train)
+
+    assert (trial.score, trial.depends_on_length) == (4, way != "plain")
+
+
+def test_a_paused_trial_waits_at_its_next_checkpoint_and_loses_nothing(bench):
+    def pause(event, uplink):
+        uplink.ask = lambda: "pause"
+
+    straight = bench.run(counting())
+    trial = bench.run(counting(), on_event=pause, checkpoints=Checkpoints(every=10))
+    assert (trial.status, trial.position, trial.summary) == ("paused", 2, {})
+
+    bench.run(counting(), resume=trial)
+    assert (trial.status, losses(trial), trial.generation) == ("completed", losses(straight), 0)
+
+
+def test_new_rules_reach_a_running_trial(bench):
+    def harden(event, uplink):
+        uplink.rules = Rules(Objective("loss"), Axis(4), target=-1)
+
+    assert bench.run(counting(), target=0.5, on_event=harden).status == "completed"
 
 
 def test_code_that_fetches_no_checkpoint_starts_over(bench):
@@ -153,7 +200,7 @@ def test_code_that_fetches_no_checkpoint_starts_over(bench):
 
     trial = bench.run(train)
 
-    assert losses(trial) == {1: 11, 2: 12, 3: 23, 4: 24}
+    assert losses(trial) == {1: 21, 2: 22, 3: 23, 4: 24}
     assert trial.incidents[0].outcome.startswith("starting over")
     assert bench.judged == [1, 2, 3, 4]
 
@@ -192,7 +239,7 @@ def test_checkpoints_are_saved_when_asked(bench, checkpoints, epochs):
     saved = []
 
     def note(event, uplink):
-        saved.extend([event.epoch] if isinstance(event, CheckpointSaved) else [])
+        saved.extend([event.position] if isinstance(event, CheckpointSaved) else [])
 
     bench.run(counting(), epochs=7, checkpoints=checkpoints and Checkpoints(**checkpoints), on_event=note)
 
@@ -330,7 +377,7 @@ def test_done_completes_the_trial_with_its_checkpoint_and_is_no_metric(tune_benc
 
     assert (trial.status, trial.warnings) == ("completed", [])
     assert [report.metrics for report in trial.history.values()] == [{"loss": -1}, {"loss": -2}, {"loss": -3}]
-    assert [checkpoint.epoch for checkpoint in trial.checkpoints if checkpoint.scored] == saved
+    assert [checkpoint.position for checkpoint in trial.checkpoints if checkpoint.scored] == saved
 
 
 def test_a_trainable_class_that_is_done_keeps_its_last_checkpoint(tune_bench):
@@ -345,4 +392,4 @@ def test_a_trainable_class_that_is_done_keeps_its_last_checkpoint(tune_bench):
 
     trial = tune_bench.run(Short, epochs=8, checkpoints=Checkpoints(every=10))
 
-    assert (trial.status, trial.epochs, trial.best_checkpoint.epoch) == ("completed", 3, 3)
+    assert (trial.status, trial.epochs, trial.best_checkpoint.position) == ("completed", 3, 3)

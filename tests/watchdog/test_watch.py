@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunekit.spec.events import Paused, SearchStarted, TrialCreated
+from tunekit.spec.events import SearchStarted, SilenceEnded, TrialCreated
 from tunekit.spec.settings import Watchdog
-from tunekit.store.records import Norms, SearchRecord
+from tunekit.store.records import LearnedTimings, SearchRecord
 from tunekit.watchdog.limits import HOUR, Pace, limits_by_epoch
 from tunekit.watchdog.memory import LeakWatch
 from tunekit.watchdog.watch import Watch
@@ -33,9 +33,9 @@ def verdict(watch, now):
     return reading.cause if reading.fraction >= 1 else None
 
 
-def stepping(epoch=None, step=0.5, norms=None, **settings):
+def stepping(epoch=None, step=0.5, timings=None, **settings):
     """At time 0 it has made 200 steps."""
-    pace = Pace(epoch, (epoch,) * 5 if epoch else (), norms or Norms())
+    pace = Pace(epoch, (epoch,) * 5 if epoch else (), timings or LearnedTimings())
     watch = Watch(Watchdog(**settings), pace, now=-201 * step)
     for index in range(-200, 1):
         watch.progress(index * step, steps=1)
@@ -65,7 +65,7 @@ def killed_at(watch, location="train.py:5", in_a_step=False, busy=False, life=()
         Pace,
         st.none() | seconds,
         st.lists(seconds).map(tuple),
-        st.builds(Norms, st.dictionaries(st.sampled_from(PHASES), seconds)),
+        st.builds(LearnedTimings, st.dictionaries(st.sampled_from(PHASES), seconds)),
     ),
     st.booleans(),
 )
@@ -86,7 +86,7 @@ def test_limits_leave_room_for_a_restart_within_the_targets(epoch):
 
 def test_a_first_epoch_may_take_hours_until_other_trials_show_otherwise():
     assert limits_by_epoch("startup", Pace()).busy >= 6 * HOUR
-    assert limits_by_epoch("startup", Pace(norms=Norms({"first_epoch": 0.5}))).busy < HOUR
+    assert limits_by_epoch("startup", Pace(timings=LearnedTimings({"first_epoch": 0.5}))).busy < HOUR
 
 
 @pytest.mark.parametrize("epoch", [None, 600, HOUR, 10 * HOUR])
@@ -143,11 +143,11 @@ def test_a_stretch_that_passed_after_a_kill_is_normal_there_for_all_trials():
     retry.pace = replace(retry.pace, killed_after=25)
     assert killed_at(retry, "judge", until=100) is None
     retry.progress(100)
-    record.apply(Paused(0, *retry.lessons.pop()))
+    record.apply(SilenceEnded(0, *retry.observed_silences.pop()))
 
     for location, limit in ("judge", 300), ("elsewhere", 25):
         later = steady(1)
-        later.pace = replace(later.pace, norms=record.norms)
+        later.pace = replace(later.pace, timings=record.timings)
         assert killed_at(later, location) == limit
 
 
@@ -156,7 +156,7 @@ def test_a_slow_configs_steps_teach_other_trials_nothing():
     killed_at(watch, in_a_step=True, until=60)
     watch.progress(60, steps=1)
 
-    assert watch.lessons == []
+    assert watch.observed_silences == []
 
 
 def test_a_search_whose_trials_all_block_at_the_start_is_given_up_within_an_hour():
@@ -164,8 +164,8 @@ def test_a_search_whose_trials_all_block_at_the_start_is_given_up_within_an_hour
         return killed_at(Watch(Watchdog(), Pace(**pace), now=0))
 
     first = attempt()
-    failed_there = Norms(fatal_hangs={"train.py:5"})
-    others = attempt(norms=failed_there) + attempt(norms=failed_there, killed_after=60)
+    failed_there = LearnedTimings(fatal_hangs={"train.py:5"})
+    others = attempt(timings=failed_there) + attempt(timings=failed_there, killed_after=60)
 
     assert first + attempt(killed_after=first) + 4 * others < HOUR - 300
 

@@ -97,7 +97,7 @@ def _still_improving(record: SearchRecord) -> Iterator[str]:
         gain = min(losses[:split]) - min(losses[split:])
         if gain > max(0.01 * (losses[0] - min(losses)), 2 * _noise(trial)):
             gains.append(gain)
-    if 2 * len(gains) > len(leaders) and record.objective.rule != "mean":
+    if 2 * len(gains) > len(leaders) and record.best in leaders and record.objective.rule != "mean":
         yield (
             f"The leaders were still improving at the end: {record.objective.metric} gained {median(gains):.2g} in the "
             f"last quarter of the training. Train them longer, with `--set {axis.key}={2 * axis.end}`."
@@ -117,7 +117,7 @@ def _misleading_start(record: SearchRecord) -> Iterator[str]:
         better = next(
             (at for at in positions[:: 1 + len(positions) // 50] if rank_agreement(far, at, late) > 0.6), late
         )
-        kind = "" if scheduler["type"] == "auto" else f"type: {scheduler['type']}, "
+        kind = f"type: {scheduler['type']}, " if scheduler["type"] in ("asha", "median") else ""
         yield (
             f"Scores at {axis.name(positions[0])} did not predict those at {axis.name(late)}: their ranks correlate "
             f"{early:.2f} over {len(far)} trials. Prune later, with "

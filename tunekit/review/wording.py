@@ -101,8 +101,10 @@ def ranked_by(record: SearchRecord) -> str:
 
 def is_in_its_folder(record: SearchRecord) -> bool:
     """Whether another process can find the training code by its recorded name."""
-    source, name = record.experiment.get("source", {}), record.experiment.get("trainable", "")
-    return bool(source) and not (source["is_object"] and re.match(r"__main__\.|functools\.|.*<", name))
+    source, name = record.experiment.get("source", {}), record.experiment.get("trainable")
+    return bool(name or record.experiment.get("command")) and not (
+        source.get("is_object") and re.match(r"__main__\.|functools\.|.*<", str(name))
+    )
 
 
 def status_counts(record: SearchRecord) -> str:

@@ -1,0 +1,160 @@
+"""Longer training, wrongly pruned trials, confirmations and pauses, on the coordinator alone."""
+
+import math
+
+import pytest
+from ray.tune.schedulers import FIFOScheduler
+
+from support.coordination import MemoryJournal, experiment_of, falling, resume, simulate
+from tunekit.review.confirmation import confirmation_lines
+from tunekit.spec.events import AttemptStarted, Reported
+
+
+def grid(*values, **settings):
+    return experiment_of({"x": {"grid": list(values)}}, **{"trials": None, "scheduler": "none"} | settings)
+
+
+def forks_of(journal):
+    return [(fork.config["x"], fork.start, fork.length, fork.status) for fork in journal.record.forks]
+
+
+@pytest.mark.parametrize(("extendable", "start"), [(True, 3), (False, 0), (None, 0)])
+def test_the_leaders_are_forked_once_whenever_the_search_is_killed(extendable, start):
+    simulate(grid(4, 3, 2, 1, epochs=3), whole := MemoryJournal(), extendable=extendable)
+    searched, longer = len(whole.events), grid(4, 3, 2, 1, epochs=6)
+    simulate(longer, whole, slots=2, extendable=extendable)
+
+    for cut in range(searched, len(whole.events) + 1):
+        simulate(longer, journal := MemoryJournal(whole.events[:cut]), slots=2, extendable=extendable)
+
+        assert forks_of(journal) == [(x, start, 6, "completed") for x in (1, 2, 3)], cut
+        assert [trial.position for trial in journal.record.trials.values()] == [3] * 4 + [6] * 3
+        assert sum(isinstance(event, Reported) for event in journal.events) == 12 + 3 * (6 - start)
+
+
+def test_a_second_raise_forks_the_longest_of_each_config():
+    def overfitting(trial, epoch):
+        return {"loss": trial.config["x"] + epoch / 10}
+
+    journal = MemoryJournal()
+    for epochs in (2, 4, 6):
+        simulate(grid(1, 2, epochs=epochs), journal, curve=overfitting, extendable=True)
+
+    assert [(fork.parent, fork.start) for fork in journal.record.forks] == [(0, 2), (1, 2), (2, 4), (3, 4)]
+    assert journal.record.best.id == 0
+
+
+@pytest.mark.parametrize(("score", "winner"), [("best", 0), ("last", 3)])
+def test_a_greater_length_outranks_a_shorter_one_unless_the_best_value_counts(score, winner):
+    def curve(trial, epoch):
+        return {"loss": trial.config["x"] if trial.length == 2 else 10 - trial.config["x"]}
+
+    journal = MemoryJournal()
+    for epochs in (2, 4):
+        simulate(grid(1, 2, epochs=epochs, score=score), journal, curve=curve)
+
+    assert journal.record.best.id == winner
+
+
+def test_a_long_schedule_is_not_pruned_behind_a_short_one():
+    def curve(trial, epoch):
+        return {"loss": trial.config["x"] + 10 * (1 - epoch / trial.length) - trial.length}
+
+    starts, journal = [{"x": x / 10} for x in (5, 4, 3, 2, 1)], MemoryJournal()
+    for epochs, trials in (3, 4), (9, 5):
+        simulate(experiment_of(epochs=epochs, trials=trials, scheduler="asha", start_with=starts), journal, curve=curve)
+
+    assert (journal.record.best.config, journal.record.best.position) == ({"x": 0.1}, 9)
+
+
+def diverging_below(bound):
+    return lambda trial, epoch: (
+        {"loss": math.nan} if trial.config["x"] < bound and epoch == 8 else falling(trial, epoch)
+    )
+
+
+@pytest.mark.parametrize("score", ["best", "last"])
+def test_trials_that_were_pruned_behind_a_leader_that_fails_are_taken_up(score):
+    search = grid(9, 1, 2, 3, 4, epochs=9, score=score, scheduler={"type": "asha", "reduction": 100})
+    simulate(search, whole := MemoryJournal(), curve=diverging_below(3))
+
+    for cut in range(len(whole.events) + 1):
+        simulate(search, journal := MemoryJournal(whole.events[:cut]), curve=diverging_below(3))
+
+        assert forks_of(journal) == [(2, 0, 9, "failed"), (3, 0, 9, "completed")], cut
+        assert journal.record.best.config == {"x": 3}
+
+
+def test_no_pruned_trial_is_taken_up_once_the_time_is_spent():
+    search = grid(1, 2, epochs=9, scheduler="asha", time_budget=21)
+    coordinator = simulate(search, journal := MemoryJournal(), curve=diverging_below(2))
+
+    assert (coordinator.ending.reason, forks_of(journal)) == ("time_budget", [])
+
+
+def lucky(trial, epoch):
+    return {
+        "loss": trial.config["x"] - 10 * (trial.id == 0),
+        "size": trial.config["x"] == 0.1 and trial.confirms is not None,
+    }
+
+
+def starting_with(*values, **settings):
+    return experiment_of(start_with=[{"x": x} for x in values], **{"epochs": 1, "trials": len(values)} | settings)
+
+
+def test_a_confirmation_stands_and_a_later_one_takes_in_the_newer_trial():
+    confirm, journal = {"top": 2, "seeds": 2}, MemoryJournal()
+    simulate(starting_with(0.9, 0.5, confirm=confirm), journal, curve=lucky)
+    simulate(starting_with(0.9, 0.5, 0.2), journal, curve=lucky)
+
+    assert journal.record.best.config == {"x": 0.5}
+    assert "trial 6 came later and, with 0.2, might beat the winner" in confirmation_lines(journal.record)
+
+    simulate(starting_with(0.9, 0.5, 0.2, confirm=confirm), journal, curve=lucky)
+    assert (journal.record.best.config, len(journal.record.forks)) == ({"x": 0.2}, 6)
+
+
+def test_the_confirmed_config_stays_the_winner_when_it_is_trained_longer():
+    def lucky_seed(trial, epoch):
+        return {"loss": trial.config["x"] + 1 / epoch - 10 * (trial.lineage == 0 and trial.confirms is None)}
+
+    simulate(starting_with(0.9, 0.5, confirm={"top": 2, "seeds": 2}), journal := MemoryJournal(), curve=lucky_seed)
+    simulate(starting_with(0.9, 0.5, epochs=2), journal, curve=lucky_seed)
+
+    assert (journal.record.best.config, journal.record.best.length) == ({"x": 0.5}, 2)
+
+
+def test_a_finalist_that_breaks_a_constraint_on_a_fresh_seed_is_not_best():
+    search = starting_with(0.9, 0.1, 0.5, confirm={"seeds": 2}, constraints={"size": {"max": 0.5}})
+    simulate(search, journal := MemoryJournal(), curve=lucky)
+
+    assert (journal.record.best.config, journal.record.standing.rows[1].role) == ({"x": 0.5}, "infeasible")
+
+
+def test_a_config_that_a_new_rule_forbids_is_not_run_again_and_is_not_best():
+    simulate(starting_with(0.1, 0.5), journal := MemoryJournal())
+    coordinator = resume(starting_with(0.1, 0.5, 0.2), journal)
+    journal.append(AttemptStarted(coordinator.next_trial().id, 1))
+    coordinator.add({"x": 0.3})
+
+    simulate(experiment_of(epochs=2, trials=3, require=["x > 0.4"]), journal)
+
+    assert [(trial.config["x"], trial.attempts) for trial in journal.record.own_trials[2:]] == [(0.2, 1), (0.5, 1)]
+    assert (journal.record.best.config, journal.record.queue) == ({"x": 0.5}, [])
+
+
+class Pausing(FIFOScheduler):
+    def on_trial_result(self, tune_controller, trial, result):
+        return self.PAUSE if result["training_iteration"] == 1 else self.CONTINUE
+
+
+def test_a_paused_trial_goes_on_when_nothing_else_is_left_to_start():
+    search = grid(1, 2, epochs=2, scheduler=Pausing())
+    simulate(search, whole := MemoryJournal())
+
+    for cut in range(len(whole.events) + 1):
+        simulate(search, journal := MemoryJournal(whole.events[:cut]))
+
+        reports = [(event.trial, event.position) for event in journal.events if isinstance(event, Reported)]
+        assert reports == [(0, 1), (1, 1), (0, 2), (1, 2)], cut
