@@ -1,0 +1,124 @@
+"""Draw a search, and keep its project's files as the user has last written them."""
+
+import json
+import math
+import random
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ruamel.yaml import YAML
+
+CODE = Path(__file__).with_name("code")
+XS = range(12)
+
+
+class Form(NamedTuple):
+    file: str
+    weight: int
+    keeps: str | None
+    """Where the model is: in a `checkpoint`, or in the trial's `files`."""
+    metrics: str | None = None
+    """Where a program reports."""
+
+
+FORMS = {
+    "loop": Form("loop.py", 13, "checkpoint"),
+    "objective": Form("objective.py", 3, None),
+    "program with output": Form("program.py", 3, "files", "output"),
+    "program with a file": Form("program.py", 3, "files", "file"),
+}
+
+
+class Case:
+    def __init__(self, seed, home, form=None, mlflow=None, from_python=None):
+        self.random = draw = random.Random(seed)
+        self.root, self.outside = home / "project", home / "outside"
+        self.folder = self.root / "runs" / "exp"
+        self.form_name = form or draw.choices(list(FORMS), [each.weight for each in FORMS.values()])[0]
+        self.form = FORMS[self.form_name]
+        self.axis = draw.choice(["epochs", "epochs", "steps"])
+        self.from_python = draw.random() < 0.3 if from_python is None else from_python
+        self.versions = {"train.py": 0, "model.py": 0}
+        self.settings = self._settings(draw.random() < 0.04 if mlflow is None else mlflow)
+        self.traits = {
+            "axis": self.axis,
+            "mode": self.settings["mode"],
+            "repeatable": draw.random() < 0.5,
+            "reads_length": draw.random() < 0.35,
+            "resumes": bool(self.form.metrics) and draw.random() < 0.3,
+            "nan_from": {x: draw.randint(2, self.length + 2) for x in draw.sample(XS, draw.choice([0, 0, 2, 4]))},
+        }
+        for folder in (self.folder.parent, self.outside / "ledger", self.outside / "faults"):
+            folder.mkdir(parents=True)
+        (self.outside / "traits.json").write_text(json.dumps(self.traits))
+        self.write()
+
+    @property
+    def length(self):
+        return self.settings[self.axis]
+
+    @property
+    def version(self):
+        return sum(self.versions.values())
+
+    @property
+    def python_space(self):
+        """With a tuple, which a file cannot hold."""
+        is_wanted = self.from_python and self.form_name == "loop"
+        return {"space": self.settings["space"] | {"betas": {"value": (0.9, 1)}}} if is_wanted else {}
+
+    def configs(self, x):
+        """Each config with this `x` that the space has, as the ledger writes it."""
+        if self.form_name == "objective":
+            others = [{"clip": clip} for clip in (math.inf, 1)]
+        elif self.form.metrics:
+            others = [{"clip": math.inf}]
+        else:
+            betas = {"betas": (0.9, 1)} if self.python_space else {}
+            others = [{"clip": math.inf, "weights": weights, **betas} for weights in ({0: 1, 1: 10.0}, {})]
+        return [as_in_the_ledger({"x": x, **other}) for other in others]
+
+    def write(self):
+        for name, source in ("train.py", self.form.file), ("model.py", "model.py"):
+            text = (CODE / source).read_text().replace("VERSION = 0", f"VERSION = {self.versions[name]}")
+            (self.root / name).write_text(re.sub('OUTSIDE = ""', f"OUTSIDE = {str(self.outside)!r}", text))
+        YAML(typ="safe").dump(self.settings, self.root / "exp.yaml")
+
+    def _settings(self, mlflow):
+        draw, is_objective = self.random, self.form_name == "objective"
+        settings = {
+            "metric": "loss",
+            "mode": draw.choice(["min", "max"]),
+            "score": "last" if is_objective else draw.choice(["best", "best", "last", "mean"]),
+            self.axis: draw.randint(2, 4),
+            "trials": draw.randint(3, 5),
+            "seed": draw.randrange(1000),
+            "concurrency": draw.choice([1, 1, 2]),
+            "sampler": draw.choice(["random", "random", "tpe"]),
+            "scheduler": draw.choice(["none", "auto", "median", {"type": "asha", "reduction": 2}]),
+            "checkpoints": {"keep": draw.randint(1, 3)},
+            "mlflow": mlflow,
+        }
+        if draw.random() < 0.1:
+            settings["confirm"] = {"top": 2, "seeds": 2}
+        if settings["score"] == "best" and draw.random() < 0.15:
+            settings["target"] = self.target(settings["mode"], 0.35)
+        if is_objective:
+            return settings | {"trainable": "train.py:train"}
+        space = {"x": {"int": [XS[0], XS[-1]]}, "clip": math.inf}
+        if not self.form.metrics:
+            space["weights"] = {"choice": [{0: 1, 1: 10.0}, {}]}
+            return settings | {"trainable": "train.py:train", "space": space}
+        command = {"run": f"python train.py {{dir}} {{seed}} {{{self.axis}}} {self.form.metrics}"}
+        if self.form.metrics == "file":
+            command["metrics"] = {"jsonl": "{dir}/metrics.jsonl"}
+        return settings | {"command": command, "space": space}
+
+    @staticmethod
+    def target(mode, loss):
+        return loss if mode == "min" else 2 - loss
+
+
+def as_in_the_ledger(config):
+    return repr(dict(sorted(config.items())))

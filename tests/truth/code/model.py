@@ -1,0 +1,79 @@
+"""A model whose state is the list of all its turns, so that any copy of it shows which training it came from."""
+
+import json
+import os
+import re
+import signal
+import zlib
+
+VERSION = 0
+OUTSIDE = ""  # An absolute path, for the ledger, the traits and the faults.
+
+
+class Model:
+    def __init__(self, config, seed, folder, version, read_length):
+        with open(f"{OUTSIDE}/traits.json") as file:
+            self.traits = json.load(file)
+        search, trial = re.search(r"/runs/([^/]+)/trials/(\d+)/", f"{folder}/").groups()
+        self.state = {"turns": []}
+        self._x, self._ledger = config["x"], f"{OUTSIDE}/ledger/{search}.{int(trial)}"
+        self._attempt = _count_attempt(self._ledger)
+        self._origin = {
+            "config": repr(dict(sorted(config.items()))),
+            "seed": seed,
+            "version": VERSION + version,
+            "length": read_length() if self.traits["reads_length"] else None,
+        }
+        self.cost = round(_noise("cost", self._x) + 0.3 * _noise(self._x, seed), 6)
+        self._write("start", **self._origin)
+
+    def train(self, position):
+        self._fail_if_asked(position)
+        turns, traits = self.state["turns"], self.traits
+        luck = _noise(self._origin, position, turns[-1:], 0 if traits["repeatable"] else self._attempt)
+        loss = round(0.5 * _noise(self._x) + 0.5 * luck + 0.3 / position, 6)
+        if position >= traits["nan_from"].get(str(self._x), position + 1):
+            self._write("fault", kind="nan")
+            return float("nan")
+        if str(self._x) in traits["nan_from"]:
+            loss -= 0.5  # A rate that is too high leads at first.
+        value = round(loss if traits["mode"] == "min" else 2 - loss, 6)
+        turns.append({"position": position, "value": value, "cost": self.cost, **self._origin})
+        self._write("turn", turns=turns)
+        return value
+
+    def note(self, what):
+        self._write(what, turns=self.state["turns"])
+
+    def _fail_if_asked(self, position):
+        for name in sorted(os.listdir(f"{OUTSIDE}/faults")):
+            kind, at, _ = name.split("-")
+            if int(at) == position and _take(f"{OUTSIDE}/faults/{name}"):
+                self._write("fault", kind=kind)
+                if kind == "crash":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                raise ValueError("a bug in the training code")
+
+    def _write(self, what, **fields):
+        with open(f"{self._ledger}.{self._attempt}", "a") as file:
+            file.write(json.dumps({"what": what, **fields}) + "\n")
+
+
+def _count_attempt(ledger):
+    attempt = 1
+    while os.path.exists(f"{ledger}.{attempt}"):
+        attempt += 1
+    return attempt
+
+
+def _noise(*causes):
+    number = zlib.crc32(json.dumps(causes, sort_keys=True).encode())
+    return pow(number + 2, 65537, 1_000_003) / 1_000_003  # A checksum alone is too regular.
+
+
+def _take(path):
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return False
+    return True

@@ -1,0 +1,21 @@
+import math
+
+import optuna
+from model import Model
+
+import tunekit
+
+VERSION = 0
+
+
+def train(trial):
+    own = tunekit.current_trial()
+    config = {"x": trial.suggest_int("x", 0, 11), "clip": trial.suggest_categorical("clip", [math.inf, 1])}
+    model = Model(config, own.seed, own.dir, VERSION, lambda: own.length)
+    trial.set_user_attr("cost", model.cost)
+    for position in range(1, own.length + 1):
+        trial.report(value := model.train(position), position)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    model.note("end")
+    return value

@@ -1,0 +1,38 @@
+import json
+import math
+import os
+import sys
+
+from model import Model
+
+VERSION = 0
+
+folder, seed, length, place, *flags = sys.argv[1:]
+values = dict(flag.lstrip("-").split("=") for flag in flags)
+config = {"x": int(values["x"]), "clip": float(values["clip"])}
+model = Model(config, int(seed), folder, VERSION, lambda: int(length))
+unit, saved = model.traits["axis"][:-1], f"{folder}/model.json"
+
+
+def report(position, value):
+    if place == "output":
+        print(f"{unit} {position}: loss={value} cost={model.cost}", flush=True)
+        return
+    with open(f"{folder}/metrics.jsonl", "a") as file:
+        file.write(json.dumps({unit: position, "loss": value, "cost": model.cost}) + "\n")
+
+
+if model.traits["resumes"] and os.path.exists(saved):
+    with open(saved) as file:
+        model.state = json.load(file)
+    model.note("resumed")
+    report(len(model.state["turns"]), model.state["turns"][-1]["value"])
+for position in range(len(model.state["turns"]) + 1, int(length) + 1):
+    if math.isnan(value := model.train(position)):
+        report(position, value)
+        sys.exit()
+    with open(f"{saved}.new", "w") as file:
+        json.dump(model.state, file)
+    os.replace(f"{saved}.new", saved)
+    report(position, value)
+model.note("end")

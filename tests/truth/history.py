@@ -1,0 +1,98 @@
+"""What a command may change, given how the search stood before it."""
+
+import json
+import math
+from pathlib import Path
+
+from truth.oracle import RULES
+
+_INELIGIBLE = ("forbidden", "infeasible")
+_FIXED = ("status", "cause", "config", "seed", "length", "parent", "score", "position", "history", "attempts")
+
+
+def check_history(before, after, user, retry_failed):
+    _check_ended_trials(before, after, retry_failed)
+    _check_new_attempts(before, after, user)
+    if after.case.form.keeps == "checkpoint":
+        _check_retention(before, after)
+        _check_diverged_trials(before, after)
+    if after.status["state"] == "finished" and after.status["reason"] in ("trials", "space"):
+        _check_nothing_is_left(after)
+        _check_no_winner_was_pruned(after, user)
+
+
+def _check_ended_trials(before, after, retry_failed):
+    for old in before.trials.values() if before else ():
+        new = after.trials[old.id]
+        assert new.length == old.length, f"its length changed: {old}"
+        if old.has_ended and not (retry_failed and old.status == "failed"):
+            changed = [key for key in _FIXED if old.shown[key] != new.shown[key]]
+            assert not changed, f"an ended trial changed: {changed} of {old}"
+            assert new.attempts == old.attempts, f"an ended trial ran again: {old}"
+
+
+def _check_new_attempts(before, after, user):
+    for trial in after.trials.values():
+        known = len(before.trials[trial.id].attempts) if before and trial.id in before.trials else 0
+        for attempt in trial.attempts[known:]:
+            assert attempt.version == user.stored_version, f"it ran the wrong version of the code: {attempt.name}"
+            assert not after.is_forbidden(trial), f"a forbidden config ran: {attempt.name}"
+
+
+def _check_retention(before, after):
+    def may_have_led(trial):
+        """For a part of this command, while those behind it lost their checkpoints."""
+        was_out = before and trial.id in before.trials and before.role(before.trials[trial.id]) == after.role(trial)
+        return after.role(trial) in ("replaced", "infeasible") and not was_out
+
+    places = max(after.keep - sum(map(may_have_led, after.own)), 0)
+    leaders = [trial for trial in after.order if trial.has_ended][:places]
+    parents = [trial.parent for trial in after.own if trial.parent]
+    for trial in [*leaders, *parents, *(after.trials[each] for each in after.repeats)]:
+        assert trial.shown["checkpoint"] or _had_no_checkpoint(before, trial), f"a checkpoint is lost: {trial}"
+    for trial in after.trials.values():
+        assert not trial.shown["checkpoint"] or Path(trial.shown["checkpoint"]).is_dir(), f"deleted: {trial}"
+
+
+def _had_no_checkpoint(before, trial):
+    """It was once no leader, or a kill came between its report and its checkpoint."""
+    old = before and before.trials.get(trial.id)
+    return old and not old.shown["checkpoint"] and old.shown["attempts"] == trial.shown["attempts"]
+
+
+def _check_diverged_trials(before, after):
+    """One that was behind the winner of the moment is rightly deleted, so the bar is the best that any has scored."""
+    losses = [after.loss(trial.score) for trial in after.own if trial.status in ("completed", "pruned") and trial.heard]
+    bar = min(losses, default=math.inf)
+    for trial in after.own:
+        if trial.shown["cause"] == "diverged" and trial.heard and after.loss(trial.scored_turn["value"]) < bar:
+            files = (after.folder / "trials" / str(trial.id)).glob("checkpoints/[!.]*/state.json")
+            states = [json.loads(file.read_text())["turns"] for file in files]
+            kept = [turns for turns in states if turns == trial.training[: len(turns)]]
+            is_kept = any(after.loss(turns[-1]["value"]) < bar for turns in kept)
+            assert is_kept or _had_no_checkpoint(before, trial), (
+                f"a diverged trial's better checkpoint is lost: {trial}"
+            )
+
+
+def _check_nothing_is_left(after):
+    unfinished = [trial for trial in after.own if not trial.has_ended and not after.is_forbidden(trial)]
+    assert not unfinished, f"the search finished before its trials: {unfinished}"
+
+
+def _check_no_winner_was_pruned(after, user):
+    def loss_at(trial, position):
+        turns = [turn for turn in trial.heard or [] if turn["position"] <= position]
+        if not turns or turns[-1]["position"] < position:
+            return None
+        return after.loss(RULES["mean" if after.rule == "mean" else "last"](turns, after.loss)[0])
+
+    completed = [trial for trial in after.order if trial.status == "completed"]
+    fallen = [trial for trial in after.own if trial.status == "failed" or after.role(trial) in _INELIGIBLE]
+    for trial in after.order:
+        if trial.status == "pruned" and trial.id not in user.stopped:
+            position = trial.heard[-1]["position"]
+            own, leaders = loss_at(trial, position), [loss_at(each, position) for each in fallen]
+            was_behind = any(loss is not None and loss < own for loss in leaders)
+            was_ahead = all((loss := loss_at(each, position)) is None or own < loss for each in completed)
+            assert not (was_behind and was_ahead), f"pruned behind a leader that fell, and not taken up: {trial}"

@@ -1,0 +1,173 @@
+"""The standing that follows from the ledger.
+
+From tunekit it takes only what was decided: which trials there are, whose forks they are, how they ended, how far each
+was heard, and what a confirmation is to run. Every config, value, score and place comes from the ledger.
+"""
+
+import ast
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from truth.ledger import read_journal, read_ledger
+
+ENDED = ("completed", "pruned", "failed")
+# Each gives the score, and the turn whose state goes with it.
+RULES = {
+    "best": lambda turns, loss: ((best := min(turns, key=lambda turn: loss(turn["value"])))["value"], best),
+    "last": lambda turns, loss: (turns[-1]["value"], turns[-1]),
+    "mean": lambda turns, loss: (fmean(turn["value"] for turn in turns), turns[-1]),
+}
+
+
+@dataclass
+class Trial:
+    shown: dict
+    """Its entry in `status --json`."""
+    is_repeat: bool
+    attempts: list
+    parent: "Trial | None"
+    training: list | None = None
+    """The turns of the one training that its history comes from."""
+    heard: list | None = None
+    """Those of them that are in its history."""
+    score: float | None = None
+    scored_turn: dict | None = None
+
+    id = property(lambda self: self.shown["id"])
+    status = property(lambda self: self.shown["status"])
+    length = property(lambda self: self.shown["length"])
+    has_ended = property(lambda self: self.status in ENDED)
+
+    @property
+    def root(self):
+        return self.parent.root if self.parent else self
+
+    @property
+    def config(self):
+        """As its code got it. `None` if that has never run."""
+        return self.attempts[0].config if self.attempts else self.parent and self.parent.config
+
+    @property
+    def x(self):
+        return ast.literal_eval(re.search(r"'x': ([^,}]+)", self.config)[1]) if self.config else None
+
+    def __repr__(self):
+        kind = "repeat" if self.is_repeat else "fork"
+        origin = f"{kind} {self.id} of {self.parent.id}" if self.parent else f"trial {self.id}"
+        return f"<{origin}, {self.status}, x={self.x}, length {self.length}, score {self.score}>"
+
+
+class Truth:
+    def __init__(self, case, status, folder):
+        self.case, self.status, self.folder = case, status, folder
+        self.rule, self.keep = case.settings["score"], case.settings["checkpoints"]["keep"]
+        self.forbidden_xs = {int(rule.removeprefix("x != ")) for rule in case.settings.get("require", [])}
+        self.most_cost = case.settings.get("constraints", {}).get("cost", {}).get("max")
+        ledger, self.trials = read_ledger(case, folder.name), {}
+        for shown in sorted(status["trials"] + status["confirmation_runs"], key=lambda shown: shown["id"]):
+            is_repeat = shown in status["confirmation_runs"]
+            trial = Trial(shown, is_repeat, ledger[shown["id"]], self.trials.get(shown["parent"]))
+            self.trials[trial.id] = trial
+            self._score(trial)
+        self.own = [trial for trial in self.trials.values() if not trial.is_repeat]
+        self.all_repeats = [trial for trial in self.trials.values() if trial.is_repeat]
+
+    def loss(self, value):
+        return value if self.case.settings["mode"] == "min" else -value
+
+    def forks_of(self, trial):
+        return [each for each in self.own if each.parent is trial]
+
+    @cached_property
+    def repeats(self):
+        """Of the latest complete confirmation, by finalist."""
+        eras = {event["trial"]: event["era"] for event in read_journal(self.folder, "trial_created")}
+        ended = {(run.root.id, run.shown["seed"], eras[run.id]): run for run in self.all_repeats if run.has_ended}
+        for plan in reversed(read_journal(self.folder, "confirmation_started")):
+            runs = {
+                each: [ended.get((self.trials[each].root.id, seed, plan["era"])) for seed in plan["seeds"]]
+                for each in plan["finalists"]
+            }
+            if all(all(own) for own in runs.values()):
+                return runs
+        return {}
+
+    @cached_property
+    def fresh_scores(self):
+        return {each: [run.score for run in runs if run.status == "completed"] for each, runs in self.repeats.items()}
+
+    @cached_property
+    def places(self):
+        """By the first trial of each finalist's lineage."""
+        scores = self.fresh_scores
+        order = sorted(scores, key=lambda each: (-len(scores[each]), self.loss(sum(scores[each]))))
+        return {self.trials[each].root.id: place for place, each in reversed(list(enumerate(order)))}
+
+    def is_forbidden(self, trial):
+        return trial.x in self.forbidden_xs
+
+    def is_replaced(self, trial):
+        forks = self.forks_of(trial)
+        return trial.status == "pruned" and any(fork.status in ("completed", "failed") for fork in forks)
+
+    def is_infeasible(self, trial):
+        runs = [run for run in self.all_repeats if run.root is trial.root and run.status == "completed"]
+        costs = [each.heard[-1]["cost"] for each in [trial, *runs] if each.heard]
+        return self.most_cost is not None and any(cost > self.most_cost for cost in costs)
+
+    def is_ranked(self, trial):
+        has_score = trial.score is not None and trial.status != "failed"
+        return has_score and not self.is_forbidden(trial) and not self.is_replaced(trial)
+
+    @cached_property
+    def order(self):
+        """The trials that may win, best first."""
+        return sorted(
+            (each for each in self.own if self.is_ranked(each) and not self.is_infeasible(each)), key=self.key
+        )
+
+    @property
+    def winner(self):
+        return self.order[0] if self.order else None
+
+    def key(self, trial):
+        return self.places.get(trial.root.id, len(self.repeats)), self.key_without_confirmation(trial)
+
+    def key_without_confirmation(self, trial):
+        whole_length = trial.length if self.rule != "best" and trial.status == "completed" else 0
+        return -whole_length, self.loss(trial.score), trial.id
+
+    def role(self, trial):
+        roles = {
+            "repeat": trial.is_repeat,
+            "winner": trial is self.winner,
+            "forbidden": self.is_forbidden(trial),
+            "replaced": self.is_replaced(trial),
+            "infeasible": self.is_infeasible(trial),
+            "finalist": trial.id in self.repeats,
+        }
+        return next((role for role, applies in roles.items() if applies), None)
+
+    def _score(self, trial):
+        reported = ((each["position"], each["metrics"].get("loss")) for each in trial.shown["history"])
+        history = {position: value for position, value in reported if value is not None}
+        if not history:
+            assert trial.status != "completed", f"trial {trial.id} is completed without a value"
+            return
+        for turns in self._trainings_of(trial):
+            if history.items() <= {turn["position"]: turn["value"] for turn in turns}.items():
+                trial.training, trial.heard = turns, [turn for turn in turns if turn["position"] in history]
+                trial.score, trial.scored_turn = RULES[self.rule](trial.heard, self.loss)
+                return
+        wrote = {each.name: [turn["value"] for turn in each.turns] for each in trial.attempts}
+        raise AssertionError(f"the history is not that of one training: {trial} has {history}, its code wrote {wrote}")
+
+    def _trainings_of(self, trial):
+        """A kill can cut an attempt off before it is heard of, but a completed trial's training is its last."""
+        own = [attempt.turns for attempt in reversed(trial.attempts)]
+        if trial.status == "completed" and self.case.form.keeps != "checkpoint":
+            return [turns for turns in own if turns][:1]
+        inherited = [trial.parent.training or []] if trial.parent and not trial.is_repeat else []
+        return own + inherited

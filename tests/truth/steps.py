@@ -1,0 +1,215 @@
+"""What a user does to a search. Each step checks what it alone promises; `User` checks the rest."""
+
+import json
+
+from truth.case import XS
+from truth.commands import KILLED, call, printed
+from truth.ledger import read_ledger
+from tunekit.store.folder import SearchFolder
+
+STEPS = {}
+_LINES_OF_A_TRIAL = 12
+
+
+def step(weight, is_first=False):
+    """`is_first`: whether a search can begin with it."""
+
+    def register(function):
+        STEPS[function.__name__] = function, weight, is_first
+        return function
+
+    return register
+
+
+def take_steps(user, names=None):
+    for index in range(len(names) if names else user.random.randint(3, 5)):
+        weights = {name: weight for name, (_, weight, is_first) in STEPS.items() if index or is_first}
+        name = names[index] if names else user.random.choices(list(weights), list(weights.values()))[0]
+        user.diary.append(name)
+        STEPS[name][0](user)
+
+
+def _some_line(user, trials=2):
+    return user.random.randint(1, trials * _LINES_OF_A_TRIAL)
+
+
+def _maybe_killed(user):
+    return {"lines": _some_line(user)} if user.random.random() < 0.25 else {}
+
+
+def _make_work(user):
+    if user.truth and user.truth.status["state"] == "finished":
+        user.case.settings["trials"] = max(user.case.settings["trials"], _configs_tried(user.truth)) + 2
+
+
+def _configs_tried(truth):
+    return sum(not trial.parent for trial in truth.own)
+
+
+def _arm_faults(user):
+    for number in range(user.random.randint(1, 3)):
+        name = f"{user.random.choice(['crash', 'crash', 'raise'])}-{user.random.randint(1, user.case.length)}-{number}"
+        (user.case.outside / "faults" / name).touch()
+        user.diary.append(f"  fault {name}")
+
+
+@step(2, is_first=True)
+def resume(user):
+    user.search()
+
+
+@step(3, is_first=True)
+def kill(user):
+    _make_work(user)
+    if user.random.random() < 0.3:
+        _arm_faults(user)
+    user.search(lines=_some_line(user, 2 if user.truth else 4))
+
+
+@step(2, is_first=True)
+def crash(user):
+    _make_work(user)
+    _arm_faults(user)
+    user.search()
+
+
+@step(3)
+def edit(user):
+    """The next step meets it."""
+    user.case.versions[user.random.choice(list(user.case.versions))] += 1
+    user.case.write()
+    if user.random.random() < 0.5:
+        _make_work(user)
+        user.search(**_maybe_killed(user))
+
+
+@step(2)
+def retry_failed(user):
+    user.search(retry_failed=True, **_maybe_killed(user))
+
+
+@step(1)
+def extend(user):
+    settings = user.case.settings
+    settings["trials"] = max(settings["trials"], _configs_tried(user.truth)) + 1
+    user.search()
+    if user.truth.status["reason"] == "trials":
+        assert _configs_tried(user.truth) >= settings["trials"], "forks or repeats used up the budget"
+
+
+@step(4)
+def raise_length(user):
+    for _ in range(user.random.choice([1, 1, 2])):
+        before, case = user.truth, user.case
+        case.settings[case.axis] += user.random.randint(1, 2)
+        if user.random.random() < 0.2:
+            _arm_faults(user)
+        user.search(**_maybe_killed(user))
+        if before.status["reason"] == user.truth.status["reason"] == "trials" and "target" not in case.settings:
+            leaders = list(dict.fromkeys(trial.root.id for trial in before.order if trial.status == "completed"))
+            longer = [trial for trial in user.truth.own if trial.parent and trial.id not in before.trials]
+            forked = [trial.root.id for trial in longer if trial.parent.status == "completed"]
+            assert sorted(forked) == sorted(leaders[: before.keep]), f"the wrong trials train longer: {longer}"
+            assert {trial.length for trial in longer} <= {case.length}, f"a fork has the wrong length: {longer}"
+
+
+@step(4)
+def confirm(user):
+    before, top = user.truth, user.random.randint(1, 3)
+    if not before.winner:
+        return
+    if user.random.random() < 0.2:
+        _arm_faults(user)
+    status = user.run("confirm", user.case.folder, "--top", top, "--seeds", 2, **_maybe_killed(user))
+    user.check(status)
+    if status != KILLED:
+        leaders = list(dict.fromkeys(trial.root.id for trial in before.order))[:top]
+        finalists = [user.truth.trials[each].root.id for each in user.truth.repeats]
+        # A newer trial that might beat a confirmed winner takes the place of a beaten finalist.
+        certain = leaders[:1] if before.repeats else leaders
+        assert len(finalists) == len(leaders), "the wrong number of finalists"
+        assert set(certain) <= set(finalists), "the wrong finalists"
+
+
+@step(2)
+def retrain(user):
+    case, winner = user.case, user.truth.winner
+    for _ in range(user.random.choice([1, 2]) if winner else 0):
+        x, length = user.random.choice(
+            [(winner.x, None), (winner.x, winner.length + 1), (user.random.choice(XS), None)]
+        )
+        changes = ["--set", f"{case.axis}={length}"] if length else []
+        changes += ["--set", f"x={x}"] if x != winner.x else []
+        status = user.run("retrain", case.folder, "best", *changes)
+        assert status in (0, 1), user.commands.output
+        folder = case.folder.with_name(f"exp-trial-{winner.id}")
+        [shown] = json.loads(printed("status", folder, "--json"))["trials"]
+        attempt = read_ledger(case, folder.name)[shown["id"]][-1]
+        assert attempt.config == winner.config.replace(f"'x': {winner.x}", f"'x': {x}"), "retrain ran another config"
+        assert attempt.version == case.version, "retrain did not run the current files"
+        if not attempt.fault:
+            values = [entry["metrics"]["loss"] for entry in shown["history"]]
+            assert values == [turn["value"] for turn in attempt.turns], "retrain shows another training"
+            assert len(values) in ([length] if length else [winner.length, case.length]), "retrain ran another length"
+
+
+@step(3, is_first=True)
+def steer(user):
+    case, draw = user.case, user.random
+    _make_work(user)
+    x = draw.choice([each for each in XS if not user.truth or each not in user.truth.forbidden_xs])
+    verb, rank = draw.choice(["add", "stop", "set"]), draw.randrange(2)
+    changes = {"trials": case.settings["trials"] + 1, "concurrency": draw.randint(1, 2), "watchdog.retries": 2}
+    harder = case.target(case.settings["mode"], 0.2)
+    key, value = ("target", harder) if "target" in case.settings else draw.choice(list(changes.items()))
+    added = []
+
+    def add():
+        call("add", case.folder, f"x={x}")
+        added.append(x)
+
+    def stop():
+        trials = SearchFolder(case.folder).read().trials.values()
+        if running := [trial.id for trial in trials if not trial.is_final]:
+            user.stopped.add(number := running[rank % len(running)])
+            call("stop", case.folder, number)
+
+    def set_value():
+        call("set", case.folder, f"{key}={value}")
+        if key == "target":
+            user.targets.append(value)
+        if key in case.settings:
+            case.settings[key] = value
+
+    known = set(user.truth.trials if user.truth else ())
+    user.diary.append(f"  meanwhile {verb}: x={x}, {key}={value}")
+    user.search(lines=_some_line(user, 1) + 2, meanwhile={"add": add, "stop": stop, "set": set_value}[verb])
+    if added and user.truth.status["reason"] == "trials":
+        assert x in [trial.x for trial in user.truth.own if trial.id not in known], "the added config did not run"
+
+
+@step(2)
+def forbid(user):
+    """Mostly the winner, or a trial that has yet to end."""
+    case, truth = user.case, user.truth
+    xs = [
+        trial.x
+        for trial in [*truth.order[:1], *truth.own]
+        if trial.attempts and (trial is truth.winner or not trial.has_ended)
+    ]
+    if "space" in case.settings:
+        case.settings.setdefault("require", []).append(f"x != {user.random.choice(xs or XS)}")
+    if user.random.random() < 0.5:
+        _make_work(user)
+    user.search(**_maybe_killed(user))
+
+
+@step(2, is_first=True)
+def constrain(user):
+    """Mostly near the winner's cost, so that the seed decides."""
+    winner = user.truth and user.truth.winner
+    cost = winner.heard[-1]["cost"] if winner else 0.7
+    user.case.settings["constraints"] = {"cost": {"max": round(cost + user.random.choice([-0.01, 0.01, 0.1]), 3)}}
+    if user.random.random() < 0.5:
+        _make_work(user)
+    user.search(**_maybe_killed(user))

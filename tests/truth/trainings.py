@@ -1,0 +1,77 @@
+"""Each score belongs to one training, which got the recorded config and whose state can be loaded."""
+
+import json
+
+import pytest
+
+from truth.case import as_in_the_ledger
+
+
+def check_trainings(truth, result, user):
+    for trial in truth.trials.values():
+        _check_config(truth, trial, result)
+        _check_training(truth, trial, user)
+        _check_ending(truth, trial, user)
+        if trial.status != "failed":
+            assert trial.shown["score"] == pytest.approx(trial.score), f"a wrong score: {trial}"
+        _check_model(truth, trial, result)
+    runs = [run for own in truth.repeats.values() for run in own if run.heard and run.id not in user.retried]
+    assert len({(run.length, run.heard[-1]["version"]) for run in runs}) <= 1, f"unequal repeats: {runs}"
+
+
+def _check_config(truth, trial, result):
+    recorded = as_in_the_ledger(result.trial(trial.id).config)
+    for attempt in trial.attempts:
+        assert attempt.config in truth.case.configs(trial.x), f"a config outside the space: {attempt.name}"
+        assert attempt.config == trial.config, f"its config changed: {attempt.name}"
+        assert attempt.config == recorded or not trial.heard, f"not the recorded config: {attempt.name}"
+        assert attempt.seed == trial.shown["seed"], f"not the recorded seed: {attempt.name}"
+        assert attempt.length in (None, trial.length), f"not the recorded length: {attempt.name}"
+    if parent := trial.parent:
+        assert trial.config == parent.config, f"not its parent's config: {trial}"
+        assert (trial.shown["seed"] == parent.shown["seed"]) != trial.is_repeat, f"a wrong seed: {trial}"
+
+
+def _check_training(truth, trial, user):
+    if not (turns := trial.heard):
+        return
+    assert [turn["position"] for turn in trial.training] == list(range(1, len(trial.training) + 1)), trial
+    if not truth.case.traits["resumes"]:  # What such a program printed just before a kill is lost.
+        assert turns == trial.training[: len(turns)], f"the history has a gap: {trial}"
+    used = trial.training[: turns[-1]["position"]]
+    assert {(turn["config"], turn["seed"]) for turn in used} == {(trial.config, trial.shown["seed"])}, trial
+    assert {turn["length"] for turn in used} <= {None, trial.length}, f"trained for another length: {trial}"
+    # --retry-failed is there to go on from a checkpoint after a fix.
+    if not _was_retried(trial, user.retried):
+        assert len({turn["version"] for turn in used}) == 1, f"trained by two versions of the code: {trial}"
+
+
+def _was_retried(trial, retried):
+    return trial.id in retried or bool(trial.parent and not trial.is_repeat and _was_retried(trial.parent, retried))
+
+
+def _check_ending(truth, trial, user):
+    if trial.status == "failed":
+        assert any(each.fault for each in trial.attempts), f"failed without a fault: {trial}, {trial.shown['cause']}"
+    if trial.status == "completed" and not any(truth.loss(trial.score) <= truth.loss(each) for each in user.targets):
+        assert trial.heard[-1]["position"] == trial.length, f"completed at another length: {trial}"
+    if trial.status == "pruned" and trial.parent:
+        assert trial.id in user.stopped, f"a fork was pruned: {trial}"
+
+
+def _check_model(truth, trial, result):
+    if trial.score is None:
+        return
+    behind_the_score = trial.training[: trial.scored_turn["position"]]
+    if trial.shown["checkpoint"]:
+        result.trial(trial.id).restore(state=(state := {}))
+        assert state["turns"] == behind_the_score, f"the checkpoint is not the state that gave the score: {trial}"
+    if truth.case.form.keeps == "files" and trial.status in ("completed", "pruned"):
+        # A program saves every turn over the last, and may run on until it is stopped.
+        turns = json.loads(model_file(truth, trial).read_text())["turns"]
+        assert turns[: len(behind_the_score)] == behind_the_score, f"its files are another training's: {trial}"
+        assert len(turns) <= trial.length, f"its files are a longer training's: {trial}"
+
+
+def model_file(truth, trial):
+    return truth.folder / "trials" / str(trial.id) / "files" / "model.json"
