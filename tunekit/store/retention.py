@@ -19,7 +19,9 @@ def surplus(record: SearchRecord, holders: Mapping[int, TrialRecord], keep: int)
     leaders = {trial.id for trial in (*standing.ranking[:keep], *standing.front)}
     if keep:
         # Finalists rank first whatever newer trials score, and those may win the next confirmation.
-        leaders |= {trial.id for trial in standing.leaders(len(standing.confirmed) + keep)}
+        most = max([keep, *(len(each.finalists) for each in record.confirmations[-1:])])
+        leaders |= {trial.id for trial in standing.leaders(len(standing.confirmed) + most)}
+        leaders |= {trial.id for trial in standing.leaders(most, among=standing.challengers)}
         leaders |= {fork.parent for fork in record.forks if fork.parent is not None}
     for trial in holders.values():
         needed = _needed(trial, trial.id in leaders, standing.winner)
