@@ -117,7 +117,7 @@ class Standing:
         if role in ("repeat", "forbidden", "replaced") or trial.status == "failed" or trial.score is None:
             return Row(trial, (1, role == "repeat", trial.id), role, None)
         violation = trial.violation or self._broken.get(trial.lineage, 0.0)
-        length = 0 if trial.objective.rule == "best" else -trial.length if trial.status == "completed" else 1
+        length = 0 if trial.objective.rule == "best" else -trial.length if trial.has_completed else 1
         place, loss = self._places.get(trial.lineage, math.inf), trial.objective.loss(trial.score)
         value = None if violation else self._means.get(trial.id, trial.final_score)
         return Row(trial, (0, violation, place, length, loss, trial.id), role, value)

@@ -55,6 +55,8 @@ class TrialRecord:
     start: Position = 0
     confirms: int | None = None
     """The finalist that it repeats. A repeat is in no ranking, rung or budget."""
+    has_completed: bool = False
+    """Still so while it is retried for the work after its loop."""
     is_told_to_stop: bool = False
     is_forbidden: bool = False
     """Whether a rule in `require` excludes its config."""
@@ -269,11 +271,12 @@ class TrialRecord:
                 self.warnings.append(event)
             case events.TrialEnded():
                 self.status, self.cause, self.ended = event.status, event.cause, event.time
+                self.has_completed = event.status == "completed" or (self.has_completed and not self.is_final)
             case events.TrialReopened():
                 self.status, self.cause, self.retries_used, self.seconds = "pending", None, 0, 0.0
                 self.is_told_to_stop = False
                 if event.from_scratch:
-                    self.history, self._summary_of_attempt = {}, {}
+                    self.history, self._summary_of_attempt, self.has_completed = {}, {}, False
                     self.pruned_at, self.depends_on_length, self.is_pausing = None, None, False
                     self.apply(events.Rewound(self.id, 0))
             case events.Rewound():
