@@ -273,11 +273,16 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
     (project.root / "go").touch()
     assert search.wait(120) == 0, project.output()
 
-    assert {"worker.py", "raylet", "server", "socket"} <= {path.name for path in outermost}
+    assert {"raylet", "server", "socket"} <= {path.name for path in outermost}
     assert {path: mode for path, mode in modes.items() if mode != "drwx------"} == {}
     assert {"gcs_server", "raylet"} <= {name for name, _ in listeners}
     assert [(name, ip) for name, ip in listeners if not (getattr(ip, "ipv4_mapped", None) or ip).is_loopback] == []
-    for part in ("tunekit.ray_backend.driver", "tunekit.tracking.worker", "runtime_env/agent/main.py"):
+    for part in (
+        "tunekit.ray_backend.driver",
+        "tunekit.tracking.worker",
+        "runtime_env/agent/main.py",
+        "dashboard/agent.py",
+    ):
         assert part in guard.guarded_commands()
     assert guard.attempts() == []
     assert list(home.rglob("*")) == []
@@ -286,11 +291,10 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
 
 
 def private_paths(command):
-    """The sockets on which the search's processes listen, and the script that the raylet runs."""
+    """The sockets on which the search's processes listen."""
     for process in command.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             yield from (Path(each.laddr) for each in process.net_connections("unix") if each.laddr.startswith("/"))
-            yield from (Path(word) for word in process.cmdline() if word.endswith("/worker.py"))
 
 
 def outermost_folder(path):

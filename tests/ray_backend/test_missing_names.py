@@ -28,6 +28,7 @@ USES = {
     "ray.train._internal.session._TrainingResult": lambda private: private.no_checkpoint(),
     "ray.train._internal.session._session": lambda _: ray_session.install(SESSION),
     "ray.tune.Trainable._setup_logdir": lambda _: ray_session.construct(object, {}, SESSION),
+    "ray.tune.execution.class_cache._ActorClassCache": lambda private: enter(private.without_tunes_overhead()),
     "ray.tune.execution.placement_groups.resource_dict_to_pg_factory": lambda _: ray_session.bundles_of({"cpu": 1}),
     "ray.tune.registry._has_trainable": lambda _: ray_session.registered_here("mine"),
     "ray.tune.result.AUTO_RESULT_KEYS": lambda _: ray_session.without_bookkeeping({}),
@@ -60,26 +61,6 @@ def test_a_missing_module(private, monkeypatch):
 
     with lacks("ray._private.node"):
         enter(private.without_api_server())
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "ray._private.node.Node.start_log_monitor",
-        "ray._private.services.start_ray_process",
-        "ray.air._internal.usage.tag_callbacks",
-        "ray.tune.execution.class_cache._ActorClassCache",
-    ],
-)
-def test_a_patch_that_only_saves_time_is_left_out_and_the_others_stay(name, private, monkeypatch):
-    from ray._private.node import Node
-
-    original = Node.start_monitor
-    monkeypatch.delattr(name)
-
-    with private.without_idle_processes(1), private.without_tunes_overhead():
-        assert Node.start_monitor is not original
-    assert Node.start_monitor is original
 
 
 def test_a_missing_attribute_of_an_object(private):

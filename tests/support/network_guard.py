@@ -41,7 +41,8 @@ class NetworkGuard:
         self._folder = folder
 
     def environment(self, **variables):
-        return {**os.environ, "PYTHONPATH": str(self._folder), **variables}
+        paths = filter(None, [str(self._folder), os.environ.get("PYTHONPATH")])
+        return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
 
     def attempts(self):
         return (self._folder / "attempts").read_text().splitlines()

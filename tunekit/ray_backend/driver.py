@@ -26,11 +26,10 @@ from tunekit.planning.shipping import Shipment, pack
 from tunekit.planning.snapshot import watching_edits
 from tunekit.ray_backend import ray_start
 from tunekit.ray_backend.cluster import Capacity, Cluster
-from tunekit.ray_backend.messages import Alive, Done, Failed, StartRay, StartSearch
+from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
 from tunekit.ray_backend.node_check import NodeCheck, marked
 from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER
 from tunekit.ray_backend.tuner import TuneLoop
-from tunekit.ray_backend.worker_fork import start_worker_forker
 from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import Ending
 from tunekit.spec.errors import InputError, TunekitError
@@ -39,7 +38,7 @@ from tunekit.spec.experiment import Experiment
 from tunekit.store.recorder import Recorder
 from tunekit.store.remote import place
 from tunekit.store.storage import home_in_storage
-from tunekit.system import machine, processes
+from tunekit.system import processes
 from tunekit.system.files import DISK
 from tunekit.system.wire import Wire
 from tunekit.training.protocol import STACK_SIGNAL
@@ -61,8 +60,7 @@ class Driver:
         self._owner = owner
         self._scratch = scratch
         self._address = address
-        self._forker = [] if address else start_worker_forker(scratch, owner)
-        self._orders: queue.Queue[StartRay | StartSearch] = queue.Queue()
+        self._orders: queue.Queue[StartSearch] = queue.Queue()
         self._stop: Ending | None = None
         self._ray_processes: dict[str, psutil.Process] = {}
         self._next_check_in = 0.0
@@ -71,9 +69,10 @@ class Driver:
         listener = threading.Thread(target=self._listen, name="tunekit-orders", daemon=True)
         listener.start()
         while True:
-            order = self._orders.get()  # For as long as the owner lives: `_listen` ends the process.
             try:
-                self._search(order) if isinstance(order, StartSearch) else self._start_private_ray(order)
+                if not (self._address or ray.is_initialized()):
+                    self._start_private_ray()  # Before the first order, while the training code is being imported.
+                self._search(self._orders.get())  # For as long as the owner lives: `_listen` ends the process.
             except InputError as error:
                 self._owner.try_send(error)
             except Exception as error:  # noqa: BLE001 - the owner records it as the reason for the abort
@@ -87,7 +86,7 @@ class Driver:
     def _listen(self) -> None:
         while not self._owner.closed:
             for order in self._owner.drain(0.5):
-                if isinstance(order, StartRay | StartSearch):
+                if isinstance(order, StartSearch):
                     self._stop = None
                     self._orders.put(order)
                 else:
@@ -127,11 +126,8 @@ class Driver:
             self._run_trials(order, experiment, callbacks, resources, capacity)
         self._owner.try_send(Done())
 
-    def _start_private_ray(self, order: StartRay) -> None:
-        if self._address or ray.is_initialized():
-            return
-        most = machine.cpus() // max(1, int(sum(bundle.get("CPU", 0) for bundle in order.bundles)))
-        ray_start.start_ray(self._scratch, min(order.concurrency or most, most), self._forker)
+    def _start_private_ray(self) -> None:
+        ray_start.start_ray(self._scratch)
         named = {processes.name_of(child): child for child in psutil.Process().children()}
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
 

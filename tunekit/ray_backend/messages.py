@@ -8,15 +8,6 @@ from tunekit.supervision.plan import Plan
 
 
 @dataclass(frozen=True)
-class StartRay:
-    """Sent ahead of a search, so that a private Ray starts while the training code is still being imported."""
-
-    concurrency: int | None
-    bundles: list[dict[str, float]]
-    """A guess, for how many workers to start."""
-
-
-@dataclass(frozen=True)
 class StartSearch:
     pickled: bytes
     """The experiment and the user's Tune callbacks, which can be loaded once `sys.path` is set."""

@@ -1,79 +1,43 @@
 """Every private name of Ray's that the driver uses. tests/ray_backend/test_ray_contract.py checks them."""
 
-import shlex
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import DEFAULT, patch
 
 import ray
 
-from tunekit.spec.errors import TunekitError
-from tunekit.training.integrations.ray_names import replace, require
+from tunekit.training.integrations.ray_names import require
 
-WORKER_SCRIPT, RUNTIME_ENV_FLAG = "default_worker.py", "--serialized-runtime-env-context"
-"""In the command with which the raylet starts a worker."""
 NO_NEW_RESULT = "__duplicate__"
 """A result with this key ends a Tune trial, and repeats its last result."""
-_WORKER_COMMAND = "--python_worker_command="
-# The raylet insists on an agent that lives as long as it does, and waits to be told each port that is 0.
-_OUTLAST_THE_PARENT = "import os, time\nparent = os.getppid()\nwhile os.getppid() == parent: time.sleep(1)"
-_NO_AGENT = [
-    f"--dashboard_agent_command={shlex.join([sys.executable, '-IS', '-c', _OUTLAST_THE_PARENT])}",
-    *(f"--{port}=-1" for port in ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")),
-]
-
-
-def without_api_server() -> AbstractContextManager[None]:
-    """Ray starts this process even with the dashboard off, and it asks cloud metadata addresses about the host."""
-    return _patched("ray._private.node", "Node", "start_api_server", wrap=_do_nothing)
 
 
 @contextmanager
-def without_idle_processes(workers: int, through: Sequence[str] = ()) -> Iterator[None]:
-    """Each would import Ray once more: the autoscaler, log forwarding, the metrics agent and a worker per CPU.
+def without_api_server() -> Iterator[None]:
+    """Ray starts this process even with the dashboard off, and it asks cloud metadata addresses about the host.
 
-    `through` goes before the command that starts a worker.
+    The autoscaler and the log monitor go too. They have nothing to do here, and each would import Ray once more.
     """
-
-    def without_agent(start: Callable[..., Any]) -> Callable[..., Any]:
-        def patched(command: list[str], *arguments: Any, **keywords: Any) -> Any:
-            if any(word.startswith("--dashboard_agent_command=") for word in command):
-                command = [
-                    each.replace(_WORKER_COMMAND, f"{_WORKER_COMMAND}{shlex.join(through)} ") for each in command
-                ]
-                command = [*command, *_NO_AGENT, f"--num_prestart_python_workers={workers}"]
-            return start(command, *arguments, **keywords)
-
-        return patched
-
-    with (
-        _for_speed("ray._private.node", "Node", "start_monitor", wrap=_do_nothing),
-        _for_speed("ray._private.node", "Node", "start_log_monitor", wrap=_do_nothing),
-        _for_speed("ray._private.services", "start_ray_process", wrap=without_agent),
-        # It imports the dashboard's web server, to learn what the agent may use.
-        _for_speed("ray._private.utils", "get_dashboard_dependency_error", wrap=_do_nothing),
-    ):
+    node = require("ray._private.node", "Node")
+    require(node, "start_api_server")
+    with patch.multiple(node, create=True, start_api_server=DEFAULT, start_monitor=DEFAULT, start_log_monitor=DEFAULT):
         yield
 
 
 @contextmanager
 def without_tunes_overhead() -> Iterator[None]:
-    """Tune gives its actors a `runtime_env`, which keeps them from using the workers that Ray has prestarted.
+    """Tune gives its actors a `runtime_env` with the driver's AWS credentials, which would replace each node's own.
 
-    It also imports MLflow and other trackers to classify its callbacks, even with usage statistics off. Ray
-    disassembles each actor's class, for an identifier that nothing reads.
+    It also imports MLflow and other trackers to classify its callbacks, even with usage statistics off.
     """
-    remote = cache(ray.remote)
-    classes = ("ray.tune.execution.class_cache", "_ActorClassCache", "get")
-    identifier = ("ray._private.function_manager", "FunctionActorManager", "compute_collision_identifier")
+    classes = require("ray.tune.execution.class_cache", "_ActorClassCache")
     with (
-        _for_speed(*classes, wrap=lambda get: lambda self, kind: remote(kind)),
-        _for_speed("ray.air._internal.usage", "tag_callbacks", wrap=_do_nothing),
-        _for_speed(*identifier, wrap=_do_nothing),
+        patch.object(classes, "get", staticmethod(cache(ray.remote))),
+        patch("ray.air._internal.usage.tag_callbacks", create=True),
     ):
         yield
 
@@ -126,28 +90,3 @@ def actors_owned_by(actor_id: str) -> list[OwnedActor]:
                 is_here = status == "ALIVE" and actor.address.node_id == owner.node_id
                 owned.append(OwnedActor(actor.class_name, needs, status != "ALIVE", actor.pid if is_here else None))
     return owned
-
-
-def _do_nothing(original: object) -> object:
-    return lambda *arguments, **keywords: None
-
-
-@contextmanager
-def _patched(module: str, *names: str, wrap: Callable[[Any], object]) -> Iterator[None]:
-    """Replace the attribute that `names` lead to by `wrap(original)`. Raises if this Ray lacks it."""
-    owner: object = reduce(require, names[:-1], module)
-    original = require(owner, names[-1])
-    replace(owner, names[-1], wrap(original))
-    try:
-        yield
-    finally:
-        replace(owner, names[-1], original)
-
-
-@contextmanager
-def _for_speed(module: str, *names: str, wrap: Callable[[Any], object]) -> Iterator[None]:
-    """A patch that only saves time, so a Ray that lacks the name runs without it."""
-    with ExitStack() as patch:
-        with suppress(TunekitError):
-            patch.enter_context(_patched(module, *names, wrap=wrap))
-        yield

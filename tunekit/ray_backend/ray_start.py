@@ -3,7 +3,6 @@
 import logging
 import socket
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import ray
 from ray.tune import PlacementGroupFactory
 
 from tunekit.ray_backend.environment import ray_folder
-from tunekit.ray_backend.ray_private import without_api_server, without_idle_processes
+from tunekit.ray_backend.ray_private import without_api_server
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.units import format_amounts
 from tunekit.system import machine
@@ -26,9 +25,9 @@ def join_ray(address: str, code: Path | None) -> None:
     ray.init(address=address, runtime_env={"working_dir": str(code)} if code else None, **_QUIET)
 
 
-def start_ray(scratch: Path, workers: int = 0, forker: Sequence[str] = ()) -> None:
+def start_ray(scratch: Path) -> None:
     """The environment that keeps it on loopback is set by `DriverProcess`."""
-    with without_api_server(), without_idle_processes(workers, forker):
+    with without_api_server():
         ray.init(
             address="local",
             num_cpus=machine.cpus(),

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from tunekit.ray_backend.environment import ray_environment, ray_folder
-from tunekit.ray_backend.messages import Alive, Done, Failed, StartRay, StartSearch
+from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
 from tunekit.scheduling.endings import Ending
 from tunekit.spec.errors import InputError
 from tunekit.system import processes
@@ -44,9 +44,9 @@ class DriverProcess:
         has_failed = any(isinstance(message, Failed) for message in self._helper.wire.drain())
         return not (has_failed or self._helper.wire.closed or self._helper.is_stopped)
 
-    def run(self, run: StartRay | StartSearch) -> None:
+    def run(self, order: StartSearch) -> None:
         self._heard, self.is_searching = self._clock.now(), False
-        self._helper.wire.try_send(run)
+        self._helper.wire.try_send(order)
 
     def stop(self, ending: Ending) -> None:
         self._helper.wire.try_send(ending)

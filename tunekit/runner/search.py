@@ -11,7 +11,7 @@ from typing import Any
 
 from tunekit.planning import build, provenance, snapshot, stored_code
 from tunekit.planning.stored_code import CodeChoice
-from tunekit.ray_backend.messages import Done, Failed, StartRay, StartSearch
+from tunekit.ray_backend.messages import Done, Failed, StartSearch
 from tunekit.review.display import Display
 from tunekit.review.view import SearchView
 from tunekit.review.wording import shown_path
@@ -154,7 +154,6 @@ class Search:
             # The fork server, the driver and the sync import their libraries side by side, if there are cores for that.
             processes = SearchProcesses.acquire(plan, address)
             workers.callback(processes.close)
-            processes.driver.run(StartRay(experiment.concurrency, build.with_resources(experiment, plan, None)[1]))
             if sync and (machine.cpus() > 2 or not plan.placement.preload):
                 sync.start()
             copy = processes.driver.snapshot

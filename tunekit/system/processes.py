@@ -93,12 +93,6 @@ def descendants(root: psutil.Process) -> list[psutil.Process]:
     return [process for pid in pids if (process := find(pid))]
 
 
-def children(parent: psutil.Process) -> list[psutil.Process]:
-    if not _KERNEL_LISTS_CHILDREN:
-        return parent.children()
-    return [process for pid in _children(parent.pid) if (process := find(pid))]
-
-
 def with_descendants(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
     return list(dict.fromkeys(member for root in roots for member in (root, *descendants(root))))
 
