@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tunekit.spec.errors import Problem
+from tunekit.spec.errors import Problem, refusal
 from tunekit.spec.settings import Section
 from tunekit.spec.values import flatten, value_at
 
@@ -30,9 +30,9 @@ def _words(value: object) -> object:
     try:
         words = shlex.split(value)
     except ValueError as error:
-        raise ValueError(f"cannot be split into words ({error}); close the quote, or write a list") from None
+        raise refusal(f"cannot be split into words ({error})", "close the quote, or write a list") from None
     if shell := _SHELL_WORDS.intersection(words):
-        raise ValueError(f"`{min(shell)}` needs a shell, and none is used; put the pipeline into a script")
+        raise refusal(f"`{min(shell)}` needs a shell, and none is used", "put the pipeline into a script")
     return words
 
 
@@ -40,9 +40,9 @@ def _pattern(value: str) -> str:
     try:
         groups = re.compile(value).groupindex
     except re.error as error:
-        raise ValueError(f"is not a regular expression ({error}); correct it, in single quotes") from None
+        raise refusal(f"is not a regular expression ({error})", "correct it, in single quotes") from None
     if not groups:
-        raise ValueError(r"has no named group; name each metric like (?P<val_loss>\S+)")
+        raise refusal(r"has no named group", r"name each metric like (?P<val_loss>\S+)")
     return value
 
 
@@ -57,7 +57,7 @@ class MetricFiles(Section):
     @model_validator(mode="after")
     def _names_one(self) -> "MetricFiles":
         if len(self.model_dump(exclude_none=True)) != 1:
-            raise ValueError('needs one place; write it like {csv: "{dir}/metrics.csv"}')
+            raise refusal("needs one place", 'write it like {csv: "{dir}/metrics.csv"}')
         return self
 
     @property

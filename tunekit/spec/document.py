@@ -3,10 +3,10 @@
 ruamel.yaml parses; the values are built here from its nodes, so no tag can construct an object.
 """
 
-import codecs
+import json
 import re
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +16,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.scanner import Scanner
 
-from tunekit.spec.errors import InputError, KeyPath, Problem
+from tunekit.spec.errors import InputError, KeyPath, Problem, refusal
 
 LARGEST_FILE = 100_000
 DEEPEST_NESTING = 32
@@ -25,12 +25,6 @@ MOST_VALUES = 20_000
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 @dataclass
@@ -42,10 +36,6 @@ class Document:
     """Those that leave the rest of the document readable."""
 
 
-class _TooLong(Exception):
-    pass
-
-
 class _CountingComposer(Composer):
     """Parsing is slow, so it stops at the limit rather than being judged afterwards."""
 
@@ -54,7 +44,7 @@ class _CountingComposer(Composer):
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._nodes += 1
         if self._nodes > MOST_WRITTEN:
-            raise _TooLong
+            raise refusal(f"has over {MOST_WRITTEN:,} keys and values", "keep data in files of its own")
         return super().compose_node(parent, index)
 
 
@@ -68,11 +58,8 @@ class _ShallowScanner(Scanner):
 
 
 def decode(data: bytes, source: str) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))  # YAML has JSON's encodings, and tells them apart as it does.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(Problem((), "is not Unicode text", "save it as UTF-8", f"{source}:{line}")) from None
@@ -88,9 +75,8 @@ def parse_document(text: str, source: str) -> Document:
             nodes = [node for node in yaml.compose_all(text) if node.value != ""]
     except RecursionError:
         raise builder.too_deep() from None
-    except _TooLong:
-        message = f"has over {MOST_WRITTEN:,} keys and values"
-        raise InputError(Problem((), message, "keep data in files of its own", source)) from None
+    except InputError as error:
+        raise InputError(replace(error.problems[0], place=source)) from None
     except (YAMLError, ValueError, AssertionError, OverflowError) as error:
         raise InputError(_syntax_problem(error, text, source)) from None
     if len(nodes) > 1:

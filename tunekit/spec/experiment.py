@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 from tunekit.spec import settings
 from tunekit.spec.axis import Axis, as_position
 from tunekit.spec.command import Command, as_command
-from tunekit.spec.errors import Problem
+from tunekit.spec.errors import Problem, refusal
 from tunekit.spec.events import Draws, Mode, ScoreRule
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SamplerObject, SchedulerObject, as_sampler, as_scheduler
@@ -40,7 +40,7 @@ def _name(value: object) -> object:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
     if isinstance(value, str) and (re.search(r"[/\\\x00-\x1f]", value) or not value.strip(". ")):
-        raise ValueError(f"{value!r} cannot name a folder; leave out slashes, and use `output` for a path")
+        raise refusal(f"{value!r} cannot name a folder", "leave out slashes, and use `output` for a path")
     return value
 
 
@@ -49,9 +49,9 @@ def _path(value: object) -> object:
         return value
     path = os.path.expanduser(os.path.expandvars(value))
     if unset := re.search(r"\$\{?([A-Za-z_]\w*)", path):
-        raise ValueError(f"the environment variable {unset[1]} is not set; set it, or write the path out")
+        raise refusal(f"the environment variable {unset[1]} is not set", "set it, or write the path out")
     if not path or "\0" in path:
-        raise ValueError(f"{path!r} is not a path; write one like runs/first")
+        raise refusal(f"{path!r} is not a path", "write one like runs/first")
     return path
 
 
@@ -63,9 +63,9 @@ def _storage(value: object) -> object:
     if parts.scheme == "file":
         return unquote(parts.path)
     if parts.scheme not in _STORAGE_SCHEMES:
-        raise ValueError(f"`{parts.scheme}://` is not known; use a shared folder, or {', '.join(_STORAGE_SCHEMES)}")
+        raise refusal(f"`{parts.scheme}://` is not known", f"use a shared folder, or {', '.join(_STORAGE_SCHEMES)}")
     if masked_uri(path) != path:
-        raise ValueError("its credentials would be recorded with every checkpoint; give them in the environment")
+        raise refusal("its credentials would be recorded with every checkpoint", "give them in the environment")
     return path
 
 
@@ -73,7 +73,7 @@ def _trainable(value: object) -> object:
     if value is None or callable(value):
         return value
     if not isinstance(value, str):
-        raise ValueError(f"{value!r} names no training code; write it like train.py:train")
+        raise refusal(f"{value!r} names no training code", "write it like train.py:train")
     return _path(value)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import cloudpickle
 
+from tunekit.spec.errors import refusal
 from tunekit.spec.ray_private import has_several_brackets, pauses_instead_of_stopping
 from tunekit.spec.settings import Sampler, Scheduler, Section, typed
 
@@ -44,14 +45,14 @@ def as_sampler(value: object) -> object:
     if "BaseSampler" in _lineage(value, "optuna"):
         return SamplerObject(type=name, pickled=_pickled(value))
     if _lineage(value, "ray") & {"Searcher", "SearchAlgorithm"}:
-        raise ValueError(f"{name} is a Ray searcher, not an Optuna sampler; {_USE_WRAP}")
+        raise refusal(f"{name} is a Ray searcher, not an Optuna sampler", _USE_WRAP)
     return _written(value, "an Optuna sampler, such as `TPESampler()`")
 
 
 def as_scheduler(value: object) -> object:
     name, lineage = type(value).__name__, _lineage(value, "ray")
     if lineage & _PAUSING or ("MedianStoppingRule" in lineage and pauses_instead_of_stopping(value)):
-        raise ValueError(f"{name} pauses trials, and a search only prunes them; {_USE_WRAP}")
+        raise refusal(f"{name} pauses trials, and a search only prunes them", _USE_WRAP)
     if "TrialScheduler" in lineage:
         return SchedulerObject(type=name, pickled=_pickled(value))
     return _written(value, "a Ray scheduler, such as `ASHAScheduler()`")
@@ -78,7 +79,7 @@ def resume_caveats(sampler: Sampler, scheduler: Scheduler) -> Iterator[tuple[str
 def _written(value: object, kind: str) -> object:
     if not isinstance(value, str | dict | list | int | float | Sampler | Scheduler | None):
         name = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
-        raise ValueError(f"{name} cannot be used here; give a name, or an instance of {kind}")
+        raise refusal(f"{name} cannot be used here", f"give a name, or an instance of {kind}")
     return typed(value)
 
 
@@ -98,7 +99,7 @@ def _pickled(value: object) -> bytes:
         _Pickler(file).dump(value)
     except Exception as error:  # noqa: BLE001 - an object's own reducer can raise anything
         fix = "remove what cannot be pickled from it"
-        raise ValueError(f"{type(value).__name__} cannot be sent to the driver ({error}); {fix}") from None
+        raise refusal(f"{type(value).__name__} cannot be sent to the driver ({error})", fix) from None
     return file.getvalue()
 
 

@@ -138,7 +138,7 @@ def _form(kind: str) -> Schema:
     if kind.startswith("log"):
         number["exclusiveMinimum"] = 0
     items = {"minItems": 1} if kind in ("choice", "grid") else {"items": number, "minItems": 2, "maxItems": 2}
-    options = {name: _OPTIONS[name] for name in (*FORMS[kind], "when", *(() if kind == "grid" else ("around",)))}
+    options = {name: _OPTIONS[name] for name in FORMS[kind]}
     return {
         "type": "object",
         "properties": {kind: {"type": "array", "description": _MEANINGS[kind], **items}, **options},

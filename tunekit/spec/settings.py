@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from tunekit.spec.axis import as_position
+from tunekit.spec.errors import refusal
 from tunekit.spec.units import parse_duration, parse_size
 
 WORDS = {"no": False, "off": False, "false": False, "yes": True, "on": True, "true": True}
@@ -29,7 +30,7 @@ def _typed_as(word: str, *forms: dict[str, Any]) -> WithJsonSchema:
 
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
-        raise ValueError(f"{str(value).lower()} is not a number; write a number")
+        raise refusal(f"{str(value).lower()} is not a number", "write a number")
     return value
 
 
@@ -41,7 +42,7 @@ def _interval(value: object) -> object:
             return f"{parse_duration(value):f}s"
     except ValueError:
         pass  # The message below names both forms.
-    raise ValueError(f"{value!r} is not an interval; write auto, a number of epochs or steps, or a duration like 10m")
+    raise refusal(f"{value!r} is not an interval", "write auto, a number of epochs or steps, or a duration like 10m")
 
 
 def switchable(value: object) -> object:
@@ -54,7 +55,7 @@ def switchable(value: object) -> object:
 def typed(value: object) -> object:
     """`asha` is short for `{type: asha}`."""
     if value is False:
-        raise ValueError("false names none of its kinds; write `none` to turn it off")
+        raise refusal("false names none of its kinds", "write `none` to turn it off")
     if value is None:
         value = "none"
     return {"type": value.lower()} if isinstance(value, str) else value
@@ -142,7 +143,7 @@ class Scheduler(Section):
         given = self.model_fields_set
         is_untyped = "type" not in given and given & {"reduction", "look_back"}
         if is_untyped or (self.type == "auto" and (self.reduction != 3 or not self.look_back)):
-            raise ValueError("`reduction` and `look_back` are options of ASHA; add `type: asha`, or remove them")
+            raise refusal("`reduction` and `look_back` are options of ASHA", "add `type: asha`, or remove them")
         return self
 
 
@@ -169,7 +170,7 @@ class Bounds(Section):
     @model_validator(mode="after")
     def _can_be_met(self) -> "Bounds":
         if (self.min, self.max) == (None, None) or (None not in (self.min, self.max) and self.min > self.max):  # type: ignore[operator]
-            raise ValueError("allows every value or none; write it like {max: 20}")
+            raise refusal("allows every value or none", "write it like {max: 20}")
         return self
 
 
@@ -189,9 +190,9 @@ class Notify(Section):
     @model_validator(mode="after")
     def _names_a_receiver(self) -> "Notify":
         if not (self.command or self.url):
-            raise ValueError("names no receiver; write {command: [./tell-me.sh]} or {url: ...}")
+            raise refusal("names no receiver", "write {command: [./tell-me.sh]} or {url: ...}")
         if self.url and not os.path.expandvars(self.url).startswith("http"):
-            raise ValueError("its URL's environment variable is not set; set it, or write the URL out")
+            raise refusal("its URL's environment variable is not set", "set it, or write the URL out")
         return self
 
 

@@ -13,23 +13,20 @@ from tunekit.spec.document import DEEPEST_NESTING
 from tunekit.spec.errors import InputError, KeyPath, Problem, nearest, refusal, suggest
 from tunekit.spec.events import Draws
 from tunekit.spec.foreign_domains import as_form, find_domain, is_list_like, is_sample_from
-from tunekit.spec.foreign_spellings import own_spelling
 from tunekit.spec.space import Choice, Constant, Domain, Normal, Param, Placeholder, Range, Space, dotted
 from tunekit.spec.values import label
 
 MOST_HYPERPARAMETERS = 500
 
 FORMS = {
-    "uniform": ["step"],
-    "loguniform": ["step"],
-    "int": ["step"],
-    "logint": ["step"],
-    "normal": ["step"],
-    "choice": ["weights"],
-    "grid": [],
+    **dict.fromkeys(["uniform", "loguniform", "int", "logint", "normal"], ("step", "when", "around")),
+    "choice": ("weights", "when", "around"),
+    "grid": ("when",),
 }
-"""Each kind of range, with the options that it takes besides `when`."""
+"""Each kind of range, with the options that it takes."""
+_OPTIONS = set().union(*FORMS.values())
 _RAY_NAMES = {"randint": "int", "lograndint": "logint", "quniform": "uniform", "randn": "normal"}
+_KEYS_OF_OTHER_TOOLS = ({"min", "max"}, {"low", "high"}, {"values"}, {"choices"}, {"bounds"}, {"_value"})
 _LARGEST = 1e15
 _MOST_PROBLEMS = 20
 _NAMES_OF_LISTS = re.compile(r"(betas|shape|sizes|dims|milestones|mean|std|columns|files|paths|tags|modules|ids)$")
@@ -109,11 +106,9 @@ class _Parser:
             return Placeholder(dotted(path))
         if isinstance(value, Mapping) and set(value) == {"value"}:
             return self._constant(value["value"], path)
-        if spelling := own_spelling(value):
-            fix = f"write {spelling} to search it, or {{value: ...}} to keep it"
+        if isinstance(value, dict) and any(keys <= value.keys() for keys in _KEYS_OF_OTHER_TOOLS):
+            fix = "write it like {uniform: [0, 1]} or {choice: [a, b]} to search it, or {value: ...} to keep it"
             self.doubts.append(Problem(path, "looks like another tool's range, but is a constant here", fix))
-            if isinstance(value, dict):
-                return {key: self._constant(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, dict):
             return {key: self.node(item, (*path, key)) for key, item in value.items()}
         if type(value) in (list, tuple):
@@ -197,7 +192,7 @@ def _domain(value: Any) -> Domain | None:
         _refuse_misspelt_form(value)
         return None
     kind = kinds[0]
-    allowed = [kind, *FORMS[kind], "when"] + ["around"] * (kind != "grid")
+    allowed = [kind, *FORMS[kind]]
     if unknown := [key for key in value if key not in allowed]:
         fix = f"`{kind}` takes {' and '.join(allowed[1:])}; for a plain mapping write {{value: {{...}}}}"
         raise refusal(f"does not go with `{kind}`", fix, (unknown[0],))
@@ -206,7 +201,7 @@ def _domain(value: Any) -> Domain | None:
 
 def _refuse_misspelt_form(value: Mapping[Any, Any]) -> None:
     """A misspelt form would otherwise pass through as a constant, and nothing would be searched."""
-    others = [key for key in value if key not in ("step", "weights", "when", "around")]
+    others = [key for key in value if key not in _OPTIONS]
     if len(others) != 1 or not isinstance(value[others[0]], list):
         return
     word = str(others[0])
@@ -242,7 +237,7 @@ def _choice(kind: str, form: Mapping[Any, Any]) -> Choice:
 
 def _holds_domain(value: Any) -> bool:
     if isinstance(value := as_form(value), Mapping):
-        keys = [key for key in value if key not in ("step", "weights", "when", "around")]
+        keys = [key for key in value if key not in _OPTIONS]
         is_form = len(keys) == 1 and keys[0] in FORMS and is_list_like(value[keys[0]])
         return is_form or any(map(_holds_domain, value.values()))
     return any(map(_holds_domain, value)) if is_list_like(value) else is_sample_from(value)

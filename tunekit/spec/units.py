@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Mapping
 
+from tunekit.spec.errors import refusal
+
 _SECONDS = {
     **dict.fromkeys(["ms"], 0.001),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
@@ -31,7 +33,7 @@ def parse_duration(value: object) -> float:
         elif parts and not _DURATION_PART.sub("", text):
             seconds = sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in parts)
     if not 0 < seconds < 1e12:
-        raise ValueError(f"{value!r} is not a positive duration; write it like 90s, 1.5m, 2h or 1h30m")
+        raise refusal(f"{value!r} is not a positive duration", "write it like 90s, 1.5m, 2h or 1h30m")
     return seconds
 
 
@@ -44,7 +46,7 @@ def parse_size(value: object) -> int:
         number, prefix, binary = match.groups()
         size = float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0)
     if not 1e6 <= size < 1e18:
-        raise ValueError(f"{value!r} is not a size of at least 1 MB; write it like 500MB or 2GiB")
+        raise refusal(f"{value!r} is not a size of at least 1 MB", "write it like 500MB or 2GiB")
     return round(size)
 
 

@@ -65,9 +65,9 @@ def build_experiment(
     if is_optunas := not written.get("space") and is_objective(written.get("trainable"), root):
         written = {"score": "last", **written}  # Its returned value is its score.
     try:
-        experiment = Experiment.model_validate(written)
-    except ValidationError as error:
-        problems += map(_from_pydantic, error.errors())
+        experiment = validated(written, root)
+    except InputError as error:
+        problems += error.problems
     problems += _axis_problems(written)
     problems += _space_problems({**written, "start_with": []} if is_optunas else written)
     if checks_code and not any(problem.key[0] in ("trainable", "command") for problem in problems):
@@ -81,7 +81,7 @@ def build_experiment(
         problems += _gpu_problems(experiment, root)
     if problems or experiment is None:
         raise InputError(*(located(problem, places) for problem in problems))
-    experiment._root, experiment._places = root, places
+    experiment._places = places
     return experiment
 
 
@@ -175,8 +175,8 @@ def _from_pydantic(error: ErrorDetails) -> Problem:
     if kind in ("extra_forbidden", "invalid_key"):
         return Problem(key, "is not a known key", _fix_for_unknown(key))
     if kind == "value_error":
-        message, _, fix = str(context["error"]).rpartition("; ")
-        return Problem(key, message, fix)
+        raised = context["error"]
+        return replace(raised.problems[0], key=key) if isinstance(raised, InputError) else Problem(key, str(raised))
     shown = repr(value)[:80]
     if kind == "literal_error":
         allowed = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")

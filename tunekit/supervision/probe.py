@@ -46,8 +46,7 @@ def _await_load(attempt: Attempt, plan: Plan, keep_waiting: Callable[[], bool]) 
                 if plan.placement.nested and message.explanation.needs_ray:
                     return None  # Only a real attempt has a Ray.
                 if message.is_refusal:
-                    problem, _, fix = finding.message.partition(": ")[2].rpartition("; ")
-                    raise refusal(problem or fix, fix if problem else "", ("trainable",))
+                    raise refusal(finding.message.removeprefix("TunekitError: "), key=("trainable",))
                 where = f" at {finding.location}" if any(map(is_users, message.frames)) else ""
                 is_missing = finding.message.startswith("ModuleNotFoundError")
                 fix = "install that package, or correct its name" if is_missing else "correct that line"

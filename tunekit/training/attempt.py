@@ -11,12 +11,13 @@ import threading
 import traceback
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from tunekit.spec.errors import TunekitError
+from tunekit.spec.errors import TunekitError, nearest
+from tunekit.spec.values import flatten
 from tunekit.store.remote import StorageOutage
 from tunekit.system.processes import allow_tracing_by
-from tunekit.training import missing_key, protocol, snapshot_hook
+from tunekit.training import protocol, snapshot_hook
 from tunekit.training.forms import runner_for
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
@@ -26,7 +27,7 @@ from tunekit.training.session import Session
 from tunekit.training.standalone import torch_hooks
 from tunekit.training.standalone.imports import when_imported
 from tunekit.training.state.randomness import seed_everything
-from tunekit.watchdog.diagnoses import STORAGE_FAILED
+from tunekit.watchdog.diagnoses import STORAGE_FAILED, Diagnosis
 
 
 def main() -> NoReturn:
@@ -79,7 +80,7 @@ def _train(link: Link) -> protocol.Returned | protocol.Raised:
             try:
                 run(config, session)
             except KeyError as error:
-                missing_key.explain(error, config)
+                _suggest_a_key(error, config)
                 raise
     except StopTrial:
         pass
@@ -89,6 +90,13 @@ def _train(link: Link) -> protocol.Returned | protocol.Raised:
     except BaseException as error:  # noqa: BLE001 - becomes the trial's incident
         return describe(error)
     return protocol.Returned()
+
+
+def _suggest_a_key(error: KeyError, config: dict[str, Any]) -> None:
+    names = {name for dotted in flatten(config) for name in dotted.split(".")}
+    key = str(error.args[0]) if error.args else ""
+    if key not in names and (match := nearest(key, names)):
+        protocol.Explanation(Diagnosis(f"This trial's config has no `{key}`: did you mean `{match}`?")).on(error)
 
 
 def describe(error: BaseException) -> protocol.Raised:
