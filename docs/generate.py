@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tunekit.cli.schema import schema_text
+from tunekit.cli.init import schema_text
 from tunekit.spec import document, space_forms, validation
 from tunekit.spec.schema import json_schema, section_of
 

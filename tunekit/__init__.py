@@ -8,16 +8,21 @@ from tunekit.system.version import VERSION
 __version__ = VERSION
 
 if TYPE_CHECKING:
-    from tunekit.api import RunningSearch, load, search, start
-    from tunekit.own_tuner.monitor import Monitor
-    from tunekit.own_tuner.wrap import wrap
-    from tunekit.review.result import Result, TrialResult
-    from tunekit.spec.errors import InputError, TunekitError
-    from tunekit.training.current import current_trial
-    from tunekit.training.integrations.huggingface_callback import HuggingFaceCallback
-    from tunekit.training.integrations.lightning_callback import LightningCallback
-    from tunekit.training.pytorch.managed import TorchTrainable
-    from tunekit.training.trial import Trial
+    from tunekit.api import RunningSearch as RunningSearch
+    from tunekit.api import load as load
+    from tunekit.api import search as search
+    from tunekit.api import start as start
+    from tunekit.own_tuner.monitor import Monitor as Monitor
+    from tunekit.own_tuner.wrap import wrap as wrap
+    from tunekit.review.result import Result as Result
+    from tunekit.review.result import TrialResult as TrialResult
+    from tunekit.spec.errors import InputError as InputError
+    from tunekit.spec.errors import TunekitError as TunekitError
+    from tunekit.training.current import current_trial as current_trial
+    from tunekit.training.integrations.huggingface_callback import HuggingFaceCallback as HuggingFaceCallback
+    from tunekit.training.integrations.lightning_callback import LightningCallback as LightningCallback
+    from tunekit.training.pytorch.managed import TorchTrainable as TorchTrainable
+    from tunekit.training.trial import Trial as Trial
 
 # Names load on first use, so that `import tunekit` costs a trial or the command nothing.
 _HOMES = {
@@ -37,24 +42,7 @@ _HOMES = {
     "start": "api",
     "wrap": "own_tuner.wrap",
 }
-
-__all__ = [
-    "HuggingFaceCallback",
-    "InputError",
-    "LightningCallback",
-    "Monitor",
-    "Result",
-    "RunningSearch",
-    "TorchTrainable",
-    "Trial",
-    "TrialResult",
-    "TunekitError",
-    "current_trial",
-    "load",
-    "search",
-    "start",
-    "wrap",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

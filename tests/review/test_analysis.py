@@ -134,7 +134,8 @@ def test_the_report_of_a_failed_search_leads_with_causes_and_configs_and_has_no_
     view = search(lambda config, epoch: math.nan, trials=3)
 
     page = report_html(view)
-    assert page.index("loss is nan") < page.index(f"x={view.record.trials[0].config['x']:.4g}") < page.index("Compute")
+    config = f"x={view.record.trials[0].config['x']:.4g}"
+    assert page.index("loss is nan") < page.index(config) < page.index("<th>trials</th>")
     assert 'class="plot"' not in page
 
 

@@ -42,7 +42,8 @@ def run_check(file: Path, assignments: list[str]) -> int:
         for remark in check.run():
             text = textwrap.indent(masked_text(remark.text, secrets), " " * _MARGIN).lstrip()
             _say(f"{remark.verdict:<9}{remark.topic}".ljust(_MARGIN) + text)
-            failed += [remark.topic] * (remark.verdict == "failed")
+            if remark.verdict == "failed":
+                failed.append(remark.topic)
     except KeyboardInterrupt:
         return 128 + received[0]
     options = "".join(

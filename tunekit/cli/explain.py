@@ -3,13 +3,12 @@
 import socket
 from pathlib import Path
 
+from tunekit.review.explanation import explain_search, explain_trial
 from tunekit.review.view import SearchView
 from tunekit.store.live import Vitals
 
 
 def show_explanation(path: Path, trial: str | None) -> None:
-    from tunekit.review.explanation import explain_search, explain_trial
-
     view = SearchView.read(path)
     if trial is None:
         print(explain_search(view, _live_stacks))

@@ -1,12 +1,13 @@
-"""`tunekit init`."""
+"""`tunekit init` and `schema`."""
 
+import json
 import os
 from importlib.resources import files
 from pathlib import Path
 
-from tunekit.cli.schema import schema_text
 from tunekit.review.wording import shown_path
 from tunekit.spec.errors import refusal
+from tunekit.spec.schema import json_schema
 
 _STARTER = ("exp.yaml", "train.py")
 _SCHEMA = "experiment.schema.json"
@@ -29,3 +30,7 @@ def write_starter(folder: Path) -> None:
         raise refusal(f"cannot write to {shown_path(folder)}: {error.strerror}", "name another folder") from None
     experiment = shown_path(folder / "exp.yaml")
     print(f"\nNext:\n  tunekit check {experiment}\n  tunekit search {experiment}")
+
+
+def schema_text() -> str:
+    return json.dumps(json_schema(), indent=2) + "\n"

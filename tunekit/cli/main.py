@@ -121,7 +121,7 @@ def ui(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or any free one.")] = None,
 ) -> None:
     """Serve the MLflow UI on loopback, and print the link to this search's leaderboard."""
-    from tunekit.cli.ui import serve_ui
+    from tunekit.cli.sync import serve_ui
 
     serve_ui(folder, port)
 
@@ -129,7 +129,7 @@ def ui(
 @app.command()
 def stop(folder: Folder, trial: Annotated[int | None, typer.Argument(help="End only this trial.")] = None) -> None:
     """Stop a running search gracefully, so that it can be resumed; or end one trial, which counts as pruned."""
-    from tunekit.cli.stop import stop_search, stop_trial
+    from tunekit.cli.steer import stop_search, stop_trial
 
     stop_search(folder) if trial is None else stop_trial(folder, trial)
 
@@ -137,7 +137,7 @@ def stop(folder: Folder, trial: Annotated[int | None, typer.Argument(help="End o
 @app.command()
 def add(folder: Folder, values: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...")]) -> None:
     """Queue a config, live or for the next resume. Hyperparameters that it leaves out are sampled."""
-    from tunekit.cli.add import add_config
+    from tunekit.cli.steer import add_config
 
     add_config(folder, values)
 
@@ -145,7 +145,7 @@ def add(folder: Folder, values: Annotated[list[str], typer.Argument(metavar="NAM
 @app.command("set")
 def set_(folder: Folder, values: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")]) -> None:
     """Change the budget, `concurrency` or `watchdog` of a running search."""
-    from tunekit.cli.set import set_values
+    from tunekit.cli.steer import set_values
 
     set_values(folder, values)
 
@@ -157,7 +157,7 @@ def confirm(
     seeds: Annotated[int, typer.Option(min=2, help="Fresh seeds for each.")] = 5,
 ) -> None:
     """Run the finalists of an ended search again on fresh seeds. The best mean wins."""
-    from tunekit.cli.confirm import confirm_search
+    from tunekit.cli.search import confirm_search
 
     raise typer.Exit(confirm_search(folder, top, seeds))
 
@@ -170,7 +170,7 @@ def retrain(
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: beside DIR.")] = None,
 ) -> None:
     """Train one config from the start, as a search of one trial."""
-    from tunekit.cli.retrain import retrain_trial
+    from tunekit.cli.search import retrain_trial
 
     raise typer.Exit(retrain_trial(folder, trial, assignments or [], output))
 
@@ -189,7 +189,7 @@ def sync(
 @app.command()
 def schema() -> None:
     """Print the experiment file's JSON Schema, for editors."""
-    from tunekit.cli.schema import schema_text
+    from tunekit.cli.init import schema_text
 
     print(schema_text(), end="")
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import IO
 
 from rich.console import Console
@@ -31,27 +31,6 @@ class Display:
         pass
 
 
-def news(view: SearchView, events: Sequence[Event], told: Counter[str]) -> Iterator[tuple[str, str]]:
-    """What is worth a line, and its style. `told` keeps the same trouble from flooding the view."""
-    record = view.record
-    for event in events:
-        if isinstance(event, SearchStarted):
-            earlier = sum(trial.created < event.time for trial in record.trials.values())
-            start = f"resuming {record.name} after {count(earlier, 'trial')}" if earlier else f"search {record.name}"
-            yield f"{start} in {wording.shown_path(view.folder.path)}", "bold"
-        elif isinstance(event, Incident):
-            told[event.signature] += 1
-            if told[event.signature] <= _MOST_ALIKE:
-                yield (
-                    wording.incident_text(event, view.folder.path),
-                    "red" if event.action == "fail" else "yellow",
-                )
-        elif isinstance(event, Warned):
-            told[event.kind] += 1
-            if told[event.kind] <= (_MOST_ALIKE if event.kind.startswith("nearly_") else 1):
-                yield wording.warning_text(event), "yellow"
-
-
 class TerminalDisplay(Display):
     def __init__(self, stream: IO[str]) -> None:
         self._console = Console(file=stream, soft_wrap=False, highlight=False, markup=False, force_jupyter=False)
@@ -62,10 +41,7 @@ class TerminalDisplay(Display):
     def update(self, view: SearchView, events: Sequence[Event]) -> None:
         record = view.record
         for event in events:
-            for text, style in news(view, [event], self._told):
-                self._print(text, style)
-            if isinstance(event, TrialEnded) and not self._console.is_interactive:
-                self._print(wording.ended_line(record, record.trials[event.trial]))
+            self._tell(view, event)
         if record.state != "running":
             return
         if self._console.is_interactive:
@@ -94,6 +70,25 @@ class TerminalDisplay(Display):
             for part in board.tables(view, leaders=5) if self._console.is_interactive else []:
                 self._console.print(part)
             self._print(f"\n{summary_text(view)}")
+
+    def _tell(self, view: SearchView, event: Event) -> None:
+        """`_told` keeps the same trouble from flooding the view."""
+        record = view.record
+        if isinstance(event, SearchStarted):
+            earlier = sum(trial.created < event.time for trial in record.trials.values())
+            start = f"resuming {record.name} after {count(earlier, 'trial')}" if earlier else f"search {record.name}"
+            self._print(f"{start} in {wording.shown_path(view.folder.path)}", "bold")
+        elif isinstance(event, Incident):
+            self._told[event.signature] += 1
+            if self._told[event.signature] <= _MOST_ALIKE:
+                style = "red" if event.action == "fail" else "yellow"
+                self._print(wording.incident_text(event, view.folder.path), style)
+        elif isinstance(event, Warned):
+            self._told[event.kind] += 1
+            if self._told[event.kind] <= (_MOST_ALIKE if event.kind.startswith("nearly_") else 1):
+                self.say(wording.warning_text(event))
+        elif isinstance(event, TrialEnded) and not self._console.is_interactive:
+            self._print(wording.ended_line(record, record.trials[event.trial]))
 
     def _print(self, text: str, style: str = "") -> None:
         # Unwrapped, so that paths and commands can be copied.

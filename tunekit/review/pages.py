@@ -1,6 +1,5 @@
 """A search as HTML: the panel of a notebook, and the report. Jinja escapes every value."""
 
-from collections import defaultdict
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,9 +15,8 @@ from tunekit.review.importances import importances_of
 from tunekit.review.view import SearchView
 from tunekit.spec.axis import format_position
 from tunekit.spec.secrets import masked
-from tunekit.spec.units import count, format_duration, format_size
+from tunekit.spec.units import format_duration
 from tunekit.spec.values import flatten
-from tunekit.store.records import SearchRecord
 
 _MOST_COLUMNS = 6
 _PLOTS = [
@@ -54,36 +52,8 @@ def report_html(view: SearchView) -> str:
         masked=masked,
         best_config=flatten(masked(record.best.config)) if record.best else {},
         early_scores=early_score_facts(record),
-        compute=_compute(record),
         plotly=Path(plotly.origin).with_name("package_data").joinpath("plotly.min.js").read_text(encoding="utf-8"),
     )
-
-
-def _compute(record: SearchRecord) -> list[tuple[str, str]]:
-    trials, axis = record.own_trials, record.axis
-    run, saved = wording.run_and_saved(record)
-    by_status: defaultdict[str, float] = defaultdict(float)
-    for trial in trials:
-        by_status[trial.status] += trial.seconds
-    pruned = [trial for trial in trials if trial.status == "pruned" and trial.position]
-    # A trial's first report includes its start-up, so the pace is that of the later ones.
-    timed = [[report for report in trial.history.values() if report.seconds] for trial in trials]
-    length = sum(reports[-1].position - reports[0].position for reports in timed if reports)
-    pace = sum(report.seconds for reports in timed for report in reports[1:]) / length if length else 0.0
-    shares = ", ".join(f"{format_duration(seconds)} {status}" for status, seconds in by_status.items())
-    return [
-        ("Search time", format_duration(record.spent)),
-        ("Time in trials", f"{format_duration(sum(by_status.values()))} ({shares})"),
-        (f"{axis.key.title()} run", f"{format_position(run)}, as many as {run / axis.end:,.1f} full trainings"),
-        (
-            "Saved by pruning",
-            f"{axis.amount(saved)} of {count(len(pruned), 'trial')}, about {format_duration(saved * pace)}",
-        ),
-        (
-            "Checkpoints kept",
-            format_size(sum({each.path: each.size for trial in trials for each in trial.checkpoints}.values())),
-        ),
-    ]
 
 
 def _render(template: str, view: SearchView, **extra: Any) -> str:

@@ -15,7 +15,7 @@ from tunekit.spec.axis import as_position, format_position
 from tunekit.spec.events import Incident, Position, Warned
 from tunekit.spec.secrets import masked
 from tunekit.spec.units import format_duration, format_size
-from tunekit.spec.values import flatten
+from tunekit.spec.values import flatten, value_at
 from tunekit.store.records import SearchRecord
 from tunekit.store.standing import Row
 from tunekit.store.trial_record import TrialRecord
@@ -54,19 +54,9 @@ def number(value: Any) -> str:
 
 def searched_values(record: SearchRecord, trial: TrialRecord) -> dict[str, Any]:
     """The trial's hyperparameters by dotted name, without the constants."""
-
-    def at(node: Any, name: str) -> Any:
-        if isinstance(node, list):
-            index, _, rest = name.partition(".")
-            return at(node[int(index)], rest) if rest else node[int(index)]
-        if name in node:
-            return node[name]
-        key = next(key for key in node if name.startswith(f"{key}.") and isinstance(node[key], dict | list))
-        return at(node[key], name[len(key) + 1 :])
-
     if not record.experiment.get("space"):
         return flatten(masked(trial.config))
-    return {name: masked(at(trial.config, name), name) for name in trial.draws}
+    return {name: masked(value_at(trial.config, name), name) for name in trial.draws}
 
 
 def searched_names(record: SearchRecord) -> list[str]:

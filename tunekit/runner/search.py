@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -319,12 +319,9 @@ class Search:
         try:
             self.folder.live.unlink(missing_ok=True)
             self.folder.reserve.unlink(missing_ok=True)
-            journal = JournalWriter(self.folder.journal)
-            try:
+            with closing(JournalWriter(self.folder.journal)) as journal:
                 for event in events:
                     journal.append(event)
-            finally:
-                journal.close()
         except OSError as error:
             raise TunekitError(f"{ending.message}, and the journal cannot be written: {error.strerror}") from None
         self._read_journal()

@@ -65,6 +65,8 @@ def derive_seed(*parts: int | str) -> int:
 
 def value_at(node: Any, name: str, otherwise: Any = None) -> Any:
     """By a dotted name, whose keys may have dots themselves."""
+    if isinstance(node, Mapping) and name in node:
+        return node[name]
     items = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
     for key, item in items:
         if f"{name}.".startswith(f"{key}."):

@@ -8,7 +8,6 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from tunekit.spec.errors import refusal
@@ -20,45 +19,18 @@ from tunekit.store.trial_record import TrialRecord
 from tunekit.system.files import DISK, FileLock, has_locks
 
 
-@dataclass(frozen=True)
 class SearchFolder:
-    path: Path
-
-    @property
-    def journal(self) -> Path:
-        return self.path / "journal.jsonl"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / "search.lock"
-
-    @property
-    def live(self) -> Path:
-        return self.path / "live.json"
-
-    @property
-    def stop_request(self) -> Path:
-        return self.path / "stop"
-
-    @property
-    def requests(self) -> Path:
-        return self.path / ".requests"
-
-    @property
-    def tracking(self) -> Path:
-        return self.path / "mlflow.json"
-
-    @property
-    def sync_lock(self) -> Path:
-        return self.path / ".mlflow.lock"
-
-    @property
-    def driver_log(self) -> Path:
-        return self.path / "driver.log"
-
-    @property
-    def reserve(self) -> Path:
-        return self.path / ".reserve"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal = path / "journal.jsonl"
+        self.lock = path / "search.lock"
+        self.live = path / "live.json"
+        self.stop_request = path / "stop"
+        self.requests = path / ".requests"
+        self.tracking = path / "mlflow.json"
+        self.sync_lock = path / ".mlflow.lock"
+        self.driver_log = path / "driver.log"
+        self.reserve = path / ".reserve"
 
     def code(self, version: str) -> Path:
         return self.path / "code" / version

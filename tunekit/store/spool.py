@@ -14,17 +14,11 @@ class Logged:
     tags: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
 class Spool:
-    path: Path
-
-    @property
-    def entries(self) -> Path:
-        return self.path / "logged.jsonl"
-
-    @property
-    def artifacts(self) -> Path:
-        return self.path / "artifacts"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries = path / "logged.jsonl"
+        self.artifacts = path / "artifacts"
 
     def append(self, logged: Logged) -> None:
         self.append_lines(json.dumps(asdict(logged)).encode())

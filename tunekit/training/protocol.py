@@ -37,29 +37,16 @@ NO_MORE_TURNS = 2**63
 Error = TypeVar("Error", bound=BaseException)
 
 
-@dataclass(frozen=True)
+@dataclass
 class AttemptFolder:
     path: Path
 
-    @property
-    def job(self) -> Path:
-        return self.path / "job"
-
-    @property
-    def socket(self) -> Path:
-        return self.path / "socket"
-
-    @property
-    def beats(self) -> Path:
-        return self.path / heartbeats.BEATS
-
-    @property
-    def output(self) -> Path:
-        return self.path / "output"
-
-    @property
-    def stacks(self) -> Path:
-        return self.path / "stacks"
+    def __post_init__(self) -> None:
+        self.job = self.path / "job"
+        self.socket = self.path / "socket"
+        self.beats = self.path / heartbeats.BEATS
+        self.output = self.path / "output"
+        self.stacks = self.path / "stacks"
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
-"""`tunekit add`."""
+"""`tunekit add`, `set` and `stop`."""
 
 from contextlib import closing
 from pathlib import Path
 
 from tunekit.review.view import SearchView, find_folder
+from tunekit.review.wording import shown_path
 from tunekit.scheduling.steering import wanted_draws
-from tunekit.spec.errors import refusal
+from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import Queued
 from tunekit.spec.reader import assigned
 from tunekit.spec.rules import meets
@@ -13,6 +14,9 @@ from tunekit.spec.validation import validated
 from tunekit.spec.values import flatten
 from tunekit.store import requests
 from tunekit.store.journal import JournalWriter
+from tunekit.system.clock import wait_until
+
+_STOP_SECONDS = 30.0
 
 
 def add_config(path: Path, assignments: list[str]) -> None:
@@ -34,3 +38,27 @@ def add_config(path: Path, assignments: list[str]) -> None:
     with folder.held(), closing(JournalWriter(folder.journal)) as journal:
         journal.append(Queued(draws))
     print("The config is queued, and runs first when the search is resumed.")
+
+
+def set_values(path: Path, assignments: list[str]) -> None:
+    print(requests.send(find_folder(path), "set", flatten(assigned({}, assignments))))
+
+
+def stop_trial(path: Path, trial: int) -> None:
+    print(requests.send(find_folder(path), "stop", trial))
+
+
+def stop_search(path: Path) -> None:
+    folder = find_folder(path)
+    if not folder.is_held:
+        print(f"No search is running in {shown_path(folder.path)}.")
+        return
+    # A file rather than a signal: it also reaches a notebook, or another machine that shares the folder.
+    try:
+        folder.stop_request.touch()
+    except OSError as error:
+        fix = f"stop it as the user who runs it: {folder.holder()}"
+        raise refusal(f"cannot write to {folder.path}: {error.strerror}", fix) from None
+    if not wait_until(lambda: not folder.is_held, _STOP_SECONDS):
+        raise TunekitError(f"the search has not stopped within {_STOP_SECONDS:.0f} s; it is held by {folder.holder()}")
+    print("Stopped. The command that started it resumes it.")
