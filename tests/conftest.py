@@ -58,6 +58,12 @@ def project(tmp_path, leftovers):
 
 
 @pytest.fixture
+def root(tmp_path):
+    """An experiment's folder within a project, for `support.sources`."""
+    return tmp_path / "project" / "exp"
+
+
+@pytest.fixture
 def mlflow_store(project, empty_database):
     """The project's default store is already there."""
     project.folder.path.parent.mkdir()

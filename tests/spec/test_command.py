@@ -34,6 +34,12 @@ def test_argparse_reads_negative_numbers_and_an_empty_false():
     assert vars(parser.parse_args(Command(run="x", style="--k v", false_flags="empty").line(config, {})[1:])) == config
 
 
+def test_python_literals_and_infinity_are_spelt_as_python_reads_them():
+    line = Command(run="x", false_flags="python").line({"a": True, "b": False, "c": None, "d": float("inf")}, {})
+
+    assert line == ["x", "--a=True", "--b=False", "--c=None", "--d=inf"]
+
+
 def test_a_value_that_is_placed_is_not_appended_too():
     line = Command(run="x --size {config.model.size}").line({"model": {"size": 3, "depth": 2}}, {})
 
@@ -42,7 +48,7 @@ def test_a_value_that_is_placed_is_not_appended_too():
 
 @pytest.mark.parametrize(
     ("command", "said"),
-    [("echo {config.nope}", "not in the space"), ({"run": "echo", "metrics": {"csv": "m.csv"}}, "each other's")],
+    [("echo {config.nope}", "not in the space"), ({"run": "echo", "metrics": {"csv": "/tmp/m.csv"}}, "each other's")],
 )
 def test_a_command_that_cannot_work_is_refused(tmp_path, command, said):
     with pytest.raises(InputError, match=said):

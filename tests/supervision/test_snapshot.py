@@ -3,18 +3,14 @@
 import os
 import py_compile
 import shutil
-import subprocess
 import sys
-import textwrap
-import time
 import zipfile
-from dataclasses import replace
 
 import pytest
 
 from support.bench import losses
+from support.sources import experiment, held, write
 from tunekit.planning import build, provenance, shipping, snapshot
-from tunekit.spec.validation import build_experiment
 from tunekit.store.records import SearchRecord
 
 CODE = {
@@ -48,30 +44,6 @@ CODE = {
     "data.txt": "1",
     ".gitignore": "helper.py",
 }
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "project" / "exp"
-
-
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(textwrap.dedent(text).lstrip("\n"))
-        (root / name).chmod(0o755)
-
-
-def experiment(root, **code):
-    written = {"name": "exp", "metric": "loss", "mode": "min", "epochs": 1, "trials": 1}
-    return build_experiment(written | (code or {"trainable": "train.py:train"}), root)
-
-
-def held(root, **code):
-    time.sleep(0.02)  # File times are this coarse.
-    planned, copy = experiment(root, **code), root.parents[1] / "snapshot"
-    snapshot.write_snapshot(snapshot.read_sources(planned), copy)
-    return replace(build.make_plan(planned).code, snapshot=copy)
 
 
 def edit(root):
@@ -148,49 +120,46 @@ def test_a_module_that_trials_generate_is_read_as_they_wrote_it(bench, root, is_
     code = held(root)
 
     assert [bench.run(code, config={"x": x}, epochs=1).score for x in (1, 2)] == [1, 2]
-    assert list(snapshot.EditWatch(code).news()) == []
 
 
-def test_a_module_in_an_unforeseen_place_is_held_from_its_first_import(bench, root):
-    source = "import sys; sys.path.append('../.far/away'); import far\ndef train(config): return {'loss': far.VALUE}"
-    write(root, {"train.py": source, "../.far/away/far.py": "VALUE = 1"})
+def test_another_python_keeps_its_own_sitecustomize(bench, root):
+    write(root, {"train.py": "import sitecustomize as s; print('loss =', s.WHO)", "own/sitecustomize.py": "WHO = 3"})
+    python = shutil.which("python3", path=os.defpath) or sys.executable
+    code = held(root, command={"run": [python, "train.py"], "env": {"PYTHONPATH": "own"}})
+    write(root, {"train.py": "print('loss = 2')"})
+
+    assert bench.run(code, epochs=1).score == 3
+    assert code.snapshot.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("command", ["python train.py", "python -I train.py"])
+def test_settings_files_are_those_of_the_start(bench, root, command):
+    source = "print('loss =', int(open('conf/model.yaml').read()[-1]) * int(open('../base.toml').read()[-1]))"
+    write(root, {"train.py": source, "conf/model.yaml": "depth: 2", "../base.toml": "a = 3"})
+    code = held(root, command=command)
+    write(root, {"train.py": "print('loss = 0')", "conf/model.yaml": "depth: 5", "../base.toml": "a = 7"})
+
+    assert bench.run(code, epochs=1).score == 6
+
+
+def test_an_editable_install_does_not_win_over_the_copy(bench, root, tmp_path, monkeypatch):
+    source = "import my_package\ndef train(config): return {'loss': my_package.VALUE}"
+    write(root, {"train.py": source, "../../elsewhere/src/my_package/__init__.py": "VALUE = 1"})
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere" / "src")
     code = held(root)
-    bench.run(code, epochs=1)
-    write(root, {"../.far/away/far.py": "VALUE = 77"})
+    write(tmp_path, {"elsewhere/src/my_package/__init__.py": "VALUE = 77"})
 
     assert bench.run(code, epochs=1).score == 1
 
 
-def test_another_python_keeps_its_own_sitecustomize(root):
-    write(
-        root, {"train.py": "import sitecustomize; print(sitecustomize.WHO, 1)", "own/sitecustomize.py": "WHO = 'own'"}
-    )
-    code = held(root, command="python train.py")
-    write(root, {"train.py": "print(2)"})
-    python = shutil.which("python3", path=os.defpath) or sys.executable
+def test_in_the_project_an_edit_is_noticed(root):
+    write(root, {"train.py": "def train(): pass"})
+    code = held(root, workdir="project")
+    write(root, {"train.py": "def train(): pass  # A comment."})
+    assert snapshot.edited_in_place(code) == ""
 
-    env = {"PYTHONPATH": f"{code.snapshot}:{root / 'own'}"}
-    done = subprocess.run([python, "train.py"], cwd=root, env=env, capture_output=True, text=True, timeout=30)
-
-    assert (done.stdout, done.stderr) == ("own 1\n", "")
-    assert code.snapshot.stat().st_mode & 0o777 == 0o700
-
-
-@pytest.mark.parametrize(("command", "is_held"), [("python train.py", True), ("python -I train.py", False)])
-def test_an_edit_is_told_once_and_one_that_reaches_trials_says_so(bench, root, command, is_held):
-    write(root, {"train.py": "print('loss = 1')", "model.yaml": "depth: 1", "other.yaml": "trainable: a.py:b"})
-    watch = snapshot.EditWatch(code := held(root, command=command))
-    bench.run(code, epochs=1)
-    assert list(watch.news()) == []
-
-    write(root, {"train.py": "print('loss = 2')", "other.yaml": "trainable: a.py:c"})
-    [of_code] = watch.news()
-    write(root, {"train.py": "print('loss = 3')", "model.yaml": "depth: 2"})
-    [of_settings] = watch.news()
-
-    assert of_code.message.startswith("train.py changed")
-    assert ("edits apply at the next" in of_code.message) == is_held
-    assert of_settings.message.startswith("model.yaml changed while the search ran; trials that read it")
+    write(root, {"train.py": "def train(): return 1"})
+    assert snapshot.edited_in_place(code) == "train.py"
 
 
 def test_a_resume_names_the_edited_files_but_not_for_comments(root):
@@ -236,7 +205,7 @@ def test_a_node_gets_the_same_code(bench, root, tmp_path, monkeypatch, is_too_la
     zipfile.ZipFile(packed.archive).extractall(copy := tmp_path / "node")
     packed.finish_unpacking(copy)
     shutil.rmtree(code.snapshot)
-    code = replace(code.moved_to(root if packed.obstacle else copy), snapshot=copy / shipping.SNAPSHOT)
+    code = code.on_a_node(None if packed.obstacle else copy, copy / shipping.SNAPSHOT)
 
     assert bool(packed.obstacle) == is_too_large
     assert losses(bench.run(code, epochs=1)) == {1: 1}, bench.folder.log(0).read_text()
@@ -252,22 +221,21 @@ def test_a_search_holds_its_code_for_ray_tasks_too_and_a_resume_applies_the_edit
             return helper.SCALE
         def train(config, trial):
             for epoch in trial.epochs():
-                while epoch == 2 and not os.path.exists("go"):
+                while epoch == 2 and not os.path.exists("data/go"):
                     time.sleep(0.05)
                 trial.report(loss=config["x"] * (ray.get(scale.remote()) if epoch == 2 else 100))
     """
-    write(project.root, {"helper.py": "SCALE = 1"})
+    write(project.root, {"helper.py": "SCALE = 1", "data/empty": ""})
     settings = {"epochs": 2, "trials": None, "mlflow": False, "scheduler": "none", "concurrency": 1}
     with project.write(source, space={"x": {"grid": [1]}}, **settings).start() as search:
         try:
             project.wait_for(lambda record: record.best)
             write(project.root, {"helper.py": "SCALE = 0.25"})
-            project.wait_for(lambda record: any(warning.kind == "edited" for warning in record.warnings))
         finally:
-            (project.root / "go").touch()
+            (project.root / "data" / "go").touch()
         assert search.wait(120) == 0
 
-    done = project.write(space={"x": {"grid": [1, 2]}}, **settings).search()
+    done = project.write(space={"x": {"grid": [1, 2]}}, **settings).search("--code", "new")
 
     first, second = project.status()["trials"]
     assert (first["score"], second["score"]) == (1, 0.5)

@@ -3,9 +3,11 @@
 import copy
 import inspect
 import pickle
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tunekit.review.result import TrialResult
+from tunekit.review.view import SearchView
 from tunekit.spec.axis import Axis
 from tunekit.spec.events import SearchStarted, TrialCreated
 from tunekit.spec.objective import Objective
@@ -13,6 +15,7 @@ from tunekit.spec.settings import Checkpoints, Watchdog
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
 from tunekit.supervision.plan import Assignment, Placement, Plan, Rules, Uplink
+from tunekit.supervision.process.launcher import Launcher
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system import pickling
 from tunekit.training.protocol import Code
@@ -79,8 +82,15 @@ class Bench:
         Supervisor(plan, assignment, self.launcher, JournalUplink(self.recorder, on_event), judge=judge).run()
         return record
 
+    @contextmanager
+    def beside(self):
+        """A second supervisor of the same search."""
+        other = copy.copy(self)
+        with closing(Launcher([], threads=1)) as other.launcher:
+            yield other
+
     def result(self, trial):
-        return TrialResult(self.folder, self.recorder.record.standing.rows[trial.id])
+        return TrialResult(SearchView.of(self.folder, self.recorder.record), trial.id)
 
     def file(self, trial, name):
         return (self.folder.files(trial.id) / name).read_text()

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 
 CODE = Path(__file__).with_name("code")
 XS = range(12)
+BY_HAND = "from a run by hand"
 
 
 class Form(NamedTuple):
@@ -40,18 +41,23 @@ class Case:
         self.axis = draw.choice(["epochs", "epochs", "steps"])
         self.from_python = draw.random() < 0.3 if from_python is None else from_python
         self.versions = {"train.py": 0, "model.py": 0}
+        self.resumes = draw.choice([None, None, "by itself", "when told"]) if self.form.metrics else None
+        self.files = draw.choice(["{dir}", "out"])
+        """Where a program keeps its model and its log."""
         self.settings = self._settings(draw.random() < 0.04 if mlflow is None else mlflow)
         self.traits = {
             "axis": self.axis,
             "mode": self.settings["mode"],
             "repeatable": draw.random() < 0.5,
             "reads_length": draw.random() < 0.35,
-            "resumes": bool(self.form.metrics) and draw.random() < 0.3,
+            "resumes": self.resumes,
             "nan_from": {x: draw.randint(2, self.length + 2) for x in draw.sample(XS, draw.choice([0, 0, 2, 4]))},
         }
         for folder in (self.folder.parent, self.outside / "ledger", self.outside / "faults"):
             folder.mkdir(parents=True)
         (self.outside / "traits.json").write_text(json.dumps(self.traits))
+        (self.root / "out").mkdir()
+        (self.root / "out" / "latest.json").write_text(BY_HAND)
         self.write()
 
     @property
@@ -110,9 +116,11 @@ class Case:
         if not self.form.metrics:
             space["weights"] = {"choice": [{0: 1, 1: 10.0}, {}]}
             return settings | {"trainable": "train.py:train", "space": space}
-        command = {"run": f"python train.py {{dir}} {{seed}} {{{self.axis}}} {self.form.metrics}"}
+        command = {"run": f"python train.py {{dir}} {self.files} {{seed}} {{{self.axis}}} {self.form.metrics}"}
         if self.form.metrics == "file":
-            command["metrics"] = {"jsonl": "{dir}/metrics.jsonl"}
+            command["metrics"] = {"jsonl": f"{self.files}/metrics.jsonl"}
+        if self.resumes == "when told":
+            command["resume"] = "--resume"
         return settings | {"command": command, "space": space}
 
     @staticmethod

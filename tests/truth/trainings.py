@@ -1,13 +1,16 @@
 """Each score belongs to one training, which got the recorded config and whose state can be loaded."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from truth.case import as_in_the_ledger
+from truth.case import BY_HAND, as_in_the_ledger
 
 
 def check_trainings(truth, result, user):
+    written = {file.name: file.read_text() for file in (truth.case.root / "out").iterdir()}
+    assert written == {"latest.json": BY_HAND}, "a trial wrote into the project"
     for trial in truth.trials.values():
         _check_config(truth, trial, result)
         _check_training(truth, trial, user)
@@ -63,7 +66,10 @@ def _check_model(truth, trial, result):
     if trial.score is None:
         return
     behind_the_score = trial.training[: trial.scored_turn["position"]]
-    if trial.shown["checkpoint"]:
+    if trial.status in ("completed", "pruned"):
+        latest = json.loads((result.trial(trial.id).workdir / "out" / "latest.json").read_text())
+        assert {(turn["config"], turn["seed"]) for turn in latest} == {(trial.config, trial.shown["seed"])}, trial
+    if trial.shown["checkpoint"] and truth.case.form.keeps == "checkpoint":
         result.trial(trial.id).restore(state=(state := {}))
         assert state["turns"] == behind_the_score, f"the checkpoint is not the state that gave the score: {trial}"
     if truth.case.form.keeps == "files" and trial.status in ("completed", "pruned"):
@@ -74,4 +80,6 @@ def _check_model(truth, trial, result):
 
 
 def model_file(truth, trial):
-    return truth.folder / "trials" / str(trial.id) / "files" / "model.json"
+    is_in_its_dir = truth.case.files == "{dir}"
+    assert trial.shown["checkpoint"] == trial.shown["dir" if is_in_its_dir else "workdir"], f"its checkpoint: {trial}"
+    return Path(trial.shown["checkpoint"], "model.json" if is_in_its_dir else "out/model.json")

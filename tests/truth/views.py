@@ -110,7 +110,7 @@ def _check_mlflow(truth, ranked):
     assert roles == {number: truth.role(truth.trials[number]) for number in roles}, "MLflow's roles"
     assert parent.data.tags.get("best.trial") == (truth.winner and str(truth.winner.id)), "MLflow's winner"
     copies = list(Path(parent.info.artifact_uri.removeprefix("file://")).glob("checkpoint-trial-*"))
-    checkpoint = truth.winner and truth.winner.shown["checkpoint"]
+    checkpoint = truth.winner and truth.case.form.keeps == "checkpoint" and truth.winner.shown["checkpoint"]
     expected = [Path(checkpoint, "state.json").read_text()] if checkpoint else []
     assert [(copy / "state.json").read_text() for copy in copies] == expected, f"MLflow's checkpoints: {copies}"
 

@@ -60,7 +60,7 @@ class TrialFiles:
                 draft.replace(path)
 
     def own_files(self) -> Iterator[Chunk]:
-        for path in _files_in(self._folder.files(self._trial)):
+        for path in self._folder.made_by(self._trial):
             yield from self.chunks(path)
 
     def chunks(self, path: Path) -> Iterator[Chunk]:
@@ -96,7 +96,8 @@ class FileSender(TrialFiles):
             self._calls_at += len(lines)
             self._send(Chunk("calls", lines))
         if with_files or time.monotonic() >= self._next_files:
-            for path in _files_in(self._folder.files(self._trial), self._folder.spool(self._trial).artifacts):
+            artifacts = filter(Path.is_file, self._folder.spool(self._trial).artifacts.rglob("*"))
+            for path in (*self._folder.made_by(self._trial), *artifacts):
                 self._send_file(path)
             self._next_files = time.monotonic() + _FILE_SECONDS
 
@@ -134,8 +135,3 @@ class FileSender(TrialFiles):
 def _version(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-def _files_in(*folders: Path) -> list[Path]:
-    paths = (Path(parent, name) for folder in folders for parent, _, names in os.walk(folder) for name in names)
-    return [path for path in paths if path.is_file()]

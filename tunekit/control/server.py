@@ -117,7 +117,7 @@ class ControlServer:
                     lease.wire = wire
                     wire.try_send(self._recorder.record.timings.copy())
                 self._brief(lease)
-                self._inherit_files(lease)
+                self._prepare_files(lease)
                 while not wire.closed and not lease.revoked:
                     for message in wire.drain(1.0):
                         self._take(lease, wire, message)
@@ -176,12 +176,12 @@ class ControlServer:
             lease.is_fetching = False
         self._brief(lease)
 
-    def _inherit_files(self, lease: Lease) -> None:
+    def _prepare_files(self, lease: Lease) -> None:
         """The supervisor's first question waits for this."""
         try:
-            self._recorder.folder.inherit_files(self._recorder.record.trials[lease.trial])
+            self._recorder.folder.prepare_files(self._recorder.record.trials[lease.trial])
         except OSError as error:
-            self.failure = TunekitError(f"cannot copy its parent's files for trial {lease.trial}: {error}")
+            self.failure = TunekitError(f"cannot prepare the files of trial {lease.trial}: {error}")
 
     def _transfer(self, lease: Lease, wire: Wire, message: Chunk | RequestFiles) -> None:
         files = TrialFiles(self._recorder.folder, lease.trial)

@@ -21,7 +21,7 @@ from tunekit.spec.changes import unsound_changes
 from tunekit.spec.errors import refusal
 from tunekit.spec.events import Incident, Position
 from tunekit.spec.experiment import Experiment
-from tunekit.spec.secrets import masked_uri
+from tunekit.spec.secrets import masked_uri, masked_words, secrets_in
 from tunekit.spec.units import count, format_amounts, format_duration, format_size
 from tunekit.spec.validation import doubts
 from tunekit.store.folder import SearchFolder, refuse_a_disk_without_locks
@@ -102,13 +102,14 @@ class Check:
         yield from self._first_reports(trial, timing)
         is_sound = not trial.incidents
         if is_sound:
-            yield self._checkpoint(trial, dry_run.restore)
+            made = dry_run.bytes_made()
+            yield self._checkpoint(trial, dry_run.restore, made)
         for warning in trial.warnings:
             is_misread = experiment.command and warning.kind in _KINDS_OF_A_MISREADING
             yield Remark("trial 0", warning.message, "failed" if is_misread else "warning")
         yield self._mlflow(Target.of(described, self._folder))
         if is_sound and timing:
-            yield from self._cost(trial, timing, concurrency)
+            yield from self._cost(trial, timing, concurrency, made)
 
     def _first_trials(self) -> Iterator[TrialRecord]:
         experiment, sampler = (
@@ -168,7 +169,7 @@ class Check:
     def _reading(self, trial: TrialRecord, dry_run: DryRun) -> Iterator[Remark]:
         """What a program was given, and what was taken from it."""
         axis, metric = self._experiment.axis, self._experiment.metric
-        yield Remark("command", shlex.join(dry_run.command_line))
+        yield Remark("command", shlex.join(masked_words(dry_run.command_line, secrets_in(trial.config))))
         rows = [
             f"{axis.name(score.position)}: {metric} {score.value:.6g}, {dry_run.sources.get(score.position, '')}"
             for score in trial.scores
@@ -216,13 +217,16 @@ class Check:
         text = f"{self._experiment.metric} is {wording.number(trial.score)} at {axis.name(trial.best_position or 0)}"
         yield Remark("metric", text, "ok")
 
-    def _checkpoint(self, trial: TrialRecord, restore: Callable[[], Position]) -> Remark:
+    def _checkpoint(self, trial: TrialRecord, restore: Callable[[], Position], made: int) -> Remark:
         starts_over = "so a trial that is retried or resumed starts over"
+        if (command := self._experiment.command) and made and not trial.checkpoints:
+            how = "`resume` is added" if command.resume else "it runs again; add `resume` if it needs a flag to go on"
+            return Remark("checkpoint", f"the program's own files, of {format_size(made)}. At a restart {how}", "ok")
         if not self._experiment.checkpoints:
             return Remark("checkpoint", f"they are off, {starts_over}")
         if not trial.checkpoints:
             loop = f"trial.{self._experiment.axis.key}(model=...) saves and restores"
-            fix = "a program that can resume keeps its own in {dir}" if self._experiment.command else loop
+            fix = "the files that a program writes are kept" if self._experiment.command else loop
             text = f"the code saved none, {starts_over}; {fix}"
             return Remark("checkpoint", text, "warning" if self._experiment.axis.end > 1 else "")
         last = trial.checkpoints[-1]
@@ -244,7 +248,7 @@ class Check:
         is_new = target.database and not target.database.exists()
         return Remark("MLflow", f"{uri} {'will be created' if is_new else 'answers'}", "ok")
 
-    def _cost(self, trial: TrialRecord, timing: Timing, concurrency: int) -> Iterator[Remark]:
+    def _cost(self, trial: TrialRecord, timing: Timing, concurrency: int, made: int) -> Iterator[Remark]:
         experiment, saved = self._experiment, trial.checkpoints[:1]
         ahead = estimates.forecast(experiment, timing, sum(each.seconds for each in saved), concurrency)
         work = f"{count(ahead.trials, 'trial')} and {experiment.axis.amount(ahead.length)}, {concurrency} at once"
@@ -263,8 +267,9 @@ class Check:
             * (_JOURNAL_BYTES_PER_REPORT + _JOURNAL_BYTES_PER_METRIC * metrics)
         )
         free = shutil.disk_usage(_nearest_existing(self._folder.path)).free
-        text = f"about {format_size(checkpoints + journal)} of checkpoints and journal; {format_size(free)} is free"
-        yield Remark("disk", text, "warning" if checkpoints + journal > free else "")
+        total = checkpoints + journal + made * ahead.trials
+        text = f"about {format_size(total)} of checkpoints, trials' files and journal; {format_size(free)} is free"
+        yield Remark("disk", text, "warning" if total > free else "")
 
     def _may_go_on(self) -> bool:
         return self._uplink.interrupt is None

@@ -57,6 +57,9 @@ class DryRun:
         self._run()
         return self._timing() if self._trial.position else None
 
+    def bytes_made(self) -> int:
+        return sum(file.stat().st_size for file in self._single.folder.made_by(self._trial.id))
+
     def restore(self) -> Position:
         """Start the code again, as a retry would. Returns the position that it took up, or 0 if it started over."""
         again = copy.deepcopy(self._trial)  # If it starts over, the first attempt's reports are dropped.

@@ -23,7 +23,8 @@ class SingleTrial:
         self._folder = tempfile.TemporaryDirectory(prefix="tunekit-trial-")
         spawn = plan.placement.spawn and not (plan.placement.nested or plan.placement.echo)
         plan = plan.with_rules(tracking_uri=None)  # It has no run.
-        self._plan = plan.with_placement(folder=SearchFolder(Path(self._folder.name)), spawn=spawn)
+        self.folder = SearchFolder(Path(self._folder.name))
+        self._plan = plan.with_placement(folder=self.folder, spawn=spawn)
         self.assignment = assignment
         self._uplink = uplink
 

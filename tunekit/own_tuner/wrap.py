@@ -10,7 +10,7 @@ from tunekit.spec.objective import Objective
 from tunekit.spec.validation import build_experiment
 from tunekit.training.integrations.ray_forms import is_rllib, is_trainable_class, registered
 
-_SETTINGS = ("steps", "score", "watchdog", "checkpoints", "patience", "seed", "ranks", "isolation")
+_SETTINGS = ("steps", "score", "watchdog", "checkpoints", "patience", "seed", "ranks", "isolation", "workdir", "shared")
 
 
 def wrap(
@@ -19,7 +19,7 @@ def wrap(
     """Training code as a Tune trainable that ends at `epochs` or `steps`, is watched, and restarts from checkpoints.
 
     `metric` and `mode` switch on the checks of the objective. `settings` are `steps`, `score`, `watchdog`,
-    `checkpoints`, `patience`, `seed`, `ranks` and `isolation`, as in an experiment file.
+    `checkpoints`, `patience`, `seed`, `ranks`, `isolation`, `workdir` and `shared`, as in an experiment file.
     """
     if unknown := [key for key in settings if key not in _SETTINGS]:
         raise refusal("is not a setting of wrap", suggest(unknown[0], _SETTINGS), (unknown[0],))

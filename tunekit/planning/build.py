@@ -11,7 +11,7 @@ from typing import Any
 
 from tunekit.planning import provenance
 from tunekit.planning.closures import unpicklable_part
-from tunekit.planning.snapshot import Sources, read_sources
+from tunekit.planning.snapshot import Sources, read_sources, with_project
 from tunekit.review.view import SearchView
 from tunekit.sampling.warm_start import best_configs
 from tunekit.scheduling import forks
@@ -44,8 +44,9 @@ def placing_problems(experiment: Experiment) -> Iterator[None]:
         raise InputError(*(experiment.locate(p) if p.key else p for p in error.problems)) from None
 
 
-def make_plan(experiment: Experiment) -> Plan:
+def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
     code, libraries, uses_ray = _code(experiment)
+    code = with_project(code, experiment, read_sources(experiment) if sources is None else sources)
     isolation = experiment.isolation
     if isolation == "auto":
         can_nest = experiment.ranks == 1 and not experiment.command

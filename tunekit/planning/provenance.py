@@ -28,7 +28,7 @@ def source(experiment: Experiment, sources: Sources) -> dict[str, Any]:
         "git": _commit(experiment.root),
         "is_object": callable(experiment.trainable),
         "code": code,
-        **code_of(experiment, sources, code),
+        **_code_of(experiment, sources, code),
     }
 
 
@@ -36,7 +36,7 @@ def without_the_webhook(text: str, experiment: Experiment) -> str:
     return text.replace(experiment.notify.url, MASK) if experiment.notify and experiment.notify.url else text
 
 
-def code_of(experiment: Experiment, sources: Sources, named_digest: str | None) -> dict[str, Any]:
+def _code_of(experiment: Experiment, sources: Sources, named_digest: str | None) -> dict[str, Any]:
     """The digest of each source file, by its path from the experiment's folder, and one of all the code."""
     root, is_object = experiment.root.resolve(), callable(experiment.trainable)
     # The script that calls `tunekit.search` holds the experiment too, and is edited to extend the search.

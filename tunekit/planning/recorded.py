@@ -15,6 +15,7 @@ from tunekit.spec.validation import build_experiment, validated
 from tunekit.store.trial_record import TrialRecord
 
 _OF_A_TRIAL = ("name", "metric", "mode", "score", "epochs", "steps", "patience", "ranks", "resources", "command")
+_OF_ITS_FILES = ("workdir", "shared")
 _OF_ITS_SURROUNDINGS = ("isolation", "seed", "watchdog", "checkpoints", "storage", "mlflow", "ray", "concurrency")
 
 
@@ -28,7 +29,11 @@ def as_recorded(view: SearchView, trainable: Any = None) -> tuple[dict[str, Any]
         raise refusal(message, fix)
     name = described["trainable"]
     trainable = trainable or (":".join(name.rsplit(".", 1)) if source["is_object"] else name)
-    written = {key: value for key, value in as_written(described).items() if key in _OF_A_TRIAL + _OF_ITS_SURROUNDINGS}
+    written = {
+        key: value
+        for key, value in as_written(described).items()
+        if key in _OF_A_TRIAL + _OF_ITS_FILES + _OF_ITS_SURROUNDINGS
+    }
     written |= {"trainable": trainable, "trials": 1, "output": str(view.folder.path)}
     if written.get("resources") == {"cpu": 1, "gpu": 0, "memory": "auto"}:
         del written["resources"]  # Then the code may ask for its own.

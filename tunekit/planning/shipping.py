@@ -9,15 +9,13 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from tunekit.planning.snapshot import SIGNS_OF_NO_CODE, copies_in
 from tunekit.spec.units import format_size
 from tunekit.store.remote import Place
-from tunekit.training.snapshot_hook import ENTRY, STANDALONE
+from tunekit.supervision.mirroring import SIGNS_OF_NO_CODE
 
 LARGEST, MOST_FILES = 100_000_000, 20_000
 SNAPSHOT = ".tunekit-snapshot"
@@ -50,19 +48,17 @@ class Shipment:
 
 
 def pack(root: Path, archive: Path, storage: Place | None = None, snapshot: Path | None = None) -> Shipment:
-    """`storage` is left out if it lies inside. Source files are packed as `snapshot` has them."""
-    root, copies = root.resolve(), copies_in(snapshot) if snapshot else {}
+    """`storage` is left out if it lies inside. The snapshot is sent even if the folder is not."""
     try:
-        shipment, files = _folder(root, storage, copies)
+        shipment, files = _folder(root.resolve(), storage)
     except (OSError, ValueError) as error:
         shipment, files = Shipment(obstacle=str(error)), {}
     if snapshot:
-        # For the code that a node would otherwise read in place, from a shared disk.
-        in_place = [copy for path, copy in copies.items() if shipment.obstacle or not path.is_relative_to(root)]
-        hooks = [snapshot / ENTRY, *(snapshot / STANDALONE).glob("*.py")]
-        files |= {f"{SNAPSHOT}/{file.relative_to(snapshot)}": file for file in (*in_place, *hooks)}
+        copies = (file for file in snapshot.rglob("*") if file.is_file() and file.suffix != ".pyc")
+        files |= {f"{SNAPSHOT}/{file.relative_to(snapshot)}": file for file in copies}
     elif shipment.obstacle:
         return shipment
+    shipment.executables = [name for name, file in files.items() if os.access(file, os.X_OK)]
     try:
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
             # Ray names the copy by the archive's hash, and two searches must not work in one folder.
@@ -74,18 +70,16 @@ def pack(root: Path, archive: Path, storage: Place | None = None, snapshot: Path
     return replace(shipment, archive=archive)
 
 
-def _folder(root: Path, storage: Place | None, copies: dict[Path, Path]) -> tuple[Shipment, dict[str, Path]]:
+def _folder(root: Path, storage: Place | None) -> tuple[Shipment, dict[str, Path]]:
     shipment, size = Shipment(), 0
     files: dict[str, Path] = {}
-    deleted = [path for path in copies if path.is_relative_to(root) and not path.exists()]
-    for path in chain(_wanted(root, _rules_above(root), storage), deleted):
+    for path in _wanted(root, _rules_above(root), storage):
         name = str(path.relative_to(root))
         if path.is_dir():
             target = os.path.relpath(path.resolve(), path.parent) if _is_in(path, root) else str(path.resolve())
             shipment.links[name] = target
             continue
-        files[name] = copies.get(path, path)
-        shipment.executables += [name] * os.access(path, os.X_OK)
+        files[name] = path
         size += files[name].stat().st_size
         if size > LARGEST or len(files) > MOST_FILES:
             limit = format_size(LARGEST) if size > LARGEST else f"{MOST_FILES:,} files"
@@ -110,7 +104,7 @@ def _wanted(folder: Path, rules: _Rules, storage: Place | None) -> Iterator[Path
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
-    slash = "/" * (path.is_dir() and not path.is_symlink())
+    slash = "/" if path.is_dir() and not path.is_symlink() else ""
     verdicts = (spec.check_file(f"{path.relative_to(base)}{slash}").include for base, spec in reversed(rules))
     return _NEVER.match_file(path.name) or next((verdict for verdict in verdicts if verdict is not None), False)
 

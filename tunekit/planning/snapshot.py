@@ -1,55 +1,50 @@
 """Copy the project's source when a search starts, so that all trials of that start run the same code.
 
-`training/snapshot_hook.py` makes trials read the copy.
+Each trial's working folder is built from the copy.
 """
 
 import hashlib
 import importlib.util
 import os
 import re
-import shutil
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
 
 from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.trainable import Reference
 from tunekit.spec.units import count
-from tunekit.spec.values import printable
-from tunekit.store.folder import SearchFolder
-from tunekit.store.recorder import Recorder
-from tunekit.supervision.process.shell import shell_script
-from tunekit.training import snapshot_hook, standalone
-from tunekit.training.protocol import Code
+from tunekit.spec.values import label, printable
+from tunekit.supervision.mirroring import SIGNS_OF_NO_CODE, SMALL_FOLDER
+from tunekit.system.files import is_library
+from tunekit.training.protocol import Code, words_in
 
-SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", SearchFolder(Path()).journal.name, SearchFolder(Path()).lock.name)
 MOST_FILES, MOST_BYTES, MOST_ENTRIES = 2_000, 20_000_000, 20_000
-
-_MOST_ENTRIES_OF_A_FOLDER = 2_000
+_MOST_OTHER_FILES, _MOST_OTHER_ENTRIES = 200, 2_000
 _PARENTS_SEARCHED = 3
 _MOST_NAMED = 5
-_WATCH_SECONDS = 2.0
 _FOLDERS_OF_OUTPUT = re.compile(
     r"\..*|__pycache__|node_modules|(site|dist)-packages|wandb|mlruns|ml(flow-)?artifacts|lightning_logs"
 )
 _SOURCE = re.compile(r"\.(py|sh|ya?ml|toml|ini|cfg|gin)$|(conf|setting)[^/]*(/[^/]*)?\.json$")
 _EXPERIMENT_FILE = re.compile(rb"""^[\s"']*(trainable|command)["']?\s*:""", re.MULTILINE)
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
+_PATH_ABOVE = re.compile(rb"(?:\.\./)+[\w./-]+")
 _STRING_OR_REMARK = re.compile(rb"""("{3}|'{3}|"|')(?:[^\\"']++|\\.|(?!\1).)*+\1|\s*+#[^\n]*|\s+(?=\n)""", re.DOTALL)
 
 Sources = dict[Path, bytes]
 
 
 def read_sources(experiment: Experiment) -> Sources:
-    """The named files, the experiment's folder, and the user's modules elsewhere that those import."""
-    root, collector = experiment.root.resolve(), _Collector()
+    """The named files, the user's modules that they import, and the nearest other code and settings."""
+    root = experiment.root.resolve()
+    collector = _Collector({Path(os.path.normpath(root / path)) for path in experiment.shared})
     named = named_files(experiment)
     for path in named:
         collector.add_file(path)
@@ -60,32 +55,71 @@ def read_sources(experiment: Experiment) -> Sources:
     folders = [*(path.resolve().parent for path in named if path.suffix == ".py"), root]
     parents = [parent for folder in folders for parent in folder.parents[:_PARENTS_SEARCHED] if parent.name]
     places = [*folders, *parents, *(folder / "src" for folder in (root, *parents))]
-    collector.follow_imports(places)  # First, in case the folder is too large to be read whole.
-    collector.add_folder(root)
     collector.follow_imports(places)
+    if experiment.workdir == "private":
+        # Within a small budget, as each trial gets a copy, and the folder may be a whole home.
+        texts = b" ".join([*collector.sources.values(), _settings_text(experiment).encode()])
+        above = {
+            Path(os.path.normpath(folder / os.fsdecode(path)))
+            for path in _PATH_ABOVE.findall(texts)
+            for folder in folders
+        }
+        collector.add_others([root, *sorted(above)], set(words_in(texts.decode(errors="replace"))))
+        collector.follow_imports(places)
     return collector.sources
+
+
+def with_project(code: Code, experiment: Experiment, sources: Sources) -> Code:
+    """With what a trial's mirror needs to know."""
+    root = experiment.root.resolve()
+    texts = [
+        *sources.values(),
+        _settings_text(experiment).encode(),
+        code.pickled[:1_000_000] if isinstance(code.pickled, bytes) else b"",
+    ]
+    above = {word for parent in root.parents for word in words_in(" ".join(_names_in(parent)))}
+    tops = {
+        path.parent for path in sources if path.name == "__init__.py" and path.parent.parent / path.name not in sources
+    }
+    return replace(
+        code,
+        has_own_folders=experiment.workdir == "private",
+        shared=tuple(experiment.shared),
+        import_roots=tuple(sorted({str(top.parent) for top in tops if top in map(Path.resolve, _installed(top.name))})),
+        mentioned=frozenset(above.intersection(words_in(b" ".join(texts).decode(errors="replace")))),
+    )
+
+
+def _settings_text(experiment: Experiment) -> str:
+    return label([experiment.space, experiment.command and experiment.command.model_dump(), experiment.shared])
+
+
+def _names_in(folder: Path) -> list[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return [entry.name for entry in islice(entries, MOST_ENTRIES)]
+    return []
 
 
 def named_files(experiment: Experiment) -> list[Path]:
     """The trainable's file, or the files among the command's words."""
     if experiment.command:
-        words = [word.rpartition("=")[2] for word in experiment.command.run]
+        words = [word.rpartition("=")[2] for word in [*experiment.command.texts, experiment.command.config or ""]]
     elif isinstance(experiment.trainable, str):
         words = [Reference.parse(experiment.trainable).home]
     else:
         words = [getattr(sys.modules.get(getattr(experiment.trainable, "__module__", "")), "__file__", None) or ""]
     paths = [path.parent.resolve() / path.name for word in words if os.path.isfile(path := experiment.root / word)]
-    return [path for path in paths if not snapshot_hook.is_library(str(path))]
+    return [path for path in paths if not is_library(str(path))]
 
 
 class _Collector:
-    def __init__(self) -> None:
+    def __init__(self, shared: set[Path]) -> None:
+        self._shared = shared
         self.sources: Sources = {}
         self.wanted: list[str] = []
         """The top-level names that the sources import."""
         self._known = {"tunekit", *sys.stdlib_module_names}
-        self._folders: set[Path] = set()
-        self._bytes_left, self._entries_left = MOST_BYTES, MOST_ENTRIES
+        self._bytes_left = MOST_BYTES
 
     def add_file(self, path: Path) -> None:
         # A trial that needs a file that cannot be read says so.
@@ -100,23 +134,43 @@ class _Collector:
             for module, modules in _IMPORT.findall(data) if path.suffix == ".py" else ():
                 self.wanted += re.findall(r"(?:^|,)\s*(\w+)", (module or modules).decode())
 
-    def add_folder(self, top: Path) -> None:
-        """Nearest files first, so that data or a whole home folder below cannot crowd out the code."""
-        waiting = deque([top])
-        while waiting and self._entries_left > 0:
-            if (folder := waiting.popleft()) in self._folders:
-                continue
-            self._folders.add(folder)
+    def add_package(self, top: Path) -> None:
+        """Its code, and its settings unless trials may write there."""
+        is_shared = not self._shared.isdisjoint([top, *top.parents])
+        for path in self._walk([top], MOST_ENTRIES):
+            if path.suffix == ".py" or not is_shared:
+                self.add_file(path)
+
+    def add_others(self, tops: list[Path], words: set[str]) -> None:
+        """Those that the code names come first, and then the nearest."""
+        files = [path for path in tops if _SOURCE.search(str(path)) and path.is_file() and not is_library(str(path))]
+        files += self._walk([top for top in tops if top not in self._shared], _MOST_OTHER_ENTRIES)
+        files = [path for path in files if path not in self.sources and self._shared.isdisjoint(path.parents)]
+        for path in sorted(files, key=lambda path: not words.issuperset(words_in(path.stem)))[:_MOST_OTHER_FILES]:
+            self.add_file(path)
+
+    def _walk(self, tops: list[Path], entries_left: int) -> Iterator[Path]:
+        """Nearest files first, so that data below cannot crowd out the code."""
+        waiting = deque(tops)
+        while waiting and entries_left > 0:
+            folder = waiting.popleft()
             with suppress(OSError), os.scandir(folder) as listing:
-                entries = list(islice(listing, _MOST_ENTRIES_OF_A_FOLDER))
-                self._entries_left -= len(entries)
-                if folder != top and any(entry.name in SIGNS_OF_NO_CODE for entry in entries):
+                entries = sorted(
+                    islice(listing, MOST_ENTRIES if folder in tops else MOST_FILES), key=lambda entry: entry.name
+                )
+                if folder != tops[0] and any(entry.name in SIGNS_OF_NO_CODE for entry in entries):
                     continue
-                for entry in sorted(entries, key=lambda entry: entry.name):
-                    if entry.is_dir(follow_symlinks=False):
-                        waiting += [] if _FOLDERS_OF_OUTPUT.fullmatch(entry.name) else [Path(entry)]
-                    elif _SOURCE.search(f"{folder.name}/{entry.name}") and entry.is_file():
-                        self.add_file(Path(entry))
+                found = [
+                    Path(each) for each in entries if _SOURCE.search(f"{folder.name}/{each.name}") and each.is_file()
+                ]
+                inner = [Path(each) for each in entries if each.is_dir(follow_symlinks=False)]
+                if folder != tops[0] and len(entries) - len(found) > 4 * SMALL_FOLDER:
+                    continue  # It is data. A script there would cost each trial a link to all of it.
+                entries_left -= len(entries) if folder not in tops else 0
+                waiting += [
+                    each for each in inner if not _FOLDERS_OF_OUTPUT.fullmatch(each.name) and each not in self._shared
+                ]
+                yield from found
 
     def follow_imports(self, places: list[Path]) -> None:
         """`places` are where scripts commonly point `sys.path`."""
@@ -125,12 +179,12 @@ class _Collector:
                 continue
             self._known.add(name)
             installed = _installed(name)
-            if any(snapshot_hook.is_library(str(path)) for path in installed):
+            if any(is_library(str(path)) for path in installed):
                 continue
             nearby = (place / file for place in places for file in (f"{name}.py", name))
             for path in [*installed, *islice(filter(os.path.exists, nearby), 1)]:
                 if path.is_dir():
-                    self.add_folder(path.resolve())
+                    self.add_package(path.resolve())
                 elif path.suffix == ".py":
                     self.add_file(path.parent.resolve() / path.name)
 
@@ -145,28 +199,23 @@ def _installed(name: str) -> list[Path]:
 
 
 def write_snapshot(sources: Sources, snapshot: Path) -> None:
+    stamp = int(time.time()) - 5  # Whole and in the past, so that a trial's copy has the very same.
     try:
         snapshot.mkdir(mode=0o700)
         for path, data in sources.items():
-            copy = Path(snapshot_hook.copy_of(str(snapshot), str(path)))
-            copy.parent.mkdir(parents=True, exist_ok=True)
+            (copy := snapshot / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
-        without_caches = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(standalone.__path__[0], snapshot / snapshot_hook.STANDALONE, ignore=without_caches)
-        (snapshot / snapshot_hook.ENTRY).write_bytes(Path(snapshot_hook.__file__).read_bytes())
+            copy.chmod(0o755 if data.startswith(b"#!") or os.access(path, os.X_OK) else 0o644)
+            os.utime(copy, (stamp, stamp))
     except OSError as error:
         raise TunekitError(f"cannot copy the code to {snapshot}: {error.strerror}; make room, or set TMPDIR") from None
 
 
-def copies_in(snapshot: Path) -> dict[Path, Path]:
-    """By the path of the original. Trials add the modules that they import from unforeseen places."""
-    top = snapshot / snapshot_hook.FILES
-    copies = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
-    return {"/" / copy.relative_to(top): copy for copy in copies if copy.suffix not in (".pyc", ".new")}
-
-
-def sources_in(snapshot: Path) -> Sources:
-    return {path: copy.read_bytes() for path, copy in copies_in(snapshot).items()}
+def edited_in_place(code: Code) -> str:
+    """The files that trials without folders of their own would now run in another version."""
+    stored = {} if code.has_own_folders else code.stored_files()
+    edited = (path for path, copy in stored.items() if digest(path) != digest(path, copy.read_bytes()))
+    return listed(os.path.relpath(path, code.root.resolve()) for path in edited)
 
 
 def digest(path: Path, data: bytes | None = None) -> str | None:
@@ -184,68 +233,3 @@ def listed(files: Iterable[str]) -> str:
     names = sorted(files)
     others = f" and {count(len(names) - _MOST_NAMED, 'other file')}" if len(names) > _MOST_NAMED else ""
     return printable(", ".join(names[:_MOST_NAMED]) + others)
-
-
-class EditWatch:
-    """Notices edits of the files in a snapshot."""
-
-    def __init__(self, code: Code) -> None:
-        self._code = code
-        self._stamps: dict[Path, int | None] = {}
-        self._told: set[Path] = set()
-        self._has_told_of_held = False
-
-    def news(self) -> Iterator[Warned]:
-        """Warns once of the files that trials read from the snapshot, and once of each other."""
-        assert self._code.snapshot
-        edited = [path for path, copy in copies_in(self._code.snapshot).items() if self._is_edited(path, copy)]
-        self._told.update(edited)
-        names = {os.path.relpath(path, self._code.root.resolve()): self._is_held(path) for path in edited}
-        if (held := [name for name in names if names[name]]) and not self._has_told_of_held:
-            self._has_told_of_held = True
-            message = "trials go on with the code as it was at this start, and edits apply at the next"
-            yield Warned(None, "edited", f"{listed(held)} changed while the search ran; {message}")
-        if others := [name for name in names if not names[name]]:
-            message = "trials that read it from now on get the edit, so their scores may not be comparable"
-            yield Warned(None, f"edited {listed(others)}", f"{listed(others)} changed while the search ran; {message}")
-
-    def _is_edited(self, path: Path, copy: Path) -> bool:
-        try:
-            stamp = path.stat().st_ctime_ns
-        except OSError:
-            stamp = None
-        is_new, self._stamps[path] = self._stamps.get(path, 0) != stamp, stamp
-        if not is_new or path in self._told:
-            return False
-        try:
-            return digest(path) != digest(path, copy.read_bytes())
-        except FileNotFoundError:
-            return False  # A trial has just written it.
-
-    def _is_held(self, path: Path) -> bool:
-        code = self._code
-        assert code.snapshot
-        if code.command and path.suffix != ".py":
-            script = shell_script(code.command.run, code)
-            return bool(script and (code.root / code.command.run[script.position]).resolve() == path)
-        # A program's Python does not find the snapshot if a script replaces PYTHONPATH, or under `python -I`.
-        return path.suffix == ".py" and (code.snapshot / snapshot_hook.IN_USE).exists()
-
-
-@contextmanager
-def watching_edits(code: Code, recorder: Recorder) -> Iterator[None]:
-    """On a thread, as the files may be on a slow disk."""
-    watch, over, began = EditWatch(code), threading.Event(), time.time()
-
-    def keep_watching() -> None:
-        while code.snapshot and not over.wait(_WATCH_SECONDS):
-            # Only once a program has reported is it known whether its Python reads the snapshot.
-            if any((trial.last_report or 0) > began for trial in list(recorder.record.trials.values())):
-                for warning in watch.news():
-                    recorder.append(warning)
-
-    threading.Thread(target=keep_watching, name="tunekit-edits", daemon=True).start()
-    try:
-        yield
-    finally:
-        over.set()

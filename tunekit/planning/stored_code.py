@@ -56,10 +56,9 @@ def resolve_edits(
         callable(experiment.trainable) and record.experiment["source"]["code"] != described["source"]["code"]
     )
     anew = "`--code new` (code='new') goes on with the edit, and ranks old and new scores together; --fresh starts anew"
+    stored = None if experiment.workdir == "project" else stored  # There, trials run the files themselves.
     if choice == "old" and (stored is None or is_another_function):
-        raise refusal(
-            f"the code has changed ({edits}), and the folder has no copy of the old", f"undo that; or {anew}", key
-        )
+        raise refusal(f"the code has changed ({edits}), and the old cannot be run", f"undo that; or {anew}", key)
     if choice is None and any(trial.score is not None for trial in record.trials.values()):
         message = f"the code has changed since this search's scores were made ({edits})"
         can_go_back = stored is not None and not is_another_function

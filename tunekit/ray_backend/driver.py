@@ -23,7 +23,6 @@ from ray import tune
 
 from tunekit.planning import build
 from tunekit.planning.shipping import Shipment, pack
-from tunekit.planning.snapshot import watching_edits
 from tunekit.ray_backend import ray_start
 from tunekit.ray_backend.cluster import Capacity, Cluster
 from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
@@ -146,8 +145,7 @@ class Driver:
         plan = order.plan.with_placement(room=room, storage=home_in_storage(recorder.record))
         coordinator = Coordinator(experiment, recorder, order.retry_failed, order.only_confirms)
         loop = TuneLoop(coordinator, recorder, plan, capacity, self._check_in, callbacks)
-        with watching_edits(plan.code, recorder):
-            loop.run(resources, self._scratch / "tune")
+        loop.run(resources, self._scratch / "tune")
 
     def _check_in(self) -> Ending | None:
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.

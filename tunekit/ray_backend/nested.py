@@ -23,6 +23,8 @@ from tunekit.system.clock import Deadline
 from tunekit.system.files import make_scratch
 from tunekit.system.wire import Readable
 from tunekit.training import attempt
+from tunekit.training.protocol import Code
+from tunekit.training.standalone.mirror import START_IN
 
 _START_SECONDS = 600.0
 _CENSUS_SECONDS = 2.0
@@ -96,13 +98,13 @@ class NestedHosts:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def host(self, keep_waiting: Callable[[], bool]) -> NestedHost | None:
+    def host(self, keep_waiting: Callable[[], bool], code: Code) -> NestedHost | None:
         plan = self._plan
         # In the supervisor's own bundle, which puts both on one machine.
         strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 0, True)
-        # The actors and tasks that the trial starts inherit this, and with it the snapshot of the code.
-        paths = [*map(str, filter(None, [plan.code.snapshot])), *plan.code.search_path]
-        env = trial_environment(plan.placement.threads) | {"PYTHONPATH": os.pathsep.join(paths)}
+        # The actors and tasks that the trial starts inherit this, and with it the trial's working folder.
+        env = trial_environment(plan.placement.threads) | code.env | {START_IN: str(code.root)}
+        env["PYTHONPATH"] = os.pathsep.join([env["PYTHONPATH"], *code.search_path])
         options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": env}}
         actor = ray.remote(_Attempt).options(**options).remote()
         identity = actor.identify.remote()

@@ -67,7 +67,7 @@ class NodeSetup:
         plan = plan.with_placement(room=min(plan.placement.room, self.holds))
         if self.is_home:
             return plan
-        code = replace(plan.code.moved_to(self.root or plan.code.root), snapshot=self.snapshot)
+        code = plan.code.on_a_node(self.root, self.snapshot)
         folder = plan.placement.folder if self.sees_folder else SearchFolder(local_copy)
         return replace(plan, code=code).with_placement(folder=folder, fork_server=None, lends_files=self.sees_folder)
 

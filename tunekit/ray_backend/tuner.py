@@ -16,6 +16,7 @@ from ray import tune
 from ray.exceptions import RayTaskError
 from ray.tune.schedulers import FIFOScheduler
 
+from tunekit.planning.snapshot import edited_in_place
 from tunekit.ray_backend import ray_private
 from tunekit.ray_backend.actor import SupervisorActor, packed
 from tunekit.ray_backend.cluster import Capacity
@@ -58,7 +59,7 @@ class TuneLoop(tune.Callback):
         self.coordinator = coordinator
         self.supervisors = Supervisors(recorder, coordinator.decide)
         self._recorder = recorder
-        self._plan, self._rules = packed(plan), plan.rules
+        self._plan, self._rules, self._code = packed(plan), plan.rules, plan.code
         self._check_in = check_in
         self._callbacks = UserCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
         self._tune_trials: list[Any] = []
@@ -108,6 +109,11 @@ class TuneLoop(tune.Callback):
     def on_trial_start(self, trial: Any, **info: Any) -> None:
         self._tune_trials = info["trials"]
         self._callbacks.call("on_trial_start", trial=trial, **info)
+        if edited := edited_in_place(self._code):
+            message = f"{edited} changed, and under `workdir: project` later trials would run that edit"
+            self.coordinator.end_early(
+                Ending("aborted", "code_edited", f"{message}; undo it, or resume with --code new")
+            )
         slot = self.supervisors.slots.get(trial.trial_id)
         if slot and not self.coordinator.early_ending:
             ticket, record = self.supervisors.lease(slot).ticket, slot.trial

@@ -54,6 +54,8 @@ def explain_trial(view: SearchView, number: int, read_stacks: StackReader) -> st
     sections += ["It has had no incident."] if not trial.incidents else []
     warnings = [*record.damage, *trial.warnings]
     sections += ["\n".join(map(wording.warning_text, warnings))] if warnings else []
+    if trial.command:
+        sections.append(f"command: {wording.command_line(record, trial)}")
     if view.folder.log(number).exists():
         sections.append(f"log: {wording.shown_path(view.folder.log(number))}")
     return wording.harmless("\n\n".join(sections))

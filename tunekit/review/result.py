@@ -15,9 +15,8 @@ from tunekit.review.view import SearchView
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import Cause, CheckpointSaved, Position, State, Status
 from tunekit.spec.secrets import masked
-from tunekit.store.folder import SearchFolder
-from tunekit.store.remote import Remote, reading
-from tunekit.store.standing import Role, Row
+from tunekit.store.remote import reading
+from tunekit.store.standing import Role
 from tunekit.system.files import replace_file
 from tunekit.training.state.framework_weights import load_framework_weights
 from tunekit.training.state.objects import load_objects
@@ -43,21 +42,21 @@ class TrialResult:
     length: int
     rank: int | None
     role: Role | None
+    dir: Path
+    workdir: Path
+    checkpoint: Path | str | None
+    """A folder, or with `storage` its URI."""
 
-    def __init__(self, folder: SearchFolder, row: Row, mlflow_run_id: str | None = None) -> None:
-        vars(self).update(fields_of(row))
-        self.mlflow_run_id = mlflow_run_id
-        self._folder = folder
-        self._record = record = row.trial
+    def __init__(self, view: SearchView, trial: int) -> None:
+        self._folder = view.folder
+        self._record = record = view.trial(trial)
+        vars(self).update(fields_of(view.record.standing.rows[trial]) | view.places_of(record))
+        self.mlflow_run_id = view.tracking.runs.get(trial)
         self.config = record.exact_config
         self.seed = record.seed
         self.summary = dict(record.summary)
         self.tradeoff = {name: record.metric(name) for name, _ in record.objective.tradeoff}
         self.user_attrs = copy.deepcopy(record.user_attrs)
-        saved = record.best_checkpoint
-        place = folder.locate(saved.path) if saved else None
-        self.checkpoint: Path | str | None = place.uri if isinstance(place, Remote) else place
-        """A folder, or with `storage` its URI."""
 
     def restore(self, *, epoch: int | None = None, **objects: Any) -> None:
         """Load the best epoch, or a saved `epoch`, into objects named as in `trial.epochs`.
@@ -113,8 +112,7 @@ class Result:
         return self.trial(best.id) if best else None
 
     def trial(self, trial: int) -> TrialResult:
-        row = self._record.standing.rows[self._view.trial(trial).id]
-        return TrialResult(self._view.folder, row, self._view.tracking.runs.get(trial))
+        return TrialResult(self._view, trial)
 
     def confirm(self, trainable: Any = None, *, top: int = 3, seeds: int = 5, quiet: bool = False) -> "Result":
         """Run the finalists again on fresh seeds, and return the result after that.

@@ -56,9 +56,9 @@ def incident_json(incident: Incident) -> dict[str, Any]:
 
 
 def _identified(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
-    saved = trial.best_checkpoint
-    checkpoint = saved and str(view.folder.locate(saved.path))
-    return fields_of(view.record.standing.rows[trial.id]) | {"config": masked(trial.config), "checkpoint": checkpoint}
+    places = {name: place and str(place) for name, place in view.places_of(trial).items()}
+    given = {"config": masked(trial.config), "command": wording.command_line(view.record, trial) or None}
+    return fields_of(view.record.standing.rows[trial.id]) | given | places
 
 
 def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:

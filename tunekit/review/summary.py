@@ -92,6 +92,8 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
     elif best.checkpoints:
         saved = ", ".join(record.axis.name(saved.position) for saved in best.checkpoints)
         yield "checkpoint", f"none for {record.axis.name(best.best_position or 0)}; saved: {saved}"
+    if folders := view.filled_folders(best):
+        yield "files", ", ".join(map(shown_path, folders))
 
 
 def _shown_checkpoint(view: SearchView, path: str) -> str:

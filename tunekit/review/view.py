@@ -3,12 +3,14 @@
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tunekit.spec.errors import refusal
 from tunekit.spec.units import count
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import LIVE, TRACKING, Live, Tracking
 from tunekit.store.records import SearchRecord
+from tunekit.store.remote import Remote
 from tunekit.store.trial_record import TrialRecord
 
 
@@ -56,6 +58,23 @@ class SearchView:
             is_lost = self.record.has_lost_lines and 0 <= number < self.record.next_trial
             raise refusal(f"there is no trial {number}", "the journal is damaged, and has lost it" if is_lost else fix)
         return trials[number]
+
+    def places_of(self, trial: TrialRecord) -> dict[str, Any]:
+        """Its `dir`, `workdir` and `checkpoint`. A program's checkpoint is the folder that has its files."""
+        folders = {"dir": self.folder.files(trial.id), "workdir": self.folder.workdir(trial.id).path}
+        if self.record.experiment.get("workdir") == "project":
+            folders["workdir"] = (self.folder.path / self.record.experiment["source"]["root"]).resolve()
+        if saved := trial.best_checkpoint:
+            place = self.folder.locate(saved.path)
+            return folders | {"checkpoint": place.uri if isinstance(place, Remote) else place}
+        is_a_program = self.record.experiment.get("command") and trial.score is not None and not trial.checkpoints
+        return folders | {"checkpoint": next(iter(self.filled_folders(trial)), None) if is_a_program else None}
+
+    def filled_folders(self, trial: TrialRecord) -> list[Path]:
+        """Of `trial.dir` and its working folder, those in which it has made a file."""
+        files, workdir = self.folder.files(trial.id), self.folder.workdir(trial.id)
+        made = {files: (path for path in files.rglob("*") if path.is_file()), workdir.path: workdir.made()}
+        return [folder for folder, paths in made.items() if any(paths)]
 
     def number_of(self, trial: str) -> int:
         """From a trial as it is typed: its number, or `best`."""

@@ -13,7 +13,7 @@ from typing import Any
 from tunekit.review.view import SearchView
 from tunekit.spec.axis import as_position, format_position
 from tunekit.spec.events import Incident, Position, Warned
-from tunekit.spec.secrets import masked
+from tunekit.spec.secrets import masked, masked_words
 from tunekit.spec.units import format_duration, format_size
 from tunekit.spec.values import flatten, value_at
 from tunekit.store.records import SearchRecord
@@ -71,6 +71,10 @@ def pairs(values: Mapping[str, Any]) -> str:
 
 def config_line(record: SearchRecord, trial: TrialRecord) -> str:
     return pairs(searched_values(record, trial))
+
+
+def command_line(record: SearchRecord, trial: TrialRecord) -> str:
+    return shlex.join(masked_words(trial.command, record.secrets))
 
 
 def status_word(trial: TrialRecord) -> str:

@@ -62,7 +62,6 @@ class Search:
             raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
         self._only_confirms = only_confirms
         self._code: CodeChoice | None = "old" if only_confirms else code or ("new" if retry_failed else None)
-        self._keeps_its_version = False
         self._notifier = experiment.notify and Notifier(experiment.notify, experiment.root, self._warn)
         self._keep_warm = keep_warm
         self.folder = SearchFolder(experiment.folder)
@@ -87,11 +86,11 @@ class Search:
     def _prepare(self, experiment: Experiment) -> None:
         self._experiment = experiment
         with build.placing_problems(experiment):
-            self._plan, self._address = build.make_plan(experiment), build.ray_address(experiment)
+            self._sources = snapshot.read_sources(experiment)
+            self._plan, self._address = build.make_plan(experiment, self._sources), build.ray_address(experiment)
             self._configs = build.pickled(experiment.search_space.corners(), "space")
             settings = experiment.model_copy(update={"trainable": None})
             self._pickled = build.pickled((settings, self._tune_callbacks), "callbacks")
-            self._sources = snapshot.read_sources(experiment)
             self._described = build.describe(experiment, self._sources)
 
     def confirmation(self, wanted: Confirm) -> "Search":
@@ -158,12 +157,11 @@ class Search:
                 sync.start()
             copy = processes.driver.snapshot
             snapshot.write_snapshot(self._sources, copy)
-            plan = replace(plan, code=replace(plan.code, snapshot=copy))
+            plan = replace(
+                plan, code=snapshot.with_project(replace(plan.code, snapshot=copy), experiment, self._sources)
+            )
             plan = plan.with_placement(fork_server=processes.fork_server.address)
             loaded = None if experiment.command else probe(plan, self._configs, self._may_go_on)
-            imported = snapshot.sources_in(copy)
-            if imported.keys() - self._sources.keys() and not self._keeps_its_version:
-                described["source"] |= provenance.code_of(experiment, imported, described["source"]["code"])
             plan, bundles = build.with_resources(experiment, plan, loaded)
             changes += build.unreserved_gpus(experiment, bundles)
             if self._stop:
@@ -172,7 +170,7 @@ class Search:
             if self._fresh and self.folder.journal.exists():
                 self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
                 cleanup.enter_context(self.folder.held())
-            stored_code.store(imported, experiment.root, self.folder.code(described["source"]["snapshot"]))
+            stored_code.store(self._sources, experiment.root, self.folder.code(described["source"]["snapshot"]))
             processes.driver.run(
                 StartSearch(
                     self._pickled,
@@ -242,7 +240,7 @@ class Search:
             earlier = count(len(record.trials), "trial")
             return [f"the training code has changed ({edits}), and {earlier} began before that", *remarks]
         if record.code and record.trials:
-            self._keeps_its_version, self._sources = True, stored or self._sources
+            self._sources = stored or self._sources
             version = {key: record.experiment["source"][key] for key in ("code", "files", "snapshot")}
             self._described["source"] = self._described["source"] | version
         return remarks

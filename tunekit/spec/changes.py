@@ -16,6 +16,10 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     """Both are `Experiment.describe()`. A range may change, as every old score still fits its config."""
     if old.get("is_lost"):
         return  # The journal is damaged, and has nothing to compare with.
+    # How a restart goes on does not bear on the scores.
+    old, new = (
+        {**side, "command": side["command"] | {"resume": []}} if side.get("command") else side for side in (old, new)
+    )
     for key in COMPARABLE_IF_EQUAL:
         is_longer = key in ("epochs", "steps") and 0 < (old.get(key) or 0) < (new.get(key) or 0)
         if key in old and old[key] != new.get(key) and not is_longer:

@@ -2,12 +2,14 @@
 
 import importlib.util
 import json
+import math
 import re
 import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,7 +20,8 @@ from tunekit.spec.settings import Section
 from tunekit.spec.values import flatten, value_at
 
 _SHELL_WORDS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
-_PLACEHOLDER = re.compile(r"\{(config\.[^{}\s]+|\w+)\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(config\.[^{}\s]+|[^\W\d]\w*|\{[^\W\d]\w*\})\}")
+_CONFIG_FORMATS = (".yaml", ".yml", ".json", ".toml")
 _PLAIN_FOR_HYDRA = re.compile(r"(?!(true|false|null|inf|nan)$)[A-Za-z/][\w./-]*", re.IGNORECASE | re.ASCII)
 
 
@@ -36,6 +39,14 @@ def _words(value: object) -> object:
     return words
 
 
+def _text(value: Any) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value)
+    if isinstance(value, float) and value < 0 and "e" in repr(value):
+        return f"{Decimal(repr(value)):f}"  # argparse would take -1e-05 for an option.
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+
+
 def _pattern(value: str) -> str:
     try:
         groups = re.compile(value).groupindex
@@ -43,6 +54,12 @@ def _pattern(value: str) -> str:
         raise refusal(f"is not a regular expression ({error})", "correct it, in single quotes") from None
     if not groups:
         raise refusal(r"has no named group", r"name each metric like (?P<val_loss>\S+)")
+    return value
+
+
+def _config_file(value: str) -> str:
+    if not value.endswith(_CONFIG_FORMATS):
+        raise ValueError(f"is of no known format; use one of: {', '.join(_CONFIG_FORMATS)}")
     return value
 
 
@@ -68,12 +85,19 @@ class MetricFiles(Section):
 
 class Command(Section):
     run: Annotated[list[str], BeforeValidator(_words), Field(min_length=1)]
-    """The program and its fixed arguments. `{config}`, `{config.NAME}`, `{dir}`, `{seed}` and `{epochs}` or `{steps}`
-    are filled in."""
+    """The program and its fixed arguments. `{config}`, `{config.NAME}`, `{dir}`, `{seed}`, `{trial}` and `{epochs}` or
+    `{steps}` are filled in."""
+    config: Annotated[str, AfterValidator(_config_file)] | None = None
+    """A YAML, JSON or TOML file. Each trial's copy of it gets that trial's values, and `{config}` names the copy."""
+    resume: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
+    """Arguments that are added only when a restart can go on from the program's own files."""
+    env: dict[str, Annotated[str, BeforeValidator(_text)]] = Field(default_factory=dict)
+    """Environment variables, with the same placeholders as `run`."""
     style: Literal["--k=v", "--k v", "k=v", "hydra", "none"] | None = None
-    """How hyperparameters are added. Default: `--k=v`, or `none` if `{config}` names their JSON file."""
-    false_flags: Literal["omit", "no", "value", "empty"] = "omit"
-    """True is `--k`. False is left out, or `--no-k`. `value` spells both out; `empty` gives False as an empty text."""
+    """How hyperparameters are added. Default: `--k=v`, or `none` with `config` or `{config}`."""
+    false_flags: Literal["omit", "no", "value", "python", "empty"] = "omit"
+    """True is `--k`. False is left out, or `--no-k`. `value` and `python` spell both out, as `false` and as `False`;
+    `empty` gives False as an empty text."""
     pattern: Annotated[str, AfterValidator(_pattern)] | None = None
     """A regular expression whose named groups are a report's metrics. Default: JSON or `name=value` lines."""
     metrics: MetricFiles | None = None
@@ -81,17 +105,21 @@ class Command(Section):
 
     @property
     def used_style(self) -> str:
-        return self.style or ("none" if any("{config}" in word for word in self.run) else "--k=v")
+        return self.style or ("none" if self.config or "config" in self._names(self.texts) else "--k=v")
+
+    @property
+    def texts(self) -> list[str]:
+        """All that may hold a placeholder, and reaches the program in every attempt."""
+        return [*self.run, *self.env.values()]
 
     @property
     def placed(self) -> list[str]:
-        """The hyperparameters that `run` names."""
-        names = (name for word in self.run for name in _PLACEHOLDER.findall(word))
-        return [name.removeprefix("config.") for name in names if name.startswith("config.")]
+        """The hyperparameters that `run` or `env` names."""
+        return [name.removeprefix("config.") for name in self._names(self.texts) if name.startswith("config.")]
 
     @property
     def takes_the_length(self) -> bool:
-        return any("{epochs}" in word or "{steps}" in word for word in self.run)
+        return not {"epochs", "steps"}.isdisjoint(self._names(self.texts))
 
     def appended(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """The values that follow `run`, by dotted name."""
@@ -99,11 +127,26 @@ class Command(Section):
         values = flatten(config) if self.used_style != "none" else {}
         return {name: value for name, value in values.items() if not f"{name}.".startswith(placed)}
 
-    def line(self, config: Mapping[str, Any], placeholders: Mapping[str, object]) -> list[str]:
+    def line(self, config: Mapping[str, Any], placeholders: Mapping[str, object], resumes: bool = False) -> list[str]:
         words = [self._word(word, config, placeholders) for word in self.run]
         if words[0] in ("python", "python3"):
             words[0] = sys.executable
-        return words + [word for name, value in self.appended(config).items() for word in self._argument(name, value)]
+        words += [word for name, value in self.appended(config).items() for word in self._argument(name, value)]
+        return words + [self._word(word, config, placeholders) for word in self.resume if resumes]
+
+    def unknown_placeholders(self, axis: str) -> Iterator[Problem]:
+        """A word with a space, or after `-c`, is a script or JSON, which has braces of its own."""
+        known = ["config", "dir", "seed", "trial", axis]
+        words = [word for flag, word in pairwise(["", *self.texts, *self.resume]) if flag != "-c" and " " not in word]
+        for name in dict.fromkeys(self._names([*words, self.metrics.place[1] if self.metrics else ""])):
+            if name not in known and not name.startswith(("config.", "{")):
+                listed = ", ".join(f"{{{each}}}" for each in [*known, "config.NAME"])
+                fix = f"use one of {listed}; or write {{{{{name}}}}} to pass it to the program as it is"
+                yield Problem(("command",), f"{{{name}}} is not a known placeholder", fix)
+
+    @staticmethod
+    def _names(texts: list[str]) -> list[str]:
+        return [name for text in texts for name in _PLACEHOLDER.findall(text)]
 
     def problems(self, root: Path) -> Iterator[Problem]:
         program = self.run[0]
@@ -111,6 +154,10 @@ class Command(Section):
             yield Problem(("command",), f"there is no program `{program}`", "install it, or make it executable")
         elif self.run[1:] and self.run[1].endswith(".py") and not (root / self.run[1]).exists():
             yield Problem(("command",), f"there is no {self.run[1]} in {root}", "paths start at the file's folder")
+        if self.config and not (root / self.config).is_file():
+            yield Problem(
+                ("command", "config"), f"there is no {self.config} in {root}", "paths start at the file's folder"
+            )
         if self.metrics and self.pattern:
             yield Problem(("command", "pattern"), "is for the output, but `metrics` names a file", "remove one of them")
         if self.metrics and self.metrics.tensorboard and not importlib.util.find_spec("tensorboard"):
@@ -131,6 +178,8 @@ class Command(Section):
             return [f"{name}={_for_hydra(value)}"]
         if value is False and self.false_flags == "empty":
             value = ""
+        if self.false_flags == "python" and (isinstance(value, bool) or value is None):
+            value = repr(value)
         if style == "k=v":
             return [f"{name}={_text(value)}"]
         if value is None:
@@ -155,14 +204,8 @@ def filled(text: str, config: Mapping[str, Any], placeholders: Mapping[str, obje
 def _value(name: str, config: Mapping[str, Any], placeholders: Mapping[str, object], otherwise: str) -> Any:
     if name.startswith("config."):
         return value_at(config, name.removeprefix("config."), "")  # Its condition may have left it out.
-    value = placeholders.get(name, otherwise)
+    value = name if name.startswith("{") else placeholders.get(name, otherwise)
     return str(value) if isinstance(value, Path) else value
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, float) and value < 0 and "e" in repr(value):
-        return f"{Decimal(repr(value)):f}"  # argparse would take -1e-05 for an option.
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
 
 
 def _for_hydra(value: Any) -> str:

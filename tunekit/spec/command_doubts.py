@@ -1,25 +1,42 @@
 """Where a program would not get the value that is recorded, as far as its source shows without running it."""
 
 import ast
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunekit.spec.command import Command
+from tunekit.spec.config_file import laid_over
 from tunekit.spec.errors import Problem, suggest
+from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import flatten, value_at
 
 _ABSENT = object()
 
 
-def placement_problems(command: Command, configs: Sequence[Mapping[str, Any]], is_serial: bool) -> Iterator[Problem]:
+def placement_problems(experiment: Experiment, configs: Sequence[Mapping[str, Any]]) -> Iterator[Problem]:
+    command, is_private = experiment.command, experiment.workdir == "private"
+    assert command
+    yield from command.unknown_placeholders(experiment.axis.key)
     for name in command.placed:
         if all(value_at(config, name, _ABSENT) is _ABSENT for config in configs):
             known = [key for config in configs for key in flatten(config)]
             yield Problem(("command",), f"{{config.{name}}} is not in the space", suggest(name, known))
-    if command.metrics and not is_serial and not any(own in command.metrics.place[1] for own in ("{dir}", "{seed}")):
-        fix = "let the program write into {dir}, and put that into the path; or set `concurrency: 1`"
-        yield Problem(("command", "metrics"), "trials that run at once would read each other's metrics", fix)
+    if (
+        command.metrics
+        and experiment.concurrency != 1
+        and not re.search("{(dir|trial)}", path := command.metrics.place[1])
+    ):
+        is_shared = any(Path(path).is_relative_to(shared) for shared in experiment.shared)
+        if is_shared or not is_private or path.startswith(("/", "~")):
+            fix = "let the program write into {dir}, and put that into the path; or set `concurrency: 1`"
+            yield Problem(("command", "metrics"), "trials that run at once would read each other's metrics", fix)
+    if command.config:
+        if not is_private and not any("{config}" in text for text in command.texts):
+            yield Problem(("command", "config"), "is not copied under `workdir: project`", "pass the program {config}")
+        for config in configs:
+            laid_over(experiment.root / command.config, config)
 
 
 def argument_doubts(
@@ -36,7 +53,7 @@ def argument_doubts(
     for name in dict.fromkeys(name for name, value in values if value is False):
         if doubt := _doubt_of_false(name, command.false_flags, _declaration(name, modules)):
             yield Problem(("space", *name.split(".")), *doubt[:2]), doubt[2]
-    for name in dict.fromkeys(name for name, value in values if value is None):
+    for name in dict.fromkeys(name for name, value in values if value is None and command.false_flags != "python"):
         options = _declaration(name, modules)
         if options is None or options.get("default", "None") != "None":
             message = "null is left out of the command line, so the program uses its own default"
@@ -51,7 +68,7 @@ def _doubt_of_false(name: str, false_flags: str, options: dict[str, str] | None)
         return message, "set `false_flags: empty` in `command`", True
     if false_flags != "omit":
         return None
-    fix = "set `false_flags` in `command`: `value` passes false, and `no` passes --no-" + name
+    fix = "set `false_flags` in `command`: `value` passes false, `python` False, and `no` passes --no-" + name
     if known.get("default") == "True" or known.get("action") == "'store_false'":
         return f"false is left out of the command line, but the program's default for --{name} is True", fix, True
     if options is None or known.get("default", "False") not in ("False", "None", "0"):

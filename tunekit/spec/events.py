@@ -186,6 +186,7 @@ class TrialEnded(_Event):
 class AttemptStarted(_Event):
     trial: int
     attempt: int
+    command: list[str] = field(default_factory=list)
     event: Literal["attempt_started"] = "attempt_started"
 
 

@@ -137,6 +137,10 @@ class Experiment(Section):
     """Processes per trial, on one machine, for DDP and FSDP."""
     isolation: Literal["auto", "fork", "spawn", "ray"] = "auto"
     """How an attempt's process starts."""
+    workdir: Literal["private", "project"] = "private"
+    """Where a trial runs: in a working folder of its own, or in the experiment's."""
+    shared: Annotated[list[Annotated[str, BeforeValidator(_path)]], BeforeValidator(_listed)] = Field(default=["data"])
+    """Paths that all trials share for writing, such as downloads and caches."""
     space: Annotated[dict[Any, Any], BeforeValidator(_or_empty)] = Field(default_factory=dict)
     """The config: constants and ranges."""
     start_with: list[dict[Any, Any]] = Field(default_factory=list)
@@ -178,7 +182,7 @@ class Experiment(Section):
 
     @property
     def root(self) -> Path:
-        """Where relative paths start, and where trials run."""
+        """Where relative paths start."""
         return self._root
 
     @property

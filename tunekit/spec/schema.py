@@ -56,7 +56,10 @@ def json_schema() -> Schema:
             words = [form["const"] for form in field.get("anyOf", []) if "const" in form]
             if words and field.get("default", "") is None:
                 field["default"] = words[0]
-    sections["Command"]["properties"]["run"] |= {"type": ["string", "array"], "items": {"type": ["string", "number"]}}
+    command = sections["Command"]["properties"]
+    for key in ("run", "resume"):
+        command[key] |= {"type": ["string", "array"], "items": {"type": ["string", "number"]}}
+    command["env"]["additionalProperties"] = {"type": ["string", "number", "boolean"]}
     sections["Value"] = _value()
     return {
         "$schema": _Untitled.schema_dialect,
@@ -104,7 +107,7 @@ def _typed_forms(keys: Schema, sections: Schema) -> Iterator[tuple[str, list[Sch
         names = sections[key.title()]["properties"]["type"]["enum"]
         off = [_NOTHING] if "none" in names else []
         yield key, [{"enum": names}, _in_any_case(names), section(key), *off]
-    for key in ("warm_start", "require"):
+    for key in ("warm_start", "require", "shared"):
         yield key, [{"type": "array", "items": {"type": "string"}}, {"type": "string"}, _NOTHING]
     for key in ("checkpoints", "mlflow", "confirm"):
         yield key, [section(key), {"type": "boolean"}, _in_any_case(list(WORDS)), _NOTHING]

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any
 
 MASK = "***"
@@ -76,6 +77,16 @@ def masked_text(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted({*secrets, *_from_the_environment()}, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return masked_uri(text)
+
+
+def masked_words(words: Sequence[str], secrets: Iterable[str] = ()) -> list[str]:
+    """A command line, in which a secret follows its flag either as the next word or after `=`."""
+    return [
+        MASK
+        if flag[:1] == "-" and "=" not in flag and _is_secret(flag) and word[:2] != "--"
+        else masked_source(word, secrets)
+        for flag, word in pairwise(["", *words])
+    ]
 
 
 def masked_source(text: str, secrets: Iterable[str]) -> str:

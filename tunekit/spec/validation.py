@@ -73,8 +73,11 @@ def build_experiment(
     if checks_code and not any(problem.key[0] in ("trainable", "command") for problem in problems):
         problems += _code_problems(written, root)
     if experiment and experiment.command and not problems:
-        corners = plain(experiment.search_space.corners())
-        problems += placement_problems(experiment.command, corners, is_serial=experiment.concurrency == 1)
+        experiment._root = root
+        try:
+            problems += placement_problems(experiment, plain(experiment.search_space.corners(), is_strict=False))
+        except InputError as error:
+            problems += error.problems if checks_code else ()
     if experiment and experiment.require and not problems:
         problems += _requirement_problems(experiment)
     if experiment:

@@ -13,20 +13,24 @@ from typing import Any
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def plain(value: Any) -> Any:
-    """The value as strict JSON. Any other object becomes a text that is the same in every process."""
+def plain(value: Any, is_strict: bool = True) -> Any:
+    """The value as JSON. Any other object becomes a text that is the same in every process.
+
+    Unless `is_strict`, infinities and integer keys stay as they are.
+    """
     if hasattr(value, "item") and getattr(value, "shape", None) == ():
         value = value.item()
     if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
+        return value if math.isfinite(value) or not is_strict else str(value)
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, str | PurePath):
         return printable(str(value))
     if isinstance(value, Mapping):
-        return {printable(str(key)): plain(item) for key, item in value.items()}
+        keys = (key if isinstance(key, int) and not is_strict else printable(str(key)) for key in value)
+        return {key: plain(item, is_strict) for key, item in zip(keys, value.values(), strict=True)}
     if isinstance(value, list | tuple | range):
-        return [plain(item) for item in value]
+        return [plain(item, is_strict) for item in value]
     if isinstance(value, set | frozenset):
         return sorted((plain(item) for item in value), key=str)
     if hasattr(value, "__qualname__"):

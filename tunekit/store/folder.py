@@ -16,6 +16,7 @@ from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote, place
 from tunekit.store.spool import Spool
 from tunekit.store.trial_record import TrialRecord
+from tunekit.store.workdir import Workdir
 from tunekit.system.files import DISK, FileLock, has_locks
 
 
@@ -44,6 +45,14 @@ class SearchFolder:
     def files(self, trial: int) -> Path:
         return self.trial(trial) / "files"
 
+    def workdir(self, trial: int) -> Workdir:
+        return Workdir(self.trial(trial))
+
+    def made_by(self, trial: int) -> list[Path]:
+        """Its files, in `trial.dir` and in its working folder."""
+        in_its_dir = (Path(folder, name) for folder, _, names in os.walk(self.files(trial)) for name in names)
+        return [*filter(Path.is_file, in_its_dir), *self.workdir(trial).made()]
+
     def spool(self, trial: int) -> Spool:
         return Spool(self.trial(trial) / "mlflow")
 
@@ -62,11 +71,17 @@ class SearchFolder:
         is_inside = isinstance(checkpoint, Path) and checkpoint.is_relative_to(self.path)
         return os.path.relpath(str(checkpoint), self.path) if is_inside else str(checkpoint)
 
-    def inherit_files(self, fork: TrialRecord) -> None:
-        """A fork that goes on from its parent's checkpoint begins with a copy of the parent's files."""
-        if fork.parent is not None and fork.start and not fork.attempts and self.files(fork.parent).exists():
-            with DISK.in_use():
-                shutil.copytree(self.files(fork.parent), self.files(fork.id), symlinks=True, dirs_exist_ok=True)
+    def prepare_files(self, trial: TrialRecord) -> None:
+        """Clear up after a kill. A fork that goes on from a checkpoint begins with a copy of its parent's files."""
+        if not (trial.attempts or trial.start):
+            return  # Its supervisor does not wait for this.
+        with DISK.in_use():
+            self.workdir(trial.id).clear()
+            if trial.parent is None or trial.attempts:
+                return
+            for folder in (self.files(trial.parent), self.workdir(trial.parent).path):
+                if folder.exists():
+                    shutil.copytree(folder, self.trial(trial.id) / folder.name, symlinks=True, dirs_exist_ok=True)
 
     def lend_files(self, trial: int) -> Path:
         """A link to the trial's files. Once it is taken back, a node that was lost cannot write through it."""

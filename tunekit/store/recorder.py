@@ -123,6 +123,9 @@ class Recorder:
             self._sweep(self.folder.path)
             if not self._out_of_room and isinstance(home := home_in_storage(self.record), Path):
                 self._sweep(home)
+            for trial in self.record.trials.values():
+                if not trial.is_final:  # Its supervisor may have been killed.
+                    self.folder.workdir(trial.id).clear()
             self.folder.reserve.unlink(missing_ok=True)
         finally:
             self._journal.close()

@@ -58,6 +58,8 @@ class TrialRecord:
     has_completed: bool = False
     """Still so while it is retried for the work after its loop."""
     is_told_to_stop: bool = False
+    has_stale_files: bool = False
+    """Whether its files are those of a training that no longer counts."""
     is_forbidden: bool = False
     """Whether a rule in `require` excludes its config."""
     depends_on_length: bool | None = None
@@ -93,6 +95,8 @@ class TrialRecord:
     warnings: list[Warned] = field(default_factory=list)
     code: dict[int, str | None] = field(default_factory=dict)
     """By attempt, the digest of the code that it ran, if that was recorded."""
+    command: list[str] = field(default_factory=list)
+    """A program's words in its latest attempt."""
     generation: int = 0
     """How often reports of it have stopped counting."""
     created: float = 0.0
@@ -253,6 +257,7 @@ class TrialRecord:
             case events.AttemptStarted():
                 self.status, self.attempts, self.ended = "running", event.attempt, None
                 self._seconds_before_attempt, self._summary_of_attempt = self.seconds, {}
+                self.has_stale_files, self.command = False, event.command
                 self._end_span(event.attempt - 1, self._last_heard)
                 self.spans[event.attempt] = (event.time, None)
             case events.AttemptEnded():
@@ -276,7 +281,8 @@ class TrialRecord:
                 self.status, self.cause, self.retries_used, self.seconds = "pending", None, 0, 0.0
                 self.is_told_to_stop = False
                 if event.from_scratch:
-                    self.history, self._summary_of_attempt, self.has_completed = {}, {}, False
+                    self.history, self._summary_of_attempt = {}, {}
+                    self.has_completed, self.has_stale_files = False, True
                     self.pruned_at, self.depends_on_length, self.is_pausing = None, None, False
                     self.apply(events.Rewound(self.id, 0))
             case events.Rewound():

@@ -9,10 +9,10 @@ from typing import Any
 
 Line = dict[str, Any]
 
-_NEW_KEYS = {"score": "best", "steps": None, "confirm": None, "notify": None}
+_NEW_KEYS = {"score": "best", "steps": None, "confirm": None, "notify": None, "workdir": "private", "shared": ["data"]}
 _NEW_COLLECTIONS = {"warm_start": list, "require": list, "constraints": dict, "tradeoff": dict}
 _NEW_IN_SECTIONS = {
-    "command": {"metrics": None},
+    "command": {"metrics": None, "config": None, "resume": [], "env": {}},
     "watchdog": {"sigterm": 90.0},
     "source": {"files": {}, "snapshot": None},
 }

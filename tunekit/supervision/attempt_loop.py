@@ -83,6 +83,11 @@ class AttemptLoop:
             if self.observer.sample(now):
                 self._judge(now)
 
+    def disqualify(self, finding: Finding) -> None:
+        """For what shows only once the attempt is over, and outweighs how it ended."""
+        self.state.outcome = self.state.failure = None
+        self._fail(finding)
+
     def _follow_the_rules(self) -> None:
         if self._uplink.rules is not self._sent_rules:
             self._sent_rules = self._uplink.rules

@@ -10,6 +10,7 @@ from tunekit.spec.events import Action, Cause, StorageFault, Unit
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
 from tunekit.store.trial_record import TrialRecord
+from tunekit.store.workdir import with_original_paths
 from tunekit.supervision.process.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
 from tunekit.supervision.process.usage import MemoryUse, Usage
 from tunekit.system.processes import describe_exit
@@ -96,7 +97,7 @@ def raised(error: Raised, root: Path) -> Finding:
     own = Stacks([ThreadStack(who, "the user's frames", list(filter(is_users, frames)) or frames[:1])], root)
     lines = error.summary.strip().splitlines()
     summary = printable(lines[-1] if nested else lines[0])[:500]
-    stack = printable(f"{own.text()}\n\n{error.text[-_LONGEST_STACK:]}")
+    stack = printable(f"{own.text()}\n\n{with_original_paths(error.text[-_LONGEST_STACK:])}")
     if error.exit_status is not None:
         message = f"the process exited with status {error.exit_status} ({summary})"
         return Finding("crashed", message, "", own.location(), stack, kind=summary)
@@ -120,6 +121,12 @@ def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool
 def diverged(metric: str | None, value: float) -> Finding:
     fix = "A lower learning rate or gradient clipping often helps. If early NaNs are normal, set watchdog.nan_grace."
     return Finding("diverged", f"{metric} is {value}", fix)
+
+
+def written_through(paths: list[str]) -> Finding:
+    message = f"{', '.join(paths[:5])} changed in the project while this trial used it, so its score may not be its own"
+    fix = "If that is the output of an earlier run, move it away. If trials are to write there, list it under `shared`."
+    return Finding("bad_report", message, fix, kind="written through", action="fail")
 
 
 def never_scored(record: TrialRecord, others: dict[str, object]) -> Finding:

@@ -49,7 +49,7 @@ class Observer:
         self._emit = emit
         self._usage_meter = UsageMeter(now, plan.placement.gpu > 0)
         self._memory_meter = MemoryMeter(plan.placement.ranks)
-        self._activity, self._profile = ActivityMeter(attempt.files), StepProfile(attempt.folder)
+        self._activity, self._profile = ActivityMeter(attempt.files, attempt.workdir), StepProfile(attempt.folder)
         self._beats, self._lines = Beats(), 0
         self._located_at = now
         self._is_compiling = self._is_storing = False

@@ -2,9 +2,14 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tunekit.spec.errors import refusal
 from tunekit.supervision import findings
+from tunekit.supervision.mirroring import Mirror
 from tunekit.supervision.plan import Plan
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited
@@ -20,19 +25,19 @@ _LONGEST_IMPORT = 600.0
 
 def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:
     """Raises `InputError` if the import fails. One that hangs is left to the watchdog, which shows where."""
-    launcher = Launcher.of(plan.placement)
-    try:
-        reaper = launcher.host(keep_waiting)
+    with ExitStack() as cleanup:
+        mirror = Mirror(plan.code, Path(cleanup.enter_context(TemporaryDirectory(prefix="tunekit-")), "trials", "0"))
+        plan, loaded = replace(plan, code=mirror.open()), None
+        reaper = cleanup.enter_context(closing(Launcher.of(plan.placement))).host(keep_waiting)
         if reaper is None:
             return None
         job = protocol.Job(plan.code, configs, threads=plan.placement.threads, supervisor=os.getpid(), only_load=True)
         attempt = Attempt(reaper, job, TrialLog(None), plan.placement.spawn)
         try:
-            return _await_load(attempt, plan, keep_waiting)
+            return (loaded := _await_load(attempt, plan, keep_waiting))
         finally:
             attempt.destroy()
-    finally:
-        launcher.close()
+            mirror.close(is_sound=loaded is not None)
 
 
 def _await_load(attempt: Attempt, plan: Plan, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:

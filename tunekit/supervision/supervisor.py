@@ -1,6 +1,7 @@
 """Run one trial to its end, over as many attempts as it needs and deserves."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,28 +15,33 @@ from tunekit.spec.events import (
     Incident,
     Phase,
     Reported,
+    Rewound,
     Status,
     TrialEnded,
     Warned,
 )
+from tunekit.spec.units import format_size
 from tunekit.store.remote import Remote
 from tunekit.store.storage import checkpoints_in
-from tunekit.supervision import crowding, findings
+from tunekit.supervision import crowding, findings, own_files
 from tunekit.supervision.attempt_loop import AttemptLoop
 from tunekit.supervision.attempt_state import Failure, Outcome
+from tunekit.supervision.mirroring import Mirror
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.launcher import Host, Hosts
 from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.program import ProgramAttempt, RankedProgramAttempt
 from tunekit.supervision.process.ranks import RankedAttempt
+from tunekit.supervision.programs.invocation import Invocation, with_config_file
 from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file
-from tunekit.training.protocol import Job
+from tunekit.training.protocol import Code, Job
 from tunekit.watchdog.diagnoses import CURABLE
 
 _LEARNED_PHASES: tuple[Phase, ...] = ("startup", "finishing")
 _SECONDS_FOR_ROOM = 3600.0
+_LOG = re.compile(r"\.(log|csv|jsonl)$|tfevents")
 
 
 class Supervisor:
@@ -57,30 +63,70 @@ class Supervisor:
         self._log = TrialLog(folder.log(record.id), plan.placement.echo)
         self._files = (folder.lend_files if plan.placement.lends_files else folder.files)(record.id)
         self._judged = record.position
+        self._earlier_files: dict[Path, int] = {}
+        """What a program had made before this attempt, with the times."""
 
     def run(self) -> None:
         """When it returns, `record` has the trial's final status, or `paused` or `interrupted`."""
+        if self.record.attempts or self.record.start:
+            self._consult()  # Its files are in place once this is answered.
         while True:
-            host = self._hosts.host(self._keep_waiting)
-            if host is None or not self._keep_waiting():
-                self._end("interrupted")
-                return
-            if self.record.history:
-                self._consult()  # The last attempt may have ended between a report and its verdict.
-            self._emit(AttemptStarted(self.record.id, self.record.attempts + 1))
-            self._log.begin_attempt(self.record.attempts)
-            kind = _kind_of_attempt(self._plan)
-            attempt = self.attempt = kind(host, self._job(host), self._log, self._plan.placement.spawn)
+            placement = self._plan.placement
+            trial_folder = placement.folder.trial(self.record.id)
+            self._take_stock_of_files()
+            code = with_config_file(self._plan.code, self._assignment.config, trial_folder)
+            mirror = Mirror(code, trial_folder, placement.lends_files)
+            is_sound = False
             try:
-                self.loop = AttemptLoop(self._plan, self.record, attempt, self._uplink, self._emit, self._consult)
-                self.loop.run()
+                if not (loop := self._attempt(mirror.open())):
+                    break
+                is_sound = loop.state.outcome in ("completed", "pruned")
             finally:
-                survivors = attempt.destroy()
-            if survivors:
-                pids = ", ".join(str(process.pid) for process in survivors)
-                self._emit(Warned(self.record.id, "unkillable", f"process {pids} outlived SIGKILL, in the kernel"))
-            if self._conclude(self.loop):
+                changed = mirror.close(is_sound)
+            if changed:
+                loop.disqualify(findings.written_through(changed))
+            if self._conclude(loop):
                 return
+        self._end("interrupted")
+
+    def _attempt(self, code: Code) -> AttemptLoop | None:
+        """`None` if the trial is interrupted first."""
+        host = self._hosts.host(self._keep_waiting, code)
+        if host is None or not self._keep_waiting():
+            return None
+        if self.record.history:
+            self._consult()  # The last attempt may have ended between a report and its verdict.
+        plan, job = replace(self._plan, code=code), self._job(host, code)
+        self._emit(AttemptStarted(self.record.id, job.attempt, Invocation(job).words if code.command else []))
+        self._log.begin_attempt(job.attempt)
+        self.attempt = _kind_of_attempt(plan)(host, job, self._log, plan.placement.spawn)
+        try:
+            self.loop = AttemptLoop(plan, self.record, self.attempt, self._uplink, self._emit, self._consult)
+            self.loop.run()
+        finally:
+            survivors = self.attempt.destroy()
+        if survivors:
+            pids = ", ".join(str(process.pid) for process in survivors)
+            self._emit(Warned(self.record.id, "unkillable", f"process {pids} outlived SIGKILL, in the kernel"))
+        return self.loop
+
+    def _take_stock_of_files(self) -> None:
+        """Set aside what no attempt can go on from, and note a program's other files, to see which it uses."""
+        record, command, folder = self.record, self._plan.code.command, self._plan.placement.folder
+        if not record.attempts or not (command or record.has_stale_files):
+            return
+        folder.workdir(record.id).clear()
+        files = folder.made_by(record.id)
+        has_saved = record.position and any(not _LOG.search(file.name) for file in files)
+        if record.has_stale_files or (command and command.resume and not has_saved):
+            self._set_aside(files)
+        else:
+            own_files.mark_unread(files)
+            self._earlier_files = {file: file.stat().st_mtime_ns for file in files}
+
+    def _set_aside(self, files: list[Path], is_running: bool = False) -> None:
+        folder, self._earlier_files = self._plan.placement.folder.trial(self.record.id), {}
+        own_files.set_aside(files, folder, self.record.attempts - is_running, with_folders=not is_running)
 
     @property
     def _plan(self) -> Plan:
@@ -90,6 +136,9 @@ class Supervisor:
         self.record.apply(event)
         self._on_event(event)
         self._uplink.send(event)
+        is_told_to_resume = (command := self._given_plan.code.command) and command.resume
+        if isinstance(event, Rewound) and not event.position and self._earlier_files and not is_told_to_resume:
+            self._set_aside(list(own_files.unused_since(self._earlier_files, self.attempt.processes())), True)
 
     def _keep_waiting(self) -> bool:
         self._uplink.heartbeat()
@@ -105,9 +154,8 @@ class Supervisor:
         if decision == "stop":
             record.pruned_at = record.pruned_at or record.position
 
-    def _job(self, host: Host) -> Job:
+    def _job(self, host: Host, code: Code) -> Job:
         plan, record = self._plan, self.record
-        code = plan.code
         if isinstance(code.pickled, bytes):
             code = replace(code, pickled=_written_once(host.scratch, code.pickled))
         paths = [
@@ -120,11 +168,12 @@ class Supervisor:
             code,
             self._assignment.config,
             record.id,
-            record.attempts,
+            record.attempts + 1,
             record.seed,
             plan.rules.objective.metric,
             plan.rules.axis,
             files=self._files,
+            resumes=bool(self._earlier_files),
             checkpoints=checkpoints_in(plan.placement.storage or plan.placement.folder.path, record.id)
             if plan.rules.checkpoints
             else None,
@@ -154,11 +203,17 @@ class Supervisor:
         self._emit(AttemptEnded(record.id, record.attempts, round(loop.clock.now(), 3), healthy if is_typical else {}))
         if self._log.failure:
             loop.progress.warn_once("log", f"its log is incomplete: {self._log.failure}")
+        if is_typical and (again := own_files.built_again(self._plan.placement.folder, record.id)):
+            message = f"each trial makes the same `{again[0]}` of {format_size(again[1])}"
+            loop.progress.warn_once("not_shared", f"{message}; if it is a download or a cache, list it under `shared`")
         if failure:
             failure = replace(failure, finding=crowding.blame(failure.finding, self._plan))
             action = self._action(failure, outcome)
             self._record_incident(failure, action, loop)
             if action in ("retry", "restart"):
+                if self._trips_over_its_files(failure):
+                    self._set_aside(self._plan.placement.folder.made_by(record.id))
+                    self._emit(Rewound(record.id, 0))
                 self._wait_for_room()
                 return False
             if action == "fail":
@@ -181,7 +236,14 @@ class Supervisor:
             is_saved = any(saved.position == record.position for saved in record.restart_points)
             can_finish = outcome == "completed" and failure.finding.is_unfinished and is_saved
             return "retry" if can_finish and not out_of_retries else "keep"
+        if self._trips_over_its_files(failure):
+            return "restart"
         return "fail" if action == "retry" and out_of_retries else action
+
+    def _trips_over_its_files(self, failure: Failure) -> bool:
+        """As at a torn checkpoint, or an output folder that must not exist. Clean folders may cure that."""
+        is_an_error = failure.finding.cause == "exception" and not failure.finding.ends_search
+        return bool(self._earlier_files) and is_an_error and not self.loop.progress.position
 
     def _wait_for_room(self) -> None:
         if (incident := self.record.incidents[-1]).is_crowded_out:
@@ -192,6 +254,10 @@ class Supervisor:
         saved = record.restart_points[-1].position if record.restart_points else 0
         will_resume = saved and (loop.progress.can_resume or not loop.progress.position)
         restart = f"restarting from {self._plan.rules.axis.name(saved)}" if will_resume else "starting over"
+        if self._trips_over_its_files(failure):
+            restart = "starting over with its earlier files set aside,"
+        elif self._plan.code.command and not will_resume and record.position:
+            restart = "running its command again"
         attempts = record.attempts + self._plan.rules.watchdog.retries - record.retries_used
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",

@@ -121,3 +121,9 @@ class FileLock:
                 fcntl.flock(self._descriptor, fcntl.LOCK_UN)
             os.close(self._descriptor)
             self._descriptor = None
+
+
+def is_library(path: str) -> bool:
+    return (
+        "/site-packages" in path or "/dist-packages" in path or path.startswith(os.path.dirname(os.__file__) + os.sep)
+    )

@@ -12,6 +12,7 @@ from importlib import import_module
 
 from mlflow.entities import Metric
 
+from tunekit.review import wording
 from tunekit.review.importances import FEWEST_TRIALS
 from tunekit.spec.events import Event, Measured, Reported, Suggested, Summarized, TrialCreated
 from tunekit.spec.secrets import masked, masked_text, masked_uri
@@ -158,6 +159,7 @@ class Mirror:
             "tunekit.stopped_by_hand": "true" if trial.is_told_to_stop else "",
             "tunekit.infeasible": "true" if trial.is_infeasible or row.role == "infeasible" else "",
             "tunekit.code": trial.last_code or "",
+            "tunekit.command": wording.command_line(self.record, trial),
             "mlflow.parentRunId": parent.id,
         }
         tags |= {self._tag_names[f"attr.{name}"]: str(value) for name, value in masked(trial.user_attrs).items()}

@@ -45,6 +45,7 @@ def search_note(view: SearchView) -> str:
         score = _code(f"{record.objective.metric} {wording.number(best.score)}")
         lines.insert(0, f"**Best: trial {best.id}**, {score} {wording.score_place(record, best)}")
         lines[1:1] = [_code(config) for config in [wording.config_line(record, best)] if config]
+        lines += [f"Files: {_code(str(folder))}" for folder in view.filled_folders(best)]
     rows = (*(("confirmed", line) for line in confirmation_lines(record)), *steering_rows(record))
     decisions = [f"{label.title()}: {_code(text)}" for label, text in rows]
     advice = [f"**Advice:** {_code(sentence)}" for sentence in advice_for(view)] if is_over else []

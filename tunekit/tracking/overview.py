@@ -107,9 +107,8 @@ class Overview:
             **{f"version.{name}": version for name, version in record.versions.items()},
         }
         if best := record.best:
-            saved = best.best_checkpoint
             tags |= {"best.trial": str(best.id), "best.epoch": str(best.best_epoch)}
-            tags["best.checkpoint"] = str(self._folder.locate(saved.path)) if saved else ""
+            tags |= {f"best.{name}": str(place or "") for name, place in self._view.places_of(best).items()}
             values = wording.searched_values(record, best)
             tags |= {f"best.config.{self._param_names[name][:230]}": str(value) for name, value in values.items()}
         return tags

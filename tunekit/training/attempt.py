@@ -17,7 +17,7 @@ from tunekit.spec.errors import TunekitError, nearest
 from tunekit.spec.values import flatten
 from tunekit.store.remote import StorageOutage
 from tunekit.system.processes import allow_tracing_by
-from tunekit.training import protocol, snapshot_hook
+from tunekit.training import protocol
 from tunekit.training.forms import runner_for
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
@@ -56,7 +56,7 @@ def begin_session(link: Link) -> Session:
     when_imported("torch", lambda: select_device(job, link.rank))
     if rank_zero := sys.modules.get("lightning_utilities.core.rank_zero"):
         rank_zero.rank_zero_only.rank = link.rank  # It was read at import, which was in the fork server.
-    if snapshot_hook.STANDALONE not in sys.modules:  # A program has these hooks from its start.
+    if "tunekit_standalone" not in sys.modules:  # A program has these hooks from its start.
         when_imported("torch", lambda: torch_hooks.install(link.heartbeats))
     session = Session(link)
     if job.spool:

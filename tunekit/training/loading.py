@@ -3,7 +3,6 @@
 import ast
 import importlib
 import importlib.util
-import io
 import os
 import pickle
 import re
@@ -17,9 +16,9 @@ from typing import Any
 from tunekit.spec.errors import TunekitError, suggest
 from tunekit.spec.optuna_objective import is_objective
 from tunekit.spec.trainable import Reference
-from tunekit.training import snapshot_hook
 from tunekit.training.integrations.ray_forms import registered
 from tunekit.training.protocol import Code
+from tunekit.training.standalone import mirror
 from tunekit.training.standalone.imports import when_imported
 
 _RELATIVE_IMPORT = re.compile(rb"from[\s\\]*\.")
@@ -27,9 +26,7 @@ _RELATIVE_IMPORT = re.compile(rb"from[\s\\]*\.")
 
 def load_code(code: Code) -> Any:
     os.chdir(code.root)
-    if code.snapshot:
-        snapshot_hook.install(str(code.snapshot))
-        snapshot_hook.pass_on(str(code.snapshot))
+    mirror.install()
     sys.path[:0] = [path for path in code.search_path if path not in sys.path]
     importlib.invalidate_caches()
     if code.pickled is not None:
@@ -67,8 +64,7 @@ def _import_file(path: Path) -> ModuleType:
 
 def _name_in_its_package(path: Path) -> str | None:
     """Only for a file with relative imports. Its top package becomes importable."""
-    with io.open_code(str(path)) as file:
-        nodes = ast.walk(ast.parse(source)) if _RELATIVE_IMPORT.search(source := file.read()) else ()
+    nodes = ast.walk(ast.parse(source)) if _RELATIVE_IMPORT.search(source := path.read_bytes()) else ()
     levels = [node.level for node in nodes if isinstance(node, ast.ImportFrom)]
     if not (depth := max(levels, default=0)):
         return None

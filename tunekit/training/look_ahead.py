@@ -12,7 +12,7 @@ from itertools import pairwise, starmap
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from tunekit.training.snapshot_hook import is_library
+from tunekit.system.files import is_library
 
 _CALLBACKS = {"LightningCallback", "HuggingFaceCallback"}
 _MOST_FUNCTIONS = 500

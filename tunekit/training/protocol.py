@@ -4,6 +4,8 @@ They meet in a private folder, named by an environment variable, so the protocol
 process was started. The folder holds the job, a socket, the heartbeat counters and a pipe for output.
 """
 
+import os
+import re
 import signal
 import sys
 from dataclasses import dataclass, field, replace
@@ -59,7 +61,19 @@ class Code:
     sys_path: tuple[str, ...] = ()
     command: "Command | None" = None
     snapshot: Path | None = None
-    """The copy of its source that trials read. Without one they read the files themselves."""
+    """Its files as they were at the search's start, below their absolute paths."""
+    config_file: Path | None = None
+    """A program's, with one trial's values."""
+    has_own_folders: bool = True
+    shared: tuple[str, ...] = ()
+    import_roots: tuple[str, ...] = ()
+    """Where the user's packages are that an editable install would otherwise give."""
+    mentioned: frozenset[str] = frozenset()
+    """The words in the code and the experiment that are in the names of entries above `root`."""
+    origin: Path | None = None
+    """The copy of `root` on another node."""
+    env: dict[str, str] = field(default_factory=dict)
+    """What its processes need to find their mirror."""
 
     @property
     def search_path(self) -> list[str]:
@@ -68,11 +82,29 @@ class Code:
         beside = [str((self.root / reference.home).resolve().parent)] if reference.is_file else []
         return list(dict.fromkeys([*beside, str(self.root), *self.sys_path]))
 
-    def moved_to(self, root: Path) -> "Code":
-        """The same code in a copy of its folder, on a node whose own libraries come first."""
-        paths = [Path(path) for path in self.sys_path if not path.endswith("-packages")]
-        moved = [root / path.relative_to(self.root) if path.is_relative_to(self.root) else path for path in paths]
-        return replace(self, root=root, sys_path=tuple(str(path) for path in moved if not _is_pythons(path)))
+    def stored_files(self) -> dict[Path, Path]:
+        """By the path of the original."""
+        walk = os.walk(self.snapshot) if self.snapshot else ()
+        copies = (Path(folder, name) for folder, _, names in walk if "__pycache__" not in folder for name in names)
+        return {"/" / copy.relative_to(self.snapshot or "/"): copy for copy in copies}
+
+    def original(self, name: str) -> Path:
+        return (self.root / name).parent.resolve() / Path(name).name
+
+    def as_at_the_start(self, name: str) -> Path:
+        return self.stored_files().get(self.original(name), (self.origin or self.root) / name)
+
+    def mentions(self, name: str) -> bool:
+        return self.mentioned.issuperset(words_in(name) or [name])
+
+    def on_a_node(self, origin: Path | None, snapshot: Path | None) -> "Code":
+        """Whose own libraries come first."""
+        paths = (path for path in self.sys_path if not path.endswith("-packages") and not _is_pythons(Path(path)))
+        return replace(self, origin=origin, snapshot=snapshot, sys_path=tuple(paths))
+
+
+def words_in(text: str) -> list[str]:
+    return re.findall(r"\w+", text)
 
 
 def _is_pythons(path: Path) -> bool:
@@ -90,6 +122,8 @@ class Job:
     metric: str | None = None
     axis: Axis = field(default_factory=lambda: Axis(1))
     files: Path = Path()
+    resumes: bool = False
+    """Whether a program can go on from files of its own."""
     checkpoints: Place | None = None
     resume_from: tuple[tuple[Position, Place], ...] = ()
     """Positions and their checkpoints, in order of preference."""

@@ -25,6 +25,7 @@ class Model:
             "length": read_length() if self.traits["reads_length"] else None,
         }
         self.cost = round(_noise("cost", self._x) + 0.3 * _noise(self._x, seed), 6)
+        os.makedirs("out", exist_ok=True)
         self._write("start", **self._origin)
 
     def train(self, position):
@@ -40,6 +41,9 @@ class Model:
         value = round(loss if traits["mode"] == "min" else 2 - loss, 6)
         turns.append({"position": position, "value": value, "cost": self.cost, **self._origin})
         self._write("turn", turns=turns)
+        _save(turns, "out/latest.json")
+        with open("out/latest.json") as file:  # As early stopping loads its best weights again.
+            assert json.load(file) == turns
         return value
 
     def note(self, what):
@@ -77,3 +81,9 @@ def _take(path):
     except FileNotFoundError:
         return False
     return True
+
+
+def _save(value, path):
+    with open(f"{path}.new", "w") as file:
+        json.dump(value, file)
+    os.replace(f"{path}.new", path)

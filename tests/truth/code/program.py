@@ -7,10 +7,10 @@ from model import Model
 
 VERSION = 0
 
-folder, seed, length, place, *flags = sys.argv[1:]
+own, folder, seed, length, place, *flags = [word for word in sys.argv[1:] if word != "--resume"]
 values = dict(flag.lstrip("-").split("=") for flag in flags)
 config = {"x": int(values["x"]), "clip": float(values["clip"])}
-model = Model(config, int(seed), folder, VERSION, lambda: int(length))
+model = Model(config, int(seed), own, VERSION, lambda: int(length))
 unit, saved = model.traits["axis"][:-1], f"{folder}/model.json"
 
 
@@ -22,7 +22,7 @@ def report(position, value):
         file.write(json.dumps({unit: position, "loss": value, "cost": model.cost}) + "\n")
 
 
-if model.traits["resumes"] and os.path.exists(saved):
+if "--resume" in sys.argv or (model.traits["resumes"] == "by itself" and os.path.exists(saved)):
     with open(saved) as file:
         model.state = json.load(file)
     model.note("resumed")

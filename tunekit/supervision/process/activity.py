@@ -1,4 +1,4 @@
-"""Signs of life that cost too much to read all the time: an attempt's traffic, and the files in its folder."""
+"""Signs of life that cost too much to read all the time: an attempt's traffic, and the files in its folders."""
 
 import os
 from contextlib import suppress
@@ -14,8 +14,8 @@ _BYTES_PER_SECOND, _BYTES_PER_SECOND_ABOVE_CHATTER = 200, 20_000
 
 
 class ActivityMeter:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, *folders: Path) -> None:
+        self._folders = set(folders)
         self._last: tuple[float, dict[int, int], int] | None = None
 
     def has_moved(self, pids: list[int], silent_since: float, now: float, expects_chatter: bool) -> bool:
@@ -31,7 +31,8 @@ class ActivityMeter:
         return size > last[2] or moved >= least * (now - last[0])
 
     def _size(self) -> int:
-        paths = (os.path.join(folder, name) for folder, _, names in os.walk(self._folder) for name in names)
+        walks = (each for folder in sorted(self._folders) for each in os.walk(folder))
+        paths = (os.path.join(folder, name) for folder, _, names in walks for name in names)
         size = 0
         for path in islice(paths, _MOST_FILES):
             with suppress(OSError):  # It has just been renamed or removed.

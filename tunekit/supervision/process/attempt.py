@@ -50,7 +50,7 @@ class Attempt:
         self.folder = AttemptFolder(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
         self.log = log
         self.host = host
-        self.files = job.files
+        self.files, self.workdir = job.files, job.code.root if job.code.has_own_folders else job.files
         self.lines = 0
         """Of its output, with each redraw of a progress bar as one."""
         if any(isinstance(place, Remote) for place in (job.checkpoints, *dict(job.resume_from).values())):
@@ -73,10 +73,10 @@ class Attempt:
         # Open for writing too, so that the pipe never reads as closed.
         self._output = open(os.open(self.folder.output, os.O_RDWR | os.O_NONBLOCK), "rb", 0)  # noqa: SIM115
         self._listener = listen(self.folder.socket)
-        env = {protocol.ATTEMPT_VARIABLE: str(self.folder.path)}
+        env = {protocol.ATTEMPT_VARIABLE: str(self.folder.path), **job.code.env}
         env |= {name: os.environ[name] for name in gpus.VISIBILITY_VARIABLES if name in os.environ}
         command = processes.python_command("tunekit.training.attempt") if spawn else None
-        for launch in self._launches(Launch(self.folder, env, command, staging=job.staging)):
+        for launch in self._launches(Launch(self.folder, env, command, directory=job.code.root, staging=job.staging)):
             host.launch(launch)
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:

@@ -13,6 +13,7 @@ from tunekit.supervision.process.launcher import trial_environment
 from tunekit.system import processes
 from tunekit.system.files import make_scratch
 from tunekit.system.wire import Readable
+from tunekit.training.protocol import Code
 
 
 class Foreground:
@@ -26,7 +27,7 @@ class Foreground:
         self._echo = placement.echo
         self._children: dict[subprocess.Popen[bytes], Launch] = {}
 
-    def host(self, keep_waiting: Callable[[], bool]) -> "Foreground":
+    def host(self, keep_waiting: Callable[[], bool], code: Code) -> "Foreground":
         return self
 
     def launch(self, launch: Launch) -> None:

@@ -24,7 +24,7 @@ import psutil
 from tunekit.supervision.process import preload
 from tunekit.system import gpus, processes
 from tunekit.system.wire import Wire, wait_readable
-from tunekit.training import attempt, snapshot_hook
+from tunekit.training import attempt
 from tunekit.training.protocol import AttemptFolder
 
 
@@ -46,8 +46,6 @@ class Launch:
     """Who may read the stacks of a program that does not say so itself."""
     staging: Path | None = None
     """A folder to remove if the supervisor dies first."""
-    snapshot: Path | None = None
-    """The source that a program's Python is to read."""
 
 
 @dataclass(frozen=True)
@@ -178,10 +176,9 @@ def enter(launch: Launch) -> None:
     os.close(output)
     os.environ.update(launch.env)
     _forget_the_slurm_task()
-    if launch.snapshot:
-        snapshot_hook.pass_on(str(launch.snapshot))
     if launch.directory:
         os.chdir(launch.directory)
+        os.environ["PWD"] = str(launch.directory)
 
 
 def _fork(work: Callable[[], None], not_for_the_child: list[Wire | socket.socket]) -> int:

@@ -17,6 +17,7 @@ from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.files import make_scratch
 from tunekit.system.wire import Readable, Wire, WireClosed, listen
+from tunekit.training.protocol import Code
 
 _IMPORT_SECONDS = 600.0
 _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
@@ -79,7 +80,7 @@ class Host(Protocol):
 
 
 class Hosts(Protocol):
-    def host(self, keep_waiting: Callable[[], bool]) -> Host | None:
+    def host(self, keep_waiting: Callable[[], bool], code: Code) -> Host | None:
         """`None` once `keep_waiting`, which is called a few times a second, says no."""
 
     def close(self) -> None: ...
@@ -148,7 +149,7 @@ class Launcher:
     def of(cls, placement: Placement) -> "Launcher":
         return cls(placement.preload, placement.threads, placement.fork_server)
 
-    def host(self, keep_waiting: Callable[[], bool] = lambda: True) -> Reaper | None:
+    def host(self, keep_waiting: Callable[[], bool] = lambda: True, code: Code | None = None) -> Reaper | None:
         if self._reaper and self._reaper.is_well:
             return self._reaper
         self.close()

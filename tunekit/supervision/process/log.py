@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tunekit.spec.secrets import MASK, secrets_in_the_environment
+from tunekit.store.workdir import with_original_paths
 
 LARGEST_FILE = 5_000_000
 _TAIL_BYTES = 8_000
@@ -24,6 +25,8 @@ class TrialLog:
     def write(self, data: bytes) -> None:
         for secret in self._secrets:
             data = data.replace(secret, MASK.encode())
+        if b'File "' in data:
+            data = os.fsencode(with_original_paths(os.fsdecode(data)))
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
         if self._echo:
             sys.stdout.buffer.write(data)

@@ -1,9 +1,7 @@
 """Any program as an attempt. Unless it calls `tunekit.current_trial()`, its output or its log speaks for it."""
 
 import glob
-import json
 import os
-import pickle
 import signal
 import time
 from collections.abc import Sequence
@@ -12,17 +10,16 @@ from typing import Any
 
 from tunekit.spec.command import filled
 from tunekit.spec.errors import suggest
-from tunekit.spec.values import plain
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited, Launch
 from tunekit.supervision.process.launcher import Host
 from tunekit.supervision.process.ranks import RankedAttempt
-from tunekit.supervision.process.shell import with_held_script
 from tunekit.supervision.process.stacks import traceback_frames
 from tunekit.supervision.process.writes import LONGEST_WAIT, WriteWatch, files_being_written
 from tunekit.supervision.programs import hints
 from tunekit.supervision.programs.files import FileReader
 from tunekit.supervision.programs.grammar import Ambiguous
+from tunekit.supervision.programs.invocation import Invocation
 from tunekit.supervision.programs.output import OutputReader
 from tunekit.system import processes
 from tunekit.system.wire import Readable
@@ -37,10 +34,8 @@ class ProgramAttempt(Attempt):
     paces_by_output = True
 
     def __init__(self, host: Host, job: Job, *arguments: Any) -> None:
-        assert job.code.command
-        self._command, self._config = job.code.command, plain(pickle.loads(job.config))
-        places = {"config": job.files / "config.json", "dir": job.files, "seed": job.seed, job.axis.key: job.axis.end}
-        self.command_line = self._command.line(self._config, places)
+        self._invocation = given = Invocation(job)
+        self._command, self._config, self.command_line, places = given.command, given.config, given.words, given.places
         self._output_reader = OutputReader(job.metric, job.axis, self._command.pattern)
         self._file_reader = None
         if self._command.metrics:
@@ -100,13 +95,9 @@ class ProgramAttempt(Attempt):
             self._heard_in_output += [protocol.Allow(None), protocol.Returned()]
 
     def _launches(self, launch: Launch) -> list[Launch]:
-        job = self._job
-        job.files.mkdir(parents=True, exist_ok=True)
-        (job.files / "config.json").write_text(json.dumps(self._config, indent=1))
-        launch = replace(
-            launch, command=with_held_script(list(self.command_line), job.code), snapshot=job.code.snapshot
-        )
-        return super()._launches(replace(launch, directory=job.code.root, tracer=job.supervisor))
+        self._job.files.mkdir(parents=True, exist_ok=True)
+        env, words = launch.env | self._invocation.env, self._invocation.words
+        return super()._launches(replace(launch, command=words, env=env, tracer=self._job.supervisor))
 
     def _last_words(self, end: Exited) -> list[Any]:
         if end.code == 0 or self._interrupted:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from tunekit.store.workdir import original
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 from tunekit.training.protocol import STACK_SIGNAL, AttemptFolder, Frame
@@ -24,7 +26,7 @@ _SECONDS_IN_ALL = 10.0
 _MOST_FRAMES = 40
 _PACKAGE = str(Path(__file__).parents[2])
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{_PACKAGE}/", "<frozen", "<string>")
-_NOT_THE_USERS = r"/(site|dist)-packages/|/sitecustomize\.py$|/tunekit_standalone/"
+_NOT_THE_USERS = r"/(site|dist)-packages/|/sitecustomize\.py$"
 _TOKENIZER = re.compile("tokeniz|encode_batch")
 _COMPILER = re.compile(r"torch/_dynamo/convert_frame|torch/_inductor/compile_fx|triton/compiler/|jax/_src/compiler")
 _STORAGE = re.compile(r"tunekit/store/(checkpoints|remote)\.py$")
@@ -92,8 +94,8 @@ class Stacks:
         return "\n".join(lines)
 
     def _line(self, frame: Frame) -> str:
-        file = frame.file.rpartition("site-packages/")[2]
-        for prefix in (self.root, sysconfig.get_path("stdlib"), Path(_PACKAGE).parent):
+        file = original(os.path.normpath(frame.file)).rpartition("site-packages/")[2]
+        for prefix in (original(f"{self.root}/")[:-1], sysconfig.get_path("stdlib"), Path(_PACKAGE).parent):
             file = file.removeprefix(f"{prefix}/")
         return f"{file}:{frame.line} in {frame.function}"
 
@@ -112,7 +114,7 @@ def _is_in_a_finally_block(frame: Frame) -> bool:
 
 
 def is_users(frame: Frame) -> bool:
-    return is_users_file(frame.file)
+    return is_users_file(original(frame.file))
 
 
 def is_users_file(file: str) -> bool:

@@ -1,0 +1,88 @@
+"""A program's config file, with a trial's values laid over it."""
+
+import io
+import json
+import re
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import RoundTripConstructor
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from tunekit.spec.errors import refusal
+
+_TEXT_OR_FLOAT = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\d.])(\d+)(e[-+]\d+)|(Infinity)')
+_FLOAT = "tag:yaml.org,2002:float"
+
+
+def laid_over(base: Path | None, values: Mapping[Any, Any]) -> bytes:
+    """In the base's format, or without one as JSON."""
+    if base is None:
+        return _json(values).encode()
+    try:
+        text = base.read_text(encoding="utf-8-sig")
+        if base.suffix == ".json":
+            return _json(_lay(json.loads(text), json.loads(json.dumps(values)))).encode()
+        if base.suffix == ".toml":
+            return tomlkit.dumps(_lay(tomlkit.parse(text), values)).encode()
+        yaml, written = YAML(), io.BytesIO()
+        yaml.Constructor, yaml.Representer, yaml.preserve_quotes, yaml.width = _Constructor, _Representer, True, 4096
+        yaml.dump(_lay(yaml.load(text) or {}, _for_yaml(values)), written)
+        return written.getvalue()
+    except (OSError, ValueError, TypeError, YAMLError, tomlkit.exceptions.TOMLKitError) as error:
+        fix = "save it as a mapping in UTF-8, and give it only values that its format can hold"
+        raise refusal(f"the values cannot be laid over {base.name}: {error}", fix, ("command", "config")) from None
+
+
+def _lay(base: Any, values: Mapping[Any, Any]) -> Any:
+    if not isinstance(base, MutableMapping):
+        raise ValueError("it is no mapping")
+    for key, value in values.items():
+        if key not in base and isinstance(key, str) and "." in key:
+            key, rest = key.split(".", 1)
+            value = {rest: value}
+        if value and isinstance(value, Mapping):
+            base[key] = _lay(base[key] if isinstance(base.get(key), Mapping) else {}, value)
+        else:
+            base[key] = value
+    return base
+
+
+def _json(value: Any) -> str:
+    """Scripts read JSON with PyYAML too, for which `3e-05` and `Infinity` are text."""
+    return _TEXT_OR_FLOAT.sub(
+        lambda found: "1.0e+999" if found[3] else f"{found[1]}.0{found[2]}" if found[1] else found[0],
+        json.dumps(value, indent=1, ensure_ascii=False),
+    )
+
+
+class _Float(str):
+    """As it is written, so that no digit changes."""
+
+
+class _Constructor(RoundTripConstructor):
+    pass
+
+
+class _Representer(RoundTripRepresenter):
+    pass
+
+
+_Constructor.add_constructor(_FLOAT, lambda _, node: _Float(node.value))
+_Representer.add_representer(_Float, lambda representer, text: representer.represent_scalar(_FLOAT, str(text)))
+
+
+def _for_yaml(value: Any) -> Any:
+    """So that YAML 1.1 and 1.2 read it alike."""
+    if isinstance(value, Mapping):
+        return {key: _for_yaml(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_for_yaml(item) for item in value]
+    if isinstance(value, float):
+        return _Float(_json(value).replace("1.0e+999", ".inf").replace("NaN", ".nan"))
+    return DoubleQuotedScalarString(value) if isinstance(value, str) else value

@@ -1,0 +1,105 @@
+"""A trial's working folder on disk: what the trial has made there, and how the rest is taken away.
+
+While an attempt runs, `trials/<id>/mirror` stands for `/`, and `trials/<id>/work` is a link to the project's place in
+it. Afterwards `work` is a folder with only what the trial has made.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+WORK, MIRROR = "work", "mirror"
+PLACING, PLACED = ".placing", ".placed"
+"""The manifest in a mirror, while that is being built and once it is whole."""
+_IN_A_MIRROR = re.compile(rf"""/[^"\n]*?/trials/\d+/{MIRROR}[^/]*(?=/)""")
+
+
+def original(path: str) -> str:
+    """The user's own file, for one in a mirror."""
+    return _IN_A_MIRROR.sub("", path, count=1)
+
+
+def with_original_paths(traceback: str) -> str:
+    return re.sub(f'(?<=File "){_IN_A_MIRROR.pattern}', "", traceback)
+
+
+@dataclass(frozen=True)
+class Workdir:
+    trial_folder: Path
+
+    @property
+    def path(self) -> Path:
+        return self.trial_folder / WORK
+
+    def made(self) -> Iterator[Path]:
+        """The files that the trial has made or changed."""
+        placed = {path for top, manifest in self._manifests() for path in _still_as_placed(top, manifest)}
+        for folder, subfolders, names in os.walk(real := self.path.resolve()):
+            subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+            for path in (os.path.join(folder, name) for name in names):
+                if path not in placed and not os.path.islink(path):
+                    yield self.path / os.path.relpath(path, real)
+
+    def clear(self) -> None:
+        """Leave only what the trial has made. Safe after a kill at any moment, also in this call."""
+        for top, manifest in self._manifests():
+            contents = json.loads(manifest.read_text())
+            for path in _still_as_placed(top, manifest):
+                os.unlink(path)
+            _remove_links(str(top), {*contents["links"]}, {*contents["folders"]}, len(str(top)))
+            if self.path.is_symlink():
+                self.path.unlink()
+            # Entry by entry, so that a process on a node that was given up for lost loses its way here.
+            move_into(Path(f"{top}{contents['root']}"), self.path)
+            manifest.unlink()
+            for folder in [Path(f"{top}{contents['root']}"), *Path(f"{top}{contents['root']}").parents]:
+                if folder.is_relative_to(top):
+                    with suppress(OSError):  # The trial has made something above the project's folder.
+                        folder.rmdir()
+
+    def _manifests(self) -> list[tuple[Path, Path]]:
+        tops = self.trial_folder.glob(f"{MIRROR}*")
+        return [(top, top / name) for top in tops for name in (PLACING, PLACED) if (top / name).exists()]
+
+
+def _still_as_placed(top: Path, manifest: Path) -> Iterator[str]:
+    for name, stamp in json.loads(manifest.read_text())["copies"].items():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = os.lstat(path := f"{top}{name}")
+            if manifest.name == PLACING or [status.st_size, int(status.st_mtime)] == stamp:
+                yield path
+
+
+def _remove_links(folder: str, links: set[str], folders: set[str], start: int) -> bool:
+    """Those that tunekit has placed, and the folders that held nothing else. Returns whether it found any."""
+    has_found = False
+    for entry in list(os.scandir(folder)):
+        if entry.is_symlink():
+            if entry.path[start:] in links or os.readlink(entry.path).startswith("/./"):
+                os.unlink(entry.path)
+                has_found = True
+        elif entry.name == "__pycache__":
+            shutil.rmtree(entry.path, ignore_errors=True)
+        elif entry.is_dir() and (_remove_links(entry.path, links, folders, start) or entry.path[start:] in folders):
+            has_found = True
+            with suppress(OSError):
+                os.rmdir(entry.path)
+    return has_found
+
+
+def move_into(source: Path, target: Path) -> None:
+    """What the target has already stays, in both places."""
+    if source.is_dir() and not source.is_symlink():
+        for entry in list(source.iterdir()):
+            if not os.path.lexists(target / entry.name):
+                target.mkdir(parents=True, exist_ok=True)
+                shutil.move(entry, target / entry.name)
+            elif (target / entry.name).is_dir():
+                move_into(entry, target / entry.name)
+        with suppress(OSError):
+            source.rmdir()

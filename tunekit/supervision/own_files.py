@@ -1,0 +1,73 @@
+"""The files that a trial has made, in `trial.dir` and in its working folder."""
+
+import filecmp
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tunekit.store.folder import SearchFolder
+
+_LARGE_DOWNLOAD = 5_000_000
+_TRIALS_COMPARED = 4
+
+
+def mark_unread(files: Iterable[Path]) -> None:
+    """Any read or write then shows in the file's times."""
+    for file in files:
+        os.utime(file, ns=(0, file.stat().st_mtime_ns))
+
+
+def unused_since(files: dict[Path, int], tree: Iterable[psutil.Process]) -> Iterator[Path]:
+    """`files` were marked unread, and had these times."""
+    held = set()
+    for process in tree:
+        with suppress(psutil.Error):
+            held |= {file.path for file in process.open_files()}
+    for file, modified in files.items():
+        with suppress(FileNotFoundError):
+            status = file.stat()
+            if (status.st_atime_ns, status.st_mtime_ns) == (0, modified) and str(file.resolve()) not in held:
+                yield file
+
+
+def set_aside(files: Collection[Path], trial_folder: Path, attempt: int, with_folders: bool) -> None:
+    """Into `earlier-<attempt>`. A running program may still need the folders."""
+    for file in files:
+        target = trial_folder / f"earlier-{attempt}" / file.relative_to(trial_folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.rename(target)
+    for name in ("files", "work") if with_folders else ():
+        for folder, _, _ in list(os.walk(trial_folder / name, topdown=False))[:-1]:
+            with suppress(OSError):
+                os.rmdir(folder)
+
+
+def built_again(folder: SearchFolder, trial: int) -> tuple[str, int] | None:
+    """The name and size of something large in its working folder that an earlier trial has made just so."""
+    if not 0 < trial <= _TRIALS_COMPARED:
+        return None
+    own = _sizes(folder, trial)
+    for other in range(trial):
+        theirs = _sizes(folder, other)
+        for name, sizes in own.items():
+            if sum(sizes.values()) >= _LARGE_DOWNLOAD and theirs.get(name) == sizes:
+                largest = max(sizes, key=sizes.__getitem__)
+                if filecmp.cmp(
+                    folder.workdir(trial).path / largest, folder.workdir(other).path / largest, shallow=False
+                ):
+                    return name, sum(sizes.values())
+    return None
+
+
+def _sizes(folder: SearchFolder, trial: int) -> dict[str, dict[Path, int]]:
+    """By their first part, the working folder's files."""
+    workdir, sizes = folder.workdir(trial), defaultdict[str, dict[Path, int]](dict)
+    with suppress(OSError):  # That trial is running, and has just removed one.
+        for file in workdir.made():
+            name = file.relative_to(workdir.path)
+            sizes[name.parts[0]][name] = file.stat().st_size
+    return sizes

@@ -1,0 +1,40 @@
+"""What a program is given: its words, its environment and its config file."""
+
+import os
+import pickle
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tunekit.spec.command import filled
+from tunekit.spec.config_file import laid_over
+from tunekit.spec.values import plain
+from tunekit.system.files import replace_file
+from tunekit.training.protocol import Code, Job
+
+
+def with_config_file(code: Code, config: bytes, trial_folder: Path) -> Code:
+    """The file lies outside `trial.dir`, where a program may have a `config.json` of its own."""
+    if not code.command:
+        return code
+    base = code.command.config and code.as_at_the_start(code.command.config)
+    file = trial_folder / f"config{base.suffix if base else '.json'}"
+    trial_folder.mkdir(parents=True, exist_ok=True)
+    replace_file(file, laid_over(base or None, _values(config)))
+    return replace(code, config_file=file)
+
+
+class Invocation:
+    def __init__(self, job: Job) -> None:
+        assert job.code.command
+        self.command, self.config = job.code.command, _values(job.config)
+        self.places = {"config": job.code.config_file, "dir": job.files, "seed": job.seed, "trial": job.trial}
+        self.places[job.axis.key] = job.axis.end
+        self.words = self.command.line(self.config, self.places, job.resumes)
+        self.env = {name: filled(text, self.config, self.places) for name, text in self.command.env.items()}
+        if "PYTHONPATH" in self.env:  # tunekit's hooks stay first.
+            self.env["PYTHONPATH"] = os.pathsep.join([job.code.env["PYTHONPATH"], self.env["PYTHONPATH"]])
+
+
+def _values(config: bytes) -> Any:
+    return plain(pickle.loads(config), is_strict=False)

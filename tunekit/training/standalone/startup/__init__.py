@@ -1,0 +1,1 @@
+"""On a trial's PYTHONPATH."""
