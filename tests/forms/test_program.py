@@ -100,7 +100,7 @@ def test_the_pattern_that_is_offered_for_a_missing_objective_works(bench):
 
 
 def test_a_program_that_goes_on_far_past_the_end_is_stopped_with_a_warning(bench):
-    trial = run(bench, "import time\nfor n in range(1, 999): print(f'loss={1 / n}'); time.sleep(0.1)")
+    trial = run(bench, "import time\nfor n in range(1, 999): print(f'epoch {n} loss={1 / n}'); time.sleep(0.1)")
 
     assert (trial.status, trial.epochs, trial.warnings[0].kind) == ("completed", 4, "past_the_end")
 

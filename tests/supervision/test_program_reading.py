@@ -1,5 +1,7 @@
 """A program's output and logs are read rightly, or not at all."""
 
+import math
+
 import pytest
 
 from tunekit.spec.axis import Axis
@@ -70,7 +72,7 @@ def rows(reader):
 
 
 def test_a_sparse_csv_is_followed_while_it_grows_and_is_rewritten(tmp_path):
-    reader, path = FileReader("csv", f"{tmp_path}/version_*/m.csv", "val", "epoch"), tmp_path / "version_0" / "m.csv"
+    reader, path = FileReader("csv", f"{tmp_path}/version_*/m.csv", "val", Axis(4)), tmp_path / "version_0" / "m.csv"
     path.parent.mkdir()
     path.write_text("epoch,step,train,val\n0,4,2.5,\n0,9,,0.5\n1,19,,0.")
     assert rows(reader) == [{"epoch": 0, "train": 2.5, "val": 0.5}]
@@ -82,7 +84,7 @@ def test_a_sparse_csv_is_followed_while_it_grows_and_is_rewritten(tmp_path):
 
 def test_a_program_that_starts_its_log_over_is_read_from_the_start(tmp_path):
     (path := tmp_path / "m.csv").write_text("val\n3\n2\n")
-    reader = FileReader("csv", str(path), "val", "epoch")
+    reader = FileReader("csv", str(path), "val", Axis(4))
     path.write_text("val\n3\n")
 
     assert rows(reader) == [{"val": 3}]
@@ -92,9 +94,109 @@ def test_a_program_that_starts_its_log_over_is_read_from_the_start(tmp_path):
 def test_tensorboard_events_are_read_as_they_come(tmp_path, unit, steps, count):
     from tensorboardX import SummaryWriter
 
-    reader = FileReader("tensorboard", str(tmp_path), "val/loss", unit)
+    reader = FileReader("tensorboard", str(tmp_path), "val/loss", Axis(100, unit))
     for step in steps:
         with SummaryWriter(str(tmp_path / "run"), filename_suffix=str(step)) as writer:
             writer.add_scalar("val/loss", 0.3, step)
             writer.add_text("note", "no number", step)
         assert rows(reader) == [{count: step, "val/loss": 0.3}]
+
+
+def scores(reader, is_last=True):
+    return [(report.metrics.get("epoch"), report.metrics["loss"]) for report in reader.read(is_last)]
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "log"
+
+
+def reader_of(log, kind="csv"):
+    return FileReader(kind, str(log), "loss", Axis(9))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epoch;loss;note\n1;0.5;a,b,c,d,e,f,g\n2;0.25;\n",
+        "epoch\tloss\r\n1\t0.5\r\n2\t0.25",
+        "\ufeffloss,epoch\n0.5,1\n0.25,2\n",
+        "epoch,loss\n1,0.5\nepoch,aux,loss\n2,9,0.25\n",
+        "epoch,loss\n1,0.5\n2,0.25\nepoch,accuracy\n3,0.9\n",
+        "The loss, by epoch\n\nepoch;loss\n1;0.5\n;\n2;0.25\n;\n",
+        'epoch, loss, note\n1, 0.5, "two\nlines"\n2, "0.25", x\n',
+    ],
+)
+def test_tables_are_read_as_programs_write_them(log, text):
+    reader = reader_of(log)
+    log.write_bytes(text.encode())
+
+    assert scores(reader) == [(1, 0.5), (2, 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("epoch;loss\n1;1,234\n", "`1,234`"), ("epoch,loss\n1,0,5\n", "`1,0,5`"), ("loss\ntensor(0.5)\n", "tensor")],
+)
+def test_a_cell_that_cannot_be_read_exactly_is_named(log, text, said):
+    reader = reader_of(log)
+    log.write_text(text)
+
+    with pytest.raises(Ambiguous, match=said):
+        reader.read(True)
+
+
+def test_a_torn_line_is_no_part_of_what_a_restart_appends(log):
+    log.write_text("epoch,loss\n1,0.5\n2,0.")
+    reader = reader_of(log)
+    with log.open("a") as file:
+        file.write("2,0.25\n")
+
+    assert scores(reader) == [(2, 0.25)]
+
+
+def test_a_table_that_is_rewritten_with_changed_rows_gives_each_score_once(log):
+    reader, seen = reader_of(log), []
+    for rows_so_far in "1,0.30000000000000004,1\n", None, "1,0.3,0\n2,0.25,1\n":
+        log.write_text(f"epoch,loss,is_best\n{rows_so_far}" if rows_so_far else "")
+        seen += [epoch for epoch, _ in scores(reader, is_last=False)]
+
+    assert seen == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+@pytest.mark.parametrize(
+    ("pattern", "diverged"),
+    [("xx..", [3, 4]), ("..", [1, 2]), (".x.x..", [5, 6]), ("..x..x..", []), ("x..x..", []), ("xx.x...x....", [])],
+)
+def test_an_empty_cell_is_nan_where_a_score_was_due(log, kind, pattern, diverged):
+    import pandas
+
+    reader = reader_of(log, kind)
+    table = pandas.DataFrame(
+        [{"epoch": n, "train": 1, "loss": 1 if mark == "x" else math.nan} for n, mark in enumerate(pattern, 1)]
+    )
+    table.to_csv(log) if kind == "csv" else table.to_json(log, orient="records", lines=True)
+
+    assert [epoch for epoch, loss in scores(reader) if math.isnan(loss)] == diverged
+
+
+def test_rows_of_other_metrics_have_no_missing_score(log):
+    reader = reader_of(log)
+    log.write_text("epoch,step,test,train,loss\n0,4,,2,\n0,9,,,0.5\n1,14,,1,\n1,19,,,0.25\n2,20,0.3,,\n")
+
+    assert scores(reader) == [(0, 0.5), (1, 0.25)]
+
+
+@pytest.mark.parametrize(("curve", "expected"), [([3, 2], [(0, 3), (1, 2)]), ([], [(0, 7)])])
+def test_add_hparams_counts_only_if_nothing_else_has_the_objective(log, curve, expected):
+    from tensorboardX import SummaryWriter
+
+    reader = reader_of(log, "tensorboard")
+    with SummaryWriter(str(log)) as writer:
+        writer.add_hparams({"lr": 1}, {"loss": 7})
+        early = scores(reader, is_last=False)  # Its file is flushed long before the curve's.
+        for epoch, loss in enumerate(curve):
+            writer.add_scalar("loss", loss, epoch)
+
+    assert (early, scores(reader)) == ([], expected)

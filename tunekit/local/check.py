@@ -39,7 +39,6 @@ from tunekit.training.integrations.ray_forms import Bundles
 _SAMPLES = 5
 _SECONDS_TO_END = 5.0
 _SHOWN_REPORTS = 8
-_KINDS_OF_A_MISREADING = ("second_report", "step_only", "restarted_count")
 _JOURNAL_BYTES_PER_REPORT, _JOURNAL_BYTES_PER_METRIC = 400, 40
 
 
@@ -104,9 +103,7 @@ class Check:
         if is_sound:
             made = dry_run.bytes_made()
             yield self._checkpoint(trial, dry_run.restore, made)
-        for warning in trial.warnings:
-            is_misread = experiment.command and warning.kind in _KINDS_OF_A_MISREADING
-            yield Remark("trial 0", warning.message, "failed" if is_misread else "warning")
+        yield from (Remark("trial 0", warning.message, "warning") for warning in trial.warnings)
         yield self._mlflow(Target.of(described, self._folder))
         if is_sound and timing:
             yield from self._cost(trial, timing, concurrency, made)
@@ -182,11 +179,10 @@ class Check:
         last, kinds = trial.history[trial.scores[-1].position], {warning.kind for warning in trial.warnings}
         has_a_count, fix = axis.unit in last.metrics, f"pass {{{axis.key}}} to the program, or change `{axis.key}`"
         how = f"by the program's own `{axis.unit}`" if has_a_count else f"as one {axis.unit} each"
-        if not has_a_count and (axis.unit == "step" or "past_the_end" in kinds):
+        if not has_a_count and axis.unit == "step":
             fix = f"let them show their `{axis.unit}`, or give `command` a `pattern` or `metrics`"
-            is_wrong = "past_the_end" in kinds or (trial.status == "completed" and 1 < trial.position < axis.end)
             text = f"the reports have no count, so they are placed {how}, which may not be what they are; {fix}"
-            yield Remark("count", text, "failed" if is_wrong else "warning")
+            yield Remark("count", text, "warning")
         elif kinds & {"own_total", "past_the_end"}:
             yield Remark("count", f"the program's count does not agree with `{axis.key}: {axis.end}`; {fix}", "warning")
         elif trial.status == "completed" and trial.position * (1 + 1 / len(trial.scores)) <= axis.end:

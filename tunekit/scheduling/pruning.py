@@ -10,7 +10,37 @@ from tunekit.spec.events import Decision, Position
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objective import dominates
 from tunekit.spec.objects import SchedulerObject
+from tunekit.spec.values import value_at
 from tunekit.store.trial_record import TrialRecord
+
+
+class _SweptLengths:
+    """A whole-number hyperparameter is taken for the length if trials end at its value, and none trains beyond it."""
+
+    def __init__(self, end: int) -> None:
+        self._end = end
+        self._exceeded: set[str] = set()
+        self._reached: set[str] | None = None
+        """`None` until a trial has completed."""
+
+    def learn(self, trial: TrialRecord) -> bool:
+        """Returns whether trials that were not short may be so now."""
+        values, interval = self._values(trial), trial.position / max(len(trial.scores), 1)
+        self._exceeded |= {name for name, value in values.items() if trial.position > value + interval}
+        if trial.status != "completed":
+            return False
+        before = self._reached
+        reached = {name for name, value in values.items() if trial.position + interval > min(value, self._end)}
+        self._reached = reached | (before or set())
+        return before is not None and before != self._reached
+
+    def is_short(self, trial: TrialRecord) -> bool:
+        names = {name for name, value in self._values(trial).items() if value < self._end}
+        return bool(names if self._reached is None else names & self._reached)
+
+    def _values(self, trial: TrialRecord) -> dict[str, int]:
+        values = {name: value_at(trial.config, name, None) for name in trial.draws if name not in self._exceeded}
+        return {name: value for name, value in values.items() if type(value) is int and value > 0}
 
 
 class Pruner:
@@ -22,10 +52,16 @@ class Pruner:
         self._shown: dict[int, tuple[int, int]] = {}
         """By trial: its generation, and how many of its scores the scheduler has seen."""
         self._finished: set[int] = set()
+        self._lengths = _SweptLengths(self._end)
+        self._doubts_first_scores = bool(experiment.command)
+        """Until a trial completes, a program's first score may be of an untrained model."""
 
     def judge(self, trial: TrialRecord, scores: int | None = None) -> Decision | None:
         """The decision on the trial's new scores, or on the first so many. `None` if the scheduler has none."""
-        if 0 < trial.length < self._end and trial.depends_on_length is not False:
+        if self._lengths.learn(trial):
+            self._trials = {number: each for number, each in self._trials.items() if not self._is_shorter(each)}
+            self._show_all_again(None)
+        if self._is_shorter(trial):
             return None  # A shorter schedule gains sooner, so its curve is no measure for the others'.
         self._trials[trial.id] = trial
         if self._shown.setdefault(trial.id, (trial.generation, 0))[0] != trial.generation:
@@ -33,22 +69,29 @@ class Pruner:
         decisions = self._show(trial, len(trial.scores) if scores is None else scores)
         if trial.position >= (trial.length or self._end) or trial.parent is not None:
             return None  # At its end a trial is complete, not pruned. A fork was made to get there.
+        if self._doubts_first_scores and trial.may_begin_with_a_baseline and trial.best_position == 1:
+            return None
         if "stop" in decisions and not (trial.objective.tradeoff and self._may_be_on_the_front(trial)):
             return "stop"
         return "pause" if "pause" in decisions else "go" if decisions - {None} else None
 
     def finish(self, trial: TrialRecord) -> None:
         self.judge(trial)
+        self._doubts_first_scores &= not (trial.status == "completed" and trial.may_begin_with_a_baseline)
         if trial.id in self._trials:
             self._finished.add(trial.id)
             self._scheduler.finish(trial)
+
+    def _is_shorter(self, trial: TrialRecord) -> bool:
+        was_raised = 0 < trial.length < self._end and trial.depends_on_length is not False
+        return was_raised or self._lengths.is_short(trial)
 
     def _show(self, trial: TrialRecord, count: int) -> set[Decision | None]:
         unseen = trial.scores[self._shown[trial.id][1] : count]
         self._shown[trial.id] = trial.generation, self._shown[trial.id][1] + len(unseen)
         return {self._scheduler.judge(trial, score) for score in unseen}
 
-    def _show_all_again(self, rewound: TrialRecord) -> None:
+    def _show_all_again(self, rewound: TrialRecord | None) -> None:
         """To a new scheduler, as the old one has seen scores that no longer count."""
         self._scheduler = self._new_scheduler()
         for trial in self._trials.values():

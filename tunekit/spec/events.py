@@ -31,7 +31,7 @@ Action = Literal[
     "stop_search",  # not the trial's fault, and no other trial would fare better
 ]
 Decision = Literal["go", "stop", "pause"]
-StorageFault = Literal["disk_full", "storage_failed"]
+SearchFault = Literal["disk_full", "storage_failed", "misread"]
 Draws = dict[str, int | float | str]
 """What the sampler drew for each hyperparameter; a choice is given by its label."""
 
@@ -299,7 +299,7 @@ class Incident(_Event):
     signature: str = ""
     """The same for trials that failed alike."""
     evidence: dict[str, float] = field(default_factory=dict)
-    ends_search: StorageFault | None = None
+    ends_search: SearchFault | None = None
     """Why, for the action `stop_search`."""
     position: Position = 0
     """How far the trial had come."""

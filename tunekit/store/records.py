@@ -40,13 +40,20 @@ class LearnedTimings:
     """The longest healthy silence, by its line and by whether it showed signs of life."""
     fatal_hangs: set[str] = field(default_factory=set)
     """The lines at which trials have failed as hung, since the last start or resume."""
+    furthest: float = 0
+    """The greatest position that any trial has reported."""
+    has_epoch_0_baseline: bool = False
+    """Whether the program's `epoch 0` has proved to come before its training."""
 
     def copy(self) -> "LearnedTimings":
-        return LearnedTimings(dict(self.longest), dict(self.silences), set(self.fatal_hangs))
+        return replace(self, longest=dict(self.longest), silences=dict(self.silences), fatal_hangs={*self.fatal_hangs})
 
     def learn(self, event: Event, trial: TrialRecord) -> None:
         match event:
+            case Reported(position=0, metrics=metrics):
+                self.has_epoch_0_baseline |= metrics.get("epoch") == 0 and "step" not in metrics
             case Reported():
+                self.furthest = max(self.furthest, event.position)
                 if trial.warm_up and trial.warm_up > self.longest.get("first_epoch", 0.0):
                     self.longest["first_epoch"] = trial.warm_up
             case CheckpointSaved():

@@ -183,6 +183,12 @@ class TrialRecord:
                 yield abs(value - bound) / (abs(bound) or 1)
 
     @property
+    def may_begin_with_a_baseline(self) -> bool:
+        """Whether its first report has no count but epoch 0, so that it may have come before any training."""
+        first = self.history.get(1)
+        return bool(first and not first.metrics.get("epoch") and "step" not in first.metrics)
+
+    @property
     def final_score(self) -> float | None:
         """The score, unless training on could still make it worse, or it breaks a constraint."""
         is_whole = self.objective.rule == "best" or self.status == "completed"

@@ -19,6 +19,7 @@ from tunekit.supervision.observer import Observer
 from tunekit.supervision.plan import Interrupt, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited
+from tunekit.supervision.programs.progress import ProgramProgress
 from tunekit.supervision.progress import Progress
 from tunekit.system import machine
 from tunekit.system.background import call_within
@@ -50,7 +51,8 @@ class AttemptLoop:
         self.resumed_at: float | None = None
         """When the code asked for its checkpoint, which it does just before its first epoch."""
         self.clock = WatchClock()
-        self.progress = Progress(plan.rules, record, emit, self.clock.now())
+        kind = ProgramProgress if plan.code.command else Progress
+        self.progress = kind(plan.rules, record, emit, self.clock.now(), lambda: uplink.timings)
         self.observer = Observer(plan, record, attempt, emit, self.clock.now())
         self._watch = self.observer.watch
         self._plan, self._record, self._attempt, self._sent_rules = plan, record, attempt, uplink.rules
@@ -178,6 +180,9 @@ class AttemptLoop:
                 watch.progress(now)
             case protocol.Report() if state.stage is Stage.TRAINING:
                 self._report(message, now)
+            case protocol.Report() if state.stage is Stage.FINISHING and progress.reveals_a_baseline(message):
+                state.stage, state.outcome = Stage.TRAINING, None  # The only way back: it had not reached its end.
+                self._report(message, now)
             case protocol.Report() if state.stage is Stage.FINISHING:
                 watch.progress(now)
                 if progress.goes_past_the_end(message):
@@ -216,6 +221,7 @@ class AttemptLoop:
             case protocol.Stopping() if state.stage is Stage.SIGNALLED:
                 state.advance(Stage.STOPPING, now)
             case protocol.Returned():
+                progress.ended(state.stage <= Stage.FINISHING, now)
                 state.outcome = state.outcome or (None if state.failure else "completed")
                 self._advance(Stage.RETURNED, now)
             case protocol.Raised():
@@ -236,6 +242,11 @@ class AttemptLoop:
                 if state.stage < Stage.RETURNED or (state.stage is Stage.RETURNED and message.code):
                     self._crashed(message.code, "the process")
                 state.advance(Stage.EXITED, now)
+        if progress.misreading and not state.failure:
+            state.outcome = None
+            self._fail(progress.misreading, is_between=True)
+            self._advance(Stage.UNWINDING, now)
+            self._signal(now)
 
     def _report(self, report: protocol.Report, now: float) -> None:
         if self.progress.is_after_the_loop(report):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tunekit.spec.errors import suggest
-from tunekit.spec.events import Action, Cause, StorageFault, Unit
+from tunekit.spec.events import Action, Cause, SearchFault, Unit
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
 from tunekit.store.trial_record import TrialRecord
@@ -34,7 +34,7 @@ class Finding:
     """Set if the action is not the usual one for the cause."""
     kind: str = ""
     """What trials must share, besides cause and line, to have failed alike."""
-    ends_search: StorageFault | None = None
+    ends_search: SearchFault | None = None
     is_unfinished: bool = False
     """It cut short the work after the loop."""
 

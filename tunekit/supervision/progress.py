@@ -6,14 +6,17 @@ from typing import Any, Literal
 
 from tunekit.spec.errors import nearest
 from tunekit.spec.events import CheckpointSaved, Event, Position, Reported, Rewound, Summarized, Warned
+from tunekit.store.records import LearnedTimings
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.counter import OwnCounter
+from tunekit.supervision.findings import Finding
 from tunekit.supervision.plan import Rules
 from tunekit.supervision.saving import SavePolicy
 from tunekit.training.protocol import AskToSave, Report, Saved
 
 _SCORES_OF_A_FLAT_CURVE = 5
 _POINTS_OF_A_THINNED_METRIC = 1000
+_LONGEST_OVERRUN = 1.25
 _FOR_FOLDS = "set `score: last` or `score: mean` if these are folds"
 
 Advance = Literal["interval", "position", "none"]
@@ -21,7 +24,16 @@ Advance = Literal["interval", "position", "none"]
 
 
 class Progress:
-    def __init__(self, rules: Rules, record: TrialRecord, emit: Callable[[Event], None], now: float) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        record: TrialRecord,
+        emit: Callable[[Event], None],
+        now: float,
+        learned: Callable[[], LearnedTimings] = LearnedTimings,
+    ) -> None:
+        self.misreading: Finding | None = None
+        """Set once the reports' positions cannot be right."""
         self.position: Position = 0
         """The furthest that this attempt has done or restored."""
         self.began_at: Position = 0
@@ -38,7 +50,7 @@ class Progress:
         self.rules = rules
         self.has_news = False
         """Whether it has recorded anything that the driver has not been asked about."""
-        self._axis, self._record, self._send = rules.axis, record, emit
+        self._axis, self._record, self._send, self._learned = rules.axis, record, emit, learned
         self._counter = OwnCounter(rules.axis, record, self.warn_once)
         self._value: float | None = None
         """The objective as this attempt has reported it at this position."""
@@ -114,6 +126,13 @@ class Progress:
         self._interval_began = now if ends_interval else self._interval_began
         self.has_unchecked_progress |= report.done
         return "interval" if ends_interval else "position" if is_new else "none"
+
+    def reveals_a_baseline(self, report: Report) -> bool:
+        """Whether it shows that the first report, which was taken for an epoch's, came before the training."""
+        return False
+
+    def ended(self, is_by_itself: bool, now: float) -> None:
+        """No more reports will come."""
 
     def drop_later_reports(self) -> None:
         """For a training that has ended: what an earlier attempt reported beyond that end is not its own."""
@@ -207,7 +226,9 @@ class Progress:
             return report.position if report.position >= self.position or report.position == 0 else None
         if not self.position and not self._counter.is_in_use:
             self.position = self.began_at = self._last_scored = self._counter.resumed_at(report.metrics)
-        return self._counter.place(report.metrics, self.position)
+        position, end = self._counter.place(report.metrics, self.position), self._axis.end
+        ends_a_rollout = self._axis.unit == "step" and self.position < end < (position or 0) <= end * _LONGEST_OVERRUN
+        return end if ends_a_rollout else position
 
     @property
     def _is_unscored_result(self) -> bool:
@@ -244,7 +265,7 @@ class Progress:
         """The first values at a position stand."""
         record, position = self._record, self.position
         first = record.history.get(position)
-        if position < record.position:
+        if position < record.position or self.misreading:
             return
         added = {name: value for name, value in self._thinned(report).items() if not first or name not in first.metrics}
         if added or (not first and (self._axis.is_whole_epoch(position) or not report.metrics)):

@@ -6,7 +6,7 @@ tunekit's own code picks a diagnosis by its name. Only the errors of other libra
 import re
 from dataclasses import dataclass
 
-from tunekit.spec.events import Action, Cause, StorageFault
+from tunekit.spec.events import Action, Cause, SearchFault
 
 CURABLE: tuple[Cause, ...] = ("hung", "stale", "crashed")
 
@@ -16,7 +16,7 @@ class Diagnosis:
     fix: str
     cause: Cause | None = None
     action: Action | None = None
-    ends_search: StorageFault | None = None
+    ends_search: SearchFault | None = None
 
 
 BAD_BATCH = Diagnosis(

@@ -16,7 +16,7 @@ from tunekit.supervision.process.launcher import Host
 from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.process.stacks import traceback_frames
 from tunekit.supervision.process.writes import LONGEST_WAIT, WriteWatch, files_being_written
-from tunekit.supervision.programs import hints
+from tunekit.supervision.programs import hints, launchers
 from tunekit.supervision.programs.files import FileReader
 from tunekit.supervision.programs.grammar import Ambiguous
 from tunekit.supervision.programs.invocation import Invocation
@@ -42,7 +42,7 @@ class ProgramAttempt(Attempt):
             kind, path = self._command.metrics.place
             path = filled(path, self._config, places | {"dir": glob.escape(str(job.files))})
             path = os.path.join(glob.escape(str(job.code.root)), os.path.expanduser(path))
-            self._file_reader = FileReader(kind, path, job.metric, job.axis.unit)
+            self._file_reader = FileReader(kind, path, job.metric, job.axis)
         self._heard_in_output: list[Any] = []
         self._interrupted = self._has_raised = self._has_reported = self._is_misread = False
         self._writes = WriteWatch()
@@ -64,6 +64,8 @@ class ProgramAttempt(Attempt):
         messages = super().poll(min(seconds, _LOOK_SECONDS) if is_stopping else seconds, also)
         if not (self._wires or self._interrupted) and (is_stopping or time.monotonic() >= self._next_look):
             self._watch_writes(time.monotonic())
+        if messages and isinstance(messages[-1], Exited) and messages[-1].code == 0 and not self._interrupted:
+            self._parse(b"", is_last=True)  # After any other end, the last line may be torn.
         parsed, self._heard_in_output = self._heard_in_output, []
         self._has_raised |= any(isinstance(message, protocol.Raised) for message in messages)
         if messages and isinstance(end := messages[-1], Exited):
@@ -96,29 +98,34 @@ class ProgramAttempt(Attempt):
 
     def _launches(self, launch: Launch) -> list[Launch]:
         self._job.files.mkdir(parents=True, exist_ok=True)
-        env, words = launch.env | self._invocation.env, self._invocation.words
+        words, ports = launchers.with_a_port(self._invocation.words)
+        env = ports | launch.env | self._invocation.env
         return super()._launches(replace(launch, command=words, env=env, tracer=self._job.supervisor))
 
     def _last_words(self, end: Exited) -> list[Any]:
         if end.code == 0 or self._interrupted:
             return [protocol.Returned(), replace(end, code=0)]
-        start, text = "Traceback (most recent call last):", self.log.tail(200)
+        text = self.log.tail(200)
         if not self._has_reported and (
             refused := hints.usage_error(text, self._command, self._config, self.command_line)
         ):
             return [protocol.Misused("exception", f"its parser refused the arguments: {refused[0]}", refused[1]), end]
-        if end.code == 1 and start in text and not self._has_raised:
-            text = start + text.rpartition(start)[2]
+        code, text = launchers.last_error(self.log.tail(1000)) if end.code == 1 else (end.code, "")
+        if text and not self._has_raised:
             summary = next((line for line in text.splitlines()[1:] if line[:1].strip()), "an exception")
             return [protocol.Raised(summary, text, traceback_frames(text)), end]
-        return [end]
+        return [replace(end, code=code)]
 
     def _pump_output(self) -> bytes:
         data = super()._pump_output()
+        self._parse(data, is_last=False)
+        return data
+
+    def _parse(self, data: bytes, is_last: bool) -> None:
         if self._wires or self._strangers or self._is_misread:
-            return data
+            return
         try:
-            news = self._read(data, is_last=not self._running)
+            news = self._read(data, is_last)
         except Ambiguous as ambiguous:
             self._is_misread, news = True, []
             self._heard_in_output.append(protocol.Misused("bad_report", *ambiguous.args))
@@ -128,12 +135,11 @@ class ProgramAttempt(Attempt):
                 self._heard_in_output.append(protocol.AskToProceed(in_loop=False, may_return_result=True))
                 self._has_reported = True
                 self._writes.reported(time.monotonic())
-        return data
 
     def _read(self, data: bytes, is_last: bool) -> list[protocol.Report | protocol.Notice]:
         if self._file_reader is None:
             return self._output_reader.read(data, is_last)
-        if not is_last and time.monotonic() < self._next_file_read:
+        if self._running and time.monotonic() < self._next_file_read:
             return []
         self._next_file_read = time.monotonic() + _SECONDS_BETWEEN_FILE_READS
         return self._file_reader.read(is_last)

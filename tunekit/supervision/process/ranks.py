@@ -5,7 +5,6 @@ and get rank 0's answers, so all ranks save and stop at the same position.
 """
 
 import re
-import socket
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from typing import Any
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited, Launch
 from tunekit.supervision.process.stacks import Stacks, ThreadStack, read_stacks
+from tunekit.supervision.programs.launchers import PEER_IS_GONE, free_port
 from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import Readable
@@ -22,7 +22,6 @@ from tunekit.training import protocol
 
 _QUESTIONS = (protocol.AskToSave, protocol.AskToProceed)
 _FROM_ANY_RANK = (protocol.Allow, protocol.Notice, protocol.Stopping)
-_PEER_IS_GONE = re.compile(r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe", re.IGNORECASE)
 _WAITS_FOR_OTHERS = re.compile(
     r"torch/distributed/|torch/nn/parallel/|torch/autograd/|tunekit/(system/wire|training/session)"
 )
@@ -81,11 +80,9 @@ class RankedAttempt(Attempt):
         return replace(stacks, threads=threads, remark=remark)
 
     def _launches(self, launch: Launch) -> list[Launch]:
-        with socket.create_server(("127.0.0.1", 0)) as placeholder:
-            port = placeholder.getsockname()[1]
-        size = str(self._job.ranks)
+        size, port = str(self._job.ranks), free_port()
         # What torchrun sets, so `init_process_group()` needs no arguments.
-        shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         shared |= {"GROUP_RANK": "0", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
         return [
             replace(launch, env=launch.env | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, rank=rank)
@@ -95,7 +92,7 @@ class RankedAttempt(Attempt):
     def _filter(self, rank: int, message: Any) -> list[Any]:
         if isinstance(message, protocol.Raised):
             raised = replace(message, rank=rank)
-            if not _PEER_IS_GONE.search(message.summary):
+            if not PEER_IS_GONE.search(message.summary):
                 return self._fail(raised)
             # This error only follows from another rank's end, so wait briefly for that rank's own error.
             self._returned.add(rank)

@@ -2,13 +2,18 @@
 
 import csv
 import glob
+import io
 import json
+import math
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
-from tunekit.spec.events import Unit
+from tunekit.spec.axis import Axis
 from tunekit.spec.values import flatten
 from tunekit.supervision.programs.grammar import Ambiguous, numbers
 from tunekit.training.protocol import Notice, Report
@@ -20,49 +25,91 @@ _COMPARED_BYTES = 2000
 
 
 class _TextFile:
-    """CSV or JSON lines. A file that is written anew, as Lightning does for a new column, is read again."""
+    """CSV or JSON lines. Of a file that is written anew, only the rows with a new count or score are given."""
 
-    def __init__(self, path: str, is_csv: bool) -> None:
-        self._path, self._is_csv = path, is_csv
-        self._offset, self._end = 0, b""
-        self._header: list[str] = []
+    def __init__(self, path: str, is_csv: bool, objective: str) -> None:
+        self._path, self._name, self._is_csv, self._objective = path, Path(path).name, is_csv, objective
         self._given: list[int] = []
-        self._rows = self._inherited = 0
+        self._inherited = 0
+        self._begin()
 
-    def new_rows(self, is_last: bool) -> Iterator[Row]:
+    def _begin(self) -> None:
+        self._offset, self._end, self._rows, self._delimiter = 0, b"", 0, ","
+        self._header: list[str] = []
+        self._scored: Row | None = None
+        self._unscored: list[Row] = []
+        """The rows since then whose cell for the objective is empty."""
+        self._gaps: list[int] = []
+
+    def new_rows(self, is_last: bool, is_old: bool) -> Iterator[Row]:
         with open(self._path, "rb") as file:
             file.seek(self._offset - len(self._end))
             if is_rewritten := file.read(len(self._end)) != self._end:
-                self._offset, self._end, self._header, self._rows = file.seek(0), b"", [], 0
+                self._begin()
+                file.seek(0)
             data = file.read()
-        data = data if is_last else data[: data.rfind(b"\n") + 1]
+        whole = data if is_last else data[: data.rfind(b"\n") + 1]
+        data = data if is_old else whole  # What is appended after a torn line begins a new one.
         self._offset, self._end = self._offset + len(data), (self._end + data)[-_COMPARED_BYTES:]
-        rows = list(self._parse(data.decode(errors="replace").splitlines()))
+        text = whole.decode("utf-8-sig", errors="replace")
+        rows = [self._row(cells, is_old) for cells in (self._table(text) if self._is_csv else _objects(text))]
         if is_rewritten and len(rows) < self._inherited:  # The program has started over, and may repeat itself.
             self._given.clear()
-        self._inherited *= not is_rewritten
+        if is_old or is_rewritten:
+            self._inherited = len(rows) if is_old else 0
         for row in rows:
             self._rows += 1
-            if self._given[self._rows - 1 : self._rows] != [digest := hash(repr(sorted(row.items())))]:
+            digest = hash(tuple(f"{row.get(name, math.nan):.12g}" for name in ("epoch", "step", self._objective)))
+            if self._given[self._rows - 1 : self._rows] != [digest]:
                 self._given[self._rows - 1 :] = [digest]
                 yield row
+        # pandas writes NaN as an empty cell. Only the scores' rhythm tells that from an epoch without an evaluation.
+        gaps, missed = set(self._gaps[1:] or self._gaps), self._missed()
+        if is_last and len(gaps) <= 1 and len(missed) > max(gaps, default=0):
+            yield from (row | {self._objective: math.nan} for row in missed)
 
-    def skip(self) -> list[Row]:
-        rows = list(self.new_rows(is_last=True))
-        self._inherited = len(rows)
-        return rows
+    def _table(self, text: str) -> Iterator[dict[str | None, Any]]:
+        """As `csv.DictReader` does, it puts cells beyond the header under `None`."""
 
-    def _parse(self, lines: list[str]) -> Iterator[Row]:
-        if self._is_csv:
-            for cells in filter(None, csv.reader(lines)):
-                self._header = self._header or [cell.strip() for cell in cells]
-                yield from filter(None, [numbers(dict(zip(self._header, cells, strict=False)))])
-            return
-        for line in filter(str.strip, lines):
-            try:
-                yield numbers(flatten(json.loads(line), "/"))
-            except (ValueError, AttributeError):
-                continue  # A kill can leave half a line.
+        def split(delimiter: str) -> Iterator[list[str]]:
+            lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+            return ([cell.strip() for cell in cells] for cells in lines if any(cells) or cells == [""])
+
+        if text and self._objective not in self._header:
+            self._delimiter = max(",;\t", key=lambda d: (any(self._objective in c for c in split(d)), text.count(d)))
+        for cells in split(self._delimiter):
+            may_be_a_header = self._objective not in self._header or set(cells) & set(self._header) - {""}
+            if not self._header or (may_be_a_header and not numbers(dict(zip(cells, cells, strict=True)))):
+                self._header = cells
+            else:
+                yield {None: cells[len(self._header) :], **dict(zip(self._header, cells, strict=False))}
+
+    def _row(self, cells: dict[Any, Any], is_old: bool) -> Row:
+        surplus, cell = cells.pop(None, []), cells.get(self._objective)
+        found = numbers({name: each for name, each in cells.items() if self._delimiter == "," or "," not in each})
+        row = {_COUNTS.get(name.lower(), name): value for name, value in found.items()}
+        if any(surplus) and self._objective in cells and not is_old:
+            problem = f"the row `{self._delimiter.join([*cells.values(), *surplus])[:100]}` is longer than its header"
+            raise Ambiguous(f"{problem}, in {self._name}", "Name each column, and write 0.5 for 0,5.")
+        if self._objective in row:
+            self._scored = row
+            self._gaps.append(len(self._missed()))
+            self._unscored = []
+        elif re.search(r"\d", str(cell)) and not is_old:
+            raise Ambiguous(f"`{cell}` in {self._name} is not a plain number", "Let the program write it like 0.5.")
+        elif self._objective in cells:
+            self._unscored.append(row)
+        return row
+
+    def _missed(self) -> list[Row]:
+        """A row with other metrics than the scores' rows, as in Lightning's log, was never meant to have a score."""
+        return [row for row in self._unscored if self._scored is None or row.keys() <= self._scored.keys()]
+
+
+def _objects(text: str) -> Iterator[dict[str, Any]]:
+    for line in text.split("\n"):
+        with suppress(ValueError, AttributeError):  # A kill can leave half a line.
+            yield flatten(json.loads(line), "/")
 
 
 class _EventFile:
@@ -70,60 +117,70 @@ class _EventFile:
         from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
         self._loader = EventFileLoader(path)
+        self._has_scalars = self.is_of_add_hparams = False
 
-    def new_rows(self, is_last: bool) -> Iterator[Row]:
+    def new_rows(self, is_last: bool, is_old: bool) -> Iterator[Row]:
         from tensorboard.util.tensor_util import make_ndarray
 
         for event in self._loader.Load():
             for value in event.summary.value:
-                if (tensor := make_ndarray(value.tensor)).shape == () and tensor.dtype.kind in "fiu":
-                    yield {"step": event.step, value.tag: float(str(tensor))}  # As short as a float32 can be written.
-
-    def skip(self) -> list[Row]:
-        return list(self.new_rows(is_last=True))
+                if value.tag == "_hparams_/session_end_info":
+                    self.is_of_add_hparams |= not self._has_scalars
+                elif (tensor := make_ndarray(value.tensor)).shape == () and tensor.dtype.kind in "fiu":
+                    self._has_scalars = True
+                    name = _COUNTS.get(value.tag.lower(), value.tag)
+                    yield {"step": event.step, name: float(str(tensor))}  # As short as a float32 can be written.
 
 
 class FileReader:
     """What is there when it is made belongs to an earlier attempt, and is skipped."""
 
-    def __init__(self, kind: str, pattern: str, objective: str | None, unit: Unit) -> None:
+    def __init__(self, kind: str, pattern: str, objective: str | None, axis: Axis) -> None:
         self.names: dict[str, None] = {}
         self.pattern = pattern
-        self._kind, self._objective, self._unit = kind, objective or "", unit
+        self._kind, self._objective, self._axis = kind, objective or "", axis
         self._files: dict[str, _TextFile | _EventFile] = {}
         self._first_step: float | None = None
         self._folder_of_the_objective: str | None = None
         self._others: Row = {}
-        self._reports(is_last=True, skips=True)
+        self._summaries: list[tuple[Row, str]] = []
+        self._scores = self._old_files = 0
+        self.read(is_last=False, is_old=True)
+        self._old_files = len(self._files)
 
-    def read(self, is_last: bool) -> list[Report | Notice]:
-        """Raises `Ambiguous`."""
-        return list(self._reports(is_last, skips=False))
-
-    def _reports(self, is_last: bool, skips: bool) -> list[Report]:
+    def read(self, is_last: bool, is_old: bool = False) -> list[Report | Notice]:
+        """`is_last` once the program has ended well, so that its files are whole. Raises `Ambiguous`."""
         self._find_files()
-        reports: list[Report] = []
+        reports: list[Report | None] = []
         for path, file in self._files.items():
+            own = self._own_name(path)
             try:
-                rows = [self._named(row, path) for row in (file.skip() if skips else file.new_rows(is_last))]
+                rows = list(file.new_rows(is_last, is_old))
             except FileNotFoundError:
                 continue  # The program is replacing it.
-            for row in _merged(rows):
+            except csv.Error as error:
+                raise Ambiguous(f"{Path(path).name} is not CSV: {error}", "Correct `metrics`.") from None
+            is_a_summary = getattr(file, "is_of_add_hparams", False) and len(self._files) > self._old_files + 1
+            for row in _merged([{self._objective if name == own else name: row[name] for name in row} for row in rows]):
                 self.names |= dict.fromkeys(row)
-                reports += filter(None, [self._report(row, path, skips)])
-        return reports
+                if not is_a_summary:
+                    reports.append(self._report(row, path, is_old))
+                elif not is_old:
+                    self._summaries.append((row, path))
+        if is_last and not self._folder_of_the_objective:  # `add_hparams` mostly repeats a score, at step 0.
+            reports += [self._report(row, path, is_old) for row, path in self._summaries]
+        return [report for report in reports if report]
 
     def _find_files(self) -> None:
-        is_events = self._kind == "tensorboard"
+        is_events, is_csv = self._kind == "tensorboard", self._kind == "csv"
         pattern = f"{self.pattern}/**/*tfevents*" if is_events and "tfevents" not in self.pattern else self.pattern
         for path in sorted(glob.glob(pattern, recursive=True)):
             if path not in self._files and os.path.isfile(path):
-                self._files[path] = _EventFile(path) if is_events else _TextFile(path, self._kind == "csv")
+                self._files[path] = _EventFile(path) if is_events else _TextFile(path, is_csv, self._own_name(path))
 
-    def _named(self, row: Row, path: str) -> Row:
+    def _own_name(self, path: str) -> str:
         """Runs with the same tags lie in folders of their own, which the objective's name may begin with."""
-        own = self._objective.removeprefix(f"{Path(path).parent.name}/")
-        return {_COUNTS.get(name.lower(), self._objective if name == own else name): row[name] for name in row}
+        return self._objective.removeprefix(f"{Path(path).parent.name}/")
 
     def _report(self, row: Row, path: str, is_old: bool) -> Report | None:
         """A row without the objective only adds to the next one of its epoch."""
@@ -132,10 +189,12 @@ class FileReader:
         metrics = self._others = self._others | row
         if self._objective not in row:
             return None
-        self._others = {}
+        self._others, self._scores, step = {}, self._scores + 1, metrics.get("step", 0)
         if self._first_step is None:
-            self._first_step = metrics.get("step", 0)
-        if self._unit == "epoch" and (step := metrics.pop("step", None)) is not None and self._first_step <= 1:
+            self._first_step = step
+        if (self._scores, self._first_step) == (2, 0) and step and metrics.get("epoch", step <= self._axis.end) == 0:
+            self._first_step = step  # These steps are no epochs. This report keeps its own, to show the baseline.
+        elif self._axis.unit == "epoch" and metrics.pop("step", None) is not None and self._first_step <= 1:
             metrics.setdefault("epoch", step)  # TensorBoard calls any count a step.
         if not is_old:
             self._check_folder(Path(path).parent.name)

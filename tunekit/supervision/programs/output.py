@@ -15,6 +15,7 @@ _LONGEST_LINE = 10_000
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 _FRACTION = re.compile(r"(?<![\w./])(\d+)/(\d+)(?![\w./])")
 _HEADING = re.compile(rf"\W*{grammar.EPOCH.pattern}", re.IGNORECASE)
+_ROUND = re.compile(r"\[(\d+)\]\t")  # XGBoost's and LightGBM's.
 _USE_FILES = "for exact values, name the program's own log in `command`'s `metrics`"
 
 
@@ -26,6 +27,7 @@ class OutputReader:
         self._unfinished = b""
         self._qualifier: str | None = None
         self._heading: float | None = None
+        self._first_round: int | None = None
         self._held: Report | None = None
         self._redrawn: set[float] = set()
         self._news: list[Report | Notice] = []
@@ -50,6 +52,9 @@ class OutputReader:
             return
         self._check_total(line.total)
         metrics = line.metrics if self._heading is None or self._pattern else {"epoch": self._heading} | line.metrics
+        if numbered := _ROUND.match(text):
+            self._first_round = int(numbered[1]) if self._first_round is None else self._first_round
+            metrics = {self._axis.unit: int(numbered[1]) + (self._first_round == 0)} | metrics
         report = Report(metrics, source=f"in the line `{text.strip()[:100]}`", origin=re.sub(grammar.NUMBER, "", text))
         fraction = _FRACTION.search(grammar.EPOCH.sub("", text))
         is_placed = "epoch" in metrics and "step" not in metrics and self._axis.unit == "epoch"

@@ -1,0 +1,98 @@
+"""The progress of a program whose reports are parsed, and so may not be what they seem."""
+
+import math
+from dataclasses import replace
+
+from tunekit.supervision.counter import OwnCounter
+from tunekit.supervision.findings import Finding
+from tunekit.supervision.progress import Advance, Progress
+from tunekit.training.protocol import Report
+
+
+class ProgramProgress(Progress):
+    """Reports without an `origin` come from the program's own calls, and are taken as any code's."""
+
+    _has_baseline = _is_parsed = False
+    _held: Report | None = None
+    """One past the end. If the program ends with it, its epoch 0 was a baseline."""
+    _strays = 0
+
+    def count(self, report: Report, now: float) -> Advance:
+        self._is_parsed = bool(report.origin)
+        if self.reveals_a_baseline(report) or self._is_one_epoch_too_many(report):
+            self._make_the_first_report_a_baseline()
+        is_first = self._is_parsed and not (self.position or self._has_baseline)
+        if is_first and self._learned().has_epoch_0_baseline and _counts(report.metrics) == {"epoch": 0}:
+            report = replace(report, position=0)
+        advance = super().count(report, now)
+        self._has_baseline |= not self.position
+        return advance
+
+    def goes_past_the_end(self, report: Report) -> bool:
+        if not self._reports_past_the_end and self._is_one_epoch_too_many(report):
+            self._held, self._reports_past_the_end = report, 1
+            return False
+        self._held = None
+        return super().goes_past_the_end(report)
+
+    def ended(self, is_by_itself: bool, now: float) -> None:
+        if self._held and is_by_itself:
+            self.count(self._held, now)
+        # Once any trial has reported each step, one that ends early has only stopped early.
+        is_short = is_by_itself and self.position > 1 and max(self.position, self._learned().furthest) < self._axis.end
+        last = self._record.history.get(self.position)
+        if is_short and self._is_parsed and self._axis.unit == "step" and last and "step" not in last.metrics:
+            problem = f"its {self.position:,} reports show no `step`, and are not one for each of {self._axis.end:,}"
+            self._refuse(problem, "Let them show their `step`, or count in `epochs`")
+
+    def reveals_a_baseline(self, report: Report) -> bool:
+        if (first := self._doubtful_count(report)) is None:
+            return False
+        own = _counts(report.metrics)
+        is_counted_otherwise = self.position == 1 and bool(own.keys() - first.keys() or 0 < own.get("epoch", 0) < 1)
+        return is_counted_otherwise or bool(first and self._learned().has_epoch_0_baseline)
+
+    def _is_one_epoch_too_many(self, report: Report) -> bool:
+        is_the_last = self._axis.unit == "epoch" and report.metrics.get("epoch") == self._axis.end
+        return is_the_last and bool(self._doubtful_count(report))
+
+    def _doubtful_count(self, later: Report) -> dict[str, float] | None:
+        """That of a first report which may or may not be of the first epoch. Only a later report tells."""
+        is_open = later.origin and self.position and not self._has_baseline and self._record.may_begin_with_a_baseline
+        return _counts(self._record.history[1].metrics) if is_open else None
+
+    def _make_the_first_report_a_baseline(self) -> None:
+        reports = [report for at, report in self._record.history.items() if 0 < at <= self.position]
+        self._rewind(0)
+        for report in reports:
+            self._emit(replace(report, position=report.position - 1))
+        self.position, self.sources = self.position - 1, {at - 1: source for at, source in self.sources.items()}
+        self._has_baseline, self._counter = True, OwnCounter(self._axis, self._record, self.warn_once)
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind == "step_only":
+            self._refuse(message.partition("; ")[0], "Count in `steps`, or let them show a fractional `epoch`")
+        else:
+            super().warn_once(kind, message)
+
+    def _warn_of_dropping(self, report: Report, kind: str, reason: str, fix: str) -> None:
+        """One stray value can be a final test's. More, or one that no count places, show a misreading."""
+        value, rule = self.rules.objective.value(report.metrics), self.rules.objective.rule
+        if value is not None and math.isfinite(value) and all(score.value != value for score in self._record.scores):
+            if kind == "past_the_end" and not self._counter.is_counted(report.metrics):
+                self._strays, fix = 2, f"let the reports show their `{self._axis.unit}`, or {fix}"
+            elif kind != "past_the_end" or (self._counter.has_restarted(report.metrics) and rule != "last"):
+                self._strays += 1
+        if self._strays < 2:
+            super()._warn_of_dropping(report, kind, reason, fix)
+        else:
+            self._refuse(f"{self.rules.objective.metric} {value:.6g} ({report.source}) has no place, as {reason}", fix)
+
+    def _refuse(self, problem: str, fix: str) -> None:
+        fix = f"{fix[0].upper()}{fix[1:]}. Or give `command` a `pattern` or `metrics` that reads only the scores."
+        self.misreading = Finding("bad_report", problem, fix, action="stop_search", ends_search="misread")
+        self._rewind(0)
+
+
+def _counts(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: metrics[name] for name in ("epoch", "step") if name in metrics}
