@@ -111,7 +111,7 @@ class RunningSearch:
             raise self._outcome
         if self._outcome is None:
             raise TunekitError("the search was stopped before it began")
-        return Result(self._outcome, partial(_confirm, self.folder, self._search))
+        return Result(self._outcome, partial(_confirm, self.folder, self._search), self._search.space)
 
     def add(self, config: Mapping[str, Any] | None = None, /, **values: Any) -> str:
         """Queue a config. Like `set` and `stop(trial)`, it returns what has happened, or raises why nothing has."""

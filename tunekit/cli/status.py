@@ -2,12 +2,14 @@
 
 import gc
 import json
+import math
 import signal
 import sys
 import time
 from pathlib import Path
 
 from tunekit.review.view import SearchView, find_folder
+from tunekit.spec.values import json_text
 from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
 
@@ -21,7 +23,8 @@ def show_status(path: Path, as_json: bool) -> None:
     if as_json:
         from tunekit.review.status import status_json
 
-        print(json.dumps(status_json(view), allow_nan=False, check_circular=False))
+        has_infinity = any(trial.score in (math.inf, -math.inf) for trial in view.record.trials.values())
+        print(json_text(status_json(view)) if has_infinity else json.dumps(status_json(view), allow_nan=False))
         return
     from rich.console import Console
 

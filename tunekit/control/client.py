@@ -36,12 +36,11 @@ class DriverUplink(Uplink):
         self._last_heartbeat, self._closing = time.monotonic(), threading.Event()
         threading.Thread(target=self._show_life, name="tunekit-heartbeat", daemon=True).start()
 
-    def start_file_sender(self, local_copy: SearchFolder, trial: int) -> FileSender:
+    def start_file_sender(self, local_copy: SearchFolder, trial: int) -> None:
         """For a node that cannot see the search folder. Returns once the files of earlier attempts are here."""
         self._sender = FileSender(local_copy, trial, self._wire.send)
         self._wire.send(RequestFiles())
         self.ask()
-        return self._sender
 
     def sources(self) -> list[Readable]:
         return [self._wire]

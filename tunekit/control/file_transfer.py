@@ -7,12 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tunekit.spec.events import Warned
-from tunekit.spec.units import format_size
 from tunekit.store.folder import SearchFolder
 from tunekit.supervision.process.log import TrialLog
 
-LARGEST_FILE = 100_000_000
 _BLOCK = 1 << 20
 _MOST_LOG_BYTES = 256_000
 _FILE_SECONDS = 30.0
@@ -74,9 +71,8 @@ class TrialFiles:
 class FileSender(TrialFiles):
     """The node's end. Its supervisor writes to a temporary folder, and this sends what changes there to the driver."""
 
-    def __init__(self, folder: SearchFolder, trial: int, send: Callable[[Chunk | Warned], None]) -> None:
+    def __init__(self, folder: SearchFolder, trial: int, send: Callable[[Chunk], None]) -> None:
         super().__init__(folder, trial)
-        self.left_behind: set[Path] = set()
         self._send = send
         self._log_at = (0, 0)
         self._calls_at = 0
@@ -95,11 +91,11 @@ class FileSender(TrialFiles):
         if lines.strip():
             self._calls_at += len(lines)
             self._send(Chunk("calls", lines))
-        if with_files or time.monotonic() >= self._next_files:
+        if (began := time.monotonic()) >= self._next_files or with_files:
             artifacts = filter(Path.is_file, self._folder.spool(self._trial).artifacts.rglob("*"))
             for path in (*self._folder.made_by(self._trial), *artifacts):
                 self._send_file(path)
-            self._next_files = time.monotonic() + _FILE_SECONDS
+            self._next_files = began + max(_FILE_SECONDS, 10 * (time.monotonic() - began))
 
     def _send_log(self) -> None:
         if not (path := self._folder.log(self._trial)).exists():
@@ -118,11 +114,7 @@ class FileSender(TrialFiles):
     def _send_file(self, path: Path) -> None:
         try:
             version = _version(path)
-            if version[0] > LARGEST_FILE and path not in self.left_behind:
-                self.left_behind.add(path)
-                message = f"a file of over {format_size(LARGEST_FILE)} stays on its node: {os.uname().nodename}:{path}"
-                self._send(Warned(self._trial, "large_file", message))
-            elif version[0] <= LARGEST_FILE and self._sent.get(path) != version:
+            if self._sent.get(path) != version:
                 for chunk in self.chunks(path):
                     if chunk.is_last and _version(path) != version:
                         return  # It is being written, so the earlier copy stays for now.

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from tunekit.control.file_transfer import Chunk, RequestFiles, TrialFiles
 from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
 from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import Decision, Event, Warned
+from tunekit.spec.events import Decision, Event
 from tunekit.store.live import Vitals
 from tunekit.store.recorder import Recorder
 from tunekit.store.trial_record import TrialRecord
@@ -193,6 +193,4 @@ class ControlServer:
                 if not lease.revoked:
                     files.deliver(message)
         except OSError as error:
-            with self._recorder.lock:
-                if all(warning.kind != "files" for warning in self._recorder.record.trials[lease.trial].warnings):
-                    self._recorder.append(Warned(lease.trial, "files", f"its log or files are incomplete: {error}"))
+            self.failure = TunekitError(f"cannot keep the files of trial {lease.trial}: {error}")

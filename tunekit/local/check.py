@@ -72,9 +72,7 @@ class Check:
         described = build.describe(experiment)
         server = cleanup.enter_context(closing(ForkServer(plan.placement.preload, plan.placement.threads)))
         plan = plan.with_placement(fork_server=server.address)
-        yield from (
-            Remark("space", text, "failed" if is_sure else "warning") for text, is_sure in doubts(experiment).items()
-        )
+        yield from (Remark("space", text, "warning") for text in doubts(experiment))
         trials, record = list(self._first_trials()), SearchRecord(experiment=described)
         for trial in trials:
             yield Remark(f"trial {trial.id}", wording.config_line(record, trial) or "the constants")

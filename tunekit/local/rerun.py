@@ -11,6 +11,7 @@ from tunekit.local.single_trial import SingleTrial
 from tunekit.planning import build, recorded
 from tunekit.review.view import SearchView
 from tunekit.spec.events import Event
+from tunekit.spec.secrets import from_the_environment
 from tunekit.spec.settings import Watchdog
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Assignment, Uplink
@@ -28,7 +29,7 @@ def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Cal
     record.proposal, record.length = trial.proposal, trial.length
     record.pruned_at = trial.position if trial.status == "pruned" else None
     plan = plan.with_rules(watchdog=watchdog).with_placement(echo=True)
-    config = {} if view.record.suggested else trial.exact_config
+    config = {} if view.record.suggested else from_the_environment(trial.exact_config)
     with closing(SingleTrial(plan, Assignment(record, cloudpickle.dumps(config)), Uplink())) as single:
         single.run(on_event)
     return record

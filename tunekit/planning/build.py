@@ -20,6 +20,7 @@ from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.ray_private import refers_to_ray
+from tunekit.spec.secrets import by_reference
 from tunekit.spec.settings import Bundle
 from tunekit.spec.units import count
 from tunekit.store.folder import SearchFolder
@@ -154,7 +155,7 @@ def describe(experiment: Experiment, sources: Sources | None = None) -> dict[str
         described["storage"] = str(place(experiment.storage, experiment.root.resolve()))
     if experiment.mlflow:
         described["mlflow"]["uri"] = resolve_uri(experiment.mlflow.uri, experiment.root)
-    return described
+    return described | {key: by_reference(described[key]) for key in described.keys() - {"source"}}
 
 
 def ray_address(experiment: Experiment) -> str | None:

@@ -11,6 +11,7 @@ from tunekit.spec.errors import refusal, suggest
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.reader import assigned
 from tunekit.spec.schema import as_written
+from tunekit.spec.secrets import from_the_environment
 from tunekit.spec.validation import build_experiment, validated
 from tunekit.store.trial_record import TrialRecord
 
@@ -30,7 +31,7 @@ def as_recorded(view: SearchView, trainable: Any = None) -> tuple[dict[str, Any]
     name = described["trainable"]
     trainable = trainable or (":".join(name.rsplit(".", 1)) if source["is_object"] else name)
     written = {
-        key: value
+        key: from_the_environment(value)
         for key, value in as_written(described).items()
         if key in _OF_A_TRIAL + _OF_ITS_FILES + _OF_ITS_SURROUNDINGS
     }
@@ -60,7 +61,7 @@ def of_one_trial(view: SearchView, trial: TrialRecord, changes: Sequence[str] = 
     root, suggested = keys.pop("root", None) or root, view.record.suggested
     names = {"space"} | (trial.config.keys() - Experiment.model_fields.keys())
     own = [each.removeprefix("space.") for each in changes if each.partition("=")[0].split(".")[0] in names]
-    config = assigned(trial.exact_config, own)
+    config = assigned(from_the_environment(trial.exact_config), own)
     for name in (each.partition("=")[0].strip() for each in own if suggested):
         if name not in suggested:
             raise refusal(f"`{name}` is not a hyperparameter of this search", suggest(name, suggested))
@@ -70,6 +71,7 @@ def of_one_trial(view: SearchView, trial: TrialRecord, changes: Sequence[str] = 
 
 
 def _require_an_exact_config(trial: TrialRecord) -> None:
+    from_the_environment(trial.config)
     if trial.literal is None:
         message = f"the journal has trial {trial.id}'s config only as JSON, which cannot hold all of its values"
         fix = "run the search itself again, with `confirm: true`, or with that config as its space and another output"

@@ -12,7 +12,6 @@ import ray
 from ray import tune
 
 from tunekit.control.client import DriverUplink
-from tunekit.control.file_transfer import FileSender
 from tunekit.control.messages import Ticket
 from tunekit.ray_backend.cluster import read_answer
 from tunekit.ray_backend.nested import hosts_for
@@ -78,8 +77,8 @@ class SupervisorActor(tune.Trainable):
         plan = setup.adapt(self._plan, local_copy)
         with ExitStack() as cleanup:
             if not setup.sees_folder:
-                sender = uplink.start_file_sender(plan.placement.folder, assignment.record.id)
-                cleanup.callback(_clear, local_copy, sender)
+                cleanup.callback(shutil.rmtree, local_copy, ignore_errors=True)
+                uplink.start_file_sender(plan.placement.folder, assignment.record.id)
             self._hosts = self._hosts or hosts_for(plan)
             Supervisor(plan, assignment, self._hosts, uplink).run()
 
@@ -106,8 +105,3 @@ def _arrives(reference: Any, what: str, uplink: DriverUplink, is_good: Callable[
             raise TunekitError(f"{what} did not arrive within {_SECONDS_TO_ARRIVE:.0f} s")
         uplink.heartbeat()
     return False
-
-
-def _clear(local_copy: Path, sender: FileSender) -> None:
-    if not any(path.exists() for path in sender.left_behind):
-        shutil.rmtree(local_copy, ignore_errors=True)

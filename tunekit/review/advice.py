@@ -21,6 +21,7 @@ from tunekit.store.trial_record import TrialRecord
 _LEADERS = 3
 _SHARE_THAT_MATTERS, _SHARE_OF_NO_DIFFERENCE = 0.15, 0.01
 _NEAR_A_BOUND = 0.15
+_UNBOUNDED = {"normal", "scipy"}
 _FEWEST_FOR_A_CORRELATION = 8
 _CHANCE_OF_A_FALSE_REGION = 0.01
 
@@ -44,7 +45,13 @@ def _bounds(record: SearchRecord, axes: dict[str, ParamAxis], found: Importances
     for name, share in found.shares.items():
         axis, form = axes[name], record.searched.get(name, {})
         values = [axis.values[trial.id] for trial in leaders if trial.id in axis.values]
-        if share < _SHARE_THAT_MATTERS or axis.choices or "normal" in form or not form or len(values) < _LEADERS:
+        if (
+            share < _SHARE_THAT_MATTERS
+            or axis.choices
+            or form.keys() & _UNBOUNDED
+            or not form
+            or len(values) < _LEADERS
+        ):
             continue
         place = median(map(axis.share, values))
         if min(place, 1 - place) < _NEAR_A_BOUND and (wider := _widened(axis, is_upper=place > 0.5)):
@@ -174,9 +181,9 @@ def _failing_regions(record: SearchRecord, axes: list[ParamAxis]) -> Iterator[st
             continue
         regions = [region for axis in axes for region in _regions(axis, ended, failed, record)]
         chances = [_chance(len(ended), len(failed), len(ids), len(ids & failed)) for ids, _, _ in regions]
-        chance, (inside, where, rest) = min(
-            zip(chances, regions, strict=True), key=lambda pair: pair[0], default=(1.0, (failed, "", ""))
-        )
+        if not regions:
+            continue
+        chance, (inside, where, rest) = min(zip(chances, regions, strict=True), key=lambda pair: pair[0])
         if chance * len(axes) < _CHANCE_OF_A_FALSE_REGION:
             yield (
                 f"{len(inside & failed)} of the {len(inside)} trials with {where} failed as `{cause}`, against "
@@ -198,7 +205,7 @@ def _regions(
             if outside := [value for value in dict.fromkeys(values.values()) if not is_inside(value)]:
                 if not axis.choices:
                     outside = [axis.low, max(outside)] if words == "of at least" else [min(outside), axis.high]
-                left = range_text({kind.replace("normal", "uniform"): outside})
+                left = range_text({"uniform" if kind in _UNBOUNDED else kind: outside})
                 yield inside, f"{axis.name} {words} {number(edge)}", f"{axis.name}: {left}"
 
 

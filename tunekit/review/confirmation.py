@@ -59,7 +59,7 @@ def _findings(record: SearchRecord, seeds: int) -> Iterator[str]:
 
 def _interval(values: Sequence[float]) -> list[float] | None:
     """Student's 95% interval for the mean."""
-    if len(values) < 2:
+    if len(values) < 2 or not all(map(math.isfinite, values)):
         return None
     from scipy.special import stdtrit  # type: ignore[import-untyped]
 

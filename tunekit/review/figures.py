@@ -82,7 +82,8 @@ def progress(record: SearchRecord) -> Figure:
 
 
 def parallel(record: SearchRecord) -> Figure:
-    trials, axes = record.standing.ranking[::-1], _chosen_axes(record, _MOST_PARALLEL_AXES)
+    trials = [trial for trial in record.standing.ranking[::-1] if math.isfinite(trial.score or 0)]
+    axes = _chosen_axes(record, _MOST_PARALLEL_AXES)
     if not trials or not axes:
         return _figure([])
     scores = {trial.id: trial.score for trial in trials}
@@ -232,7 +233,7 @@ def _curve(trial: TrialRecord) -> list[tuple[Position, float, int]]:
 
 
 def _scores(record: SearchRecord) -> list[float]:
-    return [trial.score for trial in record.standing.ranking if trial.score is not None]
+    return [trial.score for trial in record.standing.ranking if trial.score is not None and math.isfinite(trial.score)]
 
 
 def _score_axis(record: SearchRecord, scores: list[float]) -> dict[str, Any]:

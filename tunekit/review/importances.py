@@ -107,7 +107,8 @@ def _tells_of_its_config(trial: TrialRecord) -> bool:
 
 def _shares(axes: list[ParamAxis], trials: list[TrialRecord]) -> dict[str, float]:
     axes = [axis for axis in axes if any(trial.id in axis.values for trial in trials)]
-    if not axes or len({trial.score for trial in trials if not trial.cause}) + any(t.cause for t in trials) < 2:
+    scores = {None if trial.cause or math.isinf(trial.score or 0) else trial.score for trial in trials}
+    if not axes or len(scores) < 2:
         return {}
     shares = estimate([_features(axis, trials) for axis in axes], comparable_losses(trials))
     pairs = zip((axis.name for axis in axes), shares, strict=True) if shares else ()
@@ -116,7 +117,7 @@ def _shares(axes: list[ParamAxis], trials: list[TrialRecord]) -> dict[str, float
 
 def comparable_losses(trials: list[TrialRecord]) -> Array:
     """The trials' scores, dealt out again in the order of their standing, since a pruned trial has trained less."""
-    scored = [trial for trial in trials if not trial.cause]
+    scored = [trial for trial in trials if not trial.cause and math.isfinite(trial.score or 0)]
     ends = sorted({trial.scores[-1].position for trial in scored if trial.status == "pruned" and trial.scores})
     milestones = [*ends[:: 1 + len(ends) // _MOST_MILESTONES], math.inf]
     order = standings([Outcome.of(trial, milestones) for trial in trials])

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,6 +17,8 @@ from tunekit.review.view import SearchView
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.events import Cause, CheckpointSaved, Position, State, Status
 from tunekit.spec.secrets import masked
+from tunekit.spec.space import Space
+from tunekit.store.folder import pickle_file
 from tunekit.store.remote import reading
 from tunekit.store.standing import Role
 from tunekit.system.files import replace_file
@@ -47,16 +51,39 @@ class TrialResult:
     checkpoint: Path | str | None
     """A folder, or with `storage` its URI."""
 
-    def __init__(self, view: SearchView, trial: int) -> None:
-        self._folder = view.folder
+    def __init__(self, view: SearchView, trial: int, space: Space | None = None) -> None:
+        """`space` is known in the process that has searched, which alone loads the trial's pickles."""
+        self._folder, self._space = view.folder, space
         self._record = record = view.trial(trial)
         vars(self).update(fields_of(view.record.standing.rows[trial]) | view.places_of(record))
         self.mlflow_run_id = view.tracking.runs.get(trial)
-        self.config = record.exact_config
+        self._first_seed = view.trial(record.lineage).seed
         self.seed = record.seed
         self.summary = dict(record.summary)
         self.tradeoff = {name: record.metric(name) for name, _ in record.objective.tradeoff}
-        self.user_attrs = copy.deepcopy(record.user_attrs)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        record = self._record
+        if self._space and self._space.template:
+            return self._space.config(record.draws, record.exact_config, self._first_seed)
+        if record.literal is None:
+            warnings.warn(
+                f"outside the process that searched, objects in trial {self.id}'s config are text", stacklevel=3
+            )
+        return self._with_objects("config", record.exact_config)
+
+    @cached_property
+    def user_attrs(self) -> dict[str, Any]:
+        return self._with_objects("attr", copy.deepcopy(self._record.user_attrs))
+
+    def _with_objects(self, kind: str, values: dict[str, Any]) -> dict[str, Any]:
+        for name in values:
+            if (file := pickle_file(self.dir, f"{kind}.{name}")).exists() and self._space:
+                values[name] = pickle.loads(file.read_bytes())
+            elif file.exists():
+                warnings.warn(f"`{name}` is text here; the object is pickled in {file}", stacklevel=4)
+        return values
 
     def restore(self, *, epoch: int | None = None, **objects: Any) -> None:
         """Load the best epoch, or a saved `epoch`, into objects named as in `trial.epochs`.
@@ -89,15 +116,20 @@ class TrialResult:
         )
 
     def __repr__(self) -> str:
-        config = masked(self.config)
+        config = masked(self._record.config)
         return f"TrialResult(id={self.id}, {self.status}, score={self.score}, epoch={self.epoch}, config={config})"
 
 
 class Result:
     """A search as it stood when it was loaded."""
 
-    def __init__(self, view: SearchView, confirm: "Callable[[Any, int, int, bool], Result] | None" = None) -> None:
-        self._view, self._confirm = view, confirm
+    def __init__(
+        self,
+        view: SearchView,
+        confirm: "Callable[[Any, int, int, bool], Result] | None" = None,
+        space: Space | None = None,
+    ) -> None:
+        self._view, self._confirm, self._space = view, confirm, space
         self._record = record = view.record
         self.name = record.name
         self.folder: Path = view.folder.path
@@ -112,7 +144,7 @@ class Result:
         return self.trial(best.id) if best else None
 
     def trial(self, trial: int) -> TrialResult:
-        return TrialResult(self._view, trial)
+        return TrialResult(self._view, trial, self._space)
 
     def confirm(self, trainable: Any = None, *, top: int = 3, seeds: int = 5, quiet: bool = False) -> "Result":
         """Run the finalists again on fresh seeds, and return the result after that.

@@ -136,6 +136,13 @@ def _better_scores(view: SearchView) -> Iterator[tuple[str, str]]:
         state = f"trial {trial.id} at {record.axis.name(saved.position)}, with {number(trial.score_at(saved.position))}"
         how = f"{load}.restore(epoch={trial.epoch_at(saved.position)}, model=...)"
         yield "kept", f"{state}, is in {_shown_checkpoint(view, saved.path)}; load it with {how}"
+    metric = record.objective.metric or ""
+    finals = {each.id: each.summary[metric] for each in record.standing.eligible if metric in each.summary}
+    if best and best.id in finals and record.objective.rule != "last":
+        first = min(finals, key=lambda number: loss(finals[number]))
+        if loss(finals[first]) < loss(finals[best.id]):
+            values = f"{number(finals[first])} against {number(finals[best.id])}"
+            yield "note", f"trial {first} is better after its loop, {values}; `score: last` ranks by that value"
     if best and record.objective.rule != "best":
         shorter = (trial for trial in better if trial.final_score is not None and trial.length < best.length)
         for trial in islice((trial for trial in shorter if trial.status == "completed"), 1):

@@ -1,7 +1,8 @@
 """Tell a program or a URL of a search's end, and of the first incident of each kind, without waiting."""
 
-import json
+import html
 import os
+import re
 import subprocess
 import threading
 import urllib.request
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from tunekit.review import wording
 from tunekit.review.summary import state_line
@@ -16,10 +18,17 @@ from tunekit.review.view import SearchView
 from tunekit.spec.events import Event, Incident
 from tunekit.spec.secrets import masked, masked_text
 from tunekit.spec.settings import Notify
+from tunekit.spec.values import json_text
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
+from tunekit.system.version import VERSION
 
 _SECONDS_FOR_ONE, _SECONDS_AT_THE_END = 30.0, 5.0
+_LONGEST_TEXT = 2000  # Discord's limit, which is the lowest.
+_HEADERS = {
+    "Content-Type": "application/json; charset=UTF-8",
+    "User-Agent": f"tunekit/{VERSION}",
+}  # Discord bars urllib's.
 
 
 class Notifier:
@@ -50,19 +59,21 @@ class Notifier:
     def _send(self, view: SearchView, text: str, **facts: Any) -> None:
         record = view.record
         about = {"search": record.name, "folder": str(view.folder.path), "state": record.state}
-        data = json.dumps({"text": wording.harmless(masked_text(text, record.secrets)), **about, **facts}).encode()
+        message = {"text": wording.harmless(masked_text(text, record.secrets)), **about, **facts}
         for deliver, is_wanted in (self._run, self._settings.command), (self._post, self._settings.url):
             if is_wanted:
-                self._threads.append(threading.Thread(target=deliver, args=(data,), name="tunekit-notify", daemon=True))
+                self._threads.append(
+                    threading.Thread(target=deliver, args=(message,), name="tunekit-notify", daemon=True)
+                )
                 self._threads[-1].start()
 
-    def _run(self, data: bytes) -> None:
+    def _run(self, message: dict[str, Any]) -> None:
         assert self._settings.command
         try:
             quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "process_group": 0}
             program = subprocess.Popen(self._settings.command, cwd=self._root, stdin=subprocess.PIPE, **quiet)
             self._programs.append(program)
-            program.communicate(data, _SECONDS_FOR_ONE)
+            program.communicate(json_text(message).encode(), _SECONDS_FOR_ONE)
         except OSError as error:
             self._fail(f"{self._settings.command[0]}: {error.strerror}")
         except subprocess.TimeoutExpired:
@@ -72,10 +83,11 @@ class Notifier:
             if program.returncode:
                 self._fail(f"{self._settings.command[0]} {processes.describe_exit(program.returncode)}")
 
-    def _post(self, data: bytes) -> None:
+    def _post(self, message: dict[str, Any]) -> None:
         try:
-            url, headers = os.path.expandvars(self._settings.url or ""), {"Content-Type": "application/json"}
-            urllib.request.urlopen(urllib.request.Request(url, data, headers), timeout=_SECONDS_FOR_ONE).close()
+            url = os.path.expandvars(self._settings.url or "")
+            data = json_text(_body(urlsplit(url).path, message)).encode()
+            urllib.request.urlopen(urllib.request.Request(url, data, _HEADERS), timeout=_SECONDS_FOR_ONE).close()
         except OSError as error:
             self._fail(str(error))
         except (ValueError, HTTPException) as error:
@@ -89,3 +101,19 @@ class Notifier:
         if not self._has_warned:
             self._has_warned = True
             self._warn(f"a notification was not delivered ({reason})")
+
+
+def _body(path: str, message: dict[str, Any]) -> dict[str, Any]:
+    """As the chat service takes it whose webhooks have such a path. None of them may mention anybody."""
+    text = message["text"][:_LONGEST_TEXT]
+    if re.match(r"/api/(v\d+/)?webhooks/", path):  # Discord
+        return message | {"content": text, "allowed_mentions": {"parse": []}}
+    if path.startswith("/v1/spaces/"):  # Google Chat, which refuses any other field
+        return {"text": text.replace("<users/", "< users/")}
+    if re.search("/(workflows|webhookb2)/", path):  # Teams
+        block = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": text}]}
+        card = {"type": "AdaptiveCard", "version": "1.2", "body": [block]}
+        card["$schema"] = "http://adaptivecards.io/schemas/adaptive-card.json"
+        attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "contentUrl": None, "content": card}
+        return message | {"type": "message", "attachments": [attachment]}
+    return message | {"text": html.escape(text, quote=False)} if path.startswith("/services/") else message  # Slack

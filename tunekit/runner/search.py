@@ -84,7 +84,7 @@ class Search:
         self._prepare(experiment)  # Now, before a later cell can change the code or its data.
 
     def _prepare(self, experiment: Experiment) -> None:
-        self._experiment = experiment
+        self._experiment, self.space = experiment, experiment.search_space
         with build.placing_problems(experiment):
             self._sources = snapshot.read_sources(experiment)
             self._plan, self._address = build.make_plan(experiment, self._sources), build.ray_address(experiment)

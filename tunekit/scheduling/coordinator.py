@@ -36,6 +36,7 @@ from tunekit.spec.events import (
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.objects import resume_caveats
 from tunekit.spec.quantiles import random_draws
+from tunekit.spec.secrets import from_the_environment
 from tunekit.spec.values import as_literal, label, value_at
 from tunekit.store.records import Journal
 from tunekit.store.retention import CAUSES_THAT_START_OVER
@@ -117,7 +118,7 @@ class Coordinator:
     def config_of(self, trial: TrialRecord) -> dict[str, Any]:
         """With its objects. A fork has its ancestor's, which `sample_from` must not draw anew."""
         if not self._experiment.space:  # It is an Optuna objective, or the search is known only from its journal.
-            return {} if self._record.suggested else trial.exact_config
+            return {} if self._record.suggested else from_the_environment(trial.exact_config)
         seed = self._record.trials[trial.lineage].seed
         return self._experiment.search_space.config(trial.draws, trial.exact_config, seed)
 

@@ -38,7 +38,7 @@ def disk_ending(failure: OSError | None) -> Ending | None:
 def storage_ending(incident: Incident) -> Ending | None:
     """For an incident that any other trial would have too."""
     if incident.ends_search == "misread":
-        return Ending("aborted", "misread", f"trial {incident.trial} cannot be read rightly: {incident.message}")
+        return Ending("aborted", "misread", f"trial {incident.trial}'s score would be wrong: {incident.message}")
     if incident.ends_search == "disk_full":
         return Ending("aborted", "disk_full", f"the disk is full ({incident.message})")
     return incident.ends_search and Ending("aborted", incident.ends_search, incident.message.partition(": ")[2])

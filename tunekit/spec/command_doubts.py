@@ -10,7 +10,7 @@ from tunekit.spec.command import Command
 from tunekit.spec.config_file import laid_over
 from tunekit.spec.errors import Problem, suggest
 from tunekit.spec.experiment import Experiment
-from tunekit.spec.values import flatten, value_at
+from tunekit.spec.values import flatten, plain, value_at
 
 _ABSENT = object()
 
@@ -39,10 +39,10 @@ def placement_problems(experiment: Experiment, configs: Sequence[Mapping[str, An
             laid_over(experiment.root / command.config, config)
 
 
-def argument_doubts(
-    command: Command, configs: Sequence[Mapping[str, Any]], root: Path
-) -> Iterator[tuple[Problem, bool]]:
-    """Each with whether the search is sure to be wrong. `configs` have every choice among them."""
+def argument_doubts(experiment: Experiment) -> Iterator[tuple[Problem, bool]]:
+    """Each with whether the search is sure to be wrong."""
+    command, configs, root = experiment.command, plain(experiment.search_space.corners()), experiment.root
+    assert command
     values = [item for config in configs for item in command.appended(config).items()]
     modules = _modules(command, root)
     uses_hydra = any("hydra" in _imported(module) for module in modules)
@@ -57,8 +57,12 @@ def argument_doubts(
         options = _declaration(name, modules)
         if options is None or options.get("default", "None") != "None":
             message = "null is left out of the command line, so the program uses its own default"
-            fix = "give that value instead, or pass the config as JSON with {config}"
-            yield Problem(("space", *name.split(".")), message, fix), False
+            fix = "give that value instead, set `false_flags: python` to pass None, or pass the config with {config}"
+            yield Problem(("space", *name.split(".")), message, fix), _is_a_literal((options or {}).get("default"))
+
+
+def _is_a_literal(source: str | None) -> bool:
+    return bool(source and re.fullmatch(r"True|[-\d.e]+|'.+'", source))
 
 
 def _doubt_of_false(name: str, false_flags: str, options: dict[str, str] | None) -> tuple[str, str, bool] | None:
@@ -77,7 +81,10 @@ def _doubt_of_false(name: str, false_flags: str, options: dict[str, str] | None)
 
 
 def _declaration(name: str, modules: Sequence[ast.Module]) -> dict[str, str] | None:
-    """The keywords of a call like `add_argument("--name", ...)`, `option(...)` or `DEFINE_boolean("name", True)`."""
+    """The keywords of a call like `add_argument("--name", ...)`, `option(...)` or `DEFINE_boolean("name", True)`.
+
+    Failing that, the default of a dataclass's field of that name, as for tyro and Hugging Face.
+    """
     for call in (node for module in modules for node in ast.walk(module) if isinstance(node, ast.Call)):
         words = [ast.unparse(argument).strip("'") for argument in call.args if isinstance(argument, ast.Constant)]
         options = {str(keyword.arg): ast.unparse(keyword.value) for keyword in call.keywords}
@@ -85,6 +92,11 @@ def _declaration(name: str, modules: Sequence[ast.Module]) -> dict[str, str] | N
             return options
         if words[:1] == [name] and "DEFINE_" in ast.unparse(call.func):
             return dict(zip(["default"], words[1:], strict=False)) | options
+    classes = (node for module in modules for node in ast.walk(module) if isinstance(node, ast.ClassDef))
+    for field in (each for kind in classes for each in kind.body if isinstance(each, ast.AnnAssign)):
+        if ast.unparse(field.target) == name.replace("-", "_") and field.value:
+            keywords = {str(each.arg): ast.unparse(each.value) for each in getattr(field.value, "keywords", [])}
+            return {"default": keywords.get("default", ast.unparse(field.value))}
     return None
 
 

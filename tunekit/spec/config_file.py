@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -15,19 +14,19 @@ from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from tunekit.spec.errors import refusal
+from tunekit.spec.values import json_text
 
-_TEXT_OR_FLOAT = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\d.])(\d+)(e[-+]\d+)|(Infinity)')
 _FLOAT = "tag:yaml.org,2002:float"
 
 
 def laid_over(base: Path | None, values: Mapping[Any, Any]) -> bytes:
     """In the base's format, or without one as JSON."""
     if base is None:
-        return _json(values).encode()
+        return json_text(values, indent=1, ensure_ascii=False).encode()
     try:
         text = base.read_text(encoding="utf-8-sig")
         if base.suffix == ".json":
-            return _json(_lay(json.loads(text), json.loads(json.dumps(values)))).encode()
+            return laid_over(None, _lay(json.loads(text), json.loads(json.dumps(values))))
         if base.suffix == ".toml":
             return tomlkit.dumps(_lay(tomlkit.parse(text), values)).encode()
         yaml, written = YAML(), io.BytesIO()
@@ -53,14 +52,6 @@ def _lay(base: Any, values: Mapping[Any, Any]) -> Any:
     return base
 
 
-def _json(value: Any) -> str:
-    """Scripts read JSON with PyYAML too, for which `3e-05` and `Infinity` are text."""
-    return _TEXT_OR_FLOAT.sub(
-        lambda found: "1.0e+999" if found[3] else f"{found[1]}.0{found[2]}" if found[1] else found[0],
-        json.dumps(value, indent=1, ensure_ascii=False),
-    )
-
-
 class _Float(str):
     """As it is written, so that no digit changes."""
 
@@ -84,5 +75,5 @@ def _for_yaml(value: Any) -> Any:
     if isinstance(value, list):
         return [_for_yaml(item) for item in value]
     if isinstance(value, float):
-        return _Float(_json(value).replace("1.0e+999", ".inf").replace("NaN", ".nan"))
+        return _Float(json_text(value).replace("1.0e+999", ".inf").replace("NaN", ".nan"))
     return DoubleQuotedScalarString(value) if isinstance(value, str) else value

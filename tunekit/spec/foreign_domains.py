@@ -1,4 +1,4 @@
-"""Ray's domains and Optuna's distributions as the forms of an experiment file, without importing either."""
+"""Ray's domains, and Optuna's and SciPy's distributions, as the forms of an experiment file, without importing any."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +10,7 @@ from tunekit.spec.errors import KeyPath
 
 # A constant may be a whole data set or model, which must not be searched through.
 _MOST_ITEMS, _DEEPEST = 100, 3
+_SCIPYS_RANGES = {"uniform": "uniform", "loguniform": "loguniform", "reciprocal": "loguniform", "randint": "int"}
 
 
 def is_rays(value: object) -> bool:
@@ -20,8 +21,14 @@ def is_sample_from(value: object) -> bool:
     return is_rays(value) and hasattr(value, "func")
 
 
+def is_scipys(value: object) -> bool:
+    return _comes_from(value, "scipy.stats._distn_infrastructure") and hasattr(value, "dist")
+
+
 def as_form(value: Any) -> Any:
     """Any other value is returned as it is."""
+    if is_scipys(value) and (kind := _SCIPYS_RANGES.get(value.dist.name)):
+        return {kind: [end.item() for end in value.support()]}
     if is_rays(value) and not is_sample_from(value):
         return _from_ray(value)
     if _comes_from(value, "optuna.distributions"):
@@ -39,8 +46,8 @@ def is_list_like(value: object) -> bool:
 
 
 def find_domain(value: Any, depth: int = _DEEPEST) -> KeyPath | None:
-    """The way to a domain of Ray's or Optuna's inside a container, or among an object's attributes."""
-    if is_rays(value) or _comes_from(value, "optuna.distributions"):
+    """The way to another library's range inside a container, or among an object's attributes."""
+    if is_rays(value) or is_scipys(value) or _comes_from(value, "optuna.distributions"):
         return ()
     parts: Iterable[tuple[Any, Any]] = ()
     if isinstance(value, dict):

@@ -4,30 +4,33 @@ import ast
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tunekit.spec.trainable import Reference
 from tunekit.spec.values import label
 
-_OPTUNAS_TRIAL = re.compile(r"optuna.*Trial|^\W?(Base)?Trial\W?$")
+_NAMES_OF_A_CONFIG = re.compile(r"_.*|c|hp|.*(conf(ig)?|cfg|params?|parameters|args|options|settings)")
 
 
 def is_objective(trainable: Any, root: Path | None = None) -> bool:
-    """Whether its only parameter is named `trial`, or is annotated as Optuna's. Named code is read, and not run."""
+    """For a search without a space: whether the code takes one argument, which is not named like a config.
+
+    Named code is read, and not run. It is taken for an objective unless its `def` or `class` shows otherwise.
+    """
     if isinstance(trainable, str):
-        parameters = _parameters_in_source(Reference.parse(trainable), root or Path())
+        names = _parameters_in_source(Reference.parse(trainable), root or Path())
     elif callable(trainable) and not inspect.isclass(trainable):
         try:
-            signature = inspect.signature(trainable).parameters.values()
+            parameters = inspect.signature(trainable).parameters.values()
         except ValueError:
             return False  # It is built in.
-        parameters = [
-            (p.name, str(p.annotation)) for p in signature if p.default is p.empty and "VAR" not in p.kind.name
-        ]
+        names = [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+        names = names or ["trial" for each in parameters if each.kind is each.VAR_POSITIONAL]  # A decorator's wrapper.
     else:
         return False
-    return len(parameters) == 1 and (parameters[0][0] == "trial" or bool(_OPTUNAS_TRIAL.search(parameters[0][1])))
+    return len(names) == 1 and not _NAMES_OF_A_CONFIG.fullmatch(names[0])
 
 
 def widened(known: Mapping[str, Any] | None, form: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,18 +40,21 @@ def widened(known: Mapping[str, Any] | None, form: Mapping[str, Any]) -> dict[st
         return dict(form)
     if kind == "choice":
         return {kind: list({label(value): value for value in [*known[kind], *form[kind]]}.values())}
-    return {kind: [min(known[kind][0], form[kind][0]), max(known[kind][1], form[kind][1])]}
+    lows, highs = zip(known[kind], form[kind], strict=True)
+    step = form.get("step")
+    is_one_grid = step and step == known.get("step") and round((lows[0] - lows[1]) / step, 9) % 1 == 0
+    return {kind: [min(lows), max(highs)], **({"step": step} if is_one_grid else {})}
 
 
-def _parameters_in_source(reference: Reference, root: Path) -> list[tuple[str, str]]:
+def _parameters_in_source(reference: Reference, root: Path) -> list[str]:
     """Those without a default."""
+    if not reference.home or reference.name[:1].isupper():
+        return []
     path = root / (reference.home if reference.is_file else f"{reference.home.replace('.', '/')}.py")
-    try:
-        statements = ast.parse(path.read_bytes()).body
-    except (OSError, SyntaxError, ValueError):
-        return []  # Validation reports it.
-    for node in reversed(statements):
-        if isinstance(node, ast.FunctionDef) and node.name == reference.name:
-            needed = node.args.args[: len(node.args.args) - len(node.args.defaults)]
-            return [(each.arg, ast.unparse(each.annotation) if each.annotation else "") for each in needed]
-    return []
+    with suppress(OSError, SyntaxError, ValueError):  # Validation or the import reports it.
+        for node in reversed(ast.parse(path.read_bytes()).body):
+            if isinstance(node, ast.FunctionDef) and node.name == reference.name:
+                needed = [each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
+                is_filled_in = node.decorator_list and needed[:1] == ["trial"]
+                return needed[:1] if is_filled_in else needed
+    return ["trial"]

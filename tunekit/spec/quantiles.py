@@ -4,7 +4,6 @@ import bisect
 import math
 import random
 from itertools import accumulate
-from statistics import NormalDist
 from typing import Any
 
 from tunekit.spec.events import Draws
@@ -16,7 +15,7 @@ MARGIN = 1e-9  # A normal distribution has no value at the quantiles 0 and 1.
 def draw_at(domain: Domain, share: float) -> int | float | str:
     share = min(max(share, MARGIN), 1 - MARGIN)
     if isinstance(domain, Normal):
-        return domain.snap(NormalDist(domain.mean, domain.deviation).inv_cdf(share))
+        return domain.snap(domain.value_at(share))
     if isinstance(domain, Choice):
         return list(domain.by_label)[bisect.bisect(edges_of(domain), share) - 1]
     low, high = _ends(domain)
@@ -40,7 +39,7 @@ def quantile(domain: Domain, draw: Any) -> float:
 def cell_of(domain: Domain, draw: Any) -> tuple[float, float]:
     """The quantiles between which this is drawn."""
     if isinstance(domain, Normal):
-        share = NormalDist(domain.mean, domain.deviation).cdf(draw)
+        share = domain.quantile_of(draw)
         return share, share
     if isinstance(domain, Choice):
         index, edges = list(domain.by_label).index(draw), edges_of(domain)

@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,27 @@ from tunekit.spec.errors import Problem, suggest
 
 _FUNCTIONS = {"abs": abs, "min": min, "max": max, "len": len, "sum": sum, "round": round, "log": math.log}
 _RAREST = 0.002
+
+
+def _same(one: Any, other: Any) -> bool:
+    """Floats that differ only by rounding are equal."""
+    are_numbers = isinstance(one, int | float) and isinstance(other, int | float)
+    return one == other or (are_numbers and float in (type(one), type(other)) and _is_close(one, other))
+
+
+def _is_close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-9, abs_tol=0.0 if one and other else 1e-15)
+
+
+_DESPITE_ROUNDING: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: _same,
+    ast.NotEq: lambda one, other: not _same(one, other),
+    ast.LtE: lambda one, other: one <= other or _same(one, other),
+    ast.GtE: lambda one, other: one >= other or _same(one, other),
+    ast.Lt: lambda one, other: one < other and not _same(one, other),
+    ast.Gt: lambda one, other: one > other and not _same(one, other),
+    ast.Mod: lambda one, other: 0 if _same(one, round(one / other) * other) else one % other,
+}
 
 
 def meets(rules: Sequence[str], config: Mapping[str, Any]) -> bool:
@@ -44,6 +65,7 @@ def _holds(rule: str, config: Mapping[str, Any]) -> bool | None:
     import simpleeval
 
     evaluator = simpleeval.EvalWithCompoundTypes(functions=dict(_FUNCTIONS), names=_nested(config))
+    evaluator.operators = evaluator.operators | _DESPITE_ROUNDING
     try:
         return bool(evaluator.eval(rule, previously_parsed=_parsed(rule)))
     except (simpleeval.NameNotDefined, simpleeval.AttributeDoesNotExist):

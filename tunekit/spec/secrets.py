@@ -7,6 +7,8 @@ from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
 
+from tunekit.spec.errors import refusal
+
 MASK = "***"
 _SHORTEST_SECRET_IN_TEXT = 6  # A shorter one would match ordinary words and numbers.
 _SECRET_NAME = re.compile(
@@ -40,7 +42,7 @@ def masked(value: Any, name: str = "") -> Any:
     if isinstance(value, Mapping):
         return {key: masked(item, name if _is_secret(name) else key) for key, item in value.items()}
     if isinstance(value, list):
-        return [masked(item, name) for item in value]
+        return [masked(item, named) for item, named in _named_items(value, name)]
     if _is_secret(name) and (isinstance(value, str) or ("pass" in name.lower() and type(value) is int)):
         return MASK
     return masked_uri(value) if isinstance(value, str) else value
@@ -51,13 +53,48 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
         for key, item in value.items():
             yield from secrets_in(item, name if _is_secret(name) else key)
     elif isinstance(value, list):
-        for item in value:
-            yield from secrets_in(item, name)
+        for item, named in _named_items(value, name):
+            yield from secrets_in(item, named)
     elif (shown := masked(value, name)) != value and isinstance(value, str | int):
         # What the mask has replaced may also be printed by itself, and so may each line of a block.
         parts = re.fullmatch("(.*)".join(map(re.escape, shown.split(MASK))), str(value), re.DOTALL)
         lines = (line.strip() for part in (parts.groups() if parts else ()) for line in part.splitlines())
         yield from (line for line in lines if len(line) >= _SHORTEST_SECRET_IN_TEXT)
+
+
+def _named_items(items: Sequence[Any], name: str) -> Iterator[tuple[Any, str]]:
+    """In a command line, a word is named by the flag before it."""
+    for before, item in pairwise(["", *items]):
+        is_flagged = isinstance(before, str) and re.fullmatch(r"--?[\w-]+", before) and not str(item).startswith("--")
+        yield item, before if is_flagged and not _is_secret(name) else name
+
+
+def by_reference(value: Any, name: str = "") -> Any:
+    """With each secret that came from the environment replaced by its variable's name, for the search folder."""
+    if isinstance(value, Mapping):
+        return {key: by_reference(item, name if _is_secret(name) else key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [by_reference(item, named) for item, named in _named_items(value, name)]
+    if not isinstance(value, str) or masked(value, name) == masked_source(value, ()) == value:
+        return value
+    parts = {value, value.partition("=")[2], *secrets_in(value, name)} - {""}
+    for variable, text in sorted(os.environ.items(), key=lambda item: -len(item[1])):
+        if text in parts and (len(text) >= _SHORTEST_SECRET_IN_TEXT or _is_secret(variable)):
+            value = value.replace(text, f"<env:{variable}>")
+    return value
+
+
+def from_the_environment(value: Any) -> Any:
+    """Undoes `by_reference`."""
+    if isinstance(value, dict):
+        return {key: from_the_environment(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(from_the_environment, value))
+    try:
+        return re.sub(r"<env:(\w+)>", lambda found: os.environ[found[1]], value) if type(value) is str else value
+    except KeyError as missing:
+        problem = f"this search took a secret from the environment variable {missing.args[0]}, which is not set"
+        raise refusal(problem, "set it again") from None
 
 
 def secrets_in_the_environment() -> list[str]:
@@ -70,23 +107,18 @@ def _in_a_variable(name: str, value: str) -> tuple[str, ...]:
     return tuple(secrets_in(value, name))
 
 
-_from_the_environment = cache(secrets_in_the_environment)
+_of_this_process = cache(secrets_in_the_environment)
 
 
 def masked_text(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted({*secrets, *_from_the_environment()}, key=len, reverse=True):
+    for secret in sorted({*secrets, *_of_this_process()}, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return masked_uri(text)
 
 
 def masked_words(words: Sequence[str], secrets: Iterable[str] = ()) -> list[str]:
     """A command line, in which a secret follows its flag either as the next word or after `=`."""
-    return [
-        MASK
-        if flag[:1] == "-" and "=" not in flag and _is_secret(flag) and word[:2] != "--"
-        else masked_source(word, secrets)
-        for flag, word in pairwise(["", *words])
-    ]
+    return [masked_source(word, secrets) for word in masked(list(words))]
 
 
 def masked_source(text: str, secrets: Iterable[str]) -> str:
@@ -98,6 +130,8 @@ def masked_source(text: str, secrets: Iterable[str]) -> str:
     pair = r"""([\w-]+)(["']?(?::[ \t]+|=))("(?:[^"\\\n]|\\.)*"|'(?:[^'\n]|'')*'|\[[^]\n]*]|[^\s,{}\[\]]+)"""
     block = r"(?m)^( *)([\w-]+):[ \t]*(?:[|>][-+\d]*)?((?:\n\1(?: +|- ).*)+)"
     text = re.sub(block, _masked_block, masked_text(text, secrets))
+    flagged = r"""(?<![\w-])(--?\w[\w-]*)(["']?,?\s+(?:- +)?)(?!--)("[^"\n]*"|'[^'\n]*'|[^\s,\]"']+)"""
+    text = re.sub(flagged, lambda found: found[1] + found[2] + MASK if _is_secret(found[1]) else found[0], text)
     return re.sub(pair, mask, text)
 
 

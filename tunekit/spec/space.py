@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, partial
+from statistics import NormalDist
 from typing import Any
 
 from tunekit.spec.computed import Computed, Uncomputable, as_recorded, compute
@@ -71,6 +72,32 @@ class Normal:
 
     def describe(self) -> dict[str, Any]:
         return {"normal": [self.mean, self.deviation], **({"step": self.step} if self.step else {})}
+
+    def quantile_of(self, value: float) -> float:
+        return NormalDist(self.mean, self.deviation).cdf(value)
+
+    def value_at(self, share: float) -> float:
+        return NormalDist(self.mean, self.deviation).inv_cdf(share)
+
+
+@dataclass(frozen=True)
+class FromScipy(Normal):
+    """Like a normal distribution, any of SciPy's is sampled through its quantiles."""
+
+    frozen: Any = None
+
+    def snap(self, value: float) -> float:
+        value = float(min(max(value, (ends := self.frozen.support())[0]), ends[1]))
+        return round(value) if hasattr(self.frozen, "pmf") else value
+
+    def describe(self) -> dict[str, Any]:
+        return {"scipy": plain([self.frozen.dist.name, *self.frozen.args, *self.frozen.kwds.values()])}
+
+    def quantile_of(self, value: float) -> float:
+        return float(self.frozen.cdf(value))
+
+    def value_at(self, share: float) -> float:
+        return float(self.frozen.ppf(share))
 
 
 @dataclass(frozen=True)

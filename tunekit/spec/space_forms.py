@@ -12,8 +12,9 @@ from tunekit.spec.computed import Computed
 from tunekit.spec.document import DEEPEST_NESTING
 from tunekit.spec.errors import InputError, KeyPath, Problem, nearest, refusal, suggest
 from tunekit.spec.events import Draws
-from tunekit.spec.foreign_domains import as_form, find_domain, is_list_like, is_sample_from
-from tunekit.spec.space import Choice, Constant, Domain, Normal, Param, Placeholder, Range, Space, dotted
+from tunekit.spec.foreign_domains import as_form, find_domain, is_list_like, is_sample_from, is_scipys
+from tunekit.spec.foreign_spellings import own_spelling
+from tunekit.spec.space import Choice, Constant, Domain, FromScipy, Normal, Param, Placeholder, Range, Space, dotted
 from tunekit.spec.values import label
 
 MOST_HYPERPARAMETERS = 500
@@ -26,7 +27,6 @@ FORMS = {
 """Each kind of range, with the options that it takes."""
 _OPTIONS = set().union(*FORMS.values())
 _RAY_NAMES = {"randint": "int", "lograndint": "logint", "quniform": "uniform", "randn": "normal"}
-_KEYS_OF_OTHER_TOOLS = ({"min", "max"}, {"low", "high"}, {"values"}, {"choices"}, {"bounds"}, {"_value"})
 _LARGEST = 1e15
 _MOST_PROBLEMS = 20
 _NAMES_OF_LISTS = re.compile(r"(betas|shape|sizes|dims|milestones|mean|std|columns|files|paths|tags|modules|ids)$")
@@ -34,6 +34,7 @@ _NAMES_OF_LISTS = re.compile(r"(betas|shape|sizes|dims|milestones|mean|std|colum
 
 def parse_space(written: Mapping[Any, Any]) -> Space:
     """Raises `InputError` with every problem, keyed from the top of the space."""
+    _refuse_scikit_learns_lists(written)
     parser = _Parser()
     template = {key: parser.node(value, (key,)) for key, value in written.items()}
     params = parser.with_conditions()
@@ -106,9 +107,10 @@ class _Parser:
             return Placeholder(dotted(path))
         if isinstance(value, Mapping) and set(value) == {"value"}:
             return self._constant(value["value"], path)
-        if isinstance(value, dict) and any(keys <= value.keys() for keys in _KEYS_OF_OTHER_TOOLS):
-            fix = "write it like {uniform: [0, 1]} or {choice: [a, b]} to search it, or {value: ...} to keep it"
-            self.doubts.append(Problem(path, "looks like another tool's range, but is a constant here", fix))
+        if spelling := own_spelling(value):
+            fix = f"write {spelling} to search it, or {{value: ...}} to keep it as a constant"
+            self.problems.append(Problem(path, "is a range as another tool writes it", fix))
+            return Constant(None)
         if isinstance(value, dict):
             return {key: self.node(item, (*path, key)) for key, item in value.items()}
         if type(value) in (list, tuple):
@@ -175,6 +177,20 @@ class _Parser:
         return when
 
 
+def _refuse_scikit_learns_lists(written: Mapping[Any, Any]) -> None:
+    """In a dict with only lists and SciPy's distributions, each list is a choice. Here it would be a constant."""
+    lists = [
+        key
+        for key, value in written.items()
+        if (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1) and not _holds_domain(value)
+    ]
+    if lists and all(key in lists or is_scipys(value) for key, value in written.items()):
+        fix = (
+            'write {"choice": [...]} to sample its values, {"grid": [...]} to try each, or {"value": [...]} to keep it'
+        )
+        raise InputError(*(Problem((key,), "is a list, as in scikit-learn's parameter dicts", fix) for key in lists))
+
+
 def _as_builtin(value: Any) -> Any:
     """Another kind of mapping or sequence, such as OmegaConf's, becomes a dict or list if it holds a range."""
     if isinstance(value, Mapping) and any(key in FORMS for key in value):
@@ -185,6 +201,8 @@ def _as_builtin(value: Any) -> Any:
 
 
 def _domain(value: Any) -> Domain | None:
+    if is_scipys(value):
+        return FromScipy(float(value.median()), float(value.std()), frozen=value)
     if not isinstance(value, Mapping):
         return None
     kinds = [key for key in value if key in FORMS]
@@ -219,6 +237,7 @@ def _looks_like_choices(value: Any, path: KeyPath) -> bool:
 
 def _choice(kind: str, form: Mapping[Any, Any]) -> Choice:
     values, weights = form[kind], form.get("weights")
+    values = values.tolist() if getattr(values, "ndim", 0) == 1 else values
     if not isinstance(values, list | tuple | range) or not values:
         raise refusal("needs a list of values", f"write it like {{{kind}: [a, b]}}", (kind,))
     if any(map(_holds_domain, values)):
@@ -240,7 +259,7 @@ def _holds_domain(value: Any) -> bool:
         keys = [key for key in value if key not in _OPTIONS]
         is_form = len(keys) == 1 and keys[0] in FORMS and is_list_like(value[keys[0]])
         return is_form or any(map(_holds_domain, value.values()))
-    return any(map(_holds_domain, value)) if is_list_like(value) else is_sample_from(value)
+    return any(map(_holds_domain, value)) if is_list_like(value) else is_sample_from(value) or is_scipys(value)
 
 
 def _numeric(kind: str, form: Mapping[Any, Any]) -> Range | Normal:

@@ -76,6 +76,7 @@ def build_experiment(
         experiment._root = root
         try:
             problems += placement_problems(experiment, plain(experiment.search_space.corners(), is_strict=False))
+            problems += [doubt for doubt, is_sure in argument_doubts(experiment) if is_sure and checks_code]
         except InputError as error:
             problems += error.problems if checks_code else ()
     if experiment and experiment.require and not problems:
@@ -98,17 +99,17 @@ def validated(written: Mapping[str, Any], root: Path = Path()) -> Experiment:
     return experiment
 
 
-def doubts(experiment: Experiment) -> dict[str, bool]:
-    """Warnings of what is allowed, but probably not what was meant. True for one that surely makes results wrong."""
+def doubts(experiment: Experiment) -> list[str]:
+    """Warnings of what is allowed, but probably not what was meant."""
     space = experiment.search_space
-    found = [(replace(doubt, key=("space", *doubt.key)), False) for doubt in space.doubts]
+    found = [replace(doubt, key=("space", *doubt.key)) for doubt in space.doubts]
     for param in space.params:
         if isinstance(param.domain, Choice) and masked(values := plain(param.domain.values), param.name) != values:
             message = "is searched, but looks like a secret, so its values are shown as ***"
-            found.append((Problem(("space", *param.path), message, "if it is none, rename it"), False))
+            found.append(Problem(("space", *param.path), message, "if it is none, rename it"))
     if experiment.command:
-        found += argument_doubts(experiment.command, plain(space.corners()), experiment.root)
-    return {str(experiment.locate(doubt)): is_sure for doubt, is_sure in found}
+        found += [doubt for doubt, _ in argument_doubts(experiment)]
+    return [str(experiment.locate(doubt)) for doubt in found]
 
 
 def _axis_problems(written: Mapping[str, Any]) -> Iterator[Problem]:

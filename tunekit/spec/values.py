@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+_TEXT_OR_FLOAT = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\d.])(\d+)(e[-+]\d+)|(Infinity)')
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -40,6 +41,21 @@ def plain(value: Any, is_strict: bool = True) -> Any:
         digest = hashlib.sha256(pickle.dumps(content)).hexdigest()[:8]
         return f"<{type(value).__name__} {tuple(value.shape)} {digest}>"
     return printable(_ADDRESS.sub("", repr(value))[:200])
+
+
+def becomes_text(value: Any) -> bool:
+    """Whether `plain` turns a part of it into text."""
+    if isinstance(value, Mapping | list | tuple | set | frozenset):
+        return any(map(becomes_text, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(plain(value), str) and not isinstance(value, str)
+
+
+def json_text(value: Any, **options: Any) -> str:
+    """Strict JSON, in which infinity is a number too large for a float. PyYAML reads it alike, unlike `3e-05`."""
+    return _TEXT_OR_FLOAT.sub(
+        lambda found: "1.0e+999" if found[3] else f"{found[1]}.0{found[2]}" if found[1] else found[0],
+        json.dumps(value, **options),
+    )
 
 
 def printable(text: str) -> str:

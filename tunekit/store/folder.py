@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from tunekit.spec.errors import refusal
 from tunekit.store.journal import JournalReader
@@ -170,3 +171,8 @@ def refuse_a_disk_without_locks(folder: Path) -> None:
     if not has_locks(folder):
         fix = "choose a folder on another disk (`storage` may stay on this one), or have it mounted with `flock`"
         raise refusal(f"the disk of {folder} has no flock, which keeps a second search out", fix, ("output",))
+
+
+def pickle_file(files: Path, name: str) -> Path:
+    """In a trial's own folder, for an object of an Optuna objective's that the journal has only as text."""
+    return files / f"{quote(name, safe='')}.pickle"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tunekit.spec.events import (
+    AttemptStarted,
     CheckpointRemoved,
     CheckpointSaved,
     Event,
@@ -24,8 +25,9 @@ from tunekit.spec.events import (
     Unit,
     Warned,
 )
-from tunekit.spec.secrets import masked_text
+from tunekit.spec.secrets import by_reference, masked_text
 from tunekit.spec.settings import Checkpoints
+from tunekit.spec.values import from_literal
 from tunekit.store.checkpoints import remove_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalWriter
@@ -135,6 +137,10 @@ class Recorder:
             trial = self.record.trials[event.trial]
             is_one_more = trial.unit == "step" and isinstance(event, Reported) and event.position > trial.position
             event.epoch = trial.epoch_at(event.position) + is_one_more
+        elif isinstance(event, TrialCreated) and (config := by_reference(event.config)) != event.config:
+            event.config, event.literal = config, event.literal and repr(by_reference(from_literal(event.literal)))
+        elif isinstance(event, AttemptStarted):
+            event.command = by_reference(event.command)
         elif isinstance(event, Incident | Warned | SearchEnded):  # Here, so that no view of an error shows a secret.
             for name in ("message", "stack", "log_tail", "signature"):
                 if text := getattr(event, name, ""):

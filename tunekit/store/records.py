@@ -210,6 +210,7 @@ class SearchRecord:
         if self.experiment and Axis.of(experiment).end > self.axis.end:
             self.first_at_length = self.next_trial
         self.experiment, self.objective = experiment, Objective.of(experiment)
+        self.secrets.update(secrets_in(experiment.get("command")))
         self.overrides = {key: both for key, both in self.overrides.items() if value_at(experiment, key) == both[1]}
         for trial in self.trials.values():
             trial.objective = replace(

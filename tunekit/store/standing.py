@@ -150,4 +150,4 @@ def _confirmed(confirmation: Confirmation) -> list[tuple[TrialRecord, list[float
         for finalist in confirmation.finalists
         for repeats in [confirmation.repeats_of(finalist)]
     ]
-    return sorted(entries, key=lambda entry: (-len(entry[1]), entry[0].objective.loss(math.fsum(entry[1]))))
+    return sorted(entries, key=lambda entry: (-len(entry[1]), entry[0].objective.loss(sum(entry[1]))))

@@ -272,7 +272,8 @@ class TrialRecord:
             case events.Summarized():
                 self.summary |= event.metrics
                 self._summary_of_attempt |= event.metrics
-                if self.objective.rule == "last" and (value := self.objective.score(event.metrics)) is not None:
+                value = self.objective.value(event.metrics)
+                if self.objective.rule == "last" and value is not None and not math.isnan(value):
                     self.score, self.best_position = value, self.best_position or self.position
             case Incident():
                 self.incidents.append(event)

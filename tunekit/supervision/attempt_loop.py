@@ -191,7 +191,7 @@ class AttemptLoop:
                 self._polls_interrupt_flag, self._turns_at_check_in = message.polls_interrupt_flag, self.observer.turns
                 self._attempt.want_attention(False)
                 verdict = self._verdict(message)
-                self._attempt.reply(protocol.ProceedAnswer(verdict, progress.next_stop, state.outcome == "pruned"))
+                self._attempt.reply(protocol.ProceedAnswer(verdict, progress.next_stop, progress.is_pruned))
             case protocol.Loading():
                 watch.enter("checkpoint", now)
             case protocol.Resumed():
@@ -259,7 +259,9 @@ class AttemptLoop:
                 self._watch.advanced(now)
             case "none":
                 self._watch.progress(now, repeats=1)
-        if report.is_returned:
+        if report.is_returned and report.is_optunas and self._record.score is None:
+            self.progress.summarize(report)  # An infinite value is a score only there.
+        elif report.is_returned:
             self.progress.check_final_value(report)
         if (value := self.progress.diverged) is not None:
             self._fail(findings.diverged(self._plan.rules.objective.metric, value), is_between=True)

@@ -23,10 +23,10 @@ class _Count(NamedTuple):
 class OwnCounter:
     """A position moves as far as the code's count has moved, so it does not matter whether that began at 0 or 1."""
 
-    def __init__(self, axis: Axis, record: TrialRecord, warn: Callable[[str, str], None]) -> None:
-        self._axis = axis
-        self._record = record
-        self._warn = warn
+    def __init__(
+        self, axis: Axis, record: TrialRecord, warn: Callable[[str, str], None], refuse: Callable[[str, str], None]
+    ) -> None:
+        self._axis, self._record, self._warn, self._refuse = axis, record, warn, refuse
         self._last: _Count | None = None
 
     @property
@@ -61,10 +61,8 @@ class OwnCounter:
             self._last = count
             return self._moved(count, current, own - before if own > before >= 0 else own if not current else None)
         if self._axis.unit == "epoch" and count.step > last.step >= 0:
-            self._last = count._replace(epoch=before)
-            message = "only `step` advanced between two reports, and each report uses up an epoch"
-            self._warn("step_only", f"{message}; count in `steps`, or report a fractional `epoch`")
-            return self._next(current)
+            problem = "only `step` advanced between two reports, so each would use up an epoch"
+            self._refuse(problem, "count in `steps`, or report a fractional `epoch`")
         return current if own == before else None
 
     def is_counted(self, metrics: Mapping[str, float]) -> bool:

@@ -17,7 +17,8 @@ from tunekit.training.protocol import AskToSave, Report, Saved
 _SCORES_OF_A_FLAT_CURVE = 5
 _POINTS_OF_A_THINNED_METRIC = 1000
 _LONGEST_OVERRUN = 1.25
-_FOR_FOLDS = "set `score: last` or `score: mean` if these are folds"
+_MOST_FOLDS = 1000  # An Optuna objective that reports more than this many lengths goes stale.
+_FOR_FOLDS = "if these are folds, set `score: mean` or `score: last`"
 
 Advance = Literal["interval", "position", "none"]
 """What a report has completed. An interval ends at a score or at a whole epoch, and sets the watchdog's pace."""
@@ -51,14 +52,16 @@ class Progress:
         self.has_news = False
         """Whether it has recorded anything that the driver has not been asked about."""
         self._axis, self._record, self._send, self._learned = rules.axis, record, emit, learned
-        self._counter = OwnCounter(rules.axis, record, self.warn_once)
+        self._counter = OwnCounter(rules.axis, record, self.warn_once, self._refuse)
         self._value: float | None = None
         """The objective as this attempt has reported it at this position."""
         self._last_source: str | None = None
         self._windows: dict[str, int] = {}
         self._interval_began = self._save_began = now
         self._is_done = False
-        self._reports_past_the_end = 0
+        self._reports_past_the_end = self._dropped_values = 0
+        self.awaits_result = False
+        """Whether it is an Optuna objective, which only ends by returning its score or by giving up."""
         self._last_scored: Position = 0
         """Up to here, the recorded scores are this training's."""
         self._overlap = record.position
@@ -88,6 +91,8 @@ class Progress:
         return (self._axis.end - self.position) / interval
 
     def resumed(self, position: Position) -> None:
+        if self.sources:
+            self._refuse("a score before its loop was counted as a part of the training", "add step=0 to that report")
         self.can_resume = True
         self.position = self.began_at = self.saves.position = self._last_scored = position
         self._value = None
@@ -98,13 +103,17 @@ class Progress:
             self.position, self._value, self.others, self.has_unchecked_progress = position, None, {}, True
 
     def count(self, report: Report, now: float) -> Advance:
-        value, position = self.rules.objective.value(report.metrics), self._place(report)
+        value, self.awaits_result = self.rules.objective.value(report.metrics), report.is_optunas
+        position = None if report.is_optunas and value is None else self._place(report)
+        if report.is_optunas and (position is None or position > self._axis.end):
+            self._reports_past_the_end += 1
+            return "position" if self._reports_past_the_end < _MOST_FOLDS * self._axis.end else "none"
         self._last_source = (report.origin or report.source) if value is not None else self._last_source
         if position is None:
-            self._warn_of_dropping(report, "restarted_count", "its count has gone back", _FOR_FOLDS)
+            self._drop(report, "restarted_count", "its count has gone back", _FOR_FOLDS)
             return "none"
         if position > self._axis.end:
-            self._warn_of_the_end(report)
+            self._drop_past_the_end(report)
             self._is_done = self.has_unchecked_progress = True
             return "none"
         if position == 0:
@@ -120,7 +129,7 @@ class Progress:
             self._value, self.sources[position] = value, report.source
         elif value is not None and value != self._value:
             fix = f"report once per {self._axis.unit}, or " + self._way_to_count_more(report)
-            self._warn_of_dropping(report, "second_report", f"it is a second value in one {self._axis.unit}", fix)
+            self._drop(report, "second_report", f"it is a second value in one {self._axis.unit}", fix)
         ends_interval = is_new if self._axis.is_whole_epoch(position) else is_first_value or self._is_unscored_result
         self._record_report(report, round(now - self._interval_began, 4) if ends_interval else 0.0)
         self._interval_began = now if ends_interval else self._interval_began
@@ -165,7 +174,7 @@ class Progress:
         if report.is_returned or (is_from_elsewhere and not self._counter.is_counted(report.metrics)):
             self.summarize(report)
             return False
-        self._warn_of_the_end(report)
+        self._drop_past_the_end(report)
         self._reports_past_the_end += 1
         if report.origin and self._reports_past_the_end == 1:
             return False  # A program that counts from 0 to the end itself is about to save.
@@ -174,19 +183,28 @@ class Progress:
     @property
     def diverged(self) -> float | None:
         """The objective, if it is not finite and the grace is over."""
-        past_grace = self.position > self.rules.watchdog.nan_grace
+        past_grace = self.position > self.rules.watchdog.nan_grace and not self.awaits_result
         return self._value if self._value is not None and not math.isfinite(self._value) and past_grace else None
 
-    def outcome(self) -> Literal["completed", "pruned"] | None:
+    @property
+    def is_pruned(self) -> bool:
+        pruned_at = self._record.pruned_at
+        return (pruned_at is not None and self.position >= pruned_at) or (self.awaits_result and self._lacks_patience)
+
+    @property
+    def _lacks_patience(self) -> bool:
         record, patience = self._record, self.rules.patience
+        is_at_latest_score = record.scores and record.scores[-1].position == self.position
+        return bool(patience and is_at_latest_score and record.since_the_peak >= patience)
+
+    def outcome(self) -> Literal["completed", "pruned"] | None:
+        if self.awaits_result:
+            return None
         # With a count of its own, the code may report its training loss first, and then the last score.
         awaits_score = self._counter.is_in_use and self._value is None and self.rules.objective.metric
         if self._is_done or (self.position >= self._axis.end and not awaits_score):
             return "completed"
-        if record.pruned_at is not None and self.position >= record.pruned_at:
-            return "pruned"
-        is_at_latest_score = record.scores and record.scores[-1].position == self.position
-        return "completed" if patience and is_at_latest_score and record.since_the_peak >= patience else None
+        return "pruned" if self.is_pruned else "completed" if self._lacks_patience else None
 
     def should_save(self, question: AskToSave, now: float, last_chance: bool) -> bool:
         if not (question.possible and self.has_unchecked_progress and self.rules.checkpoints):
@@ -195,13 +213,12 @@ class Progress:
         is_best = self._value is not None and self._gives_the_score()
         if question.only_for_the_score and not is_best:
             return False
-        if question.offered or last_chance or self.saves.is_due(self.position, now, self._value is not None, is_best):
+        if question.offered or last_chance or self.saves.is_due(self.position, now, self._value is not None):
             return True
-        if is_best and self.rules.checkpoints.every is None:
-            message = f"its best score so far, at {self._axis.name(self.position)}, has no checkpoint"
+        if is_best and self.saves.takes_most_of_the_time(now):
             fix = "evaluate less often, or set `checkpoints.every`"
-            self.warn_once("unsaved_best", f"{message}, since saving would take over a tenth of the time; {fix}")
-        return False
+            self.warn_once("slow_saving", f"saving each new best takes most of its time; {fix}")
+        return is_best and self.rules.checkpoints.every is None
 
     def saved(self, saved: Saved, path: str, now: float) -> CheckpointSaved:
         """Returns the event, which may be recorded only once the checkpoint is sealed."""
@@ -305,15 +322,36 @@ class Progress:
             return "give the second value another name"
         return "count in `steps`, or give each evaluation its place, like trial.report(..., epoch=2.5)"
 
-    def _warn_of_the_end(self, report: Report) -> None:
+    def _drop_past_the_end(self, report: Report) -> None:
         reason, fix = f"it is past the end, {self._axis.name(self._axis.end)}", f"raise `{self._axis.key}`"
-        is_a_fold = self._counter.has_restarted(report.metrics) and self.rules.objective.rule == "best"
-        self._warn_of_dropping(report, "past_the_end", reason, f"{fix}, and {_FOR_FOLDS}" if is_a_fold else fix)
+        if self._counter.has_restarted(report.metrics) and self.rules.objective.rule != "last":
+            self._drop(report, "later_fold", reason, f"{fix} to the length of all folds together; {_FOR_FOLDS}")
+        else:
+            self._drop(report, "past_the_end", reason, fix)
 
-    def _warn_of_dropping(self, report: Report, kind: str, reason: str, fix: str) -> None:
-        if (value := self.rules.objective.value(report.metrics)) is not None:
-            where = f" ({report.source})" if report.source else ""
-            self.warn_once(kind, f"{self.rules.objective.metric} {value:.6g}{where} is ignored, as {reason}; {fix}")
+    def _drop(self, report: Report, kind: str, reason: str, fix: str) -> None:
+        """A value of the objective has no place. That ends the search once it surely bears on the score."""
+        if (value := self.rules.objective.value(report.metrics)) is None or self.awaits_result:
+            return
+        where = f" ({report.source})" if report.source else ""
+        dropped = f"{self.rules.objective.metric} {value:.6g}{where}"
+        if math.isfinite(value) and not any(
+            math.isclose(each.value, value, rel_tol=1e-6) for each in self._record.scores
+        ):
+            self._dropped_values += self._weight_of_dropping(report, kind)
+        if self._dropped_values < 2:
+            self.warn_once(kind, f"{dropped} is ignored, as {reason}; {fix}")
+        else:
+            self._refuse(f"{dropped} has no place, as {reason}", fix)
+
+    def _weight_of_dropping(self, report: Report, kind: str) -> int:
+        """Outside a loop of tunekit's, one stray value may be a final test's. What is past the end is not asked for."""
+        return 0 if kind == "past_the_end" else 2 if kind == "later_fold" or report.position is not None else 1
+
+    def _refuse(self, problem: str, fix: str) -> None:
+        fix = f"{fix[0].upper()}{fix[1:]}."
+        self.misreading = Finding("bad_report", problem, fix, action="stop_search", ends_search="misread")
+        self._rewind(0)
 
     def _check_movement(self) -> None:
         scores = self._record.scores

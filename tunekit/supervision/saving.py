@@ -36,13 +36,15 @@ class SavePolicy:
             since >= parse_duration(every) if every else since >= _LONGEST_UNSAVED and self._can_afford(now, self._cost)
         )
 
-    def is_due(self, position: Position, now: float, is_scored: bool, is_best: bool) -> bool:
+    def is_due(self, position: Position, now: float, is_scored: bool) -> bool:
         if self._settings is None or self._settings.every is not None:
             return position >= self.next_position or self.is_due_by_time(now)
         if self._axis.is_whole_epoch(position):
-            return is_best or self._cost <= max(_CHEAP_SECONDS, _SHARE_OF_THE_TIME * (now - self._last_saved))
-        # The best score may borrow the time for its own checkpoint, which later ones then wait to make up.
-        return (is_scored and self._can_afford(now, 0.0 if is_best else self._cost)) or self.is_due_by_time(now)
+            return self._cost <= max(_CHEAP_SECONDS, _SHARE_OF_THE_TIME * (now - self._last_saved))
+        return (is_scored and self._can_afford(now, self._cost)) or self.is_due_by_time(now)
+
+    def takes_most_of_the_time(self, now: float) -> bool:
+        return self._total_cost > max(20 * _CHEAP_SECONDS, (now - self._began) / 2)
 
     def saved(self, position: Position | None, seconds: float, now: float) -> None:
         """`position` is `None` for a checkpoint from which no restart can go on."""

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from tunekit.review.view import SearchView
-from tunekit.spec.secrets import masked_uri
+from tunekit.spec.secrets import from_the_environment, masked_uri
 from tunekit.store.folder import SearchFolder
 
 _SQLITE = "sqlite:///"
@@ -25,7 +25,10 @@ class Target:
         settings = experiment.get("mlflow")
         if settings is None:
             return None
-        uri, name = settings["uri"] or default_uri(folder.path), settings["experiment"] or experiment["name"]
+        uri, name = (
+            from_the_environment(settings["uri"]) or default_uri(folder.path),
+            settings["experiment"] or experiment["name"],
+        )
         is_no_workspace_path = uri.startswith("databricks") and not name.startswith("/")
         return cls(uri, f"/Shared/{name}" if is_no_workspace_path else name)
 

@@ -71,7 +71,8 @@ def _train(link: Link) -> protocol.Returned | protocol.Raised:
         trainable = load_code(link.job.code)
         config = pickle.loads(link.job.config)
         has_a_config = any(config) if link.job.only_load else bool(config)
-        run = runner_for(trainable, pickle.loads(link.job.parameters) if link.job.parameters else {}, has_a_config)
+        parameters = pickle.loads(link.job.parameters) if link.job.parameters else {}
+        run = runner_for(trainable, parameters, not has_a_config and link.job.rule == "last")
         if link.job.only_load:
             link.tell(protocol.Loaded(ray_forms.is_rllib(trainable), ray_forms.largest_request(trainable, config)))
         else:

@@ -16,7 +16,7 @@ from tunekit.training.trial import Trial, trial_of
 Runner = Callable[[dict[str, Any], Session], None]
 
 
-def runner_for(trainable: Any, parameters: Mapping[str, Any], has_a_config: bool) -> Runner:
+def runner_for(trainable: Any, parameters: Mapping[str, Any], may_be_an_objective: bool) -> Runner:
     """`parameters` come from `tune.with_parameters` around `tunekit.wrap`."""
     if ray_forms.is_trainable_class(trainable):
         return partial(ray_forms.run_class, ray_session.with_parameters(trainable, parameters))
@@ -26,7 +26,7 @@ def runner_for(trainable: Any, parameters: Mapping[str, Any], has_a_config: bool
         raise TunekitError(f"{trainable!r} is not training code; name a function like train(config, trial)")
     if inspect.iscoroutinefunction(trainable):
         raise TunekitError("the training function is async; wrap it in a plain one that calls asyncio.run")
-    if not has_a_config and is_objective(trainable):
+    if may_be_an_objective and is_objective(trainable):
         from tunekit.training.integrations import optuna_trial
 
         return partial(optuna_trial.run, trainable)

@@ -186,6 +186,8 @@ class Report:
     is_returned: bool = False
     origin: str = ""
     """Equal for reports from one place in a program, if their sources are not."""
+    is_optunas: bool = False
+    """Then only the returned one is the score, and the others serve pruning."""
 
 
 @dataclass(frozen=True)

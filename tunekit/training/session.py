@@ -94,14 +94,14 @@ class Session:
             self._count_held_reports()
             self._report_and_check_in(report, checkpoint, offered)
 
-    def report_unjudged(self, metrics: dict[str, float]) -> None:
-        """For code that asks `is_pruned` by itself, if at all."""
-        self._has_reported = True
-        self._send(protocol.Report(metrics, source=_callers_line()))
-        self._ask(protocol.AskToProceed(in_loop=False, may_return_result=True, can_be_pruned=False))
+    def report_for_optuna(self, metrics: dict[str, float], is_returned: bool = False) -> None:
+        """An objective asks `is_pruned` by itself, if at all."""
+        self._send(protocol.Report(metrics, source=_callers_line(), is_returned=is_returned, is_optunas=True))
+        if not is_returned:
+            self._ask(protocol.AskToProceed(in_loop=False, can_be_pruned=False))
 
     def is_pruned(self) -> bool:
-        return self._ask(protocol.AskToProceed(in_loop=True)).is_pruned
+        return self._ask(protocol.AskToProceed(in_loop=False)).is_pruned
 
     def resume(self, load: Writer | None) -> Position:
         """For code with its own loop. Returns the restored position, or 0. Code that has reported starts over."""
@@ -158,9 +158,6 @@ class Session:
         for report in self._before_the_loop:
             self.link.tell(replace(report, position=0))
         self._before_the_loop.clear()
-        if self._has_reported:
-            message = f"a report before the loop was counted as {self.job.axis.name(1)}"
-            self.link.notice("early_report", f"{message}; if it is a baseline, add step=0 to it")
         position = self.checkpointer.resume(load)
         self._was_restarted = position > 0
         return position
@@ -243,7 +240,8 @@ class Session:
         if self.guard:
             self.guard.begin_interval()
         self.checkpointer.save_with(checkpoint, score, offered=offered)
-        self._ask(protocol.AskToProceed(in_loop=False, may_return_result=self.may_return_result))
+        may_go_on = self.may_return_result or "fold" in report.metrics  # A later fold would show that it ends too soon.
+        self._ask(protocol.AskToProceed(in_loop=False, may_return_result=may_go_on))
 
     def _report_in_loop(self, report: protocol.Report) -> None:
         score = self._send(report)

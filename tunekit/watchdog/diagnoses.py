@@ -76,6 +76,11 @@ NATIVE_CRASH = Diagnosis("Native code crashed. The log's tail has the Python sta
 # Each pattern is searched in an exception's text, and the first match wins.
 DIAGNOSES = {
     r"Function '.*' returned nan values": BAD_GRADIENT,
+    r"'dict' object has no attribute 'suggest_": Diagnosis(
+        "For an Optuna objective, leave out `space` and `score`, and name its argument `trial`.",
+        action="stop_search",
+        ends_search="misread",
+    ),
     r"modified by an inplace operation": Diagnosis(
         "Something overwrites a tensor between the forward and the backward pass, such as x += y or inplace=True. "
         "To get the forward line, take a guard from trial.guard(model, optimizer), and replace loss.backward() with "

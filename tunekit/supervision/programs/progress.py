@@ -1,10 +1,8 @@
 """The progress of a program whose reports are parsed, and so may not be what they seem."""
 
-import math
 from dataclasses import replace
 
 from tunekit.supervision.counter import OwnCounter
-from tunekit.supervision.findings import Finding
 from tunekit.supervision.progress import Advance, Progress
 from tunekit.training.protocol import Report
 
@@ -15,7 +13,6 @@ class ProgramProgress(Progress):
     _has_baseline = _is_parsed = False
     _held: Report | None = None
     """One past the end. If the program ends with it, its epoch 0 was a baseline."""
-    _strays = 0
 
     def count(self, report: Report, now: float) -> Advance:
         self._is_parsed = bool(report.origin)
@@ -43,7 +40,7 @@ class ProgramProgress(Progress):
         last = self._record.history.get(self.position)
         if is_short and self._is_parsed and self._axis.unit == "step" and last and "step" not in last.metrics:
             problem = f"its {self.position:,} reports show no `step`, and are not one for each of {self._axis.end:,}"
-            self._refuse(problem, "Let them show their `step`, or count in `epochs`")
+            self._refuse(problem, "count in `epochs`, if they are epochs")
 
     def reveals_a_baseline(self, report: Report) -> bool:
         if (first := self._doubtful_count(report)) is None:
@@ -67,31 +64,17 @@ class ProgramProgress(Progress):
         for report in reports:
             self._emit(replace(report, position=report.position - 1))
         self.position, self.sources = self.position - 1, {at - 1: source for at, source in self.sources.items()}
-        self._has_baseline, self._counter = True, OwnCounter(self._axis, self._record, self.warn_once)
+        self._has_baseline, self._counter = True, OwnCounter(self._axis, self._record, self.warn_once, self._refuse)
 
-    def warn_once(self, kind: str, message: str) -> None:
-        if kind == "step_only":
-            self._refuse(message.partition("; ")[0], "Count in `steps`, or let them show a fractional `epoch`")
-        else:
-            super().warn_once(kind, message)
-
-    def _warn_of_dropping(self, report: Report, kind: str, reason: str, fix: str) -> None:
-        """One stray value can be a final test's. More, or one that no count places, show a misreading."""
-        value, rule = self.rules.objective.value(report.metrics), self.rules.objective.rule
-        if value is not None and math.isfinite(value) and all(score.value != value for score in self._record.scores):
-            if kind == "past_the_end" and not self._counter.is_counted(report.metrics):
-                self._strays, fix = 2, f"let the reports show their `{self._axis.unit}`, or {fix}"
-            elif kind != "past_the_end" or (self._counter.has_restarted(report.metrics) and rule != "last"):
-                self._strays += 1
-        if self._strays < 2:
-            super()._warn_of_dropping(report, kind, reason, fix)
-        else:
-            self._refuse(f"{self.rules.objective.metric} {value:.6g} ({report.source}) has no place, as {reason}", fix)
+    def _weight_of_dropping(self, report: Report, kind: str) -> int:
+        """A line past the end that shows no count cannot be what it was taken for."""
+        if kind == "past_the_end" and not self._counter.is_counted(report.metrics):
+            return 2
+        return 1 if kind == "later_fold" and report.origin else super()._weight_of_dropping(report, kind)
 
     def _refuse(self, problem: str, fix: str) -> None:
-        fix = f"{fix[0].upper()}{fix[1:]}. Or give `command` a `pattern` or `metrics` that reads only the scores."
-        self.misreading = Finding("bad_report", problem, fix, action="stop_search", ends_search="misread")
-        self._rewind(0)
+        other = f"Let the reports show their `{self._axis.unit}`, or give `command` a `pattern` or `metrics`"
+        super()._refuse(problem, f"{fix}. {other} that reads only the scores")
 
 
 def _counts(metrics: dict[str, float]) -> dict[str, float]:

@@ -1,9 +1,11 @@
 """Run an Optuna objective. Its `trial` is Optuna's own class, with tunekit behind it in place of a study."""
 
 import math
+import pickle
 import random
 from collections.abc import Callable
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import optuna
@@ -14,17 +16,18 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Suggested, UserAttrSet
 from tunekit.spec.quantiles import draw_at
 from tunekit.spec.space import Choice, Range
-from tunekit.spec.values import as_literal, derive_seed, label, plain
+from tunekit.spec.values import as_literal, becomes_text, derive_seed, label, plain
+from tunekit.store.folder import pickle_file
+from tunekit.system import pickling
+from tunekit.system.files import replace_file
 from tunekit.training.protocol import Explanation, LeftLoop, Summary
 from tunekit.training.session import Session
 from tunekit.watchdog.diagnoses import Diagnosis
 
-_NOT_FINITE = Diagnosis("Return a finite number, or raise optuna.TrialPruned.", cause="diverged")
+_NOT_A_NUMBER = Diagnosis("Return a number, which may be infinite, or raise optuna.TrialPruned.", cause="diverged")
 
 
 def run(objective: Callable[[Any], Any], config: dict[str, Any], session: Session) -> None:
-    if session.job.rule != "last":
-        raise TunekitError("an Optuna objective's score is the value that it returns; set `score: last`")
     try:
         value = objective(_Trial(session))
     except optuna.TrialPruned:
@@ -35,10 +38,9 @@ def run(objective: Callable[[Any], Any], config: dict[str, Any], session: Sessio
     if not hasattr(value, "__float__"):
         fix = "return one number, and give other values to trial.set_user_attr"
         raise TunekitError(f"the objective returned {value!r:.80}, which is not supported; {fix}")
-    if not math.isfinite(value):
-        raise Explanation(_NOT_FINITE).on(TunekitError(f"the objective returned {value}"))
-    session.finish()
-    session.report({str(session.job.metric): value, "done": True}, returned=True)
+    if math.isnan(value):
+        raise Explanation(_NOT_A_NUMBER).on(TunekitError(f"the objective returned {value}"))
+    session.report_for_optuna({str(session.job.metric): float(value)}, is_returned=True)
 
 
 def _unsupported(name: str) -> NoReturn:
@@ -49,7 +51,7 @@ def _unsupported(name: str) -> NoReturn:
 class _Study:
     """As much as Optuna's integration callbacks look at."""
 
-    _storage = None
+    _storage, study_name = None, "tunekit"
 
     def __init__(self, mode: str) -> None:
         self.direction = StudyDirection.MINIMIZE if mode == "min" else StudyDirection.MAXIMIZE
@@ -69,13 +71,15 @@ class _Trial(optuna.Trial):
         self._values: dict[str, Any] = {}
         self._distributions: dict[str, BaseDistribution] = {}
         self._attributes: dict[str, Any] = {}
+        self._last_step = -1
+        # Optuna's integrations leave notes to themselves there.
+        self.storage = SimpleNamespace(set_trial_system_attr=lambda *note: None)  # type: ignore[assignment]
 
     number = property(lambda self: self._trial_id)
     params = property(lambda self: dict(self._values))
     distributions = property(lambda self: dict(self._distributions))
     user_attrs = property(lambda self: dict(self._attributes))
     datetime_start = property(lambda self: self._began)
-    storage = property(lambda self: _unsupported("storage"))
     constraints = property(lambda self: _unsupported("constraints"))
     relative_params = property(lambda self: _unsupported("relative_params"))
 
@@ -83,16 +87,32 @@ class _Trial(optuna.Trial):
         return self  # Libraries copy their callbacks, which hold the trial.
 
     def report(self, value: float, step: int) -> None:
-        self._session.report_unjudged({str(self._job.metric): float(value), self._job.axis.unit: int(step)})
+        """As in Optuna, a step that comes again, as in a later fold, keeps its first value."""
+        is_new, self._last_step = step > self._last_step, max(step, self._last_step)
+        metrics = {str(self._job.metric): float(value), self._job.axis.unit: int(step)}
+        self._session.report_for_optuna(metrics if is_new and math.isfinite(value) else {})
 
     def should_prune(self) -> bool:
         return self._session.is_pruned()
 
     def set_user_attr(self, key: str, value: Any) -> None:
         self._attributes[key], recorded = value, plain(value)
+        self._keep(f"attr.{key}", value)
         self._session.link.tell(UserAttrSet(self._trial_id, str(key), recorded))
         if type(recorded) in (int, float) and key != self._job.metric:
             self._session.link.tell(Summary({str(key): recorded}))
+
+    def _keep(self, name: str, value: Any) -> None:
+        """What JSON would turn into text is also pickled, for the process that searches."""
+        file = pickle_file(self._session.dir, name)
+        file.unlink(missing_ok=True)
+        if becomes_text(value):
+            try:
+                data, rest = pickling.dumps(value), f"the object is pickled in the trial's folder, as {file.name}"
+                replace_file(file, data)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                rest = f"it cannot be pickled ({error})"
+            self._session.link.notice(name, f"`{name}` is a {type(value).__name__}, and is recorded as text; {rest}")
 
     def set_constraint(self, key: str, value: float) -> None:
         _unsupported("set_constraint")
@@ -104,6 +124,8 @@ class _Trial(optuna.Trial):
             is_fixed = name in self._job.fixed and draw is not None and not domain.admits(draw)
             if is_fixed and (isinstance(domain, Choice) or isinstance(draw, str)):
                 raise TunekitError(f"`{name}` was given as {draw}, outside {domain.describe()}; give one of its values")
+            if isinstance(domain, Range) and isinstance(draw, int | float) and not is_fixed:
+                draw = domain.snap(draw) if domain.low <= draw <= domain.high else None
             if draw is None or not (is_fixed or domain.admits(draw)):  # It is new, or its bounds vary.
                 draw = draw_at(domain, random.Random(derive_seed(self._job.seed, name)).random())
             if isinstance(domain, Choice):
@@ -112,6 +134,7 @@ class _Trial(optuna.Trial):
                 value = draw if is_fixed else domain.snap(float(draw))
             self._values[name], self._distributions[name] = value, distribution
             literal = as_literal(value) or ""
+            self._keep(f"config.{name}", value)
             self._session.link.tell(Suggested(self._trial_id, name, domain.describe(), draw, plain(value), literal))
         return self._values[name]
 
