@@ -136,7 +136,7 @@ def test_a_trial_that_is_silent_now_shows_in_status_and_explain(project):
 def train(config, trial):
     for epoch in trial.epochs():
         if epoch == 2:
-            open("gate").read()
+            open("PROJECT/gate").read()
         trial.report(loss=1 / epoch)
 """
     os.mkfifo(project.root / "gate")

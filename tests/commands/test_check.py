@@ -26,9 +26,9 @@ HEALTHY = """
         state = {"done": 0}
         for epoch in trial.epochs(state=state):
             state["done"] += 1
-            print(epoch, file=open("ran", "a"))
+            print(epoch, file=open("PROJECT/ran", "a"))
             trial.report(loss=config["x"] / epoch)
-        print("left with", state["done"], file=open("ran", "a"))
+        print("left with", state["done"], file=open("PROJECT/ran", "a"))
 """
 
 
@@ -148,7 +148,7 @@ def test_a_clash_with_an_earlier_search_is_told_and_its_folder_untouched(project
 
 
 def test_an_interrupt_ends_the_trial(project):
-    project.write("import time\ndef train(config):\n    open('began', 'w')\n    time.sleep(600)\n")
+    project.write("import time\ndef train(config):\n    open('PROJECT/began', 'w')\n    time.sleep(600)\n")
     with subprocess.Popen([TUNEKIT, "check", "exp.yaml"], cwd=project.root, stdout=subprocess.DEVNULL) as check:
         assert wait_until((project.root / "began").exists, 120)
         check.send_signal(signal.SIGINT)

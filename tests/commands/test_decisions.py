@@ -17,7 +17,7 @@ LUCKY = """
         luck = random.random() / 100 - (5 if trial.id == 2 else 0)
         state = {}
         for epoch in trial.epochs(state=state):
-            with open("epochs.txt", "a") as ran:
+            with open("PROJECT/epochs.txt", "a") as ran:
                 ran.write(f"{trial.id} {epoch}\\n")
             state["x"] = config["x"]
             trial.report(loss=config["x"] + luck + 1 / epoch, size=10 - config["x"])

@@ -258,7 +258,7 @@ def test_sigterm_lets_a_slow_checkpoint_finish_unless_a_second_signal_follows(pr
 
         class Model:
             def state_dict(self):
-                Path("saving").touch()
+                Path("PROJECT/saving").touch()
                 time.sleep(12)
                 return {}
 

@@ -20,7 +20,7 @@ GATED = """
 
     def train(config, trial):
         for epoch in trial.epochs():
-            while (trial.id, epoch) == (0, 3) and not Path("go").exists():
+            while (trial.id, epoch) == (0, 3) and not Path("PROJECT/go").exists():
                 trial.heartbeat()
                 time.sleep(0.05)
             trial.report(loss=config["x"] + 1 / epoch)

@@ -26,8 +26,8 @@ TORCH_CODE = """
     from torch import nn
 
     def pause(*place):
-        if os.path.exists("pause") and Path("pause").read_text() == repr(place):
-            Path("pause").unlink()
+        if os.path.exists("PROJECT/pause") and Path("PROJECT/pause").read_text() == repr(place):
+            Path("PROJECT/pause").unlink()
             time.sleep(600)
 
     def train(config, trial):

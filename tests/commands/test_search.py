@@ -188,10 +188,10 @@ def test_a_target_and_then_a_time_budget_end_the_search_and_interrupt_its_trials
             try:
                 for epoch in trial.epochs():
                     time.sleep(0.05)
-                    trial.report(loss=0.01 if trial.id == 1 and Path("reported-0").exists() else 1.0)
-                    Path(f"reported-{trial.id}").touch()
+                    trial.report(loss=0.01 if trial.id == 1 and Path("PROJECT/reported-0").exists() else 1.0)
+                    Path(f"PROJECT/reported-{trial.id}").touch()
             finally:
-                Path(f"finally-{trial.id}").touch()
+                Path(f"PROJECT/finally-{trial.id}").touch()
     """
     settings = {"scheduler": "none", "concurrency": 2, "resources": {"cpu": 0.5}, "mlflow": False}
     output = project.write(code, epochs=100_000, trials=50, target=0.05, **settings).search().stdout
@@ -251,7 +251,7 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
 
         def train(config, trial):
             for epoch in trial.epochs():
-                while epoch == 2 and not Path("go").exists():
+                while epoch == 2 and not Path("PROJECT/go").exists():
                     trial.heartbeat()
                     time.sleep(0.05)
                 trial.report(loss=config["x"] / epoch)

@@ -1,11 +1,15 @@
 """An Optuna objective runs unchanged."""
 
+import functools
+import json
+import math
 import os
 
 import pytest
 
 import tunekit
 from support.bench import losses
+from tunekit.spec.optuna_objective import is_objective, widened
 
 
 def run(bench, objective, **settings):
@@ -106,3 +110,111 @@ def test_the_sampler_learns_a_conditional_space_and_a_search_of_it_is_extended(p
     assert result.best.config == {"kind": "bowl", "x": pytest.approx(1, abs=0.1)}
     assert result.to_optuna().best_params == result.best.config
     assert f"{result.best.score:.4g}" in project.run("rerun", "exp.yaml", "best").stdout
+
+
+@pytest.mark.parametrize("axis", [{"epochs": 4}, {"epochs": 1}, {"steps": 4}, {"epochs": 4, "patience": 1}])
+@pytest.mark.parametrize("steps", [[0, 1, 2, 3] * 3, range(50), [7, 3, 3, 900], [0], [5, 6]])
+def test_the_returned_value_is_the_score_whatever_was_reported(bench, steps, axis):
+    def objective(trial):
+        for index, step in enumerate(steps):
+            trial.report(math.nan if index == 1 else index, step)
+        return 77
+
+    trial = run(bench, objective, **axis)
+
+    assert (trial.status, trial.score, trial.incidents) == ("completed", 77, [])
+    assert not {warning.kind for warning in trial.warnings} - {"own_count"}
+
+
+def test_one_that_returns_although_it_should_prune_is_complete(bench):
+    def objective(trial):
+        told = [trial.report(1, step) or trial.should_prune() for step in range(4)]
+        return sum(told)
+
+    trial = run(bench, objective, prune_at=2)
+
+    assert (trial.status, trial.score) == ("completed", 3)
+
+
+def passes_on(function):
+    def wrapper(*arguments, **keywords):
+        return function(*arguments, **keywords)
+
+    return wrapper
+
+
+class Callable:
+    def __call__(self, t):
+        return t.suggest_float("x", 1, 1)
+
+
+def shifted(t, offset):
+    return t.suggest_float("x", 0, 0) + offset
+
+
+@pytest.mark.parametrize(
+    "objective", [lambda t: shifted(t, 1), functools.partial(shifted, offset=1), Callable(), passes_on(Callable())]
+)
+def test_it_is_recognised_however_it_is_written(objective):
+    assert is_objective(objective)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_one"),
+    [
+        ("train = lambda t: t.suggest_float('x', 1, 1)", True),
+        ("import functools\ntrain = functools.partial(lambda t, x: t.suggest_float('x', x, x), x=1)", True),
+        ("def train(optuna_trial, x=1):\n    return optuna_trial.suggest_float('x', x, x)", True),
+        ("@lambda f: lambda *a: f(*a)\ndef train(t):\n    return t.suggest_float('x', 1, 1)", True),
+        ("def train(config):\n    return config.get('x', 1)", False),
+        ("def train(c, trial):\n    return c.get('x', 1)", False),
+    ],
+)
+def test_named_code_is_recognised_too(bench, text, is_one):
+    (bench.folder.path / "tune.py").write_text(text)
+
+    assert is_objective("tune.py:train", bench.folder.path) == is_one
+    assert run(bench, "tune.py:train").score == 1
+
+
+def test_a_range_keeps_its_step_while_its_bounds_vary_on_one_grid():
+    assert widened({"int": [32, 992], "step": 32}, {"int": [64, 1024], "step": 32}) == {"int": [32, 1024], "step": 32}
+    assert widened({"int": [32, 992], "step": 32}, {"int": [33, 97], "step": 32}) == {"int": [32, 992]}
+
+
+@pytest.mark.slow
+def test_optunas_own_mlflow_decorator_runs(bench):
+    script = """
+from optuna_integration import MLflowCallback
+@MLflowCallback(mlflow_kwargs={"nested": True}).track_in_mlflow()
+def objective(trial):
+    return trial.suggest_float("x", 2, 2)
+"""
+    (bench.folder.path / "tune.py").write_text(script)
+
+    assert run(bench, "tune.py:objective", spools=True).score == 2
+
+
+@pytest.mark.ray
+def test_infinity_is_a_result_and_objects_come_back_to_the_process_that_searched(project, mlflow_store):
+    done = project.python("""
+        import fractions, math, tunekit
+
+        def objective(t):
+            half = t.suggest_categorical("half", [fractions.Fraction(1, 2)])
+            t.set_user_attr("model", {"weight": half})
+            return math.inf if t.number % 2 else t.suggest_float("x", 0, 1)
+
+        result = tunekit.search(objective, name="exp", metric="loss", mode="min", epochs=1, trials=10)
+        assert result.best.config["half"] == 0.5
+        assert result.best.user_attrs == {"model": {"weight": 0.5}}
+        assert result.to_optuna().best_trial.number == result.best.id
+        result.report()
+    """)
+
+    trials = json.loads(project.run("status", project.folder.path, "--json").stdout)["trials"]
+    assert {each["status"] for each in trials} == {"completed"}
+    assert [(each["score"], each["rank"]) for each in trials[1::2]] == [(math.inf, rank) for rank in range(6, 11)]
+    assert "`attr.model` is a dict, and is recorded as text" in done.stdout
+    with pytest.warns(UserWarning, match="`model` is text here"):
+        assert tunekit.load(project.folder.path).best.user_attrs == {"model": {"weight": "Fraction(1, 2)"}}

@@ -34,7 +34,7 @@ CODE = """
         print("using", config["hf_token"], config["database"])
         state = {}
         for epoch in trial.epochs(state=state):
-            while epoch == 2 and not Path("go").exists():
+            while epoch == 2 and not Path("PROJECT/go").exists():
                 trial.heartbeat()
                 time.sleep(0.05)
             if config["kind"] == "=1+1" and epoch == 3:

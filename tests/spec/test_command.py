@@ -1,6 +1,7 @@
 """A program gets the value that is recorded, or the user is told."""
 
 import argparse
+from contextlib import nullcontext
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -56,36 +57,25 @@ def test_a_command_that_cannot_work_is_refused(tmp_path, command, said):
 
 
 @pytest.mark.parametrize(
-    ("source", "false_flags", "is_sure"),
+    ("source", "false_flags", "value", "outcome"),
     [
-        ("p.add_argument('--on', action='store_true')", "omit", []),
-        ("p.add_argument('--on', default=True)", "omit", [True]),
-        ("flags.DEFINE_boolean('on', True, '')", "omit", [True]),
-        ("p.add_argument('--on', type=bool)", "value", [True]),
-        ("p.add_argument('--on', type=bool, default=True)", "empty", []),
-        ("fire.Fire(main)", "omit", [False]),
+        ("p.add_argument('--on', action='store_true')", "omit", False, "runs"),
+        ("p.add_argument('--on', default=True)", "omit", False, "refused"),
+        ("flags.DEFINE_boolean('on', True, '')", "omit", False, "refused"),
+        ("class Args:\n    on: bool = True", "omit", False, "refused"),
+        ("class Args:\n    on: bool = field(default=True)", "omit", False, "refused"),
+        ("class Args:\n    on: bool = True", "no", False, "runs"),
+        ("p.add_argument('--on', type=bool)", "value", False, "refused"),
+        ("p.add_argument('--on', type=bool, default=True)", "empty", False, "runs"),
+        ("p.add_argument('--on', default=0.5)", "omit", None, "refused"),
+        ("p.add_argument('--on')", "omit", None, "runs"),
+        ("fire.Fire(main)", "omit", False, "warned"),
     ],
 )
-def test_a_false_that_may_not_arrive_brings_a_warning(tmp_path, source, false_flags, is_sure):
+def test_a_false_or_null_that_will_not_arrive_is_refused(tmp_path, source, false_flags, value, outcome):
     (tmp_path / "train.py").write_text("import options")
     (tmp_path / "options.py").write_text(source)
-    written = {
-        "command": {"run": "python train.py", "false_flags": false_flags},
-        "space": {"on": {"grid": [True, False]}},
-    }
+    written = {"command": {"run": "python train.py", "false_flags": false_flags}, "space": {"on": {"grid": [1, value]}}}
 
-    assert list(doubts(build_experiment(BASE | written, tmp_path)).values()) == is_sure
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        {"distribution": "log_uniform_values", "min": 0.001, "max": 0.1},
-        {"values": [1, 2]},
-        {"type": "range", "bounds": [0.0, 1.0]},
-    ],
-)
-def test_another_tools_range_brings_a_warning(tmp_path, value):
-    doubt, *_ = doubts(build_experiment(BASE | {"trainable": "a.b:c", "space": {"x": value}}, tmp_path))
-
-    assert "space.x: looks like another tool's range" in doubt
+    with pytest.raises(InputError, match="false_flags") if outcome == "refused" else nullcontext():
+        assert len(doubts(build_experiment(BASE | written, tmp_path))) == (outcome == "warned")

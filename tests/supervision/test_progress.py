@@ -31,15 +31,15 @@ def test_by_default_a_costly_save_waits_until_it_is_worth_it_or_for_a_new_best(
     assert [saved.position for saved in record.checkpoints] == epochs
 
 
-def saves_by_steps(step_seconds, report_every, save_seconds, steps=20_000):
-    """The times of the saves, and the share of the time that they took. Every score is a new best."""
+def saves_by_steps(step_seconds, report_every, save_seconds, steps=20_000, loss=lambda step: 1 / step):
+    """The times of the saves, and the share of the time that they took."""
     rules = Rules(Objective("loss", "min"), Axis(steps, "step"))
     record, now, times = TrialRecord(0, rules.objective, unit="step"), 0.0, [0.0]
     progress = Progress(rules, record, record.apply, now)
     for step in range(1, steps + 1):
         now += step_seconds
         if step % report_every == 0:
-            progress.count(Report({"loss": 1 / step}, step), now)
+            progress.count(Report({"loss": loss(step)}, step), now)
         if step % report_every == 0 or progress.saves.is_due_by_time(now):
             progress.arrive(step)
             if progress.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
@@ -56,8 +56,9 @@ def test_by_steps_a_crash_loses_one_interval_or_ten_minutes(report_every, longes
     assert max(after - before for before, after in pairwise(times)) == pytest.approx(longest + 2, abs=1)
 
 
-def test_by_steps_costly_saves_take_a_tenth_of_the_time():
-    assert 0.09 < saves_by_steps(0.5, report_every=10, save_seconds=30)[1] < 0.103
+def test_by_steps_costly_saves_take_a_tenth_of_the_time_but_each_new_best_is_saved():
+    assert 0.09 < saves_by_steps(0.5, report_every=10, save_seconds=30, loss=float)[1] < 0.103
+    assert len(saves_by_steps(0.5, report_every=10, save_seconds=30)[0]) == 1 + 2000
 
 
 def test_a_metric_of_every_step_is_thinned_and_the_objective_is_not():

@@ -43,7 +43,7 @@ CODE = """
     def train(config, trial):
         total = Total()
         for turn in trial.AXIS(total=total):
-            is_calm = os.path.exists("calm") or os.path.exists(f"calm-{trial.id}")
+            is_calm = os.path.exists("PROJECT/calm") or os.path.exists(f"PROJECT/calm-{trial.id}")
             time.sleep(0 if is_calm else 0.5 / EVERY)
             total.value += turn
             if turn % EVERY == 0:

@@ -13,20 +13,20 @@ CODE = """
     from pathlib import Path
 
     def wait_at_gate(trial):
-        way = Path("gate").read_text()
-        Path(f"waiting-{trial.id}").touch()
+        way = Path("PROJECT/gate").read_text()
+        Path(f"PROJECT/waiting-{trial.id}").touch()
         if way == "deaf" and trial.id == 0:
             ctypes.PyDLL(None).system(b"sleep 600")  # PyDLL keeps the GIL.
-        while os.path.exists("gate"):
+        while os.path.exists("PROJECT/gate"):
             trial.heartbeat()
             time.sleep(0.02)
 
     def train(config, trial):
         state = {"total": 0}
         for epoch in trial.epochs(state=state):
-            with open("epochs.txt", "a") as ran:
+            with open("PROJECT/epochs.txt", "a") as ran:
                 ran.write(f"{trial.id} {epoch}\\n")
-            if epoch == 4 and os.path.exists("gate"):
+            if epoch == 4 and os.path.exists("PROJECT/gate"):
                 wait_at_gate(trial)
             state["total"] += epoch
             trial.report(loss=config["x"] + 1 / epoch, total=state["total"])

@@ -26,9 +26,12 @@ class Project:
         self.folder = SearchFolder(root / "runs" / "exp")
 
     def write(self, code=None, **settings):
-        """Writes `train.py`, and `exp.yaml` from small defaults. A setting of `None` is left out."""
+        """Writes `train.py`, and `exp.yaml` from small defaults. A setting of `None` is left out.
+
+        `PROJECT/` in the code becomes the project's path, for the files through which a test and its trials talk.
+        """
         if code is not None:
-            (self.root / "train.py").write_text(textwrap.dedent(code).lstrip("\n"))
+            (self.root / "train.py").write_text(textwrap.dedent(code).lstrip("\n").replace("PROJECT/", f"{self.root}/"))
         defaults = {"trainable": "train.py:train", "metric": "loss", "mode": "min", "epochs": 4, "trials": 3}
         written = defaults | {"space": {"x": {"uniform": [0, 1]}}} | settings
         (self.root / "exp.yaml").write_text(json.dumps({k: v for k, v in written.items() if v is not None}, indent=1))

@@ -55,3 +55,33 @@ def test_a_range_whose_values_are_masked_is_said_to_be(tmp_path):
 
     [doubt] = doubts(build_experiment(written | {"space": {"token": {"grid": ["a", "b"]}}}, tmp_path))
     assert "shown as ***" in doubt
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "command: python train.py --token hunter2 --lr 3",
+        "command: python train.py --password 'hunter2 too' --lr 3",
+        'run: ["python", "--api-key", "hunter2", "--lr", "3"]',
+        "run:\n  - --token\n  - hunter2\n  - --lr\n  - 3",
+    ],
+)
+def test_the_value_after_a_secret_flag_is_masked(text):
+    shown = masked_source(text, ())
+
+    assert ("hunter2" in shown, "too" in shown, "3" in shown) == (False, False, True)
+
+
+@pytest.mark.ray
+def test_a_secret_from_the_environment_is_not_written_and_still_reaches_each_training(project, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://bob:hunter2hunter2@127.0.0.1:1")
+    monkeypatch.setenv("MINE", "hunter3hunter3")
+    code = "import os\ndef train(config):\n    return config['x'] + (config['token'] != os.environ['MINE'])\n"
+    project.write(code, epochs=1, trials=1).search("--set", "space.token=hunter3hunter3")
+    project.run("confirm", project.folder.path, "--seeds", "2")
+
+    record = project.folder.read()
+    assert [trial.score < 1 for trial in record.trials.values()] == [True] * 3
+    assert not [file for file in project.folder.path.rglob("*") if file.is_file() and b"hunter" in file.read_bytes()]
+    monkeypatch.delenv("MINE")
+    assert "MINE" in project.run("rerun", project.folder.path, "best", expect=2).stderr

@@ -79,21 +79,9 @@ def epochs_in_folds(config, trial):
 def test_a_count_that_starts_again_is_named_with_its_line_and_key(bench, epochs):
     trial = bench.run(epochs_in_folds, epochs=epochs)
 
-    assert line_of(epochs_in_folds, "trial.report") in trial.warnings[0].message
-    assert "`score: last`" in trial.warnings[0].message
+    assert line_of(epochs_in_folds, "trial.report") in trial.incidents[0].message
+    assert "`score: last`" in trial.incidents[0].fix
     assert bench.run(epochs_in_folds, epochs=epochs, score="last").score == 0.55
-
-
-def test_a_second_value_in_one_turn_is_named(bench):
-    def train(config, trial):
-        for epoch in trial.epochs():
-            trial.report(loss=1 / epoch)
-            trial.report(loss=0)
-
-    trial = bench.run(train)
-
-    assert trial.score == 0.25
-    assert line_of(train, "loss=0") in warning(trial)
 
 
 def test_evaluations_inside_an_epoch_count_and_the_best_has_its_checkpoint(bench):

@@ -19,7 +19,7 @@ from tunekit.supervision.observer import Observer
 from tunekit.supervision.plan import Interrupt, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited
-from tunekit.supervision.programs.progress import ProgramProgress
+from tunekit.supervision.program_progress import ProgramProgress
 from tunekit.supervision.progress import Progress
 from tunekit.system import machine
 from tunekit.system.background import call_within
