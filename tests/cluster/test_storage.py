@@ -5,8 +5,7 @@ import os
 import pytest
 
 from support.bench import losses
-from tunekit.control import file_transfer
-from tunekit.control.file_transfer import Chunk, FileSender, TrialFiles
+from tunekit.control.file_transfer import FileSender, TrialFiles
 from tunekit.spec.errors import InputError
 from tunekit.spec.events import SearchStarted
 from tunekit.spec.validation import build_experiment
@@ -127,15 +126,14 @@ def test_a_uri_that_cannot_serve_is_refused_without_showing_its_secret(uri, word
     assert "secret" not in str(refusal.value)
 
 
-def test_the_courier_brings_each_line_call_and_file_once_and_names_what_it_leaves(tmp_path):
-    node, driver, warnings = SearchFolder(tmp_path / "node"), SearchFolder(tmp_path / "driver"), []
-    mailroom = TrialFiles(driver, 0)
-    carrier = FileSender(node, 0, lambda sent: (mailroom.deliver if isinstance(sent, Chunk) else warnings.append)(sent))
+def test_a_node_sends_each_line_call_and_file_once_however_large(tmp_path):
+    node, driver = SearchFolder(tmp_path / "node"), SearchFolder(tmp_path / "driver")
+    carrier = FileSender(node, 0, TrialFiles(driver, 0).deliver)
     node.files(0).mkdir(parents=True)
     blob = os.urandom(2_500_000)
     (node.files(0) / "blob").write_bytes(blob)
     with (node.files(0) / "huge").open("wb") as file:
-        file.truncate(file_transfer.LARGEST_FILE + 1)
+        file.truncate(101_000_000)
 
     for step, output in enumerate(["one\n", "two\n", "x" * 1_000_000 + "end\n"]):
         with node.log(0).open("a") as log:
@@ -148,8 +146,8 @@ def test_the_courier_brings_each_line_call_and_file_once_and_names_what_it_leave
     assert log.startswith("one\ntwo\n\n[tunekit: output was left out here]\nxxx")
     assert (log.endswith("xend\n"), len(log) < 300_000) == (True, True)
     assert [metric[3] for metric in driver.spool(0).read(0)[0].metrics] == [0, 1, 2]
-    assert [(file.name, file.read_bytes()) for file in driver.files(0).iterdir()] == [("blob", blob)]
-    assert [warning.message.endswith("huge") for warning in warnings] == [True]
+    assert (driver.files(0) / "blob").read_bytes() == blob
+    assert (driver.files(0) / "huge").stat().st_size == 101_000_000
 
 
 def test_a_storage_folder_that_moved_with_its_project_is_found(tmp_path):

@@ -33,7 +33,7 @@ PRELUDE = """
             trial.report(loss=1 / epoch)
 
     def gated(name):
-        return small | {"name": name, "space": small["space"] | {"gate": name}}
+        return small | {"name": name, "space": small["space"] | {"gate": os.path.abspath(name)}}
 
     def surroundings():
         return dict(os.environ), [str(signal.getsignal(number)) for number in signal.valid_signals()], os.getcwd()

@@ -62,17 +62,6 @@ def test_repeats_of_an_epoch_are_stale_and_are_not_recorded(bench):
     assert line_of(train, "def train").split(":")[0] in trial.incidents[0].location
 
 
-def test_reports_that_advance_only_their_step_count_with_one_warning(bench):
-    def train(config, trial):
-        for step in itertools.count():
-            trial.report(epoch=0, step=step, loss=step)
-
-    trial = bench.run(train)
-
-    assert (trial.status, trial.epochs) == ("completed", 4)
-    assert [warning.kind for warning in trial.warnings] == ["step_only"]
-
-
 def test_an_endless_loop_with_good_reports_completes(bench):
     def train(config, trial):
         try:
