@@ -130,6 +130,37 @@ def test_the_rest_of_a_yaml_file_stays_as_it_is_written(tmp_path):
     assert laid_over(tmp_path / "a.yaml", {"lr": 0.25}).decode() == text.replace("0.5", "0.25")
 
 
+ANCHORS = """
+lr: &lr 0.5
+size: &size 8
+sizes: &sizes [1, 2]
+quoted: "0.5"
+train: &train {lr: *lr, size: *size, sizes: *sizes, data: {crop: 1, flip: 1}}
+same: *train
+val: {<<: *train, size: 4}
+"""
+
+
+@pytest.mark.parametrize(
+    ("values", "by_hand"),
+    [
+        ({"lr": 3e-5}, ("&lr 0.5", "&lr 3.0e-5")),
+        ({"size": 16}, ("&size 8", "&size 16")),
+        ({"sizes": [3]}, ("[1, 2]", "[3]")),
+        ({"quoted": 0.25}, ('"0.5"', "0.25")),
+        ({"train.lr": 0.25}, ("*lr", "0.25")),
+        ({"train.data.crop": 2}, ("crop: 1", "crop: 2")),
+        ({"same.data.crop": 2}, ("same: *train", "same: {<<: *train, data: {crop: 2, flip: 1}}")),
+        ({"val.data.crop": 2, "val.lr": 1}, ("size: 4", "size: 4, lr: 1, data: {crop: 2, flip: 1}")),
+    ],
+    ids=str,
+)
+def test_a_yaml_file_changes_as_in_an_edit_by_hand(tmp_path, values, by_hand):
+    (tmp_path / "a.yaml").write_text(ANCHORS)
+
+    assert yaml.safe_load(laid_over(tmp_path / "a.yaml", values)) == yaml.safe_load(ANCHORS.replace(*by_hand))
+
+
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
@@ -137,6 +168,8 @@ def test_the_rest_of_a_yaml_file_stays_as_it_is_written(tmp_path):
         ({"command": "echo {steps}"}, "{steps} is not a known placeholder"),
         ({"command": {"run": "echo", "env": {"A": "{lr}"}}}, "{lr} is not a known placeholder"),
         ({"command": {"run": "echo", "config": "none.yaml"}}, "there is no none.yaml"),
+        ({"command": {"run": "echo", "config": "a.ini"}}, "fix: use one of: .yaml"),
+        ({"command": {"run": "echo", "config": "b.toml"}, "space": {"x.0": 2}}, "`x` is a list"),
         ({"command": {"run": "echo", "config": "list.yaml"}}, "it is no mapping"),
         ({"command": {"run": "echo", "config": "a.toml"}, "space": {"x": None}}, "cannot be laid over a.toml"),
         ({"command": {"run": "echo", "config": "a.toml"}, "workdir": "project"}, "pass the program {config}"),
@@ -146,7 +179,7 @@ def test_the_rest_of_a_yaml_file_stays_as_it_is_written(tmp_path):
     ids=str,
 )
 def test_a_command_that_would_mix_trials_up_is_refused(root, keys, said):
-    write(root, {"list.yaml": "- 1", "a.toml": "x = 1"})
+    write(root, {"list.yaml": "- 1", "a.toml": "x = 1", "b.toml": "x = [1]"})
 
     with pytest.raises(InputError) as refused:
         experiment(root, **keys)

@@ -146,6 +146,15 @@ def test_a_cell_that_cannot_be_read_exactly_is_named(log, text, said):
         reader.read(True)
 
 
+@pytest.mark.parametrize("line", ['{"loss": nan}', "{'loss': 0.5}", '{"loss": 0.5},', '[{"loss": 0.5}]'])
+def test_a_score_in_a_line_that_is_no_json_object_is_not_skipped(log, line):
+    reader = reader_of(log, "jsonl")
+    log.write_text(f'# the loss\n{{"loss": 1}}\n{line}\n')
+
+    with pytest.raises(Ambiguous, match="not a JSON object"):
+        scores(reader)
+
+
 def test_a_torn_line_is_no_part_of_what_a_restart_appends(log):
     log.write_text("epoch,loss\n1,0.5\n2,0.")
     reader = reader_of(log)

@@ -59,7 +59,7 @@ def _pattern(value: str) -> str:
 
 def _config_file(value: str) -> str:
     if not value.endswith(_CONFIG_FORMATS):
-        raise ValueError(f"is of no known format; use one of: {', '.join(_CONFIG_FORMATS)}")
+        raise refusal("is of no known format", f"use one of: {', '.join(_CONFIG_FORMATS)}")
     return value
 
 

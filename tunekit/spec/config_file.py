@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import tomlkit
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import RoundTripConstructor
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, ScalarNode
 from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
@@ -46,11 +48,24 @@ def _lay(base: Any, values: Mapping[Any, Any]) -> Any:
         if key not in base and isinstance(key, str) and "." in key:
             key, rest = key.split(".", 1)
             value = {rest: value}
+        old, is_alias = base.get(key), _is_alias(base, key)
         if value and isinstance(value, Mapping):
-            base[key] = _lay(base[key] if isinstance(base.get(key), Mapping) else {}, value)
+            if isinstance(old, list):
+                raise ValueError(f"`{key}` is a list, which can only be set as a whole")
+            value = _lay({} if not isinstance(old, Mapping) else dict(old) if is_alias else old, value)
+        if isinstance(old, _Anchored) and not is_alias:
+            old.value = value
         else:
             base[key] = value
     return base
+
+
+def _is_alias(base: Any, key: Any) -> bool:
+    """In YAML, whether the key's value is written above it. As in an edit by hand, that one then stays."""
+    if not hasattr(base, "lc"):
+        return type(base) is dict
+    place = (base.lc.data or {}).get(key)
+    return not place or place[2:] < place[:2]
 
 
 def _json(value: Any) -> str:
@@ -61,20 +76,28 @@ def _json(value: Any) -> str:
     )
 
 
-class _Float(str):
-    """As it is written, so that no digit changes."""
+@dataclass(eq=False)
+class _Anchored:
+    """One value for a YAML anchor and all its aliases."""
+
+    value: Any
 
 
 class _Constructor(RoundTripConstructor):
-    pass
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        made = super().construct_object(node, deep)
+        if node.anchor and not isinstance(node, MappingNode) and not isinstance(made, _Anchored):
+            self.constructed_objects[node] = made = _Anchored(made)
+        return made
 
 
 class _Representer(RoundTripRepresenter):
     pass
 
 
-_Constructor.add_constructor(_FLOAT, lambda _, node: _Float(node.value))
-_Representer.add_representer(_Float, lambda representer, text: representer.represent_scalar(_FLOAT, str(text)))
+_Constructor.add_constructor(_FLOAT, lambda _, node: ScalarNode(_FLOAT, node.value))  # So that no digit changes.
+_Representer.add_representer(ScalarNode, lambda _, node: ScalarNode(_FLOAT, node.value))
+_Representer.add_representer(_Anchored, lambda representer, anchored: representer.represent_data(anchored.value))
 
 
 def _for_yaml(value: Any) -> Any:
@@ -84,5 +107,5 @@ def _for_yaml(value: Any) -> Any:
     if isinstance(value, list):
         return [_for_yaml(item) for item in value]
     if isinstance(value, float):
-        return _Float(_json(value).replace("1.0e+999", ".inf").replace("NaN", ".nan"))
+        return ScalarNode(_FLOAT, _json(value).replace("1.0e+999", ".inf").replace("NaN", ".nan"))
     return DoubleQuotedScalarString(value) if isinstance(value, str) else value

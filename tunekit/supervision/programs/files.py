@@ -8,7 +8,6 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,8 @@ class _TextFile:
         data = data if is_old else whole  # What is appended after a torn line begins a new one.
         self._offset, self._end = self._offset + len(data), (self._end + data)[-_COMPARED_BYTES:]
         text = whole.decode("utf-8-sig", errors="replace")
-        rows = [self._row(cells, is_old) for cells in (self._table(text) if self._is_csv else _objects(text))]
+        records = self._table(text) if self._is_csv else self._objects(text, is_old)
+        rows = [self._row(cells, is_old) for cells in records]
         if is_rewritten and len(rows) < self._inherited:  # The program has started over, and may repeat itself.
             self._given.clear()
         if is_old or is_rewritten:
@@ -84,6 +84,16 @@ class _TextFile:
             else:
                 yield {None: cells[len(self._header) :], **dict(zip(self._header, cells, strict=False))}
 
+    def _objects(self, text: str, is_old: bool) -> Iterator[dict[str, Any]]:
+        for line in text.split("\n"):
+            try:
+                yield flatten(json.loads(line), "/")
+            except (ValueError, AttributeError):
+                is_whole = line.count("{") == line.count("}") > 0  # A kill can leave half a line.
+                if is_whole and self._objective.rpartition("/")[2] in line and not is_old:
+                    problem = f"`{line.strip()[:100]}` in {self._name} is not a JSON object"
+                    raise Ambiguous(problem, "Let the program write each line with `json.dumps`.") from None
+
     def _row(self, cells: dict[Any, Any], is_old: bool) -> Row:
         surplus, cell = cells.pop(None, []), cells.get(self._objective)
         found = numbers({name: each for name, each in cells.items() if self._delimiter == "," or "," not in each})
@@ -104,12 +114,6 @@ class _TextFile:
     def _missed(self) -> list[Row]:
         """A row with other metrics than the scores' rows, as in Lightning's log, was never meant to have a score."""
         return [row for row in self._unscored if self._scored is None or row.keys() <= self._scored.keys()]
-
-
-def _objects(text: str) -> Iterator[dict[str, Any]]:
-    for line in text.split("\n"):
-        with suppress(ValueError, AttributeError):  # A kill can leave half a line.
-            yield flatten(json.loads(line), "/")
 
 
 class _EventFile:
