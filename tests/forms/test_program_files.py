@@ -1,9 +1,11 @@
 """A program's files are its checkpoint."""
 
 import json
+import os
 import shlex
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,6 +14,7 @@ from support.bench import losses
 from support.sources import contents, experiment, held, write
 from tunekit.spec.config_file import laid_over
 from tunekit.spec.errors import InputError
+from tunekit.supervision import own_files
 
 # It saves every third step, begins anew unless it is told otherwise, and writes down each step that it trains.
 TRAINER = """
@@ -61,6 +64,29 @@ def test_a_program_that_starts_over_has_its_earlier_files_and_scores_set_aside(b
     assert losses(trial) == {3: 8, 6: 5, 9: 2}
     assert "out/sample-of-the-first" not in contents(bench.folder.workdir(0).path)
     assert (bench.folder.trial(0) / "earlier-1/work/out/sample-of-the-first").exists()
+
+
+def test_a_model_that_is_saved_just_as_the_earlier_one_is_set_aside_stays(tmp_path, monkeypatch):
+    write(tmp_path, {"work/model": "old"})
+    model, mkdir = tmp_path / "work/model", Path.mkdir
+    os.utime(model, ns=(0, 1))
+    monkeypatch.setattr(Path, "mkdir", lambda *args, **keys: (model.write_text("new"), mkdir(*args, **keys)))
+
+    own_files.set_aside_unused({model: 1}, [], tmp_path, 1)
+
+    assert contents(tmp_path) == {"work/model": "new"}
+
+
+@pytest.mark.parametrize("metrics", [None, {"csv": "other.csv"}], ids=str)
+def test_a_log_in_the_working_folder_is_suggested_when_no_score_is_found(bench, root, metrics):
+    source = "import os; os.makedirs('logs/version_0'); open('logs/version_0/m.csv', 'w').write('loss')"
+    write(root, {"train.py": source, "a.csv": "x"})
+
+    trial = bench.run(held(root, command={"run": "python train.py", "metrics": metrics}), epochs=1)
+
+    said = f"{trial.incidents[0].message} {trial.incidents[0].fix}"
+    assert '{csv: "logs/version_*/m.csv"}' in said
+    assert "mirror" not in said
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,13 @@ def test_a_total_that_is_not_the_searchs_brings_a_warning():
     assert read("epoch 1/10 loss=1\n") == ([(1, 1)], {"own_total"})
 
 
+@pytest.mark.parametrize(("total", "warns"), [(10, False), (20, True), (64, True)])
+def test_a_shorter_total_that_is_a_hyperparameter_brings_none(total, warns):
+    news = OutputReader("loss", Axis(30), None, [10, 64, [1]]).read(f"epoch 1/{total} loss=1".encode(), True)
+
+    assert any(not isinstance(each, Report) for each in news) == warns
+
+
 def rows(reader):
     return [report.metrics for report in reader.read(False)]
 

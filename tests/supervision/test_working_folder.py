@@ -175,6 +175,18 @@ def test_a_large_project_makes_no_larger_mirror(root, tmp_path):
     assert sum(len(folders + files) for _, folders, files in os.walk(tmp_path / "search")) < 450
 
 
+def test_a_file_that_grows_while_it_is_copied_is_not_the_trials(root, tmp_path, monkeypatch):
+    write(root, {"train.py": "def train(): pass", "search.log": "a"})
+    place, trial = Mirror._place, tmp_path / "search/trials/0"
+    monkeypatch.setattr(Mirror, "_place", lambda self: (write(root, {"search.log": "ab"}), place(self)))
+    mirror = Mirror(held(root), trial)
+
+    mirror.open()
+    mirror.close(is_sound=True)
+
+    assert contents(trial) == {}
+
+
 def test_a_mirror_that_a_kill_has_left_is_cleared_without_harm(root, tmp_path):
     write(root, {"train.py": "def train(): pass", "out/a": "old"})
     many_files(root / "images", 500)

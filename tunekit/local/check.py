@@ -24,6 +24,7 @@ from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import masked_uri, masked_words, secrets_in
 from tunekit.spec.units import count, format_amounts, format_duration, format_size
 from tunekit.spec.validation import doubts
+from tunekit.spec.values import flatten
 from tunekit.store.folder import SearchFolder, refuse_a_disk_without_locks
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, place
@@ -179,13 +180,14 @@ class Check:
         last, kinds = trial.history[trial.scores[-1].position], {warning.kind for warning in trial.warnings}
         has_a_count, fix = axis.unit in last.metrics, f"pass {{{axis.key}}} to the program, or change `{axis.key}`"
         how = f"by the program's own `{axis.unit}`" if has_a_count else f"as one {axis.unit} each"
+        ends_early = trial.status == "completed" and trial.position * (1 + 1 / len(trial.scores)) <= axis.end
         if not has_a_count and axis.unit == "step":
             fix = f"let them show their `{axis.unit}`, or give `command` a `pattern` or `metrics`"
             text = f"the reports have no count, so they are placed {how}, which may not be what they are; {fix}"
             yield Remark("count", text, "warning")
         elif kinds & {"own_total", "past_the_end"}:
             yield Remark("count", f"the program's count does not agree with `{axis.key}: {axis.end}`; {fix}", "warning")
-        elif trial.status == "completed" and trial.position * (1 + 1 / len(trial.scores)) <= axis.end:
+        elif ends_early and trial.position not in flatten(trial.config).values():
             text = f"the program ended after {axis.amount(trial.position)}, but `{axis.key}` is {axis.end:,}"
             yield Remark("count", f"{text}; {fix}", "warning")
         else:

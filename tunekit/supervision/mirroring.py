@@ -177,11 +177,11 @@ class Mirror:
         """What the trial has made in earlier attempts stays in place of the project's."""
         top, latest = self._top, int(time.time()) - 3  # Any write then changes the time, however coarse the disk's.
         made = {os.path.join(folder, name)[len(top) :] for folder, dirs, files in os.walk(top) for name in dirs + files}
-        copies = {
-            path: [status.st_size, min(int(status.st_mtime), latest)]
-            for path, (_, status) in self._copies.items()
-            if path not in made
-        }
+        contents = {}  # Read first, as one that grows meanwhile would differ from the manifest, and seem the trial's.
+        for path in self._copies.keys() - made:
+            with suppress(FileNotFoundError), open(self._copies[path][0], "rb", 0) as file:  # It may be gone by now.
+                contents[path] = file.read()
+        copies = {path: [len(contents[path]), min(int(self._copies[path][1].st_mtime), latest)] for path in contents}
         links = {path: target for path, target in self._links.items() if path not in made}
         folders = [folder for folder in self._folders if folder not in made or folder in _parents(self._root)]
         manifest = {"root": self._root, "copies": copies, "links": list(links), "folders": folders}
@@ -190,8 +190,10 @@ class Mirror:
         for folder in folders:
             os.makedirs(top + folder, exist_ok=True)
         for path, (_, stamp) in copies.items():
-            with suppress(FileNotFoundError):  # The user has just removed it.
-                _copy(*self._copies[path], top + path, stamp)
+            mode = self._copies[path][1].st_mode & 0o777 | 0o200
+            with open(os.open(top + path, os.O_WRONLY | os.O_CREAT, mode), "wb") as copy:
+                copy.write(contents[path])
+            os.utime(top + path, (stamp, stamp))
         for path, target in links.items():
             os.symlink(target, top + path)
         self._workdir.path.symlink_to(os.path.basename(top) + self._root)
@@ -243,11 +245,3 @@ def _size(entry: os.DirEntry[str]) -> int:
 def _bytecode_of(source: str) -> str:
     folder, name = os.path.split(source)
     return os.path.join(folder, _BYTECODE.format(name.removesuffix(".py")))
-
-
-def _copy(source: str, status: os.stat_result, target: str, stamp: int) -> None:
-    with open(source, "rb", 0) as file:
-        data = file.read()
-    with open(os.open(target, os.O_WRONLY | os.O_CREAT, status.st_mode & 0o777 | 0o200), "wb") as file:
-        file.write(data)
-    os.utime(target, (stamp, stamp))

@@ -3,7 +3,7 @@
 import filecmp
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,8 +21,8 @@ def mark_unread(files: Iterable[Path]) -> None:
         os.utime(file, ns=(0, file.stat().st_mtime_ns))
 
 
-def unused_since(files: dict[Path, int], tree: Iterable[psutil.Process]) -> Iterator[Path]:
-    """`files` were marked unread, and had these times."""
+def set_aside_unused(files: dict[Path, int], tree: Iterable[psutil.Process], trial_folder: Path, attempt: int) -> None:
+    """While the program runs. `files` were marked unread, and had these times."""
     held = set()
     for process in tree:
         with suppress(psutil.Error):
@@ -31,16 +31,22 @@ def unused_since(files: dict[Path, int], tree: Iterable[psutil.Process]) -> Iter
         with suppress(FileNotFoundError):
             status = file.stat()
             if (status.st_atime_ns, status.st_mtime_ns) == (0, modified) and str(file.resolve()) not in held:
-                yield file
+                moved = _move_aside(file, trial_folder, attempt)
+                if moved.stat().st_mtime_ns != modified and not file.exists():  # Scripts save right after they report.
+                    moved.rename(file)
 
 
-def set_aside(files: Collection[Path], trial_folder: Path, attempt: int, with_folders: bool) -> None:
-    """Into `earlier-<attempt>`. A running program may still need the folders."""
+def _move_aside(file: Path, trial_folder: Path, attempt: int) -> Path:
+    target = trial_folder / f"earlier-{attempt}" / file.relative_to(trial_folder)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return file.rename(target)
+
+
+def set_aside(files: Iterable[Path], trial_folder: Path, attempt: int) -> None:
+    """Between attempts, with the folders that this empties."""
     for file in files:
-        target = trial_folder / f"earlier-{attempt}" / file.relative_to(trial_folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        file.rename(target)
-    for name in ("files", "work") if with_folders else ():
+        _move_aside(file, trial_folder, attempt)
+    for name in ("files", "work"):
         for folder, _, _ in list(os.walk(trial_folder / name, topdown=False))[:-1]:
             with suppress(OSError):
                 os.rmdir(folder)

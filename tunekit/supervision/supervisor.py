@@ -124,9 +124,9 @@ class Supervisor:
             own_files.mark_unread(files)
             self._earlier_files = {file: file.stat().st_mtime_ns for file in files}
 
-    def _set_aside(self, files: list[Path], is_running: bool = False) -> None:
+    def _set_aside(self, files: list[Path]) -> None:
         folder, self._earlier_files = self._plan.placement.folder.trial(self.record.id), {}
-        own_files.set_aside(files, folder, self.record.attempts - is_running, with_folders=not is_running)
+        own_files.set_aside(files, folder, self.record.attempts)
 
     @property
     def _plan(self) -> Plan:
@@ -138,7 +138,9 @@ class Supervisor:
         self._uplink.send(event)
         is_told_to_resume = (command := self._given_plan.code.command) and command.resume
         if isinstance(event, Rewound) and not event.position and self._earlier_files and not is_told_to_resume:
-            self._set_aside(list(own_files.unused_since(self._earlier_files, self.attempt.processes())), True)
+            folder = self._plan.placement.folder.trial(self.record.id)
+            own_files.set_aside_unused(self._earlier_files, self.attempt.processes(), folder, self.record.attempts - 1)
+            self._earlier_files = {}
 
     def _keep_waiting(self) -> bool:
         self._uplink.heartbeat()

@@ -10,6 +10,8 @@ from typing import Any
 
 from tunekit.spec.command import filled
 from tunekit.spec.errors import suggest
+from tunekit.spec.values import flatten
+from tunekit.store.workdir import original
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.forking import Exited, Launch
 from tunekit.supervision.process.launcher import Host
@@ -36,7 +38,7 @@ class ProgramAttempt(Attempt):
     def __init__(self, host: Host, job: Job, *arguments: Any) -> None:
         self._invocation = given = Invocation(job)
         self._command, self._config, self.command_line, places = given.command, given.config, given.words, given.places
-        self._output_reader = OutputReader(job.metric, job.axis, self._command.pattern)
+        self._output_reader = OutputReader(job.metric, job.axis, self._command.pattern, flatten(self._config).values())
         self._file_reader = None
         if self._command.metrics:
             kind, path = self._command.metrics.place
@@ -57,7 +59,7 @@ class ProgramAttempt(Attempt):
             return hints.where_to_find(metric, self._output_reader.lines_with_numbers, self.files)
         if files.names:
             return f"Its log has no `{metric}`; {suggest(metric, list(files.names)[:500])}"
-        return f"Nothing was logged at {files.pattern}. {hints.where_to_find(metric, [], self.files)}"
+        return f"Nothing was logged at {original(files.pattern)}. {hints.where_to_find(metric, [], self.files)}"
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
         is_stopping = self._writes.stop_wanted_at is not None and not self._interrupted

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.spec.command import Command
+from tunekit.store.workdir import Workdir
 from tunekit.supervision.programs import grammar
 
 _HYDRAS = r"Could not override .*|Ambiguous value for argument .*|.*(LexerNoViableAlt|mismatched input|no viable alt).*"
@@ -35,9 +36,8 @@ def usage_error(
     elif any(isinstance(value, list) for value in named) and style != "--k v":
         fix = "For a list of several words, set `style: --k v`."
     elif any(isinstance(value, bool) for value in named):
-        fix = (
-            "Set `false_flags`: `value` for --k=false, `no` for --no-k, `empty` for type=bool, or `omit` for a switch."
-        )
+        fix = "Set `false_flags`: `value` for --k=false, `python` for --k=False, `no` for --no-k, "
+        fix += "`empty` for type=bool, or `omit` for a switch."
     elif not style.startswith("--") and style != "none":
         fix = "The program probably wants `style: --k=v`."
     else:
@@ -46,12 +46,15 @@ def usage_error(
 
 
 def where_to_find(objective: str, lines: Iterable[str], folder: Path) -> str:
-    """`lines` are from the output, and `folder` is the trial's own."""
-    hints = []
+    """`lines` are from the output, and `folder` is the trial's `{dir}`."""
+    hints, workdir = [], Workdir(folder.parent)
+    made = ["{dir}" / file.relative_to(folder) for file in folder.rglob("*")]
+    made += [file.relative_to(workdir.path) for file in workdir.made()]
     for kind, pattern in _LOGS.items():
-        if log := next(folder.rglob(pattern), None):
-            path = re.sub(r"version_\d+", "version_*", str(log.relative_to(folder))) if kind != "tensorboard" else ""
-            hints.append(f'The program writes a log: try `metrics: {{{kind}: "{Path("{dir}", path)}"}}` in `command`.')
+        if log := next((file for file in made if file.match(pattern)), None):
+            path = re.sub(r"version_\d+", "version_*", str(log)) if kind != "tensorboard" else log.parts[0]
+            path = "." if "tfevents" in path else path
+            hints.append(f'The program writes a log: try `metrics: {{{kind}: "{path}"}}` in `command`.')
     found = [(_likeness(objective, m["name"]), line, m) for line in lines for m in _NAME_AND_NUMBER.finditer(line)]
     if found:
         best = max(likeness for likeness, *_ in found)

@@ -6,6 +6,7 @@ held back instead, and only the last one of its epoch counts.
 
 import re
 from collections import deque
+from collections.abc import Collection
 
 from tunekit.spec.axis import Axis
 from tunekit.supervision.programs import grammar
@@ -20,7 +21,9 @@ _USE_FILES = "for exact values, name the program's own log in `command`'s `metri
 
 
 class OutputReader:
-    def __init__(self, objective: str | None, axis: Axis, pattern: str | None) -> None:
+    def __init__(self, objective: str | None, axis: Axis, pattern: str | None, values: Collection[object] = ()) -> None:
+        """`values` are the config's, of which one may be a shorter length."""
+        self._lengths = [axis.end, *(value for value in values if type(value) is int and value < axis.end)]
         self.lines_with_numbers: deque[str] = deque(maxlen=500)
         """The latest that were no report."""
         self._objective, self._axis, self._pattern = objective or "", axis, pattern
@@ -108,6 +111,6 @@ class OutputReader:
 
     def _check_total(self, total: int | None) -> None:
         end, key = self._axis.end, self._axis.key
-        if total and total not in (end, end - 1):  # A count from 0 may give its last number.
+        if total and {total, total + 1}.isdisjoint(self._lengths):  # A count from 0 may give its last number.
             message = f"the program counts to {total:,} {key}, but the search has `{key}: {end}`"
             self._news.append(Notice("own_total", f"{message}; pass {{{key}}} to the program, or change `{key}`"))
