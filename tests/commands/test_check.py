@@ -123,6 +123,15 @@ def test_a_short_program_is_followed_to_its_end(project):
     assert found["epoch"].startswith("ok: trial 0 ran 4 epochs")
 
 
+@pytest.mark.parametrize(("lengths", "verdict"), [([2, 4], "ok"), ([3, 4], "warning")])
+def test_a_program_may_end_early_at_a_swept_length(project, lengths, verdict):
+    code, space = "print('epoch 1/2 loss=2'); print('epoch 2/2 loss=1')", {"length": {"grid": lengths}}
+
+    found = remarks(project, code, trainable=None, command="python train.py", epochs=4, space=space)
+
+    assert found["count"].startswith(verdict)
+
+
 @pytest.mark.parametrize(
     ("code", "settings", "said"),
     [
