@@ -195,7 +195,7 @@ def test_a_yaml_file_changes_as_in_an_edit_by_hand(tmp_path, values, by_hand):
         ({"command": {"run": "echo", "env": {"A": "{lr}"}}}, "{lr} is not a known placeholder"),
         ({"command": {"run": "echo", "config": "none.yaml"}}, "there is no none.yaml"),
         ({"command": {"run": "echo", "config": "a.ini"}}, "fix: use one of: .yaml"),
-        ({"command": {"run": "echo", "config": "b.toml"}, "space": {"x.0": 2}}, "`x` is a list"),
+        ({"command": {"run": "echo", "config": "b.yaml"}, "space": {"x.0": 2}}, "`x` is a list"),
         ({"command": {"run": "echo", "config": "list.yaml"}}, "it is no mapping"),
         ({"command": {"run": "echo", "config": "a.toml"}, "space": {"x": None}}, "cannot be laid over a.toml"),
         ({"command": {"run": "echo", "config": "a.toml"}, "workdir": "project"}, "pass the program {config}"),
@@ -205,7 +205,7 @@ def test_a_yaml_file_changes_as_in_an_edit_by_hand(tmp_path, values, by_hand):
     ids=str,
 )
 def test_a_command_that_would_mix_trials_up_is_refused(root, keys, said):
-    write(root, {"list.yaml": "- 1", "a.toml": "x = 1", "b.toml": "x = [1]"})
+    write(root, {"list.yaml": "- 1", "a.toml": "x = 1", "b.yaml": "x: &x [1]"})
 
     with pytest.raises(InputError) as refused:
         experiment(root, **keys)

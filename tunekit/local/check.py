@@ -27,7 +27,7 @@ from tunekit.spec.validation import doubts
 from tunekit.spec.values import flatten
 from tunekit.store.folder import SearchFolder, refuse_a_disk_without_locks
 from tunekit.store.records import SearchRecord
-from tunekit.store.remote import Place, place
+from tunekit.store.remote import place
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Interrupt, Uplink
 from tunekit.supervision.probe import probe
@@ -73,9 +73,8 @@ class Check:
         described = build.describe(experiment)
         server = cleanup.enter_context(closing(ForkServer(plan.placement.preload, plan.placement.threads)))
         plan = plan.with_placement(fork_server=server.address)
-        yield from (
-            Remark("space", text, "failed" if is_sure else "warning") for text, is_sure in doubts(experiment).items()
-        )
+        for text, is_sure in doubts(experiment).items():
+            yield Remark("space", text, "failed" if is_sure else "warning")
         trials, record = list(self._first_trials()), SearchRecord(experiment=described)
         for trial in trials:
             yield Remark(f"trial {trial.id}", wording.config_line(record, trial) or "the constants")
@@ -90,7 +89,10 @@ class Check:
         yield from (Remark("GPUs", text, "warning") for text in build.unreserved_gpus(experiment, bundles))
         yield self._earlier_search(described)
         if experiment.checkpoints and (storage := described["storage"]):
-            yield _storage(place(storage, Path()))
+            where = place(storage, Path())
+            with marked(_nearest_existing(where) if isinstance(where, Path) else where):
+                remark = Remark("storage", f"this machine can write to {where}", "ok")
+            yield remark
 
         trial = trials[0]
         config = pickling.dumps(space.config(trial.draws, trial.config, trial.seed))
@@ -110,10 +112,8 @@ class Check:
             yield from self._cost(trial, timing, concurrency, made)
 
     def _first_trials(self) -> Iterator[TrialRecord]:
-        experiment, sampler = (
-            self._experiment,
-            Sampler(self._experiment, warm_start_configs=build.warm_start_configs(self._experiment, SearchRecord())),
-        )
+        experiment = self._experiment
+        sampler = Sampler(experiment, warm_start_configs=build.warm_start_configs(experiment, SearchRecord()))
         for number in range(min(_SAMPLES, experiment.trials or _SAMPLES)):
             if (draws := sampler.ask(number)) is not None:
                 config, seed = experiment.config_and_seed(number, draws)
@@ -199,17 +199,14 @@ class Check:
         if trial.incidents:
             incident = trial.incidents[0]
             was_cut = incident.cause == "bad_report" and trial.position < axis.end and incident.phase == "finishing"
-            note = (
-                f"\nIt was given {format_position(trial.position)} of its {axis.amount(axis.end)}." if was_cut else ""
-            )
-            yield Remark(axis.unit, _incident_text(incident) + note, "failed")
+            note = f"\nIt was given {format_position(trial.position)} of its {axis.amount(axis.end)}."
+            yield Remark(axis.unit, _incident_text(incident) + (note if was_cut else ""), "failed")
             return
         if timing:
             overhead = timing.overhead
             rest = "start-up included" if overhead is None else f"a trial's start and end {_seconds(overhead)}"
-            yield Remark(
-                axis.unit, f"trial 0 ran {axis.amount(trial.position)}; one takes {_seconds(timing.unit)}, {rest}", "ok"
-            )
+            text = f"trial 0 ran {axis.amount(trial.position)}; one takes {_seconds(timing.unit)}, {rest}"
+            yield Remark(axis.unit, text, "ok")
         if baseline := wording.baseline(trial):
             yield Remark("baseline", f"{baseline}, which is never judged")
         text = f"{self._experiment.metric} is {wording.number(trial.score)} at {axis.name(trial.best_position or 0)}"
@@ -254,16 +251,11 @@ class Check:
         worst = f" ({unpruned} if none is pruned)" if experiment.rungs and unpruned != usual else ""
         yield Remark("time", f"about {usual}{worst} and Ray's start, for {work}, at trial 0's pace")
 
-        checkpoints = estimates.checkpoint_bytes(
-            experiment, sum(each.size for each in saved), ahead.trials, concurrency
-        )
+        size = sum(each.size for each in saved)
+        checkpoints = estimates.checkpoint_bytes(experiment, size, ahead.trials, concurrency)
         metrics = max(len(report.metrics) for report in trial.history.values())
-        journal = (
-            ahead.length
-            * len(trial.history)
-            / trial.position
-            * (_JOURNAL_BYTES_PER_REPORT + _JOURNAL_BYTES_PER_METRIC * metrics)
-        )
+        reports = ahead.length * len(trial.history) / trial.position
+        journal = reports * (_JOURNAL_BYTES_PER_REPORT + _JOURNAL_BYTES_PER_METRIC * metrics)
         free = shutil.disk_usage(_nearest_existing(self._folder.path)).free
         total = checkpoints + journal + made * ahead.trials
         text = f"about {format_size(total)} of checkpoints, trials' files and journal; {format_size(free)} is free"
@@ -285,11 +277,6 @@ def _incident_text(incident: Incident) -> str:
 
 def _seconds(seconds: float) -> str:
     return format_duration(seconds) if seconds >= 0.01 else "under 0.01 s"
-
-
-def _storage(storage: Place) -> Remark:
-    with marked(_nearest_existing(storage) if isinstance(storage, Path) else storage):
-        return Remark("storage", f"this machine can write to {storage}", "ok")
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -93,11 +93,8 @@ class DryRun:
         (first_at, first), *later = ends or [(trial.position, trial.seconds)]
         startup = loop.observer.watch.spans.get("startup", 0.0)
         before = max(loop.resumed_at or 0.0, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
-        unit = (
-            sum(seconds for _, seconds in later) / (later[-1][0] - first_at)
-            if later
-            else max(first - before, 0.0) / first_at
-        )
+        since_the_first = sum(seconds for _, seconds in later)
+        unit = since_the_first / (later[-1][0] - first_at) if later else max(first - before, 0.0) / first_at
         saving = sum(saved.seconds for saved in trial.checkpoints)
         overhead = max(trial.seconds - unit * trial.position - saving, 0.0)
         interval = trial.scores[-1].position / len(trial.scores) if trial.scores else 1

@@ -59,11 +59,8 @@ def read_sources(experiment: Experiment) -> Sources:
     if experiment.workdir == "private":
         # Within a small budget, as each trial gets a copy, and the folder may be a whole home.
         texts = b" ".join([*collector.sources.values(), _settings_text(experiment).encode()])
-        above = {
-            Path(os.path.normpath(folder / os.fsdecode(path)))
-            for path in _PATH_ABOVE.findall(texts)
-            for folder in folders
-        }
+        named_above = [os.fsdecode(path) for path in _PATH_ABOVE.findall(texts)]
+        above = {Path(os.path.normpath(folder / path)) for path in named_above for folder in folders}
         collector.add_others([root, *sorted(above)], set(words_in(texts.decode(errors="replace"))))
         collector.follow_imports(places)
     return collector.sources
@@ -72,15 +69,11 @@ def read_sources(experiment: Experiment) -> Sources:
 def with_project(code: Code, experiment: Experiment, sources: Sources) -> Code:
     """With what a trial's mirror needs to know."""
     root = experiment.root.resolve()
-    texts = [
-        *sources.values(),
-        _settings_text(experiment).encode(),
-        code.pickled[:1_000_000] if isinstance(code.pickled, bytes) else b"",
-    ]
+    pickled = code.pickled[:1_000_000] if isinstance(code.pickled, bytes) else b""
+    texts = [*sources.values(), _settings_text(experiment).encode(), pickled]
     above = {word for parent in root.parents for word in words_in(" ".join(_names_in(parent)))}
-    tops = {
-        path.parent for path in sources if path.name == "__init__.py" and path.parent.parent / path.name not in sources
-    }
+    packages = [path.parent for path in sources if path.name == "__init__.py"]
+    tops = {package for package in packages if package.parent / "__init__.py" not in sources}
     return replace(
         code,
         has_own_folders=experiment.workdir == "private",
@@ -155,9 +148,8 @@ class _Collector:
         while waiting and entries_left > 0:
             folder = waiting.popleft()
             with suppress(OSError), os.scandir(folder) as listing:
-                entries = sorted(
-                    islice(listing, MOST_ENTRIES if folder in tops else MOST_FILES), key=lambda entry: entry.name
-                )
+                most = MOST_ENTRIES if folder in tops else MOST_FILES
+                entries = sorted(islice(listing, most), key=lambda entry: entry.name)
                 if folder != tops[0] and any(entry.name in SIGNS_OF_NO_CODE for entry in entries):
                     continue
                 found = [

@@ -152,12 +152,10 @@ class Command(Section):
         program = self.run[0]
         if program not in ("python", "python3") and not shutil.which(root / program if "/" in program else program):
             yield Problem(("command",), f"there is no program `{program}`", "install it, or make it executable")
-        elif self.run[1:] and self.run[1].endswith(".py") and not (root / self.run[1]).exists():
-            yield Problem(("command",), f"there is no {self.run[1]} in {root}", "paths start at the file's folder")
-        if self.config and not (root / self.config).is_file():
-            yield Problem(
-                ("command", "config"), f"there is no {self.config} in {root}", "paths start at the file's folder"
-            )
+        script = self.run[1] if self.run[1:] and self.run[1].endswith(".py") else None
+        for key, path in (("command",), script), (("command", "config"), self.config):
+            if path and not (root / path).is_file():
+                yield Problem(key, f"there is no {path} in {root}", "paths start at the file's folder")
         if self.metrics and self.pattern:
             yield Problem(("command", "pattern"), "is for the output, but `metrics` names a file", "remove one of them")
         if self.metrics and self.metrics.tensorboard and not importlib.util.find_spec("tensorboard"):

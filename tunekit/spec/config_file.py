@@ -4,8 +4,8 @@ import io
 import json
 import re
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import tomlkit
@@ -48,9 +48,11 @@ def _lay(base: Any, values: Mapping[Any, Any]) -> Any:
         if key not in base and isinstance(key, str) and "." in key:
             key, rest = key.split(".", 1)
             value = {rest: value}
-        old, is_alias = base.get(key), _is_alias(base, key)
+        # As in an edit by hand, a new value reaches the aliases of a YAML anchor, and not the other way round.
+        old, place = base.get(key), (base.lc.data or {}).get(key) if hasattr(base, "lc") else None
+        is_alias = place[2:] < place[:2] if place else hasattr(base, "lc") or type(base) is dict
         if value and isinstance(value, Mapping):
-            if isinstance(old, list):
+            if isinstance(old.value if isinstance(old, _Anchored) else old, list):
                 raise ValueError(f"`{key}` is a list, which can only be set as a whole")
             value = _lay({} if not isinstance(old, Mapping) else dict(old) if is_alias else old, value)
         if isinstance(old, _Anchored) and not is_alias:
@@ -58,14 +60,6 @@ def _lay(base: Any, values: Mapping[Any, Any]) -> Any:
         else:
             base[key] = value
     return base
-
-
-def _is_alias(base: Any, key: Any) -> bool:
-    """In YAML, whether the key's value is written above it. As in an edit by hand, that one then stays."""
-    if not hasattr(base, "lc"):
-        return type(base) is dict
-    place = (base.lc.data or {}).get(key)
-    return not place or place[2:] < place[:2]
 
 
 def _json(value: Any) -> str:
@@ -76,18 +70,15 @@ def _json(value: Any) -> str:
     )
 
 
-@dataclass(eq=False)
-class _Anchored:
-    """One value for a YAML anchor and all its aliases."""
-
-    value: Any
+class _Anchored(SimpleNamespace):
+    """One `value` for a YAML anchor and all its aliases."""
 
 
 class _Constructor(RoundTripConstructor):
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         made = super().construct_object(node, deep)
         if node.anchor and not isinstance(node, MappingNode) and not isinstance(made, _Anchored):
-            self.constructed_objects[node] = made = _Anchored(made)
+            self.constructed_objects[node] = made = _Anchored(value=made)
         return made
 
 

@@ -56,15 +56,13 @@ def built_again(folder: SearchFolder, trial: int) -> tuple[str, int] | None:
     """The name and size of something large in its working folder that an earlier trial has made just so."""
     if not 0 < trial <= _TRIALS_COMPARED:
         return None
-    own = _sizes(folder, trial)
+    own, path = _sizes(folder, trial), folder.workdir(trial).path
     for other in range(trial):
         theirs = _sizes(folder, other)
         for name, sizes in own.items():
             if sum(sizes.values()) >= _LARGE_DOWNLOAD and theirs.get(name) == sizes:
                 largest = max(sizes, key=sizes.__getitem__)
-                if filecmp.cmp(
-                    folder.workdir(trial).path / largest, folder.workdir(other).path / largest, shallow=False
-                ):
+                if filecmp.cmp(path / largest, folder.workdir(other).path / largest, shallow=False):
                     return name, sum(sizes.values())
     return None
 

@@ -107,10 +107,8 @@ class ProgramAttempt(Attempt):
     def _last_words(self, end: Exited) -> list[Any]:
         if end.code == 0 or self._interrupted:
             return [protocol.Returned(), replace(end, code=0)]
-        text = self.log.tail(200)
-        if not self._has_reported and (
-            refused := hints.usage_error(text, self._command, self._config, self.command_line)
-        ):
+        refused = hints.usage_error(self.log.tail(200), self._command, self._config, self.command_line)
+        if refused and not self._has_reported:
             return [protocol.Misused("exception", f"its parser refused the arguments: {refused[0]}", refused[1]), end]
         code, text = launchers.last_error(self.log.tail(1000)) if end.code == 1 else (end.code, "")
         if text and not self._has_raised:

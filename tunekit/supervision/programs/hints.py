@@ -52,8 +52,8 @@ def where_to_find(objective: str, lines: Iterable[str], folder: Path) -> str:
     made += [file.relative_to(workdir.path) for file in workdir.made()]
     for kind, pattern in _LOGS.items():
         if log := next((file for file in made if file.match(pattern)), None):
-            path = re.sub(r"version_\d+", "version_*", str(log)) if kind != "tensorboard" else log.parts[0]
-            path = "." if "tfevents" in path else path
+            top = log.parts[0] if log.parts[1:] else "."
+            path = top if kind == "tensorboard" else re.sub(r"version_\d+", "version_*", str(log))
             hints.append(f'The program writes a log: try `metrics: {{{kind}: "{path}"}}` in `command`.')
     found = [(_likeness(objective, m["name"]), line, m) for line in lines for m in _NAME_AND_NUMBER.finditer(line)]
     if found:
