@@ -43,7 +43,7 @@ def remarks(project, code=HEALTHY, **settings):
 
 def test_a_check_runs_one_epoch_restores_it_and_leaves_no_trace(project):
     space = {"x": {"uniform": [0, 1]}, "batch_size": [16, 32], "api_key": "hunter2-hunter2"}
-    project.write(HEALTHY, space=space, trials=30)
+    project.write(HEALTHY, space=space, trials=30, shared=["ran"])
 
     output = project.run("check", "exp.yaml", "--set", "epochs=27").stdout
 
@@ -157,7 +157,7 @@ def test_a_clash_with_an_earlier_search_is_told_and_its_folder_untouched(project
 
 
 def test_an_interrupt_ends_the_trial(project):
-    project.write("import time\ndef train(config):\n    open('began', 'w')\n    time.sleep(600)\n")
+    project.write("import time\ndef train(config):\n    open('began', 'w')\n    time.sleep(600)\n", shared=["began"])
     with subprocess.Popen([TUNEKIT, "check", "exp.yaml"], cwd=project.root, stdout=subprocess.DEVNULL) as check:
         assert wait_until((project.root / "began").exists, 120)
         check.send_signal(signal.SIGINT)
