@@ -26,9 +26,9 @@ HEALTHY = """
         state = {"done": 0}
         for epoch in trial.epochs(state=state):
             state["done"] += 1
-            print(epoch, file=open("PROJECT/ran", "a"))
+            print(epoch, file=open("ran", "a"))
             trial.report(loss=config["x"] / epoch)
-        print("left with", state["done"], file=open("PROJECT/ran", "a"))
+        print("left with", state["done"], file=open("ran", "a"))
 """
 
 
@@ -43,7 +43,7 @@ def remarks(project, code=HEALTHY, **settings):
 
 def test_a_check_runs_one_epoch_restores_it_and_leaves_no_trace(project):
     space = {"x": {"uniform": [0, 1]}, "batch_size": [16, 32], "api_key": "hunter2-hunter2"}
-    project.write(HEALTHY, space=space, trials=30)
+    project.write(HEALTHY, space=space, trials=30, shared=["ran"])
 
     output = project.run("check", "exp.yaml", "--set", "epochs=27").stdout
 
@@ -123,6 +123,15 @@ def test_a_short_program_is_followed_to_its_end(project):
     assert found["epoch"].startswith("ok: trial 0 ran 4 epochs")
 
 
+@pytest.mark.parametrize(("lengths", "verdict"), [([2, 4], "ok"), ([3, 4], "warning")])
+def test_a_program_may_end_early_at_a_swept_length(project, lengths, verdict):
+    code, space = "print('epoch 1/2 loss=2'); print('epoch 2/2 loss=1')", {"length": {"grid": lengths}}
+
+    found = remarks(project, code, trainable=None, command="python train.py", epochs=4, space=space)
+
+    assert found["count"].startswith(verdict)
+
+
 @pytest.mark.parametrize(
     ("code", "settings", "said"),
     [
@@ -148,7 +157,7 @@ def test_a_clash_with_an_earlier_search_is_told_and_its_folder_untouched(project
 
 
 def test_an_interrupt_ends_the_trial(project):
-    project.write("import time\ndef train(config):\n    open('PROJECT/began', 'w')\n    time.sleep(600)\n")
+    project.write("import time\ndef train(config):\n    open('began', 'w')\n    time.sleep(600)\n", shared=["began"])
     with subprocess.Popen([TUNEKIT, "check", "exp.yaml"], cwd=project.root, stdout=subprocess.DEVNULL) as check:
         assert wait_until((project.root / "began").exists, 120)
         check.send_signal(signal.SIGINT)

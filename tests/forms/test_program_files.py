@@ -1,9 +1,11 @@
 """A program's files are its checkpoint."""
 
 import json
+import os
 import shlex
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,6 +14,7 @@ from support.bench import losses
 from support.sources import contents, experiment, held, write
 from tunekit.spec.config_file import laid_over
 from tunekit.spec.errors import InputError
+from tunekit.supervision import own_files
 
 # It saves every third step, begins anew unless it is told otherwise, and writes down each step that it trains.
 TRAINER = """
@@ -61,6 +64,29 @@ def test_a_program_that_starts_over_has_its_earlier_files_and_scores_set_aside(b
     assert losses(trial) == {3: 8, 6: 5, 9: 2}
     assert "out/sample-of-the-first" not in contents(bench.folder.workdir(0).path)
     assert (bench.folder.trial(0) / "earlier-1/work/out/sample-of-the-first").exists()
+
+
+def test_a_model_that_is_saved_just_as_the_earlier_one_is_set_aside_stays(tmp_path, monkeypatch):
+    write(tmp_path, {"work/model": "old"})
+    model, mkdir = tmp_path / "work/model", Path.mkdir
+    os.utime(model, ns=(0, 1))
+    monkeypatch.setattr(Path, "mkdir", lambda *args, **keys: (model.write_text("new"), mkdir(*args, **keys)))
+
+    own_files.set_aside_unused({model: 1}, [], tmp_path, 1)
+
+    assert contents(tmp_path) == {"work/model": "new"}
+
+
+@pytest.mark.parametrize("metrics", [None, {"csv": "other.csv"}], ids=str)
+def test_a_log_in_the_working_folder_is_suggested_when_no_score_is_found(bench, root, metrics):
+    source = "import os; os.makedirs('logs/version_0'); open('logs/version_0/m.csv', 'w').write('loss')"
+    write(root, {"train.py": source, "a.csv": "x"})
+
+    trial = bench.run(held(root, command={"run": "python train.py", "metrics": metrics}), epochs=1)
+
+    said = f"{trial.incidents[0].message} {trial.incidents[0].fix}"
+    assert '{csv: "logs/version_*/m.csv"}' in said
+    assert "mirror" not in said
 
 
 @pytest.mark.parametrize(
@@ -130,6 +156,37 @@ def test_the_rest_of_a_yaml_file_stays_as_it_is_written(tmp_path):
     assert laid_over(tmp_path / "a.yaml", {"lr": 0.25}).decode() == text.replace("0.5", "0.25")
 
 
+ANCHORS = """
+lr: &lr 0.5
+size: &size 8
+sizes: &sizes [1, 2]
+quoted: "0.5"
+train: &train {lr: *lr, size: *size, sizes: *sizes, data: {crop: 1, flip: 1}}
+same: *train
+val: {<<: *train, size: 4}
+"""
+
+
+@pytest.mark.parametrize(
+    ("values", "by_hand"),
+    [
+        ({"lr": 3e-5}, ("&lr 0.5", "&lr 3.0e-5")),
+        ({"size": 16}, ("&size 8", "&size 16")),
+        ({"sizes": [3]}, ("[1, 2]", "[3]")),
+        ({"quoted": 0.25}, ('"0.5"', "0.25")),
+        ({"train.lr": 0.25}, ("*lr", "0.25")),
+        ({"train.data.crop": 2}, ("crop: 1", "crop: 2")),
+        ({"same.data.crop": 2}, ("same: *train", "same: {<<: *train, data: {crop: 2, flip: 1}}")),
+        ({"val.data.crop": 2, "val.lr": 1}, ("size: 4", "size: 4, lr: 1, data: {crop: 2, flip: 1}")),
+    ],
+    ids=str,
+)
+def test_a_yaml_file_changes_as_in_an_edit_by_hand(tmp_path, values, by_hand):
+    (tmp_path / "a.yaml").write_text(ANCHORS)
+
+    assert yaml.safe_load(laid_over(tmp_path / "a.yaml", values)) == yaml.safe_load(ANCHORS.replace(*by_hand))
+
+
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
@@ -137,6 +194,8 @@ def test_the_rest_of_a_yaml_file_stays_as_it_is_written(tmp_path):
         ({"command": "echo {steps}"}, "{steps} is not a known placeholder"),
         ({"command": {"run": "echo", "env": {"A": "{lr}"}}}, "{lr} is not a known placeholder"),
         ({"command": {"run": "echo", "config": "none.yaml"}}, "there is no none.yaml"),
+        ({"command": {"run": "echo", "config": "a.ini"}}, "fix: use one of: .yaml"),
+        ({"command": {"run": "echo", "config": "b.yaml"}, "space": {"x.0": 2}}, "`x` is a list"),
         ({"command": {"run": "echo", "config": "list.yaml"}}, "it is no mapping"),
         ({"command": {"run": "echo", "config": "a.toml"}, "space": {"x": None}}, "cannot be laid over a.toml"),
         ({"command": {"run": "echo", "config": "a.toml"}, "workdir": "project"}, "pass the program {config}"),
@@ -146,7 +205,7 @@ def test_the_rest_of_a_yaml_file_stays_as_it_is_written(tmp_path):
     ids=str,
 )
 def test_a_command_that_would_mix_trials_up_is_refused(root, keys, said):
-    write(root, {"list.yaml": "- 1", "a.toml": "x = 1"})
+    write(root, {"list.yaml": "- 1", "a.toml": "x = 1", "b.yaml": "x: &x [1]"})
 
     with pytest.raises(InputError) as refused:
         experiment(root, **keys)

@@ -67,6 +67,13 @@ def test_a_total_that_is_not_the_searchs_brings_a_warning():
     assert read("epoch 1/10 loss=1\n") == ([(1, 1)], {"own_total"})
 
 
+@pytest.mark.parametrize(("total", "warns"), [(10, False), (20, True), (64, True)])
+def test_a_shorter_total_that_is_a_hyperparameter_brings_none(total, warns):
+    news = OutputReader("loss", Axis(30), None, [10, 64, [1]]).read(f"epoch 1/{total} loss=1".encode(), True)
+
+    assert any(not isinstance(each, Report) for each in news) == warns
+
+
 def rows(reader):
     return [report.metrics for report in reader.read(False)]
 
@@ -144,6 +151,15 @@ def test_a_cell_that_cannot_be_read_exactly_is_named(log, text, said):
 
     with pytest.raises(Ambiguous, match=said):
         reader.read(True)
+
+
+@pytest.mark.parametrize("line", ['{"loss": nan}', "{'loss': 0.5}", '{"loss": 0.5},', '[{"loss": 0.5}]'])
+def test_a_score_in_a_line_that_is_no_json_object_is_not_skipped(log, line):
+    reader = reader_of(log, "jsonl")
+    log.write_text(f'# the loss\n{{"loss": 1}}\n{line}\n')
+
+    with pytest.raises(Ambiguous, match="not a JSON object"):
+        scores(reader)
 
 
 def test_a_torn_line_is_no_part_of_what_a_restart_appends(log):

@@ -24,9 +24,10 @@ from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import masked_uri, masked_words, secrets_in
 from tunekit.spec.units import count, format_amounts, format_duration, format_size
 from tunekit.spec.validation import doubts
+from tunekit.spec.values import config_seed, flatten
 from tunekit.store.folder import SearchFolder, refuse_a_disk_without_locks
 from tunekit.store.records import SearchRecord
-from tunekit.store.remote import Place, place
+from tunekit.store.remote import place
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Interrupt, Uplink
 from tunekit.supervision.probe import probe
@@ -35,6 +36,7 @@ from tunekit.system import gpus, machine, pickling
 from tunekit.tracking.ping import trouble_with
 from tunekit.tracking.target import Target
 from tunekit.training.integrations.ray_forms import Bundles
+from tunekit.watchdog.diagnoses import NO_CHECKPOINT_FOR_PBT
 
 _SAMPLES = 5
 _SECONDS_TO_END = 5.0
@@ -87,10 +89,13 @@ class Check:
         yield from (Remark("GPUs", text, "warning") for text in build.unreserved_gpus(experiment, bundles))
         yield self._earlier_search(described)
         if experiment.checkpoints and (storage := described["storage"]):
-            yield _storage(place(storage, Path()))
+            where = place(storage, Path())
+            with marked(_nearest_existing(where) if isinstance(where, Path) else where):
+                remark = Remark("storage", f"this machine can write to {where}", "ok")
+            yield remark
 
         trial = trials[0]
-        config = pickling.dumps(space.config(trial.draws, trial.config, trial.seed))
+        config = pickling.dumps(space.config(trial.draws, trial.config, config_seed(trial.seed, 0, experiment.repeats)))
         plan = plan.with_placement(gpu=plan.placement.gpu if gpus.count() else 0)
         dry_run = cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink)))
         timing = dry_run.train()
@@ -107,10 +112,8 @@ class Check:
             yield from self._cost(trial, timing, concurrency, made)
 
     def _first_trials(self) -> Iterator[TrialRecord]:
-        experiment, sampler = (
-            self._experiment,
-            Sampler(self._experiment, warm_start_configs=build.warm_start_configs(self._experiment, SearchRecord())),
-        )
+        experiment = self._experiment
+        sampler = Sampler(experiment, warm_start_configs=build.warm_start_configs(experiment, SearchRecord()))
         for number in range(min(_SAMPLES, experiment.trials or _SAMPLES)):
             if (draws := sampler.ask(number)) is not None:
                 config, seed = experiment.config_and_seed(number, draws)
@@ -118,6 +121,9 @@ class Check:
 
     def _pruning(self) -> str:
         experiment, rungs, axis = self._experiment, self._experiment.rungs, self._experiment.axis
+        if experiment.interval:
+            changed = ", ".join(experiment.mutated)
+            return f"every {axis.amount(experiment.interval)}, the worst quarter become forks of the best, with other {changed}"
         if rungs is None:
             return f"the scheduler may prune a trial at any score from {axis.name(experiment.grace)} on"
         if not rungs:
@@ -177,13 +183,14 @@ class Check:
         last, kinds = trial.history[trial.scores[-1].position], {warning.kind for warning in trial.warnings}
         has_a_count, fix = axis.unit in last.metrics, f"pass {{{axis.key}}} to the program, or change `{axis.key}`"
         how = f"by the program's own `{axis.unit}`" if has_a_count else f"as one {axis.unit} each"
+        ends_early = trial.status == "completed" and trial.position * (1 + 1 / len(trial.scores)) <= axis.end
         if not has_a_count and axis.unit == "step":
             fix = f"let them show their `{axis.unit}`, or give `command` a `pattern` or `metrics`"
             text = f"the reports have no count, so they are placed {how}, which may not be what they are; {fix}"
             yield Remark("count", text, "warning")
         elif kinds & {"own_total", "past_the_end"}:
             yield Remark("count", f"the program's count does not agree with `{axis.key}: {axis.end}`; {fix}", "warning")
-        elif trial.status == "completed" and trial.position * (1 + 1 / len(trial.scores)) <= axis.end:
+        elif ends_early and trial.position not in flatten(trial.config).values():
             text = f"the program ended after {axis.amount(trial.position)}, but `{axis.key}` is {axis.end:,}"
             yield Remark("count", f"{text}; {fix}", "warning")
         else:
@@ -195,17 +202,14 @@ class Check:
         if trial.incidents:
             incident = trial.incidents[0]
             was_cut = incident.cause == "bad_report" and trial.position < axis.end and incident.phase == "finishing"
-            note = (
-                f"\nIt was given {format_position(trial.position)} of its {axis.amount(axis.end)}." if was_cut else ""
-            )
-            yield Remark(axis.unit, _incident_text(incident) + note, "failed")
+            note = f"\nIt was given {format_position(trial.position)} of its {axis.amount(axis.end)}."
+            yield Remark(axis.unit, _incident_text(incident) + (note if was_cut else ""), "failed")
             return
         if timing:
             overhead = timing.overhead
             rest = "start-up included" if overhead is None else f"a trial's start and end {_seconds(overhead)}"
-            yield Remark(
-                axis.unit, f"trial 0 ran {axis.amount(trial.position)}; one takes {_seconds(timing.unit)}, {rest}", "ok"
-            )
+            text = f"trial 0 ran {axis.amount(trial.position)}; one takes {_seconds(timing.unit)}, {rest}"
+            yield Remark(axis.unit, text, "ok")
         if baseline := wording.baseline(trial):
             yield Remark("baseline", f"{baseline}, which is never judged")
         text = f"{self._experiment.metric} is {wording.number(trial.score)} at {axis.name(trial.best_position or 0)}"
@@ -213,6 +217,8 @@ class Check:
 
     def _checkpoint(self, trial: TrialRecord, restore: Callable[[], Position], made: int) -> Remark:
         starts_over = "so a trial that is retried or resumed starts over"
+        if self._experiment.interval and not trial.checkpoints:
+            return Remark("checkpoint", f"the code saved none. {NO_CHECKPOINT_FOR_PBT.fix}", "failed")
         if (command := self._experiment.command) and made and not trial.checkpoints:
             how = "`resume` is added" if command.resume else "it runs again; add `resume` if it needs a flag to go on"
             return Remark("checkpoint", f"the program's own files, of {format_size(made)}. At a restart {how}", "ok")
@@ -250,16 +256,11 @@ class Check:
         worst = f" ({unpruned} if none is pruned)" if experiment.rungs and unpruned != usual else ""
         yield Remark("time", f"about {usual}{worst} and Ray's start, for {work}, at trial 0's pace")
 
-        checkpoints = estimates.checkpoint_bytes(
-            experiment, sum(each.size for each in saved), ahead.trials, concurrency
-        )
+        size = sum(each.size for each in saved)
+        checkpoints = estimates.checkpoint_bytes(experiment, size, ahead.trials, concurrency)
         metrics = max(len(report.metrics) for report in trial.history.values())
-        journal = (
-            ahead.length
-            * len(trial.history)
-            / trial.position
-            * (_JOURNAL_BYTES_PER_REPORT + _JOURNAL_BYTES_PER_METRIC * metrics)
-        )
+        reports = ahead.length * len(trial.history) / trial.position
+        journal = reports * (_JOURNAL_BYTES_PER_REPORT + _JOURNAL_BYTES_PER_METRIC * metrics)
         free = shutil.disk_usage(_nearest_existing(self._folder.path)).free
         total = checkpoints + journal + made * ahead.trials
         text = f"about {format_size(total)} of checkpoints, trials' files and journal; {format_size(free)} is free"
@@ -281,11 +282,6 @@ def _incident_text(incident: Incident) -> str:
 
 def _seconds(seconds: float) -> str:
     return format_duration(seconds) if seconds >= 0.01 else "under 0.01 s"
-
-
-def _storage(storage: Place) -> Remark:
-    with marked(_nearest_existing(storage) if isinstance(storage, Path) else storage):
-        return Remark("storage", f"this machine can write to {storage}", "ok")
 
 
 def _nearest_existing(path: Path) -> Path:

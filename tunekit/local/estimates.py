@@ -11,6 +11,7 @@ from tunekit.spec.experiment import MOST_TRIALS_COUNTED, Experiment
 from tunekit.training.integrations.ray_forms import Bundles
 
 _SHARE_AFTER_ONE_SCORE = 0.3
+_CONFIGS_REPEATED = 3
 _KEPT_WHILE_RUNNING = 3  # A trial's best checkpoint, and its last two.
 
 
@@ -60,12 +61,19 @@ def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency:
     usual, longest = ((timing.overhead or 0.0) + unit * length for length in (mean, experiment.axis.end))
     started = math.ceil(min(trials or math.inf, budget * concurrency / max(usual, 0.01)))
     rounds = max(started / concurrency, 1)
-    seconds = min(max(rounds * usual, longest), budget)
-    return Forecast(started, round(started * mean), seconds, min(math.ceil(rounds) * longest, budget))
+    repeats = min(started, _CONFIGS_REPEATED) * (experiment.repeats - 1)
+    seconds = min(max(rounds * usual, longest) + repeats * longest / concurrency, budget)
+    rounds += repeats / concurrency
+    return Forecast(
+        started,
+        round(started * mean) + repeats * experiment.axis.end,
+        seconds,
+        min(math.ceil(rounds) * longest, budget),
+    )
 
 
 def checkpoint_bytes(experiment: Experiment, size: int, trials: int, concurrency: int) -> int:
     """At the peak, while trials run."""
-    running = min(concurrency, trials)
+    running = trials if experiment.interval else min(concurrency, trials)
     ended = min(experiment.checkpoints.keep if experiment.checkpoints else 0, trials - running)
     return size * (ended + running * min(_KEPT_WHILE_RUNNING, experiment.axis.end))

@@ -20,6 +20,7 @@ from tunekit.spec.events import TrialCreated, TrialEnded
 from tunekit.spec.units import count
 from tunekit.spec.validation import build_experiment
 from tunekit.spec.values import derive_seed, plain
+from tunekit.store.checkpoints import position_of
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
 from tunekit.store.trial_record import TrialRecord
@@ -118,7 +119,10 @@ class _Session:
         if record is None or record.config != config or record.is_final:
             self._stopped_by_tune += filter(None, [record])
             number = self._recorder.record.next_trial
-            self._recorder.append(TrialCreated(number, config, {}, derive_seed(self._seed, number)))
+            created = TrialCreated(number, config, {}, derive_seed(self._seed, number), replaces=record and record.id)
+            if record and trial.checkpoint:
+                created.start = position_of(Path(trial.checkpoint.path)) or 0
+            self._recorder.append(created)
             self._abort_for(disk_ending(self._recorder.failure))
             record = self._records[trial.trial_id] = self._recorder.record.trials[number]
         slot = self._supervisors.add(trial.trial_id, record)
@@ -146,7 +150,7 @@ class _Session:
     def watch(self, tune_trials: list[Any]) -> None:
         slots, now = self._supervisors.slots, self._supervisors.search_clock.now()
         for tune_id in [tune_id for tune_id, slot in slots.items() if slot.tune_trial.status != "RUNNING"]:
-            del slots[tune_id]  # SilenceEnded, so its silence means nothing.
+            del slots[tune_id]  # It is paused, so its silence means nothing.
         # A stopper's `stop_all` and `time_budget_s` end trials with no callback. Ctrl-C does so only after this call.
         self._has_ended_all = not slots and all(trial.is_finished() for trial in tune_trials)
         self._supervisors.watch()
@@ -169,7 +173,7 @@ class _Session:
         if not all(trial.is_final for trial in record.trials.values()):
             ending = Ending("interrupted", "stopped", "its Tuner was interrupted")
         with self._cleanup:
-            self._recorder.end_search(*(self._abort or ending))
+            self._recorder.end_search(*(self._abort or ending)[:3])
             if self._sync:
                 self._sync.finish()
         _say(f"tunekit status {shown_path(self._recorder.folder.path)} shows this search")

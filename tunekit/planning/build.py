@@ -14,7 +14,7 @@ from tunekit.planning.closures import unpicklable_part
 from tunekit.planning.snapshot import Sources, read_sources, with_project
 from tunekit.review.view import SearchView
 from tunekit.sampling.warm_start import best_configs
-from tunekit.scheduling import forks
+from tunekit.scheduling import forks, racing
 from tunekit.scheduling.endings import budget_ending
 from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.events import Draws
@@ -61,6 +61,7 @@ def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
         experiment.patience,
         experiment.target,
         experiment.concurrency,
+        interval=experiment.interval,
         spools=experiment.mlflow is not None,
         tracking_uri=_tracking_uri(experiment),
     )
@@ -187,18 +188,21 @@ def warm_start_configs(experiment: Experiment, record: SearchRecord) -> list[Dra
 
 def has_work(experiment: Experiment, described: dict[str, Any], record: SearchRecord, retry_failed: bool) -> bool:
     """False for a finished search whose budget has not grown, and whose standing no edit can change."""
-    keys = ("epochs", "steps", "require", "constraints", "tradeoff")
+    keys = ("epochs", "steps", "require", "constraints", "tradeoff", "repeats")
     if record.state != "finished" or any(record.experiment[key] != described[key] for key in keys):
         return True
     if record.code != described["source"]["snapshot"] or forks.confirmation_due(experiment, record):
         return True
-    if budget_ending(experiment, record.best.final_score if record.best else None, record.spent):
+    if budget_ending(experiment, record.best.settled_score if record.best else None, record.spent):
         return False
     if record.queue or forks.longer_trainings(experiment, record) or forks.wrongly_pruned(record):
         return True
+    if racing.further_seeds(record, is_closing=True):
+        return True
     allowed = [trial for trial in record.trials.values() if not trial.is_forbidden]
     if any(
-        (not trial.is_final and trial.confirms is None) or (retry_failed and trial.can_be_retried) for trial in allowed
+        (not trial.is_final and (trial.confirms is None or trial.is_raced)) or (retry_failed and trial.can_be_retried)
+        for trial in allowed
     ):
         return True
     is_same_space = record.experiment["space"] == described["space"]

@@ -45,6 +45,8 @@ def to_confirm(view: SearchView, top: int, seeds: int, trainable: Any = None) ->
     record = view.record
     if not record.best and record.state != "running":
         raise refusal("this search has no trial to confirm", "`tunekit explain` shows why")
+    if record.has_a_population:
+        raise refusal("PBT finds a schedule, not a config to confirm", "use `tunekit retrain --set seed=1`")
     written, root = as_recorded(view, trainable)
     asked = {key: record.experiment[key] for key in ("constraints", "tradeoff")}
     experiment = validated(written | asked | {"confirm": {"top": top, "seeds": seeds}}, root)
@@ -55,19 +57,25 @@ def to_confirm(view: SearchView, top: int, seeds: int, trainable: Any = None) ->
 
 
 def of_one_trial(view: SearchView, trial: TrialRecord, changes: Sequence[str] = (), **keys: Any) -> Experiment:
-    """A search of that trial's config. A `KEY=VALUE` change may name one of its values without `space.`."""
+    """A search of that trial's config or schedule. A `KEY=VALUE` change may name a value without `space.`."""
     _require_an_exact_config(trial)
     written, root = as_recorded(view)
     root, suggested = keys.pop("root", None) or root, view.record.suggested
     names = {"space"} | (trial.config.keys() - Experiment.model_fields.keys())
     own = [each.removeprefix("space.") for each in changes if each.partition("=")[0].split(".")[0] in names]
-    config = assigned(from_the_environment(trial.exact_config), own)
+    schedule = [
+        {"position": position, "config": assigned(from_the_environment(each.exact_config), own)}
+        for position, each in view.record.ancestry(trial)
+    ]
+    config: Any = schedule[0]["config"]
+    interval = view.record.experiment["scheduler"].get("interval")
+    scheduler = {"type": "pbt", "interval": interval, "replay": schedule} if schedule[1:] else "none"
     for name in (each.partition("=")[0].strip() for each in own if suggested):
         if name not in suggested:
             raise refusal(f"`{name}` is not a hyperparameter of this search", suggest(name, suggested))
     written = assigned(written | keys, [each for each in changes if each.removeprefix("space.") not in own])
     values = {"start_with": [config]} if suggested else {"space": {key: {"value": config[key]} for key in config}}
-    return build_experiment(written | {"scheduler": "none"} | values, root)
+    return build_experiment(written | {"scheduler": scheduler} | values, root)
 
 
 def _require_an_exact_config(trial: TrialRecord) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -11,6 +10,7 @@ from tunekit.review import wording
 from tunekit.review.axes import ParamAxis, axes_of
 from tunekit.review.columns import range_text
 from tunekit.review.importances import Importances, importances_of
+from tunekit.review.noise import noise_of
 from tunekit.review.view import SearchView
 from tunekit.review.wording import number
 from tunekit.spec.axis import format_position
@@ -28,6 +28,8 @@ _CHANCE_OF_A_FALSE_REGION = 0.01
 
 def advice_for(view: SearchView) -> list[str]:
     record = view.record
+    if any(trial.replaces is not None for trial in record.trials.values()):
+        return list(_still_improving(record))  # The rest is about configs that hold for a whole training.
     axes, found = {axis.name: axis for axis in axes_of(record)}, importances_of(record)
     return [
         *_bounds(record, axes, found),
@@ -91,8 +93,13 @@ def _best_was_pruned(view: SearchView) -> Iterator[str]:
     if best and best.pruned_at and view.record.reason == "time_budget":
         yield (
             f"The best trial was pruned at {axis.name(best.pruned_at)} of {axis.end:,}, and the time is spent. "
-            f"Give the search more, with `--set time_budget={2 * view.record.experiment['time_budget']:.0f}s`."
+            f"Give the search more, with {_setting(view.record, 'time_budget', 2 * round(view.record.spent))}."
         )
+
+
+def _setting(record: SearchRecord, key: str, value: int) -> str:
+    """As this search was given its settings."""
+    return f"`--set {key}={value}`" if record.experiment.get("source", {}).get("file") else f"`{key}={value}`"
 
 
 def _still_improving(record: SearchRecord) -> Iterator[str]:
@@ -102,12 +109,15 @@ def _still_improving(record: SearchRecord) -> Iterator[str]:
         losses = [loss(score.value) for score in trial.scores]
         split = len(losses) * 3 // 4
         gain = min(losses[:split]) - min(losses[split:])
-        if gain > max(0.01 * (losses[0] - min(losses)), 2 * _noise(trial)):
+        if gain > max(0.01 * (losses[0] - min(losses)), 2 * noise_of(trial)):
             gains.append(gain)
+    command = record.experiment.get("command")
+    has_its_own_length = command and f"{{{axis.key}}}" not in label(command)
     if 2 * len(gains) > len(leaders) and record.best in leaders and record.objective.rule != "mean":
         yield (
             f"The leaders were still improving at the end: {record.objective.metric} gained {median(gains):.2g} in the "
-            f"last quarter of the training. Train them longer, with `--set {axis.key}={2 * axis.end}`."
+            f"last quarter of the training. Train them longer, with {_setting(record, axis.key, 2 * axis.end)}"
+            + (f", and pass the program {{{axis.key}}}." if has_its_own_length else ".")
         )
 
 
@@ -151,24 +161,15 @@ def _worth_confirming(view: SearchView) -> Iterator[str]:
     if standing.challengers:
         yield f"Trial {standing.challengers[0].id} has not been confirmed. Try it on fresh seeds, with {confirm}."
     leaders = [trial for trial in standing.leaders(_LEADERS) if trial.status == "completed"]
-    if len(leaders) < 2 or view.record.confirmations or "space" not in view.record.experiment:
+    if len(leaders) < 2 or view.record.confirmations or leaders[0].repeats or "space" not in view.record.experiment:
         return
-    gap, noise = abs((leaders[0].score or 0.0) - (leaders[1].score or 0.0)), median(map(_noise, leaders))
+    gap, noise = abs((leaders[0].score or 0.0) - (leaders[1].score or 0.0)), median(map(noise_of, leaders))
     if gap < noise:
         how = f"differ by {gap:.2g}, less than" if gap else "tie, within"
         yield (
             f"Trials {leaders[0].id} and {leaders[1].id} {how} the noise in their curves, "
             f"{noise:.2g}. Run them on fresh seeds, with {confirm}."
         )
-
-
-def _noise(trial: TrialRecord) -> float:
-    """The deviation of its later scores from a smooth curve. None is seen in a curve that turns at most once."""
-    values = [score.value for score in trial.scores[len(trial.scores) // 3 :]]
-    changes = [after - before for before, after in pairwise(values)]
-    if sum(before * after < 0 for before, after in pairwise(changes)) < 2:
-        return 0.0
-    return median(abs(after - before) for before, after in pairwise(changes)) / (0.6745 * math.sqrt(6))
 
 
 def _failing_regions(record: SearchRecord, axes: list[ParamAxis]) -> Iterator[str]:

@@ -18,7 +18,7 @@ def confirmed_json(record: SearchRecord) -> list[dict[str, Any]]:
             "config": masked(trial.config),
             "scores": scores,
             "mean": fmean(scores) if scores else None,
-            "interval": _interval(scores),
+            "interval": interval_of(scores),
             "feasible": record.standing.rows[trial.id].role not in ("infeasible", "forbidden"),
         }
         for trial, scores in record.standing.confirmed
@@ -52,12 +52,12 @@ def _findings(record: SearchRecord, seeds: int) -> Iterator[str]:
         yield "the seed made no difference, so the code fixes its own or uses none; let it use `trial.seed` or {seed}"
         return
     for other in others:  # Paired, as all have run on the same seeds.
-        gap = _interval([own - theirs for own, theirs in zip(best["scores"], other["scores"], strict=True)])
+        gap = interval_of([own - theirs for own, theirs in zip(best["scores"], other["scores"], strict=True)])
         if gap and gap[0] <= 0 <= gap[1]:
             yield f"trials {best['trial']} and {other['trial']} cannot be told apart on {seeds} seeds"
 
 
-def _interval(values: Sequence[float]) -> list[float] | None:
+def interval_of(values: Sequence[float]) -> list[float] | None:
     """Student's 95% interval for the mean."""
     if len(values) < 2 or not all(map(math.isfinite, values)):
         return None

@@ -121,6 +121,22 @@ def slices(record: SearchRecord) -> Figure:
     return _figure(traces, grid=grid, height=70 + 260 * rows, **layout)
 
 
+def schedule(record: SearchRecord) -> Figure:
+    """Each value that changed along the winner's ancestry."""
+    best, traces, layout = record.best, [], {}
+    steps = [*record.ancestry(best), (best.position, best)] if best else []
+    changing = [axis for axis in axes_of(record) if len({axis.values.get(trial.id) for _, trial in steps}) > 1]
+    for index, axis in enumerate(changing := changing[:_MOST_SLICES]):
+        suffix, line = str(index + 1) if index else "", {"color": _BEST, "shape": "hv"}
+        values = ((at, axis.values.get(trial.id), trial.id) for at, trial in steps)
+        points = [(at, value if axis.is_numeric else _text(value), trial) for at, value, trial in values]
+        traces.append(_scatter(points, "", mode="lines+markers", line=line, xaxis=f"x{suffix}", yaxis=f"y{suffix}"))
+        layout[f"xaxis{suffix}"] = _titled(record.axis.unit)
+        layout[f"yaxis{suffix}"] = _titled(axis.name) | ({"type": "log", "exponentformat": "e"} if axis.log else {})
+    grid = {"rows": len(changing) or 1, "columns": 1, "pattern": "independent", "ygap": 0.3}
+    return _figure(traces, grid=grid, height=70 + 200 * len(changing), showlegend=False, **layout)
+
+
 def importances(record: SearchRecord) -> Figure:
     shares = dict(reversed(list(importances_of(record).shares.items())[:_MOST_BARS]))
     bars: dict[str, Any] = {

@@ -20,6 +20,7 @@ from tunekit.spec.values import flatten
 
 _MOST_COLUMNS = 6
 _PLOTS = [
+    ("The winner's schedule", "Each dot is a fork along its ancestry.", figures.schedule),
     ("The trade-off", "No trial beats one on the front in every way.", figures.front),
     ("What mattered", "The share of the scores' variance that each hyperparameter explains.", figures.importances),
     ("Slices", "The score against the hyperparameters that matter most. Pruned trials trained less.", figures.slices),

@@ -41,6 +41,10 @@ class Plots:
         """The score against the first `tradeoff` metric, with the Pareto front."""
         return _shown(figures.front(self._record))
 
+    def schedule(self) -> Any:
+        """Under PBT, the winner's values over its training."""
+        return _shown(figures.schedule(self._record))
+
     def timeline(self) -> Any:
         """Attempts and incidents over time."""
         return _shown(figures.timeline(self._record))

@@ -57,7 +57,9 @@ class TrialResult:
         self._record = record = view.trial(trial)
         vars(self).update(fields_of(view.record.standing.rows[trial]) | view.places_of(record))
         self.mlflow_run_id = view.tracking.runs.get(trial)
-        self._first_seed = view.trial(record.lineage).seed
+        self._config_seed = view.record.config_seed(record)
+        self.repeats = record.repeat_scores
+        self.schedule = [{"position": at, "config": each.exact_config} for at, each in view.record.ancestry(record)]
         self.seed = record.seed
         self.summary = dict(record.summary)
         self.tradeoff = {name: record.metric(name) for name, _ in record.objective.tradeoff}
@@ -65,8 +67,8 @@ class TrialResult:
     @cached_property
     def config(self) -> dict[str, Any]:
         record = self._record
-        if self._space and self._space.template:
-            return self._space.config(record.draws, record.exact_config, self._first_seed)
+        if self._space and self._space.template and record.literal is None:
+            return self._space.config(record.draws, record.exact_config, self._config_seed)
         if record.literal is None:
             warnings.warn(
                 f"outside the process that searched, objects in trial {self.id}'s config are text", stacklevel=3

@@ -17,7 +17,8 @@ from tunekit.store.trial_record import TrialRecord
 def status_json(view: SearchView) -> dict[str, Any]:
     record, best = view.record, view.record.best
     run, saved = wording.run_and_saved(record)
-    by_steps = record.axis.unit == "step"
+    by_steps, repeats = record.axis.unit == "step", [run for run in record.forks if run.confirms is not None]
+    trained = [*record.own_trials, *(run for run in repeats if run.is_raced)]
     return {
         "name": record.name,
         "folder": str(view.folder.path),
@@ -29,17 +30,16 @@ def status_json(view: SearchView) -> dict[str, Any]:
         "seconds": round(record.spent, 3),
         "score": record.objective.rule,
         "unit": record.axis.unit,
-        "epochs_run": sum(trial.epochs - trial.epoch_at(trial.start) for trial in record.own_trials),
+        "epochs_run": sum(max(trial.epochs - trial.epoch_at(trial.start), 0) for trial in trained),
         "epochs_saved": 0 if by_steps else math.floor(saved),
         "steps_run": run if by_steps else None,
         "steps_saved": saved if by_steps else None,
-        "best": best and _identified(view, best),
+        "best": best and _identified(view, best) | {"schedule": wording.schedule_of(record, best)},
         "trials": [_trial(view, trial) for trial in record.own_trials],
         "confirmed": confirmed_json(record),
         "challengers": [trial.id for trial in record.standing.challengers],
-        "confirmation_runs": [
-            _trial(view, run) | {"confirms": run.confirms} for run in record.forks if run.confirms is not None
-        ],
+        "confirmation_runs": [_trial(view, run) | {"confirms": run.confirms} for run in repeats if not run.is_raced],
+        "repeat_runs": [_trial(view, run) | {"repeat": run.repeat} for run in repeats if run.is_raced],
         "front": [trial.id for trial in record.standing.front],
         "queued": len(record.queue),
         "changed": {key: value for key, (_, value) in record.overrides.items()},
@@ -58,7 +58,7 @@ def incident_json(incident: Incident) -> dict[str, Any]:
 def _identified(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
     places = {name: place and str(place) for name, place in view.places_of(trial).items()}
     given = {"config": masked(trial.config), "command": wording.command_line(view.record, trial) or None}
-    return fields_of(view.record.standing.rows[trial.id]) | given | places
+    return fields_of(view.record.standing.rows[trial.id]) | given | places | {"repeats": trial.repeat_scores}
 
 
 def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
@@ -77,6 +77,7 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
         "user_attrs": masked(trial.user_attrs),
         "history": [
             {"epoch": trial.epoch_at(position), "position": position, "metrics": _finite(report.metrics)}
+            | ({"further": report.further} if report.further else {})
             for position, report in trial.history.items()
         ],
         "incidents": [incident_json(incident) for incident in trial.incidents],

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from tunekit.review import wording
-from tunekit.review.confirmation import confirmation_lines
+from tunekit.review.confirmation import confirmation_lines, interval_of
+from tunekit.review.noise import luck_notes
 from tunekit.review.view import SearchView
 from tunekit.review.wording import number, shown_path
 from tunekit.spec.axis import format_position
@@ -58,7 +59,7 @@ def summary_rows(view: SearchView) -> Iterator[tuple[str, str]]:
         else ""
     )
     yield record.axis.key, f"{format_position(run)} run{saving}"
-    if incidents := sum(len(trial.incidents) for trial in record.own_trials):
+    if incidents := sum(len(trial.incidents) for trial in record.trials.values()):
         yield "incidents", f"{incidents} · tunekit explain {folder}"
     if record.state in ("finished", "aborted"):
         from tunekit.review.advice import advice_for  # Its libraries take a second to import.
@@ -77,7 +78,9 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
         "best",
         f"trial {best.id}, {record.objective.metric} {number(best.score)} {wording.score_place(record, best)}",
     )
-    if best.parent is not None:
+    yield from (("note", text) for text in luck_notes(record, best))
+    yield from repeat_and_schedule_rows(record, best)
+    if best.parent is not None and best.replaces is None:
         yield "origin", f"forked from trial {best.parent}, to train {record.axis.amount(best.length)}"
     if best.final_score is None:
         yield "note", f"it has not run to its end, so this {record.objective.rule} value is from a part of a training"
@@ -94,6 +97,20 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
         yield "checkpoint", f"none for {record.axis.name(best.best_position or 0)}; saved: {saved}"
     if folders := view.filled_folders(best):
         yield "files", ", ".join(map(shown_path, folders))
+
+
+def repeat_and_schedule_rows(record: SearchRecord, best: TrialRecord) -> Iterator[tuple[str, str]]:
+    scores, wanted = best.repeat_scores, record.objective.repeats
+    if wanted > 1:
+        text = f"{len(scores)} of {wanted}: {', '.join(map(number, scores))}"
+        if interval := interval_of(scores):
+            text += "; mean {} (95%: {} to {})".format(*map(number, [best.score, *interval]))
+        if len(scores) > 1 and len(set(scores)) == 1:
+            text += "; the seed made no difference, so let the code use `trial.seed` or {seed}"
+        yield "repeats", text
+    if (ancestry := record.ancestry(best))[1:]:
+        changes = f"{count(len(ancestry) - 1, 'change')}, the last after {record.axis.name(ancestry[-1][0])}"
+        yield "schedule", f"began with {wording.config_line(record, ancestry[0][1])}; {changes}"
 
 
 def _shown_checkpoint(view: SearchView, path: str) -> str:

@@ -14,7 +14,7 @@ from tunekit.review.view import SearchView
 from tunekit.spec.axis import as_position, format_position
 from tunekit.spec.events import Incident, Position, Warned
 from tunekit.spec.secrets import masked, masked_words
-from tunekit.spec.units import format_duration, format_size
+from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import flatten, value_at
 from tunekit.store.records import SearchRecord
 from tunekit.store.standing import Row
@@ -84,12 +84,14 @@ def status_word(trial: TrialRecord) -> str:
 def standing_word(row: Row) -> str:
     """The status, with whatever else explains the trial's place."""
     role = row.role if row.role != "winner" else None
-    return ", ".join(filter(None, [status_word(row.trial), role]))
+    seeds = count(len(row.trial.repeat_scores), "seed") if row.trial.repeats else None
+    return ", ".join(filter(None, [status_word(row.trial), role, seeds]))
 
 
 def ranked_by(record: SearchRecord) -> str:
     by_length = record.first_at_length and record.objective.rule != "best"
-    own = "length, then score" if by_length else "score"
+    own = "repeats, then their mean" if record.objective.repeats > 1 else "score"
+    own = f"length, then {own}" if by_length else own
     return f"the finalists' confirmed means, then {own}" if record.standing.confirmed else own
 
 
@@ -109,16 +111,22 @@ def status_counts(record: SearchRecord) -> str:
 
 def run_and_saved(record: SearchRecord) -> tuple[Position, Position]:
     """How many epochs or steps the trials have run, and how many pruning has saved."""
-    trials = record.own_trials
-    forked = {fork.parent for fork in record.forks if fork.confirms is None}
-    saved = sum(each.length - each.position for each in trials if each.status == "pruned" and each.id not in forked)
-    return as_position(sum(trial.position - trial.start for trial in trials)), as_position(saved)
+    trials = [each for each in record.trials.values() if each.confirms is None or each.is_raced]
+    continued = {each.parent if each.replaces is None else each.replaces for each in record.own_trials}
+    saved = sum(each.length - each.position for each in trials if each.status == "pruned" and each.id not in continued)
+    return as_position(sum(max(trial.position - trial.start, 0) for trial in trials)), as_position(saved)
 
 
 def score_place(record: SearchRecord, trial: TrialRecord) -> str:
     """Where a trial's score comes from, such as "at step 1,500"."""
-    place = record.axis.name(trial.best_position or 0)
-    return f"as the mean up to {place}" if record.objective.rule == "mean" else f"at {place}"
+    if trial.repeats:
+        return f"as the mean over {count(len(trial.repeat_scores), 'seed')}"
+    lead = {"mean": "as the mean up to", "recent": "as the mean of the tenth up to"}.get(record.objective.rule, "at")
+    return f"{lead} {record.axis.name(trial.best_position or 0)}"
+
+
+def schedule_of(record: SearchRecord, trial: TrialRecord) -> list[dict[str, Any]]:
+    return [{"position": position, "config": masked(each.config)} for position, each in record.ancestry(trial)]
 
 
 def baseline(trial: TrialRecord) -> str:
@@ -138,7 +146,7 @@ def current_place(view: SearchView, trial: TrialRecord) -> str:
 
 def _live_position(view: SearchView, trial: TrialRecord) -> Position:
     vitals = view.live.trials.get(trial.id)
-    return vitals.position if vitals and trial.unit == "step" else trial.position
+    return max(vitals.position, trial.position) if vitals and trial.unit == "step" else trial.position
 
 
 def headline(incident: Incident) -> str:
@@ -187,7 +195,7 @@ def print_damage(record: SearchRecord) -> None:
 
 def ended_line(record: SearchRecord, trial: TrialRecord) -> str:
     score = "" if trial.score is None else f", {record.objective.metric} {number(trial.score)}"
-    relation = "a fork of" if trial.confirms is None else "which confirms"
+    relation = "a fork of" if trial.confirms is None else "a repeat of" if trial.is_raced else "which confirms"
     role = "" if trial.parent is None else f", {relation} trial {trial.parent},"
     line = f"trial {trial.id}{role} {status_word(trial)} after {record.axis.amount(trial.position)}{score}"
     return f"{line} · {config_line(record, trial)}".removesuffix(" · ")

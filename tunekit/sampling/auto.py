@@ -39,6 +39,9 @@ class Auto(Proposer):
         if self._learned % _REFIT_EVERY == 0:
             self._to_fit = list(self._window.outcomes)  # Only the last of these is fitted in a replay.
 
+    def revise(self, outcome: Outcome) -> None:
+        self._window.add(outcome)
+
     def propose(self, trial: int, fixed: Draws, running: Iterable[Outcome]) -> Draws:
         cube, experiment = self._cube, self._experiment
         random = np.random.default_rng(derive_seed(experiment.seed, "sampler", trial))

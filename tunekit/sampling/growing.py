@@ -20,7 +20,8 @@ class GrowingSampler:
         self._forms: dict[str, Any] = {}
         self._sampler = Sampler(experiment.with_space({}))
         self._starts = [*experiment.starts, *record.experiment.get("warm_start_configs", [])[:3]]
-        self._ended: list[TrialRecord] = []
+        self._told: list[tuple[TrialRecord, int]] = []
+        """With how many seeds each had had."""
 
     def ask(self, trial: int, running: Iterable[TrialRecord] = (), wanted: Draws | None = None) -> Draws | None:
         self._follow_the_space()
@@ -34,16 +35,22 @@ class GrowingSampler:
         """Its draws are only known once it has ended."""
 
     def tell(self, trial: TrialRecord) -> None:
+        self.revise(trial, 1)
+
+    def revise(self, trial: TrialRecord, seeds: int) -> None:
         self._follow_the_space()
-        self._ended.append(trial)
-        self._teach(trial)
+        self._told.append((trial, seeds))
+        self._teach(trial, seeds)
 
     def _follow_the_space(self) -> None:
         if self._forms != (forms := self._record.suggested):
             self._forms, self._sampler = forms, Sampler(self._experiment.with_space(forms), can_run_out=False)
-            for trial in self._ended:
-                self._teach(trial)
+            for told in self._told:
+                self._teach(*told)
 
-    def _teach(self, trial: TrialRecord) -> None:
-        self._sampler.add(trial.id, trial.draws)
-        self._sampler.tell(trial)
+    def _teach(self, trial: TrialRecord, seeds: int) -> None:
+        if seeds > 1:
+            self._sampler.revise(trial, seeds)
+        else:
+            self._sampler.add(trial.id, trial.draws)
+            self._sampler.tell(trial)

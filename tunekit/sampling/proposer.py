@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from tunekit.spec.events import Draws
 from tunekit.store.trial_record import TrialRecord
@@ -29,7 +30,8 @@ class Outcome:
     """Its losses on the `tradeoff`'s metrics."""
 
     @classmethod
-    def of(cls, trial: TrialRecord, milestones: Sequence[float]) -> "Outcome":
+    def of(cls, trial: TrialRecord, milestones: Sequence[float], seeds: int | None = None) -> "Outcome":
+        """With `seeds`, as it stood after so many of its repeats."""
         if trial.status == "failed" or (trial.status == "pruned" and trial.score is None):
             return cls(trial.id, trial.draws, [math.inf] * len(milestones), math.inf)
         if trial.is_infeasible:  # Behind every feasible trial, and the nearer the better.
@@ -38,7 +40,7 @@ class Outcome:
         loss, is_completed = trial.objective.loss, trial.status == "completed"
         for score in list(trial.scores):
             curve += [loss(score.standing)] * (bisect.bisect(milestones, score.position) - len(curve))
-        final = math.inf if trial.score is None else loss(trial.score)
+        final = math.inf if trial.score is None else loss(fmean(trial.repeat_scores[:seeds]))
         is_partial = trial.objective.rule != "best" and not is_completed
         if is_completed:  # Its score is its loss at the end, and at any milestone that it did not reach.
             curve = curve[: len(milestones) - 1]
@@ -57,6 +59,10 @@ class Proposer:
     def learn(self, outcome: Outcome) -> None:
         """The trial has ended."""
 
+    def revise(self, outcome: Outcome) -> None:
+        """A further seed has changed the trial's score."""
+        self.learn(outcome)
+
     def forget(self, trial: int) -> None:
         """The trial has ended, and says nothing about its config."""
 
@@ -69,7 +75,7 @@ class OutcomeWindow:
         self._size = size
 
     def add(self, outcome: Outcome) -> None:
-        self.outcomes.append(outcome)
+        self.outcomes = [*(each for each in self.outcomes if each.trial != outcome.trial), outcome]
         if len(self.outcomes) > self._size:
             losses = [(outcome.is_partial, outcome.loss) for outcome in self.outcomes]
             del self.outcomes[min(sorted(range(len(losses)), key=losses.__getitem__)[self._size // 3 :])]

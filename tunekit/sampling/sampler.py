@@ -80,9 +80,13 @@ class Sampler:
         self._running.remove(trial.id)
         is_to_blame = trial.cause in _FAULTS_OF_A_CONFIG and not any(i.is_crowded_out for i in trial.incidents[-1:])
         if is_to_blame or trial.status == "pruned" or (trial.status != "failed" and trial.score is not None):
-            self._proposer.learn(Outcome.of(trial, self._milestones))
+            self._proposer.learn(Outcome.of(trial, self._milestones, seeds=1))
         else:
             self._proposer.forget(trial.id)
+
+    def revise(self, trial: TrialRecord, seeds: int) -> None:
+        if all(self._admits(name, draw) for name, draw in trial.draws.items()):
+            self._proposer.revise(Outcome.of(trial, self._milestones, seeds))
 
     def _candidates(self) -> Iterator[Draws]:
         """What to hold fixed: a `start_with` entry while there is one, and the least visited grid cell."""

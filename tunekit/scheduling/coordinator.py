@@ -4,6 +4,7 @@ It reads the journal's record and writes each decision to the journal, so a resu
 decides it again. It knows nothing of Ray, sockets or threads, and the time is passed in.
 """
 
+import math
 import random
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 from tunekit.sampling.growing import GrowingSampler
 from tunekit.sampling.sampler import Sampler
-from tunekit.scheduling import forks, steering
+from tunekit.scheduling import forks, population, racing, steering
 from tunekit.scheduling.breaker import Breaker
 from tunekit.scheduling.endings import Ending, budget_ending, count_ending, failure_cap_ending, storage_ending
 from tunekit.scheduling.forks import Fork
@@ -37,7 +38,7 @@ from tunekit.spec.experiment import Experiment
 from tunekit.spec.objects import resume_caveats
 from tunekit.spec.quantiles import random_draws
 from tunekit.spec.secrets import from_the_environment
-from tunekit.spec.values import as_literal, label, value_at
+from tunekit.spec.values import as_literal, config_seed, label, value_at
 from tunekit.store.records import Journal
 from tunekit.store.retention import CAUSES_THAT_START_OVER
 from tunekit.store.trial_record import TrialRecord
@@ -45,6 +46,7 @@ from tunekit.store.trial_record import TrialRecord
 _MOST_LOSSES_WITHOUT_PROGRESS = 3
 _VALUES_OF_A_TELLING_CURVE = 3  # Fewer can agree by chance, as accuracies do.
 _TICK_SECONDS = 10.0
+_SHARE_FOR_NEW_CONFIGS = 0.6  # Of a time budget. After that, `repeats` come first.
 
 
 class Coordinator:
@@ -65,10 +67,12 @@ class Coordinator:
                 journal.append(Warned(None, kind, message))
         for trial in record.trials.values():
             self._take_up(trial, retry_failed)
-        own = [] if only_confirms else record.own_trials
+        own = (
+            [] if only_confirms else [each for each in record.trials.values() if each.confirms is None or each.is_raced]
+        )
         self._open = {trial.id: trial for trial in own if not (trial.is_final or trial.is_forbidden)}
-        self._waiting: deque[TrialRecord | Fork] = deque(each for each in self._open.values() if not each.is_pausing)
-        self._paused = [trial for trial in self._open.values() if trial.is_pausing]
+        self._waiting: deque[TrialRecord | Fork] = deque(each for each in self._open.values() if not _is_paused(each))
+        self._paused = [trial for trial in self._open.values() if _is_paused(trial)]
         self._best_ended: float | None = None
         self._best_ended = self._best([trial for trial in record.standing.eligible if trial.is_final])
         self._losses: Counter[tuple[int, Position]] = Counter()
@@ -105,10 +109,12 @@ class Coordinator:
         if not self.has_work:
             return None
         trial = self._create(self._propose()) if self._wants_new_configs and not self._waiting else None
+        if self._experiment.interval and not self._waiting and 0 < len(self._paused) == len(self._open):
+            self._select()
         if not trial and self._waiting:
             waiting = self._waiting.popleft()
             trial = self._create(waiting.creation(self._record)) if isinstance(waiting, Fork) else waiting
-        elif not trial and self._paused:
+        elif not trial and self._paused and not self._experiment.interval:
             trial = self._paused.pop(0)
             self._journal.append(Decided(trial.id, trial.position, "go"))
         if trial and trial.confirms is None:
@@ -117,14 +123,16 @@ class Coordinator:
 
     def config_of(self, trial: TrialRecord) -> dict[str, Any]:
         """With its objects. A fork has its ancestor's, which `sample_from` must not draw anew."""
-        if not self._experiment.space:  # It is an Optuna objective, or the search is known only from its journal.
+        # It is an Optuna objective, or the config is known only from the journal.
+        if not self._experiment.space or self._experiment.scheduler.replay:
             return {} if self._record.suggested else from_the_environment(trial.exact_config)
-        seed = self._record.trials[trial.lineage].seed
-        return self._experiment.search_space.config(trial.draws, trial.exact_config, seed)
+        return self._experiment.search_space.config(trial.draws, trial.exact_config, self._record.config_seed(trial))
 
     def decide(self, trial: TrialRecord) -> Decision:
         """What a running trial does after its latest report."""
         decision = self._pruner.judge(trial) if trial.confirms is None else None
+        if (interval := self._experiment.interval) and population.is_due_to_pause(trial, interval):
+            decision = "pause"
         is_settled = trial.is_final or trial.decision == "stop" or (trial.decision, decision) == ("pause", "go")
         if decision and not is_settled:
             self._journal.append(Decided(trial.id, trial.position, decision))
@@ -137,6 +145,9 @@ class Coordinator:
             self._paused.append(trial)
         elif trial.is_final and trial.confirms is not None:
             self._open.pop(trial.id, None)
+            if trial.is_raced:
+                self._best_ended = self._best([self._learn_from_repeat(trial)])
+                self._plan_forks()
         elif trial.is_final:
             del self._open[trial.id]
             self._learn_from(trial)
@@ -236,12 +247,38 @@ class Coordinator:
 
     def _plan_forks(self) -> None:
         record = self._record
+        self._waiting = deque(each for each in self._waiting if not (isinstance(each, Fork) and each.is_raced))
         if any(isinstance(each, Fork) for each in self._waiting):
             return
         if record.first_at_length:
             self._waiting += forks.longer_trainings(self._experiment, record)
         if not (self._open or self._waiting or self._wants_new_configs):
             self._waiting += forks.wrongly_pruned(record)
+        if self._experiment.repeats > 1:
+            self._waiting += racing.further_seeds(record, self._is_closing)
+
+    @property
+    def _is_closing(self) -> bool:
+        """Whether naming the winner now comes before trying new configs."""
+        experiment, scores = self._experiment, (trial.score for trial in self._record.standing.contenders)
+        is_late = self.spent > _SHARE_FOR_NEW_CONFIGS * (experiment.time_budget or math.inf)
+        is_near = any(experiment.objective.reaches(score, experiment.target) for score in scores)
+        return is_late or is_near or not self._wants_new_configs
+
+    def _select(self) -> None:
+        for event in population.select(self._experiment, self._record, self._paused):
+            if not isinstance(event, TrialCreated):
+                self._journal.append(event)
+            elif fork := self._create(event):
+                self._waiting.append(fork)
+        paused, self._paused = (
+            self._paused,
+            [trial for trial in self._paused if trial.is_pausing and not trial.is_final],
+        )
+        self._waiting += [trial for trial in paused if not (trial.is_pausing or trial.is_final)]
+        for trial in paused:
+            if trial.is_final:
+                self.returned(trial)
 
     def _confirm(self) -> None:
         if event := forks.confirmation_due(self._experiment, self._record):
@@ -273,7 +310,9 @@ class Coordinator:
         draws = draws or random_draws(experiment.search_space, wanted or {}, random.Random(number))
         config, seed = experiment.config_and_seed(number, draws)
         event = TrialCreated(number, config, draws, seed, is_added=wanted is not None, length=experiment.axis.end)
-        event.literal = as_literal(experiment.search_space.config(draws, config, seed))
+        event.literal = as_literal(
+            experiment.search_space.config(draws, config, config_seed(seed, number, experiment.repeats))
+        )
         if not experiment.space:
             event.draws, event.proposal = {}, draws
             event.fixed = _given_by_hand(draws, [wanted or {}, *experiment.starts])
@@ -286,6 +325,8 @@ class Coordinator:
             self._journal.append(TrialReopened(trial.id, trial.cause in CAUSES_THAT_START_OVER))
         elif trial.history and trial.status == "interrupted" and trial.last_code not in (None, self._record.code):
             self._journal.append(TrialReopened(trial.id, from_scratch=True))
+        if trial.is_raced and trial.is_final and not self._ending_before_confirmation:
+            self._learn_from_repeat(trial)
         if trial.confirms is not None or self._ending_before_confirmation:
             return
         if trial.parent is None:
@@ -307,6 +348,14 @@ class Coordinator:
             self._sampler.tell(trial)
         self._pruner.finish(trial)
 
+    def _learn_from_repeat(self, repeat: TrialRecord) -> TrialRecord:
+        """Returns the trial that it repeats."""
+        assert repeat.confirms is not None
+        trial = self._record.trials[repeat.confirms]
+        if trial.parent is None:
+            self._sampler.revise(trial, repeat.repeat + 1)
+        return trial
+
     def _check_budgets(self) -> None:
         if not self._ending_before_confirmation:  # A confirmation is on top of the budget.
             self.end_early(budget_ending(self._experiment, self._best(list(self._open.values())), self.spent))
@@ -322,7 +371,7 @@ class Coordinator:
 
     def _best(self, trials: list[TrialRecord]) -> float | None:
         """The best score of these trials and of all that have ended."""
-        scores = [self._best_ended, *(trial.final_score for trial in trials if trial.status != "failed")]
+        scores = [self._best_ended, *(trial.settled_score for trial in trials if trial.status != "failed")]
         return min((score for score in scores if score is not None), key=self._experiment.objective.loss, default=None)
 
     def _has_reached_the_target(self) -> bool:
@@ -336,3 +385,8 @@ def _waits_for_room(trial: TrialRecord) -> bool:
 
 def _given_by_hand(draws: Draws, given: list[Draws]) -> list[str]:
     return [name for name, draw in draws.items() if any(each.get(name) == draw for each in given)]
+
+
+def _is_paused(trial: TrialRecord) -> bool:
+    """A kill can come between the decision and its checkpoint."""
+    return trial.is_pausing and any(saved.position == trial.position for saved in trial.restart_points)

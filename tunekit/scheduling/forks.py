@@ -21,16 +21,15 @@ class Fork(NamedTuple):
     parent: TrialRecord
     seed: int | None = None
     """Another seed than the parent's makes it a repeat."""
+    repeat: int = 0
+    is_raced: bool = False
 
     def creation(self, record: SearchRecord) -> TrialCreated:
         parent = self.parent
         event = TrialCreated(record.next_trial, parent.config, parent.draws, parent.seed, parent.proposal)
-        event.parent, event.length, event.literal, event.fixed = (
-            parent.id,
-            record.axis.end,
-            parent.literal,
-            parent.fixed,
-        )
+        event.parent, event.literal, event.fixed = parent.id, parent.literal, parent.fixed
+        event.repeat, event.is_raced = self.repeat, self.is_raced
+        event.length = parent.length if self.is_raced else record.axis.end
         if self.seed is not None:
             event.seed, event.confirms = self.seed, parent.id
         elif _can_go_on_from(parent, record):
@@ -80,7 +79,7 @@ def wrongly_pruned(record: SearchRecord) -> list[Fork]:
     eligible = {trial.id for trial in standing.eligible}
     lost = [trial for trial in record.own_trials if trial.scores and trial.id not in eligible]
     completed = [trial for trial in standing.eligible if trial.status == "completed"]
-    for trial in standing.eligible if lost else []:
+    for trial in standing.eligible if lost and not record.has_a_population else []:
         if trial.status != "pruned" or not (at := trial.pruned_at) or trial.is_told_to_stop:
             continue
         loss = loss_at(trial, at)
@@ -111,10 +110,10 @@ def confirmation_due(experiment: Experiment, record: SearchRecord) -> Confirmati
 def repeats(record: SearchRecord) -> list[Fork | TrialRecord]:
     """What the latest confirmation still has to run."""
     return [
-        repeat or Fork(finalist, seed)
+        repeat or Fork(finalist, seed, index % record.objective.repeats)
         for confirmation in record.confirmations[-1:]
         if confirmation.code == record.code
-        for seed, finalist in product(confirmation.seeds, confirmation.finalists)
+        for (index, seed), finalist in product(enumerate(confirmation.seeds), confirmation.finalists)
         if not ((repeat := confirmation.repeats.get((finalist.lineage, seed))) and repeat.is_final)
         if not finalist.is_forbidden
     ]

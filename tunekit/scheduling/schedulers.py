@@ -105,8 +105,8 @@ class MedianRule(Scheduler):
         curves, loss = self._curves, trial.objective.loss
         self._totals[trial.id] -= loss(score.value)
         mean = self._totals[trial.id] / (len(curves.by_trial[trial.id]) + 1)
-        # Under `score: mean` the standing includes the scores before the grace, so the others' must too.
-        mean = -loss(score.standing) if trial.objective.rule == "mean" else mean
+        # Under `score: mean` and `recent` the standing includes the scores before the grace, so the others' must too.
+        mean = -loss(score.standing) if trial.objective.is_a_mean else mean
         curves.add(trial.id, score.position, mean)
         others = self._aligned[score.position]
         if not curves.are_aligned:

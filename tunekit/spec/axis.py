@@ -42,3 +42,8 @@ def as_position(number: float) -> Position:
 
 def format_position(position: Position) -> str:
     return f"{position:,.4f}".rstrip("0").rstrip(".")
+
+
+def ends_an_interval(before: Position, position: Position, interval: int) -> bool:
+    """For the positions of two scores in a row."""
+    return position // interval > before // interval

@@ -8,7 +8,7 @@ from tunekit.spec.errors import Problem
 from tunekit.spec.secrets import masked, masked_source
 from tunekit.spec.values import label
 
-COMPARABLE_IF_EQUAL = ("trainable", "command", "metric", "mode", "score", "epochs", "steps", "ranks")
+COMPARABLE_IF_EQUAL = ("trainable", "command", "metric", "mode", "score", "epochs", "steps", "ranks", "repeats")
 FIX = "change it back, or start anew with --fresh or fresh=True (which keeps the old folder), or another output"
 
 
@@ -22,7 +22,8 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     )
     for key in COMPARABLE_IF_EQUAL:
         is_longer = key in ("epochs", "steps") and 0 < (old.get(key) or 0) < (new.get(key) or 0)
-        if key in old and old[key] != new.get(key) and not is_longer:
+        has_more_seeds = key == "repeats" and 1 < old.get(key, 1) < new[key]
+        if key in old and old[key] != new.get(key) and not (is_longer or has_more_seeds):
             yield _changed((key,), *(masked_source(label(side.get(key)), ()) for side in (old, new)))
     if "space" not in old:
         yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", FIX)

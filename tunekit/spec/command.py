@@ -59,7 +59,7 @@ def _pattern(value: str) -> str:
 
 def _config_file(value: str) -> str:
     if not value.endswith(_CONFIG_FORMATS):
-        raise ValueError(f"is of no known format; use one of: {', '.join(_CONFIG_FORMATS)}")
+        raise refusal("is of no known format", f"use one of: {', '.join(_CONFIG_FORMATS)}")
     return value
 
 
@@ -85,8 +85,8 @@ class MetricFiles(Section):
 
 class Command(Section):
     run: Annotated[list[str], BeforeValidator(_words), Field(min_length=1)]
-    """The program and its fixed arguments. `{config}`, `{config.NAME}`, `{dir}`, `{seed}`, `{trial}` and `{epochs}` or
-    `{steps}` are filled in."""
+    """The program and its fixed arguments. `{config}`, `{config.NAME}`, `{dir}`, `{seed}`, `{trial}`, `{repeat}` and
+    `{epochs}` or `{steps}` are filled in."""
     config: Annotated[str, AfterValidator(_config_file)] | None = None
     """A YAML, JSON or TOML file. Each trial's copy of it gets that trial's values, and `{config}` names the copy."""
     resume: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
@@ -136,7 +136,7 @@ class Command(Section):
 
     def unknown_placeholders(self, axis: str) -> Iterator[Problem]:
         """A word with a space, or after `-c`, is a script or JSON, which has braces of its own."""
-        known = ["config", "dir", "seed", "trial", axis]
+        known = ["config", "dir", "seed", "trial", "repeat", axis]
         words = [word for flag, word in pairwise(["", *self.texts, *self.resume]) if flag != "-c" and " " not in word]
         for name in dict.fromkeys(self._names([*words, self.metrics.place[1] if self.metrics else ""])):
             if name not in known and not name.startswith(("config.", "{")):
@@ -152,12 +152,10 @@ class Command(Section):
         program = self.run[0]
         if program not in ("python", "python3") and not shutil.which(root / program if "/" in program else program):
             yield Problem(("command",), f"there is no program `{program}`", "install it, or make it executable")
-        elif self.run[1:] and self.run[1].endswith(".py") and not (root / self.run[1]).exists():
-            yield Problem(("command",), f"there is no {self.run[1]} in {root}", "paths start at the file's folder")
-        if self.config and not (root / self.config).is_file():
-            yield Problem(
-                ("command", "config"), f"there is no {self.config} in {root}", "paths start at the file's folder"
-            )
+        script = self.run[1] if self.run[1:] and self.run[1].endswith(".py") else None
+        for key, path in (("command",), script), (("command", "config"), self.config):
+            if path and not (root / path).is_file():
+                yield Problem(key, f"there is no {path} in {root}", "paths start at the file's folder")
         if self.metrics and self.pattern:
             yield Problem(("command", "pattern"), "is for the output, but `metrics` names a file", "remove one of them")
         if self.metrics and self.metrics.tensorboard and not importlib.util.find_spec("tensorboard"):

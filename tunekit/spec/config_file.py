@@ -4,12 +4,14 @@ import io
 import json
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import tomlkit
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import RoundTripConstructor
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, ScalarNode
 from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
@@ -45,27 +47,39 @@ def _lay(base: Any, values: Mapping[Any, Any]) -> Any:
         if key not in base and isinstance(key, str) and "." in key:
             key, rest = key.split(".", 1)
             value = {rest: value}
+        # As in an edit by hand, a new value reaches the aliases of a YAML anchor, and not the other way round.
+        old, place = base.get(key), (base.lc.data or {}).get(key) if hasattr(base, "lc") else None
+        is_alias = place[2:] < place[:2] if place else hasattr(base, "lc") or type(base) is dict
         if value and isinstance(value, Mapping):
-            base[key] = _lay(base[key] if isinstance(base.get(key), Mapping) else {}, value)
+            if isinstance(old.value if isinstance(old, _Anchored) else old, list):
+                raise ValueError(f"`{key}` is a list, which can only be set as a whole")
+            value = _lay({} if not isinstance(old, Mapping) else dict(old) if is_alias else old, value)
+        if isinstance(old, _Anchored) and not is_alias:
+            old.value = value
         else:
             base[key] = value
     return base
 
 
-class _Float(str):
-    """As it is written, so that no digit changes."""
+class _Anchored(SimpleNamespace):
+    """One `value` for a YAML anchor and all its aliases."""
 
 
 class _Constructor(RoundTripConstructor):
-    pass
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        made = super().construct_object(node, deep)
+        if node.anchor and not isinstance(node, MappingNode) and not isinstance(made, _Anchored):
+            self.constructed_objects[node] = made = _Anchored(value=made)
+        return made
 
 
 class _Representer(RoundTripRepresenter):
     pass
 
 
-_Constructor.add_constructor(_FLOAT, lambda _, node: _Float(node.value))
-_Representer.add_representer(_Float, lambda representer, text: representer.represent_scalar(_FLOAT, str(text)))
+_Constructor.add_constructor(_FLOAT, lambda _, node: ScalarNode(_FLOAT, node.value))  # So that no digit changes.
+_Representer.add_representer(ScalarNode, lambda _, node: ScalarNode(_FLOAT, node.value))
+_Representer.add_representer(_Anchored, lambda representer, anchored: representer.represent_data(anchored.value))
 
 
 def _for_yaml(value: Any) -> Any:
@@ -75,5 +89,5 @@ def _for_yaml(value: Any) -> Any:
     if isinstance(value, list):
         return [_for_yaml(item) for item in value]
     if isinstance(value, float):
-        return _Float(json_text(value).replace("1.0e+999", ".inf").replace("NaN", ".nan"))
+        return ScalarNode(_FLOAT, json_text(value).replace("1.0e+999", ".inf").replace("NaN", ".nan"))
     return DoubleQuotedScalarString(value) if isinstance(value, str) else value

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Mode = Literal["min", "max"]
-ScoreRule = Literal["best", "last", "mean"]
+ScoreRule = Literal["best", "last", "mean", "recent"]
 Unit = Literal["epoch", "step"]
 Position = int | float
 """On the search's axis: a step, or an epoch, which may be fractional."""
@@ -31,7 +31,7 @@ Action = Literal[
     "stop_search",  # not the trial's fault, and no other trial would fare better
 ]
 Decision = Literal["go", "stop", "pause"]
-SearchFault = Literal["disk_full", "storage_failed", "misread"]
+SearchFault = Literal["disk_full", "storage_failed", "misread", "no_checkpoint"]
 Draws = dict[str, int | float | str]
 """What the sampler drew for each hyperparameter; a choice is given by its label."""
 
@@ -87,7 +87,7 @@ class TrialCreated(_Event):
     proposal: Draws = field(default_factory=dict)
     """For an Optuna objective: the draws that it gets if it asks for them."""
     confirms: int | None = None
-    """The finalist that this trial runs again, on a fresh seed."""
+    """The trial that this one runs again, on another seed."""
     is_added: bool = False
     """Whether it takes the first config that `Queued` has left."""
     length: int = 0
@@ -100,6 +100,12 @@ class TrialCreated(_Event):
     """The config as a Python literal, if JSON loses one of its types. `None` if no literal can hold it."""
     fixed: list[str] = field(default_factory=list)
     """The names in `proposal` whose values the user gave."""
+    repeat: int = 0
+    """The number of its seed, under `repeats`."""
+    is_raced: bool = False
+    """Whether it is a repeat that counts towards its parent's score, rather than in a confirmation."""
+    replaces: int | None = None
+    """The member of a population whose place it takes."""
     event: Literal["trial_created"] = "trial_created"
 
 
@@ -212,6 +218,8 @@ class Reported(_Event):
     """At a score or a whole epoch, the time since the one before, or since the attempt's launch."""
     epoch: int = field(default=0, kw_only=True, compare=False)
     """Set by the recorder, for other readers of the journal."""
+    further: tuple[float, ...] = ()
+    """More values of the objective at this position, as of episodes that end at one step."""
     event: Literal["report"] = "report"
 
 

@@ -19,12 +19,13 @@ from tunekit.spec.errors import Problem, refusal
 from tunekit.spec.events import Draws, Mode, ScoreRule
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SamplerObject, SchedulerObject, as_sampler, as_scheduler
+from tunekit.spec.quantiles import draw_at
 from tunekit.spec.rules import meets
 from tunekit.spec.secrets import MASK, masked_uri
 from tunekit.spec.settings import Count, Number, OptionalDuration, Section, Whole, switchable
 from tunekit.spec.space import Space
 from tunekit.spec.space_forms import parse_space, parse_start
-from tunekit.spec.values import derive_seed, flatten, label, plain
+from tunekit.spec.values import config_seed, derive_seed, flatten, label, plain
 
 MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
 MOST_TRIALS_COUNTED = 1_000_000
@@ -112,7 +113,10 @@ class Experiment(Section):
     mode: Annotated[Mode, BeforeValidator(_mode)]
     """Whether lower (`min`) or higher (`max`) is better."""
     score: Annotated[ScoreRule, BeforeValidator(_mode)] = "best"
-    """Which value of the metric is a trial's score: its `best`, its `last`, or the `mean` of its reports."""
+    """Which value of the metric is a trial's score: its `best`, its `last`, the `mean` of its reports, or that of the
+    `recent` tenth of its training."""
+    repeats: Annotated[Count, Field(le=1000)] = 1
+    """A config that stays among the leaders is trained on up to so many seeds, and its score is their mean."""
     epochs: Count | None = None
     """No trial runs longer. This or `steps` is required."""
     steps: Count | None = None
@@ -195,7 +199,7 @@ class Experiment(Section):
 
     @cached_property
     def objective(self) -> Objective:
-        return Objective.of(self.model_dump(include={"metric", "mode", "score", "constraints", "tradeoff"}))
+        return Objective.of(self.model_dump(include={"metric", "mode", "score", "constraints", "tradeoff", "repeats"}))
 
     @property
     def threads(self) -> int:
@@ -215,13 +219,24 @@ class Experiment(Section):
         """The positions at which the scheduler can prune a trial. `None`: at any."""
         kind, end = self.scheduler.type, self.axis.end
         if kind not in ("auto", "asha"):
-            return [] if kind == "none" else None
+            return [] if kind in ("none", "pbt") else None
         # Unrounded, so that a third of the steps is a rung, and not a step more.
         first = self.scheduler.grace or max((self.steps or 1) / _STEPS_PER_DEFAULT_GRACE, 1)
         ratios = (self.scheduler.reduction**n if kind == "asha" else round(2 ** (n / 2)) for n in count())
         rungs = sorted(set(takewhile(lambda rung: rung < end, (as_position(first * ratio) for ratio in ratios))))
         # Pruning in the second half saves little, and can still lose the winner.
         return rungs if kind == "asha" else rungs[:1] + [rung for rung in rungs[1:] if rung <= end / 2]
+
+    @property
+    def interval(self) -> int | None:
+        """Between two selections of a population. `None` without one."""
+        return self.scheduler.interval or math.ceil(self.axis.end / 10) if self.scheduler.type == "pbt" else None
+
+    @property
+    def mutated(self) -> list[str]:
+        params = self.search_space.params
+        floats = [each.name for each in params if type(draw_at(each.domain, 0.5)) is float]
+        return floats if self.scheduler.mutate is None else self.scheduler.mutate
 
     @property
     def planned_trials(self) -> int | None:
@@ -260,8 +275,8 @@ class Experiment(Section):
 
     def config_and_seed(self, trial: int, draws: Draws) -> tuple[dict[str, Any], int]:
         """As the journal holds them."""
-        seed = derive_seed(self.seed, trial)
-        return plain(self.search_space.config(draws, seed=seed)), seed
+        seed = derive_seed(self.seed, trial if self.repeats == 1 else "repeat")
+        return plain(self.search_space.config(draws, seed=config_seed(seed, trial, self.repeats))), seed
 
     def locate(self, problem: Problem) -> Problem:
         """The problem with the file and line of its key."""
@@ -275,7 +290,7 @@ class Experiment(Section):
             if isinstance(section, SamplerObject | SchedulerObject):
                 extra[key] = {"type": section.type}
         if not isinstance(self.scheduler, SchedulerObject):
-            described["scheduler"]["grace"] = self.grace
+            described["scheduler"] |= {"grace": self.grace, "interval": self.interval}
         if self.notify and self.notify.url:
             described["notify"]["url"] = MASK  # A webhook's URL is its password.
         return {**plain(described | extra), "space": self.search_space.describe()}

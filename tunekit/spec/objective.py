@@ -18,13 +18,25 @@ class Objective:
     constraints: tuple[tuple[str, float | None, float | None], ...] = ()
     """Each a metric, and its lowest and highest allowed value."""
     tradeoff: tuple[tuple[str, Mode], ...] = ()
+    repeats: int = 1
 
     @classmethod
     def of(cls, experiment: Mapping[str, Any]) -> "Objective":
         """From an experiment as the journal records it."""
         bounds = tuple((name, ends["min"], ends["max"]) for name, ends in experiment.get("constraints", {}).items())
         others = tuple(experiment.get("tradeoff", {}).items())
-        return cls(experiment["metric"], experiment["mode"], experiment.get("score", "best"), bounds, others)
+        return cls(
+            experiment["metric"],
+            experiment["mode"],
+            experiment.get("score", "best"),
+            bounds,
+            others,
+            experiment.get("repeats", 1),
+        )
+
+    @property
+    def is_a_mean(self) -> bool:
+        return self.rule in ("mean", "recent")
 
     def value(self, metrics: Mapping[str, float]) -> float | None:
         return None if self.metric is None else metrics.get(self.metric)

@@ -1,10 +1,11 @@
 """The JSON Schema of an experiment file. It describes what people type, where the model holds what that means."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from tunekit.spec.events import ScoreRule
 from tunekit.spec.experiment import MODES, Experiment
 from tunekit.spec.settings import WORDS
 from tunekit.spec.space_forms import FORMS
@@ -100,7 +101,7 @@ def _typed_forms(keys: Schema, sections: Schema) -> Iterator[tuple[str, list[Sch
     yield "trainable", [{"type": "string"}]
     yield "command", [{"type": "string"}, {"type": "array"}, section("command")]
     yield "mode", [{"enum": ["min", "max"]}, _in_any_case(["min", "max", *MODES])]
-    yield "score", [{"enum": ["best", "last", "mean"]}, _in_any_case(["best", "last", "mean"])]
+    yield "score", [{"enum": list(get_args(ScoreRule))}, _in_any_case(list(get_args(ScoreRule)))]
     yield "patience", [*keys["patience"]["anyOf"], {"enum": ["off", "none", False]}]
     yield "space", [{"type": "object", "additionalProperties": _VALUE}, _NOTHING]
     for key in ("sampler", "scheduler"):

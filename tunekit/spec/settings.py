@@ -129,14 +129,22 @@ class Sampler(Section):
 
 
 class Scheduler(Section):
-    type: Literal["auto", "asha", "median", "none"] = "auto"
-    """How poor trials are pruned."""
+    type: Literal["auto", "asha", "median", "pbt", "none"] = "auto"
+    """How poor trials are pruned, or under `pbt` replaced."""
     grace: Annotated[Number, Field(gt=0, le=10**9), AfterValidator(as_position)] | None = None
     """Epochs or steps before a trial can be pruned. Default: 1 epoch, or 1/27 of `steps`."""
     reduction: Annotated[Number, Field(ge=1.1)] = 3
     """ASHA keeps one trial in this many at each rung."""
     look_back: bool = True
     """ASHA also holds a trial to the rungs below. Without that, it is Ray's exact rule."""
+    population: Count | None = None
+    """How many trials `pbt` trains side by side. Default: `trials`, or else 8."""
+    interval: Count | None = None
+    """Epochs or steps between two of its selections. Default: a tenth of the length."""
+    mutate: list[str] | None = None
+    """The hyperparameters that it changes. Default: the ranges of floats."""
+    replay: list[dict[str, Any]] | None = None
+    """A winner's `schedule`, to follow instead. `tunekit retrain` sets it."""
 
     @model_validator(mode="after")
     def _refuse_what_auto_would_ignore(self) -> "Scheduler":
@@ -144,6 +152,8 @@ class Scheduler(Section):
         is_untyped = "type" not in given and given & {"reduction", "look_back"}
         if is_untyped or (self.type == "auto" and (self.reduction != 3 or not self.look_back)):
             raise refusal("`reduction` and `look_back` are options of ASHA", "add `type: asha`, or remove them")
+        if self.type != "pbt" and (self.population or self.interval or self.mutate or self.replay):
+            raise refusal("`population`, `interval` and `mutate` are options of PBT", "add `type: pbt`, or remove them")
         return self
 
 

@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 import random
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,7 @@ from tunekit.spec.trainable import Reference, check_reference
 from tunekit.spec.values import plain
 
 LARGEST_GRID = 100_000
+_POPULATION = 8
 _SAMPLES_FOR_A_RULE = 2000
 
 _WHEN_MISSING = {
@@ -64,6 +66,8 @@ def build_experiment(
     experiment = None
     if is_optunas := not written.get("space") and is_objective(written.get("trainable"), root):
         written = {"score": "last", **written}  # Its returned value is its score.
+    if isinstance(scheduler := written.get("scheduler"), str | dict) and (given := _of_pbt(scheduler)) is not None:
+        written = {**written, "trials": given.get("population") or written.get("trials") or _POPULATION}
     try:
         experiment = validated(written, root)
     except InputError as error:
@@ -81,6 +85,8 @@ def build_experiment(
             problems += error.problems if checks_code else ()
     if experiment and experiment.require and not problems:
         problems += _requirement_problems(experiment)
+    if experiment and experiment.interval and not problems:
+        problems += _population_problems(experiment)
     if experiment:
         problems += _gpu_problems(experiment, root)
     if problems or experiment is None:
@@ -104,6 +110,9 @@ def doubts(experiment: Experiment) -> list[str]:
     space = experiment.search_space
     found = [replace(doubt, key=("space", *doubt.key)) for doubt in space.doubts]
     for param in space.params:
+        if re.fullmatch(r"(\w+_)?seed|random_state", str(param.path[-1])):
+            fix = "remove it, use `trial.seed` or {seed}, and set `repeats: 5` to average over seeds"
+            found.append(Problem(("space", *param.path), "is searched, so the luckiest seed will win", fix))
         if isinstance(param.domain, Choice) and masked(values := plain(param.domain.values), param.name) != values:
             message = "is searched, but looks like a secret, so its values are shown as ***"
             found.append(Problem(("space", *param.path), message, "if it is none, rename it"))
@@ -146,6 +155,24 @@ def _requirement_problems(experiment: Experiment) -> Iterator[Problem]:
     for index, start in enumerate([] if problems else experiment.starts[: len(experiment.start_with)]):
         if not any(experiment.allows(random_draws(space, start, generator)) for _ in range(_SAMPLES_FOR_A_RULE)):
             yield Problem(("start_with", index), "does not meet `require`", "change one of them")
+
+
+def _of_pbt(scheduler: Any) -> dict[str, Any] | None:
+    options = scheduler if isinstance(scheduler, dict) else {"type": scheduler.lower()}
+    return options if options.get("type") == "pbt" else None
+
+
+def _population_problems(experiment: Experiment) -> Iterator[Problem]:
+    names = [param.name for param in experiment.search_space.params]
+    if not experiment.checkpoints:
+        yield Problem(("checkpoints",), "are off, but PBT goes on from its leaders' checkpoints", "remove this key")
+    for key in ("confirm",) if experiment.confirm else ("repeats",) if experiment.repeats > 1 else ():
+        yield Problem((key,), "trains a config again, but PBT finds a schedule", "use `tunekit retrain --set seed=1`")
+    for name in experiment.mutated:
+        if name not in names:
+            yield Problem(("scheduler", "mutate"), f"`{name}` is not a searched hyperparameter", suggest(name, names))
+    if not (experiment.mutated or experiment.scheduler.replay):
+        yield Problem(("scheduler",), "PBT has nothing to change", "give `space` a range of floats, or set `mutate`")
 
 
 def _gpu_problems(experiment: Experiment, root: Path) -> Iterator[Problem]:

@@ -83,6 +83,11 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1
 
 
+def config_seed(seed: int, trial: int, repeats: int) -> int:
+    """For `sample_from`. Under `repeats` all configs train on one seed, yet must draw differently."""
+    return seed if repeats == 1 else derive_seed(seed, trial)
+
+
 def value_at(node: Any, name: str, otherwise: Any = None) -> Any:
     """By a dotted name, whose keys may have dots themselves."""
     if isinstance(node, Mapping) and name in node:

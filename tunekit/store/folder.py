@@ -80,9 +80,11 @@ class SearchFolder:
             self.workdir(trial.id).clear()
             if trial.parent is None or trial.attempts:
                 return
-            for folder in (self.files(trial.parent), self.workdir(trial.parent).path):
-                if folder.exists():
-                    shutil.copytree(folder, self.trial(trial.id) / folder.name, symlinks=True, dirs_exist_ok=True)
+            for file in self.made_by(trial.parent):
+                copy = self.trial(trial.id) / file.relative_to(self.trial(trial.parent))
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):  # In a population, the parent trains on.
+                    shutil.copy2(file, copy)
 
     def lend_files(self, trial: int) -> Path:
         """A link to the trial's files. Once it is taken back, a node that was lost cannot write through it."""

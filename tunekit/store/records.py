@@ -12,6 +12,7 @@ from tunekit.spec.events import (
     Event,
     Incident,
     Phase,
+    Position,
     Reported,
     State,
     Warned,
@@ -20,7 +21,7 @@ from tunekit.spec.objective import Objective
 from tunekit.spec.optuna_objective import widened
 from tunekit.spec.rules import meets
 from tunekit.spec.secrets import secrets_in
-from tunekit.spec.values import value_at
+from tunekit.spec.values import config_seed, value_at
 from tunekit.store.standing import Confirmation, Standing
 from tunekit.store.trial_record import TrialRecord
 
@@ -156,6 +157,24 @@ class SearchRecord:
     def best(self) -> TrialRecord | None:
         return self.standing.winner
 
+    @property
+    def has_a_population(self) -> bool:
+        return bool(self.experiment.get("scheduler", {}).get("type") == "pbt")
+
+    def config_seed(self, trial: TrialRecord) -> int:
+        """That of the trial for which its config was first drawn."""
+        first = self.trials[trial.lineage]
+        if first.parent is not None:
+            return self.config_seed(self.trials[first.parent])
+        return config_seed(first.seed, first.id, self.objective.repeats)
+
+    def ancestry(self, trial: TrialRecord) -> list[tuple[Position, TrialRecord]]:
+        """Where each config of its training took over, and in which trial."""
+        if not trial.start or trial.parent is None:
+            return [(0, trial)]
+        earlier = [each for each in self.ancestry(self.trials[trial.parent]) if each[0] < trial.start]
+        return earlier if earlier[-1][1].config == trial.config else [*earlier, (trial.start, trial)]
+
     def running_time(self, moment: float) -> float:
         """The time that had been spent by this moment, without the breaks."""
         start, spent = next((start for start in reversed(self._starts) if start[0] <= moment), (moment, 0.0))
@@ -213,9 +232,8 @@ class SearchRecord:
         self.secrets.update(secrets_in(experiment.get("command")))
         self.overrides = {key: both for key, both in self.overrides.items() if value_at(experiment, key) == both[1]}
         for trial in self.trials.values():
-            trial.objective = replace(
-                trial.objective, constraints=self.objective.constraints, tradeoff=self.objective.tradeoff
-            )
+            own = trial.objective
+            trial.objective = replace(self.objective, metric=own.metric, mode=own.mode, rule=own.rule)
             trial.is_forbidden = not meets(experiment.get("require", []), trial.config)
 
     def _create(self, event: events.TrialCreated) -> None:
@@ -223,12 +241,15 @@ class SearchRecord:
         trial.proposal, trial.fixed, trial.literal = event.proposal, event.fixed, event.literal
         trial.length, trial.created = event.length or self.axis.end, event.time
         trial.parent, trial.start, trial.confirms = event.parent, event.start, event.confirms
+        trial.repeat, trial.is_raced, trial.replaces = event.repeat, event.is_raced, event.replaces
         if event.parent is not None:
-            trial.ancestor = self.trials[event.parent].lineage
+            trial.ancestor = self.trials[event.parent].lineage if event.replaces is None else None
+            if event.is_raced:
+                self.trials[event.parent].repeats.append(trial)
             self.forks.append(trial)
             if event.start:
                 trial.inherit(self.trials[event.parent])
-        if event.confirms is not None and self.confirmations:
+        if event.confirms is not None and self.confirmations and not event.is_raced:
             self.confirmations[-1].repeats[trial.lineage, trial.seed] = trial
         self.trials[trial.id], self.next_trial = trial, max(self.next_trial, trial.id + 1)
         self.secrets.update(secrets_in(event.config))

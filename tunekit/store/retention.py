@@ -22,7 +22,9 @@ def surplus(record: SearchRecord, holders: Mapping[int, TrialRecord], keep: int)
         most = max([keep, *(len(each.finalists) for each in record.confirmations[-1:])])
         leaders |= {trial.id for trial in standing.leaders(len(standing.confirmed) + most)}
         leaders |= {trial.id for trial in standing.leaders(most, among=standing.challengers)}
-        leaders |= {fork.parent for fork in record.forks if fork.parent is not None}
+        leaders |= {trial.id for trial in standing.contenders}
+        again = (fork for fork in record.forks if fork.replaces is None and not fork.is_raced)
+        leaders |= {fork.parent for fork in again if fork.parent is not None}
     for trial in holders.values():
         needed = _needed(trial, trial.id in leaders, standing.winner)
         yield from (saved for saved in trial.checkpoints if saved not in needed)

@@ -1,8 +1,9 @@
 """Who is ranked, in what order, who wins and why. Every view, the advice, the forks and retention read this.
 
 A trial that meets the constraints outranks one that does not. Then the finalists of the standing confirmation come
-first, each with its forks, in the order of their means. Then, under `score: last` and `mean`, a completed trial
-outranks any other, and a greater length a shorter one. Then the score decides, and last the lower id.
+first, each with its forks, in the order of their means. Then, under any rule but `best`, a completed trial
+outranks any other, and a greater length a shorter one. Under `repeats`, one that has had them all comes before that,
+and more of them after it. Then the score decides, and last the lower id.
 """
 
 import math
@@ -16,6 +17,7 @@ from tunekit.spec.objective import dominates
 from tunekit.store.trial_record import TrialRecord
 
 Role = Literal["winner", "finalist", "repeat", "infeasible", "forbidden", "replaced"]
+_MOST_CONTENDERS = 8  # Each keeps its checkpoint.
 
 
 @dataclass
@@ -61,7 +63,9 @@ class Standing:
         self._places = {finalist.lineage: place for place, (finalist, _) in enumerate(self.confirmed)}
         self._means = {finalist.id: fmean(scores) for finalist, scores in self.confirmed if scores}
         forks = [trial for trial in trials if trial.parent is not None]
-        self._continued = {f.parent for f in forks if f.confirms is None and f.status in ("completed", "failed")}
+        self._continued = {
+            f.parent for f in forks if f.confirms is None and f.replaces is None and f.status in ("completed", "failed")
+        }
         self._broken = {
             fork.lineage: fork.violation
             for fork in forks
@@ -85,6 +89,16 @@ class Standing:
         for trial in self.eligible if among is None else among:
             best.setdefault(trial.lineage, trial)
         return list(best.values())[:most]
+
+    @cached_property
+    def contenders(self) -> list[TrialRecord]:
+        """Under `repeats`, those that may get further seeds: the leader, and the best few on the first seed."""
+        completed = [trial for trial in self.eligible if trial.status == "completed" and trial.objective.repeats > 1]
+        longest = max((trial.length for trial in completed), default=0)
+        completed = [trial for trial in completed if trial.length == longest or trial.objective.rule == "best"]
+        by_first_seed = sorted(completed, key=lambda trial: (trial.objective.loss(trial.own_score or 0.0), trial.id))
+        few = {trial.id for trial in (*completed[:1], *by_first_seed[:_MOST_CONTENDERS])}
+        return [trial for trial in completed if trial.id in few]
 
     @cached_property
     def challengers(self) -> list[TrialRecord]:
@@ -120,7 +134,9 @@ class Standing:
         length = 0 if trial.objective.rule == "best" else -trial.length if trial.has_completed else 1
         place, loss = self._places.get(trial.lineage, math.inf), trial.objective.loss(trial.score)
         value = None if violation else self._means.get(trial.id, trial.final_score)
-        return Row(trial, (0, violation, place, length, loss, trial.id), role, value)
+        wanted = trial.objective.repeats
+        lacking = max(wanted - len(trial.repeat_scores) * trial.has_completed, 0) if wanted > 1 else 0
+        return Row(trial, (0, violation, place, bool(lacking), length, lacking, loss, trial.id), role, value)
 
     def _role(self, trial: TrialRecord) -> Role | None:
         if trial.confirms is not None:

@@ -5,6 +5,7 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from tunekit.spec import events
@@ -24,6 +25,7 @@ from tunekit.spec.events import (
 )
 from tunekit.spec.objective import Objective
 from tunekit.spec.values import as_literal, from_literal
+from tunekit.store.running_mean import RunningMean
 
 
 class Score(NamedTuple):
@@ -34,7 +36,7 @@ class Score(NamedTuple):
     standing: float
     """The trial's score if it ended here."""
     current: float
-    """What a scheduler compares here: the value, or under `score: mean` the mean so far."""
+    """What a scheduler compares here: the value, or under `score: mean` and `recent` the score so far."""
 
 
 @dataclass
@@ -54,7 +56,12 @@ class TrialRecord:
     """The trial for which its config was chosen, if it is a fork."""
     start: Position = 0
     confirms: int | None = None
-    """The finalist that it repeats. A repeat is in no ranking, rung or budget."""
+    """The trial that it repeats. A repeat is in no ranking, rung or budget."""
+    repeat: int = 0
+    is_raced: bool = False
+    repeats: list["TrialRecord"] = field(default_factory=list)
+    """Those that count towards its score."""
+    replaces: int | None = None
     has_completed: bool = False
     """Still so while it is retried for the work after its loop."""
     is_told_to_stop: bool = False
@@ -79,9 +86,10 @@ class TrialRecord:
     """The last in `history`."""
     scores: list[Score] = field(default_factory=list)
     summary: dict[str, float] = field(default_factory=dict)
-    score: float | None = None
+    own_score: float | None = None
+    """Of this one training."""
     best_position: Position | None = None
-    """Where the score was reached. Under `score: last` and `mean`, that of the last value."""
+    """Where the score was reached. Under any rule but `best`, that of the last value."""
     warm_up: float | None = None
     """The seconds from its launch to its first score or whole epoch."""
     decided_at: Position = 0
@@ -106,10 +114,25 @@ class TrialRecord:
     _last_heard: float = 0.0
     _peak: int = 0
     """The index of the best in `scores`."""
-    _total: float = 0.0
+    _mean: RunningMean = field(default_factory=RunningMean, compare=False)
     _positions: list[Position] = field(default_factory=list)
     """Those in `history`, without a baseline's."""
     _summary_of_attempt: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def score(self) -> float | None:
+        return fmean(self.repeat_scores) if self.repeats and self.own_score is not None else self.own_score
+
+    @property
+    def repeat_scores(self) -> list[float]:
+        """Its own, and those of its completed repeats."""
+        scores = [self.own_score, *(each.own_score for each in self.repeats if each.status == "completed")]
+        return [score for score in scores if score is not None]
+
+    @property
+    def settled_score(self) -> float | None:
+        """The final score, once it has had all its repeats."""
+        return self.final_score if len(self.repeat_scores) >= self.objective.repeats else None
 
     @property
     def is_final(self) -> bool:
@@ -208,14 +231,21 @@ class TrialRecord:
         return saved if saved and saved.position == self.best_position else None
 
     def best_saved(self, until: Position = math.inf, by_value: bool = False) -> CheckpointSaved | None:
-        """Of the checkpoints that have a score, the best, or under `score: last` and `mean` the latest."""
+        """Of the checkpoints that have a score, the best, or under the other rules the latest."""
         by_value |= self.objective.rule == "best"
         ranked = [
-            (self.objective.loss(score) if by_value else -saved.position, saved.position, index)
+            (
+                self.objective.loss(self._best_value(saved.position, score)) if by_value else -saved.position,
+                saved.position,
+                index,
+            )
             for index, saved in enumerate(self.checkpoints)
             if saved.scored and saved.position <= until and (score := self.score_at(saved.position)) is not None
         ]
         return self.checkpoints[min(ranked)[2]] if ranked else None
+
+    def _best_value(self, position: Position, first: float) -> float:
+        return min((first, *self.history[position].further), key=self.objective.loss)
 
     @property
     def restart_points(self) -> list[CheckpointSaved]:
@@ -274,7 +304,7 @@ class TrialRecord:
                 self._summary_of_attempt |= event.metrics
                 value = self.objective.value(event.metrics)
                 if self.objective.rule == "last" and value is not None and not math.isnan(value):
-                    self.score, self.best_position = value, self.best_position or self.position
+                    self.own_score, self.best_position = value, self.best_position or self.position
             case Incident():
                 self.incidents.append(event)
                 self.retries_used += event.action == "retry"
@@ -301,8 +331,9 @@ class TrialRecord:
         reports = [report for at, report in self.history.items() if at <= position]
         self.checkpoints = [saved for saved in self.checkpoints if saved.position <= position]
         self.history, self.scores, self._positions, self.summary = {}, [], [], dict(self._summary_of_attempt)
-        self.score = self.best_position = self.warm_up = None
-        self.position = self._total = self._peak = 0
+        self.own_score = self.best_position = self.warm_up = None
+        self.position, self._peak, self._mean = 0, 0, RunningMean()
+        self.is_pausing &= position >= self.decided_at
         self.start, self.decided_at = min(self.start, position), min(self.decided_at, position)
         for report in reports:
             self._add_report(report)
@@ -316,7 +347,10 @@ class TrialRecord:
         if first := self.history.get(position):
             had_a_score = self.score_at(position) is not None
             self.history[position] = replace(
-                first, metrics=event.metrics | first.metrics, seconds=first.seconds + event.seconds
+                first,
+                metrics=event.metrics | first.metrics,
+                seconds=first.seconds + event.seconds,
+                further=first.further + event.further,
             )
         else:
             self.history[position] = event
@@ -326,13 +360,20 @@ class TrialRecord:
         self.warm_up = self.warm_up or event.seconds or None
         if not had_a_score and (value := self.score_at(position)) is not None:
             self._add_score(position, value)
+        for value in event.further:
+            self._add_score(position, value)
 
     def _add_score(self, position: Position, value: float) -> None:
-        scores, rule, loss = self.scores, self.objective.rule, self.objective.loss
-        self._total += value
-        if not scores or loss(value) < loss(scores[self._peak].value):
+        """A position has one entry in `scores`, however many values it has."""
+        scores, objective = self.scores, self.objective
+        peak = objective.loss(scores[self._peak].value) if scores else math.inf
+        standing = self._mean.add(position, value, objective.rule == "recent") if objective.is_a_mean else value
+        if scores and scores[-1].position == position:
+            before = scores.pop().value
+            value = min(value, before, key=objective.loss) if objective.rule == "best" else value
+        if objective.loss(value) < peak:
             self._peak = len(scores)
-        if rule != "best" or self._peak == len(scores):
-            self.score, self.best_position = self._total / (len(scores) + 1) if rule == "mean" else value, position
-        assert self.score is not None
-        scores.append(Score(position, value, self.score, self.score if rule == "mean" else value))
+        if objective.rule != "best" or self._peak == len(scores):
+            self.own_score, self.best_position = standing if objective.is_a_mean else value, position
+        assert self.own_score is not None
+        scores.append(Score(position, value, self.own_score, self.own_score if objective.is_a_mean else value))

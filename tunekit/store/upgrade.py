@@ -9,7 +9,8 @@ from typing import Any
 
 Line = dict[str, Any]
 
-_NEW_KEYS = {"score": "best", "steps": None, "confirm": None, "notify": None, "workdir": "private", "shared": ["data"]}
+_NEW_KEYS: dict[str, Any] = {"score": "best", "steps": None, "confirm": None, "notify": None, "repeats": 1}
+_NEW_KEYS |= {"workdir": "private", "shared": ["data"]}
 _NEW_COLLECTIONS = {"warm_start": list, "require": list, "constraints": dict, "tradeoff": dict}
 _NEW_IN_SECTIONS = {
     "command": {"metrics": None, "config": None, "resume": [], "env": {}},

@@ -26,6 +26,7 @@ from tunekit.system.background import call_within
 from tunekit.system.clock import WatchClock
 from tunekit.training import protocol
 from tunekit.training.attempt import describe
+from tunekit.watchdog.diagnoses import NO_CHECKPOINT_FOR_PBT
 from tunekit.watchdog.limits import Pace
 
 _POLL_SECONDS = 0.25
@@ -295,6 +296,10 @@ class AttemptLoop:
             with self.clock.paused():
                 self._consult()
             self._follow_the_rules()
+        if progress.lacks_checkpoints_for_pbt:
+            self._fail(Finding("bad_report", "it has no checkpoint to pause at").diagnosed(NO_CHECKPOINT_FOR_PBT), True)
+            self._advance(Stage.UNWINDING, self.clock.now())
+            return "abort"
         if progress.outcome() or self._is_cut_short or self._must_restart_for_a_leak:
             self._seal()  # The attempt may end only with its last checkpoint.
             if state.failure:
@@ -317,8 +322,9 @@ class AttemptLoop:
     def _is_cut_short(self) -> bool:
         """A pause waits for a checkpoint, so that it costs no training."""
         rules, record, progress = self._plan.rules, self._record, self.progress
-        is_paused = record.is_pausing and self._has_saved and progress.saves.position == progress.position
-        is_at_the_target = record.confirms is None and rules.objective.reaches(record.final_score, rules.target)
+        is_saved = progress.can_resume and progress.saves.position == progress.position
+        is_paused = record.is_pausing and is_saved and progress.position >= record.position
+        is_at_the_target = record.confirms is None and rules.objective.reaches(record.settled_score, rules.target)
         return bool(self._uplink.interrupt) or is_paused or is_at_the_target
 
     @property

@@ -68,6 +68,9 @@ class OwnCounter:
     def is_counted(self, metrics: Mapping[str, float]) -> bool:
         return self._own(_Count.of(metrics)) >= 0
 
+    def is_unchanged(self, metrics: Mapping[str, float]) -> bool:
+        return self._last is not None and 0 <= self._own(_Count.of(metrics)) == self._own(self._last)
+
     def has_restarted(self, metrics: Mapping[str, float]) -> bool:
         return self._last is not None and 0 <= self._own(_Count.of(metrics)) <= self._own(self._last)
 

@@ -30,6 +30,8 @@ class Rules:
     patience: int | None = None
     target: float | None = None
     concurrency: int | None = None
+    interval: int | None = None
+    """Between two selections of its population, each of which needs a checkpoint."""
     judges_checkpoints: bool = False
     """Whether a verdict needs the checkpoint of its report, as Tune does in a user's own Tuner."""
     warns_of_text: bool = True

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+from tunekit.spec.axis import ends_an_interval
 from tunekit.spec.errors import nearest
 from tunekit.spec.events import CheckpointSaved, Event, Position, Reported, Rewound, Summarized, Warned
 from tunekit.store.records import LearnedTimings
@@ -59,7 +60,7 @@ class Progress:
         self._windows: dict[str, int] = {}
         self._interval_began = self._save_began = now
         self._is_done = False
-        self._reports_past_the_end = self._dropped_values = 0
+        self._reports_past_the_end = self._dropped_values = self._further = 0
         self.awaits_result = False
         """Whether it is an Optuna objective, which only ends by returning its score or by giving up."""
         self._last_scored: Position = 0
@@ -108,7 +109,8 @@ class Progress:
         if report.is_optunas and (position is None or position > self._axis.end):
             self._reports_past_the_end += 1
             return "position" if self._reports_past_the_end < _MOST_FOLDS * self._axis.end else "none"
-        self._last_source = (report.origin or report.source) if value is not None else self._last_source
+        if value is not None and (position != self.position or self._value is None):
+            self._last_source = report.origin or report.source
         if position is None:
             self._drop(report, "restarted_count", "its count has gone back", _FOR_FOLDS)
             return "none"
@@ -126,7 +128,9 @@ class Progress:
         is_first_value = value is not None and self._value is None
         self._drop_another_trainings_reports(value if is_first_value else None)
         if is_first_value:
-            self._value, self.sources[position] = value, report.source
+            self._value, self._further, self.sources[position] = value, 0, report.source
+        elif value is not None and self._takes_further_values(report):
+            self._record_further_value(value)
         elif value is not None and value != self._value:
             fix = f"report once per {self._axis.unit}, or " + self._way_to_count_more(report)
             self._drop(report, "second_report", f"it is a second value in one {self._axis.unit}", fix)
@@ -174,6 +178,10 @@ class Progress:
         if report.is_returned or (is_from_elsewhere and not self._counter.is_counted(report.metrics)):
             self.summarize(report)
             return False
+        value, is_at_the_end = self.rules.objective.value(report.metrics), self._counter.is_unchanged(report.metrics)
+        if value is not None and is_at_the_end and self._takes_further_values(report):
+            self._record_further_value(value)
+            return False
         self._drop_past_the_end(report)
         self._reports_past_the_end += 1
         if report.origin and self._reports_past_the_end == 1:
@@ -206,6 +214,20 @@ class Progress:
             return "completed"
         return "pruned" if self.is_pruned else "completed" if self._lacks_patience else None
 
+    @property
+    def _ends_an_interval(self) -> bool:
+        """Whether its population selects on this score."""
+        before, last = [0, 0, *(score.position for score in self._record.scores[-2:])][-2:]
+        return bool(
+            self.rules.interval and last == self.position and ends_an_interval(before, last, self.rules.interval)
+        )
+
+    @property
+    def lacks_checkpoints_for_pbt(self) -> bool:
+        interval, record = self.rules.interval, self._record
+        is_overdue = not self.can_resume or self.position > record.decided_at + (interval or 0)
+        return bool(interval and record.is_pausing and is_overdue)
+
     def should_save(self, question: AskToSave, now: float, last_chance: bool) -> bool:
         if not (question.possible and self.has_unchecked_progress and self.rules.checkpoints):
             return False
@@ -213,7 +235,12 @@ class Progress:
         is_best = self._value is not None and self._gives_the_score()
         if question.only_for_the_score and not is_best:
             return False
-        if question.offered or last_chance or self.saves.is_due(self.position, now, self._value is not None):
+        if (
+            question.offered
+            or last_chance
+            or self._ends_an_interval
+            or self.saves.is_due(self.position, now, self._value is not None)
+        ):
             return True
         if is_best and self.saves.takes_most_of_the_time(now):
             fix = "evaluate less often, or set `checkpoints.every`"
@@ -292,6 +319,21 @@ class Progress:
             self._check_names(report)
             self._check_movement()
 
+    def _takes_further_values(self, report: Report) -> bool:
+        """All count in a mean. Under any rule, so do those from one place in the code at one step of its own count."""
+        is_an_episode = self._axis.unit == "step" and report.position is None and self._counter.is_in_use
+        is_alike = (report.origin or report.source) == self._last_source
+        return not report.is_returned and (self.rules.objective.is_a_mean or (is_an_episode and is_alike))
+
+    def _record_further_value(self, value: float) -> None:
+        """An earlier attempt may have recorded it."""
+        record, self._further = self._record, self._further + 1
+        is_open = self.position == record.position and record.score_at(self.position) is not None
+        if not math.isfinite(value):
+            self._value = value
+        elif is_open and self._further > len(record.history[self.position].further):
+            self._emit(Reported(record.id, record.attempts, self.position, {}, further=(value,)))
+
     def _thinned(self, report: Report) -> dict[str, float]:
         """Between scores and whole epochs, a metric is kept once in each thousandth of the axis."""
         metric, position = self.rules.objective.metric, self.position
@@ -317,7 +359,7 @@ class Progress:
 
     def _way_to_count_more(self, report: Report) -> str:
         if report.position is None:
-            return f"let the reported `{self._axis.unit}` advance"
+            return f"let the reported `{self._axis.unit}` advance, or set `score: recent` if these are episodes"
         if self._axis.unit == "step":
             return "give the second value another name"
         return "count in `steps`, or give each evaluation its place, like trial.report(..., epoch=2.5)"

@@ -119,7 +119,8 @@ class Mirror:
         best = f"best_{self.record.objective.metric}"
         if isinstance(event, Reported):
             self._reported.update(event.metrics)
-            for name, value in event.metrics.items():
+            further = ((str(self.record.objective.metric), value) for value in event.further)
+            for name, value in (*event.metrics.items(), *further):
                 yield f"reported/{name}" if name == best else name, value, math.ceil(event.position)
         elif isinstance(event, Summarized):
             last = trial.history[trial.position].metrics if trial.history else {}
@@ -153,6 +154,9 @@ class Mirror:
             "tunekit.restarts": notes.restarts(trial),
             "tunekit.confirms": "" if trial.confirms is None else str(trial.confirms),
             "tunekit.parent": "" if trial.parent is None else str(trial.parent),
+            "tunekit.repeat": str(trial.repeat) if trial.objective.repeats > 1 else "",
+            "tunekit.seeds": str(len(trial.repeat_scores)) if trial.repeats else "",
+            "tunekit.replaces": "" if trial.replaces is None else str(trial.replaces),
             "tunekit.length": str(trial.length),
             "tunekit.role": row.role or "",
             "tunekit.order": order_tag(row),

@@ -6,7 +6,8 @@ from tunekit.review import wording
 from tunekit.review.advice import advice_for
 from tunekit.review.confirmation import confirmation_lines
 from tunekit.review.explanation import incident_details
-from tunekit.review.summary import state_line, steering_rows
+from tunekit.review.noise import luck_notes
+from tunekit.review.summary import repeat_and_schedule_rows, state_line, steering_rows
 from tunekit.review.view import SearchView
 from tunekit.spec.secrets import masked
 from tunekit.spec.values import flatten, label
@@ -47,6 +48,8 @@ def search_note(view: SearchView) -> str:
         lines[1:1] = [_code(config) for config in [wording.config_line(record, best)] if config]
         lines += [f"Files: {_code(str(folder))}" for folder in view.filled_folders(best)]
     rows = (*(("confirmed", line) for line in confirmation_lines(record)), *steering_rows(record))
+    if best:
+        rows += (*repeat_and_schedule_rows(record, best), *(("note", text) for text in luck_notes(record, best)))
     decisions = [f"{label.title()}: {_code(text)}" for label, text in rows]
     advice = [f"**Advice:** {_code(sentence)}" for sentence in advice_for(view)] if is_over else []
     if (order := wording.ranked_by(record)) != "score":

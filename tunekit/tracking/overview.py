@@ -76,6 +76,8 @@ class Overview:
             texts["experiment.yaml"] = masked_source(source["text"], record.secrets)
         if best:
             texts["best-config.json"] = json.dumps(masked(best.config), indent=1)
+        if best and record.has_a_population:
+            texts["best-schedule.json"] = json.dumps(wording.schedule_of(record, best), indent=1)
         runs.upload_texts(parent, texts)
         tags = {"tunekit.files": str(record.lines)}
         saved = best and best.best_checkpoint

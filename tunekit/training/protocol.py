@@ -121,6 +121,8 @@ class Job:
     seed: int = 0
     metric: str | None = None
     axis: Axis = field(default_factory=lambda: Axis(1))
+    repeat: int = 0
+    is_in_a_population: bool = False
     files: Path = Path()
     resumes: bool = False
     """Whether a program can go on from files of its own."""

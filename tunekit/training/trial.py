@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training.protocol import Explanation
 from tunekit.training.pytorch.devices import device_of
 from tunekit.training.session import Session
 from tunekit.training.state.objects import check_objects
+from tunekit.watchdog.diagnoses import NO_CHECKPOINT_FOR_PBT
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +23,7 @@ class Trial:
     def __init__(self, session: Session) -> None:
         self.id = session.job.trial
         self.seed = session.job.seed
+        self.repeat = session.job.repeat
         self.attempt = session.job.attempt
         self.rank = session.rank
         self.ranks = session.job.ranks
@@ -62,6 +65,8 @@ class Trial:
             fix = f"loop over trial.{counted}(), or write `{key}` for `{counted}` in the experiment"
             raise TunekitError(f"the code calls trial.{key}(), but the search counts {counted}; {fix}")
         objects = {name: value for name, value in objects.items() if value is not None}
+        if self._session.job.is_in_a_population and not objects:
+            raise Explanation(NO_CHECKPOINT_FOR_PBT).on(TunekitError(f"trial.{key}() is given nothing to save"))
         check_objects(objects)
         self._session.checkpointer.track(objects)
         return self._session.loop()

@@ -48,6 +48,12 @@ STORAGE_FAILED = Diagnosis(
     action="stop_search",
     ends_search="storage_failed",
 )
+NO_CHECKPOINT_FOR_PBT = Diagnosis(
+    "PBT goes on from its leaders' checkpoints. Loop over trial.epochs(model=..., optimizer=...) or add a Trainer's "
+    "callback, or use another scheduler.",
+    action="stop_search",
+    ends_search="no_checkpoint",
+)
 STOPPED = Diagnosis("Something sent it SIGSTOP or SIGTSTP, or a debugger holds it.")
 FROZEN_TOKENIZER = Diagnosis(
     "A tokenizer that has already used its thread pool freezes in a forked loader worker. "

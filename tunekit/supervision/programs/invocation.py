@@ -29,7 +29,7 @@ class Invocation:
         assert job.code.command
         self.command, self.config = job.code.command, _values(job.config)
         self.places = {"config": job.code.config_file, "dir": job.files, "seed": job.seed, "trial": job.trial}
-        self.places[job.axis.key] = job.axis.end
+        self.places |= {job.axis.key: job.axis.end, "repeat": job.repeat}
         self.words = self.command.line(self.config, self.places, job.resumes)
         self.env = {name: filled(text, self.config, self.places) for name, text in self.command.env.items()}
         if "PYTHONPATH" in self.env:  # tunekit's hooks stay first.

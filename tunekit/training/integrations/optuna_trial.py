@@ -127,7 +127,7 @@ class _Trial(optuna.Trial):
             if isinstance(domain, Range) and isinstance(draw, int | float) and not is_fixed:
                 draw = domain.snap(draw) if domain.low <= draw <= domain.high else None
             if draw is None or not (is_fixed or domain.admits(draw)):  # It is new, or its bounds vary.
-                draw = draw_at(domain, random.Random(derive_seed(self._job.seed, name)).random())
+                draw = draw_at(domain, random.Random(derive_seed(self._job.seed, self._trial_id, name)).random())
             if isinstance(domain, Choice):
                 value = domain.by_label[str(draw)]
             else:  # Like a trial that Optuna has enqueued, it gets a given number whatever the range.
