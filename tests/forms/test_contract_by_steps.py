@@ -55,18 +55,6 @@ def test_it_completes_is_pruned_and_restarts_exactly_in_mid_pass(bench_with, nam
     assert len(visits(bench, pruned)) < 50
 
 
-@pytest.mark.parametrize("name", ["loop", "lightning"])
-def test_a_plain_loader_in_mid_pass_gets_one_warning_with_the_fix(bench_with, name):
-    form = FORMS[name][0]
-
-    trial = run(
-        bench_with(*form.libraries), form, config={"plain": True, "hang_at": 6}, steps=16, hang=4, **AT_EACH_SCORE
-    )
-
-    assert (trial.status, kinds(trial)) == ("completed", ["inexact_restart"])
-    assert "StatefulDataLoader" in trial.warnings[-1].message
-
-
 @pytest.mark.parametrize("name", ["lightning", "hugging face"])
 def test_under_epochs_an_evaluation_inside_one_counts_and_is_restarted_from(bench_with, name):
     form = FORMS[name][0]

@@ -220,3 +220,10 @@ def test_a_flood_of_output_keeps_its_start_and_its_end(bench):
     assert sum(path.stat().st_size for path in log.parent.glob("output.log*")) < 3.7 * LARGEST_FILE
     assert log.with_name("output.log.first").read_text().startswith("first line")
     assert log.read_text().endswith("last line\n")
+
+
+def test_an_error_whose_text_begins_with_a_newline_is_shown(bench):
+    def train(config):
+        raise RuntimeError("\n    Some tensors share memory.\n    More about it.")
+
+    assert bench.run(train).incidents[0].message == "RuntimeError: Some tensors share memory."

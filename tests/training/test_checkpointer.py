@@ -214,7 +214,7 @@ def test_ranks_that_leave_in_different_ways_do_not_wait_for_each_other(torch_ben
 
 
 @pytest.mark.parametrize("trains_after_report", [False, True])
-def test_a_sharded_model_is_offered_only_if_it_is_unchanged_since_its_report(torch_bench, trains_after_report):
+def test_a_sharded_model_that_changes_after_its_report_fails_with_the_fix(torch_bench, trains_after_report):
     def train(config, trial):
         import torch
         from torch.distributed.fsdp import fully_shard
@@ -232,9 +232,34 @@ def test_a_sharded_model_is_offered_only_if_it_is_unchanged_since_its_report(tor
 
     trial = torch_bench.run(train, ranks=2)
 
-    assert (trial.status, trial.checkpoints[-1].position) == ("completed", 2)
-    assert (trial.best_checkpoint is None) == trains_after_report
-    assert [warning.kind for warning in trial.warnings] == ["unscored_checkpoint"] * trains_after_report
+    if trains_after_report:
+        assert (trial.status, trial.checkpoints) == ("failed", [])
+        assert "report after training" in trial.incidents[0].message
+    else:
+        assert (trial.status, trial.best_checkpoint.position, trial.warnings) == ("completed", 2, [])
+
+
+@pytest.mark.parametrize("keeps_the_iterator", [False, True])
+def test_a_collective_object_without_a_model_leaves_the_score_its_checkpoint(torch_bench, keeps_the_iterator):
+    def train(config, trial):
+        import torch
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        torch.distributed.init_process_group("gloo")
+        model, state = torch.nn.Linear(4, 4), {}
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        kept = [trial.epochs(model=model, optimizer=optimizer, state=state)]
+        for epoch in kept[0] if keeps_the_iterator else kept.pop():
+            state["weight"] = epoch
+            trial.report(loss=-epoch)
+            state["weight"] = None
+            optimizer.consolidate_state_dict()
+            if epoch == 2:
+                break
+
+    trial = torch_bench.run(train)
+
+    assert (trial.status, trial.warnings, best_state(torch_bench, trial)) == ("completed", [], {"weight": 2})
 
 
 def test_a_checkpoint_with_all_random_states_in_one_file_still_resumes(bench):

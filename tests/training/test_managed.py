@@ -6,6 +6,7 @@ from torch import nn
 
 import tunekit
 from support.bench import line_of, losses
+from tunekit.spec.values import flatten
 
 pytestmark = pytest.mark.slow
 
@@ -164,3 +165,30 @@ def test_misuse_is_explained(torch_bench, attributes, told):
     [incident] = torch_bench.run(variant(**attributes)).incidents
 
     assert told in incident.message
+
+
+def searched(bench, kind, config):
+    """A trial whose whole config was drawn."""
+    trial = bench.run(lambda config: None, epochs=1)
+    trial.draws, trial.incidents = flatten(config), []
+    return bench.run(kind, config=config, resume=trial, epochs=1)
+
+
+@pytest.mark.parametrize("config", [{"learning_rate": 0.1}, {"optim": {"lr": 0.1}}, {"lr": 0.1, "momentum": 0.9}])
+def test_a_searched_setting_that_nothing_reads_fails_before_the_first_step(torch_bench, config):
+    trial = searched(torch_bench, variant(make_optimizer=tunekit.TorchTrainable.make_optimizer), config)
+
+    assert (trial.status, trial.history) == ("failed", {})
+    assert f"never reads `{list(config)[-1]}`; the default optimizer takes only `lr`" in trial.incidents[-1].message
+
+
+@pytest.mark.parametrize(
+    "read", [lambda config: config[next(iter(config))], lambda config: {**config}, lambda config: list(config.items())]
+)
+def test_a_searched_setting_may_be_read_in_any_way_and_a_constant_not_at_all(torch_bench, read):
+    default = {"make_optimizer": tunekit.TorchTrainable.make_optimizer}
+
+    reading = searched(torch_bench, variant(setup=lambda self: read(self.config), **default), {"learning_rate": 0.1})
+    constant = torch_bench.run(variant(**default), config={"learning_rate": 0.1}, epochs=1)
+
+    assert (reading.status, constant.status) == ("completed", "completed")

@@ -95,8 +95,9 @@ def raised(error: Raised, root: Path) -> Finding:
     frames = traceback_frames(error.explanation.blamed) or [*nested, *error.frames]
     who = "" if error.rank is None else f"rank {error.rank}"
     own = Stacks([ThreadStack(who, "the user's frames", list(filter(is_users, frames)) or frames[:1])], root)
-    lines = error.summary.strip().splitlines()
-    summary = printable(lines[-1] if nested else lines[0])[:500]
+    # A message that begins with a newline leaves only the error's type on the first line.
+    first = re.sub(r"^(\S+:)\s+", r"\1 ", error.summary.strip()).splitlines()[0]
+    summary = printable(error.summary.strip().splitlines()[-1] if nested else first)[:500]
     stack = printable(f"{own.text()}\n\n{with_original_paths(error.text[-_LONGEST_STACK:])}")
     if error.exit_status is not None:
         message = f"the process exited with status {error.exit_status} ({summary})"

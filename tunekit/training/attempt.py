@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -58,11 +59,30 @@ def begin_session(link: Link) -> Session:
         rank_zero.rank_zero_only.rank = link.rank  # It was read at import, which was in the fork server.
     if "tunekit_standalone" not in sys.modules:  # A program has these hooks from its start.
         when_imported("torch", lambda: torch_hooks.install(link.heartbeats))
+    if not job.code.command:
+        for package in ("lightning.fabric", "lightning_fabric"):
+            when_imported(package, partial(_refuse_relaunch, package))
     session = Session(link)
+    session.checkpointer.passes.watch()
     if job.spool:
         when_imported("mlflow", lambda: import_module("tunekit.training.integrations.mlflow_store").install(session))
     ray_session.install(session)
     return session
+
+
+def _refuse_relaunch(package: str) -> None:
+    """Lightning starts the ranks that it lacks by running the script again, which then has no config of the trial's."""
+
+    def validate(environment: Any, num_devices: int, num_nodes: int) -> None:
+        if num_devices > 1 and not environment.creates_processes_externally:
+            raise too_few_ranks(num_devices)
+
+    import_module(f"{package}.plugins.environments").LightningEnvironment.validate_settings = validate
+
+
+def too_few_ranks(devices: int) -> TunekitError:
+    fix = f"set `ranks: {devices}` in the experiment, whose `resources` are then per rank, or pass devices=1"
+    return TunekitError(f"Lightning would start {devices} processes of its own for one trial; {fix}")
 
 
 def _train(link: Link) -> protocol.Returned | protocol.Raised:

@@ -8,27 +8,34 @@ add what differs from it: `after-report` for rank 0, and on top of that `rank-<n
 
 import json
 import os
+import pickle
+import re
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Position
+from tunekit.spec.values import flatten
 from tunekit.store.checkpoints import CheckpointError, fill_checkpoint, open_checkpoint, seal_checkpoint
 from tunekit.store.remote import Place, Remote
 from tunekit.training import protocol
 from tunekit.training.link import Link
 from tunekit.training.state import sharded
+from tunekit.training.state.loaders import OpenPasses
 from tunekit.training.state.objects import Base, copied, has_a_schedule, load_objects, save_states, saved_in, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
-from tunekit.training.torch_private import has_started
+from tunekit.training.state.settings import Settings
 
 Writer = Callable[[Path], object]
 
 _RANDOM_STATE = "random-state.json"
+_NOTES = "restart-notes.json"
 _AFTER_REPORT = "after-report"
 _NOT_RESUMABLE = ".not-resumable"
 _SMALL_BYTES = 16_000_000
@@ -39,25 +46,35 @@ class _Draft:
     folder: TemporaryDirectory[str]
     score: float
     seconds: float
-    shards: int | None
-    """A checksum that stands in for the objects which rank 0 cannot save alone."""
+    shards: int
+    """A checksum that stands in for the models which rank 0 cannot save alone."""
     copy: Base | None
     """Only of a small draft, which takes longer to read back than it took to write."""
 
 
 class Checkpointer:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, passes: OpenPasses) -> None:
         self.objects: dict[str, Any] = {}
         self.collective: dict[str, Any] = {}
         """The objects whose state all ranks must take together."""
         self.depends_on_length = bool(link.job.code.command and link.job.code.command.takes_the_length)
         """Whether a longer training might not pass through the same states."""
+        self.passes, self.settings = passes, Settings([])
+        self.notes: Callable[[], dict[str, Any]] = passes.places
+        """What this rank needs at a restart besides the objects, as plain JSON values."""
+        self.restored_notes: dict[str, Any] = {}
+        self.can_restart = True
+        """Whether a restart could go on exactly from the present state. If not, only a score's state is saved."""
+        self.has_another_config = False
+        """Than that of the restored checkpoint."""
+        self._restored_settings: list[dict[str, Any]] = []
         self._link, self._job, self._rank = link, link.job, link.rank
         self._staging = link.job.staging or link.folder.path
         self._draft: _Draft | None = None
 
     def track(self, objects: dict[str, Any]) -> None:
-        self.objects = sharded.whole(objects)
+        self.objects, self.settings = sharded.whole(objects), Settings(objects.values())
+        self.passes.checkpointed = list(objects.values())
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
 
     def resume(self, load: Writer | None = None) -> Position:
@@ -75,16 +92,25 @@ class Checkpointer:
             if (folder / _NOT_RESUMABLE).exists():
                 self._lock.release()
                 continue
+            if (path := (self._own_part(folder) if self._rank else folder) / _NOTES).exists():
+                config, self._restored_settings, self.restored_notes = json.loads(path.read_text())
+                self.has_another_config = config != self._config
             if load:
                 load(folder)
             else:
-                self._warn_of_started_loaders()
                 load_objects(folder, self.objects, [folder / _AFTER_REPORT, self._own_part(folder)])
+                self.passes.saved, self.passes.has_restored = self.restored_notes, True
+                self.apply_own_settings()
             self.restore_random_state(folder)
             resumed = position
             break
         self._link.tell(protocol.Resumed(resumed))
         return resumed
+
+    def apply_own_settings(self) -> None:
+        """After the optimizers and schedules have been restored, with the settings of the checkpoint's config."""
+        if self.has_another_config:
+            self.settings.replace(self._restored_settings)
 
     def restore_random_state(self, folder: Path) -> None:
         # A rank without a part of its own finds its state in the top file.
@@ -113,7 +139,10 @@ class Checkpointer:
     def save_objects(self, position: Position) -> None:
         """At the end of a turn. Every rank must call it."""
         draft, self._draft = self._draft, None
-        if self._ask(offered=draft is not None, position=position) is None:
+        if draft and draft.shards != sharded.checksum(self.collective):
+            raise self._unsaved_score("changed between the report and the end of the turn", "report after training")
+        self.can_restart = self.passes.can_restart
+        if self._ask(offered=draft is not None, possible=self.can_restart or bool(draft), position=position) is None:
             return
         states = states_of(self.objects)
         if self._rank:
@@ -129,24 +158,17 @@ class Checkpointer:
             save_states(folder, states, self.objects)
             self._add_other_parts(folder)
 
-        is_scored = draft and draft.shards is not None and draft.shards == sharded.checksum(self.collective)
-        if draft and not is_scored:
-            self._warn_of_collectives()
         extendable = not (self.depends_on_length or has_a_schedule(self.objects))
-        self._commit(position, write, draft.score if draft and is_scored else None, draft, extendable=extendable)
+        self._commit(position, write, draft.score if draft else None, draft, self.can_restart, extendable)
 
     def save_draft(self) -> None:
         """In mid-turn: keep the state of the score, though no restart can use it."""
         draft, self._draft = self._draft, None
-
-        def write(folder: Path) -> None:
-            _move_files(draft, folder)
-            (folder / _NOT_RESUMABLE).touch()
-
-        if draft and self.collective:
-            self._warn_of_collectives()
-        elif draft and (position := self._ask(offered=True, alone=True)) is not None:
-            self._commit(position, write, draft.score, draft, resumable=False)
+        if draft and sharded.models_in(self.collective):
+            fix = "report at the turn's own position, and keep the loop's iterator in no variable"
+            raise self._unsaved_score("cannot be saved in mid-turn", fix)
+        if draft and (position := self._ask(offered=True, alone=True)) is not None:
+            self._commit(position, partial(_move_files, draft), draft.score, draft, resumable=False)
 
     def save_with(
         self, write: Writer | None, score: float | None, *, offered: bool = False, at: Position | None = None
@@ -155,11 +177,13 @@ class Checkpointer:
 
         If `offered`, `write` only copies what the code has written. Otherwise every rank must call this.
         """
-        position = self._ask(offered=offered, possible=write is not None, position=at)
+        is_of_use = self.can_restart or score is not None
+        position = self._ask(offered=offered, possible=write is not None and is_of_use, position=at)
         if position is None or write is None:
             return
         if self._rank == 0:
-            self._commit(position, write if offered else partial(self._add_other_parts, first=write), score)
+            whole = write if offered else partial(self._add_other_parts, first=write)
+            self._commit(position, whole, score, resumable=self.can_restart)
         elif not offered:
             with TemporaryDirectory() as unused:  # The other ranks only take part in the collectives.
                 write(Path(unused))
@@ -181,11 +205,17 @@ class Checkpointer:
     ) -> None:
         parent, unit = self._job.checkpoints, self._job.axis.unit
         assert parent is not None
+
+        def fill(folder: Path) -> None:
+            write(folder)
+            if not resumable:
+                (folder / _NOT_RESUMABLE).touch()
+
         folder: Place
         if isinstance(parent, Remote):
-            (folder, size), is_sealed = parent.write_checkpoint(self._staging, position, write, unit), True
+            (folder, size), is_sealed = parent.write_checkpoint(self._staging, position, fill, unit), True
         else:
-            folder, size = fill_checkpoint(parent, position, write, unit)
+            folder, size = fill_checkpoint(parent, position, fill, unit)
             # A large one would keep the supervisor from watching.
             if is_sealed := size > _SMALL_BYTES:
                 seal_checkpoint(folder, position)
@@ -196,7 +226,7 @@ class Checkpointer:
         """Rank 0's side: show the folder to the other ranks, and wait until they have written into it."""
         if first:
             first(folder)
-        (folder / _RANDOM_STATE).write_text(json.dumps([random_state()]))
+        self._write_for_a_restart(folder)
         if self._job.ranks > 1:
             self._link.meet(folder)
             self._link.meet(folder)
@@ -206,24 +236,28 @@ class Checkpointer:
         folder = self._link.meet()
         (own := self._own_part(folder)).mkdir()
         save_states(own, states, self.objects, saved_in(folder, folder / _AFTER_REPORT))
-        (own / _RANDOM_STATE).write_text(json.dumps([random_state()]))
+        self._write_for_a_restart(own)
         self._link.meet()
 
-    def _warn_of_started_loaders(self) -> None:
-        for name in (name for name, value in self.objects.items() if has_started(value)):
-            message = f"after the restart the data order differs, as `{name}` had an iterator before it was restored"
-            self._link.notice("inexact_restart", f"{message}; call iter({name}) after trial.{self._job.axis.key}(...)")
+    @cached_property
+    def _config(self) -> int:
+        """A checksum that is the same in every process, which that of the pickle is not."""
+        values = flatten(pickle.loads(self._job.config))
+        text = repr(sorted(repr((name, value, getattr(value, "__dict__", None))) for name, value in values.items()))
+        return zlib.crc32(re.sub(r" at 0x\w+", "", text).encode())
+
+    def _write_for_a_restart(self, folder: Path) -> None:
+        (folder / _RANDOM_STATE).write_text(json.dumps([random_state()]))
+        if (notes := self.notes()) or self.settings.as_built:
+            (folder / _NOTES).write_text(json.dumps([self._config, self.settings.as_built, notes]))
 
     def _own_part(self, folder: Path) -> Path:
         return folder / f"rank-{self._rank}"
 
-    def _warn_of_collectives(self) -> None:
+    def _unsaved_score(self, problem: str, fix: str) -> TunekitError:
         names = ", ".join(f"`{name}`" for name in self.collective)
-        message = f"a score has no checkpoint, as {names} may have changed before all ranks could save"
-        fix = (
-            "pass the FSDP model itself, report after the epoch's training, and keep the loop's iterator in no variable"
-        )
-        self._link.notice("unscored_checkpoint", f"{message}; {fix}")
+        message = f"the state that gave the score would be lost, as it takes all ranks to save {names}, which {problem}"
+        return TunekitError(f"{message}; {fix}, or set `checkpoints: false`")
 
 
 def _move_files(draft: _Draft | None, folder: Path) -> None:

@@ -27,7 +27,7 @@ from tunekit.training.link import Link, StopTrial
 from tunekit.training.loop_site import LoopSite, is_leaving_on_purpose
 from tunekit.training.metrics import split_metrics
 from tunekit.training.protocol import ATTENTION, CHECK_IN, TURNS
-from tunekit.training.state.loaders import inexactness
+from tunekit.training.state.loaders import OpenPasses
 
 
 class Session:
@@ -37,7 +37,7 @@ class Session:
         Session.current = self
         self.link, self.job, self.rank = link, link.job, link.rank
         self.guard: Any = None
-        self.checkpointer = Checkpointer(link)
+        self.checkpointer = Checkpointer(link, OpenPasses(self.allow))
         self.position: Position | None = None
         """Of the loop's current turn. `None` outside the loop."""
         self.has_loop = self.may_return_result = self.restores_data_order = False
@@ -49,7 +49,7 @@ class Session:
         self._before_the_loop: list[protocol.Report] = []
         self._next_stop: Position = 0
         self._turns = 0
-        self._has_reported = self._past_loop = self._was_restarted = self._polls_interrupt_flag = False
+        self._has_reported = self._past_loop = self._polls_interrupt_flag = False
         self._allowances: list[float] = []
         self._failure_on_leaving: BaseException | None = None
 
@@ -161,15 +161,15 @@ class Session:
         if self._has_reported:
             message = f"a report before the loop was counted as {self.job.axis.name(1)}"
             self.link.notice("early_report", f"{message}; if it is a baseline, add step=0 to it")
-        position = self.checkpointer.resume(load)
-        self._was_restarted = position > 0
-        return position
+        return self.checkpointer.resume(load)
 
     def _loop(self, done: int) -> Iterator[int]:
         self.position, goes_on = done, self._go_on()
         site, is_epoch = None, self.job.axis.unit == "epoch"
         while goes_on:
             self.position = done = done + 1
+            if not self.restores_data_order:
+                self.checkpointer.passes.turn = done
             if is_epoch or not site:
                 self._site = site = LoopSite(sys._getframe(1))
             try:
@@ -186,8 +186,6 @@ class Session:
         is_whole_epoch = self.job.axis.is_whole_epoch(position)
         if is_whole_epoch and self._reported_at != position:
             self._send(protocol.Report({}, position))
-        if self._was_restarted:
-            self._warn_if_inexact()
         if self.guard and (is_whole_epoch or self._score is not None):
             self.guard.begin_interval()
         self._save(position)
@@ -202,6 +200,7 @@ class Session:
 
     def _close_loop(self) -> None:
         self.position, self._site, self._past_loop = None, None, True
+        self.checkpointer.passes.turn = None
         self.link.heartbeats.stop_tracing()
         if not self.rank:
             self.link.beats[TURNS] = protocol.NO_MORE_TURNS
@@ -287,13 +286,6 @@ class Session:
             self.link.stopping = True
             raise StopTrial
         return answer
-
-    def _warn_if_inexact(self) -> None:
-        """Not at the restore, as the code may make its loaders inside the loop."""
-        self._was_restarted = False
-        is_mid_pass = self.job.axis.unit == "step" and not (self._write or self.restores_data_order)
-        if reason := inexactness(self.checkpointer.objects.values(), is_mid_pass):
-            self.link.notice("inexact_restart", f"after the restart its data differs, as {reason}")
 
 
 def _callers_line() -> str:

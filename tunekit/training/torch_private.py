@@ -21,6 +21,16 @@ def is_stateful_loader(value: Any) -> bool:
     return any(base.__name__ == "StatefulDataLoader" for base in type(value).__mro__)
 
 
-def has_started(value: Any) -> bool:
-    """Whether it is a StatefulDataLoader that has handed out an iterator, which a restore does not reach."""
-    return is_stateful_loader(value) and getattr(value, "_iterator", None) is not None
+def is_plain_loader(value: Any) -> bool:
+    """Its place is kept whether or not the loop is given it."""
+    return any(base.__name__ == "DataLoader" for base in type(value).__mro__) and not hasattr(value, "state_dict")
+
+
+def has_waiting_workers(loader: Any) -> bool:
+    """Whether persistent workers are left from an earlier pass."""
+    return bool(getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None)
+
+
+def stop_waiting_workers(loader: Any) -> None:
+    if has_waiting_workers(loader):
+        loader._iterator = None

@@ -10,6 +10,7 @@ from tunekit.spec.errors import TunekitError
 from tunekit.training.pytorch.devices import device_of
 from tunekit.training.session import Session
 from tunekit.training.state.objects import check_objects
+from tunekit.training.torch_private import is_plain_loader
 
 if TYPE_CHECKING:
     import torch
@@ -61,7 +62,7 @@ class Trial:
         if key != (counted := self._session.job.axis.key):
             fix = f"loop over trial.{counted}(), or write `{key}` for `{counted}` in the experiment"
             raise TunekitError(f"the code calls trial.{key}(), but the search counts {counted}; {fix}")
-        objects = {name: value for name, value in objects.items() if value is not None}
+        objects = {name: value for name, value in objects.items() if not (value is None or is_plain_loader(value))}
         check_objects(objects)
         self._session.checkpointer.track(objects)
         return self._session.loop()

@@ -1,7 +1,7 @@
 """tunekit's loop as calls, for a framework that runs its own loop and has its own checkpoint format."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,22 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Position
 from tunekit.training.checkpointer import Writer
 from tunekit.training.current import current_session
+from tunekit.training.state.settings import Settings
 
 
 class FrameworkLoop:
     """Call `begin` and `count_from`, then `advance` while `goes_on`, then `end`. Every rank makes each call."""
 
-    def __init__(self, write: Writer) -> None:
+    def __init__(self, write: Writer, notes: Callable[[], dict[str, Any]] = dict) -> None:
         self._session = current_session()
-        self._write = write
+        self._write, self._notes, self._is_stopping = write, notes, False
         self._first_step = self._whole_epochs = 0
         self.objective, self.axis = self._session.job.metric, self._session.job.axis
-        self.notice = self._session.link.notice
+        self.checkpointer, self.allow, self.ranks = (
+            self._session.checkpointer,
+            self._session.allow,
+            self._session.job.ranks,
+        )
         self.position: Position = 0
         self.goes_on = False
         self.resumed_from: Path | None = None
@@ -39,6 +44,13 @@ class FrameworkLoop:
 
         self.position, self.goes_on = self._session.enter_framework_loop(self._write, remember_and_load)
         self._whole_epochs = math.floor(self.position)
+        self.checkpointer.notes = lambda: self._notes() | {"has_stopped": self._is_stopping}
+        if self.checkpointer.restored_notes.get("has_stopped") and not self.checkpointer.has_another_config:
+            self.goes_on, self._is_stopping = False, True
+
+    def note_settings(self, optimizers_and_schedules: Iterable[Any]) -> None:
+        """As they were built, before any restore."""
+        self.checkpointer.settings = Settings(optimizers_and_schedules)
 
     def count_from(self, step: int) -> None:
         """The framework's step as it begins, which is ahead of the trial's if it began from a checkpoint of its own."""
@@ -47,16 +59,22 @@ class FrameworkLoop:
     def is_last(self, step: int) -> bool:
         return self.axis.unit == "step" and step - self._first_step >= self.axis.end
 
-    def advance(self, step: int, part_of_epoch: float, metrics: Mapping[str, Any], can_save: bool = True) -> None:
-        """After a step and any evaluation that followed it. A `part_of_epoch` of 1 ends the epoch."""
+    def advance(
+        self, step: int, part_of_epoch: float, metrics: Mapping[str, Any], can_restart: bool, stops: bool = False
+    ) -> None:
+        """After a step and any evaluation that followed it. A `part_of_epoch` of 1 ends the epoch.
+
+        `stops` if the framework ends its training early here, as a restart then must too.
+        """
         if not self.goes_on:
             return
         position = step - self._first_step if self.axis.unit == "step" else self._whole_epochs + part_of_epoch
         self._whole_epochs += part_of_epoch == 1
         self.position = self._session.position = min(max(as_position(position), self.position), self.axis.end)
+        self.checkpointer.can_restart, self._is_stopping = can_restart, stops and self.position < self.axis.end
         if metrics:
             self._session.report(metrics)
-        self.goes_on = self._session.end_turn(self.position, can_save)
+        self.goes_on = self._session.end_turn(self.position, can_restart)
 
     def end(self) -> None:
         """From here on, reports are summary metrics."""
@@ -65,7 +83,7 @@ class FrameworkLoop:
     def restore_random_state(self) -> None:
         """Again, for a framework that seeds or draws between `begin` and its first step."""
         if self.resumed_from:
-            self._session.checkpointer.restore_random_state(self.resumed_from)
+            self.checkpointer.restore_random_state(self.resumed_from)
 
     def warn_if_shorter(self, setting: str, length: float) -> None:
         """`length` is what the framework's `setting` comes to, in the search's unit."""
@@ -75,4 +93,4 @@ class FrameworkLoop:
                 f"its Trainer ends after {axis.unit} {format_position(length)}, though the search allows {axis.end:,}"
             )
             fix = "count in `steps`" if axis.unit == "epoch" and "steps" in setting else f"lower `{axis.key}`"
-            self.notice("short_trainer", f"{message}; raise `{setting}`, or {fix}")
+            self._session.link.notice("short_trainer", f"{message}; raise `{setting}`, or {fix}")

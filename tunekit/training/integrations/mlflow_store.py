@@ -1,13 +1,17 @@
 """An MLflow tracking store that writes to the trial's spool, so that training code never waits for a server.
 
-Whatever run or experiment the code starts, it gets the trial's. Questions about other runs, such as for a
-pretrained model, go to the real store. The one private name of MLflow's that this needs is used in `install`.
+Whatever run or experiment the code starts, it gets the trial's. Questions about other runs and experiments, such as
+for a pretrained model, go to the real store.
+The one private name of MLflow's that this needs is used in `install`.
 """
 
 import os
+import sys
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -43,14 +47,45 @@ class _Router:
     def __getattr__(self, name: str) -> Any:
         if name in ("get_run", "get_logged_model", "get_metric_history"):
             return partial(self._look_up, name)
+        if name in ("search_runs", "search_logged_models"):
+            return partial(self._search, name)
         is_spooled = name in vars(SpoolStore) or name.startswith(("log_metric", "log_param", "set_tag", "log_batch"))
         if is_spooled or "async" in name or not hasattr(AbstractStore, name):
             return getattr(self._spooled, name)
         return getattr(self._real(), name)
 
+    def get_experiment(self, experiment_id: str) -> Any:
+        if experiment_id in self._spooled.experiments or not _is_a_question():
+            return self._spooled.get_experiment(experiment_id)
+        return self._real().get_experiment(experiment_id)
+
+    def get_experiment_by_name(self, name: str) -> Any:
+        if name not in self._spooled.experiments.values() and _is_a_question():
+            with suppress(Exception):  # A logger asks too, and must go on without a server. A search would fail.
+                return self._real().get_experiment_by_name(name)
+        return self._spooled.get_experiment(self._spooled.create_experiment(name))
+
+    def _search(self, method: str, experiment_ids: Sequence[str], *arguments: Any, **keywords: Any) -> Any:
+        real, stand_ins = self._real(), self._spooled.experiments
+        named = [real.get_experiment_by_name(stand_ins[each]) for each in experiment_ids if each in stand_ins]
+        ids = [each for each in experiment_ids if each not in stand_ins] + [
+            each.experiment_id for each in named if each
+        ]
+        return getattr(real, method)(ids, *arguments, **keywords) if ids else PagedList([], None)
+
     def _look_up(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         is_ours = self._spooled.has(arguments[0] if arguments else keywords.get("run_id") or keywords["model_id"])
         return getattr(self._spooled if is_ours else self._real(), name)(*arguments, **keywords)
+
+
+def _is_a_question() -> bool:
+    """Whether the code itself asks about an experiment, rather than MLflow on its way to starting a run."""
+    frame: Any = sys._getframe(2)
+    called = ""
+    while frame and frame.f_globals.get("__name__", "").startswith("mlflow."):
+        called = called if frame.f_code.co_name == "wrapper" else frame.f_code.co_name
+        frame = frame.f_back
+    return called.startswith(("get_experiment", "search_"))
 
 
 class SpoolStore(AbstractStore):
@@ -66,28 +101,29 @@ class SpoolStore(AbstractStore):
         self._params: dict[str, Any] = {}
         self._tags: dict[str, Any] = {}
         self._models: dict[str, Any] = {}
-        self._experiment_name = "Default"
+        self._experiment_id = _EXPERIMENT
+        self.experiments: dict[str, str] = {}
+        """The names that the code logs under, by the ids that stand in for the store's."""
 
     def has(self, identifier: str) -> bool:
         return identifier == self._run_id or identifier in self._models
 
     def get_experiment(self, experiment_id: str) -> Any:
-        return entities.Experiment(_EXPERIMENT, self._experiment_name, self._spool.artifacts.as_uri(), "active")
+        name = self.experiments.get(experiment_id, "Default")
+        return entities.Experiment(experiment_id, name, self._spool.artifacts.as_uri(), "active")
 
-    def get_experiment_by_name(self, experiment_name: str) -> Any:
-        self._experiment_name = experiment_name
-        return self.get_experiment(_EXPERIMENT)
-
-    def create_experiment(self, *arguments: Any, **keywords: Any) -> str:
-        return _EXPERIMENT
+    def create_experiment(self, name: str, *arguments: Any, **keywords: Any) -> str:
+        self.experiments[stand_in := str(10**12 + zlib.crc32(name.encode()))] = name
+        return stand_in
 
     def create_run(self, experiment_id: str, user_id: str, start_time: int, tags: Sequence[Any], run_name: str) -> Any:
+        self._experiment_id = experiment_id or _EXPERIMENT
         self.log_batch(self._run_id, [], [], tags)
         return self.get_run(self._run_id)
 
     def get_run(self, run_id: str) -> Any:
         location = self._spool.artifacts.as_uri()
-        info = entities.RunInfo(self._run_id, _EXPERIMENT, "", "RUNNING", 0, None, "active", location, "trial")
+        info = entities.RunInfo(self._run_id, self._experiment_id, "", "RUNNING", 0, None, "active", location, "trial")
         data = entities.RunData(*(list(kind.values()) for kind in (self._metrics, self._params, self._tags)))
         return entities.Run(info, data, entities.RunInputs([], []), entities.RunOutputs([]))
 

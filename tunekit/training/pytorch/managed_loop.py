@@ -16,6 +16,7 @@ from tunekit.training.pytorch.batches import defect_of, moved
 from tunekit.training.pytorch.managed import TorchTrainable
 from tunekit.training.pytorch.passes import Passes
 from tunekit.training.pytorch.rank_group import RankGroup
+from tunekit.training.pytorch.unread import WatchedConfig, unnamed_settings
 from tunekit.training.session import Session
 from tunekit.training.state.randomness import seed_everything
 from tunekit.training.state.sharded import from_every_rank
@@ -32,16 +33,17 @@ def run(kind: type[TorchTrainable], parameters: Mapping[str, Any], config: dict[
         torch.cuda.set_device(trial.device)
     ranks = RankGroup(trial.ranks, trial.device)
     with ranks.joined():
-        user = kind(config, trial)
+        suspects = unnamed_settings(kind, config if session.job.tune_trial else session.job.suggestions)
+        user = kind(watched := WatchedConfig(config, suspects) if suspects else config, trial)
         user.setup(**parameters)
         if problems := list(_bad_settings(user)):
             raise TunekitError(f"in {kind.__name__}, {'; '.join(problems)}")
-        _Loop(user, session, ranks).run()
+        _Loop(user, session, ranks, watched).run()
 
 
 class _Loop:
-    def __init__(self, user: TorchTrainable, session: Session, ranks: RankGroup) -> None:
-        trial, self._job = trial_of(session), session.job
+    def __init__(self, user: TorchTrainable, session: Session, ranks: RankGroup, config: dict[str, Any]) -> None:
+        trial, self._job, self._config = trial_of(session), session.job, config
         self._user, self._trial, self._ranks, self._device = user, trial, ranks, trial.device
         self._train_data = _returned("train_data", user.train_data(), Iterable)
         self._val_data = _returned("val_data", user.val_data(), Iterable, optional=True)
@@ -54,7 +56,7 @@ class _Loop:
         self._schedule = user.make_schedule(self._optimizer, self._planned_steps())
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=user.precision == "fp16")
         self._guard = trial.guard(self._model, self._optimizer, scaler=self._scaler)
-        self._passes, self._means = Passes(self._train_data, trial.heartbeat), _Means()
+        self._passes, self._means = Passes(self._train_data, trial.allow), _Means()
         session.restores_data_order = True
 
     def run(self) -> None:
@@ -126,8 +128,7 @@ class _Loop:
         user.epoch = number
         self._model.train()
         if is_resumed:  # Nothing may be left of it, which the guard would take for a fault.
-            left = batches if self._passes.is_mid_pass else ()
-            batches = (batch for batch in left if not defect_of(batch, user.required_keys))
+            batches = (batch for batch in batches if not defect_of(batch, user.required_keys))
         else:
             batches = self._guard.batches(batches, user.required_keys)
         while True:
@@ -152,6 +153,8 @@ class _Loop:
         return loss.float() * share if torch.is_tensor(loss) else loss  # The guard refuses anything else.
 
     def _step(self) -> None:
+        if isinstance(self._config, WatchedConfig):
+            self._config.refuse_unread(type(self._user).__name__)
         self._ranks.sum_gradients(self._parameters)
         if self._user.clip_norm is not None:
             self._scaler.unscale_(self._optimizer)

@@ -18,9 +18,12 @@ def load_framework_weights(folder: Path, model: Any) -> bool:
         load_objects(folder, {LIGHTNING: checkpoint})
         model.load_state_dict(checkpoint["state_dict"])
     elif (folder / "model.safetensors").exists():
-        from safetensors.torch import load_model
+        from safetensors.torch import load_file, load_model
 
-        load_model(model, folder / "model.safetensors")  # It knows that tied weights are saved once.
+        if (weights := load_file(folder / "model.safetensors")).keys() == model.state_dict().keys():
+            model.load_state_dict(weights)
+        else:
+            load_model(model, folder / "model.safetensors")  # A pretrained model's tied weights are saved once.
     elif (folder / "trainer_state.json").exists():
         raise TunekitError(f"the checkpoint holds an adapter or shards; load it with from_pretrained('{folder}')")
     else:

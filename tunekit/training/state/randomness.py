@@ -31,9 +31,9 @@ def random_state() -> dict[str, Any]:
         name, keys, *rest = numpy_random.get_state()
         state["numpy"] = [name, keys.tolist(), *rest]
     if torch := sys.modules.get("torch"):
-        state["torch"] = torch.get_rng_state().numpy().tobytes().hex()
+        state["torch"] = as_text(torch.get_rng_state())
         if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes().hex()
+            state["cuda"] = as_text(torch.cuda.get_rng_state())
     return state
 
 
@@ -47,9 +47,14 @@ def set_random_state(state: dict[str, Any]) -> None:
     if "torch" in state:
         import torch
 
-        def tensor(name: str) -> Any:
-            return torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8)
-
-        torch.set_rng_state(tensor("torch"))
+        torch.set_rng_state(as_torch_state(state["torch"]))
         if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(tensor("cuda"))
+            torch.cuda.set_rng_state(as_torch_state(state["cuda"]))
+
+
+def as_text(torch_state: Any) -> str:
+    return str(torch_state.numpy().tobytes().hex())
+
+
+def as_torch_state(text: str) -> Any:
+    return sys.modules["torch"].frombuffer(bytearray.fromhex(text), dtype=sys.modules["torch"].uint8)

@@ -41,12 +41,18 @@ def is_collective(value: Any) -> bool:
     return is_whole(value) or any(base.__module__.startswith("torch.distributed.") for base in bases)
 
 
-def checksum(objects: Mapping[str, Any]) -> int | None:
-    """Of this rank's shards of the models, without a collective. `None` if there is any other kind of object."""
-    if not all(map(is_whole, objects.values())):
-        return None
+def models_in(objects: Mapping[str, Any]) -> list[Any]:
+    """Also those in an attribute, as of a `Stateful`, or in a list or dict there."""
+    parts = [part for value in objects.values() for part in (value, *vars(value).values())]
+    parts += [item for part in parts if isinstance(part, list | tuple) for item in part]
+    parts += [item for part in parts if isinstance(part, dict) for item in part.values()]
+    return list(dict.fromkeys(part for part in parts if isinstance(part, sys.modules["torch"].nn.Module)))
+
+
+def checksum(objects: Mapping[str, Any]) -> int:
+    """Of this rank's shards of the models, without a collective."""
     total = 0
-    for model in dict.fromkeys(value.model for value in objects.values()):
+    for model in models_in(objects):
         for tensor in (*model.parameters(), *model.buffers()):
             shard = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
             total = zlib.crc32(shard.cpu().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy(), total)

@@ -1,0 +1,81 @@
+"""A checkpoint of another config, as under PBT, gives its weights and its progress but never its settings."""
+
+import pytest
+
+import tunekit
+
+pytestmark = pytest.mark.slow
+
+
+def schedule_for(optimizer, config):
+    from torch.optim import lr_scheduler
+
+    def warm_up(step):
+        return min(1, step / config["warm"])
+
+    return {
+        "none": lambda: None,
+        "decay": lambda: lr_scheduler.ExponentialLR(optimizer, 0.5),
+        "warm-up": lambda: lr_scheduler.LambdaLR(optimizer, warm_up),
+        "one cycle": lambda: lr_scheduler.OneCycleLR(optimizer, config["lr"], 9, cycle_momentum=False),
+        "sequence": lambda: lr_scheduler.SequentialLR(
+            optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 9)], [3]
+        ),
+    }[config["schedule"]]()
+
+
+def train(config, trial):
+    import torch
+
+    optimizer = torch.optim.AdamW([torch.ones(1)], config["lr"], (config["beta"], 0.99), weight_decay=config["decay"])
+    schedule = schedule_for(optimizer, config)
+    for epoch in trial.epochs(optimizer=optimizer, schedule=schedule):
+        group = optimizer.param_groups[0]
+        trial.report(loss=-epoch, lr=group["lr"], beta=group["betas"][0], decay=group["weight_decay"])
+        optimizer.step()
+        if schedule:
+            schedule.step()
+
+
+class Managed(tunekit.TorchTrainable):
+    def make_model(self):
+        import torch
+
+        return torch.nn.Linear(1, 1)
+
+    def make_schedule(self, optimizer, steps):
+        return schedule_for(optimizer, self.config)
+
+    def train_data(self):
+        return [0]
+
+    def loss(self, model, batch):
+        return model.weight.sum()
+
+
+OLD, NEW = {"lr": 0.1, "beta": 0.9, "decay": 0, "warm": 4}, {"lr": 0.3, "beta": 0.5, "decay": 0.1, "warm": 8}
+
+
+@pytest.mark.parametrize("schedule", ["none", "decay", "warm-up", "one cycle", "sequence"])
+def test_the_loop_goes_on_with_the_new_settings_also_after_a_further_restart(torch_bench, schedule):
+    old, new = OLD | {"schedule": schedule}, NEW | {"schedule": schedule}
+    straight = torch_bench.run(train, config=new, epochs=5)
+
+    moved = torch_bench.run(train, config=old, epochs=2)
+    for epochs in (3, 5):
+        torch_bench.run(train, config=new, epochs=epochs, resume=moved)
+
+    assert moved.history[2].metrics["beta"] == 0.9
+    for epoch in (3, 4, 5):
+        assert moved.history[epoch].metrics == pytest.approx(straight.history[epoch].metrics)
+
+
+def test_so_does_the_managed_loop(torch_bench):
+    from tunekit.spec.objective import Objective
+
+    how = {"objective": Objective("train_loss", "min")}
+    moved = torch_bench.run(Managed, config=OLD | {"schedule": "decay"}, epochs=2, **how)
+
+    torch_bench.run(Managed, config=NEW | {"schedule": "decay"}, resume=moved, **how)
+
+    assert [report.metrics["lr"] for report in moved.history.values()] == pytest.approx([0.1, 0.05, 0.075, 0.0375])

@@ -1,0 +1,60 @@
+"""Keep a trial's own settings in its optimizers and schedules, though it restores a checkpoint of another config."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+
+class Settings:
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._objects = list(objects)
+        self._own = [_settings_in(holder) for holder in _holders(self._objects)]
+        self.as_built = [{name: _plain(value) for name, value in own.items()} for own in self._own]
+
+    def replace(self, as_built_before: list[dict[str, Any]]) -> None:
+        """Only what was built differently. What a schedule has moved since stays moved by the same factor."""
+        for holder, own, before in zip(_holders(self._objects), self._own, as_built_before, strict=False):
+            for name in own.keys() & before.keys() & holder.keys():
+                holder[name] = _moved(holder[name], before[name], own[name])
+        for schedule in self._objects:
+            if type(schedule).__name__ == "LambdaLR":  # Its function may have changed too.
+                groups = schedule.optimizer.param_groups
+                for group, base, factor in zip(groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
+                    group["lr"] = base * factor(schedule.last_epoch)
+
+
+def _holders(objects: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    """Found anew each time, as a restore replaces an optimizer's groups."""
+    for value in objects:
+        if hasattr(value, "param_groups"):
+            yield from value.param_groups
+        elif hasattr(value, "optimizer") and hasattr(value, "step"):
+            yield vars(value)
+            yield from _holders(vars(value).get("_schedulers", ()))
+
+
+def _settings_in(holder: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: value for name, value in holder.items() if name != "params" and _plain(value) is not None}
+    if "initial_lr" in settings:  # A warm-up has set `lr` to 0.
+        settings["lr"] = settings["initial_lr"]
+    return copy.deepcopy(settings)
+
+
+def _plain(value: Any) -> Any:
+    """`None` for what is no setting."""
+    if isinstance(value, list | tuple | dict):
+        items = [_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
+        return None if None in items else items
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    return value if isinstance(value, int | float | str) else None
+
+
+def _moved(restored: Any, old: Any, new: Any) -> Any:
+    if _plain(new) == old:
+        return restored
+    if isinstance(new, list | tuple) and isinstance(old, list) and len(restored) == len(old) == len(new):
+        return type(new)(map(_moved, restored, old, new))
+    if isinstance(old, int | float) and old and _plain(restored) != old:
+        return restored * new / old
+    return new
