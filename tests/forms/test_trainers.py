@@ -73,7 +73,7 @@ def test_several_devices_without_ranks_fail_at_once(bench, config):
 
 @pytest.mark.parametrize(
     ("data", "trainer"),
-    [("shuffled", {}), ("generator", {}), ("stream", {}), ("list", {}), ("workers", {"strategy": "ddp"})],
+    [("shuffled", {}), ("generator", {}), ("stream", {}), ("no loader", {}), ("workers", {"strategy": "ddp"})],
     ids=str,
 )
 def test_a_restart_has_the_order_of_the_data_in_mid_epoch_and_at_its_end(bench, data, trainer):
@@ -85,7 +85,7 @@ def test_a_restart_has_the_order_of_the_data_in_mid_epoch_and_at_its_end(bench, 
         resumed = bench.run(LIGHTNING, config=config | {"crash_after": step}, **how)
 
         assert (resumed.attempts, resumed.warnings, scores(resumed)) == (2, [], scores(straight))
-        restart = "starting over" if (data, step) == ("list", 8) else f"restarting from step {step},"
+        restart = "starting over" if (data, step) == ("no loader", 8) else f"restarting from step {step},"
         assert restart in resumed.incidents[0].outcome
 
 

@@ -35,10 +35,10 @@ def loop(config, trial, spread=lambda model: model):
     import torch
 
     model = spread(make_model())
-    loader = torch.utils.data.DataLoader(data(), 2, shuffle=True) if config.get("plain") else stateful_loader()
+    loader = stateful_loader()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     batches = (batch for _ in range(1000) for batch in loader)
-    for step in trial.steps(model=model, optimizer=optimizer, loader=None if config.get("plain") else loader):
+    for step in trial.steps(model=model, optimizer=optimizer, loader=loader):
         visit(config, step, last_rank=trial.rank == trial.ranks - 1)
         loss = error(model, next(batches))
         optimizer.zero_grad()
@@ -121,7 +121,7 @@ def lightning(config, trial):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
     usual = {"max_steps": 1000, "val_check_interval": 4, "check_val_every_n_epoch": None}
     trainer = lightning.Trainer(callbacks=[tunekit.LightningCallback()], **quiet | usual | config.get("trainer", {}))
-    loader = torch.utils.data.DataLoader(data(), 2, shuffle=True) if config.get("plain") else stateful_loader()
+    loader = stateful_loader()
     trainer.fit(Model(), loader, torch.utils.data.DataLoader(data(), batch_size=10))
 
 

@@ -177,7 +177,6 @@ class _OpenPass(Pass):
         # A loader that repeats itself without end is not replayed from the start of the training.
         self.go_to(place | {"taken": (place["taken"] - 1) % length + 1} if length else place, allow)
         if place["taken"] == length and self._may_be_counted:  # Such code has asked for the next pass already.
-            next(self._batches, None)
             self.set_epoch(counted)
             self.start()
         return self.epoch - counted
