@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 CODE = Path(__file__).with_name("code")
 LIGHTNING, HUGGING_FACE = Code(CODE, "for_lightning.py:train"), Code(CODE, "for_huggingface.py:train")
-STEPS_PER_EPOCH = {LIGHTNING: 5, HUGGING_FACE: 3}
+STEPS_PER_EPOCH = {LIGHTNING.reference: 5, HUGGING_FACE.reference: 3}
 both = pytest.mark.parametrize("code", [LIGHTNING, HUGGING_FACE], ids=["lightning", "hugging face"])
 
 
@@ -42,7 +42,7 @@ def test_the_code_after_training_runs_when_pruned_and_no_further_step_is_taken(b
 
     trial = bench.run(code, config={"trainer": settings}, prune_at=2)
 
-    assert (trial.status, trial.summary) == ("pruned", {"steps": 2 * STEPS_PER_EPOCH[code]})
+    assert (trial.status, trial.summary) == ("pruned", {"steps": 2 * STEPS_PER_EPOCH[code.reference]})
 
 
 @both
@@ -52,14 +52,21 @@ def test_a_trial_that_resumes_after_its_last_epoch_trains_no_more(bench, code):
     bench.run(code, epochs=2, resume=trial)
 
     assert (trial.status, trial.attempts, trial.incidents) == ("completed", 2, [])
-    assert (bench.file(trial, "visits").split(), trial.summary) == (["1", "2"], {"steps": 2 * STEPS_PER_EPOCH[code]})
+    assert (bench.file(trial, "visits").split(), trial.summary) == (
+        ["1", "2"],
+        {"steps": 2 * STEPS_PER_EPOCH[code.reference]},
+    )
 
 
 @pytest.mark.parametrize(("code", "setting"), [(LIGHTNING, "max_epochs"), (HUGGING_FACE, "num_train_epochs")])
 def test_a_trainer_with_fewer_epochs_than_the_search_completes_with_a_warning(bench, code, setting):
     trial = bench.run(code, config={"trainer": {setting: 2}})
 
-    assert (trial.status, trial.epochs, trial.summary) == ("completed", 2, {"steps": 2 * STEPS_PER_EPOCH[code]})
+    assert (trial.status, trial.epochs, trial.summary) == (
+        "completed",
+        2,
+        {"steps": 2 * STEPS_PER_EPOCH[code.reference]},
+    )
     [warning] = trial.warnings
     assert f"ends after epoch 2, though the search allows 4; raise `{setting}`" in warning.message
 
@@ -188,12 +195,13 @@ def test_a_second_fit_is_refused(bench):
     assert "give the callback to one training run" in bench.run(train, epochs=1).incidents[0].message
 
 
-def test_lightning_works_under_its_older_name(bench):
+def test_lightning_works_under_its_older_name(bench, tmp_path):
+    (project := tmp_path / "project").mkdir()
     for name in ("visits.py", "for_lightning.py"):
         source = (CODE / name).read_text().replace("lightning.pytorch", "pytorch_lightning")
-        (bench.folder.path / name).write_text(source)
+        (project / name).write_text(source)
 
-    trial = bench.run("for_lightning.py:train")
+    trial = bench.run(Code(project, "for_lightning.py:train"))
 
     assert (trial.status, trial.epochs, trial.incidents) == ("completed", 4, [])
 

@@ -253,11 +253,12 @@ def test_a_collective_object_without_a_model_leaves_the_score_its_checkpoint(tor
             state["weight"] = epoch
             trial.report(loss=-epoch)
             state["weight"] = None
-            optimizer.consolidate_state_dict()
+            for rank in range(2):
+                optimizer.consolidate_state_dict(rank)
             if epoch == 2:
                 break
 
-    trial = torch_bench.run(train)
+    trial = torch_bench.run(train, ranks=2)
 
     assert (trial.status, trial.warnings, best_state(torch_bench, trial)) == ("completed", [], {"weight": 2})
 

@@ -1,7 +1,6 @@
 """The smallest Trainers, which show what they were given rather than learn."""
 
 import os
-from collections import deque
 
 import lightning.pytorch as lightning
 import torch
@@ -59,7 +58,7 @@ def lit(config, trial):
         "workers": DataLoader(VALUES, shuffle=True, num_workers=1),
         "generator": DataLoader(VALUES, shuffle=True, generator=torch.Generator().manual_seed(1)),
         "stream": DataLoader(Stream()),
-        "no loader": deque(VALUES.split(1)),
+        "no loader": VALUES.reshape(5, 1),
     }[config.get("data", "in order")]
     trainer.fit(Model(), loader, DataLoader(torch.zeros(1)))
     crash(config, trial, "fit")

@@ -11,6 +11,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tunekit.spec.errors import TunekitError, suggest
+from tunekit.spec.values import flatten
 from tunekit.training.metrics import split_metrics
 from tunekit.training.pytorch.batches import defect_of, moved
 from tunekit.training.pytorch.managed import TorchTrainable
@@ -33,7 +34,7 @@ def run(kind: type[TorchTrainable], parameters: Mapping[str, Any], config: dict[
         torch.cuda.set_device(trial.device)
     ranks = RankGroup(trial.ranks, trial.device)
     with ranks.joined():
-        suspects = unnamed_settings(kind, config if session.job.tune_trial else session.job.suggestions)
+        suspects = unnamed_settings(kind, flatten(config) if session.job.tune_trial else session.job.suggestions)
         user = kind(watched := WatchedConfig(config, suspects) if suspects else config, trial)
         user.setup(**parameters)
         if problems := list(_bad_settings(user)):
