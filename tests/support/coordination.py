@@ -54,6 +54,8 @@ def _supervise(coordinator, journal, trial, chance, faults, curve, extendable):
     """Yields True wherever another supervisor could come in between. Unless `extendable` is `None`, it saves."""
     decision = coordinator.decide(trial)
     journal.append(AttemptStarted(trial.id, trial.attempts + 1))
+    if extendable is not None and trial.position > max((each.position for each in trial.checkpoints), default=0):
+        journal.append(CheckpointSaved(trial.id, trial.position, f"{trial.id}/again", 1, 0, True, True, extendable))
     while decision == "go" and trial.position < trial.length and not coordinator.early_ending:
         yield True
         metrics = curve(trial, epoch := trial.position + 1)

@@ -90,7 +90,7 @@ class Project:
         assert parent.info.status == RUN_STATUS.get(status["state"], "FAILED")
         query = f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'"
         runs = client.search_runs([status["mlflow"]["experiment_id"]], query)
-        trials = status["trials"] + status["confirmation_runs"]
+        trials = status["trials"] + status["confirmation_runs"] + status["repeat_runs"]
         started = {trial["id"]: trial for trial in trials if trial["attempts"] or trial["cause"]}
         assert sorted(int(run.data.tags["tunekit.trial"]) for run in runs) == sorted(started)
         for run in runs:

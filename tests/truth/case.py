@@ -44,6 +44,7 @@ class Case:
         self.resumes = draw.choice([None, None, "by itself", "when told"]) if self.form.metrics else None
         self.files = draw.choice(["{dir}", "out"])
         """Where a program keeps its model and its log."""
+        self.has_a_population = self.form_name == "loop" and not form and draw.random() < 0.2
         self.settings = self._settings(draw.random() < 0.04 if mlflow is None else mlflow)
         self.traits = {
             "axis": self.axis,
@@ -96,7 +97,7 @@ class Case:
         settings = {
             "metric": "loss",
             "mode": draw.choice(["min", "max"]),
-            "score": "last" if is_objective else draw.choice(["best", "best", "last", "mean"]),
+            "score": "last" if is_objective else draw.choice(["best", "best", "best", "last", "mean", "recent"]),
             self.axis: draw.randint(2, 4),
             "trials": draw.randint(3, 5),
             "seed": draw.randrange(1000),
@@ -108,6 +109,11 @@ class Case:
         }
         if draw.random() < 0.1:
             settings["confirm"] = {"top": 2, "seeds": 2}
+        if self.has_a_population:
+            settings["scheduler"] = {"type": "pbt", "interval": draw.choice([1, 1, 2]), "mutate": ["x"]}
+            settings.pop("confirm", None)
+        elif draw.random() < 0.2:
+            settings["repeats"] = draw.randint(2, 3)
         if settings["score"] == "best" and draw.random() < 0.15:
             settings["target"] = self.target(settings["mode"], 0.35)
         if is_objective:

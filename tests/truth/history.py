@@ -7,7 +7,7 @@ from pathlib import Path
 from truth.oracle import RULES
 
 _INELIGIBLE = ("forbidden", "infeasible")
-_FIXED = ("status", "cause", "config", "seed", "length", "parent", "score", "position", "history", "attempts")
+_FIXED = ("status", "cause", "config", "seed", "length", "parent", "position", "history", "attempts")
 
 
 def check_history(before, after, user, retry_failed):
@@ -18,7 +18,8 @@ def check_history(before, after, user, retry_failed):
         _check_diverged_trials(before, after)
     if after.status["state"] == "finished" and after.status["reason"] in ("trials", "space"):
         _check_nothing_is_left(after)
-        _check_no_winner_was_pruned(after, user)
+        if not after.case.has_a_population:
+            _check_no_winner_was_pruned(after, user)
 
 
 def _check_ended_trials(before, after, retry_failed):
@@ -27,6 +28,7 @@ def _check_ended_trials(before, after, retry_failed):
         assert new.length == old.length, f"its length changed: {old}"
         if old.has_ended and not (retry_failed and old.status == "failed"):
             changed = [key for key in _FIXED if old.shown[key] != new.shown[key]]
+            changed += ["score"] if old.shown["repeats"][:1] != new.shown["repeats"][:1] else []
             assert not changed, f"an ended trial changed: {changed} of {old}"
             assert new.attempts == old.attempts, f"an ended trial ran again: {old}"
 
@@ -47,7 +49,7 @@ def _check_retention(before, after):
 
     places = max(after.keep - sum(map(may_have_led, after.own)), 0)
     leaders = [trial for trial in after.order if trial.has_ended][:places]
-    parents = [trial.parent for trial in after.own if trial.parent]
+    parents = [trial.parent for trial in after.own if trial.parent and not trial.is_mutated]
     for trial in [*leaders, *parents, *(after.trials[each] for each in after.repeats)]:
         assert trial.shown["checkpoint"] or _had_no_checkpoint(before, trial), f"a checkpoint is lost: {trial}"
     for trial in after.trials.values():
@@ -78,6 +80,9 @@ def _check_diverged_trials(before, after):
 def _check_nothing_is_left(after):
     unfinished = [trial for trial in after.own if not trial.has_ended and not after.is_forbidden(trial)]
     assert not unfinished, f"the search finished before its trials: {unfinished}"
+    if (winner := after.winner) and winner.status == "completed" and not after.repeats:
+        has_lost_one = any(run.status != "completed" for run in winner.raced)
+        assert has_lost_one or len(winner.scores) == after.case.settings.get("repeats", 1), f"it lacks seeds: {winner}"
 
 
 def _check_no_winner_was_pruned(after, user):
@@ -85,7 +90,7 @@ def _check_no_winner_was_pruned(after, user):
         turns = [turn for turn in trial.heard or [] if turn["position"] <= position]
         if not turns or turns[-1]["position"] < position:
             return None
-        return after.loss(RULES["mean" if after.rule == "mean" else "last"](turns, after.loss)[0])
+        return after.loss(RULES["last" if after.rule == "best" else after.rule](turns, after.loss)[0])
 
     completed = [trial for trial in after.order if trial.status == "completed"]
     fallen = [trial for trial in after.own if trial.status == "failed" or after.role(trial) in _INELIGIBLE]

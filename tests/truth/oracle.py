@@ -18,6 +18,9 @@ RULES = {
     "best": lambda turns, loss: ((best := min(turns, key=lambda turn: loss(turn["value"])))["value"], best),
     "last": lambda turns, loss: (turns[-1]["value"], turns[-1]),
     "mean": lambda turns, loss: (fmean(turn["value"] for turn in turns), turns[-1]),
+    "recent": lambda turns, loss: RULES["mean"](
+        [t for t in turns if t["position"] > 0.9 * turns[-1]["position"]], loss
+    ),
 }
 
 
@@ -34,19 +37,37 @@ class Trial:
     """Those of them that are in its history."""
     score: float | None = None
     scored_turn: dict | None = None
+    raced: tuple = ()
+    """Its repeats under `repeats`."""
 
     id = property(lambda self: self.shown["id"])
     status = property(lambda self: self.shown["status"])
     length = property(lambda self: self.shown["length"])
     has_ended = property(lambda self: self.status in ENDED)
 
+    is_mutated = property(lambda self: self.shown["replaces"] is not None)
+
     @property
     def root(self):
-        return self.parent.root if self.parent else self
+        return self.parent.root if self.parent and not self.is_mutated else self
+
+    @property
+    def scores(self):
+        own = [self.score, *(run.score for run in self.raced if run.status == "completed")]
+        return [score for score in own if score is not None]
+
+    @property
+    def mean(self):
+        return self.score and fmean(self.scores)
+
+    def config_at(self, position):
+        return self.parent.config_at(position) if position <= self.shown["start"] else self.config
 
     @property
     def config(self):
         """As its code got it. `None` if that has never run."""
+        if self.is_mutated and not self.attempts:
+            return re.sub(r"'x': \d+", f"'x': {self.shown['config']['x']}", self.parent.config)
         return self.attempts[0].config if self.attempts else self.parent and self.parent.config
 
     @property
@@ -66,11 +87,15 @@ class Truth:
         self.forbidden_xs = {int(rule.removeprefix("x != ")) for rule in case.settings.get("require", [])}
         self.most_cost = case.settings.get("constraints", {}).get("cost", {}).get("max")
         ledger, self.trials = read_ledger(case, folder.name), {}
-        for shown in sorted(status["trials"] + status["confirmation_runs"], key=lambda shown: shown["id"]):
-            is_repeat = shown in status["confirmation_runs"]
+        for shown in sorted(
+            status["trials"] + status["confirmation_runs"] + status["repeat_runs"], key=lambda shown: shown["id"]
+        ):
+            is_repeat = shown not in status["trials"]
             trial = Trial(shown, is_repeat, ledger[shown["id"]], self.trials.get(shown["parent"]))
             self.trials[trial.id] = trial
             self._score(trial)
+            if shown in status["repeat_runs"]:
+                trial.parent.raced += (trial,)
         self.own = [trial for trial in self.trials.values() if not trial.is_repeat]
         self.all_repeats = [trial for trial in self.trials.values() if trial.is_repeat]
 
@@ -78,7 +103,7 @@ class Truth:
         return value if self.case.settings["mode"] == "min" else -value
 
     def forks_of(self, trial):
-        return [each for each in self.own if each.parent is trial]
+        return [each for each in self.own if each.parent is trial and not each.is_mutated]
 
     @cached_property
     def repeats(self):
@@ -137,7 +162,9 @@ class Truth:
 
     def key_without_confirmation(self, trial):
         whole_length = trial.length if self.rule != "best" and trial.status == "completed" else 0
-        return -whole_length, self.loss(trial.score), trial.id
+        wanted = self.case.settings.get("repeats", 1)
+        lacking = wanted - len(trial.scores) * (trial.status == "completed") if wanted > 1 else 0
+        return lacking > 0, -whole_length, lacking, self.loss(trial.mean), trial.id
 
     def role(self, trial):
         roles = {

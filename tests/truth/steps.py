@@ -108,7 +108,7 @@ def raise_length(user):
         if before.status["reason"] == user.truth.status["reason"] == "trials" and "target" not in case.settings:
             leaders = list(dict.fromkeys(trial.root.id for trial in before.order if trial.status == "completed"))
             longer = [trial for trial in user.truth.own if trial.parent and trial.id not in before.trials]
-            forked = [trial.root.id for trial in longer if trial.parent.status == "completed"]
+            forked = [trial.root.id for trial in longer if trial.parent.status == "completed" and not trial.is_mutated]
             assert sorted(forked) == sorted(leaders[: before.keep]), f"the wrong trials train longer: {longer}"
             assert {trial.length for trial in longer} <= {case.length}, f"a fork has the wrong length: {longer}"
 
@@ -116,7 +116,7 @@ def raise_length(user):
 @step(4)
 def confirm(user):
     before, top = user.truth, user.random.randint(1, 3)
-    if not before.winner:
+    if not before.winner or user.case.has_a_population:
         return
     if user.random.random() < 0.2:
         _arm_faults(user)
@@ -134,6 +134,9 @@ def confirm(user):
 @step(2)
 def retrain(user):
     case, winner = user.case, user.truth.winner
+    if winner and case.has_a_population:
+        _replay(user, winner)
+        return
     for _ in range(user.random.choice([1, 2]) if winner else 0):
         x, length = user.random.choice(
             [(winner.x, None), (winner.x, winner.length + 1), (user.random.choice(XS), None)]
@@ -151,6 +154,16 @@ def retrain(user):
             values = [entry["metrics"]["loss"] for entry in shown["history"]]
             assert values == [turn["value"] for turn in attempt.turns], "retrain shows another training"
             assert len(values) in ([length] if length else [winner.length, case.length]), "retrain ran another length"
+
+
+def _replay(user, winner):
+    assert user.run("retrain", user.case.folder, "best") in (0, 1), user.commands.output
+    ledger = read_ledger(user.case, f"exp-trial-{winner.id}")
+    last = json.loads(printed("status", user.case.folder.with_name(f"exp-trial-{winner.id}"), "--json"))["trials"][-1]
+    attempt = ledger[last["id"]][-1]
+    assert attempt.fault or len(attempt.turns) == user.case.length, "retrain ended early"
+    for turn in attempt.turns:
+        assert turn["config"] == winner.config_at(turn["position"]), "retrain did not follow the schedule"
 
 
 @step(3, is_first=True)

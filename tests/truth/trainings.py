@@ -16,8 +16,12 @@ def check_trainings(truth, result, user):
         _check_training(truth, trial, user)
         _check_ending(truth, trial, user)
         if trial.status != "failed":
-            assert trial.shown["score"] == pytest.approx(trial.score), f"a wrong score: {trial}"
+            assert trial.shown["score"] == pytest.approx(trial.mean), f"a wrong score: {trial}"
+            assert trial.shown["repeats"] == pytest.approx(trial.scores), f"wrong repeats: {trial}"
         _check_model(truth, trial, result)
+    seeds = {(run.shown["repeat"], run.shown["seed"]) for trial in truth.own for run in trial.raced}
+    seeds |= {(0, trial.shown["seed"]) for trial in truth.own if "repeats" in truth.case.settings}
+    assert len(seeds) == len(dict(seeds)) == len({seed for _, seed in seeds}), f"configs met other seeds: {seeds}"
     runs = [run for own in truth.repeats.values() for run in own if run.heard and run.id not in user.retried]
     assert len({(run.length, run.heard[-1]["version"]) for run in runs}) <= 1, f"unequal repeats: {runs}"
 
@@ -31,7 +35,8 @@ def _check_config(truth, trial, result):
         assert attempt.seed == trial.shown["seed"], f"not the recorded seed: {attempt.name}"
         assert attempt.length in (None, trial.length), f"not the recorded length: {attempt.name}"
     if parent := trial.parent:
-        assert trial.config == parent.config, f"not its parent's config: {trial}"
+        inherited = parent.config.replace(f"'x': {parent.x}", f"'x': {trial.x}") if trial.is_mutated else parent.config
+        assert trial.config == inherited, f"not its parent's config: {trial}"
         assert (trial.shown["seed"] == parent.shown["seed"]) != trial.is_repeat, f"a wrong seed: {trial}"
 
 
@@ -42,11 +47,16 @@ def _check_training(truth, trial, user):
     if not truth.case.traits["resumes"]:  # What such a program printed just before a kill is lost.
         assert turns == trial.training[: len(turns)], f"the history has a gap: {trial}"
     used = trial.training[: turns[-1]["position"]]
-    assert {(turn["config"], turn["seed"]) for turn in used} == {(trial.config, trial.shown["seed"])}, trial
+    _check_origins(trial, used)
     assert {turn["length"] for turn in used} <= {None, trial.length}, f"trained for another length: {trial}"
     # --retry-failed is there to go on from a checkpoint after a fix.
     if not _was_retried(trial, user.retried):
         assert len({turn["version"] for turn in used}) == 1, f"trained by two versions of the code: {trial}"
+
+
+def _check_origins(trial, turns):
+    for turn in turns:
+        assert (turn["config"], turn["seed"]) == (trial.config_at(turn["position"]), trial.shown["seed"]), trial
 
 
 def _was_retried(trial, retried):
@@ -58,7 +68,7 @@ def _check_ending(truth, trial, user):
         assert any(each.fault for each in trial.attempts), f"failed without a fault: {trial}, {trial.shown['cause']}"
     if trial.status == "completed" and not any(truth.loss(trial.score) <= truth.loss(each) for each in user.targets):
         assert trial.heard[-1]["position"] == trial.length, f"completed at another length: {trial}"
-    if trial.status == "pruned" and trial.parent:
+    if trial.status == "pruned" and trial.parent and not truth.case.has_a_population:
         assert trial.id in user.stopped, f"a fork was pruned: {trial}"
 
 
@@ -68,7 +78,7 @@ def _check_model(truth, trial, result):
     behind_the_score = trial.training[: trial.scored_turn["position"]]
     if trial.status in ("completed", "pruned"):
         latest = json.loads((result.trial(trial.id).workdir / "out" / "latest.json").read_text())
-        assert {(turn["config"], turn["seed"]) for turn in latest} == {(trial.config, trial.shown["seed"])}, trial
+        _check_origins(trial, latest[: trial.shown["last_position"]] if trial.is_mutated else latest)
     if trial.shown["checkpoint"] and truth.case.form.keeps == "checkpoint":
         result.trial(trial.id).restore(state=(state := {}))
         assert state["turns"] == behind_the_score, f"the checkpoint is not the state that gave the score: {trial}"

@@ -45,7 +45,10 @@ def _check_json(truth):
     confirmed = {entry["trial"]: pytest.approx(entry["scores"]) for entry in status["confirmed"]}
     assert truth.fresh_scores == confirmed, "wrong confirmed scores"
     if truth.winner:
-        assert status["best"]["score"] == pytest.approx(truth.winner.score)
+        assert status["best"]["score"] == pytest.approx(truth.winner.mean)
+        for turn in truth.winner.heard:
+            *_, entry = (each for each in status["best"]["schedule"] if each["position"] < turn["position"])
+            assert f"'x': {entry['config']['x']}" in turn["config"], "a wrong schedule"
         assert status["best"]["checkpoint"] == truth.winner.shown["checkpoint"]
     return ranked
 

@@ -122,8 +122,8 @@ class Check:
     def _pruning(self) -> str:
         experiment, rungs, axis = self._experiment, self._experiment.rungs, self._experiment.axis
         if experiment.interval:
-            changed = ", ".join(experiment.mutated)
-            return f"every {axis.amount(experiment.interval)}, the worst quarter become forks of the best, with other {changed}"
+            every, changed = axis.amount(experiment.interval), ", ".join(experiment.mutated)
+            return f"every {every}, the worst quarter become forks of the best, with other {changed}"
         if rungs is None:
             return f"the scheduler may prune a trial at any score from {axis.name(experiment.grace)} on"
         if not rungs:

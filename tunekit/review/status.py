@@ -67,6 +67,8 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
     return {
         **_identified(view, trial),
         "last_position": trial.position,
+        "start": trial.start,
+        "replaces": trial.replaces,
         "code": trial.last_code,
         "earlier_code": [earlier for earlier in dict.fromkeys(trial.code.values()) if earlier != trial.last_code],
         "seed": trial.seed,

@@ -389,4 +389,4 @@ def _given_by_hand(draws: Draws, given: list[Draws]) -> list[str]:
 
 def _is_paused(trial: TrialRecord) -> bool:
     """A kill can come between the decision and its checkpoint."""
-    return trial.is_pausing and any(saved.position == trial.position for saved in trial.restart_points)
+    return trial.is_pausing and any(saved.position >= trial.position for saved in trial.restart_points)

@@ -39,7 +39,7 @@ def select(experiment: Experiment, record: SearchRecord, paused: Sequence[TrialR
     for loser, parent, draws, config in forks:
         if all(fork.replaces != loser.id for fork in record.forks):
             event = TrialCreated(record.next_trial, plain(config), draws, parent.seed, literal=as_literal(config))
-            event.parent, event.start, event.length = parent.id, parent.position, parent.length
+            event.parent, event.start, event.length = parent.id, parent.restart_points[-1].position, parent.length
             event.replaces = loser.id
             yield event
         if not loser.is_final:

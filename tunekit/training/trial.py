@@ -11,6 +11,7 @@ from tunekit.training.protocol import Explanation
 from tunekit.training.pytorch.devices import device_of
 from tunekit.training.session import Session
 from tunekit.training.state.objects import check_objects
+from tunekit.training.torch_private import is_plain_loader
 from tunekit.watchdog.diagnoses import NO_CHECKPOINT_FOR_PBT
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Trial:
         if key != (counted := self._session.job.axis.key):
             fix = f"loop over trial.{counted}(), or write `{key}` for `{counted}` in the experiment"
             raise TunekitError(f"the code calls trial.{key}(), but the search counts {counted}; {fix}")
-        objects = {name: value for name, value in objects.items() if value is not None}
+        objects = {name: value for name, value in objects.items() if not (value is None or is_plain_loader(value))}
         if self._session.job.is_in_a_population and not objects:
             raise Explanation(NO_CHECKPOINT_FOR_PBT).on(TunekitError(f"trial.{key}() is given nothing to save"))
         check_objects(objects)
