@@ -85,8 +85,8 @@ def test_a_restart_has_the_order_of_the_data_in_mid_epoch_and_at_its_end(bench, 
         resumed = bench.run(LIGHTNING, config=config | {"crash_after": step}, **how)
 
         assert (resumed.attempts, resumed.warnings, scores(resumed)) == (2, [], scores(straight))
-        restart = "starting over" if (data, step) == ("no loader", 8) else f"restarting from step {step},"
-        assert restart in resumed.incidents[0].outcome
+        restart = 5 if (data, step) == ("no loader", 8) else step  # Then only an epoch's end will do.
+        assert f"restarting from step {restart}," in resumed.incidents[0].outcome
 
 
 @pytest.mark.parametrize(

@@ -250,11 +250,13 @@ def test_a_collective_object_without_a_model_leaves_the_score_its_checkpoint(tor
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
         kept = [trial.epochs(model=model, optimizer=optimizer, state=state)]
         for epoch in kept[0] if keeps_the_iterator else kept.pop():
+            if (epoch, trial.attempt) == (2, 1):
+                os._exit(1)
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
             state["weight"] = epoch
             trial.report(loss=-epoch)
             state["weight"] = None
-            for rank in range(2):
-                optimizer.consolidate_state_dict(rank)
             if epoch == 2:
                 break
 

@@ -22,6 +22,8 @@ def whole(objects: Mapping[str, Any]) -> dict[str, Any]:
     """The objects, with each FSDP model and its optimizers replaced by an unsharded view."""
     result = dict(objects)
     for name, model in objects.items():
+        if hasattr(model, "consolidate_state_dict"):
+            result[name] = _Consolidated(model)
         if hasattr(model, "modules") and any(map(_is_sharded, model.modules())):
             result[name] = _Whole(model)
             own = {id(parameter) for parameter in model.parameters()}
@@ -32,7 +34,7 @@ def whole(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_whole(value: Any) -> bool:
-    return isinstance(value, _Whole)
+    return isinstance(value, _Whole | _Consolidated)
 
 
 def is_collective(value: Any) -> bool:
@@ -61,6 +63,18 @@ def checksum(objects: Mapping[str, Any]) -> int:
 
 def _is_sharded(module: object) -> bool:
     return any(base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in type(module).__mro__)
+
+
+class _Consolidated:
+    """A ZeroRedundancyOptimizer, whose whole state only one rank can hold."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self.load_state_dict = optimizer, optimizer.load_state_dict
+        self.param_groups = optimizer.param_groups
+
+    def state_dict(self) -> Any:
+        self._optimizer.consolidate_state_dict(to=0)
+        return None if self._optimizer.rank else self._optimizer.state_dict()
 
 
 class _Whole:
