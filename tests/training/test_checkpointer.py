@@ -263,6 +263,7 @@ def test_a_collective_object_without_a_model_leaves_the_score_its_checkpoint(tor
     trial = torch_bench.run(train, ranks=2)
 
     assert (trial.status, trial.warnings, best_state(torch_bench, trial)) == ("completed", [], {"weight": 2})
+    assert "restarting from epoch 1" in trial.incidents[0].outcome
 
 
 def test_a_checkpoint_with_all_random_states_in_one_file_still_resumes(bench):

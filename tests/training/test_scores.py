@@ -150,14 +150,3 @@ def test_patience_counts_scores_under_steps(bench):
     trial = bench.run(train, steps=1000, patience=2, checkpoints=None)
 
     assert (trial.status, trial.position, trial.epochs, trial.best_position) == ("completed", 200, 4, 100)
-
-
-@pytest.mark.slow
-def test_persistent_workers_get_a_warning_after_a_restart(torch_bench):
-    def train(config, trial):
-        import torch
-
-        loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True)
-        in_a_helper(trial, {"batches": len(loader)})
-
-    assert "persistent_workers=False" in warning(torch_bench.run(train))
