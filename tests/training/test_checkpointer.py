@@ -250,17 +250,20 @@ def test_a_collective_object_without_a_model_leaves_the_score_its_checkpoint(tor
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
         kept = [trial.epochs(model=model, optimizer=optimizer, state=state)]
         for epoch in kept[0] if keeps_the_iterator else kept.pop():
+            if (epoch, trial.attempt) == (2, 1):
+                os._exit(1)
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
             state["weight"] = epoch
             trial.report(loss=-epoch)
             state["weight"] = None
-            for rank in range(2):
-                optimizer.consolidate_state_dict(rank)
             if epoch == 2:
                 break
 
     trial = torch_bench.run(train, ranks=2)
 
     assert (trial.status, trial.warnings, best_state(torch_bench, trial)) == ("completed", [], {"weight": 2})
+    assert "restarting from epoch 1" in trial.incidents[0].outcome
 
 
 def test_a_checkpoint_with_all_random_states_in_one_file_still_resumes(bench):
