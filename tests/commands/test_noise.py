@@ -53,7 +53,7 @@ def test_episodes_that_end_at_one_step_all_count(bench, rule, score):
 @pytest.mark.ray
 def test_the_summary_says_when_one_report_decides_and_recent_mends_it(project):
     settings = {"trainable": None, "command": "python train.py", "epochs": None, "steps": 4000, "trials": None}
-    project.write(EPISODES, **settings, space={"x": {"grid": [100, 200]}}, score="last", mlflow=False)
+    project.write(EPISODES, **settings, space={"x": {"grid": [100, 200]}}, score="last", scheduler="none", mlflow=False)
 
     assert "under `score: recent` trial 1 wins, with -200" in project.search().stdout
     assert project.status()["best"]["id"] == 0

@@ -119,7 +119,9 @@ class _Session:
         if record is None or record.config != config or record.is_final:
             self._stopped_by_tune += filter(None, [record])
             number = self._recorder.record.next_trial
-            created = TrialCreated(number, config, {}, derive_seed(self._seed, number), replaces=record and record.id)
+            created = TrialCreated(
+                number, config, {}, derive_seed(self._seed, number), replaces=record.id if record else None
+            )
             if record and trial.checkpoint:
                 created.start = position_of(Path(trial.checkpoint.path)) or 0
             self._recorder.append(created)

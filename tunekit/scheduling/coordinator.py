@@ -71,8 +71,10 @@ class Coordinator:
             [] if only_confirms else [each for each in record.trials.values() if each.confirms is None or each.is_raced]
         )
         self._open = {trial.id: trial for trial in own if not (trial.is_final or trial.is_forbidden)}
-        self._waiting: deque[TrialRecord | Fork] = deque(each for each in self._open.values() if not _is_paused(each))
-        self._paused = [trial for trial in self._open.values() if _is_paused(trial)]
+        self._waiting: deque[TrialRecord | Fork] = deque(
+            each for each in self._open.values() if not self._is_paused(each)
+        )
+        self._paused = [trial for trial in self._open.values() if self._is_paused(trial)]
         self._best_ended: float | None = None
         self._best_ended = self._best([trial for trial in record.standing.eligible if trial.is_final])
         self._losses: Counter[tuple[int, Position]] = Counter()
@@ -255,15 +257,15 @@ class Coordinator:
         if not (self._open or self._waiting or self._wants_new_configs):
             self._waiting += forks.wrongly_pruned(record)
         if self._experiment.repeats > 1:
-            self._waiting += racing.further_seeds(record, self._is_closing)
+            is_late = self.spent > _SHARE_FOR_NEW_CONFIGS * (self._experiment.time_budget or math.inf)
+            self._waiting += racing.further_seeds(
+                record, is_late or not self._wants_new_configs, self._experiment.target
+            )
 
-    @property
-    def _is_closing(self) -> bool:
-        """Whether naming the winner now comes before trying new configs."""
-        experiment, scores = self._experiment, (trial.score for trial in self._record.standing.contenders)
-        is_late = self.spent > _SHARE_FOR_NEW_CONFIGS * (experiment.time_budget or math.inf)
-        is_near = any(experiment.objective.reaches(score, experiment.target) for score in scores)
-        return is_late or is_near or not self._wants_new_configs
+    def _is_paused(self, trial: TrialRecord) -> bool:
+        """A kill can come between the decision and the checkpoint, which a selection needs."""
+        is_saved = any(saved.position >= trial.position for saved in trial.restart_points)
+        return trial.is_pausing and (is_saved or not self._experiment.interval)
 
     def _select(self) -> None:
         for event in population.select(self._experiment, self._record, self._paused):
@@ -385,8 +387,3 @@ def _waits_for_room(trial: TrialRecord) -> bool:
 
 def _given_by_hand(draws: Draws, given: list[Draws]) -> list[str]:
     return [name for name, draw in draws.items() if any(each.get(name) == draw for each in given)]
-
-
-def _is_paused(trial: TrialRecord) -> bool:
-    """A kill can come between the decision and its checkpoint."""
-    return trial.is_pausing and any(saved.position >= trial.position for saved in trial.restart_points)

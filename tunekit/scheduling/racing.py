@@ -8,6 +8,7 @@ from statistics import fmean
 from tunekit.scheduling.forks import Fork
 from tunekit.spec.values import derive_seed
 from tunekit.store.records import SearchRecord
+from tunekit.store.standing import Standing
 from tunekit.store.trial_record import TrialRecord
 
 _DEVIATIONS = 1.0
@@ -17,10 +18,12 @@ _SHARE_WHILE_SEARCHING = 0.15
 _FEWEST_FOR_PAIRS = 3
 
 
-def further_seeds(record: SearchRecord, is_closing: bool) -> list[Fork]:
+def further_seeds(record: SearchRecord, is_closing: bool, target: float | None = None) -> list[Fork]:
     """Most needed first. Until the search `is_closing`, they only measure the noise or settle a close race."""
     most = record.objective.repeats
-    trials = [each for each in record.standing.contenders if not _has_lost_a_seed(each)]
+    completed = [trial for trial in record.trials.values() if trial.status == "completed"]  # Few, so this is quick.
+    trials = [each for each in Standing(completed, record.confirmations).contenders if not _has_lost_a_seed(each)]
+    is_closing = is_closing or any(record.objective.reaches(trial.score, target) for trial in trials)
     if not trials or not (is_closing or _can_afford_one(record, trials[0].length)):
         return []
     leader, *others = trials

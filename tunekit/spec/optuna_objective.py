@@ -4,7 +4,6 @@ import ast
 import inspect
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +50,13 @@ def _parameters_in_source(reference: Reference, root: Path) -> list[str]:
     if not reference.home or reference.name[:1].isupper():
         return []
     path = root / (reference.home if reference.is_file else f"{reference.home.replace('.', '/')}.py")
-    with suppress(OSError, SyntaxError, ValueError):  # Validation or the import reports it.
-        for node in reversed(ast.parse(path.read_bytes()).body):
-            if isinstance(node, ast.FunctionDef) and node.name == reference.name:
-                needed = [each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
-                is_filled_in = node.decorator_list and needed[:1] == ["trial"]
-                return needed[:1] if is_filled_in else needed
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return []  # It is installed elsewhere, or validation reports it.
+    for node in reversed(statements):
+        if isinstance(node, ast.FunctionDef) and node.name == reference.name:
+            needed = [each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
+            is_filled_in = node.decorator_list and needed[:1] == ["trial"]
+            return needed[:1] if is_filled_in else needed
     return ["trial"]

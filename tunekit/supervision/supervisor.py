@@ -223,7 +223,9 @@ class Supervisor:
             if action == "fail":
                 return self._end("failed", failure.finding.cause)
         if outcome in (None, "interrupted"):
-            return self._end("paused" if record.is_pausing and not self._uplink.interrupt else "interrupted")
+            return self._end(
+                "paused" if record.is_pausing and not (failure or self._uplink.interrupt) else "interrupted"
+            )
         if record.objective.metric and record.score is None and not (outcome == "pruned" and record.pruned_at is None):
             finding = findings.never_scored(record, loop.progress.others)
             finding = replace(finding, fix=self.attempt.missing_objective() or finding.fix)

@@ -54,6 +54,7 @@ NO_CHECKPOINT_FOR_PBT = Diagnosis(
     action="stop_search",
     ends_search="no_checkpoint",
 )
+UNREAD_HYPERPARAMETER = Diagnosis("", action="stop_search", ends_search="misread")
 STOPPED = Diagnosis("Something sent it SIGSTOP or SIGTSTP, or a debugger holds it.")
 FROZEN_TOKENIZER = Diagnosis(
     "A tokenizer that has already used its thread pool freezes in a forked loader worker. "
@@ -83,7 +84,7 @@ NATIVE_CRASH = Diagnosis("Native code crashed. The log's tail has the Python sta
 DIAGNOSES = {
     r"Function '.*' returned nan values": BAD_GRADIENT,
     r"'dict' object has no attribute 'suggest_": Diagnosis(
-        "For an Optuna objective, leave out `space` and `score`, and name its argument `trial`.",
+        "For an Optuna objective, leave out `space`, set `score: last`, and name its argument `trial`.",
         action="stop_search",
         ends_search="misread",
     ),

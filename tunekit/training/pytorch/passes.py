@@ -25,7 +25,7 @@ class Passes:
         return {"number": self.number, "place": self._pass.place() if self._pass else self._saved}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.number, self._saved = state["number"], state["place"]
+        self.number, self._saved = state["number"], state.get("place")  # Without one, the next pass begins.
 
     def batches(self, number: int) -> Iterator[Any]:
         """This pass, or what a restart has left of it."""

@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training.protocol import Explanation
 from tunekit.training.pytorch.managed import TorchTrainable
+from tunekit.watchdog.diagnoses import UNREAD_HYPERPARAMETER
 
 _SETTING = re.compile(
     r"(.*[._])?(lr|learning_?rate|wd|weight_?decay)|(.*\.)?(adam_)?(beta[s12]|eps|epsilon|momentum|optimizer)"
@@ -37,9 +39,8 @@ class WatchedConfig(dict[str, Any]):
         if self._unread:
             names = ", ".join(f"`{name}`" for name in sorted(self._unread))
             fix = "the default optimizer takes only `lr` and `weight_decay`, so use those names in the space"
-            raise TunekitError(
-                f"{owner} never reads {names}; {fix}, or read self.config in make_optimizer() or setup()"
-            )
+            problem = f"{owner} never reads {names}; {fix}, or read self.config in make_optimizer() or setup()"
+            raise Explanation(UNREAD_HYPERPARAMETER).on(TunekitError(problem))
 
     def __getitem__(self, key: str) -> Any:
         self._unread.discard(key)
