@@ -73,7 +73,7 @@ def regret(table, search, arm, trainings, sampler):
         ending = TrialEnded(trial.id, "completed")
         for epoch, loss in enumerate(np.mean(curves, axis=0).tolist(), 1):
             spent += averaged
-            journal.append(Reported(trial.id, 1, epoch, {"loss": loss}))
+            journal.append(Reported(trial.id, 1, epoch, {"loss": loss}, seconds=averaged))
             if np.isnan(loss):
                 journal.append(Incident(trial.id, 1, "diverged", epoch, "epoch", ""))
                 ending = TrialEnded(trial.id, "failed", "diverged")

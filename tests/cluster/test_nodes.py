@@ -91,9 +91,11 @@ def test_nodes_that_share_no_storage_are_refused_before_training(cluster):
     assert list(search.meeting.glob("at-*")) == []
 
 
-def test_a_module_that_a_node_lacks_is_named_before_training(cluster):
+def test_a_library_that_a_node_lacks_is_named_before_training(cluster, monkeypatch):
     search = Search(cluster, cluster.private / "lacking", checkpoints=False)
-    (search.root / ".gitignore").write_text("helper.py")
+    (library := cluster.private / "site-packages").mkdir()
+    (search.root / "helper.py").rename(library / "helper.py")
+    monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
 
     error = search.search(expect=2).stderr
 

@@ -197,7 +197,7 @@ def has_work(experiment: Experiment, described: dict[str, Any], record: SearchRe
         return False
     if record.queue or forks.longer_trainings(experiment, record) or forks.wrongly_pruned(record):
         return True
-    if racing.further_seeds(record, is_closing=True):
+    if racing.further_seeds(experiment, record, record.spent, has_new_configs=False):
         return True
     allowed = [trial for trial in record.trials.values() if not trial.is_forbidden]
     if any(

@@ -4,7 +4,6 @@ It reads the journal's record and writes each decision to the journal, so a resu
 decides it again. It knows nothing of Ray, sockets or threads, and the time is passed in.
 """
 
-import math
 import random
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -46,7 +45,6 @@ from tunekit.store.trial_record import TrialRecord
 _MOST_LOSSES_WITHOUT_PROGRESS = 3
 _VALUES_OF_A_TELLING_CURVE = 3  # Fewer can agree by chance, as accuracies do.
 _TICK_SECONDS = 10.0
-_SHARE_FOR_NEW_CONFIGS = 0.6  # Of a time budget. After that, `repeats` come first.
 
 
 class Coordinator:
@@ -257,10 +255,7 @@ class Coordinator:
         if not (self._open or self._waiting or self._wants_new_configs):
             self._waiting += forks.wrongly_pruned(record)
         if self._experiment.repeats > 1:
-            is_late = self.spent > _SHARE_FOR_NEW_CONFIGS * (self._experiment.time_budget or math.inf)
-            self._waiting += racing.further_seeds(
-                record, is_late or not self._wants_new_configs, self._experiment.target
-            )
+            self._waiting += racing.further_seeds(self._experiment, record, self.spent, self._wants_new_configs)
 
     def _is_paused(self, trial: TrialRecord) -> bool:
         """A kill can come between the decision and the checkpoint, which a selection needs."""

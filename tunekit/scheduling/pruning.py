@@ -39,7 +39,8 @@ class _SweptLengths:
         return bool(names if self._reached is None else names & self._reached)
 
     def _values(self, trial: TrialRecord) -> dict[str, int]:
-        values = {name: value_at(trial.config, name, None) for name in trial.draws if name not in self._exceeded}
+        names = (name for name, draw in trial.draws.items() if type(draw) is not float and name not in self._exceeded)
+        values = {name: value_at(trial.config, name, None) for name in names}
         return {name: value for name, value in values.items() if type(value) is int and value > 0}
 
 

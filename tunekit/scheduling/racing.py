@@ -6,6 +6,7 @@ from itertools import combinations
 from statistics import fmean
 
 from tunekit.scheduling.forks import Fork
+from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
 from tunekit.store.records import SearchRecord
 from tunekit.store.standing import Standing
@@ -15,19 +16,25 @@ _DEVIATIONS = 1.0
 """How far behind the leader a config can still win."""
 _SHARE_WHILE_SEARCHING = 0.15
 """Of the training so far. Most seeds wait for the end, as an early leader is soon overtaken."""
+_SHARE_FOR_NEW_CONFIGS = 0.6
+"""Of a time budget. After that, seeds come first."""
 _FEWEST_FOR_PAIRS = 3
 
 
-def further_seeds(record: SearchRecord, is_closing: bool, target: float | None = None) -> list[Fork]:
-    """Most needed first. Until the search `is_closing`, they only measure the noise or settle a close race."""
-    most = record.objective.repeats
+def further_seeds(experiment: Experiment, record: SearchRecord, spent: float, has_new_configs: bool) -> list[Fork]:
+    """Most needed first. Until the search is closing, they only measure the noise or settle a close race."""
+    most, budget = experiment.repeats, experiment.time_budget or math.inf
     completed = [trial for trial in record.trials.values() if trial.status == "completed"]  # Few, so this is quick.
     trials = [each for each in Standing(completed, record.confirmations).contenders if not _has_lost_a_seed(each)]
-    is_closing = is_closing or any(record.objective.reaches(trial.score, target) for trial in trials)
-    if not trials or not (is_closing or _can_afford_one(record, trials[0].length)):
+    if not trials:
         return []
     leader, *others = trials
-    noise = _noise([_losses(trial) for trial in record.own_trials if trial.repeats])
+    noise = _noise([_losses(trial) for trial in completed if trial.repeats])
+    # Without noise there is no race, so the leader's seeds wait until their time is just enough.
+    is_late = spent > (budget - (most + 0.5) * leader.seconds if noise == 0 else _SHARE_FOR_NEW_CONFIGS * budget)
+    is_near = any(experiment.objective.reaches(trial.score, experiment.target) for trial in trials)
+    if not ((is_closing := is_late or is_near or not has_new_configs) or _can_afford_one(record, leader.length)):
+        return []
     rivals = [each for each in others if len(each.repeats) + 1 < most and _can_win(each, leader, noise or 0.0)]
     if is_closing and not rivals and (noise is not None or not others):
         return [_repeat(leader, number) for number in range(len(leader.repeats) + 1, most)]
