@@ -28,6 +28,8 @@ SMALL_OPTIONS = {
     "confirm": "--top 1 --seeds 2",
     "retrain": "--set epochs=4",
 }
+CARTPOLE = "experiments/cartpole/exp.yaml"
+"""It counts steps, not epochs."""
 NOT_RUN = ("python3 -m venv", "source", "pip install", "tunekit ui")
 """tests/install and tests/review run what these do."""
 CHECKED_ELSEWHERE = ("tutorial", "tunekit check exp.yaml\n")
@@ -63,6 +65,8 @@ def on_the_warm_ray():
 
 def run_tunekit(command, *arguments):
     small = shlex.split(SMALL_OPTIONS.get(command, ""))
+    if CARTPOLE in arguments:
+        small = shlex.split("--set trials=2 --set steps=30 --set repeats=2 --set mlflow=false")
     # The last option counts. A page that extends a search gets one more trial.
     own = [re.sub(r"^trials=\d+", "trials=2", word) for word in arguments]
     words = [*small, *own] if command == "search" else [*own, *small]
@@ -100,6 +104,8 @@ def run_python(code):
 def follow(page, blocks):
     if page == "decisions":
         shutil.copytree("../tutorial/spirals", ".", symlinks=True, dirs_exist_ok=True)
+    if page == "noisy-training":
+        shutil.copytree((Path(__file__).parents[2] / CARTPOLE).parent, Path(CARTPOLE).parent)
     if page == "slurm":
         run_tunekit("init")
     for language, file_name, text in blocks:
