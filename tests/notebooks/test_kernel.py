@@ -112,7 +112,7 @@ def test_changed_code_data_or_space_is_never_silently_mixed_and_nothing_is_delet
     assert '`x` was {"uniform": [0.0, 1.0]} and is now' in last_display(outputs)["text/plain"]
     assert "was absent" in kernel.error_of("tunekit.search(scaled, **small | {'space': small['space'] | {'y': 1}})")
     for edit in ("scale[0] = 2", define.replace("sum", "mean")):
-        assert "has changed since this search began" in kernel.error_of(f"{edit}\ntunekit.search(scaled, **small)")
+        assert "the code has changed since" in kernel.error_of(f"{edit}\ntunekit.search(scaled, **small)")
 
     kernel.run("tunekit.search(scaled, fresh=True, **small)")
     assert (folder / "runs" / "scaled.1" / "journal.jsonl").read_bytes() == journal

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import os
 import pty
 import re
@@ -180,7 +181,9 @@ def test_a_trials_run_has_its_best_score_usage_log_and_a_note(search, mlflow):
     trial = search.by_kind["=1+1"]
     run = mlflow[2][trial["id"]]
 
-    assert run.data.metrics["best_loss"] == trial["score"]
+    plain = search.by_kind["plain"]
+    assert mlflow[2][plain["id"]].data.metrics["best_loss"] == plain["score"]
+    assert math.isnan(run.data.metrics.get("best_loss", math.nan))  # It has failed, and must not sort first.
     assert run.data.metrics["system/memory_usage_megabytes"] > 0
     assert tunekit.load(search.folder.path).trial(trial["id"]).mlflow_run_id == run.info.run_id
     assert run.data.tags.get("tunekit.restarts") == ("1: hung" if trial["attempts"] > 1 else None)

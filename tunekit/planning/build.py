@@ -19,6 +19,7 @@ from tunekit.scheduling.endings import budget_ending
 from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
+from tunekit.spec.optuna_objective import is_objective
 from tunekit.spec.ray_private import refers_to_ray
 from tunekit.spec.secrets import by_reference
 from tunekit.spec.settings import Bundle
@@ -120,6 +121,8 @@ def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
         return code, [], False
     if isinstance(trainable, str):
         libraries = preload.for_reference(trainable, code.root)
+        if not experiment.search_space.params and is_objective(trainable, code.root):
+            libraries.append("optuna")  # Its `trial` is Optuna's, though its file need not import that.
         return replace(code, reference=trainable), libraries, preload.uses_ray(trainable, code.root)
     data = pickled(trainable, "trainable")
     return replace(code, pickled=data), preload.for_this_process(), refers_to_ray(data)
