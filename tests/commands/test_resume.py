@@ -212,7 +212,7 @@ def test_retry_failed_runs_only_the_failed_trials_with_the_fixed_code(project):
     project.assert_mlflow_matches(status)
 
     write_gated(project, FLAWED_CODE.replace("FLAWED", "False"), mlflow=None)
-    assert "Nothing is left to run" in project.search().stdout
+    assert "the code has changed" in project.search(expect=2).stderr
     project.search("--retry-failed")
 
     status = assert_whole(project)

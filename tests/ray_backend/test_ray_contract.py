@@ -1,6 +1,7 @@
 """The private names of Ray's that tunekit relies on. A failure here means that a Ray release has changed one."""
 
 import json
+import re
 
 import pytest
 
@@ -60,6 +61,7 @@ OBSERVE = """
         [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
         wait_until(idle_workers, 60)
         seen["prestarted"] = idle_workers()
+        seen["programs"] += [" ".join(child.cmdline()[:3]) for child in raylet.children()]
         seen["uses the temp folder"] = (scratch / "session_latest" / "logs").is_dir()
         run_config = tune.RunConfig(
             name="contract",
@@ -92,8 +94,8 @@ def test_without_the_api_server_a_head_starts_no_dashboard_process(seen):
     assert seen["restored"]
 
 
-def test_a_head_has_no_monitors(seen):
-    assert [program for program in seen["programs"] if "monitor.py" in program] == []
+def test_a_head_has_no_monitors_and_no_metrics_agent(seen):
+    assert [program for program in seen["programs"] if re.search("monitor.py|(?i:dashboard.?agent)", program)] == []
 
 
 def test_without_the_callback_census_a_tuner_does_not_import_mlflow(seen):

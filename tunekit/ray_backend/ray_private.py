@@ -1,5 +1,7 @@
 """Every private name of Ray's that the driver uses. tests/ray_backend/test_ray_contract.py checks them."""
 
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,17 +16,31 @@ from tunekit.training.integrations.ray_names import require
 
 NO_NEW_RESULT = "__duplicate__"
 """A result with this key ends a Tune trial, and repeats its last result."""
+# The raylet insists on an agent that lives as long as it does, and waits to be told each port that is 0.
+_OUTLAST_THE_PARENT = "import os, time\nparent = os.getppid()\nwhile os.getppid() == parent: time.sleep(1)"
+_NO_AGENT = [
+    f"--dashboard_agent_command={shlex.join([sys.executable, '-IS', '-c', _OUTLAST_THE_PARENT])}",
+    *(f"--{port}=-1" for port in ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")),
+]
 
 
 @contextmanager
 def without_api_server() -> Iterator[None]:
     """Ray starts this process even with the dashboard off, and it asks cloud metadata addresses about the host.
 
-    The autoscaler and the log monitor go too. They have nothing to do here, and each would import Ray once more.
+    The autoscaler, the log monitor and the metrics agent go too. They have nothing to do, and would each import Ray.
     """
-    node = require("ray._private.node", "Node")
+    node, start = require("ray._private.node", "Node"), require("ray._private.services", "start_ray_process")
     require(node, "start_api_server")
-    with patch.multiple(node, create=True, start_api_server=DEFAULT, start_monitor=DEFAULT, start_log_monitor=DEFAULT):
+
+    def without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
+        has_one = any(word.startswith("--dashboard_agent_command=") for word in command)
+        return start([*command, *_NO_AGENT] if has_one else command, *arguments, **keywords)
+
+    with (
+        patch.multiple(node, create=True, start_api_server=DEFAULT, start_monitor=DEFAULT, start_log_monitor=DEFAULT),
+        patch("ray._private.services.start_ray_process", without_agent),
+    ):
         yield
 
 

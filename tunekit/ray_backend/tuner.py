@@ -75,6 +75,7 @@ class TuneLoop(tune.Callback):
         self.supervisors.close()
         self._callbacks.close(self._tune_trials)
         state, reason, message, _ = self.coordinator.ending
+        self.coordinator.advance(self.supervisors.search_clock.now())  # Tune may have waited for an actor to start.
         self._recorder.end_search(state, reason, message, spent=self.coordinator.spent)
 
     def _fit(self, resources: Any, scratch: Path) -> None:

@@ -296,7 +296,7 @@ class AttemptLoop:
             with self.clock.paused():
                 self._consult()
             self._follow_the_rules()
-        if progress.lacks_checkpoints_for_pbt:
+        if progress.lacks_checkpoints_for_pbt():
             self._fail(Finding("bad_report", "it has no checkpoint to pause at").diagnosed(NO_CHECKPOINT_FOR_PBT), True)
             self._advance(Stage.UNWINDING, self.clock.now())
             return "abort"

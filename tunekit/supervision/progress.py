@@ -60,6 +60,7 @@ class Progress:
         self._windows: dict[str, int] = {}
         self._interval_began = self._save_began = now
         self._is_done = False
+        self._told_to_pause_at: Position = math.inf
         self._reports_past_the_end = self._dropped_values = self._further = 0
         self.awaits_result = False
         """Whether it is an Optuna objective, which only ends by returning its score or by giving up."""
@@ -222,11 +223,14 @@ class Progress:
             self.rules.interval and last == self.position and ends_an_interval(before, last, self.rules.interval)
         )
 
-    @property
     def lacks_checkpoints_for_pbt(self) -> bool:
-        interval, record = self.rules.interval, self._record
-        is_overdue = not self.can_resume or self.position > record.decided_at + (interval or 0)
-        return bool(interval and record.is_pausing and is_overdue)
+        """At each verdict. A pause may wait one more interval for a state that can be saved."""
+        interval = self.rules.interval
+        if not (interval and self._record.is_pausing):
+            return False
+        self._told_to_pause_at = min(self._told_to_pause_at, self.position)
+        is_overdue = self.saves.position < self.position > self._told_to_pause_at + interval
+        return is_overdue or not self.can_resume
 
     def should_save(self, question: AskToSave, now: float, last_chance: bool) -> bool:
         if not (question.possible and self.has_unchecked_progress and self.rules.checkpoints):
