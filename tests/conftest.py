@@ -97,6 +97,7 @@ def bench_with(tmp_path, launchers):
             cleanup.callback(
                 lambda: leftovers.assert_none(besides=[reaper := launcher.host().process, reaper.parent()])
             )
+            cleanup.callback(lambda: launcher.host().code_server.stop())
             bench = Bench(tmp_path / "search", launcher)
             cleanup.callback(bench.recorder.close)
             return bench

@@ -25,6 +25,8 @@ class PeerTrial:
             self._report(self._epoch, metrics, self._save)
 
     def _save(self, folder):
+        if not self._objects:
+            return
         import torch
 
         states = {name: getattr(value, "state_dict", lambda v=value: v)() for name, value in self._objects.items()}
@@ -78,6 +80,35 @@ def with_ray(experiment, reuse_actors, with_mlflow):
     return sum(result.metrics["training_iteration"] for result in results)
 
 
+def suggested(trial, experiment):
+    return {
+        name: trial.suggest_float(name, *bounds, log=kind == "loguniform")
+        for name, form in experiment["space"].items()
+        for kind, bounds in form.items()
+    }
+
+
+def with_plain_optuna(experiment):
+    import optuna
+
+    train, done = load(experiment), []
+
+    def objective(trial):
+        scores = []
+
+        def report(epoch, metrics, save):
+            save(Path())
+            scores.append(metrics[experiment["metric"]])
+
+        train(suggested(trial, experiment), PeerTrial(experiment["epochs"], report))
+        done.extend(scores)
+        return scores[-1]
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    optuna.create_study().optimize(objective, experiment["trials"], n_jobs=experiment["concurrency"])
+    return len(done)
+
+
 def with_optuna(experiment):
     import mlflow
     import optuna
@@ -86,11 +117,7 @@ def with_optuna(experiment):
     place, done = client.create_experiment("peer"), []
 
     def objective(trial):
-        config = {
-            name: trial.suggest_float(name, *bounds, log=kind == "loguniform")
-            for name, form in experiment["space"].items()
-            for kind, bounds in form.items()
-        }
+        config = suggested(trial, experiment)
         run, scores = client.create_run(place).info.run_id, []
         client.log_batch(run, params=[mlflow.entities.Param(name, str(value)) for name, value in config.items()])
         folder = Path("checkpoints", str(trial.number))
@@ -116,6 +143,7 @@ def with_optuna(experiment):
 
 ARMS = {
     "optuna": with_optuna,
+    "optuna-plain": with_plain_optuna,
     "ray-defaults": lambda experiment: with_ray(experiment, reuse_actors=False, with_mlflow=False),
     "ray": lambda experiment: with_ray(experiment, reuse_actors=True, with_mlflow=False),
     "ray-mlflow": lambda experiment: with_ray(experiment, reuse_actors=True, with_mlflow=True),

@@ -210,6 +210,8 @@ class Check:
             rest = "start-up included" if overhead is None else f"a trial's start and end {_seconds(overhead)}"
             text = f"trial 0 ran {axis.amount(trial.position)}; one takes {_seconds(timing.unit)}, {rest}"
             yield Remark(axis.unit, text, "ok")
+            if timing.loading:
+                yield Remark("import", f"takes {_seconds(timing.loading)}, once for many trials", "ok")
         if baseline := wording.baseline(trial):
             yield Remark("baseline", f"{baseline}, which is never judged")
         text = f"{self._experiment.metric} is {wording.number(trial.score)} at {axis.name(trial.best_position or 0)}"

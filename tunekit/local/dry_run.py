@@ -26,6 +26,8 @@ class Timing:
     """A trial's seconds outside its epochs. `None` if start-up could not be told from the first epoch."""
     interval: float = 1
     """The epochs or steps from one score to the next."""
+    loading: float = 0.0
+    """The seconds of an import that later trials are spared."""
 
 
 class DryRun:
@@ -92,10 +94,11 @@ class DryRun:
         ends = [(report.position, report.seconds) for report in trial.history.values() if report.seconds]
         (first_at, first), *later = ends or [(trial.position, trial.seconds)]
         startup = loop.observer.watch.spans.get("startup", 0.0)
-        before = max(loop.resumed_at or 0.0, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
+        loading = loop.imported.seconds if loop.imported and loop.imported.server else 0.0
+        before = max(loop.resumed_at or 0.0, loading, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
         since_the_first = sum(seconds for _, seconds in later)
         unit = since_the_first / (later[-1][0] - first_at) if later else max(first - before, 0.0) / first_at
         saving = sum(saved.seconds for saved in trial.checkpoints)
         overhead = max(trial.seconds - unit * trial.position - saving, 0.0)
         interval = trial.scores[-1].position / len(trial.scores) if trial.scores else 1
-        return Timing(unit, overhead if before or later else None, interval)
+        return Timing(unit, max(overhead - loading, 0.0) if before or later or loading else None, interval, loading)

@@ -62,13 +62,13 @@ def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency:
     started = math.ceil(min(trials or math.inf, budget * concurrency / max(usual, 0.01)))
     rounds = max(started / concurrency, 1)
     repeats = min(started, _CONFIGS_REPEATED) * (experiment.repeats - 1)
-    seconds = min(max(rounds * usual, longest) + repeats * longest / concurrency, budget)
+    seconds = min(max(rounds * usual, longest) + repeats * longest / concurrency + timing.loading, budget)
     rounds += repeats / concurrency
     return Forecast(
         started,
         round(started * mean) + repeats * experiment.axis.end,
         seconds,
-        min(math.ceil(rounds) * longest, budget),
+        min(math.ceil(rounds) * longest + timing.loading, budget),
     )
 
 

@@ -48,6 +48,7 @@ def placing_problems(experiment: Experiment) -> Iterator[None]:
 
 def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
     code, libraries, uses_ray = _code(experiment)
+    code = replace(code, seed=experiment.seed % 2**32)
     code = with_project(code, experiment, read_sources(experiment) if sources is None else sources)
     isolation = experiment.isolation
     if isolation == "auto":

@@ -15,8 +15,7 @@ from tunekit.ray_backend import ray_private
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.units import format_amounts
 from tunekit.supervision.plan import Plan
-from tunekit.supervision.process import forking
-from tunekit.supervision.process.forking import Exited, Launch
+from tunekit.supervision.process.launch import Exited, Launch, enter
 from tunekit.supervision.process.launcher import Hosts, Launcher, trial_environment
 from tunekit.system import processes
 from tunekit.system.clock import Deadline
@@ -42,7 +41,7 @@ class _Attempt:
         processes.adopt_orphans()
         atexit._clear()  # Ray's own exit handlers would wait for this very call.
         atexit.register(processes.kill_descendants)
-        forking.enter(launch)
+        enter(launch)
         attempt.main()
 
 

@@ -41,10 +41,16 @@ def fill_checkpoint(parent: Path, position: Position, fill: Callable[[Path], obj
     with _draft_of(folder) as draft:
         draft.mkdir(parents=True)
         fill(draft)
-        walk = os.walk(draft)
-        return folder, sum(
-            os.path.getsize(f"{top}/{name}") for top, _, names in walk for name in names if name != MANIFEST
-        )
+        return folder, _size(draft)
+
+
+def complete_checkpoint(folder: Path, position: Position, fill: Callable[[Path], object]) -> int:
+    """Add to a checkpoint that is not yet sealed, and seal it. Returns its size."""
+    with _draft_of(folder) as draft:
+        fill(draft)
+        size = _size(draft)
+    seal_checkpoint(folder, position)
+    return size
 
 
 def seal_checkpoint(folder: Path, position: Position) -> None:
@@ -109,6 +115,11 @@ def _draft_of(folder: Path) -> Iterator[Path]:
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
+
+
+def _size(folder: Path) -> int:
+    walk = os.walk(folder)
+    return sum(os.path.getsize(f"{top}/{name}") for top, _, names in walk for name in names if name != MANIFEST)
 
 
 def _survey(folder: Path, sync: bool) -> dict[str, list[int]]:

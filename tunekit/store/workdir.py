@@ -16,7 +16,9 @@ from pathlib import Path
 WORK, MIRROR = "work", "mirror"
 PLACING, PLACED = ".placing", ".placed"
 """The manifest in a mirror, while that is being built and once it is whole."""
-_IN_A_MIRROR = re.compile(rf"""/[^"\n]*?/trials/\d+/{MIRROR}[^/]*(?=/)""")
+ALIAS = ".import-"
+"""Begins the name of a second path to a mirror, in the search folder (see `supervision/process/code_server.py`)."""
+_IN_A_MIRROR = re.compile(rf"""/[^"\n]*?/(trials/\d+/{MIRROR}[^/]*|\{ALIAS}[0-9a-f]{{8}})(?=/)""")
 
 
 def original(path: str) -> str:
@@ -47,6 +49,13 @@ class Workdir:
 
     def clear(self) -> None:
         """Leave only what the trial has made. Safe after a kill at any moment, also in this call."""
+        for top in [
+            top for top in self.trial_folder.glob(f"{MIRROR}*") if top.is_symlink()
+        ]:  # It was killed at import.
+            alias = top.readlink()
+            top.unlink()
+            with suppress(FileNotFoundError):  # The search folder has been moved since.
+                alias.rename(top)
         for top, manifest in self._manifests():
             contents = json.loads(manifest.read_text())
             for path in _still_as_placed(top, manifest):
@@ -61,6 +70,8 @@ class Workdir:
                 if folder.is_relative_to(top):
                     with suppress(OSError):  # The trial has made something above the project's folder.
                         folder.rmdir()
+        if self.path.is_symlink():
+            self.path.unlink()
 
     def _manifests(self) -> list[tuple[Path, Path]]:
         tops = self.trial_folder.glob(f"{MIRROR}*")

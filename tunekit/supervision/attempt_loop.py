@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from tunekit.spec.events import CheckpointSaved, Event, Position, Suggested, UserAttrSet
 from tunekit.store.checkpoints import seal_checkpoint
+from tunekit.store.remote import Remote
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.attempt_state import AttemptState, Failure, Stage
@@ -18,7 +19,8 @@ from tunekit.supervision.findings import Finding
 from tunekit.supervision.observer import Observer
 from tunekit.supervision.plan import Interrupt, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
-from tunekit.supervision.process.forking import Exited
+from tunekit.supervision.process.launch import Exited
+from tunekit.supervision.process.launcher import Reaper
 from tunekit.supervision.program_progress import ProgramProgress
 from tunekit.supervision.progress import Progress
 from tunekit.system import machine
@@ -33,6 +35,7 @@ _POLL_SECONDS = 0.25
 _SECONDS_TO_ANSWER_A_SIGNAL = 1.0
 _SECONDS_FOR_OTHER_RANKS = 3.0
 _LEEWAY = 2
+_NOTABLE_IMPORT_SECONDS = 1.0
 _SECONDS_TO_SEAL = 1500.0  # A shared disk can stall for minutes.
 
 
@@ -51,6 +54,7 @@ class AttemptLoop:
         self.state = AttemptState()
         self.resumed_at: float | None = None
         """When the code asked for its checkpoint, which it does just before its first epoch."""
+        self.imported: protocol.Imported | None = None
         self.clock = WatchClock()
         kind = ProgramProgress if plan.code.command else Progress
         self.progress = kind(plan.rules, record, emit, self.clock.now(), lambda: uplink.timings)
@@ -60,7 +64,9 @@ class AttemptLoop:
         self._uplink, self._emit, self._consult = uplink, emit, consult
         self._oom_kills = machine.oom_kills()
         self._unsealed: tuple[Path, CheckpointSaved] | None = None
-        self._polls_interrupt_flag = False
+        self._in_flight: list[CheckpointSaved] = []
+        """What the attempt saves in the background."""
+        self._polls_interrupt_flag = self._has_a_copy = False
         self._turns_at_check_in = 0
         self._interrupt: Interrupt | None = None
         self._interrupted_at, self._interrupt_ends = 0.0, math.inf
@@ -110,14 +116,17 @@ class AttemptLoop:
         try:
             call_within(_SECONDS_TO_SEAL, partial(seal_checkpoint, folder, event.position))
         except OSError as error:
-            finding = findings.raised(describe(error), self._plan.code.root)
-            self._raised(replace(finding, message=f"its checkpoint could not be synced: {finding.message}"))
-            self._advance(Stage.UNWINDING, self.clock.now())
-            self._signal(self.clock.now())
+            self._fail_to_save(error)
             return
         self._watch.discard_silence(self.clock.now())  # The attempt may have been waiting for an answer.
         self.progress.saves.sealed(seconds := time.monotonic() - began)
         self._emit(replace(event, seconds=round(event.seconds + seconds, 4)))
+
+    def _fail_to_save(self, error: Exception) -> None:
+        finding = findings.raised(describe(error), self._plan.code.root)
+        self._raised(replace(finding, message=f"its checkpoint could not be synced: {finding.message}"))
+        self._advance(Stage.UNWINDING, self.clock.now())
+        self._signal(self.clock.now())
 
     def _judge(self, now: float) -> None:
         self._uplink.heartbeat(self.observer.vitals(self._current_epoch, self._position, now))
@@ -125,8 +134,8 @@ class AttemptLoop:
             self._attempt.want_attention(True)
         self._watch.pace = Pace.of(self._record, self._uplink.timings)
         if self.state.kill_at == math.inf and (finding := self.observer.judge(now)):
-            is_a_leak = finding.cause == "oom" and self.observer.leak.rate and self._has_saved
-            self._fail(replace(finding, action="restart") if is_a_leak else finding)
+            is_curable = finding.cause == "oom" and (self._has_a_copy or (self.observer.leak.rate and self._has_saved))
+            self._fail(replace(finding, action="restart") if is_curable else finding)
             self._signal(self.clock.now())
             self.state.kill_at = self.clock.now() + _SECONDS_TO_ANSWER_A_SIGNAL
 
@@ -162,7 +171,7 @@ class AttemptLoop:
         watch, progress = self._watch, self.progress
         if self.state.stage is not Stage.TRAINING or not self._plan.rules.checkpoints:
             return False
-        if watch.phase == "checkpoint" or self._attempt.is_writing:
+        if watch.phase == "checkpoint" or self._attempt.is_writing or self._in_flight:
             return True
         if self._polls_interrupt_flag:
             return progress.can_resume and watch.silent_for(now) < _LEEWAY * (watch.step or watch.pace.usual or 0.0)
@@ -193,6 +202,12 @@ class AttemptLoop:
                 self._attempt.want_attention(False)
                 verdict = self._verdict(message)
                 self._attempt.reply(protocol.ProceedAnswer(verdict, progress.next_stop, progress.is_pruned))
+            case protocol.Imported() if isinstance(self._attempt.host, Reaper):
+                self.imported = message
+                self._attempt.host.code_server.take_note(message)
+                if message.obstacle and message.seconds >= _NOTABLE_IMPORT_SECONDS:
+                    again = f"the next trial imports the code again, which takes {message.seconds:.1f} s"
+                    progress.warn_once("slow_import", f"{again}, as the import {message.obstacle}")
             case protocol.Loading():
                 watch.enter("checkpoint", now)
             case protocol.Resumed():
@@ -202,16 +217,27 @@ class AttemptLoop:
                     watch.enter("startup", now)
             case protocol.AskToSave():
                 progress.arrive(message.position or 0)
-                self._attempt.reply(protocol.SaveAnswer(progress.position if self._should_save(message, now) else None))
+                answer = (progress.position, self._headroom()) if self._should_save(message, now) else (None,)
+                self._attempt.reply(protocol.SaveAnswer(*answer))
             case protocol.Drafted():
                 watch.enter("epoch", now)
             case protocol.Saved():
                 event = progress.saved(message, self._plan.placement.folder.as_recorded(message.folder), now)
-                if isinstance(message.folder, Path) and not message.is_sealed:
+                self._has_a_copy |= message.has_a_copy
+                if isinstance(message.folder, Path) and message.sealed_by == "supervisor":
                     self._unsealed = message.folder, event
+                elif message.sealed_by == "background":
+                    self._in_flight.append(event)
                 else:
                     self._emit(event)
                 watch.enter("epoch", now)
+            case protocol.Sealed():
+                event = replace(self._in_flight.pop(0), size=message.size)
+                if message.error:
+                    self._fail_to_save(message.error)
+                elif not progress.misreading:
+                    progress.has_news = True
+                    self._emit(event)
             case protocol.LeftLoop() if state.stage is Stage.TRAINING or (message.is_pruned and not state.failure):
                 state.outcome = "pruned" if message.is_pruned else "completed"
                 self._advance(Stage.FINISHING, now)
@@ -281,12 +307,20 @@ class AttemptLoop:
             message = "its reserved GPU has been idle so far; move the model and the batches to `trial.device`"
             progress.warn_once("idle_gpu", message)
         is_last = progress.outcome() or self._must_restart_for_a_leak or self._is_cut_short or self._record.is_pausing
-        if not progress.should_save(question, now, last_chance=bool(is_last)):
+        if not progress.should_save(question, now, last_chance=bool(is_last), is_saving=bool(self._in_flight)):
             return False
         self._watch.enter("checkpoint", now)
         return True
 
-    def _verdict(self, question: protocol.AskToProceed) -> Literal["go", "end", "abort"]:
+    def _headroom(self) -> int | None:
+        """Ranks save together, and a Tuner of the user's takes each checkpoint with its report."""
+        plan = self._plan
+        if plan.placement.ranks > 1 or plan.rules.judges_checkpoints or isinstance(plan.placement.storage, Remote):
+            return None
+        was_short = any(incident.cause in ("oom", "crashed") for incident in self._record.incidents)
+        return 0 if was_short else self.observer.headroom()
+
+    def _verdict(self, question: protocol.AskToProceed) -> Literal["go", "end", "abort", "wait"]:
         state, progress = self.state, self.progress
         if state.stage is not Stage.TRAINING:
             return "end" if state.stage is Stage.FINISHING else "abort"
@@ -304,6 +338,8 @@ class AttemptLoop:
             self._seal()  # The attempt may end only with its last checkpoint.
             if state.failure:
                 return "abort"
+            if self._in_flight:
+                return "wait"
         state.outcome = progress.outcome()
         may_return_result = question.may_return_result or self._plan.rules.objective.rule == "last"
         if state.outcome and (question.in_loop or (may_return_result and progress.is_at_the_end)):

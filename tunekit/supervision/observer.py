@@ -59,7 +59,7 @@ class Observer:
         self._warnings = 0
         self._warned_at = -math.inf
         self._gpu_was_used = False
-        self._samples = 0
+        self._samples = self._peak = 0
         self._memory_limit = float("inf")
 
     def follow(self, plan: Plan) -> None:
@@ -93,6 +93,7 @@ class Observer:
         self._memory_limit = self.memory_limit()
         self.memory = self._memory_meter.sample(tree, self._memory_limit)
         self.leak.sample(self.memory.total)
+        self._peak = max(self._peak, self.memory.total)
         self._look_for_life(now)
         self._gpu_was_used |= self.usage.gpu != 0
         self._samples += 1
@@ -147,6 +148,13 @@ class Observer:
         room = self.memory.total + memory.free - _MEMORY_RESERVE * memory.total
         # When memory runs short, a trial within its fair share must not be stopped because another has grown.
         return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.neighbours + 1)))
+
+    def headroom(self) -> int:
+        """What the trial can add to its peak, and still keep within its limit and its share of what is free."""
+        memory = machine.memory()
+        share = (memory.free - _MEMORY_RESERVE * memory.total) / self._plan.neighbours
+        peak = max(self._peak, self.memory.total)
+        return int(min(self.memory_limit() - peak, share - (peak - self.memory.total)))
 
     def vitals(self, epoch: int, position: Position, now: float) -> Vitals:
         return Vitals(

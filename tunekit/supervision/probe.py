@@ -12,7 +12,7 @@ from tunekit.supervision import findings
 from tunekit.supervision.mirroring import Mirror
 from tunekit.supervision.plan import Plan
 from tunekit.supervision.process.attempt import Attempt
-from tunekit.supervision.process.forking import Exited
+from tunekit.supervision.process.launch import Exited
 from tunekit.supervision.process.launcher import Launcher
 from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.stacks import is_users

@@ -232,18 +232,19 @@ class Progress:
         is_overdue = self.saves.position < self.position > self._told_to_pause_at + interval
         return is_overdue or not self.can_resume
 
-    def should_save(self, question: AskToSave, now: float, last_chance: bool) -> bool:
+    def should_save(self, question: AskToSave, now: float, last_chance: bool, is_saving: bool = False) -> bool:
         if not (question.possible and self.has_unchecked_progress and self.rules.checkpoints):
             return False
         self._save_began = now
         is_best = self._value is not None and self._gives_the_score()
+        is_optional = is_saving and self.rules.checkpoints.every is None  # It would wait for the one in flight.
         if question.only_for_the_score and not is_best:
             return False
         if (
             question.offered
             or last_chance
             or self._ends_an_interval
-            or self.saves.is_due(self.position, now, self._value is not None)
+            or (self.saves.is_due(self.position, now, self._value is not None) and not is_optional)
         ):
             return True
         if is_best and self.saves.takes_most_of_the_time(now):

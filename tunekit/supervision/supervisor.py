@@ -25,11 +25,11 @@ from tunekit.store.remote import Remote
 from tunekit.store.storage import checkpoints_in
 from tunekit.supervision import crowding, findings, own_files
 from tunekit.supervision.attempt_loop import AttemptLoop
-from tunekit.supervision.attempt_state import Failure, Outcome
+from tunekit.supervision.attempt_state import Failure, Outcome, Stage
 from tunekit.supervision.mirroring import Mirror
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
-from tunekit.supervision.process.launcher import Host, Hosts
+from tunekit.supervision.process.launcher import Host, Hosts, Reaper
 from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.program import ProgramAttempt, RankedProgramAttempt
 from tunekit.supervision.process.ranks import RankedAttempt
@@ -76,9 +76,9 @@ class Supervisor:
             self._take_stock_of_files()
             code = with_config_file(self._plan.code, self._assignment.config, trial_folder)
             mirror = Mirror(code, trial_folder, placement.lends_files)
-            is_sound = False
+            is_sound, has_files = False, bool(self.record.attempts or self.record.start) and self._has_files()
             try:
-                if not (loop := self._attempt(mirror.open())):
+                if not (loop := self._attempt(mirror.open(), has_files)):
                     break
                 is_sound = loop.state.outcome in ("completed", "pruned")
             finally:
@@ -89,7 +89,7 @@ class Supervisor:
                 return
         self._end("interrupted")
 
-    def _attempt(self, code: Code) -> AttemptLoop | None:
+    def _attempt(self, code: Code, has_files: bool) -> AttemptLoop | None:
         """`None` if the trial is interrupted first."""
         host = self._hosts.host(self._keep_waiting, code)
         if host is None or not self._keep_waiting():
@@ -97,6 +97,9 @@ class Supervisor:
         if self.record.history:
             self._consult()  # The last attempt may have ended between a report and its verdict.
         plan, job = replace(self._plan, code=code), self._job(host, code)
+        server = host.code_server if isinstance(host, Reaper) and _can_share_an_import(plan) else None
+        if server:
+            job = server.prepare(job, plan.placement.folder.path, has_files)
         self._emit(AttemptStarted(self.record.id, job.attempt, Invocation(job).words if code.command else []))
         self._log.begin_attempt(job.attempt)
         self.attempt = _kind_of_attempt(plan)(host, job, self._log, plan.placement.spawn)
@@ -105,10 +108,18 @@ class Supervisor:
             self.loop.run()
         finally:
             survivors = self.attempt.destroy()
+        if server:
+            state = self.loop.state
+            was_killed = state.stage is not Stage.EXITED or (state.failure and state.failure.finding.cause in CURABLE)
+            may_go_on = state.failure or state.outcome not in ("completed", "pruned")
+            server.release(bool(was_killed), bool(may_go_on) and self._has_files())
         if survivors:
             pids = ", ".join(str(process.pid) for process in survivors)
             self._emit(Warned(self.record.id, "unkillable", f"process {pids} outlived SIGKILL, in the kernel"))
         return self.loop
+
+    def _has_files(self) -> bool:
+        return any(self._plan.placement.folder.workdir(self.record.id).made())
 
     def _take_stock_of_files(self) -> None:
         """Set aside what no attempt can go on from, and note a program's other files, to see which it uses."""
@@ -201,6 +212,8 @@ class Supervisor:
         record, failure, outcome = self.record, loop.state.failure, loop.state.outcome
         spans = loop.observer.watch.spans
         healthy = {phase: round(spans[phase], 3) for phase in _LEARNED_PHASES if phase in spans}
+        if isinstance(host := self.attempt.host, Reaper) and "startup" in healthy:
+            healthy["startup"] += host.code_server.seconds_saved  # The limit must also suit a trial that imports.
         is_typical = not failure and outcome in ("completed", "pruned")
         if outcome in ("completed", "pruned"):
             loop.progress.drop_later_reports()
@@ -312,6 +325,10 @@ class Supervisor:
 
 def _usual_action(finding: findings.Finding) -> Action:
     return finding.action or ("retry" if finding.cause in CURABLE else "fail")
+
+
+def _can_share_an_import(plan: Plan) -> bool:
+    return not (plan.code.command or plan.placement.spawn or plan.placement.ranks > 1)
 
 
 def _kind_of_attempt(plan: Plan) -> type[Attempt]:

@@ -9,6 +9,7 @@ import pickle
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -31,28 +32,31 @@ from tunekit.training.state.randomness import seed_everything
 from tunekit.watchdog.diagnoses import STORAGE_FAILED, Diagnosis
 
 
-def main() -> NoReturn:
+def main(load: Callable[[Session], Any] = lambda session: load_code(session.job.code)) -> NoReturn:
     link = Link()
-    pid = os.getpid()
     try:
-        outcome = _train(link)
+        outcome = _train(link, load)
         link.stopping = True
         # A process that the training code forked can get here too, and must not report the trial's outcome.
-        if os.getpid() == pid:
+        if os.getpid() == link.pid:
             link.tell(outcome)
     except StopTrial:
         outcome = protocol.Returned()
     exit_quickly(int(isinstance(outcome, protocol.Raised)))
 
 
-def begin_session(link: Link) -> Session:
-    """Set this process up to be watched, and to repeat exactly."""
-    job = link.job
-    allow_tracing_by(job.supervisor)
+def let_the_supervisor_watch(link: Link) -> None:
+    allow_tracing_by(link.job.supervisor)
     faulthandler.enable(sys.__stderr__ or sys.stderr)
     stacks = os.open(link.folder.stacks, os.O_WRONLY | os.O_APPEND)
     faulthandler.register(protocol.STACK_SIGNAL, stacks, all_threads=True)
-    seed_everything(job.seed)
+
+
+def begin_session(link: Link) -> Session:
+    """Set this process up to be watched, and to repeat exactly."""
+    job = link.job
+    let_the_supervisor_watch(link)
+    seed_everything(job.seed if job.code.command else job.code.seed)
     when_imported("torch", lambda: import_module("torch").set_num_threads(job.threads))
     when_imported("torch", lambda: select_device(job, link.rank))
     if rank_zero := sys.modules.get("lightning_utilities.core.rank_zero"):
@@ -85,10 +89,10 @@ def too_few_ranks(devices: int) -> TunekitError:
     return TunekitError(f"Lightning would start {devices} processes of its own for one trial; {fix}")
 
 
-def _train(link: Link) -> protocol.Returned | protocol.Raised:
+def _train(link: Link, load: Callable[[Session], Any]) -> protocol.Returned | protocol.Raised:
     try:
         session = begin_session(link)
-        trainable = load_code(link.job.code)
+        trainable = load(session)
         config = pickle.loads(link.job.config)
         has_a_config = any(config) if link.job.only_load else bool(config)
         parameters = pickle.loads(link.job.parameters) if link.job.parameters else {}
@@ -96,7 +100,6 @@ def _train(link: Link) -> protocol.Returned | protocol.Raised:
         if link.job.only_load:
             link.tell(protocol.Loaded(ray_forms.is_rllib(trainable), ray_forms.largest_request(trainable, config)))
         else:
-            # Seed again, because a module that seeds at import would give every trial the same stream.
             seed_everything(link.job.seed)
             try:
                 run(config, session)

@@ -4,6 +4,7 @@ A checkpoint serves two needs. Whoever loads the best one wants the state that g
 wants each rank's state at the end of the loop's turn, after work such as `scheduler.step()`. So rank 0 writes the
 objects into a draft at the report of the score. At the end of the turn the draft becomes the checkpoint, and subfolders
 add what differs from it: `after-report` for rank 0, and on top of that `rank-<n>` for each other rank.
+A large draft is only a copy in memory, which is written last, while the training goes on.
 """
 
 import json
@@ -13,6 +14,7 @@ import re
 import time
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,15 +24,23 @@ from typing import Any
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Position
 from tunekit.spec.values import flatten
-from tunekit.store.checkpoints import CheckpointError, fill_checkpoint, open_checkpoint, seal_checkpoint
-from tunekit.store.remote import Place, Remote
+from tunekit.store.checkpoints import (
+    CheckpointError,
+    complete_checkpoint,
+    fill_checkpoint,
+    open_checkpoint,
+    seal_checkpoint,
+)
+from tunekit.store.remote import Remote
 from tunekit.training import protocol
-from tunekit.training.link import Link
+from tunekit.training.background_save import SMALL_BYTES, BackgroundSave
+from tunekit.training.link import Link, StopTrial
 from tunekit.training.state import sharded
-from tunekit.training.state.loaders import OpenPasses
-from tunekit.training.state.objects import Base, copied, has_a_schedule, load_objects, save_states, saved_in, states_of
+from tunekit.training.state.loaders import Allow, OpenPasses
+from tunekit.training.state.objects import Base, has_a_schedule, load_objects, save_states, saved_in, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
 from tunekit.training.state.settings import Settings
+from tunekit.training.state.snapshots import copied
 
 Writer = Callable[[Path], object]
 
@@ -38,7 +48,6 @@ _RANDOM_STATE = "random-state.json"
 _NOTES = "restart-notes.json"
 _AFTER_REPORT = "after-report"
 _NOT_RESUMABLE = ".not-resumable"
-_SMALL_BYTES = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,14 @@ class _Draft:
     shards: int
     """A checksum that stands in for the models which rank 0 cannot save alone."""
     copy: Base | None
-    """Only of a small draft, which takes longer to read back than it took to write."""
+    """Of a small draft, which takes longer to read back than it took to write, or of one that is not yet written."""
+    rest: Writer | None
+    """What is still to be written."""
 
 
 class Checkpointer:
-    def __init__(self, link: Link, passes: OpenPasses) -> None:
+    def __init__(self, link: Link, passes: OpenPasses, allow: Allow) -> None:
+        self.background = BackgroundSave(allow)
         self.objects: dict[str, Any] = {}
         self.collective: dict[str, Any] = {}
         """The objects whose state all ranks must take together."""
@@ -71,6 +83,8 @@ class Checkpointer:
         self._link, self._job, self._rank = link, link.job, link.rank
         self._staging = link.job.staging or link.folder.path
         self._draft: _Draft | None = None
+        self._rest: Writer | None = None
+        """What `write` has left to the background."""
 
     def track(self, objects: dict[str, Any]) -> None:
         self.objects, self.settings = sharded.whole(objects), Settings(objects.values())
@@ -130,11 +144,20 @@ class Checkpointer:
         place.mkdir(parents=True, exist_ok=True)
         folder = TemporaryDirectory(prefix=".epoch-draft-", dir=place)  # A name that the search's sweep removes.
         local = {name: value for name, value in self.objects.items() if name not in self.collective}
-        save_states(Path(folder.name), states := states_of(local), local)
-        is_small = sum(file.stat().st_size for file in os.scandir(folder.name)) <= _SMALL_BYTES
-        copy = copied(states).get if is_small else None
-        self._draft = _Draft(folder, score, time.monotonic() - began, sharded.checksum(self.collective), copy)
+        copy = self.write(Path(folder.name), states := states_of(local), local)
+        if copy is None and sum(file.stat().st_size for file in os.scandir(folder.name)) <= SMALL_BYTES:
+            copy = copied(states, [])
+        rest, self._rest, shards = self._rest, None, sharded.checksum(self.collective)
+        self._draft = _Draft(folder, score, time.monotonic() - began, shards, copy.get if copy else None, rest)
         self._link.tell(protocol.Drafted())
+
+    def write(self, folder: Path, states: dict[str, Any], objects: dict[str, Any]) -> dict[str, Any] | None:
+        """Into the top of the checkpoint that is being made: now, or later from a copy, which is returned."""
+        if copy := self.background.copy(states):
+            self._rest = partial(save_states, states=copy, objects=objects)
+        else:
+            save_states(folder, states, objects)
+        return copy
 
     def save_objects(self, position: Position) -> None:
         """At the end of a turn. Every rank must call it."""
@@ -155,7 +178,8 @@ class Checkpointer:
             drafted = {name: states.pop(name) for name in self.objects if draft and name not in self.collective}
             _move_files(draft, folder)
             save_states(folder / _AFTER_REPORT, drafted, self.objects, (draft and draft.copy) or saved_in(folder))
-            save_states(folder, states, self.objects)
+            if states:
+                self.write(folder, states, self.objects)
             self._add_other_parts(folder)
 
         extendable = not (self.depends_on_length or has_a_schedule(self.objects))
@@ -191,8 +215,11 @@ class Checkpointer:
 
     def _ask(self, *, offered: bool = False, possible: bool = True, **details: Any) -> Position | None:
         question = protocol.AskToSave(offered, possible and self._job.checkpoints is not None, **details)
-        position: Position | None = self._link.ask(question).position
-        return position
+        answer: protocol.SaveAnswer = self._link.ask(question)
+        if answer.position is not None:
+            self.background.wait()
+            self.background.headroom = answer.headroom
+        return answer.position
 
     def _commit(
         self,
@@ -211,16 +238,30 @@ class Checkpointer:
             if not resumable:
                 (folder / _NOT_RESUMABLE).touch()
 
-        folder: Place
+        saved = partial(protocol.Saved, score=score, resumable=resumable, extendable=extendable)
+        saved = partial(saved, draft_seconds=draft.seconds if draft else 0.0)
         if isinstance(parent, Remote):
-            (folder, size), is_sealed = parent.write_checkpoint(self._staging, position, fill, unit), True
+            self._link.tell(saved(*parent.write_checkpoint(self._staging, position, fill, unit)))
+            return
+        folder, size = fill_checkpoint(parent, position, fill, unit)
+        rest, self._rest = self._rest or (draft.rest if draft else None), None
+        if not rest and size <= SMALL_BYTES:  # A large one would keep the supervisor from watching.
+            self._link.tell(saved(folder, size, sealed_by="supervisor"))
+        elif not rest and self.background.headroom is None:
+            seal_checkpoint(folder, position)
+            self._link.tell(saved(folder, size))
         else:
-            folder, size = fill_checkpoint(parent, position, fill, unit)
-            # A large one would keep the supervisor from watching.
-            if is_sealed := size > _SMALL_BYTES:
-                seal_checkpoint(folder, position)
-        seconds = draft.seconds if draft else 0.0
-        self._link.tell(protocol.Saved(folder, size, score, seconds, resumable, is_sealed, extendable))
+            self._link.tell(saved(folder, size, sealed_by="background", has_a_copy=bool(rest)))
+            self.background.start(partial(self._complete, folder, position, rest))
+
+    def _complete(self, folder: Path, position: Position, rest: Writer | None) -> None:
+        """In the background."""
+        try:
+            outcome = protocol.Sealed(complete_checkpoint(folder, position, rest or (lambda folder: None)))
+        except Exception as error:  # noqa: BLE001 - becomes the trial's incident
+            outcome = protocol.Sealed(0, error if isinstance(error, OSError) else RuntimeError(str(error)))
+        with suppress(StopTrial):  # The supervisor is gone, which the training thread sees too.
+            self._link.tell(outcome)
 
     def _add_other_parts(self, folder: Path, first: Writer | None = None) -> None:
         """Rank 0's side: show the folder to the other ranks, and wait until they have written into it."""

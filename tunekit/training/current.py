@@ -19,6 +19,7 @@ def current_trial() -> Trial:
 
 def current_session() -> Session:
     if Session.current:
+        Session.current.is_used = True
         return Session.current
     if protocol.ATTEMPT_VARIABLE not in os.environ:
         raise TunekitError("no trial is running in this process; start this code with `tunekit search`")

@@ -20,10 +20,14 @@ class StopTrial(BaseException):
 
 class Link:
     def __init__(self) -> None:
+        self.heartbeats = Heartbeats(os.environ[ATTEMPT_VARIABLE])
+        self.connect()
+
+    def connect(self) -> None:
+        """A process that a code server has forked does so again, for its own attempt."""
         self.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]))
         self.job: Job = pickle.loads(self.folder.job.read_bytes())
-        self.rank = int(os.environ["RANK"]) if self.job.ranks > 1 else 0
-        self.heartbeats = Heartbeats(str(self.folder.path))
+        self.pid, self.rank = os.getpid(), int(os.environ["RANK"]) if self.job.ranks > 1 else 0
         self.beats = self.heartbeats.counters
         self.stopping = False
         self._wire = Wire.connect(self.folder.socket)
@@ -33,7 +37,10 @@ class Link:
         self._noticed: set[str] = set()
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP_SIGNAL, self._on_stop_signal)
-        self.tell(Hello(self.rank, os.getpid()))
+        self.tell(Hello(self.rank, self.pid))
+
+    def close(self) -> None:
+        self._wire.close()
 
     def tell(self, message: object) -> None:
         with self._uninterrupted():

@@ -74,6 +74,8 @@ class Code:
     """The copy of `root` on another node."""
     env: dict[str, str] = field(default_factory=dict)
     """What its processes need to find their mirror."""
+    seed: int = 0
+    """For its import. It is the same in all trials, so that a split of the data is too."""
 
     @property
     def search_path(self) -> list[str]:
@@ -150,6 +152,8 @@ class Job:
     mode: str = "min"
     only_load: bool = False
     """Then `config` is a list of configs, for which the code is asked what it needs."""
+    alias: Path | None = None
+    """With this path for its mirror, the attempt may leave a code server."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,17 @@ class Loaded:
     needs_ray: bool = False
     bundles: list[dict[str, float]] | None = None
     """The resources that the code itself asks for."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    """By an attempt that was given an alias."""
+
+    seconds: float
+    server: int | None = None
+    """The id of the process that it has left to fork later attempts."""
+    obstacle: str = ""
+    """Why a slow import has left none."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +253,8 @@ class Meet:
 class SaveAnswer:
     position: Position | None
     """Save for this position, or not at all."""
+    headroom: int | None = None
+    """The bytes by which the attempt may grow, if it may save in the background."""
 
 
 @dataclass(frozen=True)
@@ -248,9 +265,19 @@ class Saved:
     """The objective that this very state gave, if that is known."""
     draft_seconds: float = 0.0
     resumable: bool = True
-    is_sealed: bool = True
-    """If not, the supervisor does that while the training goes on."""
     extendable: bool = False
+    sealed_by: Literal["attempt", "supervisor", "background"] = "attempt"
+    """The last two do so while the training goes on."""
+    has_a_copy: bool = False
+    """Whether the attempt holds the state twice."""
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A save in the background has ended."""
+
+    size: int
+    error: Exception | None = None
 
 
 @dataclass(frozen=True)
@@ -264,8 +291,8 @@ class AskToProceed:
 
 @dataclass(frozen=True)
 class ProceedAnswer:
-    verdict: Literal["go", "end", "abort"]
-    """`end` leaves the loop normally; `abort` skips what comes after it too."""
+    verdict: Literal["go", "end", "abort", "wait"]
+    """`end` leaves the loop normally; `abort` skips what comes after it too. `wait` is for a save in flight."""
     next_stop: Position = 0
     """Where the loop must check in at the latest."""
     is_pruned: bool = False

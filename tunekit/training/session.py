@@ -37,7 +37,7 @@ class Session:
         Session.current = self
         self.link, self.job, self.rank = link, link.job, link.rank
         self.guard: Any = None
-        self.checkpointer = Checkpointer(link, OpenPasses(self.allow))
+        self.checkpointer = Checkpointer(link, OpenPasses(self.allow), self.allow)
         self.position: Position | None = None
         """Of the loop's current turn. `None` outside the loop."""
         self.has_loop = self.may_return_result = self.restores_data_order = False
@@ -52,9 +52,18 @@ class Session:
         self._has_reported = self._past_loop = self._polls_interrupt_flag = False
         self._allowances: list[float] = []
         self._failure_on_leaving: BaseException | None = None
+        self.is_used = False
+        """Whether the code has been given anything that belongs to this trial."""
+
+    def join_another_attempt(self) -> None:
+        """In a fork of a process that has only imported the code. The libraries' hooks keep this session."""
+        self.link.heartbeats.attach(os.environ[protocol.ATTEMPT_VARIABLE])
+        self.link.connect()
+        self.job, self.checkpointer = self.link.job, Checkpointer(self.link, self.checkpointer.passes, self.allow)
 
     @cached_property
     def dir(self) -> Path:
+        self.is_used = True
         self.job.files.mkdir(parents=True, exist_ok=True)
         return self.job.files
 
@@ -113,6 +122,7 @@ class Session:
             raise self._failure_on_leaving
         self._count_held_reports()
         self.leave_loop(can_save=False)
+        self.checkpointer.background.wait()
 
     def loop(self) -> Iterator[int]:
         """Restore the checkpointer's objects now, and return the epochs or steps still to run."""
@@ -151,6 +161,7 @@ class Session:
                 self._save(position)
             else:
                 self.checkpointer.save_draft()
+            self.checkpointer.background.wait()
             self.link.tell(protocol.LeftLoop())
 
     def _enter_loop(self, load: Writer | None) -> Position:
@@ -280,6 +291,9 @@ class Session:
 
     def _ask(self, question: protocol.AskToProceed) -> protocol.ProceedAnswer:
         answer: protocol.ProceedAnswer = self.link.ask(question)
+        if answer.verdict == "wait":
+            self.checkpointer.background.wait()
+            answer = self.link.ask(question)
         if answer.verdict == "abort":
             self.link.stopping = True
             raise StopTrial

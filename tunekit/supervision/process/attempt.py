@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from tunekit.store.remote import Remote
-from tunekit.supervision.process.forking import Launch
+from tunekit.supervision.process.launch import Launch
 from tunekit.supervision.process.launcher import Host
 from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.stacks import Stacks, read_stacks

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import psutil
 
 from tunekit.supervision.plan import Placement
-from tunekit.supervision.process.forking import Exited, Launch
+from tunekit.supervision.process.launch import Exited, Launch
 from tunekit.supervision.process.launcher import trial_environment
 from tunekit.system import processes
 from tunekit.system.files import make_scratch

@@ -17,43 +17,22 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from tunekit.supervision.process import preload
+from tunekit.supervision.process import code_server, preload
+from tunekit.supervision.process.launch import Exited, Launch, enter, forget_the_slurm_task
 from tunekit.system import gpus, processes
 from tunekit.system.wire import Wire, wait_readable
 from tunekit.training import attempt
-from tunekit.training.protocol import AttemptFolder
 
 
 @dataclass(frozen=True)
 class ReaperReady:
     pid: int
     scratch: Path
-
-
-@dataclass(frozen=True)
-class Launch:
-    folder: AttemptFolder
-    env: dict[str, str]
-    command: list[str] | None
-    """`None` runs the attempt in the forked process itself."""
-    rank: int = 0
-    directory: Path | None = None
-    tracer: int = 0
-    """Who may read the stacks of a program that does not say so itself."""
-    staging: Path | None = None
-    """A folder to remove if the supervisor dies first."""
-
-
-@dataclass(frozen=True)
-class Exited:
-    folder: AttemptFolder
-    code: int | None
-    """`None` if it is not known."""
-    rank: int = 0
 
 
 def main() -> None:
@@ -63,7 +42,7 @@ def main() -> None:
     processes.adopt_orphans()
     try:
         gc.disable()
-        _forget_the_slurm_task()
+        forget_the_slurm_task()
         for index, name in enumerate(sys.argv[4:], 4):
             if owner.drain() or owner.closed:
                 return
@@ -100,12 +79,6 @@ def _start_again_without(offender: int, owner: Wire) -> None:
     later = [name for name in sys.argv[offender:] if name.partition(".")[0] != package]
     os.set_inheritable(owner.fileno(), True)
     os.execv(sys.executable, [*processes.python_command(__name__), *sys.argv[1:offender], *later])
-
-
-def _forget_the_slurm_task() -> None:
-    """A trial is no task of the job. Lightning would take its ranks from these, and wait for the other tasks."""
-    for name in ("NTASKS", "NTASKS_PER_NODE", "NPROCS", "PROCID", "LOCALID", "NODEID"):
-        os.environ.pop(f"SLURM_{name}", None)
 
 
 def _serve(owner: Wire, listener: socket.socket, scratch: Path) -> None:
@@ -164,21 +137,7 @@ def _become(launch: Launch) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A search in the background has it ignored.
         processes.allow_tracing_by(launch.tracer)
         os.execvp(launch.command[0], launch.command)
-    attempt.main()
-
-
-def enter(launch: Launch) -> None:
-    """Take on the attempt's output, environment and directory."""
-    output = os.open(launch.folder.output, os.O_WRONLY | os.O_NONBLOCK)
-    os.set_blocking(output, True)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.close(output)
-    os.environ.update(launch.env)
-    _forget_the_slurm_task()
-    if launch.directory:
-        os.chdir(launch.directory)
-        os.environ["PWD"] = str(launch.directory)
+    attempt.main(partial(code_server.load_and_serve, launch))
 
 
 def _fork(work: Callable[[], None], not_for_the_child: list[Wire | socket.socket]) -> int:

@@ -12,7 +12,9 @@ import psutil
 
 from tunekit.spec.errors import TunekitError
 from tunekit.supervision.plan import Placement
-from tunekit.supervision.process.forking import Exited, Launch, ReaperReady
+from tunekit.supervision.process.code_server_handle import CodeServerHandle
+from tunekit.supervision.process.forking import ReaperReady
+from tunekit.supervision.process.launch import Exited, Launch
 from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.files import make_scratch
@@ -92,7 +94,10 @@ class Reaper:
     def __init__(self, wire: Wire, ready: ReaperReady) -> None:
         self.scratch = ready.scratch
         self.process = psutil.Process(ready.pid)
+        self.code_server = CodeServerHandle(self.scratch)
         self._wire = wire
+        self._forker = wire
+        """To the process that has forked the present attempt."""
         self._launched: list[Launch] = []
         self._known: list[psutil.Process] = []
 
@@ -103,23 +108,24 @@ class Reaper:
 
     def launch(self, launch: Launch) -> None:
         self._launched.append(launch)
-        self._wire.try_send(launch)
+        self._forker = self.code_server.wire or self._wire
+        self._forker.try_send(launch)
 
     def sources(self) -> list[Readable]:
-        return [] if self._wire.closed else [self._wire]
+        return [] if self._forker.closed else [self._forker]
 
     def exits(self) -> list[Exited]:
-        exits: list[Exited] = self._wire.drain()
-        if self._wire.closed and not exits:
+        exits: list[Exited] = self._forker.drain()
+        if self._forker.closed and not exits:
             # Its children die with it.
             return [Exited(launch.folder, -signal.SIGKILL, launch.rank) for launch in self._launched]
         return exits
 
     def processes(self) -> list[psutil.Process]:
         # With the reaper killed, nobody holds the tree together any more.
-        roots = self._known if self._wire.closed else []
+        roots = [] if processes.is_alive(self.process) else self._known
         self._known = processes.with_descendants(roots) or processes.descendants(self.process)
-        return self._known
+        return [process for process in self._known if process != self.code_server.process]
 
     def unmet_needs(self) -> str:
         return ""
@@ -130,6 +136,7 @@ class Reaper:
             self.kill()  # It is frozen, and might still launch the attempt later.
 
     def kill(self) -> None:
+        self.code_server.stop()
         processes.kill_all(lambda: processes.with_descendants([self.process]), 5)
         self._wire.close()
         shutil.rmtree(self.scratch, ignore_errors=True)

@@ -13,7 +13,7 @@ from tunekit.spec.errors import suggest
 from tunekit.spec.values import flatten
 from tunekit.store.workdir import original
 from tunekit.supervision.process.attempt import Attempt
-from tunekit.supervision.process.forking import Exited, Launch
+from tunekit.supervision.process.launch import Exited, Launch
 from tunekit.supervision.process.launcher import Host
 from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.process.stacks import traceback_frames

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunekit.supervision.process.attempt import Attempt
-from tunekit.supervision.process.forking import Exited, Launch
+from tunekit.supervision.process.launch import Exited, Launch
 from tunekit.supervision.process.stacks import Stacks, ThreadStack, read_stacks
 from tunekit.supervision.programs.launchers import PEER_IS_GONE, free_port
 from tunekit.system import processes

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from tunekit.spec.errors import TunekitError
 from tunekit.training.attempt import too_few_ranks
+from tunekit.training.current import current_session
 from tunekit.training.integrations.framework_loop import FrameworkLoop
 from tunekit.training.state.framework_weights import LIGHTNING
 from tunekit.training.state.loaders import Pass, order_state, set_order_state
-from tunekit.training.state.objects import load_objects, save_objects
+from tunekit.training.state.objects import load_objects, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
 
 
@@ -253,13 +254,15 @@ def _save(trainer: "Trainer", folder: Path) -> None:
     for prefix in ("", "datamodule_"):
         checkpoint.pop(f"{prefix}hparams_type", None)
         if given := checkpoint.pop(key := f"{prefix}hyper_parameters", None):
-            checkpoint[key] = {name: value for name, value in given.items() if _is_plain(value, folder)}
-    save_objects(folder, {LIGHTNING: checkpoint}, write=trainer.is_global_zero)
+            checkpoint[key] = {name: value for name, value in given.items() if _is_plain(value)}
+    if trainer.is_global_zero:
+        objects = {LIGHTNING: checkpoint}
+        current_session().checkpointer.write(folder, states_of(objects), objects)
 
 
-def _is_plain(value: object, folder: Path) -> bool:
+def _is_plain(value: object) -> bool:
     try:
-        save_objects(folder, {"value": [value]}, write=False)
+        states_of({"value": [value]})
     except TunekitError:
         return False
     return True

@@ -91,9 +91,8 @@ def _is_a_question() -> bool:
 class SpoolStore(AbstractStore):
     def __init__(self, session: Session, real_store: Callable[[str], Any]) -> None:
         super().__init__()
-        link, self._waiting = session.link, partial(session.allow, _SECONDS_FOR_THE_STORE)
-        assert link.job.spool
-        self._link, self._spool, self._real_store = link, Spool(link.job.spool), real_store
+        self._session, self._waiting = session, partial(session.allow, _SECONDS_FOR_THE_STORE)
+        self._link, self._real_store = session.link, real_store
         self._homes: dict[str, Any] = {}
         """The real store of each model that has been entered in one."""
         self._run_id = uuid.uuid4().hex
@@ -104,6 +103,11 @@ class SpoolStore(AbstractStore):
         self._experiment_id = _EXPERIMENT
         self.experiments: dict[str, str] = {}
         """The names that the code logs under, by the ids that stand in for the store's."""
+
+    @property
+    def _spool(self) -> Spool:
+        assert self._link.job.spool
+        return Spool(self._link.job.spool)
 
     def has(self, identifier: str) -> bool:
         return identifier == self._run_id or identifier in self._models
@@ -132,6 +136,7 @@ class SpoolStore(AbstractStore):
         return self.get_run(run_id).info
 
     def log_batch(self, run_id: str, metrics: Sequence[Any], params: Sequence[Any], tags: Sequence[Any]) -> None:
+        self._session.is_used = True
         # MLflow's own tags would rename the run, or take it away from its search.
         tags = [tag for tag in tags if not tag.key.startswith(("mlflow.", "tunekit."))]
         for known, items in ((self._metrics, metrics), (self._params, params), (self._tags, tags)):

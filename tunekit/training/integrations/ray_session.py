@@ -92,10 +92,14 @@ class _TuneSession:
         self._session = session
         self._asked = False
         self._latest: Any = None
-        self.trial_id, self.trial_name = session.job.tune_trial or (
-            str(session.job.trial),
-            f"trial_{session.job.trial}",
-        )
+
+    trial_id = property(lambda self: self._names[0])
+    trial_name = property(lambda self: self._names[1])
+
+    @property
+    def _names(self) -> tuple[str, str]:
+        job, self._session.is_used = self._session.job, True
+        return job.tune_trial or (str(job.trial), f"trial_{job.trial}")
 
     @property
     def trial_dir(self) -> str:

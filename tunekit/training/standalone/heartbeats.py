@@ -12,6 +12,7 @@ import os
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from threading import get_ident, main_thread
 from types import FrameType
 from typing import Any
@@ -29,12 +30,20 @@ _SECONDS_BETWEEN_TRACES = 600.0
 
 class Heartbeats:
     def __init__(self, folder: str) -> None:
+        self.on_attach: list[Callable[[], None]] = []
+        self._trace: _Trace | None = None
+        self.attach(folder)
+
+    def attach(self, folder: str) -> None:
+        """From now on, count for the attempt of this folder."""
         with open(os.path.join(folder, BEATS), "r+b") as file:
             self.counters = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
         self.training_thread = main_thread().ident
         self._folder = folder
         self._schedules: dict[object, _Schedule] = {}
-        self._trace: _Trace | None = None
+        self.stop_tracing()
+        for action in self.on_attach:
+            action()
 
     def heartbeat(self) -> None:
         if get_ident() == self.training_thread:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 TOP, SHARED, IMPORTS, START_IN = "TUNEKIT_MIRROR", "TUNEKIT_SHARED", "TUNEKIT_IMPORTS", "TUNEKIT_START_IN"
 """Variables: the folder that stands for `/`, the shared paths, further import folders, and where a Ray worker goes."""
+ALIAS = "TUNEKIT_ALIAS"
+"""The variable with a second path to that folder, which the code may have worked out at its import."""
 PROTECTED = "/."
 """Begins the target of each link that nothing may be written through."""
 MOST_LINKS = 20_000
@@ -43,6 +45,12 @@ def install() -> None:
         os.chdir(os.environ.pop(START_IN))
 
 
+def follow_to_another_trial() -> None:
+    for hook in sys.path_hooks:
+        if hasattr(hook, "top"):
+            hook.top = os.environ[TOP]
+
+
 class _Mirror:
     def __init__(self, top: str, shared: list[str]) -> None:
         self.top, self._shared = top, shared
@@ -50,7 +58,7 @@ class _Mirror:
     def folder_for(self, folder: str) -> str | None:
         if "-packages" in folder:
             return None
-        mirrored = self.top + os.path.realpath(folder)
+        mirrored = os.path.realpath(self.top) + os.path.realpath(folder)
         return mirrored if os.path.isdir(mirrored) and os.path.realpath(mirrored) == mirrored else None
 
     def __call__(self, folder: str) -> Any:
@@ -89,7 +97,9 @@ class _Mirror:
         """Make the folders on the way to `path` the trial's own, and if `whole` the path itself too."""
         if not isinstance(path, (str, bytes, os.PathLike)):
             return
-        path = os.path.abspath(os.fsdecode(path))
+        path = os.path.abspath(os.fsdecode(path)).replace(
+            os.environ.get(ALIAS, self.top) + os.sep, self.top + os.sep, 1
+        )
         if not path.startswith(self.top + os.sep):
             return
         place, parts = self.top, path[len(self.top) + 1 :].split(os.sep)

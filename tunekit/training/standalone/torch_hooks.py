@@ -38,7 +38,8 @@ def install(beats: Heartbeats) -> None:
     torch.export.export = probe.paused_during(torch.export.export)
     when_imported("torch._dynamo", probe.pause_for_compilations)
     warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global hooks")
-    threading.Thread(target=probe.run, name="tunekit-forward-probe", daemon=True).start()
+    probe.start()
+    beats.on_attach.append(probe.start)  # No thread lives through a fork.
 
 
 class _ForwardProbe:
@@ -48,6 +49,9 @@ class _ForwardProbe:
         self._beats, self._torch = beats, torch
         self._handle: Any = None
         self._pauses = 0
+
+    def start(self) -> None:
+        threading.Thread(target=self.run, name="tunekit-forward-probe", daemon=True).start()
 
     def run(self) -> None:
         counters, is_tracing = self._beats.counters, self._torch.compiler.is_dynamo_compiling

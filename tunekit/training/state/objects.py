@@ -6,13 +6,13 @@ plain data. Loading never runs code from the file.
 
 import json
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training.state.snapshots import PLAIN, are_equal, is_dense, like
 from tunekit.training.torch_private import is_stateful_loader, unwrapped
 
 Base = Callable[[str], Any]
@@ -20,7 +20,6 @@ Base = Callable[[str], Any]
 
 _ARRAY = "__numpy_array__"
 _UNCHANGED = "__tunekit_unchanged__"
-_PLAIN = (bool, int, float, complex, str, bytes, set)
 
 
 def check_objects(objects: Mapping[str, Any]) -> None:
@@ -44,13 +43,6 @@ def has_a_schedule(objects: Mapping[str, Any]) -> bool:
     return any("sched" in name.lower() for name in names) or any("initial_lr" in group for group in groups)
 
 
-def save_objects(folder: Path, objects: Mapping[str, Any], write: bool = True) -> None:
-    """Without `write` the states are only taken, which for a sharded model every rank must do."""
-    states = states_of(objects)
-    if write:
-        save_states(folder, states, objects)
-
-
 def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _portable(_state_of(value), name) for name, value in objects.items()}
 
@@ -58,18 +50,6 @@ def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
 def saved_in(*folders: Path) -> Base:
     """The states that these folders add up to."""
     return partial(_read, folders=folders, mmap=True)
-
-
-def copied(state: Any) -> Any:
-    """A base in memory, which later changes to the objects do not reach."""
-    if isinstance(state, dict):
-        return {key: copied(item) for key, item in state.items()}
-    if isinstance(state, list | tuple | set):
-        return set(state) if isinstance(state, set) else type(state)(map(copied, state))
-    if (torch := sys.modules.get("torch")) and type(state) in (torch.Tensor, torch.nn.Parameter):
-        copy = state.detach().to("cpu", copy=True)
-        return copy if type(state) is torch.Tensor else torch.nn.Parameter(copy, requires_grad=False)
-    return state
 
 
 def save_states(folder: Path, states: Mapping[str, Any], objects: Mapping[str, Any], base: Base | None = None) -> None:
@@ -114,21 +94,20 @@ def _changes(state: Any, base: Any) -> Any:
     if isinstance(state, dict) and isinstance(base, dict):
         items = {key: _changes(item, base[key]) if key in base else item for key, item in state.items()}
         is_same = list(state) == list(base) and all(item is _UNCHANGED for item in items.values())
-        return _UNCHANGED if is_same else _like(state, items)
+        return _UNCHANGED if is_same else like(state, items)
     if type(state) is not type(base):
         return state
     if isinstance(state, list | tuple) and len(state) == len(base):
         parts = type(state)(map(_changes, state, base))
         return _UNCHANGED if all(part is _UNCHANGED for part in parts) else parts
-    if (torch := sys.modules.get("torch")) and type(state) in (torch.Tensor, torch.nn.Parameter):
-        is_comparable = state.dtype == base.dtype and state.layout == base.layout == torch.strided
-        return _UNCHANGED if is_comparable and state.cpu().equal(base) else state
-    return _UNCHANGED if (state is None or type(state) in _PLAIN) and state == base else state
+    if is_dense(state):
+        return _UNCHANGED if is_dense(base) and are_equal(state, base) else state
+    return _UNCHANGED if (state is None or type(state) in PLAIN) and state == base else state
 
 
 def _applied(changes: Any, base: Any) -> Any:
     if isinstance(changes, dict) and isinstance(base, dict):
-        return _like(changes, {key: _applied(item, base.get(key)) for key, item in changes.items()})
+        return like(changes, {key: _applied(item, base.get(key)) for key, item in changes.items()})
     if isinstance(changes, list | tuple) and type(changes) is type(base) and len(changes) == len(base):
         return type(changes)(map(_applied, changes, base))
     return base if isinstance(changes, str) and changes == _UNCHANGED else changes
@@ -173,10 +152,10 @@ def _set_state(value: Any, state: Any) -> None:
 def _portable(state: Any, name: str) -> Any:
     """`state` in the types that `weights_only` loads. Fails now on what would fail at the restore."""
     kind = type(state)
-    if state is None or kind in _PLAIN:
+    if state is None or kind in PLAIN:
         return state
     if isinstance(state, dict):
-        return _like(state, {_portable(key, name): _portable(item, name) for key, item in state.items()})
+        return like(state, {_portable(key, name): _portable(item, name) for key, item in state.items()})
     if isinstance(state, list | tuple):
         return (list if isinstance(state, list) else tuple)(_portable(item, name) for item in state)
     if kind.__module__ == "numpy":
@@ -202,19 +181,8 @@ def _with_arrays(state: Any) -> Any:
     if isinstance(state, dict):
         if _ARRAY in state:
             return state[_ARRAY].numpy()
-        return _like(state, {key: _with_arrays(item) for key, item in state.items()})
+        return like(state, {key: _with_arrays(item) for key, item in state.items()})
     return type(state)(map(_with_arrays, state)) if type(state) in (list, tuple) else state
-
-
-def _like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    """Keeps the version notes on a module's state, and the Counter that MultiStepLR relies on."""
-    if type(original).__name__ == "Counter":
-        return type(original)(items)
-    if not isinstance(original, OrderedDict):
-        return items
-    copy = OrderedDict(items)
-    vars(copy).update(vars(original))
-    return copy
 
 
 def _survives_json(state: Any) -> bool:
