@@ -190,7 +190,7 @@ def test_a_yaml_file_changes_as_in_an_edit_by_hand(tmp_path, values, by_hand):
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"command": "echo out-{trail}"}, "use one of {config}, {dir}, {seed}, {trial}, {epochs}"),
+        ({"command": "echo out-{trail}"}, "use one of {config}, {dir}, {seed}, {trial}, {repeat}, {epochs}"),
         ({"command": "echo {steps}"}, "{steps} is not a known placeholder"),
         ({"command": {"run": "echo", "env": {"A": "{lr}"}}}, "{lr} is not a known placeholder"),
         ({"command": {"run": "echo", "config": "none.yaml"}}, "there is no none.yaml"),
@@ -243,4 +243,4 @@ def test_every_view_leads_to_the_winners_files(project):
     assert all(
         f"trials/{best['id']}/work" in text for text in (done, (project.folder.path / "report.html").read_text())
     )
-    assert "the program's own files, of 500 KB" in " ".join(checked.split())
+    assert "the program's own files, of 500 kB" in " ".join(checked.split())

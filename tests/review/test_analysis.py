@@ -80,7 +80,7 @@ def late_bloomers(config, epoch):
 TRUE_OF = {
     "Widen it to `x: {uniform: [1, 3]}`": (lambda config, epoch: -config["x"], {}),
     "y made no difference": (lambda config, epoch: (config["x"] - 1.5) ** 2, {}),
-    "`--set epochs=24`": (lambda config, epoch: bowl(config, epoch) - epoch / 50, {}),
+    "`epochs=24`": (lambda config, epoch: bowl(config, epoch) - epoch / 50, {}),
     "`scheduler: {grace: 4}`": (late_bloomers, {"scheduler": "none"}),
     "Prune later, with `scheduler: {grace: 4}`": (late_bloomers, {}),
     "trials with x of at least 1.7": (
@@ -115,13 +115,13 @@ def test_the_report_says_nothing_of_early_scores_without_evidence():
 def test_a_winner_that_stays_pruned_for_lack_of_time_is_pointed_out():
     starts = [{"x": 1}, {"x": 2}]
     view = search(lambda config, epoch: config["x"], trials=2, scheduler="asha", start_with=starts, time_budget=60)
-    view.record.apply(SearchEnded("finished", "time_budget", "its time is used up"))
+    view.record.apply(SearchEnded("finished", "time_budget", "its time is used up", spent=60))
     assert not any("pruned" in sentence for sentence in Result(view).advice)
 
     view.record.apply(TrialEnded(0, "failed", "diverged"))
     [sentence] = Result(view).advice
     assert "pruned at epoch 1 of 12" in sentence
-    assert "--set time_budget=120s" in sentence
+    assert "`time_budget=120`" in sentence
 
 
 def test_failures_that_are_spread_at_random_name_no_region():

@@ -8,7 +8,7 @@ from ray.tune import schedulers
 from ray.tune.search import BasicVariantGenerator
 
 from support.serial import experiment, run
-from tunekit.spec.errors import InputError, TunekitError
+from tunekit.spec.errors import InputError
 from tunekit.spec.objects import resume_caveats
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
@@ -108,8 +108,3 @@ def test_what_cannot_work_is_refused_with_the_fix(key, value, fix):
         experiment(PLANE, **{key: value})
 
     assert [(problem.key, fix in problem.fix) for problem in refusal.value.problems] == [((key,), True)]
-
-
-def test_an_unknown_scheduler_that_pauses_is_an_error():
-    with pytest.raises(TunekitError, match="Pausing paused a trial"):
-        run(experiment(PLANE, epochs=3, scheduler=Pausing()), 1)

@@ -150,7 +150,7 @@ class Pausing(FIFOScheduler):
 
 
 def test_a_paused_trial_goes_on_when_nothing_else_is_left_to_start():
-    search = grid(1, 2, epochs=2, scheduler=Pausing())
+    search = grid(1.0, 2.0, epochs=2, scheduler=Pausing())
     simulate(search, whole := MemoryJournal())
 
     for cut in range(len(whole.events) + 1):

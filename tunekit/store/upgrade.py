@@ -14,6 +14,7 @@ _NEW_KEYS |= {"workdir": "private", "shared": ["data"]}
 _NEW_COLLECTIONS = {"warm_start": list, "require": list, "constraints": dict, "tradeoff": dict}
 _NEW_IN_SECTIONS = {
     "command": {"metrics": None, "config": None, "resume": [], "env": {}},
+    "scheduler": {"population": None, "interval": None, "mutate": None, "replay": None},
     "watchdog": {"sigterm": 90.0},
     "source": {"files": {}, "snapshot": None},
 }

@@ -35,6 +35,7 @@ class ProgramProgress(Progress):
     def ended(self, is_by_itself: bool, now: float) -> None:
         if self._held and is_by_itself:
             self.count(self._held, now)
+        super().ended(is_by_itself, now)
         # Once any trial has reported each step, one that ends early has only stopped early.
         is_short = is_by_itself and self.position > 1 and max(self.position, self._learned().furthest) < self._axis.end
         last = self._record.history.get(self.position)

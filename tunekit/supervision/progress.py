@@ -60,6 +60,8 @@ class Progress:
         self._windows: dict[str, int] = {}
         self._interval_began = self._save_began = now
         self._is_done = False
+        self._held_refusal: tuple[str, str] | None = None
+        """For values at one count of the code's own. If that never moves on, the trial is only stale."""
         self._told_to_pause_at: Position = math.inf
         self._reports_past_the_end = self._dropped_values = self._further = 0
         self.awaits_result = False
@@ -102,6 +104,7 @@ class Progress:
     def arrive(self, position: Position) -> None:
         """The attempt has trained up to here."""
         if position > self.position:
+            self._refuse_if_held()
             self.position, self._value, self.others, self.has_unchecked_progress = position, None, {}, True
 
     def count(self, report: Report, now: float) -> Advance:
@@ -147,6 +150,8 @@ class Progress:
 
     def ended(self, is_by_itself: bool, now: float) -> None:
         """No more reports will come."""
+        if is_by_itself:
+            self._refuse_if_held()
 
     def drop_later_reports(self) -> None:
         """For a training that has ended: what an earlier attempt reported beyond that end is not its own."""
@@ -387,8 +392,14 @@ class Progress:
             self._dropped_values += self._weight_of_dropping(report, kind)
         if self._dropped_values < 2:
             self.warn_once(kind, f"{dropped} is ignored, as {reason}; {fix}")
+        elif kind == "second_report" and report.position is None and self._counter.is_in_use:
+            self._held_refusal = self._held_refusal or (f"{dropped} has no place, as {reason}", fix)
         else:
             self._refuse(f"{dropped} has no place, as {reason}", fix)
+
+    def _refuse_if_held(self) -> None:
+        if self._held_refusal and not self.misreading:
+            self._refuse(*self._held_refusal)
 
     def _weight_of_dropping(self, report: Report, kind: str) -> int:
         """Outside a loop of tunekit's, one stray value may be a final test's. What is past the end is not asked for."""

@@ -48,7 +48,7 @@ class _Mirror:
         self.top, self._shared = top, shared
 
     def folder_for(self, folder: str) -> str | None:
-        if "-packages" in folder:
+        if "-packages" in folder or os.path.realpath(folder).startswith(os.path.realpath(self.top) + os.sep):
             return None
         mirrored = self.top + os.path.realpath(folder)
         return mirrored if os.path.isdir(mirrored) and os.path.realpath(mirrored) == mirrored else None
