@@ -71,7 +71,7 @@ def slowly(call, is_slow):
         return call(*arguments, **keywords)
     return wrapper
 
-os.write = slowly(os.write, lambda descriptor, data: b'"trial":0,"attempt":1,"epoch":3' in data)
+os.write = slowly(os.write, lambda descriptor, data: b'"trial":0,"attempt":1,"position":3' in data)
 Path.open = slowly(Path.open, lambda path, *rest: path.match("trials/1/output.log"))
 os.fsync = slowly(os.fsync, lambda file: "/2/checkpoints/.epoch-0003" in os.readlink(f"/proc/self/fd/{file}"))
 """

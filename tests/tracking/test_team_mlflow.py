@@ -27,7 +27,7 @@ def gateway(upstream, seen):
                     connection.request(self.command, self.path, body, {"Content-Type": "application/json"})
                     response = connection.getresponse()
                     status, answer = response.status, response.read()
-            seen.append((time.monotonic(), status))
+            seen.append((time.monotonic(), status, self.path))
             self.send_response(status)
             self.send_header("Content-Length", str(len(answer)))
             self.send_header("Retry-After", "1")
@@ -58,7 +58,8 @@ def test_limits_of_a_gateway_are_honoured_and_block_nothing(project, tmp_path_fa
     assert project.status()["mlflow"]["complete"]
     assert "refused report.html" in output
     assert "does not take data" not in output
-    pauses = [later - earlier for (earlier, status), (later, _) in itertools.pairwise(seen) if status == 429]
+    by_path = itertools.pairwise(sorted(seen, key=lambda request: request[2]))  # Uploads have a thread of their own.
+    pauses = [later[0] - earlier[0] for earlier, later in by_path if earlier[1:] == (429, later[2])]
     assert min(pauses) >= 1
 
 

@@ -93,9 +93,9 @@ def test_with_next_and_two_scores_in_an_epoch_the_first_score_has_its_state(benc
         epochs = trial.epochs(state=(state := {}))
         for _ in range(2):
             state["weight"] = next(epochs)
-            trial.report(loss=-state["weight"])
+            trial.report(loss=(loss := -state["weight"]))
             state["weight"] = 9
-            trial.report(loss=-9)
+            trial.report(loss=loss)
 
     trial = bench.run(train)
 

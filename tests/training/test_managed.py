@@ -175,10 +175,10 @@ def searched(bench, kind, config):
 
 
 @pytest.mark.parametrize("config", [{"learning_rate": 0.1}, {"optim": {"lr": 0.1}}, {"lr": 0.1, "momentum": 0.9}])
-def test_a_searched_setting_that_nothing_reads_fails_before_the_first_step(torch_bench, config):
+def test_a_searched_setting_that_nothing_reads_stops_the_search_before_the_first_step(torch_bench, config):
     trial = searched(torch_bench, variant(make_optimizer=tunekit.TorchTrainable.make_optimizer), config)
 
-    assert (trial.status, trial.history) == ("failed", {})
+    assert (trial.history, trial.incidents[-1].action) == ({}, "stop_search")
     assert f"never reads `{list(config)[-1]}`; the default optimizer takes only `lr`" in trial.incidents[-1].message
 
 

@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+from truth.ledger import read_journal
 from truth.oracle import RULES
 
 _INELIGIBLE = ("forbidden", "infeasible")
@@ -13,6 +14,7 @@ _FIXED = ("status", "cause", "config", "seed", "length", "parent", "position", "
 def check_history(before, after, user, retry_failed):
     _check_ended_trials(before, after, retry_failed)
     _check_new_attempts(before, after, user)
+    assert after.status["reason"] not in ("no_checkpoint", "misread"), after.status["message"]
     if after.case.form.keeps == "checkpoint":
         _check_retention(before, after)
         _check_diverged_trials(before, after)
@@ -49,11 +51,32 @@ def _check_retention(before, after):
 
     places = max(after.keep - sum(map(may_have_led, after.own)), 0)
     leaders = [trial for trial in after.order if trial.has_ended][:places]
-    parents = [trial.parent for trial in after.own if trial.parent and not trial.is_mutated]
+    forks = [trial for trial in after.own if trial.parent and not trial.is_mutated]
+    parents = [fork.parent for fork in forks if _held_a_checkpoint_at(after, fork)]
     for trial in [*leaders, *parents, *(after.trials[each] for each in after.repeats)]:
-        assert trial.shown["checkpoint"] or _had_no_checkpoint(before, trial), f"a checkpoint is lost: {trial}"
+        is_excused = _had_no_checkpoint(before, trial) or _was_killed_before_saving(after, trial)
+        assert trial.shown["checkpoint"] or is_excused, f"a checkpoint is lost: {trial}"
     for trial in after.trials.values():
         assert not trial.shown["checkpoint"] or Path(trial.shown["checkpoint"]).is_dir(), f"deleted: {trial}"
+
+
+def _held_a_checkpoint_at(truth, fork):
+    """Whether the parent still had one when this fork was made. Until then it need not have been a leader."""
+    [created] = (event["serial"] for event in read_journal(truth.folder, "trial_created") if event["trial"] == fork.id)
+
+    def paths(kind):
+        events = read_journal(truth.folder, kind)
+        return {each["path"] for each in events if each["trial"] == fork.parent.id and each["serial"] < created}
+
+    return paths("checkpoint_saved") - paths("checkpoint_removed")
+
+
+def _was_killed_before_saving(truth, trial):
+    reports, saved = (
+        [each["serial"] for each in read_journal(truth.folder, kind) if each["trial"] == trial.id]
+        for kind in ("report", "checkpoint_saved")
+    )
+    return not trial.has_ended and max(reports, default=0) > max(saved, default=0)
 
 
 def _had_no_checkpoint(before, trial):

@@ -115,7 +115,8 @@ class Progress:
             return "position" if self._reports_past_the_end < _MOST_FOLDS * self._axis.end else "none"
         if value is not None and (position != self.position or self._value is None):
             self._last_source = report.origin or report.source
-        if position is None:
+        has_gone_back = any(warning.kind == "restarted_count" for warning in self._record.warnings)
+        if position is None or (has_gone_back and position == self.position and self._value is not None):
             self._drop(report, "restarted_count", "its count has gone back", _FOR_FOLDS)
             return "none"
         if position > self._axis.end:
