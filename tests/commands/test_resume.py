@@ -217,6 +217,6 @@ def test_retry_failed_runs_only_the_failed_trials_with_the_fixed_code(project):
 
     status = assert_whole(project)
     ran = [(project.folder.files(number) / "epochs.txt").read_text() for number in range(3)]
-    assert ran == ["123456", "1234" + "456", "123" + "123456"]
+    assert ran == ["123456", "1234" + "456", "123456"]  # The files of a training that diverged are set aside.
     assert all(entry["metrics"]["loss"] < 2 for entry in status["trials"][2]["history"])
     project.assert_mlflow_matches(status)

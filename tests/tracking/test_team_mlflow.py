@@ -58,8 +58,9 @@ def test_limits_of_a_gateway_are_honoured_and_block_nothing(project, tmp_path_fa
     assert project.status()["mlflow"]["complete"]
     assert "refused report.html" in output
     assert "does not take data" not in output
-    by_path = itertools.pairwise(sorted(seen, key=lambda request: request[2]))  # Uploads have a thread of their own.
-    pauses = [later[0] - earlier[0] for earlier, later in by_path if earlier[1:] == (429, later[2])]
+    # MLflow never repeats its questions about the server's version and features.
+    writes = [(at, status) for at, status, path in seen if "/api/2.0/" in path]
+    pauses = [later - earlier for (earlier, status), (later, _) in itertools.pairwise(writes) if status == 429]
     assert min(pauses) >= 1
 
 

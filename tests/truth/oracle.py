@@ -139,7 +139,7 @@ class Truth:
 
     def is_infeasible(self, trial):
         runs = [run for run in self.all_repeats if run.root is trial.root and run.status == "completed"]
-        costs = [each.heard[-1]["cost"] for each in [trial, *runs] if each.heard]
+        costs = [each.scored_turn["cost"] for each in [trial, *runs] if each.heard]
         return self.most_cost is not None and any(cost > self.most_cost for cost in costs)
 
     def is_ranked(self, trial):

@@ -112,7 +112,7 @@ class OpenPasses:
             begin = kind.__iter__
             kind.__iter__ = lambda loader: _OpenPass(loader, begin, self)
 
-        when_imported("torch", partial(patch, "torch.utils.data", "DataLoader"))
+        when_imported(plain := "torch.utils.data", partial(patch, plain, "DataLoader"))
         when_imported(stateful := "torchdata.stateful_dataloader", partial(patch, stateful, "StatefulDataLoader"))
 
     def places(self) -> dict[str, list[Place]]:
