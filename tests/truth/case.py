@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from ruamel.yaml import YAML
 
+from tunekit.supervision.process.code_server import SLOW_SECONDS
+
 CODE = Path(__file__).with_name("code")
 XS = range(12)
 BY_HAND = "from a run by hand"
@@ -38,6 +40,7 @@ class Case:
         self.folder = self.root / "runs" / "exp"
         self.form_name = form or draw.choices(list(FORMS), [each.weight for each in FORMS.values()])[0]
         self.form = FORMS[self.form_name]
+        self.import_seconds = SLOW_SECONDS if seed % 8 == 0 and not self.form.metrics else 0
         self.axis = draw.choice(["epochs", "epochs", "steps"])
         self.from_python = draw.random() < 0.3 if from_python is None else from_python
         self.versions = {"train.py": 0, "model.py": 0}
@@ -89,6 +92,7 @@ class Case:
     def write(self):
         for name, source in ("train.py", self.form.file), ("model.py", "model.py"):
             text = (CODE / source).read_text().replace("VERSION = 0", f"VERSION = {self.versions[name]}")
+            text = text.replace("IMPORT_SECONDS = 0", f"IMPORT_SECONDS = {self.import_seconds}")
             (self.root / name).write_text(re.sub('OUTSIDE = ""', f"OUTSIDE = {str(self.outside)!r}", text))
         YAML(typ="safe").dump(self.settings, self.root / "exp.yaml")
 

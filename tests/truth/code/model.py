@@ -4,10 +4,14 @@ import json
 import os
 import re
 import signal
+import time
 import zlib
 
 VERSION = 0
 OUTSIDE = ""  # An absolute path, for the ledger, the traits and the faults.
+IMPORT_SECONDS = 0
+OUT = os.path.abspath("out")
+time.sleep(IMPORT_SECONDS)
 
 
 class Model:
@@ -25,7 +29,7 @@ class Model:
             "length": read_length() if self.traits["reads_length"] else None,
         }
         self.cost = round(_noise("cost", self._x) + 0.3 * _noise(self._x, seed), 6)
-        os.makedirs("out", exist_ok=True)
+        os.makedirs(OUT, exist_ok=True)
         self._write("start", **self._origin)
 
     def train(self, position):
@@ -41,8 +45,8 @@ class Model:
         value = round(loss if traits["mode"] == "min" else 2 - loss, 6)
         turns.append({"position": position, "value": value, "cost": self.cost, **self._origin})
         self._write("turn", turns=turns)
-        _save(turns, "out/latest.json")
-        with open("out/latest.json") as file:  # As early stopping loads its best weights again.
+        _save(turns, f"{OUT}/latest.json")
+        with open(f"{OUT}/latest.json") as file:  # As early stopping loads its best weights again.
             assert json.load(file) == turns
         return value
 
