@@ -3,10 +3,12 @@
 import errno
 import os
 import signal
+import threading
 import time
 
 import pytest
 
+from support.frameworks import FRAMEWORKS
 from tunekit.spec.events import CheckpointSaved, Reported
 from tunekit.supervision.plan import Interrupt
 
@@ -15,8 +17,6 @@ WIDTH = 5_000_000
 
 def train(config, trial):
     """A write in the background waits until the next epoch has changed the weights, or for a second."""
-    import threading
-
     import torch
 
     model = torch.nn.ParameterDict({"a": (shared := torch.nn.Parameter(torch.zeros(WIDTH))), "b": shared})
@@ -103,3 +103,45 @@ def test_where_memory_is_short_the_state_is_written_in_place(torch_bench, monkey
 
     assert (trial.status, trial.summary["in_the_background"]) == ("completed", 0)
     assert weights(torch_bench, trial.checkpoints[-1])["a"][0] == 4
+
+
+def fit_with_lightning(config, trial):
+    import lightning
+    import torch
+
+    import tunekit
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(WIDTH))
+
+        def training_step(self, batch):
+            if (trial.attempt, self.current_epoch) == (1, 3):
+                os._exit(1)
+            return self.weight.sum()
+
+        def on_train_epoch_end(self):
+            self.log("loss", self.weight[0])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    def save(state, file):
+        (trial.dir / threading.current_thread().name).touch()
+        real(state, file)
+
+    real, torch.save = torch.save, save
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(max_epochs=4, callbacks=[tunekit.LightningCallback()], **quiet).fit(Model(), [0])
+
+
+@pytest.mark.slow
+def test_lightning_saves_in_the_background_and_restarts_from_that(bench_with):
+    bench = bench_with(*FRAMEWORKS)
+
+    trial = bench.run(fit_with_lightning)
+
+    assert (trial.attempts, [score.value for score in trial.scores]) == (2, [-1, -2, -3, -4])
+    assert "restarting from epoch" in trial.incidents[0].outcome
+    assert [file.name for file in bench.folder.files(trial.id).iterdir()] == ["tunekit-save"]

@@ -90,7 +90,8 @@ def _check_diverged_trials(before, after):
     losses = [after.loss(trial.score) for trial in after.own if trial.status in ("completed", "pruned") and trial.heard]
     bar = min(losses, default=math.inf)
     for trial in after.own:
-        if trial.shown["cause"] == "diverged" and trial.heard and after.loss(trial.scored_turn["value"]) < bar:
+        has_trained = trial.heard and trial.scored_turn["position"] > trial.shown["start"]
+        if trial.shown["cause"] == "diverged" and has_trained and after.loss(trial.scored_turn["value"]) < bar:
             files = (after.folder / "trials" / str(trial.id)).glob("checkpoints/[!.]*/state.json")
             states = [json.loads(file.read_text())["turns"] for file in files]
             kept = [turns for turns in states if turns == trial.training[: len(turns)]]

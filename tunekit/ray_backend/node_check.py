@@ -69,7 +69,8 @@ class NodeSetup:
             return plan
         code = plan.code.on_a_node(self.root, self.snapshot)
         folder = plan.placement.folder if self.sees_folder else SearchFolder(local_copy)
-        return replace(plan, code=code).with_placement(folder=folder, fork_server=None, lends_files=self.sees_folder)
+        plan = replace(plan, code=code).with_placement(folder=folder, fork_server=None)
+        return plan.with_placement(lends_files=self.sees_folder, keeps_folder=self.sees_folder)
 
 
 def answer(pickled: bytes, is_home: bool, holds: int) -> NodeSetup | Problem:

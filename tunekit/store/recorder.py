@@ -36,6 +36,7 @@ from tunekit.store.remote import Place, Remote
 from tunekit.store.retention import surplus
 from tunekit.store.storage import below_home, home_in_storage, listed_checkpoints, sweep_remote
 from tunekit.store.trial_record import TrialRecord
+from tunekit.store.workdir import ALIAS
 from tunekit.system.background import BackgroundCalls, call_within
 from tunekit.system.files import DISK
 
@@ -125,9 +126,12 @@ class Recorder:
             self._sweep(self.folder.path)
             if not self._out_of_room and isinstance(home := home_in_storage(self.record), Path):
                 self._sweep(home)
-            for trial in self.record.trials.values():
-                if not trial.is_final:  # Its supervisor may have been killed.
-                    self.folder.workdir(trial.id).clear()
+            unfinished = [trial for trial in self.record.trials.values() if not trial.is_final]
+            for trial in unfinished:
+                self.folder.workdir(trial.id).clear()  # Its supervisor may have been killed.
+            for alias in filter(Path.is_symlink, self.folder.path.glob(f"{ALIAS}*")):
+                if alias.readlink().parent.name not in (str(trial.id) for trial in unfinished):
+                    alias.unlink(missing_ok=True)
             self.folder.reserve.unlink(missing_ok=True)
         finally:
             self._journal.close()

@@ -40,7 +40,7 @@ class Workdir:
 
     def made(self) -> Iterator[Path]:
         """The files that the trial has made or changed."""
-        placed = {path for top, manifest in self._manifests() for path in _still_as_placed(top, manifest)}
+        placed = {path for top, manifest in self._manifests() for path in _still_as_placed(top.resolve(), manifest)}
         for folder, subfolders, names in os.walk(real := self.path.resolve()):
             subfolders[:] = [name for name in subfolders if name != "__pycache__"]
             for path in (os.path.join(folder, name) for name in names):

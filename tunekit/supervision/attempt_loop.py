@@ -317,7 +317,7 @@ class AttemptLoop:
         plan = self._plan
         if plan.placement.ranks > 1 or plan.rules.judges_checkpoints or isinstance(plan.placement.storage, Remote):
             return None
-        was_short = any(incident.cause in ("oom", "crashed") for incident in self._record.incidents)
+        was_short = any(incident.cause == "oom" for incident in self._record.incidents)
         return 0 if was_short else self.observer.headroom()
 
     def _verdict(self, question: protocol.AskToProceed) -> Literal["go", "end", "abort", "wait"]:

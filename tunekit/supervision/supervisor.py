@@ -328,7 +328,7 @@ def _usual_action(finding: findings.Finding) -> Action:
 
 
 def _can_share_an_import(plan: Plan) -> bool:
-    return not (plan.code.command or plan.placement.spawn or plan.placement.ranks > 1)
+    return plan.placement.keeps_folder and not (plan.code.command or plan.placement.spawn or plan.placement.ranks > 1)
 
 
 def _kind_of_attempt(plan: Plan) -> type[Attempt]:

@@ -178,8 +178,7 @@ class Checkpointer:
             drafted = {name: states.pop(name) for name in self.objects if draft and name not in self.collective}
             _move_files(draft, folder)
             save_states(folder / _AFTER_REPORT, drafted, self.objects, (draft and draft.copy) or saved_in(folder))
-            if states:
-                self.write(folder, states, self.objects)
+            (save_states if draft else self.write)(folder, states, self.objects)  # There is room for one copy.
             self._add_other_parts(folder)
 
         extendable = not (self.depends_on_length or has_a_schedule(self.objects))

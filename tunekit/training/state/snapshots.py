@@ -48,7 +48,9 @@ def copied(state: Any, buffers: Buffers) -> Any:
 
 def is_dense(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    return bool(torch and type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided)
+    if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout == torch.strided and not value.is_meta
 
 
 def are_equal(tensor: Any, other: Any) -> bool:
