@@ -39,7 +39,7 @@ def simulate(search, journal, seed=0, slots=1, faults=0, retry_failed=False, cur
     """Plays the supervisors, whose moves are interleaved at random, until the search is over."""
     coordinator, chance = resume(search, journal, retry_failed), random.Random(seed)
     running, seconds = {}, 0.0
-    while running or coordinator.has_work or coordinator.begin_confirmation():
+    while running or coordinator.has_work or coordinator.begin_next_phase():
         coordinator.advance(seconds := seconds + 1)
         if len(running) < slots and (trial := coordinator.next_trial()):
             assert trial.id not in running

@@ -87,7 +87,8 @@ def _had_no_checkpoint(before, trial):
 
 def _check_diverged_trials(before, after):
     """One that was behind the winner of the moment is rightly deleted, so the bar is the best that any has scored."""
-    losses = [after.loss(trial.score) for trial in after.own if trial.status in ("completed", "pruned") and trial.heard]
+    ended = (trial for trial in after.own if trial.status in ("completed", "pruned"))
+    losses = [after.loss(score) for trial in ended for score in trial.scores]
     bar = min(losses, default=math.inf)
     for trial in after.own:
         has_trained = trial.heard and trial.scored_turn["position"] > trial.shown["start"]

@@ -41,7 +41,9 @@ def _check_json(truth):
     assert ranked[: len(order)] == order, f"a wrong order: {truth.order}"
     assert set(ranked) == {trial.id for trial in truth.own if truth.is_ranked(trial)}, "the wrong trials are ranked"
     for trial in truth.trials.values():
-        assert trial.shown["role"] == truth.role(trial), f"a wrong role: {trial}"
+        knows_only_its_cost = truth.case.form_name == "objective" and trial.score is None
+        is_right = trial.shown["role"] in (truth.role(trial), *(["infeasible"] if knows_only_its_cost else []))
+        assert is_right, f"a wrong role: {trial}"
     confirmed = {entry["trial"]: pytest.approx(entry["scores"]) for entry in status["confirmed"]}
     assert truth.fresh_scores == confirmed, "wrong confirmed scores"
     if truth.winner:

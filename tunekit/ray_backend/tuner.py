@@ -68,7 +68,7 @@ class TuneLoop(tune.Callback):
 
     def run(self, resources: Any, scratch: Path) -> None:
         self._fit(resources, scratch)
-        if self.coordinator.begin_confirmation():
+        while self.coordinator.begin_next_phase():
             self._interrupted_for, self._give_up_at = None, math.inf
             self.supervisors.start_over()
             self._fit(resources, scratch)

@@ -53,7 +53,7 @@ class Coordinator:
     ) -> None:
         """With `only_confirms`, the search itself stays as it is, and that is how it ends again."""
         self._experiment = experiment
-        self._ending_before_confirmation = only_confirms
+        self._ending_before_confirmation = self._only_confirms = only_confirms
         self._journal = journal
         self._record = record = journal.record
         self.spent = self._spent_before = self._last_tick = record.spent
@@ -188,13 +188,19 @@ class Coordinator:
             self.early_ending = None  # So many failures must not be blamed on the code.
         self.end_early(Ending("aborted", "unschedulable", f"{message}; free some, ask for less, or raise ray.wait"))
 
-    def begin_confirmation(self) -> bool:
-        """Call it once no trial runs. Returns whether there is more to run."""
-        if not self._ending_before_confirmation and self.ending.state == "finished":
+    def begin_next_phase(self) -> bool:
+        """Call it once no trial runs. Returns whether there is more to run: a confirmation, or what that has caused."""
+        if not (before := self._ending_before_confirmation):
+            if self.ending.state != "finished":
+                return False
             self._ending_before_confirmation, self.early_ending = self.ending, None
             self._confirm()
             return self.has_work
-        return False
+        # Leaders can break a constraint on the fresh seeds, after others were pruned behind them.
+        can_go_on = before.reason in ("trials", "space") and not (self._only_confirms or self.early_ending)
+        if can_go_on and (pruned := forks.wrongly_pruned(self._record)):
+            self._ending_before_confirmation, self._waiting = None, deque(pruned)
+        return self.has_work
 
     def add(self, values: Mapping[str, Any]) -> str:
         """Like `stop` and `change`, it returns what has happened, or raises `InputError`."""
