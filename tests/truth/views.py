@@ -27,9 +27,10 @@ def _winner(truth):
     return truth.winner and truth.winner.id
 
 
-def _fields(truth, trial):
+def _fields(trial):
+    """`_check_json` has held its rank and role against the truth."""
     parent = trial.parent and trial.parent.id
-    return {"parent": parent, "length": trial.length, "rank": trial.shown["rank"], "role": truth.role(trial)}
+    return {"parent": parent, "length": trial.length, "rank": trial.shown["rank"], "role": trial.shown["role"]}
 
 
 def _check_json(truth):
@@ -58,7 +59,7 @@ def _check_json(truth):
 def _check_result(truth, result, ranked):
     assert (result.best and result.best.id) == _winner(truth), "result.best"
     for trial in truth.trials.values():
-        shown, fields = result.trial(trial.id), _fields(truth, trial)
+        shown, fields = result.trial(trial.id), _fields(trial)
         assert {name: getattr(shown, name) for name in fields} == fields, f"TrialResult: {trial}"
         assert (shown.score, shown.position) == (trial.shown["score"], trial.shown["position"]), f"TrialResult: {trial}"
 
@@ -67,7 +68,7 @@ def _check_table(truth, result, ranked):
     rows = {row["id"]: row for row in result.trials.to_dict("records")}
     assert list(rows) == [trial.id for trial in truth.own], "result.trials"
     for trial in truth.own:
-        fields = _fields(truth, trial) | {"score": trial.shown["score"]}
+        fields = _fields(trial) | {"score": trial.shown["score"]}
         row = {name: None if pd.isna(value := rows[trial.id][name]) else value for name in fields}
         assert row == fields, f"result.trials: {trial}"
 
@@ -96,7 +97,7 @@ def _check_optuna(truth, result, ranked):
         assert study.best_trial.number == truth.winner.id, "to_optuna's winner"
         assert study.best_params["x"] == truth.winner.x, "to_optuna's best_params"
     for trial in truth.own:
-        fields, attributes = _fields(truth, trial), study.trials[trial.id].user_attrs
+        fields, attributes = _fields(trial), study.trials[trial.id].user_attrs
         assert {name: attributes[name] for name in fields} == fields, f"to_optuna: {trial}"
 
 
@@ -112,7 +113,7 @@ def _check_mlflow(truth, ranked):
     runs = client.search_runs([tracking.experiment_id], view["searchFilter"], order_by=[order])
     roles = {int(run.data.tags["tunekit.trial"]): run.data.tags.get("tunekit.role") for run in runs}
     assert list(roles)[: len(ranked)] == ranked, "MLflow's order"
-    assert roles == {number: truth.role(truth.trials[number]) for number in roles}, "MLflow's roles"
+    assert roles == {number: truth.trials[number].shown["role"] for number in roles}, "MLflow's roles"
     assert parent.data.tags.get("best.trial") == (truth.winner and str(truth.winner.id)), "MLflow's winner"
     copies = list(Path(parent.info.artifact_uri.removeprefix("file://")).glob("checkpoint-trial-*"))
     checkpoint = truth.winner and truth.case.form.keeps == "checkpoint" and truth.winner.shown["checkpoint"]

@@ -97,9 +97,8 @@ class Supervisor:
         if self.record.history:
             self._consult()  # The last attempt may have ended between a report and its verdict.
         plan, job = replace(self._plan, code=code), self._job(host, code)
-        server = host.code_server if isinstance(host, Reaper) and _can_share_an_import(plan) else None
-        if server:
-            job = server.prepare(job, plan.placement.folder.path, has_files)
+        if server := host.code_server if isinstance(host, Reaper) else None:
+            job = server.prepare(job, plan.placement.folder.path, has_files or not _can_share_an_import(plan))
         self._emit(AttemptStarted(self.record.id, job.attempt, Invocation(job).words if code.command else []))
         self._log.begin_attempt(job.attempt)
         self.attempt = _kind_of_attempt(plan)(host, job, self._log, plan.placement.spawn)

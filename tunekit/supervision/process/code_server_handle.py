@@ -26,19 +26,19 @@ class CodeServerHandle:
         self._imported: Imported | None = None
         self._alias: Path | None = None
 
-    def prepare(self, job: Job, search_folder: Path, has_files: bool) -> Job:
-        """A trial that has files of its own imports the code itself, as the import may read them."""
+    def prepare(self, job: Job, search_folder: Path, starts_alone: bool) -> Job:
+        """One that `starts_alone` gets no server, as when the import may read files that the trial already has."""
         top = job.code.env.get(mirror.TOP)
         code = search_folder, (job.code.reference or "").replace(top or "\0", ""), job.code.pickled, job.code.snapshot
         if code != self._code:
             self._code, self._imported = code, None
-        if has_files or not self._imported or not self._is_well():
+        if starts_alone or not self._imported or not self._is_well():
             self.stop()
         self.seconds_saved = self._imported.seconds if self.wire and self._imported else 0.0
         if self._alias and top:
             os.symlink(top, self._alias)
         is_quick = self._imported and not (self._imported.server or self._imported.obstacle)
-        if self.wire or has_files or is_quick or job.attempt > 1:
+        if self.wire or starts_alone or is_quick or job.attempt > 1:
             return job
         self._alias = search_folder.resolve() / (ALIAS + secrets.token_hex(4))
         return replace(job, alias=self._alias)
