@@ -7,7 +7,7 @@ import pytest
 
 from support.coordination import MemoryJournal, experiment_of, simulate
 from tunekit.spec.errors import InputError
-from tunekit.spec.events import TrialCreated
+from tunekit.spec.events import TrialCreated, TrialReopened
 
 SPACE = {"x": {"uniform": [0, 1]}, "width": {"int": [1, 99]}, "kind": {"choice": ["a", "b"]}}
 PBT = {"type": "pbt", "population": 8, "interval": 2}
@@ -77,3 +77,13 @@ def test_it_is_the_same_after_a_kill_at_any_line():
 def test_what_cannot_work_is_refused(settings, said):
     with pytest.raises(InputError, match=said):
         run(**settings)
+
+
+def test_a_schedule_stays_when_an_ancestor_starts_over():
+    record = run()[1].record
+    schedule = [(at, trial.id) for at, trial in record.ancestry(record.best)]
+    assert len(schedule) > 2
+
+    record.apply(TrialReopened(schedule[1][1], from_scratch=True))
+
+    assert [(at, trial.id) for at, trial in record.ancestry(record.trials[schedule[-1][1]])] == schedule

@@ -39,6 +39,8 @@ class Trial:
     scored_turn: dict | None = None
     raced: tuple = ()
     """Its repeats under `repeats`."""
+    inherited: tuple = ()
+    """For each turn before its fork, the trial that made it."""
 
     id = property(lambda self: self.shown["id"])
     status = property(lambda self: self.shown["status"])
@@ -61,7 +63,7 @@ class Trial:
         return self.score and fmean(self.scores)
 
     def config_at(self, position):
-        return self.parent.config_at(position) if position <= self.shown["start"] else self.config
+        return self.inherited[position - 1].config if position <= self.shown["start"] else self.config
 
     @property
     def config(self):
@@ -96,6 +98,7 @@ class Truth:
             self._score(trial)
             if shown in status["repeat_runs"]:
                 trial.parent.raced += (trial,)
+        self._note_inheritance()
         self.own = [trial for trial in self.trials.values() if not trial.is_repeat]
         self.all_repeats = [trial for trial in self.trials.values() if trial.is_repeat]
 
@@ -177,6 +180,18 @@ class Truth:
         }
         return next((role for role, applies in roles.items() if applies), None)
 
+    def _note_inheritance(self):
+        """A parent that starts over after a fork changes nothing for that fork."""
+        events = [*read_journal(self.folder, "trial_created"), *read_journal(self.folder, "trial_reopened")]
+        present = {}
+        for event in sorted(events, key=lambda event: event["serial"]):
+            if start := event.get("start"):
+                trial = self.trials[event["trial"]]
+                makers = (*present.get(trial.parent.id, ()), *[trial.parent] * int(start))
+                trial.inherited = present[trial.id] = makers[: int(start)]
+            elif event.get("from_scratch"):
+                present[event["trial"]] = ()
+
     def _score(self, trial):
         reported = ((each["position"], each["metrics"].get("loss")) for each in trial.shown["history"])
         history = {position: value for position, value in reported if value is not None}
@@ -196,5 +211,7 @@ class Truth:
         own = [attempt.turns for attempt in reversed(trial.attempts)]
         if trial.status == "completed" and self.case.form.keeps != "checkpoint":
             return [turns for turns in own if turns][:1]
-        inherited = [trial.parent.training or []] if trial.parent and not trial.is_repeat else []
-        return own + inherited
+        ancestors = []
+        while trial.parent and not trial.is_repeat:
+            ancestors.append(trial := trial.parent)
+        return own + [attempt.turns for each in ancestors for attempt in reversed(each.attempts)]

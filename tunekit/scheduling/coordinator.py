@@ -326,7 +326,7 @@ class Coordinator:
         self._end_if_due(trial)
         if retry_failed and trial.can_be_retried and not trial.is_forbidden:
             self._journal.append(TrialReopened(trial.id, trial.cause in CAUSES_THAT_START_OVER))
-        elif trial.history and trial.status == "interrupted" and trial.last_code not in (None, self._record.code):
+        elif trial.status == "interrupted" and trial.last_code not in (None, self._record.code):
             self._journal.append(TrialReopened(trial.id, from_scratch=True))
         if trial.is_raced and trial.is_final and not self._ending_before_confirmation:
             self._learn_from_repeat(trial)

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from tunekit.scheduling.auto import loss_at
-from tunekit.spec.events import ConfirmationStarted, TrialCreated
+from tunekit.spec.events import ConfirmationStarted, Position, TrialCreated
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.values import derive_seed
 from tunekit.store.records import SearchRecord
@@ -82,12 +81,21 @@ def wrongly_pruned(record: SearchRecord) -> list[Fork]:
     for trial in standing.eligible if lost and not record.has_a_population else []:
         if trial.status != "pruned" or not (at := trial.pruned_at) or trial.is_told_to_stop:
             continue
-        loss = loss_at(trial, at)
-        if any(loss_at(other, at) <= loss for other in completed) or any(_forks_of(trial, record)):
+        if any(all(_was_ahead(other, trial, at)) for other in completed) or any(_forks_of(trial, record)):
             continue
-        if any(other.position >= at and (trial is standing.winner or loss_at(other, at) <= loss) for other in lost):
+        reached = [other for other in lost if other.position >= at]
+        if any(trial is standing.winner or any(_was_ahead(other, trial, at)) for other in reached):
             return [Fork(trial)]
     return []
+
+
+def _was_ahead(other: TrialRecord, trial: TrialRecord, position: Position) -> list[bool]:
+    """By its score so far, and by its value there, as schedulers differ in which they compare."""
+    own, others = ([score for score in each.scores if score.position <= position] for each in (trial, other))
+    if not (own and others):
+        return [not own]
+    loss = trial.objective.loss
+    return [loss(others[-1].standing) <= loss(own[-1].standing), loss(others[-1].current) <= loss(own[-1].current)]
 
 
 def confirmation_due(experiment: Experiment, record: SearchRecord) -> ConfirmationStarted | None:

@@ -170,9 +170,8 @@ class SearchRecord:
 
     def ancestry(self, trial: TrialRecord) -> list[tuple[Position, TrialRecord]]:
         """Where each config of its training took over, and in which trial."""
-        if not trial.start or trial.parent is None:
+        if not (earlier := [(at, self.trials[number]) for at, number in trial.inherited if at < trial.start]):
             return [(0, trial)]
-        earlier = [each for each in self.ancestry(self.trials[trial.parent]) if each[0] < trial.start]
         return earlier if earlier[-1][1].config == trial.config else [*earlier, (trial.start, trial)]
 
     def running_time(self, moment: float) -> float:
@@ -249,6 +248,7 @@ class SearchRecord:
             self.forks.append(trial)
             if event.start:
                 trial.inherit(self.trials[event.parent])
+                trial.inherited = [(at, each.id) for at, each in self.ancestry(self.trials[event.parent])]
         if event.confirms is not None and self.confirmations and not event.is_raced:
             self.confirmations[-1].repeats[trial.lineage, trial.seed] = trial
         self.trials[trial.id], self.next_trial = trial, max(self.next_trial, trial.id + 1)

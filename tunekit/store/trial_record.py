@@ -55,6 +55,8 @@ class TrialRecord:
     ancestor: int | None = None
     """The trial for which its config was chosen, if it is a fork."""
     start: Position = 0
+    inherited: list[tuple[Position, int]] = field(default_factory=list)
+    """Its parent's ancestry at the fork. The parent may start over later."""
     confirms: int | None = None
     """The trial that it repeats. A repeat is in no ranking, rung or budget."""
     repeat: int = 0

@@ -123,12 +123,14 @@ class Supervisor:
     def _take_stock_of_files(self) -> None:
         """Set aside what no attempt can go on from, and note a program's other files, to see which it uses."""
         record, command, folder = self.record, self._plan.code.command, self._plan.placement.folder
-        if not record.attempts or not (command or record.has_stale_files):
+        # An attempt that began as the driver died can have left files, and no line in the journal.
+        are_stale = record.has_stale_files or not (record.attempts or record.start)
+        if not (folder.made_by(record.id) if are_stale else command and record.attempts):
             return
         folder.workdir(record.id).clear()
         files = folder.made_by(record.id)
         has_saved = record.position and any(not _LOG.search(file.name) for file in files)
-        if record.has_stale_files or (command and command.resume and not has_saved):
+        if are_stale or (command and command.resume and not has_saved):
             self._set_aside(files)
         else:
             own_files.mark_unread(files)
