@@ -23,6 +23,7 @@ CANDIDATES = {
     "no slope": replace(DEFAULT, slope=0),
     "no late gain": replace(DEFAULT, late_gain=0),
     "no agreement": replace(DEFAULT, agreement=0),
+    "no neighbours": replace(DEFAULT, neighbours=0),
 }
 
 

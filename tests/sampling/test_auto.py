@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tunekit.sampling.auto import standings
+from tunekit.sampling.auto import agreement, standings
 from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales
 from tunekit.sampling.proposer import Outcome
 from tunekit.spec.events import Reported
@@ -30,7 +30,7 @@ def test_a_running_trial_is_not_behind_for_having_run_less():
 def test_a_diverged_trial_is_last_and_one_without_a_score_is_in_the_middle():
     good, unscored, poor, diverged = standings_of([1, 1], [], [9], [math.inf, math.inf])
 
-    assert good < unscored == 0 <= poor < diverged
+    assert good < unscored == poor < diverged
 
 
 def test_a_score_counts_for_each_milestone_that_passed_without_one():
@@ -51,3 +51,11 @@ def test_the_model_finds_the_hyperparameter_that_matters():
 
     assert scales[1] < min(scales[0], scales[2]) / 2
     assert mean == pytest.approx([1, -1], abs=0.15)
+
+
+@pytest.mark.parametrize(("later", "expected"), [(1, 0.9), (-1, -0.9), (0, 0)])
+def test_agreement_compares_long_runs_as_far_as_both_came(later, expected):
+    curves = [[first, 0, 0, later * first, *[-first] * (first == 9)] for first in range(10)]
+    outcomes = [Outcome(0, {}, curve, 0) for curve in [*curves, [3, -100]]]
+
+    assert agreement([*outcomes, Outcome(0, {}, [math.inf] * 5, math.inf)]) == pytest.approx(expected)

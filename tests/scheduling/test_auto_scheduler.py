@@ -91,6 +91,15 @@ def test_one_of_the_best_few_gets_to_show_its_slope():
     assert lengths([*flat(20), [1.22, 1.22, 0.5]])[-1] == 1
 
 
+def test_a_slow_starter_behind_a_plateau_goes_on_if_those_that_began_alike_were_improving():
+    def length(neighbours):
+        plateau = [[0.69 + number / 1e5] for number in range(40)]
+        return lengths([*neighbours, *plateau, [0.71, 0.69, 0.6]])[-1]
+
+    assert length([[0.70, 0.691], [0.72, 0.71]]) == EPOCHS
+    assert length([[0.70], [0.72]]) == 1
+
+
 def test_a_tie_for_the_lead_prunes_nothing():
     assert lengths([[1.0]] * 12) == [EPOCHS] * 12
 

@@ -1,7 +1,8 @@
 """`sampler: auto`: a Gaussian process over the ranks of all trials, however far each has come."""
 
+import math
 from collections.abc import Iterable, Sequence
-from statistics import NormalDist
+from itertools import combinations
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from tunekit.spec.values import derive_seed
 
 _REMEMBERED = 96
 _REFIT_EVERY = 8
-_MOST_CANDIDATES = 64
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 4, 64
 _COMPLETED_TO_REFINE = 8
+_MILESTONES_OF_A_LONG_RUN = 4
+_PRIOR_PAIRS = 5  # So that a few pairs prove little.
 _PARENTS = 5
 _OPTIMISM = 1.0
 _LONGEST_STEP = 0.3
@@ -65,7 +68,8 @@ class Auto(Proposer):
         model = GaussianProcess(
             features, targets, usual_scales(features.shape[1]) if self._scales is None else self._scales
         )
-        candidates = _candidates(points[np.argsort(targets, kind="stable")[:_PARENTS]], self._completed, random)
+        best = points[np.argsort(targets, kind="stable")[:_PARENTS]]
+        candidates = _candidates(best, self._completed, agreement(outcomes), random)
         if len(self._guesses):
             candidates = np.concatenate([candidates, _near(self._guesses, len(candidates) // 2, random)])
         held = cube.point(fixed)
@@ -82,7 +86,7 @@ class Auto(Proposer):
 
 
 def standings(outcomes: Sequence[Outcome]) -> Array:
-    """Each trial's rank as a normal score, lower being better. Only losses at the same milestone are ever compared.
+    """The logarithm of each trial's rank, so that the model attends to the best. Its mean is about 0.
 
     At each milestone, the trials that reached it are ranked again among themselves; the others keep their ranks.
     """
@@ -99,12 +103,22 @@ def standings(outcomes: Sequence[Outcome]) -> Array:
         ends = depths[there] == level + 1
         tie = np.cumsum(np.append(False, (losses[1:] != losses[:-1]) | ~ends[1:] | ~ends[:-1]))
         shares[there] = (np.bincount(tie, places) / np.bincount(tie))[tie]
-    return np.array(list(map(NormalDist().inv_cdf, shares.tolist())))
+    return np.asarray(np.log(shares) + 1)
 
 
-def _candidates(best: Array, completed: int, random: np.random.Generator) -> Array:
-    """The more there are, the more the model decides. Early epochs mislead it, so only completed trials earn more."""
-    anywhere = random.random((min(4 + 2 * completed, _MOST_CANDIDATES), best.shape[1]))
+def agreement(outcomes: Sequence[Outcome]) -> float:
+    """Kendall's correlation of first losses with those at the last milestone that both trials of a pair reached."""
+    curves = [each.curve for each in outcomes if len(each.curve) >= _MILESTONES_OF_A_LONG_RUN and each.loss < math.inf]
+    pairs = ((one, other, min(len(one), len(other)) - 1) for one, other in combinations(curves, 2))
+    products = [(one[0] - other[0]) * (one[last] - other[last]) for one, other, last in pairs]
+    kept, swapped = sum(product > 0 for product in products), sum(product < 0 for product in products)
+    return (kept - swapped) / (kept + swapped + _PRIOR_PAIRS)
+
+
+def _candidates(best: Array, completed: int, trust: float, random: np.random.Generator) -> Array:
+    """The more there are, the more the model decides. Completed trials earn it more, as do early scores that hold."""
+    earned = max(round(2 * math.exp(4 * trust)), _FEWEST_CANDIDATES) + 2 * completed
+    anywhere = random.random((min(earned, _MOST_CANDIDATES), best.shape[1]))
     count = min(max(4 * (completed - _COMPLETED_TO_REFINE), 0), _MOST_CANDIDATES)
     return np.concatenate([anywhere, _near(best, count, random)])
 

@@ -3,6 +3,7 @@
 At a rung, trials are ranked by their score, and by a forecast from its slope. A trial goes on if it is within a share
 of the best. That share halves as the training doubles, and grows with each sign that the scores so far may mislead: the
 trial is improving fast, the best trial gained much after this point, or first scores have not predicted later ones.
+A trial with one score has no slope, so it also goes on if the slopes of trials that began alike would make it the best.
 
 A verdict depends only on the trials' scores, so a resume needs no saved state.
 """
@@ -34,10 +35,12 @@ class Weights:
 
     base: float = -0.1
     no_slope_yet: float = -1.3
-    slope: float = 2.5
-    late_gain: float = 1.5
-    agreement: float = -0.7
+    slope: float = 3.5
+    late_gain: float = 2.2
+    agreement: float = -1.3
     trials: float = 0.25
+    neighbours: float = 0.7
+    """No term, but the part of its neighbours' expected gain that a trial without a slope is credited with."""
 
 
 @dataclass
@@ -47,6 +50,8 @@ class _Rivals:
     losses: list[float] = field(default_factory=list)
     """In order, as the forecasts are."""
     forecasts: list[float] = field(default_factory=list)
+    next_gains: list[tuple[float, float]] = field(default_factory=list)
+    """By their loss here, the gain that was expected of those that trained twice as long."""
     leader: float = math.inf
     """The lowest loss of those that were not pruned. So if a leader fails, another trial can reach the end."""
 
@@ -94,6 +99,8 @@ class Auto(Scheduler):
             return True
         best = min([*self._best_ended, *running], key=_latest_loss)
         weights, gain = self._weights, self._expected_gain(trial, position)
+        if gain is None and loss - weights.neighbours * _gain_of_neighbours(loss, ended, others) < _latest_loss(best):
+            return True
         late_gain = loss_at(best, position) - _latest_loss(best)
         count = len(ended.forecasts) + len(others.forecasts) + self._diverged + 1
         log_share = (
@@ -131,6 +138,8 @@ class Auto(Scheduler):
                 forecast = loss
             else:  # Its score might have got worse by then, so it is no evidence against a trial that came further.
                 forecast = loss = math.inf
+            if trial.scores[-1].position >= 2 * position:
+                bisect.insort(rivals.next_gains, (loss, self._expected_gain(trial, 2 * position) or 0.0))
             if trial.status != "pruned":
                 rivals.leader = min(rivals.leader, loss)
             bisect.insort(rivals.losses, loss)
@@ -166,6 +175,16 @@ def count_pairs(runs: Sequence[tuple[TrialRecord, Position]], grace: float) -> t
             product = (loss_at(one, early) - loss_at(other, early)) * (loss_at(one, late) - loss_at(other, late))
             kept, swapped = kept + (product > 0), swapped + (product < 0)
     return kept, swapped
+
+
+def _gain_of_neighbours(loss: float, *groups: _Rivals) -> float:
+    """Interpolated between the rivals just ahead and just behind. Without both, there is nothing to go by."""
+    places = [(each.next_gains, bisect.bisect(each.next_gains, (loss, math.inf))) for each in groups]
+    ahead = max((gains[at - 1] for gains, at in places if at), default=None)
+    behind = min((gains[at] for gains, at in places if at < len(gains)), default=None)
+    if not (ahead and behind):
+        return -math.inf
+    return ahead[1] + (behind[1] - ahead[1]) * (loss - ahead[0]) / (behind[0] - ahead[0])
 
 
 def _balance(gain: float, gap: float) -> float:
