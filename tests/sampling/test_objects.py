@@ -69,8 +69,9 @@ def test_a_sampler_object_can_name_real_values():
 
 def test_a_scheduler_object_prunes_as_its_name_does_and_is_left_unchanged():
     given = schedulers.ASHAScheduler(max_t=9, reduction_factor=3)
-    named = run(experiment(PLANE, epochs=9, scheduler={"type": "asha", "reduction": 3, "look_back": False}), 20)
-    search = experiment(PLANE, epochs=9, scheduler=given)
+    by_name = {"type": "asha", "reduction": 3, "look_back": False}
+    named = run(experiment(PLANE, epochs=9, sampler="random", scheduler=by_name), 20)
+    search = experiment(PLANE, epochs=9, sampler="random", scheduler=given)
 
     assert [trial.epochs for trial in run(search, 20, run(search, 7))] == [trial.epochs for trial in named]
     assert (search.rungs, given.metric) == (None, None)
