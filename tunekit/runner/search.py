@@ -1,5 +1,6 @@
 """One run of a search, as the command or notebook sees it: prepare, start the parts, follow, and clean up."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ from tunekit.tracking.target import Target
 _NOTHING_LEFT = "Nothing is left to run. A larger `trials` or `time_budget` extends this search; --fresh starts anew."
 _CONFIRMED = "confirmed", "its finalists have run again"
 _REFRESH_SECONDS = 0.25
+_TRIALS_BEFORE_ADVICE = 8
 # After an interrupt, the command is gone within ten seconds, unless trials are saving.
 _SECONDS_FOR_THE_DRIVER, _SECONDS_FOR_MLFLOW = 6.0, 8.0
 
@@ -284,6 +286,8 @@ class Search:
                 self._show(self._read_journal())
                 if sync:
                     sync.tend()
+                if self._record.trials_used > max(_TRIALS_BEFORE_ADVICE, 0.8 * (self._experiment.trials or math.inf)):
+                    import_module("sklearn.ensemble")  # The summary's advice would wait over a second for it.
             if isinstance(outcome, Done):
                 is_recorded = self._record.experiment and self._record.state != "running"
                 return None if is_recorded else Ending("aborted", "disk_full", "the disk is full")
