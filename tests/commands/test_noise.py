@@ -98,3 +98,19 @@ def test_pbt_stops_at_code_that_saves_nothing(project, loop):
     project.write(code, scheduler="pbt", mlflow=False)
 
     assert "PBT needs a checkpoint" in project.search(expect=1).stdout
+
+
+@pytest.mark.ray
+def test_a_population_keeps_its_supervisors_over_a_selection(project):
+    code = """import os
+def train(config, trial):
+    for _ in trial.epochs():
+        trial.report(loss=config["x"], reaper=os.getppid())
+"""
+    scheduler = {"type": "pbt", "population": 4, "interval": 1}
+    project.write(code, epochs=4, scheduler=scheduler, concurrency=2, resources={"cpu": 0.5}, mlflow=False).search()
+
+    trials = project.folder.read().trials.values()
+    reapers = [{each.history[at].metrics["reaper"] for each in trials if at in each.history} for at in (1, 4)]
+    assert reapers[1] >= reapers[0]
+    assert len(reapers[1]) <= 2

@@ -58,6 +58,20 @@ def without_tunes_overhead() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def keeping_idle_actors(resources: Any, count: int) -> Iterator[None]:
+    """Tune keeps only one actor that no trial waits for, and a new one takes seconds to start."""
+    controller = "ray.tune.execution.tune_controller"
+    make_cache = require(controller, "_ObjectCache")
+
+    def larger_cache(**options: Any) -> Any:
+        require(actors := make_cache(**options), "increase_max")(resources, count)
+        return actors
+
+    with patch(f"{controller}._ObjectCache", larger_cache):
+        yield
+
+
 def error_of(tune_trial: Any) -> Any:
     return require(tune_trial, "get_pickled_error")()
 

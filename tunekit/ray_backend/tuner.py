@@ -97,7 +97,12 @@ class TuneLoop(tune.Callback):
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )
-        with contextlib.suppress(_Over), ray_private.without_tunes_overhead():
+        idle = self.capacity.trials if self.coordinator.experiment.interval else 0  # While a population waits.
+        with (
+            contextlib.suppress(_Over),
+            ray_private.without_tunes_overhead(),
+            ray_private.keeping_idle_actors(resources, idle),
+        ):
             if self.coordinator.has_work:
                 tuner.fit()
 

@@ -28,6 +28,7 @@ from tunekit.system.background import call_within
 from tunekit.system.clock import WatchClock
 from tunekit.training import protocol
 from tunekit.training.attempt import describe
+from tunekit.training.background_save import SMALL_BYTES
 from tunekit.watchdog.diagnoses import NO_CHECKPOINT_FOR_PBT
 from tunekit.watchdog.limits import Pace
 
@@ -317,6 +318,8 @@ class AttemptLoop:
         plan = self._plan
         if plan.placement.ranks > 1 or plan.rules.judges_checkpoints or isinstance(plan.placement.storage, Remote):
             return None
+        if any(saved.size <= SMALL_BYTES for saved in self._record.checkpoints[-1:]):
+            return None  # Measuring would take as long as the save.
         was_short = any(incident.cause == "oom" for incident in self._record.incidents)
         return 0 if was_short else self.observer.headroom()
 

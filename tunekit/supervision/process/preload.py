@@ -5,6 +5,7 @@ always imported after the fork.
 """
 
 import ast
+import atexit
 import pkgutil
 import re
 import sys
@@ -55,6 +56,8 @@ def load(name: str) -> None:
     found = pkgutil.resolve_name(name)
     if name == "sklearn.utils":
         found.check_consistent_length([0])  # The first check of any data reads every installed package's metadata.
+    if name == "torch._dynamo":
+        atexit.unregister(found.utils.dump_compile_times)  # At each exit it would search for a package, to log a table.
 
 
 def _safe_subset(names: list[str]) -> list[str]:
@@ -65,7 +68,7 @@ def _safe_subset(names: list[str]) -> list[str]:
     if any(name.split(".")[0] == "sklearn" for name in safe):
         safe.append("sklearn.utils")
     if any(name.startswith("ray.tune") for name in names):
-        safe.append("ray.tune")
+        safe += ["ray.tune", "ray.dag.compiled_dag_node"]  # Ray imports the second at every exit.
     return list(dict.fromkeys(safe))
 
 
