@@ -281,9 +281,9 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
         "tunekit.ray_backend.driver",
         "tunekit.tracking.worker",
         "runtime_env/agent/main.py",
-        "dashboard/agent.py",
     ):
         assert part in guard.guarded_commands()
+    assert "dashboard/agent.py" not in guard.guarded_commands()
     assert guard.attempts() == []
     assert list(home.rglob("*")) == []
     own_words = ("search exp ", "trial ", "still running: ", "Waiting for MLflow", "  ")
