@@ -73,7 +73,7 @@ def test_nvml_is_asked_about_the_card_that_cuda_means(monkeypatch):
 
 def test_each_rank_has_its_device_set_before_its_code_runs(bench, monkeypatch):
     fake = (
-        "import types\ndevice = lambda *place: place\nchosen = []\nset_num_threads = manual_seed = lambda number: 0\n"
+        "import types\ndevice = lambda *place: place\nchosen = []\nset_num_threads = manual_seed = save = lambda _: 0\n"
     )
     fake += "cuda = types.SimpleNamespace(is_available=lambda: True, set_device=chosen.append)\n"
     (bench.folder.path / "torch.py").write_text(fake)

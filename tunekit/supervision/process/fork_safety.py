@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -16,6 +17,7 @@ import psutil
 from tunekit.store.workdir import original
 from tunekit.supervision.process.stacks import is_users_file
 from tunekit.system import gpus
+from tunekit.system.clock import wait_until
 
 _HARMLESS_THREADS = ("tunekit-forward-probe", "tqdm_monitor")
 _FORK_SAFE_LIBRARIES = ("libarrow", "openblas")
@@ -113,22 +115,26 @@ def _in_threads() -> Iterator[str]:
     for thread in pythons.values():
         if thread is not threading.current_thread() and thread.name not in _HARMLESS_THREADS:
             yield f"leaves the thread `{thread.name}` running"
-    for native in {int(name) for name in os.listdir("/proc/self/task")} - pythons.keys():
-        library = _library_of(native)
-        if os.path.exists(f"/proc/self/task/{native}") and not any(name in library for name in _FORK_SAFE_LIBRARIES):
-            yield "has started an OpenMP pool" if "omp" in library else f"leaves a thread of {library} running"
+    natives = {native: _libraries_of(native) for native in set(map(int, os.listdir("/proc/self/task"))) - {*pythons}}
+    if any("omp" in library for libraries in natives.values() for library in libraries):
+        yield "has started an OpenMP pool"
+    for native, libraries in natives.items():
+        is_safe = any(name in library for library in libraries for name in _FORK_SAFE_LIBRARIES)
+        if not is_safe and os.path.exists(f"/proc/self/task/{native}"):
+            yield f"leaves a thread of {next(iter(libraries), 'a library')} running"
 
 
-def _library_of(thread: int) -> str:
-    """The innermost one on the stack of a thread that waits. Native threads seldom have a name."""
+def _libraries_of(thread: int) -> list[str]:
+    """Those on the stack of a thread that waits, and perhaps a stale one. Native threads seldom have a name."""
     code = [each for each in _mappings() if "x" in each.modes and not any(name in each.file for name in _RUNTIMES)]
-    with suppress(OSError, IndexError, ValueError):  # It is running, or has just ended.
-        with open(f"/proc/self/task/{thread}/syscall") as call, open("/proc/self/mem", "rb", 0) as memory:
-            stack = os.pread(memory.fileno(), 1024, int(call.read().split()[-2], 16))
-        for (word,) in struct.iter_unpack("P", stack):
-            if found := [each.file for each in code if word in each.addresses]:
-                return os.path.basename(found[0])
-    return "a library"
+    call = Path(f"/proc/self/task/{thread}/syscall")
+    with suppress(OSError, IndexError, ValueError):  # It keeps running, or has just ended.
+        wait_until(lambda: not call.read_text().startswith("running"), 1.0)  # On a busy machine it waits for a core.
+        with open("/proc/self/mem", "rb", 0) as memory:
+            stack = os.pread(memory.fileno(), 1024, int(call.read_text().split()[-2], 16))
+        words = [word for (word,) in struct.iter_unpack("P", stack)]
+        return [os.path.basename(each.file) for word in words for each in code if word in each.addresses]
+    return []
 
 
 def _mappings() -> Iterator[_Mapping]:
