@@ -18,11 +18,7 @@ from tunekit.scheduling.auto import Weights
 DEFAULT = Weights()
 CANDIDATES = {
     "default": DEFAULT,
-    "half the share": replace(DEFAULT, base=DEFAULT.base - 0.7),
     "twice the share": replace(DEFAULT, base=DEFAULT.base + 0.7),
-    "no slope": replace(DEFAULT, slope=0),
-    "no late gain": replace(DEFAULT, late_gain=0),
-    "no agreement": replace(DEFAULT, agreement=0),
     "no neighbours": replace(DEFAULT, neighbours=0),
 }
 

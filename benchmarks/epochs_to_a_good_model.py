@@ -97,12 +97,16 @@ def command_line(description):
     return parser
 
 
-def tables_and_references(options):
-    """Yields each table with the seeds, and the reference's ranks on them."""
+def quieten():
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     for noisy in ("ray.tune.search.optuna", "syne_tune"):  # They warn of each NaN, and of their own defaults.
         logging.getLogger(noisy).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "All-NaN slice")  # From Ray's ASHA, at a rung where all have diverged.
+
+
+def tables_and_references(options):
+    """Yields each table with the seeds, and the reference's ranks on them."""
+    quieten()
     paths = {given: [given] if given.is_file() else sorted(given.glob("*.npz")) for given in options.folders}
     if empty := [str(given) for given, found in paths.items() if not found]:
         raise SystemExit(f"no .npz table in {', '.join(empty)}; record one with record_curves.py")
