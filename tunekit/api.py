@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -136,11 +137,23 @@ class RunningSearch:
         return f"<RunningSearch in {self.folder}, {'over' if self.done else 'running'}>"
 
     def _wait_in_the_foreground(self) -> Result:
+        def end_and_die(*_: object) -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            self._search.stop("SIGTERM", "it got SIGTERM")
+            self._over.wait()
+            signal.raise_signal(signal.SIGTERM)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        if takes_sigterm := is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, end_and_die)
         try:
             return self.wait()
         except KeyboardInterrupt:
             self._end("SIGINT", "it was interrupted from the keyboard")
             raise
+        finally:
+            if takes_sigterm:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _send(self, verb: str, argument: Any) -> str:
         """It waits for a search that is still starting."""

@@ -13,6 +13,7 @@ from tunekit.spec.events import AttemptEnded, Decision, Event
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
 from tunekit.supervision.plan import Interrupt, Rules, Uplink
+from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import Readable, Wire, WireClosed
 
@@ -31,6 +32,7 @@ class DriverUplink(Uplink):
         connection.sendall(ticket.key)
         self._wire = Wire(connection)
         self._wire.send(Hello.of(psutil.Process()))
+        self.is_search_ending = False
         self._answers: list[Answer] = []
         self._sender: FileSender | None = None
         self._last_heartbeat, self._closing = time.monotonic(), threading.Event()
@@ -46,8 +48,14 @@ class DriverUplink(Uplink):
         return [self._wire]
 
     def listen(self, seconds: float = 0.0) -> None:
+        if processes.take_blocked_sigterm():
+            self.is_preempted = True
+            self.interrupt = self.interrupt or Interrupt(
+                seconds_to_save=self.rules.watchdog.sigterm if self.rules else 0
+            )
         for message in self._wire.drain(seconds):
             if isinstance(message, Interrupt):
+                self.is_search_ending |= not message.prunes
                 self.interrupt = (self.interrupt or message) if message.prunes else message
             elif isinstance(message, Rules):
                 self.rules = message

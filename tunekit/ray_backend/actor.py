@@ -23,6 +23,7 @@ from tunekit.supervision.supervisor import Supervisor
 from tunekit.system.clock import Deadline
 
 _SECONDS_TO_ARRIVE = 900.0
+_SECONDS_TO_HEAR_OF_SIGTERM = 3.0
 _LARGEST_CODE_IN_A_CALL = 50_000  # Ray moves an argument of twice that size to its object store.
 
 
@@ -55,6 +56,8 @@ class SupervisorActor(tune.Trainable):
             try:
                 with closing(DriverUplink(ticket)) as uplink:
                     self._supervise(assignment, uplink, answers)
+                    if uplink.is_preempted:
+                        _await_the_end(uplink, _SECONDS_TO_HEAR_OF_SIGTERM)
             except Exception:
                 self.cleanup()  # Tune discards this actor, but Ray's kill can miss a node that was frozen.
                 raise
@@ -75,12 +78,20 @@ class SupervisorActor(tune.Trainable):
             return
         local_copy = Path() if setup.sees_folder else Path(tempfile.mkdtemp(prefix="tunekit-"))
         plan = setup.adapt(self._plan, local_copy)
+        uplink.rules = uplink.rules or plan.rules
         with ExitStack() as cleanup:
             if not setup.sees_folder:
                 cleanup.callback(shutil.rmtree, local_copy, ignore_errors=True)
                 uplink.start_file_sender(plan.placement.folder, assignment.record.id)
             self._hosts = self._hosts or hosts_for(plan)
             Supervisor(plan, assignment, self._hosts, uplink).run()
+
+
+def _await_the_end(uplink: DriverUplink, seconds: float) -> None:
+    """Or Tune would give this actor the next trial."""
+    deadline = Deadline(seconds)
+    while not (uplink.is_search_ending or deadline.passed):
+        uplink.listen(0.5)
 
 
 def _await_setup(answers: Mapping[str, Any], uplink: DriverUplink) -> NodeSetup | None:

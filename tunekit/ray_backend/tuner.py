@@ -27,9 +27,8 @@ from tunekit.scheduling.endings import Ending, disk_ending
 from tunekit.spec.events import Warned
 from tunekit.store import requests
 from tunekit.store.recorder import Recorder
-from tunekit.supervision.plan import Assignment, Interrupt, Plan
+from tunekit.supervision.plan import INTERRUPT_SECONDS, Assignment, Interrupt, Plan
 
-INTERRUPT_SECONDS = 3.0
 _SECONDS_TO_KILL = 2.0
 _SECONDS_BETWEEN_REQUESTS = 0.1
 _NO_LIMIT = 1_000_000  # The searcher keeps the real limit, as it changes with the cluster.

@@ -75,6 +75,9 @@ class AttemptLoop:
     def run(self) -> None:
         while True:
             messages = self._attempt.poll(_POLL_SECONDS, self._uplink.sources())
+            self._uplink.listen()
+            if self._uplink.is_preempted:
+                self._attempt.folder.preempted.touch()
             for message in messages:
                 if self._plan.rules.judges_checkpoints or not isinstance(message, protocol.AskToProceed):
                     self._seal()
@@ -83,7 +86,6 @@ class AttemptLoop:
                 self._handle(message, now)
             if not (messages and isinstance(messages[-1], protocol.Saved)):  # Then its question is about to come.
                 self._seal()
-            self._uplink.listen()
             self._follow_the_rules()
             now = self.clock.now()
             self.observer.count_beats(now)
@@ -185,6 +187,9 @@ class AttemptLoop:
 
     def _handle(self, message: Any, now: float) -> None:
         state, progress, watch = self.state, self.progress, self._watch
+        if self._uplink.is_preempted and not state.failure and _is_cut_off_by(message, state.stage):
+            state.outcome = "interrupted"
+            state.advance(Stage.STOPPING, now)
         match message:
             case protocol.Summary():
                 progress.summarize(message)
@@ -264,7 +269,8 @@ class AttemptLoop:
             case Suggested() | UserAttrSet():
                 self._emit(message)
             case protocol.RankDied():
-                self._crashed(message.code, f"rank {message.rank}")
+                if not (self._uplink.is_preempted and state.outcome == "interrupted"):
+                    self._crashed(message.code, f"rank {message.rank}")
                 self._end_other_ranks(now)
             case Exited():
                 if state.stage < Stage.RETURNED or (state.stage is Stage.RETURNED and message.code):
@@ -431,3 +437,11 @@ class AttemptLoop:
             finding = replace(finding, evidence=self.observer.evidence() | finding.evidence)
             epoch = self._epoch(is_between=True) if is_between else self._current_epoch
             self.state.failure = Failure(finding, epoch, self._position, self._watch.phase, self._attempt.log.tail())
+
+
+def _is_cut_off_by(message: object, stage: Stage) -> bool:
+    """After SIGTERM, code may die, or end in good order by a handler of its own. Neither is the trial's result."""
+    if isinstance(message, protocol.Raised | protocol.RankDied | Exited):
+        return stage <= Stage.FINISHING
+    is_returned = isinstance(message, protocol.Report) and message.is_returned
+    return stage is Stage.TRAINING and (is_returned or isinstance(message, protocol.LeftLoop | protocol.Returned))

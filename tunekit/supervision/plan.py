@@ -18,6 +18,8 @@ from tunekit.store.trial_record import TrialRecord
 from tunekit.system.wire import Readable
 from tunekit.training.protocol import Code
 
+INTERRUPT_SECONDS = 3.0
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -109,7 +111,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Interrupt:
-    seconds: float
+    seconds: float = INTERRUPT_SECONDS
     """How long the trial may take to end."""
     seconds_to_save: float = 0.0
     """The same, if it is on its way to a checkpoint."""
@@ -125,6 +127,8 @@ class Uplink:
         self.interrupt: Interrupt | None = None
         self.rules: Rules | None = None
         """In place of the plan's."""
+        self.is_preempted = False
+        """Whether the supervisor itself got SIGTERM, as then the trial's processes probably did too."""
 
     def sources(self) -> list[Readable]:
         """Readable when `listen` has something to do."""

@@ -9,8 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +19,7 @@ import psutil
 from tunekit.system.clock import wait_until
 from tunekit.system.wire import Wire
 
+SIGTERM = {signal.SIGTERM}
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
@@ -194,8 +195,26 @@ def allow_tracing_by(pid: int) -> None:
     _prctl(_PR_SET_PTRACER, pid)
 
 
+@contextmanager
+def sigterm_blocked() -> Iterator[None]:
+    """A process that is started meanwhile has it blocked too, and so have its own children."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGTERM)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def take_blocked_sigterm() -> bool:
+    """Whether one has come since the last call."""
+    return signal.SIGTERM in signal.sigpending() and bool(signal.sigwait(SIGTERM))
+
+
 class Helper:
-    """A module of tunekit that runs as a child process, with a wire that closes when either side dies."""
+    """A module of tunekit that runs as a child process, with a wire that closes when either side dies.
+
+    It and its descendants, Ray among them, have SIGTERM blocked: Slurm sends that to all of a job's processes.
+    """
 
     def __init__(
         self,
@@ -207,7 +226,7 @@ class Helper:
         leads_a_session: bool = False,
     ) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, sigterm_blocked():
             self._popen = subprocess.Popen(
                 [*python_command(module), str(theirs.fileno()), *arguments],
                 pass_fds=[theirs.fileno(), *descriptors],

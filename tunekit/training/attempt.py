@@ -19,7 +19,7 @@ from tunekit.spec.errors import TunekitError, nearest
 from tunekit.spec.values import flatten
 from tunekit.store.remote import StorageOutage
 from tunekit.system.processes import allow_tracing_by
-from tunekit.training import protocol
+from tunekit.training import preemption, protocol
 from tunekit.training.forms import runner_for
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
@@ -56,6 +56,7 @@ def begin_session(link: Link) -> Session:
     """Set this process up to be watched, and to repeat exactly."""
     job = link.job
     let_the_supervisor_watch(link)
+    preemption.prepare()
     seed_everything(job.seed if job.code.command else job.code.seed)
     when_imported("torch", lambda: import_module("torch").set_num_threads(job.threads))
     when_imported("torch", lambda: select_device(job, link.rank))

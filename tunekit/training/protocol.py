@@ -49,6 +49,7 @@ class AttemptFolder:
         self.beats = self.path / heartbeats.BEATS
         self.output = self.path / "output"
         self.stacks = self.path / "stacks"
+        self.preempted = self.path / "preempted"
 
 
 @dataclass(frozen=True)

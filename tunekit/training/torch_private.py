@@ -1,5 +1,6 @@
 """The private names of torch that an attempt uses. Importing this module does not import torch."""
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -34,3 +35,16 @@ def has_waiting_workers(loader: Any) -> bool:
 def stop_waiting_workers(loader: Any) -> None:
     if has_waiting_workers(loader):
         loader._iterator = None
+
+
+def in_each_loader_worker(call: Callable[[], None]) -> None:
+    """At the start of one that is forked, after torch has set its signal handlers."""
+    from torch.utils.data._utils import signal_handling
+
+    set_torchs = vars(signal_handling)["_set_worker_signal_handlers"]
+
+    def set_handlers() -> None:
+        set_torchs()
+        call()
+
+    vars(signal_handling)["_set_worker_signal_handlers"] = set_handlers

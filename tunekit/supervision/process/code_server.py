@@ -8,6 +8,7 @@ whichever trial runs. So the paths that a module has worked out lead to each tri
 import gc
 import importlib
 import os
+import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from tunekit.supervision.process.fork_safety import ImportEffects
 from tunekit.supervision.process.launch import Exited, Launch, enter
 from tunekit.system import processes
 from tunekit.system.wire import Wire, listen
-from tunekit.training import attempt, protocol
+from tunekit.training import attempt, preemption, protocol
 from tunekit.training.loading import load_code
 from tunekit.training.session import Session
 from tunekit.training.standalone import mirror
@@ -57,6 +58,8 @@ def load_and_serve(first: Launch, session: Session) -> Any:
         mirror.follow_to_another_trial()
         importlib.invalidate_caches()
         effects.repeat()
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            preemption.take_sigterm()
         session.join_another_attempt()
         attempt.let_the_supervisor_watch(session.link)
     return trainable
@@ -81,7 +84,7 @@ def _moved(top: str | None, alias: str) -> Iterator[None]:
 def _leave_a_server(address: Path, announce: Callable[[int], None], session: Session) -> Launch | None:
     """Returns `None` in this process, and its launch in each later attempt."""
     address.unlink(missing_ok=True)
-    with listen(address) as listener:
+    with listen(address) as listener, processes.sigterm_blocked():
         if parent := os.fork():  # Twice, so that the training code finds no child that it has not started.
             os.waitpid(parent, 0)
             return None

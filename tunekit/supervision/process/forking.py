@@ -135,6 +135,7 @@ def _become(launch: Launch) -> None:
     if launch.command:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A search in the background has it ignored.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.SIGTERM)
         processes.allow_tracing_by(launch.tracer)
         os.execvp(launch.command[0], launch.command)
     attempt.main(partial(code_server.load_and_serve, launch))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training import preemption
 from tunekit.training.attempt import too_few_ranks
 from tunekit.training.current import current_session
 from tunekit.training.integrations.framework_loop import FrameworkLoop
@@ -81,6 +82,7 @@ class LightningCallback(Callback):
         batches.on_advance_end = partial(self._end_batch, trainer)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        preemption.take_sigterm()  # Lightning's own handler would exit before the checkpoint.
         self._loop.count_from(trainer.global_step)
         self._reported = dict(trainer.callback_metrics)
         self._loop.checkpointer.apply_own_settings()
