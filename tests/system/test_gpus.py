@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tunekit.planning import build
 from tunekit.spec.errors import InputError, TunekitError
 from tunekit.spec.validation import build_experiment
 from tunekit.supervision.process.launcher import Launcher
@@ -23,6 +22,8 @@ int cuInit(unsigned flags) { is_initialized = 1; return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return is_initialized ? 0 : 3; }
 int cuDeviceGetUuid(char *uuid, int device) { uuid[0] = 7; return 0; }
 """
+CARD_1 = "GPU-07000000-0000-0000-0000-000000000000"
+ME, NEIGHBOUR, OF_ANOTHER_NAMESPACE = os.getpid(), os.getppid(), 2**30
 BASE = {"name": "x", "trainable": "train.py:train", "metric": "loss", "mode": "min", "epochs": 1, "trials": 1}
 
 
@@ -41,11 +42,16 @@ def two_cards(monkeypatch):
         NVMLError=KeyError,
         nvmlDeviceGetCount=lambda: 2,
         nvmlDeviceGetHandleByIndex=lambda index: index,
-        nvmlDeviceGetHandleByUUID={"GPU-07000000-0000-0000-0000-000000000000": 1}.__getitem__,
+        nvmlDeviceGetHandleByUUID={CARD_1: 1}.__getitem__,
         nvmlDeviceGetUtilizationRates=lambda card: SimpleNamespace(gpu=[10, 90][card]),
+        nvmlMemory_v2=2,
+        nvmlDeviceGetMemoryInfo=lambda *_: SimpleNamespace(used=0, total=2**33),
+        nvmlDeviceGetComputeRunningProcesses=lambda card: [],
+        nvmlDeviceGetGraphicsRunningProcesses=lambda card: [],
     )
     monkeypatch.setattr(gpus, "_nvml", lambda: nvml)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return nvml
 
 
 @pytest.mark.usefixtures("driver")
@@ -68,7 +74,7 @@ def test_the_fork_server_starts_again_without_a_library_that_initialises_cuda(be
 def test_nvml_is_asked_about_the_card_that_cuda_means(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
 
-    assert gpus.utilization() == 0.9
+    assert gpus.use_by([]).utilization == 0.9
 
 
 def test_each_rank_has_its_device_set_before_its_code_runs(bench, monkeypatch):
@@ -108,14 +114,25 @@ def test_two_nccl_ranks_on_one_gpu_are_refused(tmp_path, backend, is_refused):
         assert not is_refused
 
 
-@pytest.mark.usefixtures("two_cards")
-@pytest.mark.parametrize(("resources", "warnings"), [({}, 1), ({"gpu": 0}, 0), ({"gpu": 1}, 0)])
-def test_gpus_that_no_trial_reserves_bring_a_warning(tmp_path, resources, warnings):
-    (tmp_path / "train.py").write_text("def train(config): pass")
-    experiment = build_experiment(BASE | {"resources": resources}, tmp_path)
+@pytest.mark.parametrize(
+    ("listed", "used", "use"),
+    [
+        ({ME: 0}, 2**30, (0.9, 2**29)),
+        ({ME: 0, NEIGHBOUR: 90}, 2**30, (0.0, 2**29)),
+        ({ME: 30, NEIGHBOUR: 60}, 2**30, (0.3, 2**29)),
+        ({NEIGHBOUR: 90}, 2**30, (0.0, 0)),
+        ({OF_ANOTHER_NAMESPACE: 90}, 2**30, (0.9, 2**30)),
+        ({}, 2**30, (0.9, 2**30)),
+        ({}, 0, (0.9, 0)),
+    ],
+)
+def test_a_neighbours_use_counts_only_where_nvml_cannot_tell_it_apart(two_cards, monkeypatch, listed, used, use):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", CARD_1)
+    found = [SimpleNamespace(pid=pid, smUtil=busy, usedGpuMemory=2**29) for pid, busy in listed.items()]
+    two_cards.nvmlDeviceGetComputeRunningProcesses = two_cards.nvmlDeviceGetProcessUtilization = lambda *_: found
+    two_cards.nvmlDeviceGetMemoryInfo = lambda *_: SimpleNamespace(used=used, total=2**33)
 
-    found = list(build.unreserved_gpus(experiment, [{"CPU": 1}]))
-    assert ["resources: {gpu: 1}" in text for text in found] == [True] * warnings
+    assert gpus.use_by([ME]) == gpus.GpuUse(*use, 2**33)
 
 
 @pytest.mark.parametrize(("share", "trials"), [(0.6, 2), (0.3, 6), (0.5, 4), (2, 1)])

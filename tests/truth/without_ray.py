@@ -207,7 +207,7 @@ def ray_replaced():
         patch.setattr("tunekit.ray_backend.actor.hosts_for", lend_launcher)
         patch.setattr(Recorder, "_write", counted_write)
         patch.setattr(supervisors, "ControlServer", listed_server)
-        patch.setattr(ray_start, "capacity", lambda resources, may_grow: 2)
+        patch.setattr(ray_start, "living_nodes", lambda: [{"NodeID": "here", "Resources": {"CPU": 2}}])
         patch.setattr(tuner, "_SECONDS_BETWEEN_REQUESTS", 0.0)
         patch.setattr(tuner.ray_private, "without_tunes_overhead", nullcontext)
         patch.setattr(tune, "Tuner", Tuner)

@@ -3,11 +3,12 @@
 import socket
 import threading
 import time
+from typing import Any
 
 import psutil
 
 from tunekit.control.file_transfer import Chunk, FileSender, RequestFiles
-from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
+from tunekit.control.messages import Answer, Ask, AskForGpu, GpuAnswer, Heartbeat, Hello, Ticket
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import AttemptEnded, Decision, Event
 from tunekit.store.folder import SearchFolder
@@ -33,7 +34,7 @@ class DriverUplink(Uplink):
         self._wire = Wire(connection)
         self._wire.send(Hello.of(psutil.Process()))
         self.is_search_ending = False
-        self._answers: list[Answer] = []
+        self._answers: list[Any] = []
         self._sender: FileSender | None = None
         self._last_heartbeat, self._closing = time.monotonic(), threading.Event()
         threading.Thread(target=self._show_life, name="tunekit-heartbeat", daemon=True).start()
@@ -59,7 +60,7 @@ class DriverUplink(Uplink):
                 self.interrupt = (self.interrupt or message) if message.prunes else message
             elif isinstance(message, Rules):
                 self.rules = message
-            elif isinstance(message, Answer):
+            elif isinstance(message, Answer | GpuAnswer):
                 self._answers.append(message)
             elif isinstance(message, Chunk) and self._sender:
                 self._sender.deliver(message)
@@ -81,13 +82,21 @@ class DriverUplink(Uplink):
         self.listen()
 
     def ask(self) -> Decision:
-        self._wire.send(Ask())
+        answer: Answer = self._answer_to(Ask())
+        return answer.decision
+
+    def ask_for_gpu(self, node: str, devices: tuple[str, ...], alone: bool) -> str | None:
+        answer: GpuAnswer = self._answer_to(AskForGpu(node, devices, alone))
+        return answer.device
+
+    def _answer_to(self, question: object) -> Any:
+        self._wire.send(question)
         deadline = Deadline(_LONGEST_WAIT)
         while not self._answers:
             self.listen(0.5)
             if deadline.passed:
                 raise TunekitError(f"the driver has not answered for {deadline.seconds:.0f} s")
-        return self._answers.pop().decision
+        return self._answers.pop()
 
     def close(self) -> None:
         self._closing.set()

@@ -45,3 +45,18 @@ class Ask:
 @dataclass(frozen=True)
 class Answer:
     decision: Decision
+
+
+@dataclass(frozen=True)
+class AskForGpu:
+    """For an attempt that shares one. It holds the `GpuAnswer`'s device until it ends."""
+
+    node: str
+    devices: tuple[str, ...]
+    alone: bool
+
+
+@dataclass(frozen=True)
+class GpuAnswer:
+    device: str | None
+    """`None`: ask again."""

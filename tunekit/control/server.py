@@ -8,12 +8,14 @@ import hmac
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from tunekit.control.file_transfer import Chunk, RequestFiles, TrialFiles
-from tunekit.control.messages import Answer, Ask, Heartbeat, Hello, Ticket
+from tunekit.control.messages import Answer, Ask, AskForGpu, GpuAnswer, Heartbeat, Hello, Ticket
+from tunekit.scheduling.gpu_queue import GpuQueue
 from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import Decision, Event
+from tunekit.spec.events import AttemptEnded, Decision, Event
 from tunekit.store.live import Vitals
 from tunekit.store.recorder import Recorder
 from tunekit.store.trial_record import TrialRecord
@@ -46,11 +48,14 @@ class Lease:
 class ControlServer:
     """A thread per supervisor writes its events to the journal as they come."""
 
-    def __init__(self, recorder: Recorder, host: str, decide: Callable[[TrialRecord], Decision]) -> None:
+    def __init__(
+        self, recorder: Recorder, host: str, decide: Callable[[TrialRecord], Decision], gpus: GpuQueue | None = None
+    ) -> None:
         self.failure: Exception | None = None
         """What keeps the search from going on, such as an error of `decide`."""
         self._rules: Rules | None = None
         self._decide = decide
+        self._gpus = gpus or GpuQueue()
         self._recorder = recorder
         self._listener = listen_at(host)
         self._listener.settimeout(1.0)
@@ -69,6 +74,7 @@ class ControlServer:
         with self._recorder.lock:
             if lease := self._leases.pop(trial, None):
                 lease.revoked = True
+                self._gpus.release(trial, time.monotonic())
 
     def vitals(self) -> dict[int, Vitals]:
         return {lease.trial: lease.vitals for lease in list(self._leases.values()) if lease.vitals}
@@ -137,10 +143,15 @@ class ControlServer:
             None,
         )
 
-    def _take(self, lease: Lease, wire: Wire, message: Hello | Heartbeat | Ask | Chunk | RequestFiles | Event) -> None:
+    def _take(
+        self, lease: Lease, wire: Wire, message: Hello | Heartbeat | Ask | AskForGpu | Chunk | RequestFiles | Event
+    ) -> None:
         lease.messages += 1
         if isinstance(message, Heartbeat):
             lease.vitals = message.vitals or lease.vitals
+            if message.vitals:
+                with self._recorder.lock:
+                    self._gpus.observe(lease.trial, message.vitals, time.monotonic())
             wire.try_send(self._recorder.record.timings.copy())
             if self._recorder.record.trials[lease.trial].is_told_to_stop:
                 wire.try_send(Interrupt(_SECONDS_TO_STOP, prunes=True))
@@ -155,8 +166,14 @@ class ControlServer:
                     return
                 if isinstance(message, Ask):
                     self._answer(lease, wire)
+                elif isinstance(message, AskForGpu):
+                    keys = [(message.node, device) for device in message.devices]
+                    key = self._gpus.request(lease.trial, keys, message.alone, time.monotonic())
+                    wire.try_send(GpuAnswer(key[1] if key else None))
                 else:
                     self._recorder.append(message)
+                if isinstance(message, AttemptEnded):
+                    self._gpus.release(lease.trial, time.monotonic())
 
     def _answer(self, lease: Lease, wire: Wire) -> None:
         trial = self._recorder.record.trials[lease.trial]

@@ -84,9 +84,9 @@ class Check:
         loaded = None if experiment.command else probe(plan, corners, self._may_go_on)
         self._end_if_stopped()
         plan, bundles = build.with_resources(experiment, plan, loaded)
+        cards = gpus.count()  # Before the trial is given some of them.
         concurrency, remark = self._room(bundles)
         yield remark
-        yield from (Remark("GPUs", text, "warning") for text in build.unreserved_gpus(experiment, bundles))
         yield self._earlier_search(described)
         if experiment.checkpoints and (storage := described["storage"]):
             where = place(storage, Path())
@@ -96,12 +96,14 @@ class Check:
 
         trial = trials[0]
         config = pickling.dumps(space.config(trial.draws, trial.config, config_seed(trial.seed, 0, experiment.repeats)))
-        plan = plan.with_placement(gpu=plan.placement.gpu if gpus.count() else 0)
         dry_run = cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink)))
         timing = dry_run.train()
         if experiment.command:
             yield from self._reading(trial, dry_run)
         yield from self._first_reports(trial, timing)
+        if plan.placement.gpu_rule and cards:
+            concurrency, text = estimates.gpu_plan(plan, cards, trial.gpu_memory, concurrency)
+            yield Remark("GPUs", text, "ok")
         is_sound = not trial.incidents
         if is_sound:
             made = dry_run.bytes_made()

@@ -8,6 +8,9 @@ from itertools import pairwise
 from tunekit.local.dry_run import Timing
 from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS
 from tunekit.spec.experiment import MOST_TRIALS_COUNTED, Experiment
+from tunekit.spec.units import count, format_size
+from tunekit.supervision.plan import Plan
+from tunekit.system import machine
 from tunekit.training.integrations.ray_forms import Bundles
 
 _SHARE_AFTER_ONE_SCORE = 0.3
@@ -29,6 +32,21 @@ def needs(bundles: Bundles) -> dict[str, float]:
     for bundle in bundles:
         total.update(bundle)
     return dict(total)
+
+
+def gpu_plan(plan: Plan, cards: int, held: int | None, by_cpus: int) -> tuple[int, str]:
+    """How many trials run at once here, and why. `held` is the first trial's GPU memory, if that is known."""
+    placement = plan.placement
+    if placement.gpu_rule == "hide" or cards < placement.ranks:
+        return by_cpus, f"trials will not see the {count(cards, 'GPU')} here"
+    holds = f"trial 0 held {format_size(held)}; " if held else ""
+    at_once = min(cards // placement.ranks, by_cpus)
+    if placement.gpu_rule == "pack":
+        return at_once, f"{holds}each GPU takes more trials while that is quicker, which the estimate leaves out"
+    if held == 0:
+        return by_cpus, "trial 0 used none, so after the first scores trials will reserve none and see none"
+    threads = plan.on_a_node({"CPU": machine.cpus(), "GPU": cards}, has_gpu=True).placement.threads
+    return at_once, f"{holds}each trial gets its own, with {count(threads, 'thread')}, so {at_once} will run at once"
 
 
 def mean_length(experiment: Experiment, trials: int | None, interval: float = 1) -> float:

@@ -1,5 +1,6 @@
 """Run one trial on this machine, with no driver, in a folder that is thrown away."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.foreground import Foreground
 from tunekit.supervision.process.launcher import Hosts, Launcher
 from tunekit.supervision.supervisor import Supervisor
+from tunekit.system import gpus, machine
 from tunekit.system.processes import python_command
 
 
@@ -23,6 +25,10 @@ class SingleTrial:
         self._folder = tempfile.TemporaryDirectory(prefix="tunekit-trial-")
         spawn = plan.placement.spawn and not (plan.placement.nested or plan.placement.echo)
         plan = plan.with_rules(tracking_uri=None)  # It has no run.
+        cards, needed = gpus.count(), math.ceil(plan.placement.gpu * plan.placement.ranks)
+        plan = plan.on_a_node({"CPU": machine.cpus(), "GPU": cards}, has_gpu=cards >= needed)
+        if plan.placement.gpu:
+            gpus.make_visible(*gpus.device_names()[:needed])
         self.folder = SearchFolder(Path(self._folder.name))
         self._plan = plan.with_placement(folder=self.folder, spawn=spawn)
         self.assignment = assignment

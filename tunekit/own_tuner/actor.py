@@ -153,6 +153,7 @@ class WrappedActor(tune.Trainable):
             storage=None if self._ticket else self._copies,
             threads=max(1, math.floor(reserved.get("CPU", 1) / self.plan.placement.ranks)),
             gpu=bool(reserved.get("GPU")),
+            gpu_rule=None,
             memory=int(reserved.get("memory", 0)) or None,
             nested=self.plan.placement.nested or len(self.trial_resources.bundles) > 1,
         )

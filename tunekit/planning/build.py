@@ -16,14 +16,14 @@ from tunekit.review.view import SearchView
 from tunekit.sampling.warm_start import best_configs
 from tunekit.scheduling import forks, racing
 from tunekit.scheduling.endings import budget_ending
+from tunekit.scheduling.packing import MOST_ON_A_GPU
 from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.optuna_objective import is_objective
 from tunekit.spec.ray_private import refers_to_ray
 from tunekit.spec.secrets import by_reference
-from tunekit.spec.settings import Bundle
-from tunekit.spec.units import count
+from tunekit.spec.settings import Bundle, Resources
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import place
@@ -70,12 +70,13 @@ def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
     placement = Placement(
         SearchFolder(experiment.folder),
         threads=experiment.threads,
-        gpu=experiment.resources.gpu,
+        has_default_cpu=experiment.resources.cpu is None,
         memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
         ranks=experiment.ranks,
         spawn=isolation == "spawn",
         nested=isolation == "ray",
         preload=libraries if isolation == "fork" else [],
+        **_gpu_placement(experiment.resources),
     )
     return Plan(code, rules, placement)
 
@@ -87,26 +88,28 @@ def _tracking_uri(experiment: Experiment) -> str | None:
 
 
 def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) -> tuple[Plan, Bundles]:
-    """What a trial reserves: the experiment's `resources`, or else what the training code asks Ray for."""
-    resources = experiment.resources
+    """What a trial surely reserves: the experiment's `resources`, or else what the training code asks Ray for."""
+    resources, extra = experiment.resources, [*filter(None, map(_bundle, experiment.resources.extra))]
     if not (loaded and loaded.bundles) or (resources.model_fields_set and not loaded.needs_ray):
-        return plan, [_bundle(resources, experiment.ranks), *filter(None, map(_bundle, resources.extra))]
-    main, *extra = loaded.bundles
-    is_nested = plan.placement.nested or (experiment.isolation == "auto" and (loaded.needs_ray or bool(extra)))
-    threads = max(1, int(main.get("CPU", 1) / experiment.ranks))
-    plan = plan.with_placement(threads=threads, gpu=main.get("GPU", 0) / experiment.ranks, nested=is_nested)
-    plan = plan.with_rules(warns_of_text=not loaded.needs_ray)
-    return plan, [*loaded.bundles, *filter(None, map(_bundle, resources.extra))]
+        share = 0 if resources.gpu == "auto" else plan.placement.gpu
+        main = Bundle(cpu=resources.cpu or 1, gpu=share, memory=resources.memory)
+        return plan, [_bundle(main, experiment.ranks), *extra]
+    own, *others = loaded.bundles
+    is_nested = plan.placement.nested or (experiment.isolation == "auto" and (loaded.needs_ray or bool(others)))
+    threads = max(1, int(own.get("CPU", 1) / experiment.ranks))
+    plan = plan.with_placement(threads=threads, has_default_cpu=False, nested=is_nested)
+    if loaded.needs_ray or others or own.get("GPU"):
+        plan = plan.with_placement(gpu=own.get("GPU", 0) / experiment.ranks, gpu_rule=None)
+    return plan.with_rules(warns_of_text=not loaded.needs_ray), [*loaded.bundles, *extra]
 
 
-def unreserved_gpus(experiment: Experiment, bundles: Bundles) -> Iterator[str]:
-    """Ray hides no GPU from a trial that has reserved none."""
-    is_settled = "gpu" in experiment.resources.model_fields_set or any("GPU" in bundle for bundle in bundles)
-    if not is_settled and not ray_address(experiment) and (cards := gpus.count()):
-        yield (
-            f"this machine has {count(cards, 'GPU')}, but trials reserve none, so Lightning, Hugging Face and "
-            "`.cuda()` would put them all on GPU 0, unwatched; add `resources: {gpu: 1}`, or `gpu: 0` if they need none"
-        )
+def _gpu_placement(resources: Resources) -> dict[str, Any]:
+    # Apple's GPU lacks float64, and cannot show that it is unused. Actors with GPUs of their own do the trial's work.
+    if resources.gpu == "auto" and (gpus.is_apple_silicon() or any(bundle.gpu for bundle in resources.extra)):
+        return {}
+    if isinstance(resources.gpu, str):
+        return {"gpu": 1 if resources.gpu == "auto" else 1 / MOST_ON_A_GPU, "gpu_rule": resources.gpu}
+    return {"gpu": resources.gpu, "gpu_rule": None if resources.gpu else "hide"}
 
 
 def _bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:

@@ -36,7 +36,7 @@ def as_recorded(view: SearchView, trainable: Any = None) -> tuple[dict[str, Any]
         if key in _OF_A_TRIAL + _OF_ITS_FILES + _OF_ITS_SURROUNDINGS
     }
     written |= {"trainable": trainable, "trials": 1, "output": str(view.folder.path)}
-    if written.get("resources") == {"cpu": 1, "gpu": 0, "memory": "auto"}:
+    if written.get("resources") == dict.fromkeys(("cpu", "gpu", "memory"), "auto"):
         del written["resources"]  # Then the code may ask for its own.
     return written, (view.folder.path / source["root"]).resolve()
 

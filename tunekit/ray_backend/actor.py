@@ -1,10 +1,12 @@
 """The Tune actor: a supervisor that is reused from trial to trial, and never imports the user's code."""
 
+import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,6 +22,7 @@ from tunekit.spec.errors import TunekitError
 from tunekit.supervision.plan import Assignment, Plan
 from tunekit.supervision.process.launcher import Hosts
 from tunekit.supervision.supervisor import Supervisor
+from tunekit.system import gpus
 from tunekit.system.clock import Deadline
 
 _SECONDS_TO_ARRIVE = 900.0
@@ -77,7 +80,7 @@ class SupervisorActor(tune.Trainable):
         if setup is None or not isinstance(self._plan, Plan):
             return
         local_copy = Path() if setup.sees_folder else Path(tempfile.mkdtemp(prefix="tunekit-"))
-        plan = setup.adapt(self._plan, local_copy)
+        plan = _with_its_gpu(setup.adapt(self._plan, local_copy), assignment.has_gpu)
         uplink.rules = uplink.rules or plan.rules
         with ExitStack() as cleanup:
             if not setup.sees_folder:
@@ -85,6 +88,25 @@ class SupervisorActor(tune.Trainable):
                 uplink.start_file_sender(plan.placement.folder, assignment.record.id)
             self._hosts = self._hosts or hosts_for(plan)
             Supervisor(plan, assignment, self._hosts, uplink).run()
+
+
+def _with_its_gpu(plan: Plan, has_gpu: bool) -> Plan:
+    if not has_gpu:
+        return plan.on_a_node({}, has_gpu)
+    node, offer, reserved = _surroundings()
+    plan, placement = plan.on_a_node(offer, has_gpu), plan.placement
+    if not 0 < placement.gpu * placement.ranks < 1:
+        return plan
+    # Ray would fill one GPU before it uses the next. Only on a Ray of the search's own may it be overruled.
+    own = os.environ.get(gpus.OF_THE_NODE) if placement.gpu_rule == "pack" else None
+    return plan.with_placement(node=node, shared_gpus=tuple(own.split(",")) if own else reserved)
+
+
+@cache
+def _surroundings() -> tuple[str, Mapping[str, float], tuple[str, ...]]:
+    """This actor's node, that node's resources, and the GPUs that Ray has given the actor."""
+    node = ray.get_runtime_context().get_node_id()
+    return node, next(each["Resources"] for each in ray.nodes() if each["NodeID"] == node), tuple(gpus.visible() or ())
 
 
 def _await_the_end(uplink: DriverUplink, seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -10,30 +10,27 @@ import ray
 from ray.exceptions import NodeDiedError, RayError, TaskUnschedulableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tunekit.ray_backend import node_check, ray_start
+from tunekit.ray_backend import node_check
+from tunekit.ray_backend.capacity import Capacity
 from tunekit.ray_backend.node_check import NodeCheck, NodeSetup
 from tunekit.spec.errors import InputError, Problem
 from tunekit.system import machine
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import listen_at
 
-_CENSUS_SECONDS = 2.0
 _SECONDS_FOR_ANSWERS = 120.0
 
 
 class Cluster:
-    def __init__(self, check: NodeCheck, request: Any) -> None:
+    def __init__(self, check: NodeCheck, capacity: Capacity) -> None:
         self.answers: dict[str, Any] = {}
         """By node, a reference to its `NodeSetup` or to what is wrong with it."""
-        self.fit = 0
-        """How many trials the living nodes can run at once."""
         # Each node connects to this socket once, to prove that its supervisors will be able to reach the driver.
         self._listener = listen_at(ray.util.get_node_ip_address())
         self._check = ray.put(cloudpickle.dumps(replace(check, driver=self._listener.getsockname()[:2])))
-        self._request = request
+        self._capacity = capacity
         self._ask = ray.remote(num_cpus=0, max_retries=3)(_portable_question())
         self._awaited: dict[Any, str] = {}
-        self._next_census = 0.0
 
     def check_nodes(self, keep_waiting: Callable[[], bool]) -> None:
         """Raises `InputError` for an unfit node. A node that misses the deadline runs nothing until it answers."""
@@ -45,45 +42,23 @@ class Cluster:
 
     def problem(self) -> Problem | None:
         """What is wrong with a node that has answered since the last call."""
-        if time.monotonic() >= self._next_census:
-            self.take_census()
+        self.ask_new_nodes()
         for reference in ray.wait(list(self._awaited), num_returns=len(self._awaited) or 1, timeout=0)[0]:
             name = self._awaited.pop(reference)
             if isinstance(found := read_answer(reference), Problem):
                 return replace(found, message=f"on the node {name}, {found.message}")
         return None
 
-    def take_census(self) -> None:
-        self._next_census = time.monotonic() + _CENSUS_SECONDS
-        nodes = ray_start.living_nodes()
-        self.fit = ray_start.fit(self._request, nodes)
+    def ask_new_nodes(self) -> None:
         home = ray.get_runtime_context().get_node_id()
-        for node in nodes:
-            holds = machine.fits(self._request.bundles[0], node["Resources"])
+        for node in self._capacity.nodes:
+            holds = machine.fits(self._capacity.request.bundles[0], node["Resources"])
             if holds and node["NodeID"] not in self.answers:
                 there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 ask = self._ask.options(scheduling_strategy=there)
                 answer = ask.remote(node_check.build(), self._check, node["NodeID"] == home, holds)
                 self.answers[node["NodeID"]] = answer
                 self._awaited[answer] = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """How many trials may run at once."""
-
-    wanted: int | None
-    fit_at_first: int
-    cluster: Cluster | None
-    may_grow: bool
-    wait: float
-    """How long trials may wait while Ray places none of them."""
-
-    @property
-    def trials(self) -> int:
-        fit = max(self.cluster.fit, 1) if self.cluster else self.fit_at_first
-        # Only trials that wait make an autoscaler add nodes.
-        return self.wanted if self.wanted and self.may_grow else min(self.wanted or fit, fit)
 
 
 def read_answer(reference: Any) -> NodeSetup | Problem | None:

@@ -13,18 +13,17 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
-from ray import tune
 
 from tunekit.planning import build
 from tunekit.planning.shipping import Shipment, pack
 from tunekit.ray_backend import ray_start
-from tunekit.ray_backend.cluster import Capacity, Cluster
+from tunekit.ray_backend.capacity import Capacity
+from tunekit.ray_backend.cluster import Cluster
 from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
 from tunekit.ray_backend.node_check import NodeCheck, marked
 from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER
@@ -109,20 +108,19 @@ class Driver:
         if self._address:
             shipment = pack(order.plan.code.root, self._scratch / "code.zip", storage, order.plan.code.snapshot)
             ray_start.join_ray(self._address, shipment.archive)
-        resources = tune.PlacementGroupFactory(order.bundles)
-        may_grow = bool(self._address and experiment.ray.wait)
-        fit = ray_start.capacity(resources, may_grow)
+        capacity = Capacity(order.bundles, order.plan.placement, experiment.concurrency, not self._address)
+        capacity.queues_for_nodes = bool(self._address and experiment.ray.wait)
+        if not capacity.queues_for_nodes:
+            capacity.refuse_what_never_fits()
         with marked(storage if experiment.checkpoints else None) as mark:
             cluster = None
             if self._address:
                 cluster = Cluster(
                     NodeCheck(order.plan, order.configs, shipment, order.plan.placement.folder.holder(), mark),
-                    resources,
+                    capacity,
                 )
                 cluster.check_nodes(lambda: not self._check_in())
-            wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
-            capacity = Capacity(experiment.concurrency, fit, cluster, may_grow, wait)
-            self._run_trials(order, experiment, callbacks, resources, capacity)
+            self._run_trials(order, experiment, callbacks, capacity, cluster)
         self._owner.try_send(Done())
 
     def _start_private_ray(self) -> None:
@@ -131,7 +129,12 @@ class Driver:
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
 
     def _run_trials(
-        self, order: StartSearch, experiment: Experiment, callbacks: list[Any], resources: Any, capacity: Capacity
+        self,
+        order: StartSearch,
+        experiment: Experiment,
+        callbacks: list[Any],
+        capacity: Capacity,
+        cluster: Cluster | None,
     ) -> None:
         recorder = Recorder.start_search(
             order.plan.placement.folder, experiment.checkpoints, order.described, build.versions()
@@ -141,11 +144,13 @@ class Driver:
         if (experiment.concurrency or 0) > capacity.trials:
             message = f"concurrency is {experiment.concurrency}, but the resources allow {capacity.trials}"
             recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
-        room = capacity.trials if capacity.may_grow else replace(capacity, wanted=None).trials
+        room = capacity.trials if capacity.queues_for_nodes else capacity.fit
         plan = order.plan.with_placement(room=room, storage=home_in_storage(recorder.record))
         coordinator = Coordinator(experiment, recorder, order.retry_failed, order.only_confirms)
-        loop = TuneLoop(coordinator, recorder, plan, capacity, self._check_in, callbacks)
-        loop.run(resources, self._scratch / "tune")
+        wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
+        TuneLoop(coordinator, recorder, plan, capacity, cluster, wait, self._check_in, callbacks).run(
+            self._scratch / "tune"
+        )
 
     def _check_in(self) -> Ending | None:
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.

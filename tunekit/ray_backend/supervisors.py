@@ -11,6 +11,7 @@ import ray
 
 from tunekit.control.server import ControlServer, Lease
 from tunekit.ray_backend.ray_private import actor_of
+from tunekit.scheduling.gpu_queue import GpuQueue
 from tunekit.spec.events import Decision
 from tunekit.spec.units import format_duration
 from tunekit.store.live import LIVE, Live
@@ -37,6 +38,8 @@ class Slot:
     heard: float
     lease: Lease | None = None
     tune_trial: Any = None
+    request: Any = None
+    """What it reserves."""
     messages: int = 0
     killed_because: str | None = None
     results: float = 0
@@ -57,8 +60,13 @@ def _why_frozen(slot: Slot, now: float) -> str | None:
 
 
 class Supervisors:
-    def __init__(self, recorder: Recorder, decide: Callable[[TrialRecord], Decision] = lambda trial: "go") -> None:
-        self.server = ControlServer(recorder, ray.util.get_node_ip_address(), decide)
+    def __init__(
+        self,
+        recorder: Recorder,
+        decide: Callable[[TrialRecord], Decision] = lambda trial: "go",
+        gpus: GpuQueue | None = None,
+    ) -> None:
+        self.server = ControlServer(recorder, ray.util.get_node_ip_address(), decide, gpus)
         self.slots: dict[str, Slot] = {}
         self.clock = WatchClock()
         self.search_clock = WatchClock(longest_gap=30.0)  # A slow sampler's time counts towards the budget.

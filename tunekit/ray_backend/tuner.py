@@ -7,7 +7,6 @@ import contextlib
 import math
 import uuid
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,8 @@ from ray.tune.schedulers import FIFOScheduler
 from tunekit.planning.snapshot import edited_in_place
 from tunekit.ray_backend import ray_private
 from tunekit.ray_backend.actor import SupervisorActor, packed
-from tunekit.ray_backend.cluster import Capacity
+from tunekit.ray_backend.capacity import Capacity
+from tunekit.ray_backend.cluster import Cluster
 from tunekit.ray_backend.supervisors import Slot, Supervisors, nothing_placed
 from tunekit.ray_backend.user_callbacks import UserCallbacks
 from tunekit.scheduling.coordinator import Coordinator
@@ -40,6 +40,7 @@ class _Over(Exception):
 
 class TuneLoop(tune.Callback):
     """`check_in` is called at each turn of Tune's loop, and gives an ending if the search was told to stop.
+    `wait` is how long trials may wait while Ray places none of them.
 
     The control server's threads call the coordinator's `decide` under the recorder's lock, so calls that reach
     the scheduler take that lock too. `next_trial` does not, so that a slow sampler holds up no running trial.
@@ -51,12 +52,14 @@ class TuneLoop(tune.Callback):
         recorder: Recorder,
         plan: Plan,
         capacity: Capacity,
+        cluster: Cluster | None,
+        wait: float,
         check_in: Callable[[], Ending | None],
         callbacks: list[Any],
     ) -> None:
-        self.capacity = capacity
+        self.capacity, self._cluster, self._wait = capacity, cluster, wait
         self.coordinator = coordinator
-        self.supervisors = Supervisors(recorder, coordinator.decide)
+        self.supervisors = Supervisors(recorder, coordinator.decide, capacity.gpu_queue)
         self._recorder = recorder
         self._plan, self._rules, self._code = packed(plan), plan.rules, plan.code
         self._check_in = check_in
@@ -65,21 +68,26 @@ class TuneLoop(tune.Callback):
         self._interrupted_for: Ending | None = None
         self._give_up_at, self._next_requests = math.inf, 0.0
 
-    def run(self, resources: Any, scratch: Path) -> None:
-        self._fit(resources, scratch)
+    @property
+    def has_room(self) -> bool:
+        with self._recorder.lock:
+            return self.capacity.has_room([slot.request for slot in self.supervisors.slots.values()])
+
+    def run(self, scratch: Path) -> None:
+        self._fit(scratch)
         while self.coordinator.begin_next_phase():
             self._interrupted_for, self._give_up_at = None, math.inf
             self.supervisors.start_over()
-            self._fit(resources, scratch)
+            self._fit(scratch)
         self.supervisors.close()
         self._callbacks.close(self._tune_trials)
         state, reason, message, _ = self.coordinator.ending
         self.coordinator.advance(self.supervisors.search_clock.now())  # Tune may have waited for an actor to start.
         self._recorder.end_search(state, reason, message, spent=self.coordinator.spent)
 
-    def _fit(self, resources: Any, scratch: Path) -> None:
+    def _fit(self, scratch: Path) -> None:
         tuner = tune.Tuner(
-            tune.with_resources(SupervisorActor, resources),
+            tune.with_resources(SupervisorActor, self.capacity.request),
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(self),
                 scheduler=_Queue(self.supervisors),
@@ -96,11 +104,12 @@ class TuneLoop(tune.Callback):
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )
-        idle = self.capacity.trials if self.coordinator.experiment.interval else 0  # While a population waits.
+        experiment = self.coordinator.experiment  # Actors are idle while a population waits, or a GPU is full.
+        idle = self.capacity.trials if experiment.interval or experiment.resources.gpu == "pack" else 0
         with (
             contextlib.suppress(_Over),
             ray_private.without_tunes_overhead(),
-            ray_private.keeping_idle_actors(resources, idle),
+            ray_private.keeping_idle_actors(self.capacity.request, idle),
         ):
             if self.coordinator.has_work:
                 tuner.fit()
@@ -122,11 +131,13 @@ class TuneLoop(tune.Callback):
         slot = self.supervisors.slots.get(trial.trial_id)
         if slot and not self.coordinator.early_ending:
             ticket, record = self.supervisors.lease(slot).ticket, slot.trial
-            if cluster := self.capacity.cluster:
-                cluster.take_census()  # The actor may be on a node that has just joined.
+            if cluster := self._cluster:
+                self.capacity.take_census()  # The actor may be on a node that has just joined.
+                cluster.ask_new_nodes()
             config = cloudpickle.dumps(self.coordinator.config_of(record))
             answers = cluster.answers if cluster else {}
-            ray_private.actor_of(trial).assign.remote(self._plan, Assignment(record, config), ticket, answers)
+            assignment = Assignment(record, config, has_gpu="GPU" in slot.request.required_resources)
+            ray_private.actor_of(trial).assign.remote(self._plan, assignment, ticket, answers)
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
         if slot := self._remove(trial, info):
@@ -150,16 +161,16 @@ class TuneLoop(tune.Callback):
         if supervisors.clock.now() >= self._next_requests:
             self._next_requests = supervisors.clock.now() + _SECONDS_BETWEEN_REQUESTS
             requests.serve(self._recorder.folder, self._carry_out)
-        if self.capacity.cluster and (problem := self.capacity.cluster.problem()):
+        if self._cluster and (problem := self._cluster.problem()):
             coordinator.end_early(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
         coordinator.end_early(disk_ending(self._recorder.failure))
         coordinator.advance(supervisors.search_clock.now())
         supervisors.watch()
         for slot in supervisors.slots.values():
-            self._give_results(slot, info)
-        if supervisors.unplaced_for > self.capacity.wait and not coordinator.early_ending:
+            self._follow(slot, info)
+        if supervisors.unplaced_for > self._wait and not coordinator.early_ending:
             waiting = [each.trial for key in list(supervisors.slots) if (each := supervisors.remove(key))]
-            coordinator.unschedulable(waiting, nothing_placed(self.capacity.wait))
+            coordinator.unschedulable(waiting, nothing_placed(self._wait))
         if (ending := coordinator.early_ending) and ending != self._interrupted_for:
             shutdown = coordinator.experiment.watchdog.shutdown
             seconds = shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, shutdown)
@@ -179,17 +190,18 @@ class TuneLoop(tune.Callback):
                 return coordinator.add(argument) if verb == "add" else coordinator.stop(argument)
             answer = coordinator.change(argument)
         self.supervisors.server.replace_rules(self._rules.as_set_in(coordinator.experiment))
-        self.capacity = replace(self.capacity, wanted=coordinator.experiment.concurrency)
+        self.capacity.wanted = coordinator.experiment.concurrency
         if (self.capacity.wanted or 0) > self.capacity.trials:
             answer += f" The resources allow {self.capacity.trials} at once."
         return answer
 
     def _remove(self, trial: Any, info: dict[str, Any]) -> Slot | None:
         if slot := self.supervisors.remove(trial.trial_id):
-            self._give_results(slot, info)
+            self._follow(slot, info)
         return slot
 
-    def _give_results(self, slot: Slot, info: dict[str, Any]) -> None:
+    def _follow(self, slot: Slot, info: dict[str, Any]) -> None:
+        self.capacity.gpu_need.note(slot.trial)
         given, slot.results = slot.results, max(slot.results, slot.lease.asked_after if slot.lease else 0)
         self._callbacks.give_results(slot.trial, given, slot.results, slot.tune_trial, **info)
 
@@ -204,12 +216,11 @@ class _Searcher(tune.search.Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         supervisors = self._loop.supervisors
-        has_room = len(supervisors.slots) < self._loop.capacity.trials
-        trial = self._loop.coordinator.next_trial() if has_room else None
+        trial = self._loop.coordinator.next_trial() if self._loop.has_room else None
         if trial is None:
             # While trials run, one may yet be requeued. With none, `None` would block Tune for ten minutes.
             return None if supervisors.slots else self.FINISHED
-        supervisors.add(trial_id, trial)
+        supervisors.add(trial_id, trial).request = self._loop.capacity.request_of(trial)
         return trial.config
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -233,7 +244,8 @@ class _Queue(FIFOScheduler):
         return {}
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        self._slots[trial.trial_id].tune_trial = trial
+        slot = self._slots[trial.trial_id]
+        slot.tune_trial, trial.placement_group_factory = trial, slot.request
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         waiting = (slot.tune_trial for slot in self._slots.values())

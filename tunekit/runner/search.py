@@ -165,7 +165,6 @@ class Search:
             plan = plan.with_placement(fork_server=processes.fork_server.address)
             loaded = None if experiment.command else probe(plan, self._configs, self._may_go_on)
             plan, bundles = build.with_resources(experiment, plan, loaded)
-            changes += build.unreserved_gpus(experiment, bundles)
             if self._stop:
                 self._record = SearchRecord()
                 return

@@ -162,7 +162,11 @@ class Coordinator:
         elif trial.incidents and trial.incidents[-1].attempt == trial.attempts:
             self.end_early(storage_ending(trial.incidents[-1]))
         self._check_budgets()
-        if not (trial.is_final or trial.status == "paused" or self.early_ending):
+        if trial.is_final or trial.status == "paused" or self.early_ending:
+            return
+        if any("needs_gpu" in each.evidence and each.attempt == trial.attempts for each in trial.incidents):
+            self._waiting.appendleft(trial)
+        else:
             self.lost(trial, "node_lost", "its supervisor gave it up before its end")
 
     def lost(self, trial: TrialRecord, cause: Cause, message: str, stack: str = "") -> None:
@@ -383,7 +387,7 @@ class Coordinator:
 
 def _waits_for_room(trial: TrialRecord) -> bool:
     """Its neighbours' memory has ended it once, so it gets no new ones."""
-    return not trial.is_final and any(incident.is_crowded_out for incident in trial.incidents[-1:])
+    return not trial.is_final and any("room" in incident.evidence for incident in trial.incidents[-1:])
 
 
 def _given_by_hand(draws: Draws, given: list[Draws]) -> list[str]:

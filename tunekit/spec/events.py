@@ -248,6 +248,8 @@ class Measured(_Event):
     cpu: float
     memory: int
     gpu: float | None = None
+    gpu_memory: int | None = None
+    """The most that this attempt has held. 0 only once it has come to a score."""
     event: Literal["usage"] = "usage"
 
 
@@ -316,8 +318,8 @@ class Incident(_Event):
 
     @property
     def is_crowded_out(self) -> bool:
-        """It ran out of memory within its own share, so its config is not to blame."""
-        return "room" in self.evidence
+        """It lacked memory that others held, or the GPU that was kept from it, so its config is not to blame."""
+        return not self.evidence.keys().isdisjoint(("room", "needs_whole_gpu", "needs_gpu"))
 
 
 @dataclass(slots=True)

@@ -203,7 +203,7 @@ class Experiment(Section):
 
     @property
     def threads(self) -> int:
-        return max(1, math.floor(self.resources.cpu))
+        return max(1, math.floor(self.resources.cpu or 1))
 
     @property
     def axis(self) -> Axis:

@@ -1,7 +1,9 @@
 """The sections of an experiment, and the kinds of value that they take."""
 
+import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
@@ -13,6 +15,8 @@ from tunekit.spec.units import parse_duration, parse_size
 WORDS = {"no": False, "off": False, "false": False, "yes": True, "on": True, "true": True}
 _DURATION = {"title": "duration", "type": ["number", "string"], "pattern": r"^\s*[\d.][\d.a-zA-Z ]*$"}
 _SIZE = {"title": "size", "type": ["number", "string"], "pattern": r"^\s*[\d.]+\s*([kKmMgGtT][iI]?)?[bB]?\s*$"}
+_AMOUNT = {"type": "number", "exclusiveMinimum": 0}
+_GPUS = {"anyOf": [{"type": "number", "minimum": 0}, {"enum": ["auto", "pack"]}]}
 
 
 def _unless(word: str, parse: Callable[[object], object]) -> BeforeValidator:
@@ -32,6 +36,13 @@ def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise refusal(f"{str(value).lower()} is not a number", "write a number")
     return value
+
+
+def _gpus(value: Any) -> object:
+    with suppress(TypeError, ValueError):
+        if value in ("auto", "pack") or (not isinstance(value, bool) and 0 <= float(value) < math.inf):
+            return value
+    raise refusal(f"{value!r} is no amount of GPUs", "write auto, pack, or a number such as 0, 0.5 or 2")
 
 
 def _interval(value: object) -> object:
@@ -85,8 +96,12 @@ class Bundle(Section):
 
 
 class Resources(Bundle):
-    cpu: Annotated[Number, Field(gt=0)] = 1
-    """CPUs. Thread pools are sized to match."""
+    cpu: Annotated[Annotated[Number, Field(gt=0)] | None, _unless("auto", _not_boolean), _typed_as("auto", _AMOUNT)] = (
+        None  # type: ignore[assignment]
+    )
+    """CPUs, to which thread pools are sized. `auto` reserves one, and shares the cores among trials that GPUs limit."""
+    gpu: Annotated[float | Literal["auto", "pack"], BeforeValidator(_gpus), WithJsonSchema(_GPUS)] = "auto"  # type: ignore[assignment]
+    """GPUs, whole or a fraction of one. `auto`: one, unless trials prove not to use it. `pack`: as measured."""
     extra: list[Bundle] = Field(default_factory=list)
     """Further reservations, for Ray actors that the training code starts."""
 

@@ -177,6 +177,10 @@ def _population_problems(experiment: Experiment) -> Iterator[Problem]:
 
 def _gpu_problems(experiment: Experiment, root: Path) -> Iterator[Problem]:
     share, key = experiment.resources.gpu, ("resources", "gpu")
+    if share == "pack" and experiment.ranks > 1:
+        yield Problem(key, "`pack` puts several trials on one GPU, but each rank needs its own", "write `auto` or 1")
+    if isinstance(share, str):
+        return
     total = round(share * experiment.ranks, 6)
     if 0 < share < 1 < experiment.ranks and "gloo" not in _own_source(experiment, root):
         fix = 'give each rank `gpu: 1`; only code that names the "gloo" backend can share one'

@@ -26,6 +26,10 @@ class Vitals:
     scratch: str = ""
     pids: list[int] = field(default_factory=list)
     position: Position = 0
+    steps: float = 0
+    """Of this attempt, in the finest unit that it shows."""
+    gpu_memory: int = 0
+    gpu_size: int = 0
 
 
 @dataclass

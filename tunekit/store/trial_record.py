@@ -107,6 +107,8 @@ class TrialRecord:
     """By attempt, the digest of the code that it ran, if that was recorded."""
     command: list[str] = field(default_factory=list)
     """A program's words in its latest attempt."""
+    gpu_memory: int | None = None
+    """The most that its latest attempt has held, if that is known."""
     generation: int = 0
     """How often reports of it have stopped counting."""
     created: float = 0.0
@@ -145,6 +147,14 @@ class TrialRecord:
         """It failed, or the work after its loop was cut short."""
         last = self.incidents[-1] if self.incidents and self.status == "completed" else None
         return self.status == "failed" or bool(last and (last.attempt, last.phase) == (self.attempts, "finishing"))
+
+    @property
+    def has_missed_a_gpu(self) -> bool:
+        return any("needs_gpu" in incident.evidence for incident in self.incidents)
+
+    @property
+    def needs_a_whole_gpu(self) -> bool:
+        return any("needs_whole_gpu" in incident.evidence for incident in self.incidents)
 
     @property
     def lineage(self) -> int:
@@ -279,6 +289,8 @@ class TrialRecord:
                 value = from_literal(event.literal) if event.literal else event.value
                 self.literal = as_literal(self.exact_config | {event.name: value})
                 self.draws, self.config = self.draws | {event.name: event.draw}, self.config | {event.name: event.value}
+            case events.Measured():
+                self.gpu_memory = event.gpu_memory
             case events.StopRequested():
                 self.is_told_to_stop = True
             case events.UserAttrSet():

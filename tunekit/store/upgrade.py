@@ -97,6 +97,11 @@ def _experiment(old: dict[str, Any]) -> dict[str, Any]:
         return {"score": "best"} | old
     new = _NEW_KEYS | {key: kind() for key, kind in _NEW_COLLECTIONS.items()} | {"planned_trials": old["trials"]} | old
     new |= {key: defaults | old[key] for key, defaults in _NEW_IN_SECTIONS.items() if old[key]}
+    resources = old["resources"]  # Its defaults were recorded as numbers, and `gpu: 0` hid nothing.
+    new["resources"] = resources | {
+        "cpu": None if resources["cpu"] == 1 else resources["cpu"],
+        "gpu": resources["gpu"] or "auto",
+    }
     new["warm_start_configs"] = new.pop("lessons", [])
     # The same file may mean another scheduler today. A scheduler object has only its `type`.
     scheduler = {key: value for key, value in old["scheduler"].items() if key != "grace"}

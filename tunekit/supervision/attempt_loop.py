@@ -293,6 +293,8 @@ class AttemptLoop:
                 self._watch.advanced(now)
             case "none":
                 self._watch.progress(now, repeats=1)
+        if self._record.score is not None:
+            self.observer.note_score(now)
         if report.is_returned and report.is_optunas and self._record.score is None:
             self.progress.summarize(report)  # An infinite value is a score only there.
         elif report.is_returned:

@@ -16,7 +16,7 @@ from tunekit.supervision.process.activity import ActivityMeter
 from tunekit.supervision.process.attempt import Attempt, Beats
 from tunekit.supervision.process.step_profile import StepProfile
 from tunekit.supervision.process.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
-from tunekit.system import machine
+from tunekit.system import gpus, machine
 from tunekit.training.protocol import NO_MORE_TURNS
 from tunekit.watchdog.diagnoses import STOPPED
 from tunekit.watchdog.limits import Pace
@@ -47,18 +47,20 @@ class Observer:
         self._record = record
         self._attempt = attempt
         self._emit = emit
-        self._usage_meter = UsageMeter(now, plan.placement.gpu > 0)
+        self._usage_meter = UsageMeter(now)
         self._memory_meter = MemoryMeter(plan.placement.ranks)
         self._activity, self._profile = ActivityMeter(attempt.files, attempt.workdir), StepProfile(attempt.folder)
         self._beats, self._lines = Beats(), 0
-        self._located_at = now
+        self._located_at, self._first_position = now, record.position
         self._is_compiling = self._is_storing = False
         self._pids: list[int] = []
         self._next_sample = now + _SAMPLE_SECONDS
         self._next_record = now
         self._warnings = 0
         self._warned_at = -math.inf
-        self._gpu_was_used = False
+        self._gpu_was_used = self._has_scored = False
+        self._gpu: gpus.GpuUse | None = None
+        self._gpu_peak: int | None = None
         self._samples = self._peak = 0
         self._memory_limit = float("inf")
 
@@ -89,7 +91,7 @@ class Observer:
         self._next_sample = now + _SAMPLE_SECONDS
         tree = self._attempt.processes()
         self._pids = [process.pid for process in tree]
-        self.usage = self._usage_meter.sample(tree, now)
+        self.usage = self._usage_meter.sample(tree, now, self._read_gpu(now))
         self._memory_limit = self.memory_limit()
         self.memory = self._memory_meter.sample(tree, self._memory_limit)
         self.leak.sample(self.memory.total)
@@ -130,14 +132,21 @@ class Observer:
 
     @property
     def gpu_is_idle(self) -> bool:
-        return not self._gpu_was_used and self._samples >= _SAMPLES_OF_AN_IDLE_GPU
+        is_wanted = self._gpu_peak or self._plan.placement.gpu_rule != "auto"
+        return bool(is_wanted) and not self._gpu_was_used and self._samples >= _SAMPLES_OF_AN_IDLE_GPU
+
+    def note_score(self, now: float) -> None:
+        """By its first, a trial has shown whether it uses its GPU."""
+        if self._plan.placement.gpu and not self._has_scored:
+            self._has_scored, self._pids = True, [process.pid for process in self._attempt.processes()]
+            self._read_gpu(now)
 
     def measure_at_boundary(self, now: float) -> None:
         tree = self._attempt.processes()
         self.memory = self._memory_meter.sample(tree, self._memory_limit)
         self.leak.boundary(self.memory.total)
         if not self._samples and now >= self._next_record:
-            self.usage = self._usage_meter.sample(tree, now)
+            self.usage = self._usage_meter.sample(tree, now, self.usage.gpu)
             self._record_usage(now)
 
     def memory_limit(self) -> int:
@@ -168,6 +177,9 @@ class Observer:
             scratch=str(self._attempt.folder.path),
             pids=self._pids,
             position=position,
+            steps=self._beats.steps or self.turns or position - self._first_position,
+            gpu_memory=self._gpu_peak or 0,
+            gpu_size=self._gpu.size if self._gpu else 0,
         )
 
     def evidence(self) -> dict[str, float]:
@@ -208,7 +220,18 @@ class Observer:
     def _record_usage(self, now: float) -> None:
         if now >= self._next_record:
             self._next_record = now + _RECORD_SECONDS
-            self._emit(Measured(self._record.id, round(self.usage.cpu, 2), self.memory.total, self.usage.gpu))
+            use = round(self.usage.cpu, 2), self.memory.total, self.usage.gpu, self._gpu_peak
+            self._emit(Measured(self._record.id, *use))
+
+    def _read_gpu(self, now: float) -> float | None:
+        """Returns its utilization."""
+        self._gpu = gpu = gpus.use_by(self._pids) if self._plan.placement.gpu else None
+        if gpu and (gpu.memory or self._has_scored):
+            before, self._gpu_peak = self._gpu_peak, max(self._gpu_peak or 0, gpu.memory)
+            if before is None or bool(before) != bool(self._gpu_peak):
+                self._next_record = now
+                self._record_usage(now)
+        return gpu.utilization if gpu else None
 
     def _judge_memory(self) -> Finding | None:
         if self.memory.total <= self._memory_limit:

@@ -1,9 +1,9 @@
 """What a supervisor is given, and how it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tunekit.spec.axis import Axis
 from tunekit.spec.events import Decision, Event, Position
@@ -15,6 +15,7 @@ from tunekit.store.live import Vitals
 from tunekit.store.records import LearnedTimings
 from tunekit.store.remote import Place
 from tunekit.store.trial_record import TrialRecord
+from tunekit.system import machine
 from tunekit.system.wire import Readable
 from tunekit.training.protocol import Code
 
@@ -61,7 +62,13 @@ class Placement:
     echo: bool = False
     """Whether the log goes to this process's own output too."""
     threads: int = 1
+    has_default_cpu: bool = False
     gpu: float = 0.0
+    """For each rank."""
+    gpu_rule: Literal["auto", "pack", "hide"] | None = None
+    node: str = ""
+    shared_gpus: tuple[str, ...] = ()
+    """If it has only a share of a GPU, the devices of that node from which the driver picks one."""
     memory: int | None = None
     room: int = 1
     """How many trials fit on this machine."""
@@ -91,6 +98,15 @@ class Plan:
         axis = replace(self.rules.axis, end=trial.length or self.rules.axis.end)
         return replace(self, rules=replace(rules or self.rules, axis=axis))
 
+    def on_a_node(self, offer: Mapping[str, float], has_gpu: bool) -> "Plan":
+        """For a trial on a node with these resources. Where its GPUs limit the trials, those share its cores."""
+        placement = self.placement
+        if not (has_gpu and placement.gpu):
+            return self.with_placement(gpu=0)
+        trials = max(machine.fits({"GPU": placement.gpu * placement.ranks}, offer), 1)
+        cores = int(offer.get("CPU", 0) / trials / placement.ranks) if placement.has_default_cpu else 0
+        return self.with_placement(threads=max(placement.threads, cores), room=min(placement.room, trials))
+
     def with_rules(self, **changes: Any) -> "Plan":
         return replace(self, rules=replace(self.rules, **changes))
 
@@ -107,6 +123,7 @@ class Assignment:
     """A position and its checkpoint from Tune, which may be another trial's."""
     parameters: bytes | None = None
     tune_trial: tuple[str, str] | None = None
+    has_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,6 +163,10 @@ class Uplink:
     def ask(self) -> Decision:
         """Wait until the journal has all that was sent. Returns what the trial does next."""
         return "go"
+
+    def ask_for_gpu(self, node: str, devices: tuple[str, ...], alone: bool) -> str | None:
+        """One of these devices for the next attempt, or `None` if it must wait."""
+        return devices[0]
 
     def close(self) -> None:
         pass

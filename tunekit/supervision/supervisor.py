@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -29,11 +30,12 @@ from tunekit.supervision.attempt_state import Failure, Outcome, Stage
 from tunekit.supervision.mirroring import Mirror
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
-from tunekit.supervision.process.launcher import Host, Hosts, Reaper
+from tunekit.supervision.process.launcher import Host, Hosts, Reaper, attempt_environment
 from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.program import ProgramAttempt, RankedProgramAttempt
 from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.programs.invocation import Invocation, with_config_file
+from tunekit.system import gpus
 from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file
 from tunekit.training.protocol import Code, Job
@@ -41,6 +43,7 @@ from tunekit.watchdog.diagnoses import CURABLE
 
 _LEARNED_PHASES: tuple[Phase, ...] = ("startup", "finishing")
 _SECONDS_FOR_ROOM = 3600.0
+_SECONDS_BETWEEN_ASKS = 0.2
 _LOG = re.compile(r"\.(log|csv|jsonl)$|tfevents")
 
 
@@ -92,8 +95,9 @@ class Supervisor:
     def _attempt(self, code: Code, has_files: bool) -> AttemptLoop | None:
         """`None` if the trial is interrupted first."""
         host = self._hosts.host(self._keep_waiting, code)
-        if host is None or not self._keep_waiting():
+        if host is None or not self._keep_waiting() or not self._take_a_shared_gpu():
             return None
+        code = replace(code, env=code.env | attempt_environment(self._plan.placement))
         if self.record.history:
             self._consult()  # The last attempt may have ended between a report and its verdict.
         plan, job = replace(self._plan, code=code), self._job(host, code)
@@ -116,6 +120,18 @@ class Supervisor:
             pids = ", ".join(str(process.pid) for process in survivors)
             self._emit(Warned(self.record.id, "unkillable", f"process {pids} outlived SIGKILL, in the kernel"))
         return self.loop
+
+    def _take_a_shared_gpu(self) -> bool:
+        """False if the trial is interrupted first. The trials before it have deadlines of their own."""
+        placement, alone = self._plan.placement, self.record.needs_a_whole_gpu
+        while placement.shared_gpus:
+            if device := self._uplink.ask_for_gpu(placement.node, placement.shared_gpus, alone):
+                gpus.make_visible(device)
+                break
+            time.sleep(_SECONDS_BETWEEN_ASKS)
+            if not self._keep_waiting():
+                return False
+        return True
 
     def _has_files(self) -> bool:
         return any(self._plan.placement.folder.workdir(self.record.id).made())
@@ -198,6 +214,7 @@ class Supervisor:
             tracking=(plan.rules.tracking_uri, plan.placement.folder.tracking) if plan.rules.tracking_uri else None,
             threads=plan.placement.threads,
             gpu=plan.placement.gpu > 0,
+            is_gpu_optional=plan.placement.gpu_rule == "auto",
             supervisor=os.getpid(),
             ranks=plan.placement.ranks,
             parameters=self._assignment.parameters,
@@ -225,13 +242,15 @@ class Supervisor:
             message = f"each trial makes the same `{again[0]}` of {format_size(again[1])}"
             loop.progress.warn_once("not_shared", f"{message}; if it is a download or a cache, list it under `shared`")
         if failure:
-            failure = replace(failure, finding=crowding.blame(failure.finding, self._plan))
+            failure = replace(failure, finding=crowding.blame(failure, self._plan, record))
             action = self._action(failure, outcome)
             self._record_incident(failure, action, loop)
             if action in ("retry", "restart"):
                 if self._trips_over_its_files(failure):
                     self._set_aside(self._plan.placement.folder.made_by(record.id))
                     self._emit(Rewound(record.id, 0))
+                if "needs_gpu" in failure.finding.evidence:
+                    return self._end("interrupted")  # Only another actor can have one.
                 self._wait_for_room()
                 return False
             if action == "fail":
@@ -266,7 +285,7 @@ class Supervisor:
         return bool(self._earlier_files) and is_an_error and not self.loop.progress.position
 
     def _wait_for_room(self) -> None:
-        if (incident := self.record.incidents[-1]).is_crowded_out:
+        if "room" in (incident := self.record.incidents[-1]).evidence:
             wait_until(lambda: not self._keep_waiting() or crowding.has_room(incident.evidence), _SECONDS_FOR_ROOM)
 
     def _record_incident(self, failure: Failure, action: Action, loop: AttemptLoop) -> None:
@@ -279,9 +298,14 @@ class Supervisor:
         elif self._plan.code.command and not will_resume and record.position:
             restart = "running its command again"
         attempts = record.attempts + self._plan.rules.watchdog.retries - record.retries_used
+        how = (
+            "with a GPU to itself"
+            if finding.evidence.keys() & {"needs_gpu", "needs_whole_gpu"}
+            else "in a clean process"
+        )
         outcomes = {
             "retry": f"{restart}, attempt {record.attempts + 1} of {attempts}",
-            "restart": f"{restart} in a clean process, which uses up no retry",
+            "restart": f"{restart} {how}, which uses up no retry",
             "fail": "failed, with no retry left" if _usual_action(finding) == "retry" else "failed",
             "keep": f"warning only: its {record.unit}s were done, so it stays {loop.state.outcome}",
             "stop_search": "stopping the search; the trial can be resumed",

@@ -5,17 +5,27 @@ import os
 import platform
 import subprocess
 import sys
+import time
 import uuid
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import psutil
 
 from tunekit.system.processes import python_command
 
+T = TypeVar("T")
+
 VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 """Ray sets one of them, for NVIDIA or for AMD, to the GPUs that it has reserved."""
+OF_THE_NODE = "TUNEKIT_GPUS"
+"""Names all the GPUs of a node that tunekit has started."""
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_LEAST_CONTEXT = 50 * 2**20
+_SAMPLED_SECONDS = 2.0
 
 
 def visible() -> list[str] | None:
@@ -37,13 +47,47 @@ def is_apple_silicon() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-def utilization() -> float | None:
-    """Of the busiest one, from 0 to 1; `None` without NVML.
+def device_names() -> list[str]:
+    return (visible() or list(map(str, range(count()))))[: count()]
 
-    NVML's figures per process need the host's pids, which a container does not have. On a shared GPU this
-    takes a neighbour's work for ours, which errs towards patience.
-    """
-    return max(_read(lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100), default=None)
+
+def make_visible(*devices: str) -> None:
+    """Only these, to the processes that are started from now on."""
+    variables = [name for name in VISIBILITY_VARIABLES if name in os.environ] or VISIBILITY_VARIABLES
+    os.environ.update(dict.fromkeys(variables, ",".join(devices)))
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    utilization: float
+    """From 0 to 1."""
+    memory: int
+    size: int
+    """The GPU's memory."""
+
+
+def use_by(pids: Collection[int]) -> GpuUse | None:
+    """Of the visible GPU that these processes use most. `None` without NVML."""
+    return max(_read(partial(_use_by, pids)), key=lambda use: (use.utilization, use.memory), default=None)
+
+
+def _use_by(pids: Collection[int], nvml: Any, gpu: Any) -> GpuUse:
+    """In a container, NVML may name processes by the host's ids, or not at all. Then all use counts as these ones'."""
+    memory = nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2)
+    listed = [*nvml.nvmlDeviceGetComputeRunningProcesses(gpu), *nvml.nvmlDeviceGetGraphicsRunningProcesses(gpu)]
+    own = {each.pid: each.usedGpuMemory or memory.used for each in listed if each.pid in pids}
+    whole = nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
+    if not own and listed and all(each.pid > 1 and psutil.pid_exists(each.pid) for each in listed):
+        return GpuUse(0.0, 0, memory.total)
+    if not own:
+        return GpuUse(whole, memory.used if memory.used > _LEAST_CONTEXT else 0, memory.total)
+    if any(each.pid not in own for each in listed):
+        try:
+            samples = nvml.nvmlDeviceGetProcessUtilization(gpu, int(1e6 * (time.time() - _SAMPLED_SECONDS)))
+            whole = min(whole, sum(sample.smUtil for sample in samples if sample.pid in own) / 100)
+        except nvml.NVMLError as error:
+            whole = 0.0 if error.value == nvml.NVML_ERROR_NOT_FOUND else whole
+    return GpuUse(whole, sum(own.values()), memory.total)
 
 
 def free_memory() -> float | None:
@@ -69,7 +113,7 @@ def main() -> None:
                 print(f"GPU-{uuid.UUID(bytes=found.raw)}")
 
 
-def _read(read: Callable[[Any, Any], float]) -> list[float]:
+def _read(read: Callable[[Any, Any], T]) -> list[T]:
     nvml = _nvml()
     if nvml is None:
         return []
@@ -82,7 +126,7 @@ def _read(read: Callable[[Any, Any], float]) -> list[float]:
             nvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdigit() else nvml.nvmlDeviceGetHandleByUUID(name)
             for name in names
         ]
-        return [float(read(nvml, handle)) for handle in handles]
+        return [read(nvml, handle) for handle in handles]
     except nvml.NVMLError:
         return []
 

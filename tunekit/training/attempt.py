@@ -15,6 +15,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
+from threadpoolctl import threadpool_limits
+
 from tunekit.spec.errors import TunekitError, nearest
 from tunekit.spec.values import flatten
 from tunekit.store.remote import StorageOutage
@@ -58,6 +60,8 @@ def begin_session(link: Link) -> Session:
     let_the_supervisor_watch(link)
     preemption.prepare()
     seed_everything(job.seed if job.code.command else job.code.seed)
+    if job.gpu and job.threads > 1:
+        threadpool_limits(job.threads)  # The fork server has sized its libraries' pools for a trial without a GPU.
     when_imported("torch", lambda: import_module("torch").set_num_threads(job.threads))
     when_imported("torch", lambda: select_device(job, link.rank))
     if rank_zero := sys.modules.get("lightning_utilities.core.rank_zero"):

@@ -139,6 +139,8 @@ class Job:
     """The search's MLflow store, and the file that names each trial's run there."""
     threads: int = 1
     gpu: bool = False
+    is_gpu_optional: bool = False
+    """Whether it has one only because the machine does."""
     supervisor: int = 0
     ranks: int = 1
     parameters: bytes | None = None

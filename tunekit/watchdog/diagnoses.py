@@ -74,8 +74,7 @@ OUT_OF_SHARED_MEMORY = Diagnosis(
     cause="oom",
 )
 GPU_OUT_OF_MEMORY = Diagnosis(
-    "The GPU is out of memory. Use a smaller batch with gradient accumulation, mixed precision or a smaller "
-    "model; with a fractional `gpu`, the trials on one GPU share its memory.",
+    "The GPU is out of memory. Use a smaller batch with gradient accumulation, mixed precision or a smaller model.",
     cause="oom",
 )
 NATIVE_CRASH = Diagnosis("Native code crashed. The log's tail has the Python stack at that moment.")
@@ -99,7 +98,8 @@ DIAGNOSES = {
         "Dataset's rows in NumPy arrays or tensors: workers copy every page of a Python list or dict that they read.",
         cause="oom",
     ),
-    r"OutOfMemoryError|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED": GPU_OUT_OF_MEMORY,
+    r"OutOfMemoryError|CUDA (error: )?out of memory|_STATUS_ALLOC_FAILED": GPU_OUT_OF_MEMORY,
+    r"RESOURCE_EXHAUSTED: Out of memory|OOM when allocating": GPU_OUT_OF_MEMORY,  # JAX and TensorFlow
     r"CUDA error: initialization error|Cannot re-initialize CUDA in forked subprocess": Diagnosis(
         "A forked process used CUDA, most likely a Dataset that holds CUDA tensors while num_workers > 0. "
         "Keep the Dataset on the CPU and move each batch in the loop, or set num_workers=0."

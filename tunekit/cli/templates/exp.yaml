@@ -25,6 +25,6 @@ start_with:
 # Optional, and there are more:
 # time_budget: 10m           # end the search after this long
 # target: 0.05               # or once a trial scores this well
-# resources: {cpu: 1, gpu: 1}  # for each trial
+# resources: {gpu: pack}  # several trials on a GPU; by default each has its own
 # watchdog: {hang: 5m}       # by default, limits follow the trials' own pace
 # mlflow: false              # by default, results also go to runs/mlflow.db

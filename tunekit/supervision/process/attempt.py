@@ -73,8 +73,8 @@ class Attempt:
         # Open for writing too, so that the pipe never reads as closed.
         self._output = open(os.open(self.folder.output, os.O_RDWR | os.O_NONBLOCK), "rb", 0)  # noqa: SIM115
         self._listener = listen(self.folder.socket)
-        env = {protocol.ATTEMPT_VARIABLE: str(self.folder.path), **job.code.env}
-        env |= {name: os.environ[name] for name in gpus.VISIBILITY_VARIABLES if name in os.environ}
+        env = {name: os.environ[name] for name in gpus.VISIBILITY_VARIABLES if name in os.environ}
+        env |= {protocol.ATTEMPT_VARIABLE: str(self.folder.path), **job.code.env}
         command = processes.python_command("tunekit.training.attempt") if spawn else None
         for launch in self._launches(Launch(self.folder, env, command, directory=job.code.root, staging=job.staging)):
             host.launch(launch)

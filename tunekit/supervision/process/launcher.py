@@ -15,7 +15,7 @@ from tunekit.supervision.plan import Placement
 from tunekit.supervision.process.code_server_handle import CodeServerHandle
 from tunekit.supervision.process.forking import ReaperReady
 from tunekit.supervision.process.launch import Exited, Launch
-from tunekit.system import processes
+from tunekit.system import gpus, processes
 from tunekit.system.clock import Deadline
 from tunekit.system.files import make_scratch
 from tunekit.system.wire import Readable, Wire, WireClosed, listen
@@ -23,6 +23,8 @@ from tunekit.training.protocol import Code
 
 _IMPORT_SECONDS = 600.0
 _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
+# Or JAX and TensorFlow take most of a GPU at their start.
+_MEMORY_ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 _DEFAULT_ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # The order of a set of strings must repeat too.
     "PYTHONUNBUFFERED": "1",
@@ -36,6 +38,14 @@ def trial_environment(threads: int) -> dict[str, str]:
     """Set before any library is imported, as most read these only once."""
     defaults = {name: os.environ.get(name, value) for name, value in _DEFAULT_ENVIRONMENT.items()}
     return defaults | {f"{library}_NUM_THREADS": str(threads) for library in _THREAD_VARIABLES}
+
+
+def attempt_environment(placement: Placement) -> dict[str, str]:
+    """What depends on the trial's GPUs. Ray hides none from a trial that has reserved none."""
+    if not placement.gpu:
+        return dict.fromkeys(gpus.VISIBILITY_VARIABLES, "") if placement.gpu_rule and gpus.count() else {}
+    on_demand = {name: os.environ.get(name, value) for name, value in _MEMORY_ON_DEMAND.items()}
+    return trial_environment(placement.threads) | (on_demand if placement.shared_gpus else {})
 
 
 class ForkServer:

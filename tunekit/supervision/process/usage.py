@@ -8,8 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from tunekit.system import gpus
-
 _BUSY_CPU = 0.05
 _BUSY_GPU = 0.05
 _ACTIVE_BYTES_PER_SECOND = 8_000
@@ -40,13 +38,12 @@ class Usage:
 
 
 class UsageMeter:
-    def __init__(self, now: float, gpu: bool) -> None:
+    def __init__(self, now: float) -> None:
         self._then = now
-        self._gpu = gpu
         self._totals: dict[psutil.Process, tuple[float, int]] = {}
         self._was_runnable = False
 
-    def sample(self, tree: list[psutil.Process], now: float) -> Usage:
+    def sample(self, tree: list[psutil.Process], now: float, gpu: float | None = None) -> Usage:
         totals, states = {}, set()
         for process in tree:
             with suppress(*_GONE), process.oneshot():
@@ -61,7 +58,6 @@ class UsageMeter:
         runnable = psutil.LINUX and bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
         starved = runnable and self._was_runnable
         self._totals, self._then, self._was_runnable = totals, now, runnable
-        gpu = gpus.utilization() if self._gpu else None
         return Usage(cpu / seconds, io / seconds, gpu, psutil.STATUS_STOPPED in states, starved)
 
 

@@ -10,7 +10,7 @@ from tunekit.training.protocol import Job
 def device_of(job: Job, rank: int) -> Any:
     import torch
 
-    if not job.gpu:
+    if not job.gpu or (job.is_gpu_optional and not torch.cuda.is_available()):
         return torch.device("cpu")
     if gpus.is_apple_silicon():
         return torch.device("mps")

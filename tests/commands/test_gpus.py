@@ -1,0 +1,95 @@
+"""Whole searches on real Ray, whose GPUs are simulated."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import support
+from tunekit.system import machine
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(400)]
+
+CODE = """
+    import os, time
+    import pynvml
+
+    def train(config, trial):
+        if config["kind"] != "forest":
+            card = pynvml.allocate(config.get("size", 1))
+        for epoch in trial.epochs(state={}):
+            time.sleep(config.get("sleep", 0.1))
+            trial.report(
+                loss=-config.get("size", 0),
+                gpu=int(os.environ["CUDA_VISIBLE_DEVICES"] or -1),
+                beside=0 if config["kind"] == "forest" else len(pynvml._processes(card)) - 1,
+                threads=int(os.environ["OMP_NUM_THREADS"]),
+                on_demand=os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == "false",
+            )
+"""
+SETTINGS = {"mlflow": False, "scheduler": "none", "trials": None}
+
+
+@pytest.fixture
+def cards(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cards")
+    monkeypatch.setenv("SIMULATED_GPUS", str(folder))
+    monkeypatch.setenv("PYTHONPATH", str(Path(support.__file__).with_name("simulated_gpu")), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return lambda count: [(folder / str(card)).mkdir() for card in range(count)]
+
+
+def seen(project, metric):
+    trials = project.folder.read().trials.values()
+    assert {trial.status for trial in trials} == {"completed"}
+    return [max(report.metrics[metric] for report in trial.history.values()) for trial in trials]
+
+
+def test_by_default_a_trial_has_a_gpu_and_its_cores_to_itself(project, cards):
+    cards(1)
+    project.write(CODE, space={"kind": "net", "size": {"grid": [1, 2, 3]}}, **SETTINGS)
+
+    assert "trial 0 held" in project.run("check", "exp.yaml").stdout
+    project.search()
+
+    assert (seen(project, "gpu"), seen(project, "beside")) == ([0] * 3, [0] * 3)
+    assert seen(project, "threads") == [machine.cpus()] * 3
+
+    project.write(space={"kind": "forest"}, resources={"gpu": 0}, **SETTINGS | {"trials": 1}).search("--fresh")
+    assert seen(project, "gpu") == [-1]
+
+
+def test_trials_that_use_no_gpu_get_none_until_one_misses_it(project, cards):
+    cards(1)
+    code = CODE.replace('if config["kind"] != "forest":', "if trial.id >= 3:")
+    project.write(code, space={"kind": "forest", "x": {"uniform": [0, 1]}}, concurrency=1, **SETTINGS | {"trials": 5})
+
+    assert "will reserve none" in project.run("check", "exp.yaml").stdout
+    project.search()
+
+    assert seen(project, "gpu") == [0, -1, -1, 0, 0]
+    [incident] = [each for trial in project.folder.read().trials.values() for each in trial.incidents]
+    assert (incident.trial, incident.action) == (3, "restart")
+
+
+def test_a_config_that_fits_alone_wins_on_a_shared_gpu_and_only_one_that_never_fits_fails(project, cards):
+    cards(1)
+    space = {"kind": "net", "sleep": 0.5, "size": {"grid": [60, 70, 80, 10, 101]}}
+    project.write(CODE, space=space, resources={"cpu": 0.25, "gpu": 0.25}, watchdog={"retries": 0}, **SETTINGS).search()
+
+    record = project.folder.read()
+    assert {trial.config["size"]: trial.cause for trial in record.trials.values() if trial.cause} == {101: "oom"}
+    assert (record.best.config["size"], record.best.metric("on_demand")) == (80, 1)
+    again = [trial for trial in record.trials.values() if trial.attempts == 2 and not trial.cause]
+    assert {report.metrics["beside"] for trial in again for report in trial.history.values()} == {0}
+
+
+def test_pack_uses_every_gpu_first_and_then_adds_what_fits(project, cards):
+    cards(2)
+    space = {"kind": "net", "sleep": 0.2, "size": 40, "x": {"uniform": [0, 1]}}
+    settings = SETTINGS | {"trials": 5, "epochs": 100}
+    project.write(CODE, space=space, resources={"cpu": 0.25, "gpu": "pack"}, **settings).search()
+
+    assert sorted(seen(project, "gpu")[:2]) == [0, 1]
+    assert max(seen(project, "beside")) == 1
+    assert not any(trial.incidents for trial in project.folder.read().trials.values())
