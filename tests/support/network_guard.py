@@ -15,7 +15,7 @@ def is_local(host):
         address = ipaddress.ip_address(host)
     except ValueError:
         return host in (None, "", "localhost", os.uname().nodename)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback or host.startswith(NETWORKS)
 
 def guard(event, arguments):
     if event in ("socket.connect", "socket.sendto", "socket.sendmsg") and isinstance(arguments[1], tuple):
@@ -34,9 +34,10 @@ note("guarded", repr(" ".join(sys.orig_argv)))
 
 
 class NetworkGuard:
-    def __init__(self, folder):
+    def __init__(self, folder, *networks):
+        """Addresses that begin with one of `networks` are allowed too."""
         folder.mkdir()
-        (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+        (folder / "sitecustomize.py").write_text(f"NETWORKS = {networks!r}{_SITECUSTOMIZE}")
         (folder / "attempts").touch()
         self._folder = folder
 

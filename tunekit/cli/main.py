@@ -176,6 +176,19 @@ def retrain(
 
 
 @app.command()
+def worker(
+    folder: Folder,
+    cpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: all that it may use.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, metavar="N", help="Default: all that it sees.")] = None,
+    wait: Annotated[str, typer.Option(metavar="TIME", help="For the search to start, or to be resumed.")] = "30m",
+) -> None:
+    """Run trials on this machine for a search with `ray: {workers: true}`, until that ends."""
+    from tunekit.cli.worker import run_worker
+
+    raise typer.Exit(run_worker(folder, cpus, gpus, wait))
+
+
+@app.command()
 def sync(
     folder: Folder,
     uri: Annotated[str | None, typer.Option(help="Another tracking URI than the search's.")] = None,

@@ -143,8 +143,9 @@ class Check:
         fit = machine.fits(needs, has)
         offered = format_amounts({name: has.get(name, 0) for name in needs})
         sizes = f"one trial needs {format_amounts(needs)}, and this machine has {offered}"
-        if address:
-            text = f"{sizes}; the cluster at {address} is not asked, so {wanted or max(fit, 1)} at once is assumed"
+        if address or self._experiment.ray.workers:
+            others = f"the cluster at {address} is not asked" if address else "workers may add to that"
+            text = f"{sizes}; {others}, so {wanted or max(fit, 1)} at once is assumed"
             return wanted or max(fit, 1), Remark("resources", text)
         if not fit:
             raise refusal(sizes, "ask for less, or name a cluster in `ray.address`", ("resources",))

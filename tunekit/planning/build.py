@@ -70,6 +70,7 @@ def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
     placement = Placement(
         SearchFolder(experiment.folder),
         threads=experiment.threads,
+        takes_workers=experiment.ray.workers,
         has_default_cpu=experiment.resources.cpu is None,
         memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
         ranks=experiment.ranks,
@@ -168,6 +169,8 @@ def describe(experiment: Experiment, sources: Sources | None = None) -> dict[str
 
 def ray_address(experiment: Experiment) -> str | None:
     """`None` for a private Ray."""
+    if experiment.ray.workers:
+        return None
     address = experiment.ray.address or os.environ.get("RAY_ADDRESS")
     if not address and "ray" in sys.modules and sys.modules["ray"].is_initialized():
         address = sys.modules["ray"].get_runtime_context().gcs_address

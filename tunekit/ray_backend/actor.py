@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -18,6 +18,7 @@ from tunekit.control.messages import Ticket
 from tunekit.ray_backend.cluster import read_answer
 from tunekit.ray_backend.nested import hosts_for
 from tunekit.ray_backend.node_check import NodeSetup
+from tunekit.ray_backend.worker_folder import WorkerFolder
 from tunekit.spec.errors import TunekitError
 from tunekit.supervision.plan import Assignment, Plan
 from tunekit.supervision.process.launcher import Hosts
@@ -58,9 +59,11 @@ class SupervisorActor(tune.Trainable):
             (assignment, ticket, answers), self._work = self._work, None
             try:
                 with closing(DriverUplink(ticket)) as uplink:
-                    self._supervise(assignment, uplink, answers)
-                    if uplink.is_preempted:
-                        _await_the_end(uplink, _SECONDS_TO_HEAR_OF_SIGTERM)
+                    with worker.supervising() if (worker := WorkerFolder.of_this_node()) else nullcontext():
+                        self._supervise(assignment, uplink, answers)
+                    if uplink.is_preempted:  # A worker ends once all its trials have saved.
+                        others = uplink.rules.watchdog.sigterm if worker and uplink.rules else 0
+                        _await_the_end(uplink, others + _SECONDS_TO_HEAR_OF_SIGTERM)
             except Exception:
                 self.cleanup()  # Tune discards this actor, but Ray's kill can miss a node that was frozen.
                 raise

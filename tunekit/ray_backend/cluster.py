@@ -1,4 +1,4 @@
-"""The driver's view of a Ray that it did not start: which nodes there are, and whether each can run trials."""
+"""The driver's view of a Ray with other nodes: which nodes there are, and whether each can run trials."""
 
 import time
 from collections.abc import Callable
@@ -56,7 +56,7 @@ class Cluster:
             if holds and node["NodeID"] not in self.answers:
                 there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 ask = self._ask.options(scheduling_strategy=there)
-                answer = ask.remote(node_check.build(), self._check, node["NodeID"] == home, holds)
+                answer = ask.remote(node_check.build(), self._check, node["NodeID"], node["NodeID"] == home, holds)
                 self.answers[node["NodeID"]] = answer
                 self._awaited[answer] = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
 
@@ -76,16 +76,16 @@ def read_answer(reference: Any) -> NodeSetup | Problem | None:
     return answer
 
 
-def _portable_question() -> Callable[[str, bytes, bool, int], object]:
+def _portable_question() -> Callable[[str, bytes, str, bool, int], object]:
     """An inner function is pickled by value, so it runs where tunekit is missing or different."""
 
-    def ask(build: str, check: bytes, is_home: bool, holds: int) -> object:
+    def ask(build: str, check: bytes, node: str, is_home: bool, holds: int) -> object:
         try:
             from tunekit.ray_backend import node_check
         except ImportError as error:
             return f"tunekit {build} cannot be imported: {error}"
         if node_check.build() != build:
             return f"tunekit is {node_check.build()}, but the driver's is {build}"
-        return node_check.answer(check, is_home, holds)
+        return node_check.answer(check, node, is_home, holds)
 
     return ask

@@ -13,6 +13,8 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ import ray
 
 from tunekit.planning import build
 from tunekit.planning.shipping import Shipment, pack
-from tunekit.ray_backend import ray_start
+from tunekit.ray_backend import node_check, ray_start
 from tunekit.ray_backend.capacity import Capacity
 from tunekit.ray_backend.cluster import Cluster
 from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
@@ -33,6 +35,7 @@ from tunekit.scheduling.endings import Ending
 from tunekit.spec.errors import InputError, TunekitError
 from tunekit.spec.events import Warned
 from tunekit.spec.experiment import Experiment
+from tunekit.store.invitation import Invitation, inviting
 from tunekit.store.recorder import Recorder
 from tunekit.store.remote import place
 from tunekit.store.storage import home_in_storage
@@ -50,14 +53,15 @@ def main() -> None:
     sys.setswitchinterval(0.0005)  # A trial waits for the thread that answers it, and that for Tune's loop.
     processes.adopt_orphans()
     processes.wake_when_orphaned()
-    Driver(processes.wire_to_parent(), Path(sys.argv[2]), sys.argv[3] or None).serve()
+    Driver(processes.wire_to_parent(), Path(sys.argv[2]), sys.argv[3] or None, sys.argv[4] or None).serve()
 
 
 class Driver:
-    def __init__(self, owner: Wire, scratch: Path, address: str | None) -> None:
+    def __init__(self, owner: Wire, scratch: Path, address: str | None, host: str | None = None) -> None:
+        """It joins the Ray at `address`, or else starts one, which workers can join if it has a `host`."""
         self._owner = owner
         self._scratch = scratch
-        self._address = address
+        self._address, self._host = address, host
         self._orders: queue.Queue[StartSearch] = queue.Queue()
         self._stop: Ending | None = None
         self._ray_processes: dict[str, psutil.Process] = {}
@@ -108,23 +112,28 @@ class Driver:
         if self._address:
             shipment = pack(order.plan.code.root, self._scratch / "code.zip", storage, order.plan.code.snapshot)
             ray_start.join_ray(self._address, shipment.archive)
-        capacity = Capacity(order.bundles, order.plan.placement, experiment.concurrency, not self._address)
+        is_alone = not (self._address or self._host)
+        capacity = Capacity(order.bundles, order.plan.placement, experiment.concurrency, is_alone)
         capacity.queues_for_nodes = bool(self._address and experiment.ray.wait)
-        if not capacity.queues_for_nodes:
+        if not (capacity.queues_for_nodes or self._host):
             capacity.refuse_what_never_fits()
-        with marked(storage if experiment.checkpoints else None) as mark:
-            cluster = None
-            if self._address:
-                cluster = Cluster(
-                    NodeCheck(order.plan, order.configs, shipment, order.plan.placement.folder.holder(), mark),
-                    capacity,
-                )
+        with ExitStack() as cleanup:
+            folder, cluster = order.plan.placement.folder, None
+            mark = cleanup.enter_context(marked(storage if experiment.checkpoints else None))
+            check = NodeCheck(order.plan, order.configs, shipment, folder.holder(), mark)
+            if self._host:
+                address, token = ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
+                invitation = Invitation(address, token, node_check.build(), experiment.watchdog.sigterm)
+                snapshot = cleanup.enter_context(inviting(folder, invitation, order.plan.code.snapshot))
+                cluster = Cluster(replace(check, snapshot=snapshot), capacity)
+            elif self._address:
+                cluster = Cluster(check, capacity)
                 cluster.check_nodes(lambda: not self._check_in())
             self._run_trials(order, experiment, callbacks, capacity, cluster)
         self._owner.try_send(Done())
 
     def _start_private_ray(self) -> None:
-        ray_start.start_ray(self._scratch)
+        ray_start.start_ray(self._scratch, self._host)
         named = {processes.name_of(child): child for child in psutil.Process().children()}
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
 
@@ -141,13 +150,13 @@ class Driver:
         )
         for change in order.changes:
             recorder.append(Warned(None, change, change))
-        if (experiment.concurrency or 0) > capacity.trials:
+        if (experiment.concurrency or 0) > capacity.trials and not self._host:
             message = f"concurrency is {experiment.concurrency}, but the resources allow {capacity.trials}"
             recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
-        room = capacity.trials if capacity.queues_for_nodes else capacity.fit
+        room = sys.maxsize if cluster else capacity.fit  # A cluster's nodes each say what they hold.
         plan = order.plan.with_placement(room=room, storage=home_in_storage(recorder.record))
         coordinator = Coordinator(experiment, recorder, order.retry_failed, order.only_confirms)
-        wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if self._address else _WAIT_ON_A_PRIVATE_RAY)
+        wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if cluster else _WAIT_ON_A_PRIVATE_RAY)
         TuneLoop(coordinator, recorder, plan, capacity, cluster, wait, self._check_in, callbacks).run(
             self._scratch / "tune"
         )

@@ -26,11 +26,14 @@ _FOR_A_PRIVATE_RAY = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
 }
+# A node that has ended is noticed after five seconds, and one that is frozen after about a minute.
+_WITH_WORKERS = {"RAY_health_check_failure_threshold": "5", "RAY_health_check_period_ms": "1000"}
 
 
-def ray_environment(address: str | None) -> dict[str, str]:
+def ray_environment(address: str | None, has_workers: bool = False) -> dict[str, str]:
+    private = _FOR_A_PRIVATE_RAY | (_WITH_WORKERS if has_workers else {})
     # A token of its own keeps other users of the machine out, and Ray out of the home folder.
-    return _FOR_ANY_RAY | ({} if address else _FOR_A_PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+    return _FOR_ANY_RAY | ({} if address else private | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
 
 
 def ray_folder(scratch: Path) -> Path:

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from tunekit.planning.shipping import SNAPSHOT, Shipment
+from tunekit.ray_backend.worker_folder import WorkerFolder
 from tunekit.spec.errors import InputError, Problem, TunekitError, refusal
 from tunekit.store.folder import SearchFolder
 from tunekit.store.remote import Place
@@ -20,6 +21,7 @@ from tunekit.supervision.plan import Plan
 from tunekit.supervision.probe import probe
 from tunekit.system.background import call_within
 from tunekit.system.clock import wait_until
+from tunekit.system.files import replace_file
 from tunekit.system.version import VERSION
 
 _SECONDS_FOR_A_NETWORK_FOLDER = 3.0
@@ -45,6 +47,8 @@ class NodeCheck:
     """Of the search folder, which tells it from another folder with the same path."""
     mark: Place | None
     """A file that the driver has put in `storage`."""
+    snapshot: Path | None = None
+    """The copy of the snapshot for workers, which are sent nothing."""
     driver: tuple[str, int] = ("", 0)
 
 
@@ -61,10 +65,11 @@ class NodeSetup:
     sees_folder: bool = True
     holds: int = sys.maxsize
     """How many trials fit on it."""
+    node: str = ""
 
     def adapt(self, plan: Plan, local_copy: Path) -> Plan:
         """`local_copy` takes the place of a search folder that cannot be seen from here."""
-        plan = plan.with_placement(room=min(plan.placement.room, self.holds))
+        plan = plan.with_placement(room=min(plan.placement.room, self.holds), node=self.node)
         if self.is_home:
             return plan
         code = plan.code.on_a_node(self.root, self.snapshot)
@@ -73,15 +78,18 @@ class NodeSetup:
         return plan.with_placement(lends_files=self.sees_folder, keeps_folder=self.sees_folder)
 
 
-def answer(pickled: bytes, is_home: bool, holds: int) -> NodeSetup | Problem:
+def answer(pickled: bytes, node: str, is_home: bool, holds: int) -> NodeSetup | Problem:
     """Runs as a Ray task, and so in the copy of the experiment's folder."""
     check: NodeCheck = pickle.loads(pickled)
     try:
-        return replace(NodeSetup() if is_home else _examine(check), holds=holds)
+        return replace(NodeSetup() if is_home else _examine(check), holds=holds, node=node)
     except InputError as error:
-        return error.problems[0]
+        problem = error.problems[0]
     except (TunekitError, OSError) as error:
-        return Problem((), f"its check failed: {error}", "mend that node, or remove it")
+        problem = Problem((), f"its check failed: {error}", "mend that node, or remove it")
+    if worker := WorkerFolder.of_this_node():
+        replace_file(worker.problem, str(problem).encode())
+    return problem
 
 
 def _examine(check: NodeCheck) -> NodeSetup:
@@ -92,6 +100,9 @@ def _examine(check: NodeCheck) -> NodeSetup:
         fix = "let the nodes reach every TCP port of the driver's node"
         raise refusal(f"the driver at {check.driver[0]} cannot be reached: {error}", fix) from None
     sees_folder = plan.placement.folder.holder() == check.holder and os.access(plan.placement.folder.path, os.W_OK)
+    if plan.placement.takes_workers and not (sees_folder and plan.code.root.is_dir()):
+        unseen = plan.code.root if sees_folder else plan.placement.folder.path
+        raise refusal(f"the worker does not see {unseen}", "mount the project and the search folder at the same paths")
     if check.mark:
         _try_storage(check.mark)
     elif plan.rules.checkpoints and not sees_folder:
@@ -106,8 +117,9 @@ def _examine(check: NodeCheck) -> NodeSetup:
     if shipment.obstacle and not (sees_folder and plan.code.root.is_dir()):
         fix = "list what trials do not need in a .rayignore file, and keep data on shared storage"
         raise refusal(f"{plan.code.root} cannot be sent there: {shipment.obstacle}", fix, ("trainable",))
-    snapshot = Path.cwd() / SNAPSHOT if shipment.archive and plan.code.snapshot else None
-    setup = NodeSetup(False, None if shipment.obstacle else Path.cwd(), snapshot, sees_folder)
+    snapshot = Path.cwd() / SNAPSHOT if shipment.archive and plan.code.snapshot else check.snapshot
+    is_sent = not (shipment.obstacle or plan.placement.takes_workers)
+    setup = NodeSetup(False, Path.cwd() if is_sent else None, snapshot, sees_folder)
     if not plan.code.command:
         probe(setup.adapt(plan, Path()).with_placement(preload=[]), check.configs, lambda: True)
     return setup

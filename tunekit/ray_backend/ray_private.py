@@ -44,6 +44,12 @@ def without_api_server() -> Iterator[None]:
         yield
 
 
+def start_worker_node(**settings: Any) -> None:
+    """What `ray start` does, which would also name this Ray as the machine's default."""
+    parameters = require("ray._private.parameter", "RayParams")(**settings)
+    require("ray._private.node", "Node")(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
+
+
 @contextmanager
 def without_tunes_overhead() -> Iterator[None]:
     """Tune gives its actors a `runtime_env` with the driver's AWS credentials, which would replace each node's own.

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from tunekit.ray_backend.environment import ray_folder
-from tunekit.ray_backend.ray_private import without_api_server
+from tunekit.ray_backend.ray_private import start_worker_node, without_api_server
 from tunekit.spec.errors import TunekitError
 from tunekit.system import gpus, machine
 from tunekit.system.clock import wait_until
@@ -23,20 +23,29 @@ def join_ray(address: str, code: Path | None) -> None:
     ray.init(address=address, runtime_env={"working_dir": str(code)} if code else None, **_QUIET)
 
 
-def start_ray(scratch: Path) -> None:
-    """The environment that keeps it on loopback is set by `DriverProcess`."""
-    os.environ[gpus.OF_THE_NODE] = ",".join(gpus.device_names())
+def start_ray(scratch: Path, host: str | None = None) -> None:
+    """Without a `host` to listen at, `ray_environment` keeps it on loopback."""
+    place = {"_temp_dir": str(ray_folder(scratch))} | ({"_node_ip_address": host} if host else {})
     with without_api_server():
-        ray.init(
-            address="local",
-            num_cpus=machine.cpus(),
-            num_gpus=gpus.count() or None,
-            resources={"TPU": 0},  # On a TPU host Ray would ask the metadata server about it.
-            object_store_memory=max(100_000_000, min(2_000_000_000, machine.memory().total // 10)),
-            include_dashboard=False,
-            _temp_dir=str(ray_folder(scratch)),
-            **_QUIET,
+        ray.init(address="local", include_dashboard=False, **_prepare_node(machine.cpus()), **place, **_QUIET)
+
+
+def start_node(scratch: Path, address: str, host: str, cpus: int) -> None:
+    """Of the Ray at `address`, on ports that are free."""
+    with without_api_server():
+        start_worker_node(
+            gcs_address=address, node_ip_address=host, temp_dir=str(ray_folder(scratch)), **_prepare_node(cpus)
         )
+
+
+def _prepare_node(cpus: int) -> dict[str, Any]:
+    os.environ[gpus.OF_THE_NODE] = ",".join(gpus.device_names())
+    return {
+        "num_cpus": cpus,
+        "num_gpus": gpus.count() or None,
+        "resources": {"TPU": 0},  # On a TPU host Ray would ask the metadata server about it.
+        "object_store_memory": max(100_000_000, min(2_000_000_000, machine.memory().total // 10)),
+    }
 
 
 def _wait_for_head(address: str) -> None:

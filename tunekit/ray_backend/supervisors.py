@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from tunekit.ray_backend.ray_private import actor_of
 from tunekit.scheduling.gpu_queue import GpuQueue
 from tunekit.spec.events import Decision
 from tunekit.spec.units import format_duration
-from tunekit.store.live import LIVE, Live
+from tunekit.store.live import LIVE, Live, Machine, Vitals
 from tunekit.store.recorder import Recorder
 from tunekit.store.trial_record import TrialRecord
 from tunekit.system.clock import WatchClock
@@ -59,6 +59,12 @@ def _why_frozen(slot: Slot, now: float) -> str | None:
     return f"was silent for {format_duration(SUPERVISOR_SILENCE)}" if now - slot.heard > SUPERVISOR_SILENCE else None
 
 
+def _machine(node: Mapping[str, Any], vitals: Mapping[int, Vitals]) -> Machine:
+    trials = [trial for trial, each in vitals.items() if each.node == node["NodeID"]]
+    cpus, gpus = (node["Resources"].get(name, 0) for name in ("CPU", "GPU"))
+    return Machine(node["NodeManagerHostname"], node["NodeManagerAddress"], cpus, gpus, trials)
+
+
 class Supervisors:
     def __init__(
         self,
@@ -88,7 +94,7 @@ class Supervisors:
             self.server.revoke(slot.trial.id)
         return slot
 
-    def watch(self) -> None:
+    def watch(self, nodes: Sequence[Mapping[str, Any]] = ()) -> None:
         """Kill supervisors that have gone silent; Tune then reports their trials as errors."""
         if self.server.failure:
             raise self.server.failure
@@ -107,7 +113,9 @@ class Supervisors:
         if now >= self._next_live:
             self._next_live = now + _LIVE_SECONDS
             with suppress(OSError):  # Only a hint; the journal's writer reports a full disk.
-                LIVE.write(self._recorder.folder.live, Live(time.time(), self.server.vitals()))
+                vitals = self.server.vitals()
+                machines = [_machine(node, vitals) for node in nodes]
+                LIVE.write(self._recorder.folder.live, Live(time.time(), vitals, machines))
 
     @property
     def unplaced_for(self) -> float:

@@ -162,10 +162,13 @@ class TuneLoop(tune.Callback):
             self._next_requests = supervisors.clock.now() + _SECONDS_BETWEEN_REQUESTS
             requests.serve(self._recorder.folder, self._carry_out)
         if self._cluster and (problem := self._cluster.problem()):
-            coordinator.end_early(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
+            if coordinator.experiment.ray.workers:  # That worker leaves by itself.
+                self._recorder.append(Warned(None, "unfit_worker", f"{problem.message}; {problem.fix}"))
+            else:
+                coordinator.end_early(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
         coordinator.end_early(disk_ending(self._recorder.failure))
         coordinator.advance(supervisors.search_clock.now())
-        supervisors.watch()
+        supervisors.watch(self.capacity.nodes if self._cluster else ())
         for slot in supervisors.slots.values():
             self._follow(slot, info)
         if supervisors.unplaced_for > self._wait and not coordinator.early_ending:

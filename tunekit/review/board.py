@@ -35,7 +35,7 @@ def live_board(view: SearchView) -> RenderableType:
 
 
 def tables(view: SearchView, leaders: int) -> list[RenderableType]:
-    filled = [table for table in (_leaderboard(view.record, leaders), _running(view)) if table.rows]
+    filled = [table for table in (_leaderboard(view.record, leaders), _running(view), _machines(view)) if table.rows]
     return [part for table in filled for part in ("", table)]
 
 
@@ -67,4 +67,12 @@ def _running(view: SearchView) -> Table:
     table = _table(*wording.running_columns(view.record))
     for row in wording.running_rows(view):
         table.add_row(*(cell(text, "yellow" if text.startswith("silent") else "") for text in row))
+    return table
+
+
+def _machines(view: SearchView) -> Table:
+    table = _table("machine", "address", "CPUs", "GPUs", "trials")
+    for each in view.machines:
+        trials = ", ".join(map(str, each.trials)) or "none"
+        table.add_row(*map(cell, (each.name, each.address, f"{each.cpus:g}", f"{each.gpus:g}", trials)))
     return table

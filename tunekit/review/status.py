@@ -13,6 +13,8 @@ from tunekit.spec.events import Incident, Warned
 from tunekit.spec.secrets import masked
 from tunekit.store.trial_record import TrialRecord
 
+_OF_THE_DRIVER = ("scratch", "steps", "gpu_size", "node")
+
 
 def status_json(view: SearchView) -> dict[str, Any]:
     record, best = view.record, view.record.best
@@ -41,6 +43,7 @@ def status_json(view: SearchView) -> dict[str, Any]:
         "confirmation_runs": [_trial(view, run) | {"confirms": run.confirms} for run in repeats if not run.is_raced],
         "repeat_runs": [_trial(view, run) | {"repeat": run.repeat} for run in repeats if run.is_raced],
         "front": [trial.id for trial in record.standing.front],
+        "machines": [asdict(machine) for machine in view.machines],
         "queued": len(record.queue),
         "changed": {key: value for key, (_, value) in record.overrides.items()},
         "warnings": [_warning(warning) for warning in record.warnings],
@@ -74,7 +77,7 @@ def _trial(view: SearchView, trial: TrialRecord) -> dict[str, Any]:
         "seed": trial.seed,
         "log": str(view.folder.log(trial.id)),
         "last_report_age": None if age is None else round(age, 1),
-        "live": vitals and {key: value for key, value in asdict(vitals).items() if key != "scratch"},
+        "live": vitals and {key: value for key, value in asdict(vitals).items() if key not in _OF_THE_DRIVER},
         "summary": _finite(trial.summary),
         "user_attrs": masked(trial.user_attrs),
         "history": [

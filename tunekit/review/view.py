@@ -8,7 +8,7 @@ from typing import Any
 from tunekit.spec.errors import refusal
 from tunekit.spec.units import count
 from tunekit.store.folder import SearchFolder
-from tunekit.store.live import LIVE, TRACKING, Live, Tracking
+from tunekit.store.live import LIVE, TRACKING, Live, Machine, Tracking
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Remote
 from tunekit.store.trial_record import TrialRecord
@@ -86,13 +86,17 @@ class SearchView:
             raise refusal(f"{trial!r} is not a trial", "give a trial's number, or `best`")
         return int(trial)
 
+    @property
+    def machines(self) -> list[Machine]:
+        return self.live.machines if self.record.state == "running" else []
+
     def report_age(self, trial: TrialRecord) -> float | None:
         if trial.status != "running" or trial.last_report is None:
             return None
         return max(self.now - trial.last_report, 0.0)
 
 
-def find_folder(path: Path) -> SearchFolder:
+def named_folder(path: Path) -> SearchFolder:
     """From the folder itself or from its experiment file."""
     path = path.expanduser()
     if path.name == SearchFolder(path).journal.name:
@@ -101,7 +105,12 @@ def find_folder(path: Path) -> SearchFolder:
         from tunekit.spec.reader import read_folder
 
         path = read_folder(path)
-    folder = SearchFolder(path.resolve())
+    return SearchFolder(path.resolve())
+
+
+def find_folder(path: Path) -> SearchFolder:
+    folder = named_folder(path)
+    path = path.expanduser() if path.expanduser().is_dir() or not path.exists() else folder.path
     if not folder.journal.exists() and not folder.is_held:
         inside = sorted(
             str(journal.parent) for depth in ("*", "runs/*") for journal in path.glob(f"{depth}/journal.jsonl")

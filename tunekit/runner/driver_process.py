@@ -12,6 +12,7 @@ from tunekit.spec.errors import InputError
 from tunekit.system import processes
 from tunekit.system.clock import WatchClock
 from tunekit.system.files import make_scratch
+from tunekit.system.machine import reachable_address
 from tunekit.training.protocol import STACK_SIGNAL
 
 _START_SECONDS = 120.0
@@ -19,7 +20,7 @@ _LOOP_SECONDS = 90.0
 
 
 class DriverProcess:
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, takes_workers: bool = False) -> None:
         self._scratch = make_scratch()
         self._log = self._scratch / "driver.log"
         with self._log.open("ab") as log:
@@ -27,7 +28,8 @@ class DriverProcess:
                 "tunekit.ray_backend.driver",
                 str(self._scratch),
                 address or "",
-                env=ray_environment(address),
+                reachable_address() if takes_workers else "",
+                env=ray_environment(address, takes_workers),
                 log=log,
                 leads_a_session=True,
             )

@@ -18,12 +18,12 @@ class SearchProcesses:
     _lock: ClassVar = threading.Lock()
 
     def __init__(self, plan: Plan, address: str | None) -> None:
-        self._surroundings = _surroundings(address)
+        self._surroundings = _surroundings(plan, address)
         self._libraries: tuple[Sequence[str], int] = (plan.placement.preload, plan.placement.threads)
         self._expiry: threading.Timer | None = None
         self.fork_server = ForkServer(*self._libraries)
         try:
-            self.driver = DriverProcess(address)
+            self.driver = DriverProcess(address, plan.placement.takes_workers)
         except BaseException:
             self.fork_server.close()
             raise
@@ -32,7 +32,7 @@ class SearchProcesses:
     def acquire(cls, plan: Plan, address: str | None) -> "SearchProcesses":
         """The spare one, unless it was started in another environment or has lost a process."""
         processes = cls._swap(None)
-        if processes and processes._surroundings == _surroundings(address) and processes.driver.is_well:
+        if processes and processes._surroundings == _surroundings(plan, address) and processes.driver.is_well:
             processes._preload(plan)
             return processes
         if processes:
@@ -74,8 +74,8 @@ class SearchProcesses:
         return old
 
 
-def _surroundings(address: str | None) -> object:
-    return address, os.getcwd(), dict(os.environ)
+def _surroundings(plan: Plan, address: str | None) -> object:
+    return address, plan.placement.takes_workers, os.getcwd(), dict(os.environ)
 
 
 def _packages(modules: Sequence[str]) -> set[str]:

@@ -190,7 +190,7 @@ class Search:
             ending = self._follow(processes.driver, sync)
             if sync and not ending:
                 sync.begin_to_finish()  # While Ray is taken down.
-            if self._keep_warm and not ending and not address:
+            if self._keep_warm and not (ending or address or experiment.ray.workers):
                 shutil.rmtree(copy, ignore_errors=True)
                 workers.pop_all()
                 processes.keep_warm()

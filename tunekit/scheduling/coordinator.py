@@ -5,7 +5,7 @@ decides it again. It knows nothing of Ray, sockets or threads, and the time is p
 """
 
 import random
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +43,7 @@ from tunekit.store.retention import CAUSES_THAT_START_OVER
 from tunekit.store.trial_record import TrialRecord
 
 _MOST_LOSSES_WITHOUT_PROGRESS = 3
+_WEIGHT_OF_A_ROUTINE_LOSS = 0.02
 _VALUES_OF_A_TELLING_CURVE = 3  # Fewer can agree by chance, as accuracies do.
 _TICK_SECONDS = 10.0
 
@@ -75,7 +76,7 @@ class Coordinator:
         self._paused = [trial for trial in self._open.values() if self._is_paused(trial)]
         self._best_ended: float | None = None
         self._best_ended = self._best([trial for trial in record.standing.eligible if trial.is_final])
-        self._losses: Counter[tuple[int, Position]] = Counter()
+        self._losses: defaultdict[tuple[int, Position], float] = defaultdict(float)
         self._breaker = Breaker(record)
         self._is_space_used_up = False
         self._curves: dict[tuple[float, ...], TrialRecord] = {}
@@ -173,7 +174,9 @@ class Coordinator:
         """The supervisor is gone. That is not the trial's fault, unless it keeps happening at one place."""
         self._end_if_due(trial)
         if not trial.is_final and not self.early_ending:
-            self._losses[trial.id, trial.position] += 1
+            # Workers come and go. One that leaves in good order, or before the trial began, is hardly a sign.
+            is_routine = self._experiment.ray.workers and cause == "node_lost" and trial.status != "running"
+            self._losses[trial.id, trial.position] += _WEIGHT_OF_A_ROUTINE_LOSS if is_routine else 1
             gives_up = (
                 cause == "unschedulable" or self._losses[trial.id, trial.position] >= _MOST_LOSSES_WITHOUT_PROGRESS
             )

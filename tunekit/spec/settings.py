@@ -184,6 +184,14 @@ class Ray(Section):
     """Default: `RAY_ADDRESS`, else a private local Ray."""
     wait: AutoDuration = None
     """How long to wait for resources while no trial can run. Set it on a cluster that can grow."""
+    workers: bool = False
+    """Let other machines join with `tunekit worker`. The search's own Ray then listens beyond loopback."""
+
+    @model_validator(mode="after")
+    def _has_one_ray(self) -> "Ray":
+        if self.workers and self.address not in (None, "local"):
+            raise refusal("workers join a search's own Ray, but `address` names another", "remove one of the two")
+        return self
 
 
 class Bounds(Section):

@@ -29,6 +29,7 @@ class SearchFolder:
         self.live = path / "live.json"
         self.stop_request = path / "stop"
         self.requests = path / ".requests"
+        self.workers = path / ".workers"
         self.tracking = path / "mlflow.json"
         self.sync_lock = path / ".mlflow.lock"
         self.driver_log = path / "driver.log"

@@ -30,12 +30,25 @@ class Vitals:
     """Of this attempt, in the finest unit that it shows."""
     gpu_memory: int = 0
     gpu_size: int = 0
+    node: str = ""
+
+
+@dataclass
+class Machine:
+    """A node of a cluster, or a worker."""
+
+    name: str
+    address: str
+    cpus: float
+    gpus: float
+    trials: list[int]
 
 
 @dataclass
 class Live:
     time: float = 0.0
     trials: dict[int, Vitals] = field(default_factory=dict)
+    machines: list[Machine] = field(default_factory=list)
 
 
 @dataclass
@@ -67,7 +80,10 @@ class HintFile(Generic[T]):
             return self._kind()
 
     def write(self, path: Path, content: T) -> None:
-        replace_file(path, self._adapter.dump_json(content))
+        replace_file(path, self.dump(content))
+
+    def dump(self, content: T) -> bytes:
+        return self._adapter.dump_json(content)
 
 
 LIVE = HintFile(Live)

@@ -178,6 +178,7 @@ class Observer:
             pids=self._pids,
             position=position,
             steps=self._beats.steps or self.turns or position - self._first_position,
+            node=self._plan.placement.node,
             gpu_memory=self._gpu_peak or 0,
             gpu_size=self._gpu.size if self._gpu else 0,
         )

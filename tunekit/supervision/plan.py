@@ -78,6 +78,7 @@ class Placement:
     """Whether attempts are Ray actors."""
     preload: Sequence[str] = ()
     fork_server: Path | None = None
+    takes_workers: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 import math
 import os
+import socket
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +53,17 @@ def cpus(root: Path = Path("/")) -> int:
         if len(words) == 2 and words[0].isdigit():
             count = min(count, max(1, int(words[0]) // int(words[1])))
     return count
+
+
+def reachable_address() -> str:
+    """That of this machine's name, or else of its first network. Ray would look up its route to the internet."""
+    up = [name for name, status in psutil.net_if_stats().items() if status.isup]
+    every = (each for name, addresses in psutil.net_if_addrs().items() if name in up for each in addresses)
+    own = [each.address for each in every if each.family == socket.AF_INET and not each.address.startswith("127.")]
+    with suppress(OSError):  # The name has no address.
+        if len(own) > 1 and (named := socket.gethostbyname(socket.gethostname())) in own:
+            return named
+    return next(iter(own), "127.0.0.1")
 
 
 def fits(needs: Mapping[str, float], has: Mapping[str, float]) -> int:

@@ -1,0 +1,58 @@
+"""How a worker finds the Ray of a running search: a file in a folder that only the search's owner can read."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunekit.spec.errors import refusal
+from tunekit.store.folder import SearchFolder
+from tunekit.store.live import HintFile
+
+
+@dataclass
+class Invitation:
+    address: str = ""
+    token: str = field(default="", repr=False)
+    build: str = ""
+    seconds_to_save: float = 0.0
+
+
+_FILE = HintFile(Invitation)
+
+
+@contextmanager
+def inviting(folder: SearchFolder, invitation: Invitation, snapshot: Path | None) -> Iterator[Path | None]:
+    """Yields the workers' copy of the snapshot of the code."""
+    shutil.rmtree(folder.workers, ignore_errors=True)
+    folder.workers.mkdir(mode=0o700)
+    try:
+        _require_privacy(folder)
+        copy = folder.workers / "code" if snapshot and snapshot.exists() else None
+        if snapshot and copy:
+            shutil.copytree(snapshot, copy)
+        (folder.workers / "ray.json").touch(0o600)
+        (folder.workers / "ray.json").write_bytes(_FILE.dump(invitation))
+        yield copy
+    finally:
+        shutil.rmtree(folder.workers, ignore_errors=True)
+
+
+def read_invitation(folder: SearchFolder) -> Invitation | None:
+    """`None` unless the search runs and takes workers."""
+    try:
+        _require_privacy(folder)
+    except FileNotFoundError:
+        return None
+    invitation = _FILE.read(folder.workers / "ray.json")
+    return invitation if invitation.token and folder.is_held else None
+
+
+def _require_privacy(folder: SearchFolder) -> None:
+    """Whoever reads the token, or writes the address, can run code as this user."""
+    status = folder.workers.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        fix = "run the search and its workers as one user, on a disk that keeps owners and permissions"
+        raise refusal(f"{folder.workers} is not this user's alone", fix)
