@@ -49,7 +49,11 @@ class Case:
         """Where a program keeps its model and its log."""
         self.has_a_population = self.form_name == "loop" and not form and draw.random() < 0.2
         self.settings = self._settings(draw.random() < 0.04 if mlflow is None else mlflow)
+        self.shares_a_gpu = seed % 5 == 1 and not form
+        if self.shares_a_gpu:
+            self.settings["resources"] = {"gpu": 0.5 if seed % 2 else "pack"}
         self.traits = {
+            "shares_a_gpu": self.shares_a_gpu,
             "axis": self.axis,
             "mode": self.settings["mode"],
             "repeatable": draw.random() < 0.5,

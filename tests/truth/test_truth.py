@@ -13,7 +13,7 @@ from truth.case import Case
 from truth.commands import Installed, InThisProcess
 from truth.steps import take_steps
 from truth.user import User
-from truth.without_ray import ray_replaced
+from truth.without_ray import add_a_gpu, ray_replaced
 from tunekit.review import pages
 
 FIRST = int(os.environ.get("TUNEKIT_TRUTH_SEED", "0"))
@@ -48,6 +48,8 @@ def play(request, quick_reports, monkeypatch):
 
     def play(seed, commands, steps=None, **choices):
         case = Case(seed, home, **choices)
+        if case.shares_a_gpu:
+            add_a_gpu(monkeypatch)
         if case.settings["mlflow"]:
             shutil.copy(request.getfixturevalue("empty_database"), case.folder.parent)
         user = User(case, commands(case))

@@ -171,6 +171,13 @@ class NoSync:
         return lambda *arguments: None
 
 
+def add_a_gpu(patch):
+    offer = {"CPU": 2, "GPU": 1}
+    patch.setattr(ray_start, "living_nodes", lambda: [{"NodeID": "here", "Resources": offer}])
+    patch.setattr("tunekit.ray_backend.actor._surroundings", lambda: ("here", offer, ("0",)))
+    patch.setattr("tunekit.system.gpus.make_visible", lambda device: None)
+
+
 @contextmanager
 def ray_replaced():
     plain, with_optuna = (ForkServer(libraries, threads=1) for libraries in ([], ["optuna"]))

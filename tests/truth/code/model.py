@@ -58,6 +58,8 @@ class Model:
             kind, at, _ = name.split("-")
             if int(at) == position and _take(f"{OUTSIDE}/faults/{name}"):
                 self._write("fault", kind=kind)
+                if kind == "crash" and self.traits["shares_a_gpu"]:
+                    raise RuntimeError("CUDA error: out of memory")
                 if kind == "crash":
                     os.kill(os.getpid(), signal.SIGKILL)
                 raise ValueError("a bug in the training code")
