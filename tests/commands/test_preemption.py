@@ -52,6 +52,7 @@ CODE = """
         signal.signal(signal.SIGTERM, lambda *_: got.append(1))
         while not got:
             mark(trial, 20)
+        time.sleep(1)
         return -100.0
 
     def train(config, trial):

@@ -13,7 +13,7 @@ import pytest
 from support.bench import line_of
 from tunekit.spec.events import TrialCreated
 from tunekit.supervision import observer
-from tunekit.supervision.process import usage
+from tunekit.system import gpus
 
 
 def kinds(trial):
@@ -70,7 +70,7 @@ def test_a_config_works_wherever_a_dict_does(torch_bench):
 
 @pytest.mark.parametrize("utilization", [0.0, 0.8, None])
 def test_a_reserved_gpu_that_stays_idle_is_pointed_out(bench, monkeypatch, utilization):
-    monkeypatch.setattr(usage.gpus, "utilization", lambda: utilization)
+    monkeypatch.setattr(gpus, "use_by", lambda pids: None if utilization is None else gpus.GpuUse(utilization, 0, 1))
     monkeypatch.setattr(observer, "_SAMPLES_OF_AN_IDLE_GPU", 2)
 
     def train(config):

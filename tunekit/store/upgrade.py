@@ -15,6 +15,7 @@ _NEW_COLLECTIONS = {"warm_start": list, "require": list, "constraints": dict, "t
 _NEW_IN_SECTIONS = {
     "command": {"metrics": None, "config": None, "resume": [], "env": {}},
     "scheduler": {"population": None, "interval": None, "mutate": None, "replay": None},
+    "ray": {"workers": False},
     "watchdog": {"sigterm": 90.0},
     "source": {"files": {}, "snapshot": None},
 }
