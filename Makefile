@@ -4,8 +4,9 @@ READY := .venv/.installed
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 PROJECT := -e ".[dev,examples,lightning,rllib,tensorboard,transformers]"
 NEED_HEAVY_LIBRARIES := docs ray_backend examples notebooks sampling $(addprefix training/test_,gradients.py guard.py managed.py)
+MEET_DEPENDENCIES := spec store sampling review tracking training ray_backend forms/test_contract.py commands/test_search.py
 
-.PHONY: demo setup tour test test-quick lint docs
+.PHONY: demo setup tour test test-quick test-lowest lint docs
 
 demo: $(READY)
 	$(BIN)/tunekit search experiments/digits/exp.yaml
@@ -20,6 +21,13 @@ test: lint
 
 test-quick: $(READY)
 	$(BIN)/pytest -n 6 --dist worksteal -m "not ray and not slow" $(addprefix --ignore=tests/,$(NEED_HEAVY_LIBRARIES))
+
+# On Linux this downloads a CUDA build of torch, of several GB.
+test-lowest: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct -e ".[lightning,tensorboard,transformers]"
+	$(BIN)/uv pip install --quiet --python .venv-lowest pytest pytest-timeout pytest-xdist hypothesis jsonschema
+	.venv-lowest/bin/pytest -n 3 --dist loadgroup $(addprefix tests/,$(MEET_DEPENDENCIES))
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from tunekit.sampling.sampler import Sampler
-from tunekit.sampling.warm_start import best_configs
+from tunekit.sampling.warm_start import best_configs, leading_configs
 from tunekit.scheduling.pruning import Pruner
 from tunekit.spec.events import Reported, SearchStarted, TrialEnded
 from tunekit.spec.validation import build_experiment
@@ -23,7 +23,9 @@ class Tunekit:
             basics | {"epochs": table.epochs, "space": space, "seed": seed} | settings, Path()
         )
         self.objective = experiment.objective
-        self.sampler = Sampler(experiment, warm_start_configs=best_configs(sources, experiment))
+        self.sampler = Sampler(
+            experiment, warm_start_configs=best_configs([*map(leading_configs, sources)], experiment)
+        )
         self.pruner = Pruner(experiment, weights)
         self.record = SearchRecord()
         self.record.apply(SearchStarted(experiment.describe()))

@@ -45,8 +45,8 @@ def keep_searches_small_and_warm():
     start, construct = api.start, Search.__init__
     tunekit.start = api.start = lambda trainable, **settings: start(trainable, **settings | SMALL)
     Search.__init__ = lambda self, experiment, **options: construct(self, experiment, **options | {"keep_warm": True})
-    processes._surroundings = lambda address: address  # Or each new working directory would get a new Ray.
-    driver_process.ray_environment = lambda address: {}  # This process has those variables, and so the same token.
+    processes._surroundings = lambda plan, address: address  # Or each new working directory would get a new Ray.
+    driver_process.ray_environment = lambda *_: {}  # This process has those variables, and so the same token.
 
 
 @contextmanager

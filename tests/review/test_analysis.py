@@ -2,6 +2,8 @@
 
 import math
 import random
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,9 @@ from tunekit.review.pages import report_html
 from tunekit.review.result import Result
 from tunekit.review.view import SearchView
 from tunekit.scheduling.coordinator import Coordinator
+from tunekit.spec.document import parse_document
 from tunekit.spec.events import Incident, Reported, SearchEnded, SearchStarted, TrialEnded
+from tunekit.spec.reader import assigned
 from tunekit.spec.validation import build_experiment
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
@@ -19,17 +23,21 @@ from tunekit.store.records import SearchRecord
 UNIT = {"uniform": [1, 2]}
 
 
-def search(loss, space=None, epochs=12, trials=40, **settings):
-    """`loss` takes the config and the epoch."""
+def search(loss, space=None, epochs=12, trials=40, file=None, **settings):
+    """`loss` takes the config and the epoch. Each report also has the `size`, which is the config's `x`."""
     basics = {"name": "x", "trainable": "a.b:c", "metric": "loss", "mode": "min", "epochs": epochs, "trials": trials}
     experiment = build_experiment(basics | {"space": space or {"x": UNIT, "y": UNIT}} | settings, Path())
     record = SearchRecord()
     journal = type("Journal", (), {"record": record, "append": staticmethod(record.apply)})()
-    record.apply(SearchStarted(experiment.describe()))
+    record.apply(SearchStarted(experiment.describe() | {"source": {"file": file}}))
     coordinator = Coordinator(experiment, journal)
     while trial := coordinator.next_trial():
         for epoch in range(1, epochs + 1):
-            record.apply(Reported(trial.id, 1, epoch, {"loss": (value := loss(trial.config, epoch))}))
+            record.apply(
+                Reported(
+                    trial.id, 1, epoch, {"loss": (value := loss(trial.config, epoch)), "size": trial.config.get("x", 0)}
+                )
+            )
             if math.isnan(value):
                 record.apply(Incident(trial.id, 1, "diverged", epoch, "epoch", "loss is nan", signature="nan"))
             if math.isnan(value) or coordinator.decide(trial) == "stop":
@@ -78,11 +86,10 @@ def late_bloomers(config, epoch):
 
 
 TRUE_OF = {
-    "Widen it to `x: {uniform: [1, 3]}`": (lambda config, epoch: -config["x"], {}),
+    'Widen it to `"x": {"uniform": [1.0, 3.0]}`': (lambda config, epoch: -config["x"], {}),
     "y made no difference": (lambda config, epoch: (config["x"] - 1.5) ** 2, {}),
     "`epochs=24`": (lambda config, epoch: bowl(config, epoch) - epoch / 50, {}),
-    "`scheduler: {grace: 4}`": (late_bloomers, {"scheduler": "none"}),
-    "Prune later, with `scheduler: {grace: 4}`": (late_bloomers, {}),
+    'Prune later, with `scheduler={"grace": 4}`': (late_bloomers, {}),
     "trials with x of at least 1.7": (
         lambda c, epoch: math.nan if c["x"] > 1.7 else bowl(c, epoch),
         {"sampler": "qmc"},
@@ -96,6 +103,67 @@ def test_advice_is_given_where_it_is_true(words):
     loss, settings = TRUE_OF[words]
 
     assert any(words in sentence for sentence in Result(search(loss, **settings)).advice)
+
+
+CONDITIONAL = {"kind": {"choice": ["on", "b"]}, "x": UNIT | {"step": 0.05, "when": {"kind": "on"}}}
+TO_CARRY_OUT = {
+    "Widen": (lambda config, epoch: -config.get("x", 1), {"space": CONDITIONAL, "scheduler": "none"}),
+    "made no difference": TRUE_OF["y made no difference"],
+    "Train them longer": TRUE_OF["`epochs=24`"],
+    "Prune later": (late_bloomers, {"scheduler": {"type": "asha", "reduction": 2}}),
+    "x of at least": TRUE_OF["trials with x of at least 1.7"],
+    "broke the": (bowl, {"constraints": {"size": {"max": 1.4}}, "sampler": "qmc"}),
+    "kind = on": (lambda c, epoch: math.nan if "x" in c else 1, {"space": CONDITIONAL | {"y": UNIT}, "sampler": "qmc"}),
+}
+
+
+@pytest.mark.parametrize("file", ["exp.yaml", None])
+@pytest.mark.parametrize("words", TO_CARRY_OUT)
+def test_advice_can_be_pasted_and_then_has_its_effect(words, file):
+    loss, settings = TO_CARRY_OUT[words]
+    settings = {"space": {"x": UNIT, "y": UNIT}} | settings
+    before = search(loss, file=file, **settings)
+    [advice] = (sentence for sentence in Result(before).advice if words in sentence)
+    pasted = advice.split("`")[-2]
+
+    if pasted.startswith("--set"):
+        changed = assigned(settings, shlex.split(pasted)[1:])
+    elif re.match(r"\w+=", pasted):
+        changed = settings | eval(f"dict({pasted})")
+    else:
+        entry = parse_document(pasted, "exp.yaml").value if file else eval(f"{{{pasted}}}")
+        changed = settings | {"space": settings["space"] | entry}
+    after = search(loss, file=file, **changed)
+
+    assert advice not in Result(after).advice
+    if words == "Widen":
+        assert after.record.searched["x"] == before.record.searched["x"] | {"uniform": [1, 3]}
+    if words == "Prune later":
+        cuts = [min(trial.pruned_at or 99 for trial in view.record.trials.values()) for view in (before, after)]
+        assert (cuts[0] < cuts[1], after.record.experiment["scheduler"]["reduction"]) == (True, 2)
+
+
+def test_there_is_no_advice_to_prune_later_where_nothing_was_pruned_early():
+    for scheduler in ("none", {"grace": 6}):
+        assert not any("Prune later" in each for each in Result(search(late_bloomers, scheduler=scheduler)).advice)
+
+
+def test_what_decides_the_score_is_told_from_what_decides_feasibility():
+    settings = {"constraints": {"size": {"max": 1.5}}, "tradeoff": {"size": "min"}, "sampler": "qmc"}
+    view = search(lambda config, epoch: config["y"] - config["x"] / 20, scheduler="none", **settings)
+    result, page = Result(view), report_html(view)
+
+    assert result.importances["y"] > 0.8 > 0.1 > result.importances["x"]
+    assert all(text in page for text in ("infeasible with a value of at least 1.5", "size at most 1.5", "The front"))
+    assert {"infeasible", "limit 1.5", "front"} <= {trace.name for trace in result.plot.front().data}
+    [so_far] = (trace for trace in result.plot.progress().data if trace.name == "best so far")
+    assert so_far.y[-1] == result.best.score
+
+
+def test_a_search_with_no_feasible_trial_does_not_say_that_the_metric_is_missing():
+    view = search(bowl, constraints={"size": {"max": 0}}, tradeoff={"size": "min"}, trials=4)
+
+    assert "no trial qualifies" in repr(Result(view))
 
 
 @pytest.mark.parametrize("scheduler", ["auto", "asha", "none"])

@@ -250,6 +250,18 @@ def test_the_report_draws_offline_and_runs_none_of_the_users_text(search, browse
     assert [line for line in browser.get_log("browser") if line["level"] == "SEVERE"] == []
 
 
+def test_the_report_fits_a_phone(search, browser):
+    report = search.root / search.run("report", "exp.yaml").stdout.strip()
+    phone = {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    try:
+        browser.get(report.as_uri())
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= 390
+        assert min(cell.size["width"] for cell in browser.find_elements("css selector", ".answer th")) > 200
+    finally:
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
 @contextmanager
 def ui(search):
     output = search.root / "ui.txt"
@@ -278,7 +290,8 @@ def test_the_ui_opens_on_the_leaderboard(search, mlflow, browser):
         wait_for_text(browser, "4 matching runs", "tunekit.status", "tunekit.cause", "hung", "=1+1")
         assert rows() == ranked
         browser.find_element("partial link text", f"trial {ranked[0]}").click()
-        wait_for_text(browser, "Model metrics")
+        wait_for_text(browser, "Model metrics", "The leaderboard")
+        assert browser.find_element("link text", "The leaderboard").get_attribute("href") == leaderboard
         for way_back in browser.back, browser.refresh:
             way_back()
             wait_for_text(browser, "4 matching runs", "tunekit.status", "best_loss", "hung", "=1+1")

@@ -2,6 +2,7 @@
 
 import json
 
+import tunekit
 from truth.case import XS
 from truth.commands import KILLED, call, printed
 from truth.ledger import read_ledger
@@ -226,3 +227,22 @@ def constrain(user):
     if user.random.random() < 0.5:
         _make_work(user)
     user.search(**_maybe_killed(user))
+
+
+def hand_over(user):
+    """`clean` spares the winner and the journal, and `best` and `compare` name that winner."""
+    folder, winner = user.case.folder, user.truth and user.truth.winner
+    if not winner:
+        return
+
+    def kept():
+        best = tunekit.load(folder).best
+        places = [place for place in (best.dir, best.workdir, best.checkpoint) if place]
+        files = [folder / "journal.jsonl", *(file for place in places for file in place.rglob("*"))]
+        return best.checkpoint, {file: file.read_bytes() for file in files if file.is_file()}
+
+    before = kept()
+    assert user.run("clean", folder, "--keep", 1, "--yes") == 0, user.commands.output
+    assert kept() == before, "`clean` took something of the winner's"
+    assert json.loads(printed("compare", folder, "--json"))["searches"][0]["best"]["id"] == winner.id
+    assert json.loads(printed("best", folder, "--format", "json"))["x"] == winner.x

@@ -11,7 +11,7 @@ import pytest
 
 from truth.case import Case
 from truth.commands import Installed, InThisProcess
-from truth.steps import take_steps
+from truth.steps import hand_over, take_steps
 from truth.user import User
 from truth.without_ray import add_a_gpu, ray_replaced
 from tunekit.review import pages
@@ -55,6 +55,8 @@ def play(request, quick_reports, monkeypatch):
         user = User(case, commands(case))
         try:
             take_steps(user, steps)
+            if seed % 3 == 0:
+                hand_over(user)
         except BaseException:
             print(f"TUNEKIT_TRUTH_SEED={seed} TUNEKIT_TRUTH_CASES=1, in {home}", *user.diary, sep="\n")
             raise

@@ -41,11 +41,17 @@ def _options(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Created if need be.")] = Path()) -> None:
-    """Write a starter project that runs as it is. Nothing is overwritten."""
-    from tunekit.cli.init import write_starter
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Created if need be.")] = Path(),
+    sweep: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="A W&B sweep to convert.")] = None,
+) -> None:
+    """Write a starter project that runs as it is, or an experiment from a sweep. Nothing is overwritten."""
+    from tunekit.cli.init import convert_sweep, write_starter
 
-    write_starter(folder)
+    if sweep:
+        convert_sweep(sweep, folder)
+    else:
+        write_starter(folder)
 
 
 @app.command()
@@ -173,6 +179,41 @@ def retrain(
     from tunekit.cli.search import retrain_trial
 
     raise typer.Exit(retrain_trial(folder, trial, assignments or [], output))
+
+
+@app.command()
+def best(
+    folder: Folder,
+    trial: Annotated[str, typer.Argument(help=_TRIAL)] = "best",
+    format: Annotated[str, typer.Option(metavar="yaml|json|command")] = "yaml",
+) -> None:
+    """Print a trial's exact config, or a command line that trains it. Secrets are masked, except into a file."""
+    from tunekit.cli.best import print_best
+
+    print_best(folder, trial, format)
+
+
+@app.command()
+def compare(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Searches, or a folder of them.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Set searches side by side: their winners, their cost and what differs."""
+    from tunekit.cli.compare import compare_searches
+
+    compare_searches(folders, as_json)
+
+
+@app.command()
+def clean(
+    folder: Folder,
+    keep: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: `checkpoints.keep`.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Without this, it only lists them.")] = False,
+) -> None:
+    """Free the files of all but the best trials, and those that a resume needs."""
+    from tunekit.cli.clean import clean_search
+
+    clean_search(folder, keep, yes)
 
 
 @app.command()

@@ -7,19 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from tunekit.planning import provenance
 from tunekit.planning.closures import unpicklable_part
 from tunekit.planning.snapshot import Sources, read_sources, with_project
 from tunekit.review.view import SearchView
-from tunekit.sampling.warm_start import best_configs
+from tunekit.sampling.warm_start import best_configs, leading_configs
 from tunekit.scheduling import forks, racing
 from tunekit.scheduling.endings import budget_ending
 from tunekit.scheduling.packing import MOST_ON_A_GPU
 from tunekit.spec.errors import InputError, refusal
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
+from tunekit.spec.optuna_history import GivenStudy, configs_in_database
 from tunekit.spec.optuna_objective import is_objective
 from tunekit.spec.ray_private import refers_to_ray
 from tunekit.spec.secrets import by_reference
@@ -187,13 +189,21 @@ def warm_start_configs(experiment: Experiment, record: SearchRecord) -> list[Dra
     sources = []
     for index, path in enumerate(experiment.warm_start):
         try:
-            sources.append(SearchView.read(experiment.root / path).record)
+            sources.append(_earlier_configs(path, experiment.root))
         except InputError as error:
             raise InputError(*(replace(problem, key=("warm_start", index)) for problem in error.problems)) from None
         if not best_configs(sources[-1:], experiment):
             message = f"{path} has no scored trial that shares a hyperparameter with this search"
             raise refusal(message, "remove it, or spell the names as it does", ("warm_start", index))
     return best_configs(sources, experiment)
+
+
+def _earlier_configs(source: str, root: Path) -> list[dict[str, Any]]:
+    if isinstance(source, GivenStudy):
+        return source.configs
+    return (
+        configs_in_database(source, root) if "://" in source else leading_configs(SearchView.read(root / source).record)
+    )
 
 
 def has_work(experiment: Experiment, described: dict[str, Any], record: SearchRecord, retry_failed: bool) -> bool:

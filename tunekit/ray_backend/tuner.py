@@ -26,6 +26,7 @@ from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import Ending, disk_ending
 from tunekit.spec.events import Warned
 from tunekit.store import requests
+from tunekit.store.cleaning import DiskForecast
 from tunekit.store.recorder import Recorder
 from tunekit.supervision.plan import INTERRUPT_SECONDS, Assignment, Interrupt, Plan
 
@@ -60,7 +61,7 @@ class TuneLoop(tune.Callback):
         self.capacity, self._cluster, self._wait = capacity, cluster, wait
         self.coordinator = coordinator
         self.supervisors = Supervisors(recorder, coordinator.decide, capacity.gpu_queue)
-        self._recorder = recorder
+        self._recorder, self._disk = recorder, DiskForecast(recorder.folder)
         self._plan, self._rules, self._code = packed(plan), plan.rules, plan.code
         self._check_in = check_in
         self._callbacks = UserCallbacks(callbacks, lambda text: recorder.append(Warned(None, text, text)))
@@ -143,6 +144,8 @@ class TuneLoop(tune.Callback):
         if slot := self._remove(trial, info):
             with self._recorder.lock:
                 self.coordinator.returned(slot.trial)
+            if slot.trial.is_final and (warning := self._disk.warning_after(slot.trial, self.coordinator.trials_left)):
+                self._recorder.append(Warned(None, "disk", warning))
         self._callbacks.call("on_trial_complete", trial=trial, **info)
 
     def on_trial_error(self, trial: Any, **info: Any) -> None:

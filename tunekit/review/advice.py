@@ -1,19 +1,21 @@
 """What to try next. Each sentence has its evidence, and the YAML or command that acts on it."""
 
+import json
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import re
+import shlex
+from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
 from tunekit.review import wording
 from tunekit.review.axes import ParamAxis, axes_of
-from tunekit.review.columns import range_text
+from tunekit.review.failures import Region, failing_regions
 from tunekit.review.importances import Importances, importances_of
 from tunekit.review.noise import noise_of
 from tunekit.review.view import SearchView
 from tunekit.review.wording import number
-from tunekit.spec.axis import format_position
+from tunekit.spec.settings import sections
 from tunekit.spec.values import label
 from tunekit.store.records import SearchRecord
 from tunekit.store.trial_record import TrialRecord
@@ -23,7 +25,7 @@ _SHARE_THAT_MATTERS, _SHARE_OF_NO_DIFFERENCE = 0.15, 0.01
 _NEAR_A_BOUND = 0.15
 _UNBOUNDED = {"normal", "scipy"}
 _FEWEST_FOR_A_CORRELATION = 8
-_CHANCE_OF_A_FALSE_REGION = 0.01
+_OPPOSITES = {"=": "!=", "of at least": "<", "of at most": ">"}
 
 
 def advice_for(view: SearchView) -> list[str]:
@@ -31,14 +33,15 @@ def advice_for(view: SearchView) -> list[str]:
     if any(trial.replaces is not None for trial in record.trials.values()):
         return list(_still_improving(record))  # The rest is about configs that hold for a whole training.
     axes, found = {axis.name: axis for axis in axes_of(record)}, importances_of(record)
+    regions = failing_regions(record)
     return [
         *_bounds(record, axes, found),
-        *_failing_regions(record, list(axes.values())),
+        *(_leave_out(record, region) for region in regions),
         *_best_was_pruned(view),
         *_still_improving(record),
         *_misleading_start(record),
         *_worth_confirming(view),
-        *_idle_hyperparameters(record, found),
+        *_idle_hyperparameters(record, found, regions),
     ]
 
 
@@ -61,7 +64,7 @@ def _bounds(record: SearchRecord, axes: dict[str, ParamAxis], found: Importances
             yield (
                 f"The best {len(values)} trials crowd at the {side} bound of {name}, {number(bound)}: their median is "
                 f"{number(median(values))}, and it explains {share:.0%} of the scores. "
-                f"Widen it to `{name}: {range_text({next(iter(form)): wider})}`."
+                f"Widen it to {_entry(record, name, next(iter(form)), wider)}."
             )
 
 
@@ -76,15 +79,19 @@ def _widened(axis: ParamAxis, is_upper: bool) -> list[float] | None:
     return None if low == 0 or lower == low else [lower, high]
 
 
-def _idle_hyperparameters(record: SearchRecord, found: Importances) -> Iterator[str]:
-    values = wording.searched_values(record, record.best) if record.best else {}
-    idle = [name for name, share in found.shares.items() if share < _SHARE_OF_NO_DIFFERENCE and name in values]
+def _idle_hyperparameters(record: SearchRecord, found: Importances, regions: list[Region]) -> Iterator[str]:
+    """Only where the score is all that counts, and of those that can be constants."""
+    is_simple = not (record.objective.constraints or record.objective.tradeoff)
+    values = wording.searched_values(record, record.best) if record.best and is_simple else {}
+    bound = {other for name, form in record.searched.items() if "when" in form for other in (name, *form["when"])}
+    free = values.keys() - bound - {region.axis.name for region in regions}
+    idle = [name for name, share in found.shares.items() if share < _SHARE_OF_NO_DIFFERENCE and name in free]
     if idle and found.explained >= 0.7 and found.trials >= max(20, 2 * len(found.shares)):
         named = ", ".join(idle[-3:]) + (f" and {len(idle) - 3} more" if idle[3:] else "")
-        shown = f"{value:.4g}" if isinstance(value := values[idle[-1]], float) else label(value)
         yield (
             f"{named} made no difference, with under 1% of the scores' variance {'each ' if idle[1:] else ''}over "
-            f"{found.trials} trials. The next search can fix {'them' if idle[1:] else 'it'}: `{idle[-1]}: {shown}`."
+            f"{found.trials} trials. The next search can fix {'them' if idle[1:] else 'it'}: "
+            f"{_keyed(record, idle[-1], values[idle[-1]])}."
         )
 
 
@@ -97,9 +104,56 @@ def _best_was_pruned(view: SearchView) -> Iterator[str]:
         )
 
 
-def _setting(record: SearchRecord, key: str, value: int) -> str:
+def _setting(record: SearchRecord, key: str, value: Any) -> str:
     """As this search was given its settings."""
-    return f"`--set {key}={value}`" if record.experiment.get("source", {}).get("file") else f"`{key}={value}`"
+    if _has_a_file(record):
+        return f"`--set {shlex.quote(f'{key}={_written(value, in_yaml=True)}')}`"
+    section, _, option = key.partition(".")
+    if option:
+        given = record.experiment[section].items()
+        value = {name: old for name, old in given if old != getattr(sections()[section](), name)} | {option: value}
+    return f"`{section}={_written(value, in_yaml=False)}`"
+
+
+def _entry(record: SearchRecord, name: str, kind: str, values: list[Any]) -> str:
+    """A hyperparameter with other values, and with its options."""
+    form = record.searched.get(name, {})
+    options = {"step": form["step"]} if "step" in form else {}
+    if name in record.suggested:
+        method = "categorical" if kind == "choice" else "int" if kind.endswith("int") else "float"
+        words = [_written(each, in_yaml=False) for each in (name, *([values] if kind == "choice" else values))]
+        words += [f"{key}={value}" for key, value in (options | ({"log": True} if "log" in kind else {})).items()]
+        return f"`trial.suggest_{method}({', '.join(words)})`"
+    for other, draws in form.get("when", {}).items():
+        wanted = [json.loads(draw) if isinstance(draw, str) and "#" not in draw[-4:] else draw for draw in draws]
+        options.setdefault("when", {})[other] = wanted if wanted[1:] else wanted[0]
+    return _keyed(record, name, {kind: values} | options)
+
+
+def _keyed(record: SearchRecord, name: str, value: Any) -> str:
+    return f"`{_written({name: value}, _has_a_file(record))[1:-1]}`"
+
+
+def _has_a_file(record: SearchRecord) -> bool:
+    return bool(record.experiment.get("source", {}).get("file"))
+
+
+def _written(value: Any, in_yaml: bool) -> str:
+    """Floats get four digits."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_written(k, in_yaml)}: {_written(v, in_yaml)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(_written(item, in_yaml) for item in value)}]"
+    if isinstance(value, float):
+        return repr(float(f"{value:.4g}"))
+    is_plain = in_yaml and re.fullmatch(r"(?!(true|false|null|yes|no|on|off)$)[a-z][\w.]*", str(value), re.IGNORECASE)
+    return (
+        value
+        if isinstance(value, str) and is_plain
+        else label(value)
+        if in_yaml or isinstance(value, str)
+        else repr(value)
+    )
 
 
 def _still_improving(record: SearchRecord) -> Iterator[str]:
@@ -122,23 +176,22 @@ def _still_improving(record: SearchRecord) -> Iterator[str]:
 
 
 def _misleading_start(record: SearchRecord) -> Iterator[str]:
-    scheduler, axis = record.experiment.get("scheduler", {}), record.axis
+    """Only if trials were pruned where the scores misled."""
+    axis = record.axis
     ended = [trial for trial in record.standing.ranking if trial.is_final and trial.scores and trial.parent is None]
     reached = sorted((trial.scores[-1].position for trial in ended), reverse=True)
-    if not (grace := scheduler.get("grace")) or len(reached) < _FEWEST_FOR_A_CORRELATION:
+    if not record.experiment.get("scheduler", {}).get("grace") or len(reached) < _FEWEST_FOR_A_CORRELATION:
         return
     late = reached[_FEWEST_FOR_A_CORRELATION - 1]
     far = [trial for trial in ended if trial.scores[-1].position >= late]
-    positions = [score.position for score in far[0].scores if grace <= score.position < late]
-    if positions and (early := rank_agreement(far, positions[0], late)) < 0.1:
-        better = next(
-            (at for at in positions[:: 1 + len(positions) // 50] if rank_agreement(far, at, late) > 0.6), late
-        )
-        kind = f"type: {scheduler['type']}, " if scheduler["type"] in ("asha", "median") else ""
+    cuts = sorted({trial.pruned_at for trial in ended if trial.pruned_at and trial.pruned_at < late})
+    if misleading := [at for at in cuts[:: 1 + len(cuts) // 50] if rank_agreement(far, at, late) < 0.1]:
+        later = [score.position for score in far[0].scores if misleading[-1] < score.position < late]
+        better = next((at for at in later[:: 1 + len(later) // 50] if rank_agreement(far, at, late) > 0.6), late)
         yield (
-            f"Scores at {axis.name(positions[0])} did not predict those at {axis.name(late)}: their ranks correlate "
-            f"{early:.2f} over {len(far)} trials. Prune later, with "
-            f"`scheduler: {{{kind}grace: {format_position(better).replace(',', '')}}}`."
+            f"Trials were pruned at {axis.name(misleading[-1])}, whose scores did not predict those at "
+            f"{axis.name(late)}: their ranks correlate {rank_agreement(far, misleading[-1], late):.2f} "
+            f"over {len(far)} trials. Prune later, with {_setting(record, 'scheduler.grace', better)}."
         )
 
 
@@ -172,52 +225,23 @@ def _worth_confirming(view: SearchView) -> Iterator[str]:
         )
 
 
-def _failing_regions(record: SearchRecord, axes: list[ParamAxis]) -> Iterator[str]:
-    ended = [trial for trial in record.trials.values() if trial.is_final and trial.parent is None]
-    by_cause = defaultdict(set)
-    for trial in ended:
-        by_cause[trial.cause].add(trial.id)
-    for cause, failed in by_cause.items():
-        if cause is None or len(failed) < _LEADERS:
-            continue
-        regions = [region for axis in axes for region in _regions(axis, ended, failed, record)]
-        chances = [_chance(len(ended), len(failed), len(ids), len(ids & failed)) for ids, _, _ in regions]
-        if not regions:
-            continue
-        chance, (inside, where, rest) = min(zip(chances, regions, strict=True), key=lambda pair: pair[0])
-        if chance * len(axes) < _CHANCE_OF_A_FALSE_REGION:
-            yield (
-                f"{len(inside & failed)} of the {len(inside)} trials with {where} failed as `{cause}`, against "
-                f"{len(failed - inside)} of the other {len(ended) - len(inside)}. Leave that out: `{rest}`."
-            )
-
-
-def _regions(
-    axis: ParamAxis, ended: list[TrialRecord], failed: set[int], record: SearchRecord
-) -> Iterator[tuple[set[int], str, str]]:
-    """Trials, the region that they are in, and the range without it."""
-    values = {trial.id: axis.values[trial.id] for trial in ended if trial.id in axis.values}
-    kind = next(iter(record.searched.get(axis.name, {"choice": []})))
-    edges = list(dict.fromkeys(value for trial, value in values.items() if trial in failed))
-    edges = sorted(edges)[:: 1 + len(edges) // 20] if axis.is_numeric else edges
-    for edge in edges:
-        for words, is_inside in _sides(axis, edge):
-            inside = {trial for trial, value in values.items() if is_inside(value)}
-            if outside := [value for value in dict.fromkeys(values.values()) if not is_inside(value)]:
-                if not axis.choices:
-                    outside = [axis.low, max(outside)] if words == "of at least" else [min(outside), axis.high]
-                left = range_text({"uniform" if kind in _UNBOUNDED else kind: outside})
-                yield inside, f"{axis.name} {words} {number(edge)}", f"{axis.name}: {left}"
-
-
-def _sides(axis: ParamAxis, edge: Any) -> list[tuple[str, Callable[[Any], bool]]]:
-    if not axis.is_numeric:
-        return [("=", lambda value: value == edge)]
-    return [("of at least", lambda value: value >= edge), ("of at most", lambda value: value <= edge)]
-
-
-def _chance(trials: int, failed: int, inside: int, failed_inside: int) -> float:
-    """Of so many failures or more in the region, if they were spread at random: Fisher's exact test."""
-    from scipy.stats import hypergeom
-
-    return float(hypergeom.sf(failed_inside - 1, trials, failed, inside))
+def _leave_out(record: SearchRecord, region: Region) -> str:
+    axis, inside, failed = region.axis, region.inside, region.failed
+    form = record.searched.get(axis.name, {"choice": region.others})
+    kind = next(iter(form))
+    if any(axis.name in each.get("when", ()) for each in record.searched.values()):  # A condition may name the value.
+        rule = f"{axis.name} {_OPPOSITES[region.side]} {region.edge!r}"
+        rest = _setting(record, "require", [*record.experiment["require"], rule])
+    elif axis.choices:
+        kept = [
+            each for each in form[kind] if (label(each) if isinstance(each, list | dict) else each) in region.others
+        ]
+        rest = _entry(record, axis.name, kind, kept or region.others)
+    else:
+        ends = [axis.low, max(region.others)] if region.side == "of at least" else [min(region.others), axis.high]
+        rest = _entry(record, axis.name, "uniform" if kind in _UNBOUNDED else kind, ends)
+    verb = "broke the constraints" if region.cause == "infeasible" else f"failed as `{region.cause}`"
+    return (
+        f"{len(inside & failed)} of the {len(inside)} trials with {axis.name} {region.where} {verb}, against "
+        f"{len(failed - inside)} of the other {region.trials - len(inside)}. Leave that out: {rest}."
+    )

@@ -27,6 +27,10 @@ class Display:
     def say(self, text: str) -> None:
         pass
 
+    def say_for_now(self, text: str) -> None:
+        """What is no longer true once the search has ended."""
+        self.say(text)
+
     def finish(self, view: SearchView | None) -> None:
         pass
 

@@ -23,12 +23,14 @@ _COLOURS = {
     "completed": "#1f6feb",
     "pruned": "#a8b1bd",
     "failed": "#d1242f",
+    "infeasible": "#e8833a",
     "interrupted": "#d4a72c",
     "paused": "#8250df",
     "running": "#1b9aaa",
 }
 _BEST = "#1a7f37"
 _AXIS = {"gridcolor": "#e9ecf0", "linecolor": "#c8ced6", "zeroline": False, "automargin": True}
+_LOG = {"type": "log", "tickformat": ".3~g"}  # Without a format, 0.02 and 0.05 read 2 and 5.
 _MOST_BARS, _MOST_SLICES, _MOST_PARALLEL_AXES = 20, 6, 6
 _MOST_POINTS = 1000
 
@@ -68,10 +70,10 @@ def progress(record: SearchRecord) -> Figure:
     loss = record.objective.loss
     if record.objective.rule == "best":
         reached = [
-            point(trial, score.position, score.value) for trial in record.standing.ranking for score in trial.scores
+            point(trial, score.position, score.value) for trial in record.standing.eligible for score in trial.scores
         ]
     else:
-        ended = (trial for trial in record.standing.ranking if trial.final_score is not None)
+        ended = (trial for trial in record.standing.eligible if trial.final_score is not None)
         reached = [point(trial, trial.position, trial.score) for trial in ended]
     for found in sorted(reached):
         if not records or loss(found[1]) < loss(records[-1][1]):
@@ -113,7 +115,7 @@ def slices(record: SearchRecord) -> Figure:
             ]
             place = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}", "showlegend": not index}
             traces.append(_scatter(points, status, **_dots(status), **place))
-        scale = {"type": "log", "exponentformat": "e", "dtick": 1 if axis.high > 30 * axis.low else "D2"}
+        scale = _LOG | {"dtick": 1 if axis.high > 30 * axis.low else "D2"}
         categories = {"type": "category", "categoryarray": list(map(_text, axis.choices))}
         layout[f"xaxis{suffix}"] = _titled(axis.name) | (categories if axis.choices else scale if axis.log else {})
         layout[f"yaxis{suffix}"] = score_axis | ({"title": None} if index % columns else {})
@@ -132,7 +134,7 @@ def schedule(record: SearchRecord) -> Figure:
         points = [(at, value if axis.is_numeric else _text(value), trial) for at, value, trial in values]
         traces.append(_scatter(points, "", mode="lines+markers", line=line, xaxis=f"x{suffix}", yaxis=f"y{suffix}"))
         layout[f"xaxis{suffix}"] = _titled(record.axis.unit)
-        layout[f"yaxis{suffix}"] = _titled(axis.name) | ({"type": "log", "exponentformat": "e"} if axis.log else {})
+        layout[f"yaxis{suffix}"] = _titled(axis.name) | (_LOG if axis.log else {})
     grid = {"rows": len(changing) or 1, "columns": 1, "pattern": "independent", "ygap": 0.3}
     return _figure(traces, grid=grid, height=70 + 200 * len(changing), showlegend=False, **layout)
 
@@ -143,7 +145,7 @@ def importances(record: SearchRecord) -> Figure:
         "type": "bar",
         "orientation": "h",
         "x": list(shares.values()),
-        "y": list(map(_text, shares)),
+        "y": [_text(name) for name in short_names(shares).values()],
     }
     bars |= {"marker": {"color": _COLOURS["completed"]}, "hovertemplate": "%{x:.0%}<extra></extra>"}
     return _figure(
@@ -155,11 +157,10 @@ def importances(record: SearchRecord) -> Figure:
     )
 
 
-def front(record: SearchRecord) -> Figure:
-    """Against the first of the `tradeoff`'s metrics."""
-    if not record.objective.tradeoff:
+def front(record: SearchRecord, name: str = "") -> Figure:
+    """The score against one of the other metrics, by default the first, with its limits and the Pareto front."""
+    if not (name := name or next(iter(wording.other_metrics(record)), "")):
         return _figure([])
-    name = record.objective.tradeoff[0][0]
 
     def points(trials: list[TrialRecord]) -> list[tuple[Any, Any, int]]:
         known = ((trial.metric(name), trial.score, trial.id) for trial in trials)
@@ -168,6 +169,11 @@ def front(record: SearchRecord) -> Figure:
     traces = [_scatter(points(trials), status, **_dots(status)) for status, trials in _by_status(record)]
     line = {"color": _BEST, "width": 2}
     traces.append(_scatter(points(record.standing.front), "front", mode="lines+markers", line=line))
+    scores = _scores(record)
+    limits = [end for each, *ends in record.objective.constraints if each == name for end in ends if end is not None]
+    for limit in limits if scores else ():
+        style = {"mode": "lines", "line": {"color": _COLOURS["failed"], "dash": "dash"}, "hovertemplate": "%{x}"}
+        traces.append(_scatter([(limit, min(scores), None), (limit, max(scores), None)], f"limit {limit:g}", **style))
     return _figure(traces, xaxis=_titled(name), yaxis=_score_axis(record, _scores(record)))
 
 
@@ -230,8 +236,13 @@ def _dots(status: str) -> dict[str, Any]:
 
 
 def _by_status(record: SearchRecord) -> list[tuple[str, list[TrialRecord]]]:
-    order = ("pruned", "failed", "interrupted", "paused", "running", "completed")
-    return [(status, [trial for trial in record.own_trials if trial.status == status]) for status in order]
+    order = ("pruned", "failed", "infeasible", "interrupted", "paused", "running", "completed")
+    rows = record.standing.rows
+    kinds = [
+        ("infeasible" if rows[each.id].role == "infeasible" and not each.cause else each.status, each)
+        for each in record.own_trials
+    ]
+    return [(status, [trial for kind, trial in kinds if kind == status]) for status in order]
 
 
 def _curve(trial: TrialRecord) -> list[tuple[Position, float, int]]:
@@ -259,7 +270,7 @@ def _score_axis(record: SearchRecord, scores: list[float]) -> dict[str, Any]:
         return axis
     low, high = ordered[0], min(ordered[-1], ordered[0] + 5 * (ordered[len(ordered) * 9 // 10] - ordered[0]))
     if 0 < 20 * low < high:
-        return axis | {"type": "log", "range": [math.log10(low / 1.3), math.log10(high * 1.3)], "dtick": "D2"}
+        return axis | _LOG | {"range": [math.log10(low / 1.3), math.log10(high * 1.3)], "dtick": "D2"}
     margin = (high - low) / 20
     return axis | ({"range": [low - margin, high + margin]} if low < high < ordered[-1] else {})
 

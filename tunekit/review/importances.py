@@ -37,7 +37,7 @@ class Importances:
 
 def importances_of(record: SearchRecord) -> Importances:
     """Kept with the record until more trials have ended, or in a running search a quarter more."""
-    trials = [trial for trial in record.trials.values() if trial.parent is None and _tells_of_its_config(trial)]
+    trials = [trial for trial in record.trials.values() if trial.parent is None and _has_a_score(trial)]
     known: Importances | None = record.cache.get("importances")
     slack = 1.25 if record.state == "running" else 1
     if known is None or not known.trials <= len(trials) <= slack * known.trials:
@@ -101,32 +101,30 @@ def _fit(columns: list[Array], losses: Array, random: np.random.Generator) -> _F
     return _Fit(float(agreement), errors[0], np.maximum((errors[1:] - errors[0]).mean(axis=1), 0))
 
 
-def _tells_of_its_config(trial: TrialRecord) -> bool:
-    return (trial.status in ("completed", "pruned") and trial.score is not None) or trial.cause == "diverged"
+def _has_a_score(trial: TrialRecord) -> bool:
+    """Whether or not it meets the constraints. What decides that, or a failure, is for `failures.py` to say."""
+    return trial.status in ("completed", "pruned") and trial.score is not None and math.isfinite(trial.score)
 
 
 def _shares(axes: list[ParamAxis], trials: list[TrialRecord]) -> dict[str, float]:
     axes = [axis for axis in axes if any(trial.id in axis.values for trial in trials)]
-    scores = {None if trial.cause or math.isinf(trial.score or 0) else trial.score for trial in trials}
-    if not axes or len(scores) < 2:
+    if not axes or len({trial.score for trial in trials}) < 2:
         return {}
-    shares = estimate([_features(axis, trials) for axis in axes], comparable_losses(trials))
+    shares = estimate([_features(axis, trials) for axis in axes], _comparable_losses(trials))
     pairs = zip((axis.name for axis in axes), shares, strict=True) if shares else ()
     return dict(sorted(pairs, key=lambda pair: -pair[1]))
 
 
-def comparable_losses(trials: list[TrialRecord]) -> Array:
+def _comparable_losses(trials: list[TrialRecord]) -> Array:
     """The trials' scores, dealt out again in the order of their standing, since a pruned trial has trained less."""
-    scored = [trial for trial in trials if not trial.cause and math.isfinite(trial.score or 0)]
-    ends = sorted({trial.scores[-1].position for trial in scored if trial.status == "pruned" and trial.scores})
+    ends = sorted({trial.scores[-1].position for trial in trials if trial.status == "pruned" and trial.scores})
     milestones = [*ends[:: 1 + len(ends) // _MOST_MILESTONES], math.inf]
-    order = standings([Outcome.of(trial, milestones) for trial in trials])
-    values = np.sort([trial.objective.loss(trial.score or 0.0) for trial in scored])
+    order = standings([Outcome.by_score(trial, milestones) for trial in trials])
+    values = np.sort([trial.objective.loss(trial.score or 0.0) for trial in trials])
     low, high = np.percentile(values, [25, 75])
     # One score that has blown up must not be all that there is to explain.
     worst = min(values[-1], high + 3 * (high - low)) if high > low else values[-1]
-    diverged = [worst + (worst - values[0] or 1) / 10] * (len(trials) - len(scored))
-    return np.asarray(np.append(np.minimum(values, worst), diverged)[np.searchsorted(np.sort(order), order)])
+    return np.asarray(np.minimum(values, worst)[np.searchsorted(np.sort(order), order)])
 
 
 def _features(axis: ParamAxis, trials: list[TrialRecord]) -> Array:

@@ -26,8 +26,10 @@ class NotebookDisplay(Display):
         self._handle = display({"text/plain": "Starting the search..."}, raw=True, display_id=True)
         self._remarks: list[str] = []
         self._next_refresh = 0.0
+        self._view: SearchView | None = None
 
     def update(self, view: SearchView, events: Sequence[Event]) -> None:
+        self._view = view
         if view.record.state == "running" and time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + _REFRESH_SECONDS
             self._show(view)
@@ -35,14 +37,19 @@ class NotebookDisplay(Display):
     def say(self, text: str) -> None:
         self._remarks.append(text)
 
+    def say_for_now(self, text: str) -> None:
+        if self._view:
+            self._show(self._view, text)
+
     def finish(self, view: SearchView | None) -> None:
         if view:
             self._show(view)
         else:
             self._handle.update({"text/plain": "\n".join([*self._remarks, "The search did not run."])}, raw=True)
 
-    def _show(self, view: SearchView) -> None:
+    def _show(self, view: SearchView, *passing: str) -> None:
         from tunekit.review.pages import panel_html
 
-        text = "\n".join([summary_text(view), *self._remarks])
-        self._handle.update({"text/html": panel_html(view, self._remarks), "text/plain": text}, raw=True)
+        remarks = [*self._remarks, *passing]
+        text = "\n".join([summary_text(view), *remarks])
+        self._handle.update({"text/html": panel_html(view, remarks), "text/plain": text}, raw=True)

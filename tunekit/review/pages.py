@@ -1,6 +1,6 @@
 """A search as HTML: the panel of a notebook, and the report. Jinja escapes every value."""
 
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from tunekit.review import figures, summary, wording
 from tunekit.review.columns import by_importance, chosen_names, range_text, short_names
 from tunekit.review.early_scores import early_score_facts
 from tunekit.review.explanation import incident_groups
+from tunekit.review.failures import failing_regions
 from tunekit.review.importances import importances_of
 from tunekit.review.view import SearchView
 from tunekit.spec.axis import format_position
@@ -21,7 +22,6 @@ from tunekit.spec.values import flatten
 _MOST_COLUMNS = 6
 _PLOTS = [
     ("The winner's schedule", "Each dot is a fork along its ancestry.", figures.schedule),
-    ("The trade-off", "No trial beats one on the front in every way.", figures.front),
     ("What mattered", "The share of the scores' variance that each hyperparameter explains.", figures.importances),
     ("Slices", "The score against the hyperparameters that matter most. Pruned trials trained less.", figures.slices),
     ("Best score over time", "Each dot is a trial's score.", figures.progress),
@@ -41,7 +41,13 @@ def report_html(view: SearchView) -> str:
     record, plotly = view.record, find_spec("plotly")
     assert plotly
     assert plotly.origin
-    plots = [(title, caption, figure) for title, caption, draw in _PLOTS if (figure := draw(record))["data"]]
+    others: list[tuple[str, str, Any]] = [
+        (f"The score and {name}", "Each dot is a trial.", partial(figures.front, name=name))
+        for name in wording.other_metrics(record)
+    ]
+    plots = [
+        (title, caption, figure) for title, caption, draw in [*others, *_PLOTS] if (figure := draw(record))["data"]
+    ]
     return _render(
         "report.html",
         view,
@@ -49,6 +55,7 @@ def report_html(view: SearchView) -> str:
         shares=importances_of(record).shares,
         searched=wording.searched_values(record, record.best) if record.best else {},
         order=by_importance(record),
+        regions=failing_regions(record),
         range_text=range_text,
         masked=masked,
         best_config=flatten(masked(record.best.config)) if record.best else {},

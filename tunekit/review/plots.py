@@ -38,7 +38,7 @@ class Plots:
         return _shown(figures.importances(self._record))
 
     def front(self) -> Any:
-        """The score against the first `tradeoff` metric, with the Pareto front."""
+        """The score against the first metric of `tradeoff` or `constraints`, with its limits and the Pareto front."""
         return _shown(figures.front(self._record))
 
     def schedule(self) -> Any:

@@ -121,6 +121,8 @@ def _shown_checkpoint(view: SearchView, path: str) -> str:
 def steering_rows(record: SearchRecord) -> Iterator[tuple[str, str]]:
     trials = record.own_trials
     roles = Counter(row.role for row in record.standing.rows.values())
+    if record.objective.constraints:
+        yield "limits", wording.limits(record)
     if record.best and roles["infeasible"]:
         yield "infeasible", f"{count(roles['infeasible'], 'trial')} broke the constraints"
     if roles["forbidden"]:
@@ -128,7 +130,8 @@ def steering_rows(record: SearchRecord) -> Iterator[tuple[str, str]]:
     if record.objective.tradeoff:
         front = ", ".join(str(trial.id) for trial in record.standing.front)
         lacking = f"none: no trial has reported {', '.join(name for name, _ in record.objective.tradeoff)}"
-        yield "front", f"trials {front}" if front else lacking
+        is_reported = any(trial.other_losses is not None for trial in trials)
+        yield "front", f"trials {front}" if front else "none: no trial qualifies" if is_reported else lacking
     if stopped := [str(trial.id) for trial in trials if trial.is_told_to_stop]:
         yield "stopped", f"by hand: trial {', '.join(stopped)}"
     if record.queue:

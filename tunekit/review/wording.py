@@ -65,6 +65,23 @@ def searched_names(record: SearchRecord) -> list[str]:
     return next((list(flatten(trial.config)) for trial in record.own_trials), [])
 
 
+def other_metrics(record: SearchRecord) -> list[str]:
+    """Those of the `tradeoff` and the `constraints`."""
+    objective = record.objective
+    return list(
+        dict.fromkeys([*(each[0] for each in objective.tradeoff), *(each[0] for each in objective.constraints)])
+    )
+
+
+def limits(record: SearchRecord) -> str:
+    ends = (
+        (name, word, end)
+        for name, *both in record.objective.constraints
+        for word, end in zip(("least", "most"), both, strict=True)
+    )
+    return ", ".join(f"{name} at {word} {end:g}" for name, word, end in ends if end is not None)
+
+
 def pairs(values: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={number(value)}" for name, value in values.items())
 

@@ -140,7 +140,7 @@ class Search:
         if experiment.warm_start and not self._only_confirms:
             described["warm_start_configs"] = build.warm_start_configs(experiment, self._record)
         target = Target.of(described, self.folder)
-        sync = Sync(self.folder, target, self._warn, self._display.say) if target else None
+        sync = Sync(self.folder, target, self._warn, self._display.say_for_now) if target else None
         if sync:
             cleanup.callback(sync.close)
         if not self._only_confirms and not build.has_work(experiment, described, self._record, self._retry_failed):
@@ -300,7 +300,7 @@ class Search:
                     return self._stop
                 if told != self._stop:
                     driver.stop(told := self._stop)
-                    self._display.say(_stopping(told))
+                    self._display.say_for_now(_stopping(told))
             elif isinstance(outcome, Failed):
                 with suppress(OSError):  # The message matters more than the logs.
                     driver.save_logs(self.folder.driver_log)

@@ -36,6 +36,10 @@ class Outcome:
             return cls(trial.id, trial.draws, [math.inf] * len(milestones), math.inf)
         if trial.is_infeasible:  # Behind every feasible trial, and the nearer the better.
             return cls(trial.id, trial.draws, [_INFEASIBLE * (1 + trial.violation)], math.inf)
+        return cls.by_score(trial, milestones, seeds)
+
+    @classmethod
+    def by_score(cls, trial: TrialRecord, milestones: Sequence[float], seeds: int | None = None) -> "Outcome":
         curve: list[float] = []
         loss, is_completed = trial.objective.loss, trial.status == "completed"
         for score in list(trial.scores):

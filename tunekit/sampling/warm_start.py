@@ -6,20 +6,23 @@ from typing import Any
 
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
+from tunekit.spec.optuna_history import MOST_CONFIGS
 from tunekit.spec.space import Choice, Param
 from tunekit.spec.space_forms import draw_for
 from tunekit.spec.values import value_at
 from tunekit.store.records import SearchRecord
 
-_MOST_CONFIGS = 10
 _ABSENT = object()
 
 
-def best_configs(sources: Sequence[SearchRecord], experiment: Experiment) -> list[Draws]:
+def leading_configs(record: SearchRecord) -> list[dict[str, Any]]:
+    return [trial.config for trial in record.standing.leaders(MOST_CONFIGS, record.standing.ranking)]
+
+
+def best_configs(sources: Sequence[Sequence[dict[str, Any]]], experiment: Experiment) -> list[Draws]:
     """Each source's best, then each one's second best, and so on."""
-    leaders = zip_longest(*(source.standing.leaders(_MOST_CONFIGS, source.standing.ranking) for source in sources))
-    moved = (_moved(trial.config, experiment) for trial in chain.from_iterable(leaders) if trial)
-    return list({frozenset(draws.items()): draws for draws in moved if draws}.values())[:_MOST_CONFIGS]
+    moved = (_moved(config, experiment) for config in chain.from_iterable(zip_longest(*sources)) if config)
+    return list({frozenset(draws.items()): draws for draws in moved if draws}.values())[:MOST_CONFIGS]
 
 
 def _moved(config: dict[str, Any], experiment: Experiment) -> Draws:

@@ -4,6 +4,7 @@ It reads the journal's record and writes each decision to the journal, so a resu
 decides it again. It knows nothing of Ray, sockets or threads, and the time is passed in.
 """
 
+import math
 import random
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -95,6 +96,13 @@ class Coordinator:
     @property
     def has_work(self) -> bool:
         return not self.early_ending and bool(self._waiting or self._paused or self._wants_new_configs)
+
+    @property
+    def trials_left(self) -> float:
+        """A guess, with the open ones."""
+        used, budget = self._record.trials_used, self._experiment.time_budget
+        by_time = used * (budget / max(self.spent, 1.0) - 1) if budget else math.inf
+        return len(self._open) + max(min((self._experiment.planned_trials or math.inf) - used, by_time), 0)
 
     @property
     def ending(self) -> Ending:

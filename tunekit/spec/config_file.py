@@ -31,13 +31,23 @@ def laid_over(base: Path | None, values: Mapping[Any, Any]) -> bytes:
             return laid_over(None, _lay(json.loads(text), json.loads(json.dumps(values))))
         if base.suffix == ".toml":
             return tomlkit.dumps(_lay(tomlkit.parse(text), values)).encode()
-        yaml, written = YAML(), io.BytesIO()
-        yaml.Constructor, yaml.Representer, yaml.preserve_quotes, yaml.width = _Constructor, _Representer, True, 4096
+        yaml, written = _yaml(), io.BytesIO()
         yaml.dump(_lay(yaml.load(text) or {}, _for_yaml(values)), written)
         return written.getvalue()
     except (OSError, ValueError, TypeError, YAMLError, tomlkit.exceptions.TOMLKitError) as error:
         fix = "save it as a mapping in UTF-8, and give it only values that its format can hold"
         raise refusal(f"the values cannot be laid over {base.name}: {error}", fix, ("command", "config")) from None
+
+
+def as_yaml(values: Mapping[Any, Any]) -> str:
+    _yaml().dump(_for_yaml(values), written := io.StringIO())
+    return written.getvalue()
+
+
+def _yaml() -> YAML:
+    yaml = YAML()
+    yaml.Constructor, yaml.Representer, yaml.preserve_quotes, yaml.width = _Constructor, _Representer, True, 4096
+    return yaml
 
 
 def _lay(base: Any, values: Mapping[Any, Any]) -> Any:

@@ -28,6 +28,10 @@ class Problem:
 class InputError(TunekitError, ValueError):
     """Bad input, found before any trial started. The command exits with status 2."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the traceback."""
+        return f"{type(self).__name__}: {self}".splitlines()
+
     def __init__(self, *problems: Problem) -> None:
         super().__init__(*problems)
         self.problems = problems

@@ -3,14 +3,14 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
+from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, WrapValidator
 
 from tunekit.spec import settings
 from tunekit.spec.axis import Axis, as_position
@@ -19,6 +19,7 @@ from tunekit.spec.errors import Problem, refusal
 from tunekit.spec.events import Draws, Mode, ScoreRule
 from tunekit.spec.objective import Objective
 from tunekit.spec.objects import SamplerObject, SchedulerObject, as_sampler, as_scheduler
+from tunekit.spec.optuna_history import GivenStudy
 from tunekit.spec.quantiles import draw_at
 from tunekit.spec.rules import meets
 from tunekit.spec.secrets import MASK, masked_uri
@@ -83,7 +84,19 @@ def _or_empty(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return [] if value is None else [value] if isinstance(value, str | os.PathLike) else value
+    return (
+        []
+        if value is None
+        else [value]
+        if isinstance(value, str | os.PathLike) or hasattr(value, "study_name")
+        else value
+    )
+
+
+def _history(value: object, as_text: Callable[[object], str]) -> str:
+    if hasattr(value, "study_name"):
+        return GivenStudy.of(value)
+    return value if isinstance(value, GivenStudy) else as_text(_path(value))
 
 
 def _on_or_off(value: object) -> object:
@@ -149,10 +162,10 @@ class Experiment(Section):
     """The config: constants and ranges."""
     start_with: list[dict[Any, Any]] = Field(default_factory=list)
     """Configs to try first. Hyperparameters that one leaves out are sampled."""
-    warm_start: Annotated[list[Annotated[str, BeforeValidator(_path)]], BeforeValidator(_listed)] = Field(
+    warm_start: Annotated[list[Annotated[str, WrapValidator(_history)]], BeforeValidator(_listed)] = Field(
         default_factory=list
     )
-    """The folders of earlier searches, whose best configs guide this one."""
+    """Earlier searches, whose best configs guide this one: folders, or Optuna studies like `sqlite:///study.db#NAME`."""
     require: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
     """Expressions over the config, like `dim % heads == 0`. Other configs are never run."""
     constraints: dict[str, settings.Bounds] = Field(default_factory=dict)

@@ -4,10 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tunekit.spec.wandb_sweep import form_of
+
 _CALL = re.compile(r"(tag\(log, *)?(choice|range|interval|(?:log|q)?uniform|randint)\((.*?)\)\)?")
 _ENDS = (("min", "max"), ("low", "high"), ("lower", "upper"), ("min_value", "max_value"))
 _KINDS = ("distribution", "type", "_type", "parameter_type", "value_type", "scaling", "scale")
-_OPTIONS = {*_KINDS, "name", "log", "log_scale", "q", "step", "is_ordered", "probabilities", "mu", "sigma"}
+_OPTIONS = {*_KINDS, "name", "log", "log_scale", "q", "step", "is_ordered", "probabilities"}
+_OF_WANDB = {"distribution", "min", "max", "q", "mu", "sigma", "a", "b"}
 
 
 def own_spelling(value: Any) -> str | None:
@@ -17,6 +20,8 @@ def own_spelling(value: Any) -> str | None:
         return f"{{{'log' * bool(call[1])}{kind}: [{call[3]}]}}"
     if not isinstance(value, Mapping):
         return None
+    if "distribution" in value and value.keys() <= _OF_WANDB and (form := form_of(value)):
+        return repr(form).replace("'", "")
     kind = " ".join(str(value.get(key, "")) for key in _KINDS).lower()
     own = {key: item for key, item in value.items() if key not in _OPTIONS}
     listed = (
@@ -29,4 +34,4 @@ def own_spelling(value: Any) -> str | None:
         is_log = "log" in kind or value.get("log") or value.get("log_scale")
         is_whole = "int" in kind or (not kind.strip() and all(isinstance(end, int) for end in ends))
         return f"{{{'log' * bool(is_log)}{'int' if is_whole else 'uniform'}: {ends[:2]}}}"
-    return f"{{normal: [{value.get('mu', 0)}, {value.get('sigma', 1)}]}}" if "normal" in kind and not own else None
+    return None

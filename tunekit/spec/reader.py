@@ -10,13 +10,16 @@ from tunekit.spec.errors import InputError, KeyPath, Problem, refusal, suggest
 from tunekit.spec.experiment import Experiment, SourceFile
 from tunekit.spec.settings import sections, switchable, typed
 from tunekit.spec.validation import build_experiment
+from tunekit.spec.wandb_sweep import is_a_sweep
 
 
 def read_experiment(
     path: Path, assignments: Sequence[str] = (), keywords: Mapping[str, Any] | None = None, checks_code: bool = True
 ) -> Experiment:
     """`assignments` are `KEY=VALUE` texts; `keywords` replace whole top-level keys."""
-    document = _read(path)
+    document = read_document(path)
+    if is_a_sweep(document.value):
+        raise InputError(Problem((), "is a W&B sweep", f"convert it with `tunekit init --from {path}`", str(path)))
     written = {"name": path.stem, **document.value}
     for assignment in assignments:
         _assign(written, document, assignment)
@@ -48,13 +51,13 @@ def assigned(written: Mapping[str, Any], assignments: Sequence[str]) -> dict[str
 
 def read_folder(path: Path) -> Path:
     """The search folder that a file names, even if the rest of the file is being edited."""
-    written = {"name": path.stem, **_read(path).value}
+    written = {"name": path.stem, **read_document(path).value}
     named = {key: written[key] for key in ("name", "output") if key in written}
     minimal = {"trainable": "any:thing", "metric": "any", "mode": "min", "epochs": 1, "trials": 1}
     return build_experiment(minimal | named, path.absolute().parent, {(): str(path)}).folder
 
 
-def _read(path: Path) -> Document:
+def read_document(path: Path) -> Document:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)

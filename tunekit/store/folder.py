@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tunekit.spec.errors import refusal
+from tunekit.spec.events import CheckpointRemoved
 from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote, place
@@ -54,6 +55,19 @@ class SearchFolder:
         """Its files, in `trial.dir` and in its working folder."""
         in_its_dir = (Path(folder, name) for folder, _, names in os.walk(self.files(trial)) for name in names)
         return [*filter(Path.is_file, in_its_dir), *self.workdir(trial).made()]
+
+    def cleaned(self, trial: int) -> Path:
+        """`tunekit clean` leaves this mark, as it does not write to the journal."""
+        return self.trial(trial) / "cleaned"
+
+    def cleaned_checkpoints(self, record: SearchRecord) -> list[CheckpointRemoved]:
+        holders = (trial for trial in record.trials.values() if trial.checkpoints and self.cleaned(trial.id).exists())
+        listed = ((trial.id, saved.path) for trial in holders for saved in trial.checkpoints)
+        return [
+            CheckpointRemoved(*each)
+            for each in listed
+            if each[1].startswith("trials/") and not (self.path / each[1]).exists()
+        ]
 
     def spool(self, trial: int) -> Spool:
         return Spool(self.trial(trial) / "mlflow")
@@ -165,6 +179,8 @@ class SearchFolder:
         record = SearchRecord()
         for event in JournalReader(self.journal).read(is_at_rest=not held):
             record.apply(event)
+        for removed in self.cleaned_checkpoints(record):
+            record.trials[removed.trial].apply(removed)
         if record.state == "running" and not held and not self.is_held:
             record.note_driver_death()
         return record

@@ -89,6 +89,8 @@ class Recorder:
         finalists = (experiment.get("confirm") or {}).get("top", 0)
         recorder = cls(folder, max(checkpoints.keep, finalists) if checkpoints else sys.maxsize)
         recorder.append(SearchStarted(experiment, versions, FORMAT))
+        for removed in folder.cleaned_checkpoints(recorder.record):
+            recorder.append(removed)
         return recorder
 
     def append(self, event: Event) -> None:

@@ -24,16 +24,16 @@ def order_tag(row: Row) -> str:
     return "".join(f"{word ^ (2**64 - 1 if word >> 63 else 2**63):016x}" for word in bits)
 
 
-def view(record: SearchRecord, score: str, params: list[str]) -> str:
+def view(record: SearchRecord, score: str, params: list[str], in_the_chart: list[str]) -> str:
     chart = {
         "uuid": "parallel",
         "type": "PARALLEL",
-        "selectedParams": params,
+        "selectedParams": in_the_chart,
         "selectedMetrics": [score],
         "metricSectionId": "search",
         "deleted": False,
         "isGenerated": False,
-        "runsCountToCompare": 100,
+        "runsCountToCompare": 1000,
     }
     columns = [f"metrics.`{score}`", *(f"params.`{name}`" for name in params)]
     state = {

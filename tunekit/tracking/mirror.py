@@ -22,7 +22,7 @@ from tunekit.store.records import SearchRecord
 from tunekit.store.standing import Row
 from tunekit.store.trial_record import TrialRecord
 from tunekit.tracking import notes
-from tunekit.tracking.leaderboard import order_tag
+from tunekit.tracking.leaderboard import links, order_tag
 from tunekit.tracking.names import Names
 from tunekit.tracking.overview import Overview
 from tunekit.tracking.runs import LONGEST_PARAM, Run, Runs, cut, milliseconds
@@ -167,9 +167,9 @@ class Mirror:
             "mlflow.parentRunId": parent.id,
         }
         tags |= {self._tag_names[f"attr.{name}"]: str(value) for name, value in masked(trial.user_attrs).items()}
-        if trial.incidents:
-            tags["mlflow.note.content"] = notes.trial_note(trial)
         known = runs.known.get(trial.id)
+        if trial.incidents or not known:  # Otherwise a note of the user's stays.
+            tags["mlflow.note.content"] = notes.trial_note(trial, links("", runs.experiment_id, self.record)[0][1:])
         if known and known.tags.get("tunekit.redone", "") != tags["tunekit.redone"]:
             # Some of its reports no longer count. MLflow cannot drop metrics, but it keeps a deleted run restorable.
             runs.delete(trial.id)

@@ -19,11 +19,14 @@ def param_texts(trial: TrialRecord) -> dict[str, str]:
     return {name: label(value) if isinstance(value, list | dict) else str(value) for name, value in values.items()}
 
 
-def trial_note(trial: TrialRecord) -> str:
+def trial_note(trial: TrialRecord, leaderboard: str) -> str:
     """Short, as MLflow folds a note after four lines."""
+    back = f"[The leaderboard]({leaderboard})"
+    if not trial.incidents:
+        return back
     incident = trial.incidents[-1]
     lead = f"**Failed: {trial.cause}.**" if trial.cause else f"**Incident: {incident.cause}.**"
-    lines = [f"{lead} {_code(wording.headline(incident))}"]
+    lines = [f"{lead} {_code(wording.headline(incident))} · {back}"]
     lines += [_code(text) for text in (wording.location_line(incident), incident.fix, incident.outcome) if text]
     return "  \n".join([*lines, "The stacks are in the artifact `incidents.txt`."])
 

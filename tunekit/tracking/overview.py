@@ -54,7 +54,16 @@ class Overview:
         runs.write(parent, outdated | self._tags(), fixed, metrics)
         runs.set_status(parent, record.state, record.updated)
         params = [self._param_names[key] for key in chosen_names(record, leaderboard.MOST_COLUMNS)]
-        if (view := leaderboard.view(record, name, params)) != self._leaderboard:
+        # MLflow's chart drops each run that lacks one of its params.
+        conditional = {key for key, form in record.searched.items() if "when" in form}
+        conditional |= {
+            key for key in record.suggested for each in record.own_trials if each.scores and key not in each.draws
+        }
+        shared = [
+            key for key in chosen_names(record, leaderboard.MOST_COLUMNS + len(conditional)) if key not in conditional
+        ]
+        in_the_chart = [self._param_names[key] for key in shared[: leaderboard.MOST_COLUMNS]]
+        if (view := leaderboard.view(record, name, params, in_the_chart)) != self._leaderboard:
             runs.tag_experiment(leaderboard.tag(record), view)
             self._leaderboard = view
 

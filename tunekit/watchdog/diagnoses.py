@@ -105,7 +105,7 @@ DIAGNOSES = {
         "Keep the Dataset on the CPU and move each batch in the loop, or set num_workers=0."
     ),
     r"No space left on device|Disk quota exceeded": Diagnosis(
-        "The disk is full. Make room, then run the same command to resume.",
+        "The disk is full. Make room, as with `tunekit clean`, then run the same command to resume.",
         ends_search="disk_full",
         action="stop_search",
     ),

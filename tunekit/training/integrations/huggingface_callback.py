@@ -16,7 +16,7 @@ try:
     from transformers.trainer_callback import ExportableState
 except ImportError as error:
     raise TunekitError(
-        f"HuggingFaceCallback needs transformers ({error}); install 'transformers>=5' and 'accelerate>=1.3'"
+        f"HuggingFaceCallback needs transformers ({error}); install 'transformers>=4.57' and 'accelerate>=1.3'"
     ) from error
 
 
