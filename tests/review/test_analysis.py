@@ -1,5 +1,6 @@
 """Importances and advice, each on a search where it is true and on one where it is not."""
 
+import copy
 import math
 import random
 import re
@@ -108,6 +109,7 @@ def test_advice_is_given_where_it_is_true(words):
 CONDITIONAL = {"kind": {"choice": ["on", "b"]}, "x": UNIT | {"step": 0.05, "when": {"kind": "on"}}}
 TO_CARRY_OUT = {
     "Widen": (lambda config, epoch: -config.get("x", 1), {"space": CONDITIONAL, "scheduler": "none"}),
+    "bound of model.x": (lambda config, epoch: -config["model"]["x"], {"space": {"model": {"x": UNIT}}}),
     "made no difference": TRUE_OF["y made no difference"],
     "Train them longer": TRUE_OF["`epochs=24`"],
     "Prune later": (late_bloomers, {"scheduler": {"type": "asha", "reduction": 2}}),
@@ -128,6 +130,8 @@ def test_advice_can_be_pasted_and_then_has_its_effect(words, file):
 
     if pasted.startswith("--set"):
         changed = assigned(settings, shlex.split(pasted)[1:])
+    elif pasted.startswith("space["):
+        exec(pasted, {}, changed := copy.deepcopy(settings))
     elif re.match(r"\w+=", pasted):
         changed = settings | eval(f"dict({pasted})")
     else:

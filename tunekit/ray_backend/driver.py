@@ -28,11 +28,12 @@ from tunekit.ray_backend.capacity import Capacity
 from tunekit.ray_backend.cluster import Cluster
 from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
 from tunekit.ray_backend.node_check import NodeCheck, marked
+from tunekit.ray_backend.ray_private import has_tokens
 from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER
 from tunekit.ray_backend.tuner import TuneLoop
 from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import Ending
-from tunekit.spec.errors import InputError, TunekitError
+from tunekit.spec.errors import InputError, TunekitError, refusal
 from tunekit.spec.events import Warned
 from tunekit.spec.experiment import Experiment
 from tunekit.store.invitation import Invitation, inviting
@@ -45,6 +46,8 @@ from tunekit.system.wire import Wire
 from tunekit.training.protocol import STACK_SIGNAL
 
 _WAIT_ON_A_PRIVATE_RAY = 180.0
+_TOKENS = "install 'ray[tune]>=2.52', which has tokens"
+_OPEN_TO_OTHER_USERS = f"other users of this machine can run code in this search's Ray; to keep them out, {_TOKENS}"
 
 
 def main() -> None:
@@ -104,6 +107,8 @@ class Driver:
         os._exit(1)
 
     def _search(self, order: StartSearch) -> None:
+        if self._host and not has_tokens():
+            raise refusal(f"Ray {ray.__version__} would let anyone in", _TOKENS, ("ray", "workers"))
         sys.path[:0] = [path for path in order.plan.code.sys_path if path not in sys.path]
         experiment: Experiment
         experiment, callbacks = pickle.loads(order.pickled)
@@ -133,7 +138,7 @@ class Driver:
         self._owner.try_send(Done())
 
     def _start_private_ray(self) -> None:
-        ray_start.start_ray(self._scratch, self._host)
+        ray_start.start_ray(self._scratch, self._host if has_tokens() else None)
         named = {processes.name_of(child): child for child in psutil.Process().children()}
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
 
@@ -148,7 +153,8 @@ class Driver:
         recorder = Recorder.start_search(
             order.plan.placement.folder, experiment.checkpoints, order.described, build.versions()
         )
-        for change in order.changes:
+        is_open = not (self._address or has_tokens())
+        for change in [*order.changes, _OPEN_TO_OTHER_USERS] if is_open else order.changes:
             recorder.append(Warned(None, change, change))
         if (experiment.concurrency or 0) > capacity.trials and not self._host:
             message = f"concurrency is {experiment.concurrency}, but the resources allow {capacity.trials}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import DEFAULT, patch
@@ -21,7 +22,13 @@ _OUTLAST_THE_PARENT = "import os, time\nparent = os.getppid()\nwhile os.getppid(
 _NO_AGENT = [
     f"--dashboard_agent_command={shlex.join([sys.executable, '-IS', '-c', _OUTLAST_THE_PARENT])}",
     *(f"--{port}=-1" for port in ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")),
+    "--undefok=dashboard_agent_listen_port",
 ]
+
+
+def has_tokens() -> bool:
+    """Before 2.52, Ray lets in whoever can reach its ports."""
+    return find_spec("ray._private.authentication") is not None
 
 
 @contextmanager

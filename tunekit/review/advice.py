@@ -131,6 +131,13 @@ def _entry(record: SearchRecord, name: str, kind: str, values: list[Any]) -> str
 
 
 def _keyed(record: SearchRecord, name: str, value: Any) -> str:
+    """An entry of the space, which for a nested one says where it goes."""
+    is_nested = "." in name and not any(name in trial.config for trial in record.own_trials)
+    if is_nested and _has_a_file(record):
+        return _setting(record, f"space.{name}", value)
+    if is_nested:
+        keys = "".join(f"[{key if key.isdigit() else label(key)}]" for key in name.split("."))
+        return f"`space{keys} = {_written(value, in_yaml=False)}`"
     return f"`{_written({name: value}, _has_a_file(record))[1:-1]}`"
 
 

@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Iterable
 from datetime import datetime
+from functools import partial
 
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
@@ -93,7 +94,7 @@ class Named(_OptunaProposer):
 
     def propose(self, trial: int, fixed: Draws, running: Iterable[Outcome]) -> Draws:
         settings, ended = self._experiment.sampler, self._window.outcomes
-        kind = GPSampler if settings.type == "gp" else TPESampler
+        kind = GPSampler if settings.type == "gp" else partial(TPESampler, constant_liar=True)
         seed = derive_seed(self._experiment.seed, "sampler", trial)
         study = self._new_study(kind(seed=seed, n_startup_trials=min(settings.startup_trials, _REMEMBERED)))
         losses = scalarised(ended, ranked_losses(ended), seed)

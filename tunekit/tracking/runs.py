@@ -1,5 +1,6 @@
 """One search's runs in an MLflow store. Each write sends only what the run lacks, so it can be repeated."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -152,15 +154,20 @@ class Runs:
 
     def delete_files(self, run: Run, prefix: str | tuple[str, ...]) -> None:
         """Those at the top of its artifacts whose names begin so."""
-        for entry in self._client.list_artifacts(run.id):
+        self._take_turn()
+        for entry in self._artifacts(run).list_artifacts():
             if entry.path.startswith(prefix):
                 self._take_turn()
-                get_artifact_repository(run.artifact_uri, self._uri).delete_artifacts(entry.path)
+                self._artifacts(run).delete_artifacts(entry.path)
                 run.uploaded.clear()
+
+    def _artifacts(self, run: Run) -> Any:
+        with patch.dict(os.environ, MLFLOW_TRACKING_URI=self._uri):  # A server's own artifacts are found by it.
+            return get_artifact_repository(run.artifact_uri)
 
     def _upload_file(self, run: Run, file: Path, place: str) -> None:
         try:
-            get_artifact_repository(run.artifact_uri, self._uri).log_artifact(str(file), place or None)
+            self._artifacts(run).log_artifact(str(file), place or None)
         except OSError as error:
             if getattr(getattr(error, "response", None), "status_code", None) != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
                 raise

@@ -4,12 +4,14 @@ MLflow forgets a shared view at Back or a reload, and falls back to the view tha
 saves the view of a leaderboard's link there.
 """
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from flask import request
 from mlflow.server import app
-from mlflow.server.fastapi_app import app as served
 
+_WRAPPER = "mlflow.server.fastapi_app"  # Where MLflow has this, it serves that around the Flask app.
 _SCRIPT = b"""<script>
 (function saveSharedView() {
   addEventListener("hashchange", saveSharedView, { once: true });
@@ -27,7 +29,7 @@ _SCRIPT = b"""<script>
 
 def create_app() -> Any:
     app.after_request(_with_script)
-    return served
+    return import_module(_WRAPPER).app if find_spec(_WRAPPER) else app
 
 
 def _with_script(response: Any) -> Any:

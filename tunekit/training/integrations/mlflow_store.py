@@ -16,6 +16,7 @@ from functools import cache, partial
 from typing import Any
 
 from mlflow import entities
+from mlflow.protos import service_pb2
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.entities import PagedList
 from mlflow.store.tracking.abstract_store import AbstractStore
@@ -127,9 +128,11 @@ class SpoolStore(AbstractStore):
 
     def get_run(self, run_id: str) -> Any:
         location = self._spool.artifacts.as_uri()
-        info = entities.RunInfo(self._run_id, self._experiment_id, "", "RUNNING", 0, None, "active", location, "trial")
+        # Through the wire format, which unlike the constructors is the same in MLflow 2 and 3.
+        info = {"run_id": self._run_id, "run_uuid": self._run_id, "experiment_id": self._experiment_id}
+        info |= {"run_name": "trial", "status": "RUNNING", "lifecycle_stage": "active", "artifact_uri": location}
         data = entities.RunData(*(list(kind.values()) for kind in (self._metrics, self._params, self._tags)))
-        return entities.Run(info, data, entities.RunInputs([], []), entities.RunOutputs([]))
+        return entities.Run.from_proto(service_pb2.Run(info=info, data=data.to_proto()))
 
     def update_run_info(self, run_id: str, *arguments: Any, **keywords: Any) -> Any:
         """The run's status is the trial's."""

@@ -1,6 +1,7 @@
 """Stand in for Tune inside an attempt. Every private name of Ray's that this takes is used here alone."""
 
 import inspect
+import os
 import shutil
 import sys
 from collections.abc import Mapping
@@ -50,7 +51,8 @@ def construct(kind: Any, config: dict[str, Any], session: Session) -> Any:
     """A `Trainable` that knows its trial, and whose `logdir` is `trial.dir` rather than in the home folder."""
     from ray.tune import Trainable
 
-    replace(Trainable, "_setup_logdir", lambda self: setattr(self, "_logdir", str(session.dir)))
+    replace("ray.tune.trainable.trainable", "DEFAULT_STORAGE_PATH", str(session.link.folder.path))
+    replace(Trainable, "logdir", property(lambda self: os.path.join(session.dir, "")))
     stand_in = _TuneSession(session)
     info = SimpleNamespace(**{name: getattr(stand_in, name) for name in ("trial_id", "trial_name", "trial_resources")})
     return kind(config={**config, require("ray.tune.result", "TRIAL_INFO"): info})

@@ -8,6 +8,7 @@ import torch
 from tunekit.training.torch_private import finite_check
 
 _FINITE_CHECK = finite_check()  # On a small model it costs a fifth of what the norm does.
+_TOTAL_NORM = getattr(torch.nn.utils, "get_total_norm", None)
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -18,7 +19,7 @@ def with_bad_gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]
         _FINITE_CHECK(gradients, found := torch.zeros_like(_ONE), _ONE)
         if not found:
             return []
-    elif math.isfinite(torch.nn.utils.get_total_norm(map(_dense, gradients))):
+    elif _TOTAL_NORM and math.isfinite(_TOTAL_NORM(map(_dense, gradients))):
         return []
     # The norm of large, finite gradients can overflow, so it is not proof.
     return [parameter for parameter in parameters if not is_finite(parameter.grad)]

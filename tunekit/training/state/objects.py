@@ -4,6 +4,7 @@ Each object is one file: `<name>.pt`, which `torch.load(weights_only=True)` read
 plain data. Loading never runs code from the file.
 """
 
+import codecs
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -79,6 +80,7 @@ def _read(name: str, folders: Sequence[Path], mmap: bool = False) -> Any:
         elif (path := folder / f"{name}.pt").exists():
             import torch
 
+            torch.serialization.add_safe_globals([set, complex, codecs.encode])  # Later releases allow these anyway.
             found = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
         elif folder == folders[0]:
             held = ", ".join(sorted(file.name for file in folder.glob("[!.]*"))) or "nothing"
