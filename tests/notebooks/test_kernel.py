@@ -171,3 +171,25 @@ def test_a_killed_kernel_leaves_no_process(tmp_path):
         os.kill(pid, signal.SIGKILL)
         leftovers.assert_none(within=30)
     assert tunekit.load(tmp_path / "runs" / "killed").reason == "driver_died"
+
+
+def test_a_refusal_has_no_traceback(kernel):
+    request = kernel.send("tunekit.search(hangs_until_told, **small | {'mode': 'low'})")
+    [shown] = (content["traceback"] for kind, content in kernel.collect(request) if kind == "error")
+
+    assert (shown[0].startswith("InputError: mode"), len(shown) <= 2) == (True, True)
+
+
+def test_what_was_said_while_waiting_is_gone_at_the_end(kernel):
+    cell = """
+from tunekit.review.notebook import NotebookDisplay
+view = tunekit.search(lambda config: 1, name="waiting", quiet=True, **small)._view
+display = NotebookDisplay()
+display.update(view, [])
+display.say_for_now("Waiting for MLflow.")
+display.finish(view)
+"""
+    outputs = kernel.collect(kernel.send(cell))
+
+    shown = [content["data"]["text/html"] for kind, content in outputs if kind == "update_display_data"]
+    assert ["Waiting for MLflow" in page for page in shown] == [True, False]

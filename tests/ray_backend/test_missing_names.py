@@ -11,7 +11,9 @@ from tunekit.training.integrations import ray_names, ray_session
 
 pytestmark = pytest.mark.ray
 
-SESSION = SimpleNamespace(job=SimpleNamespace(trial=0, tune_trial=None))
+SESSION = SimpleNamespace(
+    job=SimpleNamespace(trial=0, tune_trial=None), link=SimpleNamespace(folder=SimpleNamespace(path=""))
+)
 
 
 def enter(context):
@@ -27,7 +29,7 @@ USES = {
     "ray.core.generated.gcs_pb2.ActorTableData": lambda private: private.actors_owned_by(""),
     "ray.train._internal.session._TrainingResult": lambda private: private.no_checkpoint(),
     "ray.train._internal.session._session": lambda _: ray_session.install(SESSION),
-    "ray.tune.Trainable._setup_logdir": lambda _: ray_session.construct(object, {}, SESSION),
+    "ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH": lambda _: ray_session.construct(object, {}, SESSION),
     "ray.tune.execution.class_cache._ActorClassCache": lambda private: enter(private.without_tunes_overhead()),
     "ray.tune.execution.placement_groups.resource_dict_to_pg_factory": lambda _: ray_session.bundles_of({"cpu": 1}),
     "ray.tune.registry._has_trainable": lambda _: ray_session.registered_here("mine"),

@@ -3,14 +3,18 @@
 import http.client
 import http.server
 import itertools
+import re
 import threading
 import time
 from contextlib import closing
 
 import pytest
 
+from support.browser import chromium, wait_for_text
 from support.outages import mlflow_server
+from support.project import shared_project
 from tunekit.store.folder import SearchFolder
+from tunekit.system.clock import wait_until
 from tunekit.tracking.target import Target
 
 
@@ -41,19 +45,53 @@ def gateway(upstream, seen):
     return server
 
 
-@pytest.mark.ray
-@pytest.mark.timeout(300)
-def test_limits_of_a_gateway_are_honoured_and_block_nothing(project, tmp_path_factory):
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A search with a conditional space that has logged through the gateway, and its server's own address."""
     folder, seen = tmp_path_factory.mktemp("server"), []
-    with mlflow_server(folder, folder / "mlflow.db") as port:
+    with (
+        mlflow_server(folder, folder / "mlflow.db") as port,
+        shared_project(tmp_path_factory.mktemp("team")) as project,
+    ):
         server = gateway(port, seen)
         try:
             uri = f"http://127.0.0.1:{server.server_port}"
-            code = "def train(config): return config['x']"
-            output = project.write(code, trials=3, epochs=1, mlflow={"uri": uri}).search().stdout
+            space = {"kind": {"grid": ["a", "b", "c"]}, "x": {"uniform": [0, 1]}}
+            space["y"] = {"uniform": [0, 1], "when": {"kind": "a"}}
+            project.write("def train(config): return config['x']", space=space, epochs=1, mlflow={"uri": uri})
+            output, links = project.search().stdout, project.run("ui", "exp.yaml").stdout
         finally:
             server.shutdown()
             server.server_close()
+        yield project, output, seen, re.findall(r"http://\S+", links.replace(uri, f"http://127.0.0.1:{port}"))
+
+
+@pytest.mark.ray
+@pytest.mark.timeout(400)
+@pytest.mark.xdist_group("team_mlflow")
+def test_the_leaderboard_of_a_server_charts_every_trial_and_a_trial_leads_back_to_it(served):
+    project, _, _, (leaderboard, plain) = served
+    with chromium() as browser:
+        browser.get(leaderboard)
+        wait_for_text(browser, "3 matching runs", "tunekit.role", "winner")
+        browser.find_element("css selector", "input[value=CHART]").find_element("xpath", "./ancestor::label").click()
+        assert wait_until(lambda: browser.find_elements("css selector", ".parcoords .dimension"), 60)
+        axes = [each.text for each in browser.find_elements("css selector", ".parcoords .dimension .label")]
+        assert axes == ["kind", "x", "best_loss"]
+
+        browser.get("about:blank")
+        browser.get(plain)
+        wait_for_text(browser, "3 matching runs")
+        browser.find_element("partial link text", f"trial {project.status()['best']['id']}").click()
+        wait_for_text(browser, "The leaderboard")
+        assert browser.find_element("link text", "The leaderboard").get_attribute("href") == leaderboard
+
+
+@pytest.mark.ray
+@pytest.mark.timeout(400)
+@pytest.mark.xdist_group("team_mlflow")
+def test_limits_of_a_gateway_are_honoured_and_block_nothing(served):
+    project, output, seen, _ = served
 
     assert project.status()["mlflow"]["complete"]
     assert "refused report.html" in output

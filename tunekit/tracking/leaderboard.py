@@ -48,6 +48,7 @@ def view(record: SearchRecord, score: str, params: list[str], in_the_chart: list
     }
     return json.dumps(
         {
+            **state,  # Where older releases of MLflow look for it.
             "name": f"{record.name}, by {ranked_by(record)}",
             "createdAt": round(record.created * 1000),
             "state": json.dumps(state),

@@ -26,6 +26,7 @@ class FrameworkLoop:
             self._session.allow,
             self._session.job.ranks,
         )
+        self.notice = self._session.link.notice
         self.position: Position = 0
         self.goes_on = False
         self.resumed_from: Path | None = None
@@ -93,4 +94,4 @@ class FrameworkLoop:
                 f"its Trainer ends after {axis.unit} {format_position(length)}, though the search allows {axis.end:,}"
             )
             fix = "count in `steps`" if axis.unit == "epoch" and "steps" in setting else f"lower `{axis.key}`"
-            self._session.link.notice("short_trainer", f"{message}; raise `{setting}`, or {fix}")
+            self.notice("short_trainer", f"{message}; raise `{setting}`, or {fix}")

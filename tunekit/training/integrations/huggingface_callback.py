@@ -14,10 +14,13 @@ try:
     from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState
+    from transformers.utils import is_torch_greater_or_equal
 except ImportError as error:
     raise TunekitError(
         f"HuggingFaceCallback needs transformers ({error}); install 'transformers>=4.57' and 'accelerate>=1.3'"
     ) from error
+
+_CAN_RESUME = is_torch_greater_or_equal("2.6")  # With an older one, transformers refuses to load an optimizer.
 
 
 class HuggingFaceCallback(TrainerCallback):
@@ -103,6 +106,8 @@ class HuggingFaceCallback(TrainerCallback):
         if trainer.args.max_steps <= 0 and not 0 <= trainer.args.num_train_epochs < math.inf:
             setattr(trainer.args, "max_steps" if loop.axis.unit == "step" else "num_train_epochs", loop.axis.end)
         loop.begin()
+        if not _CAN_RESUME:
+            loop.notice("old_torch", "a restart starts over, as a Trainer can only resume with torch 2.6 or newer")
         trainer._load_optimizer_and_scheduler = partial(self._load_optimizer, trainer._load_optimizer_and_scheduler)
         if loop.resumed_from:
             resume_from_checkpoint, trainer.args.ignore_data_skip = str(loop.resumed_from), False
@@ -161,7 +166,7 @@ class HuggingFaceCallback(TrainerCallback):
         self._logs = {name: value for name, value in self._logs.items() if name not in metrics}
         self._evaluation, self._is_ending_epoch = {}, False
         # A restart in mid-epoch would lose the beginning of the epoch's mean loss.
-        can_restart = is_end or is_per_step or loop.objective != "loss"
+        can_restart = _CAN_RESUME and (is_end or is_per_step or loop.objective != "loss")
         is_whole = is_end and not (part and control.should_training_stop)
         stops = control.should_training_stop and state.global_step < state.max_steps
         loop.advance(state.global_step, 1 if is_whole else part, metrics, can_restart, stops)

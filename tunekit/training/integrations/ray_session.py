@@ -1,7 +1,6 @@
 """Stand in for Tune inside an attempt. Every private name of Ray's that this takes is used here alone."""
 
 import inspect
-import os
 import shutil
 import sys
 from collections.abc import Mapping
@@ -52,7 +51,7 @@ def construct(kind: Any, config: dict[str, Any], session: Session) -> Any:
     from ray.tune import Trainable
 
     replace("ray.tune.trainable.trainable", "DEFAULT_STORAGE_PATH", str(session.link.folder.path))
-    replace(Trainable, "logdir", property(lambda self: os.path.join(session.dir, "")))
+    replace(Trainable, "logdir", property(lambda self: str(session.dir)))
     stand_in = _TuneSession(session)
     info = SimpleNamespace(**{name: getattr(stand_in, name) for name in ("trial_id", "trial_name", "trial_resources")})
     return kind(config={**config, require("ray.tune.result", "TRIAL_INFO"): info})
