@@ -129,10 +129,10 @@ class SpoolStore(AbstractStore):
     def get_run(self, run_id: str) -> Any:
         location = self._spool.artifacts.as_uri()
         # Through the wire format, which unlike the constructors is the same in MLflow 2 and 3.
-        info = {"run_id": self._run_id, "run_uuid": self._run_id, "experiment_id": self._experiment_id}
+        info: dict[str, Any] = {"run_id": self._run_id, "run_uuid": self._run_id, "experiment_id": self._experiment_id}
         info |= {"run_name": "trial", "status": "RUNNING", "lifecycle_stage": "active", "artifact_uri": location}
         data = entities.RunData(*(list(kind.values()) for kind in (self._metrics, self._params, self._tags)))
-        return entities.Run.from_proto(service_pb2.Run(info=info, data=data.to_proto()))
+        return entities.Run.from_proto(service_pb2.Run(info=service_pb2.RunInfo(**info), data=data.to_proto()))
 
     def update_run_info(self, run_id: str, *arguments: Any, **keywords: Any) -> Any:
         """The run's status is the trial's."""
