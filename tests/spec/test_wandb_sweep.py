@@ -20,6 +20,7 @@ def converted(parameter, **keys):
     [
         ({"value": [1, 2]}, {"value": [1, 2]}),
         ({"min": 1, "max": 4}, {"int": [1, 4]}),
+        ({"min": "1e-3", "max": 4}, {"uniform": [0.001, 4]}),
         ({"min": 1, "max": 4.0}, {"uniform": [1, 4]}),
         ({"values": ["a", "b", "a"]}, {"choice": ["a", "b"], "weights": [2, 1]}),
         ({"values": [1, 2, 3], "probabilities": [0.75, 0, 0.25]}, {"choice": [1, 3], "weights": [0.75, 0.25]}),

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -67,11 +68,15 @@ class Conversion:
             self._remark((*key, name), "has no equivalent here, and is left out")
 
     def _objective(self, metric: dict[str, Any]) -> dict[str, Any]:
-        if "name" not in metric:
+        if not metric.get("name"):
             self._remark(("metric",), "names none, so `metric: loss` is written; correct it")
         if (goal := metric.pop("goal", "minimize")) not in ("minimize", "maximize"):
             self._remark(("metric", "goal"), f"W&B takes {goal!r} for minimize, so `mode` is min; check that")
-        found = {"metric": metric.pop("name", "loss"), "mode": "max" if goal == "maximize" else "min", "score": "last"}
+        found = {
+            "metric": metric.pop("name", None) or "loss",
+            "mode": "max" if goal == "maximize" else "min",
+            "score": "last",
+        }
         found |= {"target": metric.pop("target")} if "target" in metric else {}
         self._leave(metric, ("metric",))
         return found
@@ -232,6 +237,9 @@ def _mapping(value: Any, key: KeyPath) -> dict[str, Any]:
 
 def _number(given: dict[str, Any], name: str, key: KeyPath, default: float | None = None) -> float:
     value = given.pop(name, default)
+    if isinstance(value, str):
+        with suppress(ValueError):  # W&B takes a number in quotes.
+            value = float(value)
     if type(value) not in (int, float) or not math.isfinite(value):
         raise refusal(f"{label(value)} is not a number", "give one", (*key, name))
     return value  # type: ignore[no-any-return]
