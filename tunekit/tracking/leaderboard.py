@@ -12,6 +12,8 @@ from tunekit.store.records import SearchRecord
 from tunekit.store.standing import Row
 
 MOST_COLUMNS = 8
+_DEFAULTS: dict[str, object] = {"startTime": "ALL", "lifecycleFilter": "Active", "modelVersionFilter": "All Runs"}
+_DEFAULTS |= {"datasetsFilter": [], "runsPinned": [], "runsHidden": [], "runsExpanded": {}, "groupsExpanded": {}}
 
 
 def tag(record: SearchRecord) -> str:
@@ -48,7 +50,7 @@ def view(record: SearchRecord, score: str, params: list[str], in_the_chart: list
     }
     return json.dumps(
         {
-            **state,  # Where older releases of MLflow look for it.
+            **_DEFAULTS | state,  # Older releases of MLflow look for it here, and fill in nothing.
             "name": f"{record.name}, by {ranked_by(record)}",
             "createdAt": round(record.created * 1000),
             "state": json.dumps(state),
