@@ -88,7 +88,7 @@ def named_best(summary):
 def _check_report(truth, result, ranked):
     page = result.report(truth.case.outside / "report.html").read_text()
     rows = [int(number) for number in re.findall(r"<tr[^>]*><td>(\d+)</td><td><b>", page)]
-    assert rows == (ranked[:_SHOWN] if truth.winner else []), "the report's order"
+    assert rows == ranked[:_SHOWN], "the report's order"
 
 
 def _check_optuna(truth, result, ranked):

@@ -40,7 +40,7 @@ def masked_uri(text: str) -> str:
 def masked(value: Any, name: str = "") -> Any:
     """A plain config, or one value of it under its name."""
     if isinstance(value, Mapping):
-        return {key: masked(item, name if _is_secret(name) else key) for key, item in value.items()}
+        return {key: masked(item, name if _is_secret(name) else str(key)) for key, item in value.items()}
     if isinstance(value, list):
         return [masked(item, named) for item, named in _named_items(value, name)]
     if _is_secret(name) and (isinstance(value, str) or ("pass" in name.lower() and type(value) is int)):
