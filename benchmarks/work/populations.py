@@ -104,7 +104,8 @@ def rays(problem, seed):
 
 
 if __name__ == "__main__":
+    import populations  # By its name, so that Ray's workers can import it.
     import ray
 
     ray.init(address="local", include_dashboard=False, resources={"TPU": 0})
-    Path("results").write_text(json.dumps([rays(sys.argv[1], seed) for seed in range(int(sys.argv[2]))]))
+    Path("results").write_text(json.dumps([populations.rays(sys.argv[1], seed) for seed in range(int(sys.argv[2]))]))
