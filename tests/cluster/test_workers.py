@@ -46,6 +46,13 @@ try:
 except urllib.error.HTTPError as error:
     print(error.code)
 """
+KILLED_WHILE_INVITING = """
+import os, pathlib, sys
+from tunekit.store.folder import SearchFolder
+from tunekit.store.invitation import Invitation, inviting
+with inviting(SearchFolder(pathlib.Path(sys.argv[1])), Invitation("10.0.0.1:1", "secret"), None):
+    os._exit(0)
+"""
 CPUS = machine.cpus() + 1  # So that no trial fits the search's own machine.
 
 
@@ -121,10 +128,19 @@ def test_the_token_is_for_the_owner_alone_and_only_while_the_search_runs(project
     with folder.held():
         with inviting(folder, invitation, None):
             assert read_invitation(folder) == invitation
-            assert [path.stat().st_mode & 0o077 for path in (folder.workers, *folder.workers.iterdir())] == [0, 0]
+            assert {path.stat().st_mode & 0o077 for path in (folder.workers, *folder.workers.iterdir())} == {0}
             folder.workers.chmod(0o770)
             with pytest.raises(InputError, match="this user's alone"):
                 read_invitation(folder)
+        assert read_invitation(folder) is None
+
+
+def test_a_killed_searchs_invitation_is_void_while_its_resume_starts(project):
+    folder = project.folder
+    folder.path.mkdir(parents=True)
+    subprocess.run([sys.executable, "-c", KILLED_WHILE_INVITING, folder.path], check=True, timeout=60)
+    assert "secret" in (folder.workers / "ray.json").read_text()
+    with folder.held():
         assert read_invitation(folder) is None
 
 

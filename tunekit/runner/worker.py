@@ -43,7 +43,7 @@ class Worker:
                 raise refusal(message, "use the same installation on every machine")
             with ExitStack() as cleanup:
                 failure = self._serve(invitation, cleanup)
-            failures = failures + 1 if failure else 0
+            failures = failures + 1 if failure and read_invitation(self._folder) == invitation else 0
             if failures == _MOST_FAILED_JOINS:
                 fix = "let the machines reach each other's TCP ports"
                 raise TunekitError(f"cannot join the search at {invitation.address}: {failure}; {fix}")

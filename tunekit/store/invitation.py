@@ -10,6 +10,7 @@ from pathlib import Path
 from tunekit.spec.errors import refusal
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import HintFile
+from tunekit.system.files import FileLock
 
 
 @dataclass
@@ -28,6 +29,9 @@ def inviting(folder: SearchFolder, invitation: Invitation, snapshot: Path | None
     """Yields the workers' copy of the snapshot of the code."""
     shutil.rmtree(folder.workers, ignore_errors=True)
     folder.workers.mkdir(mode=0o700)
+    # A killed search leaves its invitation, and the folder's own lock may be a resume's by then.
+    (folder.workers / "lock").touch(0o600)
+    lock = FileLock.acquire(folder.workers / "lock", seconds=10)
     try:
         _require_privacy(folder)
         copy = folder.workers / "code" if snapshot and snapshot.exists() else None
@@ -37,6 +41,8 @@ def inviting(folder: SearchFolder, invitation: Invitation, snapshot: Path | None
         (folder.workers / "ray.json").write_bytes(_FILE.dump(invitation))
         yield copy
     finally:
+        if lock:
+            lock.release()
         shutil.rmtree(folder.workers, ignore_errors=True)
 
 
@@ -47,7 +53,7 @@ def read_invitation(folder: SearchFolder) -> Invitation | None:
     except FileNotFoundError:
         return None
     invitation = _FILE.read(folder.workers / "ray.json")
-    return invitation if invitation.token and folder.is_held else None
+    return invitation if invitation.token and FileLock.is_held(folder.workers / "lock") else None
 
 
 def _require_privacy(folder: SearchFolder) -> None:
