@@ -106,6 +106,16 @@ def test_advice_is_given_where_it_is_true(words):
     assert any(words in sentence for sentence in Result(search(loss, **settings)).advice)
 
 
+def test_advice_shows_no_secret_of_a_choice():
+    source = "postgresql://me:hunter2hunter2@a/data"
+    space = {"source": {"choice": [source, "disk"]}, "x": UNIT | {"step": 0.05, "when": {"source": source}}}
+
+    advice = " ".join(Result(search(lambda config, epoch: -config.get("x", 1), space, scheduler="none")).advice)
+
+    assert "postgresql://me:***@a/data" in advice
+    assert "hunter2" not in advice
+
+
 CONDITIONAL = {"kind": {"choice": ["on", "b"]}, "x": UNIT | {"step": 0.05, "when": {"kind": "on"}}}
 TO_CARRY_OUT = {
     "Widen": (lambda config, epoch: -config.get("x", 1), {"space": CONDITIONAL, "scheduler": "none"}),

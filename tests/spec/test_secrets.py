@@ -85,3 +85,27 @@ def test_a_secret_from_the_environment_is_not_written_and_still_reaches_each_tra
     assert not [file for file in project.folder.path.rglob("*") if file.is_file() and b"hunter" in file.read_bytes()]
     monkeypatch.delenv("MINE")
     assert "MINE" in project.run("rerun", project.folder.path, "best", expect=2).stderr
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    "command", [{"run": "python train.py {config}"}, {"run": "python train.py base.json", "config": "base.json"}]
+)
+def test_a_secret_from_the_environment_reaches_a_programs_config_file_but_not_the_folder(project, monkeypatch, command):
+    monkeypatch.setenv("MINE", "hunter3hunter3")
+    code = """
+        import json, os, pathlib, sys
+        assert json.load(open(sys.argv[1]))["token"] == os.environ["MINE"]
+        files = (pathlib.Path(top, name) for top, _, names in os.walk("PROJECT/runs") for name in names)
+        configs = [file for file in files if file.match(pathlib.Path(sys.argv[1]).name) and not file.is_symlink()]
+        print("loss =", sum(os.environ["MINE"] in file.read_text() for file in configs))
+    """
+    (project.root / "base.json").write_text("{}")
+    project.write(code, trainable=None, command=command, epochs=1, trials=1, mlflow=False)
+
+    project.search("--set", "space.token=hunter3hunter3")
+
+    assert project.folder.read().best.score == 0
+    assert not [file for file in project.folder.path.rglob("*") if file.is_file() and b"hunter" in file.read_bytes()]
+    assert "<env:MINE>" in (project.folder.trial(0) / "config.json").read_text()
+    assert project.run("best", project.folder.path, "--format", "command").stdout.startswith("tunekit retrain")

@@ -11,7 +11,7 @@ from tunekit.review.wording import is_in_its_folder, print_damage
 from tunekit.spec.command import Command, filled
 from tunekit.spec.config_file import as_yaml
 from tunekit.spec.errors import refusal, suggest
-from tunekit.spec.secrets import from_the_environment, masked, masked_words
+from tunekit.spec.secrets import from_the_environment, has_references, masked, masked_words
 from tunekit.spec.values import json_text, plain
 from tunekit.store.trial_record import TrialRecord
 
@@ -53,6 +53,8 @@ def _command_line(view: SearchView, trial: TrialRecord, shows_secrets: bool) -> 
     places = {"config": file, "dir": _NEW_FOLDER, "seed": trial.seed, "trial": trial.id, "repeat": trial.repeat}
     places[record.axis.key] = trial.length
     words = command.line(config, places)
+    if has_references(trial.config) and (command.config or any("{config}" in text for text in command.texts)):
+        return again  # The file only names the secret.
     words[:0] = ["env", *(f"{k}={filled(v, config, places)}" for k, v in command.env.items())] if command.env else []
     if command.config:  # In a trial's working folder, that path leads to the copy with its values.
         words = [

@@ -15,6 +15,7 @@ from tunekit.review.importances import Importances, importances_of
 from tunekit.review.noise import noise_of
 from tunekit.review.view import SearchView
 from tunekit.review.wording import number
+from tunekit.spec.secrets import masked, masked_text
 from tunekit.spec.settings import sections
 from tunekit.spec.values import label
 from tunekit.store.records import SearchRecord
@@ -29,6 +30,10 @@ _OPPOSITES = {"=": "!=", "of at least": "<", "of at most": ">"}
 
 
 def advice_for(view: SearchView) -> list[str]:
+    return [masked_text(sentence, view.record.secrets) for sentence in _sentences(view)]
+
+
+def _sentences(view: SearchView) -> list[str]:
     record = view.record
     if any(trial.replaces is not None for trial in record.trials.values()):
         return list(_still_improving(record))  # The rest is about configs that hold for a whole training.
@@ -240,9 +245,8 @@ def _leave_out(record: SearchRecord, region: Region) -> str:
         rule = f"{axis.name} {_OPPOSITES[region.side]} {region.edge!r}"
         rest = _setting(record, "require", [*record.experiment["require"], rule])
     elif axis.choices:
-        kept = [
-            each for each in form[kind] if (label(each) if isinstance(each, list | dict) else each) in region.others
-        ]
+        shown = (masked(each, axis.name) for each in form[kind])
+        kept = [each for each in shown if (label(each) if isinstance(each, list | dict) else each) in region.others]
         rest = _entry(record, axis.name, kind, kept or region.others)
     else:
         ends = [axis.low, max(region.others)] if region.side == "of at least" else [min(region.others), axis.high]

@@ -23,6 +23,7 @@ _EMBEDDED = re.compile(
     r"|\b(?i:authorization: *(?:basic|token) +|x-api-key: *))(?P<value>'[^'\n]+'|[^\s;&'\",}]+)"
     r"|\b(?P<key>(?:sk-|hf_|ghp_|github_pat_|glpat-|xox[bp]-|AKIA)(?=[\w-]*[A-Z\d])[A-Za-z\d][\w-]{15,})"
 )
+_REFERENCE = re.compile(r"<env:(\w+)>")
 _VOCABULARY = re.compile(r"(^|_)(pad|[bes]os|eot|unk|cls|sep|mask|start|end|stop|special|image|per)_token$")
 # A long user name is a token, except in Azure's URIs, where it is the container.
 _USER_INFO = re.compile(r"(://[^:/@\s]*:)[^\s/]*@|(?<!abfs)(?<!abfss)(://)[^:/@\s]{20,}@")
@@ -84,6 +85,10 @@ def by_reference(value: Any, name: str = "") -> Any:
     return value
 
 
+def has_references(value: Any) -> bool:
+    return bool(_REFERENCE.search(str(value)))
+
+
 def from_the_environment(value: Any) -> Any:
     """Undoes `by_reference`."""
     if isinstance(value, dict):
@@ -91,7 +96,7 @@ def from_the_environment(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(from_the_environment, value))
     try:
-        return re.sub(r"<env:(\w+)>", lambda found: os.environ[found[1]], value) if type(value) is str else value
+        return _REFERENCE.sub(lambda found: os.environ[found[1]], value) if type(value) is str else value
     except KeyError as missing:
         problem = f"this search took a secret from the environment variable {missing.args[0]}, which is not set"
         raise refusal(problem, "set it again") from None

@@ -104,7 +104,11 @@ class Mirror:
         """Nearest folders first, so that the budget goes to those in which a trial is likeliest to write."""
         needed = {parent for path in (*self._stored, *self._shared, f"{self._root}/.") for parent in _parents(path)}
         self._folders = dict.fromkeys(sorted(needed))
-        self._copies = {path: (copy, os.stat(copy)) for path, copy in self._stored.items()}
+        for path, copy in self._stored.items():
+            if copy == str(self._code.config_file) and not Path(copy).is_relative_to(self._workdir.trial_folder):
+                self._links[path] = copy  # It holds a secret.
+            else:
+                self._copies[path] = copy, os.stat(copy)
         files: list[tuple[str, os.DirEntry[str]]] = []
         waiting, entries_left = deque(sorted(needed, key=lambda path: path != self._root)), _MOST_ENTRIES
         while waiting:

@@ -77,15 +77,15 @@ class Supervisor:
             placement = self._plan.placement
             trial_folder = placement.folder.trial(self.record.id)
             self._take_stock_of_files()
-            code = with_config_file(self._plan.code, self._assignment.config, trial_folder)
-            mirror = Mirror(code, trial_folder, placement.lends_files)
             is_sound, has_files = False, bool(self.record.attempts or self.record.start) and self._has_files()
-            try:
-                if not (loop := self._attempt(mirror.open(), has_files)):
-                    break
-                is_sound = loop.state.outcome in ("completed", "pruned")
-            finally:
-                changed = mirror.close(is_sound)
+            with with_config_file(self._plan.code, self._assignment.config, self.record, trial_folder) as code:
+                mirror = Mirror(code, trial_folder, placement.lends_files)
+                try:
+                    if not (loop := self._attempt(mirror.open(), has_files)):
+                        break
+                    is_sound = loop.state.outcome in ("completed", "pruned")
+                finally:
+                    changed = mirror.close(is_sound)
             if changed:
                 loop.disqualify(findings.written_through(changed))
             if self._conclude(loop):

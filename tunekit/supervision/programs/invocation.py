@@ -2,26 +2,43 @@
 
 import os
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tunekit.spec.command import filled
 from tunekit.spec.config_file import laid_over
+from tunekit.spec.secrets import has_references
 from tunekit.spec.values import plain
+from tunekit.store.trial_record import TrialRecord
 from tunekit.system.files import replace_file
 from tunekit.training.protocol import Code, Job
 
 
-def with_config_file(code: Code, config: bytes, trial_folder: Path) -> Code:
-    """The file lies outside `trial.dir`, where a program may have a `config.json` of its own."""
+@contextmanager
+def with_config_file(code: Code, config: bytes, record: TrialRecord, trial_folder: Path) -> Iterator[Code]:
+    """The file lies outside `trial.dir`, where a program may have a `config.json` of its own.
+
+    A secret from the environment is only named in it. The program then reads another, outside the search folder.
+    """
     if not code.command:
-        return code
+        yield code
+        return
     base = code.command.config and code.as_at_the_start(code.command.config)
     file = trial_folder / f"config{base.suffix if base else '.json'}"
     trial_folder.mkdir(parents=True, exist_ok=True)
-    replace_file(file, laid_over(base or None, _values(config)))
-    return replace(code, config_file=file)
+    whole = laid_over(base or None, _values(config))
+    if not has_references(record.config):
+        replace_file(file, whole)
+        yield replace(code, config_file=file)
+        return
+    replace_file(file, laid_over(base or None, plain(record.exact_config, is_strict=False)))
+    with TemporaryDirectory(prefix="tk-") as private:
+        Path(private, file.name).write_bytes(whole)
+        yield replace(code, config_file=Path(private, file.name))
 
 
 class Invocation:
