@@ -21,7 +21,9 @@ def test_the_vocabulary_of_models_is_not(name):
         ("https://host/data?v=1&X-Amz-Signature=abc&b=2", "https://host/data?v=1&X-Amz-Signature=***&b=2"),
         (f"abfss://{'container' * 3}@account/x", f"abfss://{'container' * 3}@account/x"),
         ("abfss://container:key@account/x", "abfss://container:***@account/x"),
+        ("postgresql://me:ab/cd+ef@db/x", "postgresql://me:***@db/x"),
         ("http://host:5000/a@b", "http://host:5000/a@b"),
+        ("http://[::1]:5000/a@b", "http://[::1]:5000/a@b"),
     ],
 )
 def test_credentials_in_a_uri_are_masked(uri, shown):

@@ -1,9 +1,14 @@
 """Guesses, rules and constraints lead the sampler."""
 
+from statistics import median
+
 import pytest
 
 from support.serial import experiment, run
+from tunekit.sampling.growing import GrowingSampler
 from tunekit.spec.errors import InputError
+from tunekit.store.records import SearchRecord
+from tunekit.store.trial_record import TrialRecord
 
 SQUARE = {"x": {"uniform": [0, 1]}, "y": {"uniform": [0, 1]}}
 
@@ -41,3 +46,16 @@ def test_the_sampler_learns_a_constraint_that_the_objective_pulls_against():
 def test_a_bad_rule_is_refused(rule, said):
     with pytest.raises(InputError, match=said):
         experiment(SQUARE, require=[rule])
+
+
+def test_an_optuna_objective_begins_with_five_warm_configs_and_then_looks_near_them():
+    search, earlier = experiment({}), [{"x": 0.9 + rank / 100} for rank in range(5)]
+    record = SearchRecord(experiment={"warm_start_configs": earlier}, suggested={"x": {"uniform": [0.0, 1.0]}})
+    sampler = GrowingSampler(search, record)
+
+    for number in range(12):
+        record.trials[number] = TrialRecord(number, search.objective, {}, sampler.ask(number, record.trials.values()))
+
+    draws = [trial.draws for trial in record.trials.values()]
+    assert draws[:5] == earlier
+    assert median(each["x"] for each in draws[5:]) > 0.75

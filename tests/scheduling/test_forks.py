@@ -144,6 +144,25 @@ def test_a_config_that_a_new_rule_forbids_is_not_run_again_and_is_not_best():
     assert (journal.record.best.config, journal.record.queue) == ({"x": 0.5}, [])
 
 
+@pytest.mark.parametrize("is_new", [False, True])
+@pytest.mark.parametrize("rule", ["v == (5, 5)", "v != (3, 3)", "v in [(5, 5)]"])
+def test_a_rule_can_name_a_tuple(rule, is_new):
+    space = {"x": 0, "v": {"grid": [(3, 3), (5, 5)]}}
+    simulate(experiment_of(space, trials=None, require=[] if is_new else [rule]), journal := MemoryJournal())
+
+    resume(experiment_of(space, trials=None, require=[rule]), journal)
+
+    assert [trial.exact_config["v"] for trial in journal.record.standing.ranking] == [(5, 5)]
+
+
+def test_a_new_rule_forbids_an_earlier_value_that_it_cannot_be_applied_to():
+    simulate(experiment_of({"x": 0, "v": {"choice": [None]}}, trials=1), journal := MemoryJournal())
+
+    simulate(experiment_of({"x": 1, "v": {"choice": [2]}}, trials=2, require=["v > 1"]), journal)
+
+    assert journal.record.best.config == {"x": 1, "v": 2}
+
+
 class Pausing(FIFOScheduler):
     def on_trial_result(self, tune_controller, trial, result):
         return self.PAUSE if result["training_iteration"] == 1 else self.CONTINUE

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
+from support.serial import experiment
 from tunekit.spec.document import parse_document
 from tunekit.spec.errors import InputError
 from tunekit.spec.schema import as_written, json_schema
@@ -77,3 +78,7 @@ def test_a_mistake_passes_neither(line):
     assert not EDITOR.is_valid(with_line(line))
     with pytest.raises(InputError):
         build_experiment({"name": "n", **with_line(line)}, ROOT)
+
+
+def test_an_empty_list_that_is_not_the_default_is_kept():
+    assert as_written(experiment({"x": 1}, shared=[]).describe())["shared"] == []

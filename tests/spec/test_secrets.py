@@ -5,7 +5,9 @@ import os
 import pytest
 from ruamel.yaml import YAML
 
-from tunekit.spec.secrets import masked, masked_source, masked_text, secrets_in
+import tunekit
+from support.sources import held, write
+from tunekit.spec.secrets import by_reference, from_the_environment, masked, masked_source, masked_text, secrets_in
 from tunekit.spec.validation import build_experiment, doubts
 
 SOURCE = """
@@ -83,7 +85,9 @@ def test_a_secret_from_the_environment_is_not_written_and_still_reaches_each_tra
     record = project.folder.read()
     assert [trial.score < 1 for trial in record.trials.values()] == [True] * 3
     assert not [file for file in project.folder.path.rglob("*") if file.is_file() and b"hunter" in file.read_bytes()]
+    assert tunekit.load(project.folder.path).best.config["token"] == "hunter3hunter3"
     monkeypatch.delenv("MINE")
+    assert tunekit.load(project.folder.path).best.config["token"] == "<env:MINE>"
     assert "MINE" in project.run("rerun", project.folder.path, "best", expect=2).stderr
 
 
@@ -109,3 +113,19 @@ def test_a_secret_from_the_environment_reaches_a_programs_config_file_but_not_th
     assert not [file for file in project.folder.path.rglob("*") if file.is_file() and b"hunter" in file.read_bytes()]
     assert "<env:MINE>" in (project.folder.trial(0) / "config.json").read_text()
     assert project.run("best", project.folder.path, "--format", "command").stdout.startswith("tunekit retrain")
+
+
+def test_the_fix_for_refused_arguments_shows_no_secret(bench, root):
+    write(root, {"train.py": "import argparse; argparse.ArgumentParser().parse_args()"})
+
+    trial = bench.run(held(root, command="python train.py", space={"api_key": "abc"}), config={"api_key": "abc"})
+
+    assert trial.incidents[-1].fix.endswith("train.py '--api_key=***'")
+
+
+def test_a_secret_from_the_environment_is_referred_to_in_any_container(monkeypatch):
+    monkeypatch.setenv("MINE", "hunter3hunter3")
+    config = {"auth": ("me", "hunter3hunter3"), "labels": {0: "cat"}}
+
+    assert by_reference(config) == {"auth": ("me", "<env:MINE>"), "labels": {0: "cat"}}
+    assert from_the_environment(by_reference(config)) == config

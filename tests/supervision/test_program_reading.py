@@ -22,6 +22,9 @@ from tunekit.training.protocol import Report
         ("loss: tensor(0.9, grad_fn=<Mean>)", {"loss": 0.9}),
         ("loss=0.5 time/epoch: 12s", {"loss": 0.5, "time/epoch": 12}),
         ("loss: 1 val loss: 2", {"loss": 1}),
+        ("epoch 2 took 2 min loss=0.3", {"epoch": 2, "loss": 0.3}),
+        ("epoch 2 min loss=0.3", None),
+        ("loss=0.5 min loss=0.3", {"loss": 0.5}),
         ("starting, best loss: inf", None),
         ("train_loss=3 and the loss is falling", None),
     ],
@@ -30,6 +33,10 @@ def test_lines_with_the_objective_are_reports(line, metrics):
     parsed = parse(line, "loss", "epoch")
 
     assert (parsed and parsed.metrics) == metrics
+
+
+def test_the_unit_of_a_time_is_no_part_of_the_name():
+    assert read("epoch 1, 50 s loss=2\nepoch 2, 1.2 min loss=1\n") == ([(1, 2), (2, 1)], set())
 
 
 def test_a_name_may_have_several_words():

@@ -11,6 +11,7 @@ import pytest
 from support.bench import losses
 from support.sources import experiment, held, write
 from tunekit.planning import build, provenance, shipping, snapshot
+from tunekit.planning.closures import fingerprint
 from tunekit.store.records import SearchRecord
 
 CODE = {
@@ -174,6 +175,21 @@ def test_a_resume_names_the_edited_files_but_not_for_comments(root):
     write(root, {"../above.py": "VALUE = '#2'"})
     (root / "lazy.py").unlink()
     assert changes() == "../above.py, lazy.py"
+
+
+def test_settings_that_have_a_key_of_an_experiment_are_code_and_experiments_are_not(root):
+    settings = {"model.yaml": "encoder:\n  trainable: false", "job.yaml": "command: fit\nmetric: acc"}
+    write(root, {"train.py": "def train(): pass", "exp.yaml": "trainable: a:b\nmetric: m\nmode: min"} | settings)
+
+    assert {path.name for path in snapshot.read_sources(experiment(root))} == {"train.py", *settings}
+
+
+def test_an_objects_private_settings_are_code_and_its_caches_are_not():
+    class Objective:
+        def __init__(self, rate, cache):
+            self._rate, self._cache = rate, cache
+
+    assert fingerprint(Objective(0.1, {})) == fingerprint(Objective(0.1, {1: 2})) != fingerprint(Objective(0.2, {}))
 
 
 def test_what_a_search_puts_into_mlflow_is_no_code(root):

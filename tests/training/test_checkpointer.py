@@ -6,6 +6,7 @@ import json
 import os
 import random
 import time
+from collections import Counter, OrderedDict, defaultdict
 from contextlib import suppress
 
 import pytest
@@ -16,6 +17,7 @@ from tunekit.spec.events import CheckpointSaved
 from tunekit.store.checkpoints import seal_checkpoint, write_checkpoint
 from tunekit.supervision import attempt_loop
 from tunekit.system.clock import wait_until
+from tunekit.training.state.objects import load_objects, save_states, states_of
 
 
 def best_state(bench, trial):
@@ -345,3 +347,20 @@ def test_what_changes_in_place_after_the_report_reaches_a_restart_and_not_the_be
     assert trial.history[2].metrics == {"loss": 2, "weight": 1, "seen": 1}
     best = best_state(torch_bench, trial)
     assert (best["weights"][0].item(), best["seen"]) == (0, set())
+
+
+def test_each_kind_of_dict_comes_back_as_itself(tmp_path):
+    def made():
+        return {"best": OrderedDict(), "state": {"seen": defaultdict(list), "counts": Counter()}}
+
+    saved, restored = made(), made()
+    saved["best"].update(b=1, a=2)
+    saved["state"]["seen"]["x"].append(1)
+    saved["state"]["counts"]["x"] += 2
+    save_states(tmp_path, states_of(saved), saved)
+
+    load_objects(tmp_path, restored)
+
+    assert list(restored["best"].items()) == [("b", 1), ("a", 2)]
+    assert restored["state"] == saved["state"]
+    assert (restored["state"]["seen"]["new"], restored["state"]["counts"]["new"]) == ([], 0)

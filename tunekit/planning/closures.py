@@ -24,7 +24,7 @@ def fingerprint(trainable: Any) -> str:
     def add(value: Any, path: tuple[int, ...]) -> None:
         if id(value) in path or len(path) > _DEEPEST:
             return
-        parts = [(name, part) for name, part in _parts(value) if not _is_private_state(value, name)]
+        parts = [(name, part) for name, part in _parts(value) if not _is_private_state(value, name, part)]
         digest.update((type(value).__name__ if parts else _content(value)).encode())
         for name, part in parts:
             digest.update(name.encode(errors="replace"))
@@ -68,7 +68,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, property):
         yield "getter", value.fget
     elif isinstance(value, type):
-        if is_users_file(getattr(sys.modules.get(value.__module__), "__file__", "")) and _is_python_class(value):
+        if _is_users_class(value):
             yield "bases", value.__bases__
             yield from ((f".{name}", part) for name, part in vars(value).items() if _is_member(name, part))
     elif isinstance(value, Mapping):
@@ -96,16 +96,19 @@ def _function_parts(function: FunctionType) -> Iterator[tuple[str, Any]]:
         yield from ((name, known[name]) for name in dict.fromkeys(names(code)) if name in known)
 
 
-def _is_python_class(kind: type) -> bool:
-    return kind.__module__ not in sys.builtin_module_names
+def _is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", "")
+    return is_users_file(file) and kind.__module__ not in sys.builtin_module_names
 
 
 def _is_member(name: str, value: Any) -> bool:
     return not name.startswith("_") or inspect.isfunction(value)
 
 
-def _is_private_state(owner: Any, name: str) -> bool:
+def _is_private_state(owner: Any, name: str, part: Any) -> bool:
     """Such as caches and iterators, which use changes. A torch module keeps its layers and weights this way."""
+    if (isinstance(part, int | float | str) or hasattr(type(part), "__array__")) and _is_users_class(type(owner)):
+        return False
     return not isinstance(owner, type) and name.startswith("._") and name not in ("._modules", "._parameters")
 
 

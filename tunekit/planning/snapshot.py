@@ -16,7 +16,8 @@ from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
 
-from tunekit.spec.errors import TunekitError
+from tunekit.spec.document import decode, parse_document
+from tunekit.spec.errors import InputError, TunekitError
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.trainable import Reference
 from tunekit.spec.units import count
@@ -33,7 +34,7 @@ _FOLDERS_OF_OUTPUT = re.compile(
     r"\..*|__pycache__|node_modules|(site|dist)-packages|wandb|mlruns|ml(flow-)?artifacts|lightning_logs"
 )
 _SOURCE = re.compile(r"\.(py|sh|ya?ml|toml|ini|cfg|gin)$|(conf|setting)[^/]*(/[^/]*)?\.json$")
-_EXPERIMENT_FILE = re.compile(rb"""^[\s"']*(trainable|command)["']?\s*:""", re.MULTILINE)
+_KEYS_OF_AN_EXPERIMENT = {"metric", "mode", "space", "trials"}
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _PATH_ABOVE = re.compile(rb"(?:\.\./)+[\w./-]+")
 _STRING_OR_REMARK = re.compile(rb"""("{3}|'{3}|"|')(?:[^\\"']++|\\.|(?!\1).)*+\1|\s*+#[^\n]*|\s+(?=\n)""", re.DOTALL)
@@ -47,7 +48,7 @@ def read_sources(experiment: Experiment) -> Sources:
     collector = _Collector({Path(os.path.normpath(root / path)) for path in experiment.shared})
     named = named_files(experiment)
     for path in named:
-        collector.add_file(path)
+        collector.add_file(path, is_named=True)
     if experiment.command:
         collector.wanted += [module for flag, module in pairwise(experiment.command.run) if flag == "-m"]
     elif isinstance(experiment.trainable, str):
@@ -114,13 +115,13 @@ class _Collector:
         self._known = {"tunekit", *sys.stdlib_module_names}
         self._bytes_left = MOST_BYTES
 
-    def add_file(self, path: Path) -> None:
+    def add_file(self, path: Path, is_named: bool = False) -> None:
         # A trial that needs a file that cannot be read says so.
         with suppress(OSError):
             if path in self.sources or len(self.sources) >= MOST_FILES or path.stat().st_size > self._bytes_left // 4:
                 return
             data = path.read_bytes()
-            if path.suffix in (".yaml", ".yml") and _EXPERIMENT_FILE.search(data):
+            if path.suffix in (".yaml", ".yml") and not is_named and _is_an_experiment(data):
                 return
             self.sources[path] = self.sources[path.resolve()] = data
             self._bytes_left -= len(data)
@@ -179,6 +180,18 @@ class _Collector:
                     self.add_package(path.resolve())
                 elif path.suffix == ".py":
                     self.add_file(path.parent.resolve() / path.name)
+
+
+def _is_an_experiment(data: bytes) -> bool:
+    """Such a file is edited to extend a search, and is no part of the training."""
+    with suppress(InputError):
+        if re.search(b"trainable|command", data) and isinstance(
+            keys := parse_document(decode(data, ""), "").value, dict
+        ):
+            return (
+                not keys.keys().isdisjoint(["trainable", "command"]) and len(keys.keys() & _KEYS_OF_AN_EXPERIMENT) > 1
+            )
+    return False
 
 
 def _installed(name: str) -> list[Path]:

@@ -5,7 +5,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,9 @@ from tunekit.review.confirmation import confirmed_json
 from tunekit.review.rows import fields_of
 from tunekit.review.summary import summary_text
 from tunekit.review.view import SearchView
-from tunekit.spec.errors import TunekitError, refusal
+from tunekit.spec.errors import InputError, TunekitError, refusal
 from tunekit.spec.events import Cause, CheckpointSaved, Position, State, Status
-from tunekit.spec.secrets import masked
+from tunekit.spec.secrets import from_the_environment, masked
 from tunekit.spec.space import Space
 from tunekit.store.folder import pickle_file
 from tunekit.store.remote import reading
@@ -73,7 +73,10 @@ class TrialResult:
             warnings.warn(
                 f"outside the process that searched, objects in trial {self.id}'s config are text", stacklevel=3
             )
-        return self._with_objects("config", record.exact_config)
+        config = record.exact_config
+        with suppress(InputError):  # Where its variable is not set, a secret stays `<env:NAME>`.
+            config = from_the_environment(config)
+        return self._with_objects("config", config)
 
     @cached_property
     def user_attrs(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ the space has grown, the sampler is built anew and told every result again.
 from collections.abc import Iterable
 from typing import Any
 
-from tunekit.sampling.sampler import Sampler
+from tunekit.sampling.sampler import WARM_START_TRIALS, Sampler
 from tunekit.spec.events import Draws
 from tunekit.spec.experiment import Experiment
 from tunekit.store.records import SearchRecord
@@ -19,7 +19,8 @@ class GrowingSampler:
         self._experiment, self._record = experiment, record
         self._forms: dict[str, Any] = {}
         self._sampler = Sampler(experiment.with_space({}))
-        self._starts = [*experiment.starts, *record.experiment.get("warm_start_configs", [])[:3]]
+        self._earlier = record.experiment.get("warm_start_configs", [])
+        self._starts = [*experiment.starts, *self._earlier[:WARM_START_TRIALS]]
         self._told: list[tuple[TrialRecord, int]] = []
         """With how many seeds each had had."""
 
@@ -44,7 +45,7 @@ class GrowingSampler:
 
     def _follow_the_space(self) -> None:
         if self._forms != (forms := self._record.suggested):
-            self._forms, self._sampler = forms, Sampler(self._experiment.with_space(forms), can_run_out=False)
+            self._forms, self._sampler = forms, Sampler(self._experiment.with_space(forms), False, self._earlier)
             for told in self._told:
                 self._teach(*told)
 

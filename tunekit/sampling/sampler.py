@@ -22,7 +22,7 @@ from tunekit.spec.values import derive_seed
 from tunekit.store.trial_record import TrialRecord
 
 _RANDOM_TRIES, _RANDOM_TRIES_UNDER_A_RULE = 50, 10_000
-_WARM_START_TRIALS = 5
+WARM_START_TRIALS = 5
 _FAULTS_OF_A_CONFIG = ("diverged", "oom", "timeout", "exception")  # Left unsaid, these would draw trial after trial.
 
 _Key = frozenset[tuple[str, int | float | str]]
@@ -43,7 +43,7 @@ class Sampler:
         self._proposer = _proposer(experiment, [guess for guess in (self._space.guess, *warm_start_configs) if guess])
         self._milestones = _milestones(experiment)
         self._running: set[int] = set()
-        self._starts = [*experiment.starts, *filter(None, warm_start_configs[:_WARM_START_TRIALS])]
+        self._starts = [*experiment.starts, *filter(None, warm_start_configs[:WARM_START_TRIALS])]
         self._seen: set[_Key] = set()
         is_a_grid = experiment.sampler.type == "grid"
         self._grid = [param for param in self._space.params if param.is_grid or (is_a_grid and can_run_out)]

@@ -10,6 +10,7 @@ from tunekit.spec.errors import Problem, suggest
 
 _FUNCTIONS = {"abs": abs, "min": min, "max": max, "len": len, "sum": sum, "round": round, "log": math.log}
 _RAREST = 0.002
+_UNFIT_VALUE = (TypeError, ValueError, LookupError)
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -34,7 +35,10 @@ _DESPITE_ROUNDING: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def meets(rules: Sequence[str], config: Mapping[str, Any]) -> bool:
-    return all(_holds(rule, config) is not False for rule in rules)
+    try:
+        return all(_holds(rule, config) is not False for rule in rules)
+    except _UNFIT_VALUE:
+        return False
 
 
 def rule_problems(rules: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> Iterator[Problem]:
@@ -45,7 +49,7 @@ def rule_problems(rules: Sequence[str], configs: Sequence[Mapping[str, Any]]) ->
     for index, rule in enumerate(rules):
         try:
             outcomes = [_holds(rule, config) for config in configs]
-        except (SyntaxError, TypeError, ValueError, simpleeval.InvalidExpression) as error:
+        except (SyntaxError, *_UNFIT_VALUE, simpleeval.InvalidExpression) as error:
             reason = str(error).partition(" (")[0]
             yield Problem(("require", index), f"cannot be evaluated: {reason}", "write it like `dim % heads == 0`")
             return
@@ -66,6 +70,7 @@ def _holds(rule: str, config: Mapping[str, Any]) -> bool | None:
 
     evaluator = simpleeval.EvalWithCompoundTypes(functions=dict(_FUNCTIONS), names=_nested(config))
     evaluator.operators = evaluator.operators | _DESPITE_ROUNDING
+    evaluator.nodes[ast.Tuple] = evaluator.nodes[ast.List]  # As the config's own tuples are lists here.
     try:
         return bool(evaluator.eval(rule, previously_parsed=_parsed(rule)))
     except (simpleeval.NameNotDefined, simpleeval.AttributeDoesNotExist):

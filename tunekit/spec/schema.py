@@ -81,7 +81,7 @@ def as_written(described: Mapping[str, Any]) -> dict[str, Any]:
             value, inner = values.get(key), section_of(field, schema)
             if value is None:
                 value = False if {"type": "boolean"} in field.get("anyOf", []) else field.get("default")
-            if value not in (None, [], {}):
+            if value not in (None, [], {}) or key == "shared":  # Whose default is not empty.
                 yield key, dict(written(value, inner)) if inner and isinstance(value, Mapping) else value
 
     return dict(written(described, schema))

@@ -26,7 +26,9 @@ _EMBEDDED = re.compile(
 _REFERENCE = re.compile(r"<env:(\w+)>")
 _VOCABULARY = re.compile(r"(^|_)(pad|[bes]os|eot|unk|cls|sep|mask|start|end|stop|special|image|per)_token$")
 # A long user name is a token, except in Azure's URIs, where it is the container.
-_USER_INFO = re.compile(r"(://[^:/@\s]*:)[^\s/]*@|(?<!abfs)(?<!abfss)(://)[^:/@\s]{20,}@")
+_USER_INFO = re.compile(
+    r"""(://[^:/@\s]*:)(?:[^\s/]*|(?![\d:\]]+\W)[^\s@'",]*)@|(?<!abfs)(?<!abfss)(://)[^:/@\s]{20,}@"""
+)
 _IN_A_QUERY = re.compile(r"([?&;][\w-]*(?:token|password|pwd|secret|signature|sig|key)=)[^&;\s'\"]+", re.IGNORECASE)
 
 
@@ -73,9 +75,9 @@ def _named_items(items: Sequence[Any], name: str) -> Iterator[tuple[Any, str]]:
 def by_reference(value: Any, name: str = "") -> Any:
     """With each secret that came from the environment replaced by its variable's name, for the search folder."""
     if isinstance(value, Mapping):
-        return {key: by_reference(item, name if _is_secret(name) else key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [by_reference(item, named) for item, named in _named_items(value, name)]
+        return {key: by_reference(item, name if _is_secret(name) else str(key)) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(by_reference(item, named) for item, named in _named_items(value, name))
     if not isinstance(value, str) or masked(value, name) == masked_source(value, ()) == value:
         return value
     parts = {value, value.partition("=")[2], *secrets_in(value, name)} - {""}

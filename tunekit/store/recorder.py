@@ -148,7 +148,7 @@ class Recorder:
         elif isinstance(event, AttemptStarted):
             event.command = by_reference(event.command)
         elif isinstance(event, Incident | Warned | SearchEnded):  # Here, so that no view of an error shows a secret.
-            for name in ("message", "stack", "log_tail", "signature"):
+            for name in ("message", "fix", "stack", "log_tail", "signature"):
                 if text := getattr(event, name, ""):
                     setattr(event, name, masked_text(text, self.record.secrets))
 

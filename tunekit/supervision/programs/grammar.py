@@ -14,6 +14,8 @@ _VALUE = rf"['\"]?(?:(?:tensor|array|np\.float\d+)\(\[?)?(?P<value>{NUMBER})"
 _SEPARATOR = r"['\"]?\s*[=:]\s*"
 _PAIR = re.compile(rf"{_START}(?P<name>[A-Za-z_][\w/@.-]*){_SEPARATOR}{_VALUE}", re.IGNORECASE)
 _WORD_BEFORE = re.compile(r"(?<![\w=/.-])([A-Za-z]+) $")
+_DURATION_BEFORE = re.compile(r"\d (m?s|sec(ond)?s?|min(ute)?s?|h(ours?)?) $")
+_COUNT = re.compile(r"(epoch|step|iter\w*)\W{0,3}[\d,/]+", re.IGNORECASE)
 _SUMMARIES = {"best", "lowest", "highest", "min", "max"}
 # Such as "Epoch [3/10]", "'epoch': 0.25" or "step 1,500".
 EPOCH = re.compile(rf"{_START}epoch\W{{0,3}}(?P<count>\d+(?:\.\d+)?)(?: ?/ ?(?P<total>\d+))?", re.IGNORECASE)
@@ -78,6 +80,8 @@ def _parse_text(line: str, objective: str, unit: Unit) -> Line | None:
     own = rf"{_START}{re.escape(objective)}{separator}(?i:{_VALUE})(?P<tail>[kKM]\b|,\d+\b)?"
     for match in re.finditer(own, line):
         word = before[1] if (before := _WORD_BEFORE.search(line, 0, match.start())) else ""
+        if _DURATION_BEFORE.search(_COUNT.sub("", line[: match.start()])) and line.count(objective) == 1:
+            word = ""
         if word.lower() not in _SUMMARIES:
             found.setdefault(word, set()).add(match["value"] + (match["tail"] or ""))
     if not found:

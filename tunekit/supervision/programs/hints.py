@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.spec.command import Command
+from tunekit.spec.secrets import masked_words
 from tunekit.store.workdir import Workdir
 from tunekit.supervision.programs import grammar
 
@@ -42,7 +43,7 @@ def usage_error(
         fix = "The program probably wants `style: --k=v`."
     else:
         fix = "Spell each name in `space` as the program does, or place it in `run` as {config.NAME}."
-    return match[0].strip()[:300], f"{fix} The command was: {shlex.join(words)}"
+    return match[0].strip()[:300], f"{fix} The command was: {shlex.join(masked_words(words))}"
 
 
 def where_to_find(objective: str, lines: Iterable[str], folder: Path) -> str:

@@ -7,6 +7,7 @@ plain data. Loading never runs code from the file.
 import codecs
 import json
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -147,8 +148,22 @@ def _set_state(value: Any, state: Any) -> None:
     elif isinstance(value, list):
         value[:] = state
     else:
+        state = _with_factories(value, state)
         value.clear()
-        dict.update(value, state)
+        for key, item in state.items():  # A Counter's `update` would add, and `dict`'s would break an OrderedDict.
+            value[key] = item
+
+
+def _with_factories(old: Any, new: Any) -> Any:
+    """A file holds no `defaultdict` or `Counter`, so those that the code has made are filled."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    items = {key: _with_factories(old.get(key), item) for key, item in new.items()}
+    return (
+        defaultdict(old.default_factory, items)
+        if isinstance(old, defaultdict)
+        else like(old if isinstance(old, Counter) else new, items)
+    )
 
 
 def _portable(state: Any, name: str) -> Any:
