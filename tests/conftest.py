@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from support import warm
 from support.bench import Bench
 from support.leftovers import Leftovers
 from support.project import Project
@@ -52,9 +53,14 @@ def empty_database(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def warm_server():
+    warm.start_server()
+
+
 @pytest.fixture
-def project(tmp_path, leftovers):
-    return Project(tmp_path)
+def project(request, tmp_path, leftovers):
+    return Project(tmp_path, is_warm="warm_server" in request.fixturenames)
 
 
 @pytest.fixture
@@ -123,5 +129,5 @@ def tune_bench(bench_with):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"torch_bench", "tune_bench", "s3"} & set(item.fixturenames):
+        if {"torch_bench", "tune_bench", "s3", "warm_server"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

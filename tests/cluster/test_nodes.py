@@ -224,6 +224,7 @@ def test_trials_that_are_never_placed_fail_as_unschedulable_at_the_deadline(clus
     assert {(trial["status"], trial["cause"]) for trial in status["trials"]} == {("failed", "unschedulable")}
     assert "unschedulable" in output
     assert "ray.wait" in output
+    assert "free or add some, or the search ends after 3 s" in output
     search.assert_mlflow_matches(status)
 
     search.finish(search.start("--retry-failed"))

@@ -159,6 +159,7 @@ def train(config, trial):
     assert (trial["status"], trial["attempts"], trial["incidents"]) == ("completed", 1, [])
 
 
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.usefixtures("mlflow_store")
 def test_five_trials_that_fail_alike_abort_the_search_with_that_error(project):
     code = "def train(config, trial):\n    return config['learning_rate']\n"
@@ -171,6 +172,7 @@ def test_five_trials_that_fail_alike_abort_the_search_with_that_error(project):
     project.assert_mlflow_matches(status)
 
 
+@pytest.mark.usefixtures("warm_server")
 def test_max_failed_trials_ends_the_search_and_divergence_does_not_count(project):
     code = """
         def train(config, trial):

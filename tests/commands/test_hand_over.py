@@ -92,7 +92,7 @@ class TestOneSearch:
         assert (models(), search.folder.journal.read_bytes()) == ([best], journal)
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_a_leader_that_was_cleaned_starts_over_when_it_trains_longer(project):
     code = """
         def train(config, trial):

@@ -219,6 +219,7 @@ BIG_CHECKPOINTS = gated.CODE.replace('{"total": 0}', '{"total": 0, "ballast": "x
 BIG_REPORTS = gated.CODE.replace("report(loss", 'report({f"metric_{n}": n for n in range(500)}, loss')
 
 
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.parametrize(
     ("code", "settings", "room"),
     [(BIG_CHECKPOINTS, {}, 100_000), (BIG_REPORTS, {"checkpoints": False}, 0)],

@@ -50,7 +50,7 @@ def test_episodes_that_end_at_one_step_all_count(bench, rule, score):
     assert (trial.status, trial.score, trial.warnings) == ("completed", score, [])
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_the_summary_says_when_one_report_decides_and_recent_mends_it(project):
     settings = {"trainable": None, "command": "python train.py", "epochs": None, "steps": 4000, "trials": None}
     project.write(EPISODES, **settings, space={"x": {"grid": [100, 200]}}, score="last", scheduler="none", mlflow=False)
@@ -73,7 +73,7 @@ def test_a_program_is_repeated_on_its_folds(project, mlflow_store):
     assert project.assert_mlflow_matches()[1][1].data.metrics["best_loss"] == 4
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_a_fork_trains_with_its_own_rate_and_retrain_follows_the_schedule(project):
     scheduler = {"type": "pbt", "population": 4, "interval": 2}
     project.write(DESCENT, epochs=12, scheduler=scheduler, score="last", mlflow=False, checkpoints={"keep": 1}).search()
@@ -91,7 +91,7 @@ def test_a_fork_trains_with_its_own_rate_and_retrain_follows_the_schedule(projec
     assert "48 run\n" in summary_text(SearchView.read(project.folder.path)) + "\n"
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.parametrize("loop", ["range(4)", "trial.epochs()"])
 def test_pbt_stops_at_code_that_saves_nothing(project, loop):
     code = f"def train(config, trial):\n    for _ in {loop}:\n        trial.report(loss=1)"

@@ -14,8 +14,8 @@ from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader
 from tunekit.system.clock import wait_until
 
-# Most of these start Ray several times.
-pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
+# What is interrupted runs on Ray, and what follows does not.
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600), pytest.mark.usefixtures("warm_server")]
 
 TORCH_CODE = """
     import json, os, random, time
@@ -69,7 +69,7 @@ def test_an_interrupted_serial_search_ends_exactly_like_one_that_ran_straight_th
         "sampler": {"type": "tpe", "startup_trials": 3},
     }
     (project.root / "straight").mkdir()
-    straight = Project(project.root / "straight").write(TORCH_CODE, **settings)
+    straight = Project(project.root / "straight", is_warm=True).write(TORCH_CODE, **settings)
     straight.search()
     expected = outcome(straight)
     # Late enough that this stop decision needs rungs from before both interruptions.

@@ -91,7 +91,7 @@ class TestTorchSearch:
         assert on_disk == {trial["checkpoint"] for trial in leaders}
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_a_serial_search_with_a_seed_repeats_exactly(project):
     code = """
         import random

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-pytestmark = pytest.mark.ray
+pytestmark = pytest.mark.usefixtures("warm_server")
 
 CODE = """
     def train(config, trial):

@@ -97,7 +97,7 @@ def test_it_resumes_to_the_end(folder, project):
     assert (result.best.id, state) == (3, {"distance": 0.0625})
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_killed_in_mid_search_it_is_extended_and_keeps_its_mlflow_runs(folder, project, empty_database):
     from mlflow import MlflowClient
 

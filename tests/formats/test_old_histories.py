@@ -137,7 +137,7 @@ def resumed(project, name, *arguments):
     return status
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_a_killed_confirmation_goes_on(project):
     status = resumed(project, "2-killed-confirming")
 
@@ -146,7 +146,7 @@ def test_a_killed_confirmation_goes_on(project):
     assert status["best"]["id"] == 0
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_a_killed_extension_ends_as_the_unbroken_one_did(project):
     status, unbroken = resumed(project, "2-killed-extending"), json.loads((HERE / "2-extended/status.json").read_text())
 
@@ -154,7 +154,7 @@ def test_a_killed_extension_ends_as_the_unbroken_one_did(project):
     assert part_of(status, unbroken) == unbroken
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_a_confirmed_search_is_trained_longer_and_keeps_what_had_ended(project):
     status = resumed(project, "2-confirmed", "--set", "epochs=3", "--set", "confirm=false")
 
@@ -163,7 +163,7 @@ def test_a_confirmed_search_is_trained_longer_and_keeps_what_had_ended(project):
     assert status["best"]["config"] == {"decay": 0.25}
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.parametrize(("name", "rung"), [("1-default-scheduler", 1), ("2-implied-asha", 2)])
 def test_it_keeps_the_asha_that_its_file_does_not_name(project, name, rung):
     """`auto` would prune none of its first eight trials so early."""

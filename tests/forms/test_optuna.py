@@ -92,7 +92,7 @@ def test_optunas_lightgbm_callback_prunes(bench):
     assert (trial.status, trial.epochs) == ("pruned", 2)
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_the_sampler_learns_a_conditional_space_and_a_search_of_it_is_extended(project):
     code = """
         def train(trial):
@@ -100,7 +100,7 @@ def test_the_sampler_learns_a_conditional_space_and_a_search_of_it_is_extended(p
                 return 5 + trial.suggest_float("noise", 0, 1)
             return (trial.suggest_float("x", -2, 2) - 1) ** 2
     """
-    project.write(code, space={}, trials=20, epochs=1, concurrency=1).search()
+    project.write(code, space={}, trials=20, epochs=1, concurrency=1, mlflow=False).search()
     project.search("--set", "trials=40")
 
     result = tunekit.load(project.folder.path)

@@ -221,7 +221,7 @@ def test_braces_of_json_and_shells_pass(root):
     assert command.line({}, {"dir": "d"}) == ["echo", *words, "{epoch}.ckpt"]
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.usefixtures("mlflow_store")
 def test_every_view_leads_to_the_winners_files(project):
     source = "import sys; open('model.txt', 'w').write(sys.argv[-1] * 100_000); print('loss =', sys.argv[-1][4:])"

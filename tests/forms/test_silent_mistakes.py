@@ -29,7 +29,7 @@ def test_an_objective_that_never_changes_is_pointed_out(bench):
     assert kinds(bench.run(train, config={"lr": 1}, epochs=6)) == {}
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_the_identical_curves_of_an_ignored_hyperparameter_are_pointed_out(project):
     code = """
         def train(config, trial):

@@ -74,7 +74,7 @@ def test_the_value_after_a_secret_flag_is_masked(text):
     assert ("hunter2" in shown, "too" in shown, "3" in shown) == (False, False, True)
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_a_secret_from_the_environment_is_not_written_and_still_reaches_each_training(project, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://bob:hunter2hunter2@127.0.0.1:1")
     monkeypatch.setenv("MINE", "hunter3hunter3")
@@ -91,7 +91,7 @@ def test_a_secret_from_the_environment_is_not_written_and_still_reaches_each_tra
     assert "MINE" in project.run("rerun", project.folder.path, "best", expect=2).stderr
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.parametrize(
     "command", [{"run": "python train.py {config}"}, {"run": "python train.py base.json", "config": "base.json"}]
 )

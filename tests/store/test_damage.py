@@ -173,7 +173,7 @@ def test_the_forks_of_a_lost_trial_are_lost_with_it_and_it_is_no_finalist(tmp_pa
         assert writer.next_trial == 7
 
 
-@pytest.mark.ray
+@pytest.mark.usefixtures("warm_server")
 def test_a_resume_runs_a_lost_trial_again_under_a_new_number_and_mlflow_gets_it(project, empty_database):
     folder = project.folder = real_search(project.root, numbered=False)
     shutil.copy(empty_database, project.root)

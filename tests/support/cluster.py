@@ -17,12 +17,15 @@ from tunekit.system import processes
 from tunekit.system.clock import wait_until
 from tunekit.system.files import make_scratch
 
-# The `ray` command, without its refusal to join a head while Ray is held to loopback.
+# The `ray` command, without its refusal to join a head while Ray is held to loopback. Its monitors and
+# metrics agents would take most of these tests' CPU time.
 RAY = """
 from types import SimpleNamespace
 from ray.scripts import scripts
 scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
-scripts.main()
+from tunekit.ray_backend.ray_private import without_api_server
+with without_api_server():
+    scripts.main()
 """
 UNSHARE = ["unshare", "--mount", "--uts", *(["--map-root-user"] if os.geteuid() else [])]
 HIDE_THEN_RUN = 'mount -t tmpfs -o size=16m none "$1" && hostname "$2" && shift 2 && exec "$@"'

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from support import warm
 from support.leftovers import Leftovers
 from tunekit.review.status import status_json
 from tunekit.review.view import SearchView
@@ -21,8 +22,9 @@ RUN_STATUS = {"completed": "FINISHED", "pruned": "FINISHED", "finished": "FINISH
 
 
 class Project:
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, is_warm=False):
+        """If it `is_warm`, `run` and `search` need no Ray (see `warm`). `start` and `python` still use it."""
+        self.root, self.is_warm = root, is_warm
         self.folder = SearchFolder(root / "runs" / "exp")
 
     def write(self, code=None, **settings):
@@ -38,9 +40,13 @@ class Project:
         return self
 
     def run(self, *arguments, expect=0, timeout=170, **options):
-        done = subprocess.run(
-            [TUNEKIT, *map(str, arguments)], cwd=self.root, capture_output=True, text=True, timeout=timeout, **options
-        )
+        words = [*map(str, arguments)]
+        if self.is_warm and not options:
+            done = warm.run(words, self.root, timeout)
+        else:
+            done = subprocess.run(
+                [TUNEKIT, *words], cwd=self.root, capture_output=True, text=True, timeout=timeout, **options
+            )
         assert done.returncode == expect, done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         return done

@@ -4,6 +4,7 @@ import http.client
 import http.server
 import itertools
 import re
+import shutil
 import threading
 import time
 from contextlib import closing
@@ -46,11 +47,11 @@ def gateway(upstream, seen):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(tmp_path_factory, empty_database):
     """A search with a conditional space that has logged through the gateway, and its server's own address."""
     folder, seen = tmp_path_factory.mktemp("server"), []
     with (
-        mlflow_server(folder, folder / "mlflow.db") as port,
+        mlflow_server(folder, shutil.copy(empty_database, folder)) as port,
         shared_project(tmp_path_factory.mktemp("team")) as project,
     ):
         server = gateway(port, seen)

@@ -5,7 +5,7 @@
 | `case.py` | Draws a search: the form of its code, its traits and its settings |
 | `code/` | The training code, which writes the ledger |
 | `steps.py` | What a user does to the search |
-| `commands.py`, `without_ray.py` | Run a command: the installed one, or in this process |
+| `commands.py` | Run a command: the installed one, or in this process |
 | `ledger.py`, `oracle.py` | What really happened, and the standing that follows from it |
 | `trainings.py`, `history.py`, `views.py` | The checks after each command |
 

@@ -11,7 +11,7 @@ import typer.main
 import tunekit
 from support.leftovers import Leftovers
 from support.project import TUNEKIT
-from truth.without_ray import Killed, Run
+from support.without_ray import Killed, Run
 from tunekit.cli.main import app
 from tunekit.spec.errors import InputError, TunekitError
 

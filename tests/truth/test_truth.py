@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.without_ray import add_a_gpu, ray_replaced
 from truth.case import Case
 from truth.commands import Installed, InThisProcess
 from truth.steps import hand_over, take_steps
 from truth.user import User
-from truth.without_ray import add_a_gpu, ray_replaced
 from tunekit.review import pages
 
 FIRST = int(os.environ.get("TUNEKIT_TRUTH_SEED", "0"))

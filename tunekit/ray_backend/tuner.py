@@ -25,6 +25,7 @@ from tunekit.ray_backend.user_callbacks import UserCallbacks
 from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import Ending, disk_ending
 from tunekit.spec.events import Warned
+from tunekit.spec.units import format_duration
 from tunekit.store import requests
 from tunekit.store.cleaning import DiskForecast
 from tunekit.store.recorder import Recorder
@@ -32,6 +33,7 @@ from tunekit.supervision.plan import INTERRUPT_SECONDS, Assignment, Interrupt, P
 
 _SECONDS_TO_KILL = 2.0
 _SECONDS_BETWEEN_REQUESTS = 0.1
+_SECONDS_BEFORE_A_WARNING = 60.0
 _NO_LIMIT = 1_000_000  # The searcher keeps the real limit, as it changes with the cluster.
 
 
@@ -68,6 +70,7 @@ class TuneLoop(tune.Callback):
         self._tune_trials: list[Any] = []
         self._interrupted_for: Ending | None = None
         self._give_up_at, self._next_requests = math.inf, 0.0
+        self._takes_workers, self._has_warned_of_the_wait = plan.placement.takes_workers, False
 
     @property
     def has_room(self) -> bool:
@@ -165,7 +168,7 @@ class TuneLoop(tune.Callback):
             self._next_requests = supervisors.clock.now() + _SECONDS_BETWEEN_REQUESTS
             requests.serve(self._recorder.folder, self._carry_out)
         if self._cluster and (problem := self._cluster.problem()):
-            if coordinator.experiment.ray.workers:  # That worker leaves by itself.
+            if self._takes_workers:  # That worker leaves by itself.
                 self._recorder.append(Warned(None, "unfit_worker", f"{problem.message}; {problem.fix}"))
             else:
                 coordinator.end_early(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
@@ -174,9 +177,8 @@ class TuneLoop(tune.Callback):
         supervisors.watch(self.capacity.nodes if self._cluster else ())
         for slot in supervisors.slots.values():
             self._follow(slot, info)
-        if supervisors.unplaced_for > self._wait and not coordinator.early_ending:
-            waiting = [each.trial for key in list(supervisors.slots) if (each := supervisors.remove(key))]
-            coordinator.unschedulable(waiting, nothing_placed(self._wait))
+        if not coordinator.early_ending:
+            self._watch_the_queue()
         if (ending := coordinator.early_ending) and ending != self._interrupted_for:
             shutdown = coordinator.experiment.watchdog.shutdown
             seconds = shutdown if ending.state == "finished" else min(INTERRUPT_SECONDS, shutdown)
@@ -188,6 +190,17 @@ class TuneLoop(tune.Callback):
         if not (is_busy or coordinator.has_work) or supervisors.clock.now() > self._give_up_at:
             supervisors.kill_all()
             raise _Over
+
+    def _watch_the_queue(self) -> None:
+        supervisors, patience = self.supervisors, min(_SECONDS_BEFORE_A_WARNING, self._wait / 2)
+        if supervisors.unplaced_for > self._wait:
+            waiting = [each.trial for key in list(supervisors.slots) if (each := supervisors.remove(key))]
+            self.coordinator.unschedulable(waiting, nothing_placed(self._wait))
+        elif supervisors.unplaced_for > patience and self._cluster and not self._has_warned_of_the_wait:
+            self._has_warned_of_the_wait = True
+            fix = "run `tunekit worker` on a machine that has them" if self._takes_workers else "free or add some"
+            message = f"{nothing_placed(patience)}; {fix}, or the search ends after {format_duration(self._wait)}"
+            self._recorder.append(Warned(None, "unplaced", message))
 
     def _carry_out(self, verb: str, argument: Any) -> str:
         coordinator = self.coordinator

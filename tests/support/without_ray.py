@@ -178,6 +178,14 @@ def add_a_gpu(patch):
     patch.setattr("tunekit.system.gpus.make_visible", lambda device: None)
 
 
+def replace_the_tuner(patch):
+    patch.setattr(ray_start, "living_nodes", lambda: [{"NodeID": "here", "Resources": {"CPU": 2}}])
+    patch.setattr(tuner.ray_private, "without_tunes_overhead", nullcontext)
+    patch.setattr(tune, "Tuner", Tuner)
+    patch.setattr(ray, "kill", lambda actor: None)
+    patch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+
+
 @contextmanager
 def ray_replaced():
     plain, with_optuna = (ForkServer(libraries, threads=1) for libraries in ([], ["optuna"]))
@@ -214,12 +222,8 @@ def ray_replaced():
         patch.setattr("tunekit.ray_backend.actor.hosts_for", lend_launcher)
         patch.setattr(Recorder, "_write", counted_write)
         patch.setattr(supervisors, "ControlServer", listed_server)
-        patch.setattr(ray_start, "living_nodes", lambda: [{"NodeID": "here", "Resources": {"CPU": 2}}])
         patch.setattr(tuner, "_SECONDS_BETWEEN_REQUESTS", 0.0)
-        patch.setattr(tuner.ray_private, "without_tunes_overhead", nullcontext)
-        patch.setattr(tune, "Tuner", Tuner)
-        patch.setattr(ray, "kill", lambda actor: None)
-        patch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+        replace_the_tuner(patch)
         try:
             yield
         finally:
