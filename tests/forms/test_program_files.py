@@ -244,3 +244,11 @@ def test_every_view_leads_to_the_winners_files(project):
         f"trials/{best['id']}/work" in text for text in (done, (project.folder.path / "report.html").read_text())
     )
     assert "the program's own files, of 500 kB" in " ".join(checked.split())
+
+
+def test_a_key_that_the_config_file_has_further_down_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_text("optim: {lr: 1}")
+
+    with pytest.raises(InputError, match=r"name it `optim\.lr`"):
+        laid_over(tmp_path / "a.yaml", {"lr": 2})
+    assert yaml.safe_load(laid_over(tmp_path / "a.yaml", {"new": 2})) == {"optim": {"lr": 1}, "new": 2}

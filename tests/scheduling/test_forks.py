@@ -132,6 +132,17 @@ def test_a_finalist_that_breaks_a_constraint_on_a_fresh_seed_is_not_best():
     assert (journal.record.best.config, journal.record.standing.rows[1].role) == ({"x": 0.5}, "infeasible")
 
 
+def test_a_longer_training_that_overtakes_the_confirmed_ones_becomes_a_finalist_and_wins():
+    def curve(trial, epoch):
+        return {"loss": {1: [0.2, 0.6], 2: [0.22, 0.55], 3: [0.3, 0.25]}[trial.config["x"]][epoch - 1]}
+
+    journal = MemoryJournal()
+    for epochs in (1, 2):
+        simulate(grid(1, 2, 3, epochs=epochs, score="last", confirm={"top": 2, "seeds": 2}), journal, curve=curve)
+
+    assert (journal.record.best.config, journal.record.best.length) == ({"x": 3}, 2)
+
+
 def test_a_config_that_a_new_rule_forbids_is_not_run_again_and_is_not_best():
     simulate(starting_with(0.1, 0.5), journal := MemoryJournal())
     coordinator = resume(starting_with(0.1, 0.5, 0.2), journal)

@@ -129,3 +129,10 @@ def test_a_secret_from_the_environment_is_referred_to_in_any_container(monkeypat
 
     assert by_reference(config) == {"auth": ("me", "<env:MINE>"), "labels": {0: "cat"}}
     assert from_the_environment(by_reference(config)) == config
+
+
+@pytest.mark.parametrize("text", ["{'db': {'password': 'hunter2', 'port': 5}}", "db:\n  api_key: hunter2\n  port: 5"])
+def test_a_secret_in_a_printed_config_is_masked_by_its_key(text):
+    shown = masked_text(text, ())
+
+    assert ("hunter2" in shown, "5" in shown) == (False, True)

@@ -79,3 +79,32 @@ def test_so_does_the_managed_loop(torch_bench):
     torch_bench.run(Managed, config=NEW | {"schedule": "decay"}, resume=moved, **how)
 
     assert [report.metrics["lr"] for report in moved.history.values()] == pytest.approx([0.1, 0.05, 0.075, 0.0375])
+
+
+def test_so_do_an_agent_that_holds_its_optimizer_and_a_buffer_that_holds_a_setting(torch_bench):
+    def train(config, trial):
+        import torch
+
+        class Agent:
+            def __init__(self):
+                self.loss = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([config["beta"]]))
+                self.optimizers = {"actor": torch.optim.SGD([torch.ones(1)], config["lr"])}
+
+            def state_dict(self):
+                return {"loss": self.loss.state_dict(), "actor": self.optimizers["actor"].state_dict()}
+
+            def load_state_dict(self, state):
+                self.loss.load_state_dict(state["loss"])
+                self.optimizers["actor"].load_state_dict(state["actor"])
+
+        agent, state = Agent(), {"weight": config["lr"]}
+        for _ in trial.epochs(agent=agent, state=state):
+            state["weight"] += 1
+            trial.report(
+                loss=state["weight"], lr=agent.optimizers["actor"].param_groups[0]["lr"], beta=agent.loss.pos_weight
+            )
+
+    moved = torch_bench.run(train, config=OLD, epochs=2)
+    torch_bench.run(train, config=NEW, epochs=3, resume=moved)
+
+    assert moved.history[3].metrics == pytest.approx({"loss": 3.1, "lr": 0.3, "beta": 0.5})

@@ -15,8 +15,8 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode
 from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from tunekit.spec.errors import refusal
-from tunekit.spec.values import json_text
+from tunekit.spec.errors import InputError, refusal
+from tunekit.spec.values import flatten, json_text
 
 _FLOAT = "tag:yaml.org,2002:float"
 
@@ -28,12 +28,14 @@ def laid_over(base: Path | None, values: Mapping[Any, Any]) -> bytes:
     try:
         text = base.read_text(encoding="utf-8-sig")
         if base.suffix == ".json":
-            return laid_over(None, _lay(json.loads(text), json.loads(json.dumps(values))))
+            return laid_over(None, _lay_all(json.loads(text), json.loads(json.dumps(values))))
         if base.suffix == ".toml":
-            return tomlkit.dumps(_lay(tomlkit.parse(text), values)).encode()
+            return tomlkit.dumps(_lay_all(tomlkit.parse(text), values)).encode()
         yaml, written = _yaml(), io.BytesIO()
-        yaml.dump(_lay(yaml.load(text) or {}, _for_yaml(values)), written)
+        yaml.dump(_lay_all(yaml.load(text) or {}, _for_yaml(values)), written)
         return written.getvalue()
+    except InputError:
+        raise
     except (OSError, ValueError, TypeError, YAMLError, tomlkit.exceptions.TOMLKitError) as error:
         fix = "save it as a mapping in UTF-8, and give it only values that its format can hold"
         raise refusal(f"the values cannot be laid over {base.name}: {error}", fix, ("command", "config")) from None
@@ -48,6 +50,17 @@ def _yaml() -> YAML:
     yaml = YAML()
     yaml.Constructor, yaml.Representer, yaml.preserve_quotes, yaml.width = _Constructor, _Representer, True, 4096
     return yaml
+
+
+def _lay_all(base: Any, values: Mapping[Any, Any]) -> Any:
+    """A new key is added, unless the file has it further down, where the program reads it."""
+    known = flatten(base) if isinstance(base, Mapping) else {}
+    for name in flatten(values):
+        is_new = not any(f"{each}.".startswith(f"{name}.") for each in known)
+        if is_new and (meant := next((each for each in known if each.endswith(f".{name}")), None)):
+            fix = f"name it `{meant}`, or if the program does read `{name}`, add that to the file"
+            raise refusal(f"the config file has no `{name}`, but has `{meant}`", fix, ("command", "config"))
+    return _lay(base, values)
 
 
 def _lay(base: Any, values: Mapping[Any, Any]) -> Any:

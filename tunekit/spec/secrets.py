@@ -23,6 +23,9 @@ _EMBEDDED = re.compile(
     r"|\b(?i:authorization: *(?:basic|token) +|x-api-key: *))(?P<value>'[^'\n]+'|[^\s;&'\",}]+)"
     r"|\b(?P<key>(?:sk-|hf_|ghp_|github_pat_|glpat-|xox[bp]-|AKIA)(?=[\w-]*[A-Z\d])[A-Za-z\d][\w-]{15,})"
 )
+_QUOTED = r""""(?:[^"\\\n]|\\.){1,500}"|'(?:[^'\n]|''){1,500}'(?!')"""
+# A key and its value, as in a printed dict, dataclass or YAML file.
+_PRINTED = re.compile(rf"""(?m)(?<![\w-])([\w-]{{1,64}})(["']?: |=)({_QUOTED}|\w\S{{5,500}}$)""")
 _REFERENCE = re.compile(r"<env:(\w+)>")
 _VOCABULARY = re.compile(r"(^|_)(pad|[bes]os|eot|unk|cls|sep|mask|start|end|stop|special|image|per)_token$")
 # A long user name is a token, except in Azure's URIs, where it is the container.
@@ -120,7 +123,7 @@ _of_this_process = cache(secrets_in_the_environment)
 def masked_text(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted({*secrets, *_of_this_process()}, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    return masked_uri(text)
+    return masked_uri(_PRINTED.sub(lambda pair: pair[1] + pair[2] + MASK if _is_secret(pair[1]) else pair[0], text))
 
 
 def masked_words(words: Sequence[str], secrets: Iterable[str] = ()) -> list[str]:

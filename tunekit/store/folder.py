@@ -54,7 +54,7 @@ class SearchFolder:
     def made_by(self, trial: int) -> list[Path]:
         """Its files, in `trial.dir` and in its working folder."""
         in_its_dir = (Path(folder, name) for folder, _, names in os.walk(self.files(trial)) for name in names)
-        return [*filter(Path.is_file, in_its_dir), *self.workdir(trial).made()]
+        return [*filter(Path.is_file, in_its_dir), *self.workdir(trial).made(), *self.workdir(trial).made_above()]
 
     def cleaned(self, trial: int) -> Path:
         """`tunekit clean` leaves this mark, as it does not write to the journal."""

@@ -18,6 +18,7 @@ from tunekit.store.trial_record import TrialRecord
 
 Role = Literal["winner", "finalist", "repeat", "infeasible", "forbidden", "replaced"]
 _MOST_CONTENDERS = 8  # Each keeps its checkpoint.
+_AFTER_THE_PLACE = 3  # In a row's `order`.
 
 
 @dataclass
@@ -102,7 +103,7 @@ class Standing:
 
     @cached_property
     def challengers(self) -> list[TrialRecord]:
-        """Trials that have run since the confirmation, and might beat its winner."""
+        """Trials that have run since the confirmation, and might beat its winner, in the order of their own scores."""
         if not (self.confirmation and self.winner):
             return []
         loss, since = self.winner.objective.loss, self.confirmation.started
@@ -110,7 +111,8 @@ class Standing:
         bar = max(loss(score) for score in scores if score is not None)
         newer = (trial for trial in self.eligible if (trial.last_report or 0) > since)
         others = (trial for trial in newer if trial.lineage != self.winner.lineage)
-        return [trial for trial in others if trial.final_score is not None and loss(trial.final_score) < bar]
+        better = (trial for trial in others if trial.final_score is not None and loss(trial.final_score) < bar)
+        return sorted(better, key=lambda trial: self.rows[trial.id].order[_AFTER_THE_PLACE:])
 
     @cached_property
     def front(self) -> list[TrialRecord]:

@@ -249,12 +249,12 @@ class TrialRecord:
             (
                 self.objective.loss(self._best_value(saved.position, score)) if by_value else -saved.position,
                 saved.position,
-                index,
+                index if by_value else -index,  # One from after the loop comes later.
             )
             for index, saved in enumerate(self.checkpoints)
             if saved.scored and saved.position <= until and (score := self.score_at(saved.position)) is not None
         ]
-        return self.checkpoints[min(ranked)[2]] if ranked else None
+        return self.checkpoints[abs(min(ranked)[2])] if ranked else None
 
     def _best_value(self, position: Position, first: float) -> float:
         return min((first, *self.history[position].further), key=self.objective.loss)

@@ -26,6 +26,16 @@ def original(path: str) -> str:
     return _IN_A_MIRROR.sub("", path, count=1)
 
 
+def in_this_trial(text: str) -> str:
+    """For a path in a restored state, which may lead into the folders of another attempt, or of a parent."""
+    if not text.startswith("/") or not (top := os.environ.get("TUNEKIT_MIRROR")):
+        return text
+    if found := _IN_A_MIRROR.match(text):
+        return top + text[found.end() :]
+    trials, own = os.path.split(os.path.dirname(top))
+    return re.sub(rf"^{re.escape(trials)}/\d+/(files|\.files-\w+)(?=/|$)", lambda _: f"{trials}/{own}/files", text)
+
+
 def with_original_paths(traceback: str) -> str:
     return re.sub(f'(?<=File "){_IN_A_MIRROR.pattern}', "", traceback)
 
@@ -46,6 +56,11 @@ class Workdir:
             for path in (os.path.join(folder, name) for name in names):
                 if path not in placed and not os.path.islink(path):
                     yield self.path / os.path.relpath(path, real)
+
+    def made_above(self) -> Iterator[Path]:
+        """Those outside the project's folder, which stay in the mirror. None while an attempt runs."""
+        for folder, _, names in () if self._manifests() else os.walk(self.trial_folder / MIRROR):
+            yield from (path for name in names if not (path := Path(folder, name)).is_symlink())
 
     def clear(self) -> None:
         """Leave only what the trial has made. Safe after a kill at any moment, also in this call."""
@@ -94,6 +109,9 @@ def _remove_links(folder: str, links: set[str], folders: set[str], start: int) -
             if entry.path[start:] in links or os.readlink(entry.path).startswith("/./"):
                 os.unlink(entry.path)
                 has_found = True
+            elif (target := os.readlink(entry.path)).startswith(folder[:start] + os.sep):  # The mirror is about to go.
+                os.unlink(entry.path)
+                os.symlink(os.path.relpath(target, folder), entry.path)
         elif entry.name == "__pycache__":
             shutil.rmtree(entry.path, ignore_errors=True)
         elif entry.is_dir() and (_remove_links(entry.path, links, folders, start) or entry.path[start:] in folders):

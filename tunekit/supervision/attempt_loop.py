@@ -221,6 +221,9 @@ class AttemptLoop:
                 self.resumed_at = now
                 if watch.phase == "checkpoint":
                     watch.enter("startup", now)
+            case protocol.AskToSave(is_final=True):
+                is_due = message.possible and state.outcome == "completed" and progress.should_save_final(now)
+                self._attempt.reply(protocol.SaveAnswer(self._record.best_position if is_due else None))
             case protocol.AskToSave():
                 progress.arrive(message.position or 0)
                 answer = (progress.position, self._headroom()) if self._should_save(message, now) else (None,)
@@ -236,7 +239,8 @@ class AttemptLoop:
                     self._in_flight.append(event)
                 else:
                     self._emit(event)
-                watch.enter("epoch", now)
+                if watch.phase != "finishing":
+                    watch.enter("epoch", now)
             case protocol.Sealed():
                 event = replace(self._in_flight.pop(0), size=message.size)
                 if message.error:

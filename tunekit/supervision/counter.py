@@ -8,6 +8,13 @@ from tunekit.spec.axis import Axis, as_position
 from tunekit.spec.events import Position
 from tunekit.store.trial_record import TrialRecord
 
+_COUNTS = ("epoch", "step", "global_step")
+"""The last is the step of a log that is not in the search's unit."""
+
+
+def counts_in(metrics: Mapping[str, float]) -> tuple[float, ...]:
+    return tuple(metrics[name] for name in _COUNTS if name in metrics)
+
 
 class _Count(NamedTuple):
     """What the code itself has counted. -1 stands for a count that it did not give."""
@@ -36,11 +43,9 @@ class OwnCounter:
 
     def resumed_at(self, metrics: Mapping[str, float]) -> Position:
         """For an attempt's first report: code that resumed from files of its own shows it by its count."""
-        count = _Count.of(metrics)
-        index = int(count.epoch < 0 or (self._axis.unit == "step" and count.step >= 0))
-        earlier = (
-            at for at, report in self._record.history.items() if 0 <= _Count.of(report.metrics)[index] < count[index]
-        )
+        name = next((name for name in (self._axis.unit, *_COUNTS) if 0 <= metrics.get(name, -1) < math.inf), "")
+        history = self._record.history.items()
+        earlier = (at for at, report in history if 0 <= report.metrics.get(name, -1) < metrics.get(name, -1))
         return max(earlier, default=0)
 
     def place(self, metrics: Mapping[str, float], current: Position) -> Position | None:

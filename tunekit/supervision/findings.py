@@ -130,6 +130,16 @@ def written_through(paths: list[str]) -> Finding:
     return Finding("bad_report", message, fix, kind="written through", action="fail")
 
 
+def taken_over(paths: list[str]) -> Finding:
+    message = (
+        f"it read the project's {', '.join(paths[:5])}, and began in mid-training, so it went on with an earlier run"
+    )
+    fix = (
+        "Move what that run has left out of the project. To build on a model, save under another name than it is read."
+    )
+    return Finding("bad_report", message, fix, action="stop_search", ends_search="misread")
+
+
 def never_scored(record: TrialRecord, others: dict[str, object]) -> Finding:
     metric = record.objective.metric or ""
     names = list(dict.fromkeys(name for report in record.history.values() for name in report.metrics))

@@ -5,6 +5,7 @@ as it was at the search's start, copies of small files, and links to the rest. I
 is too large is one link.
 """
 
+import glob
 import json
 import os
 import re
@@ -15,6 +16,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
 
@@ -52,7 +54,7 @@ class Mirror:
         self._watched: dict[str, int] = {}
         """When each protected link's target was last changed."""
 
-    def open(self) -> Code:
+    def open(self, has_files: bool = False) -> Code:
         """Returns the code as the attempt is to find it."""
         code, startup = self._code, os.path.join(standalone.__path__[0], "startup")
         env = {"PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))}
@@ -64,12 +66,19 @@ class Mirror:
         self._survey()
         self._place()
         env |= {mirror.TOP: self._top, mirror.SHARED: os.pathsep.join(self._shared)}
-        env |= {mirror.IMPORTS: os.pathsep.join(code.import_roots)}
+        env |= {mirror.IMPORTS: os.pathsep.join(code.import_roots), mirror.IS_NEW: "" if has_files else "1"}
         command = code.command and code.command.model_copy(update={"run": [*map(self._inside, code.command.run)]})
         reference = code.reference and ":".join(map(self._inside, code.reference.rsplit(":", 1)))
         if command and command.config:  # In its own place, as it may include the files beside it.
             code = replace(code, config_file=Path(f"{self._top}{code.original(command.config)}"))
         return replace(code, root=Path(self._top + self._root), env=env, command=command, reference=reference)
+
+    def taken_over(self) -> list[str]:
+        """The project's files that the trial has read and then written, as it would a checkpoint. Only once."""
+        listed = self._workdir.trial_folder / mirror.TAKEN_OVER
+        paths = listed.read_text(errors="replace").splitlines() if listed.exists() else []
+        listed.unlink(missing_ok=True)
+        return [os.path.relpath(path, self._root) for path in dict.fromkeys(paths) if not self._is_shared(path)]
 
     def close(self, is_sound: bool) -> list[str]:
         """Returns the user's files that have changed behind a link which the attempt has followed.
@@ -129,7 +138,7 @@ class Mirror:
                 elif entry.is_dir():
                     waiting.append(path)
                 elif entry.is_file():
-                    files.append((path, entry))
+                    files += [] if self._is_the_log(path) else [(path, entry)]
                 else:
                     self._links[path] = entry.path  # A pipe, a socket or a broken link.
         bytes_left = _MOST_COPIED_BYTES
@@ -167,6 +176,20 @@ class Mirror:
         if not self._root.startswith(folder.rstrip("/") + "/"):
             return True
         return folder in _parents(self._root)[:_LEVELS_ABOVE] and folder != "/" and self._code.mentions(name)
+
+    def _is_the_log(self, path: str) -> bool:
+        """One that an earlier run has left would be taken for the trial's own, if that repeats its rows."""
+        if not ((command := self._code.command) and command.metrics):
+            return False
+        kind, pattern = command.metrics.place
+        name = "*tfevents*" if kind == "tensorboard" else os.path.basename(pattern)
+        is_exact = kind == "tensorboard" or "*" not in name
+        place = os.path.join(pattern if kind == "tensorboard" else os.path.dirname(pattern), name)
+        return (
+            is_exact
+            and "{dir}" not in place
+            and fnmatch(path, re.sub("{.*?}", "*", os.path.normpath(os.path.join(glob.escape(self._root), place))))
+        )
 
     def _is_shared(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{shared}/") for shared in self._shared)

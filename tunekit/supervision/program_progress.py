@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tunekit.supervision.counter import OwnCounter
+from tunekit.supervision.counter import OwnCounter, counts_in
 from tunekit.supervision.progress import Advance, Progress
 from tunekit.training.protocol import Report
 
@@ -14,7 +14,27 @@ class ProgramProgress(Progress):
     _held: Report | None = None
     """One past the end. If the program ends with it, its epoch 0 was a baseline."""
 
+    _uncounted: tuple[Report, ...] = ()
+    """Lines without a count after ones with it. They are reports only if no counted one follows."""
+    _asides: frozenset[str] = frozenset()
+    """The origins of those that were none, such as "saved the model with loss=0.5"."""
+
     def count(self, report: Report, now: float) -> Advance:
+        if self._lacks_the_count(report):
+            self._uncounted += (report,)
+            return "none"
+        for aside in self._uncounted:
+            self._asides |= {aside.origin}
+            self._drop(aside, "second_report", "the lines around it show their count", "report each score once")
+        self._uncounted = ()
+        return self._count(report, now)
+
+    def _lacks_the_count(self, report: Report) -> bool:
+        latest = self._record.history.get(self._record.position or -1)
+        is_another_line = report.origin and report.origin != self._last_source
+        return bool(is_another_line and latest and counts_in(latest.metrics) and not counts_in(report.metrics))
+
+    def _count(self, report: Report, now: float) -> Advance:
         self._is_parsed = bool(report.origin)
         if self.reveals_a_baseline(report) or self._is_one_epoch_too_many(report):
             self._make_the_first_report_a_baseline()
@@ -26,6 +46,8 @@ class ProgramProgress(Progress):
         return advance
 
     def goes_past_the_end(self, report: Report) -> bool:
+        if report.origin in self._asides:
+            return False
         if not self._reports_past_the_end and self._is_one_epoch_too_many(report):
             self._held, self._reports_past_the_end = report, 1
             return False
@@ -35,6 +57,9 @@ class ProgramProgress(Progress):
     def ended(self, is_by_itself: bool, now: float) -> None:
         if self._held and is_by_itself:
             self.count(self._held, now)
+        for report in self._uncounted if is_by_itself and self.position else ():
+            if report.origin not in self._asides:
+                self._count(report, now)
         super().ended(is_by_itself, now)
         # Once any trial has reported each step, one that ends early has only stopped early.
         is_short = is_by_itself and self.position > 1 and max(self.position, self._learned().furthest) < self._axis.end

@@ -59,7 +59,7 @@ class Progress:
         self._last_source: str | None = None
         self._windows: dict[str, int] = {}
         self._interval_began = self._save_began = now
-        self._is_done = False
+        self._is_done = self._saves_final = False
         self._held_refusal: tuple[str, str] | None = None
         """For values at one count of the code's own. If that never moves on, the trial is only stale."""
         self._told_to_pause_at: Position = math.inf
@@ -258,9 +258,21 @@ class Progress:
             self.warn_once("slow_saving", f"saving each new best takes most of its time; {fix}")
         return is_best and self.rules.checkpoints.every is None
 
+    def should_save_final(self, now: float) -> bool:
+        """If the score from after the loop is the last report's, so is the state."""
+        self._save_began, record = now, self._record
+        self._saves_final = bool(record.best_position) and record.own_score != record.score_at(
+            record.best_position or 0
+        )
+        return self._saves_final
+
     def saved(self, saved: Saved, path: str, now: float) -> CheckpointSaved:
         """Returns the event, which may be recorded only once the checkpoint is sealed."""
         record, position, seconds = self._record, self.position, now - self._save_began + saved.draft_seconds
+        if self._saves_final:
+            return CheckpointSaved(
+                record.id, record.best_position or 0, path, saved.size, round(seconds, 4), True, False
+            )
         self.saves.saved(position if saved.resumable else None, seconds, now)
         scored = saved.score is not None and saved.score == record.score_at(position)
         self.has_news = True

@@ -15,6 +15,7 @@ from tunekit.spec.events import (
     Event,
     Incident,
     Phase,
+    Position,
     Reported,
     Rewound,
     Status,
@@ -27,6 +28,7 @@ from tunekit.store.storage import checkpoints_in
 from tunekit.supervision import crowding, findings, own_files
 from tunekit.supervision.attempt_loop import AttemptLoop
 from tunekit.supervision.attempt_state import Failure, Outcome, Stage
+from tunekit.supervision.counter import counts_in
 from tunekit.supervision.mirroring import Mirror
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
@@ -35,6 +37,7 @@ from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.program import ProgramAttempt, RankedProgramAttempt
 from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.programs.invocation import Invocation, with_config_file
+from tunekit.supervision.programs.unread import record_unread_scores
 from tunekit.system import gpus
 from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file
@@ -81,13 +84,17 @@ class Supervisor:
             with with_config_file(self._plan.code, self._assignment.config, self.record, trial_folder) as code:
                 mirror = Mirror(code, trial_folder, placement.lends_files)
                 try:
-                    if not (loop := self._attempt(mirror.open(), has_files)):
+                    if not (loop := self._attempt(mirror.open(has_files), has_files)):
                         break
                     is_sound = loop.state.outcome in ("completed", "pruned")
                 finally:
                     changed = mirror.close(is_sound)
             if changed:
                 loop.disqualify(findings.written_through(changed))
+            elif self._has_skipped_its_start and (taken_over := mirror.taken_over()):
+                self._set_aside(placement.folder.made_by(self.record.id))
+                self._emit(Rewound(self.record.id, 0))
+                loop.disqualify(findings.taken_over(taken_over))
             if self._conclude(loop):
                 return
         self._end("interrupted")
@@ -98,6 +105,8 @@ class Supervisor:
         if host is None or not self._keep_waiting() or not self._take_a_shared_gpu():
             return None
         code = replace(code, env=code.env | attempt_environment(self._plan.placement))
+        if self._earlier_files:
+            record_unread_scores(self._plan, self._job(host, code), self.record, self._emit)
         if self.record.history:
             self._consult()  # The last attempt may have ended between a report and its verdict.
         plan, job = replace(self._plan, code=code), self._job(host, code)
@@ -111,6 +120,8 @@ class Supervisor:
             self.loop.run()
         finally:
             survivors = self.attempt.destroy()
+        if code.command and self.loop.state.outcome == "interrupted" and not self._is_told_to_stop:
+            record_unread_scores(plan, job, self.record, self._emit)
         if server:
             state = self.loop.state
             was_killed = state.stage is not Stage.EXITED or (state.failure and state.failure.finding.cause in CURABLE)
@@ -133,8 +144,13 @@ class Supervisor:
                 return False
         return True
 
+    @property
+    def _has_skipped_its_start(self) -> bool:
+        positions = [score.position for score in self.record.scores[:2]]
+        return len(positions) == 2 and positions[0] > positions[1] - positions[0]
+
     def _has_files(self) -> bool:
-        return any(self._plan.placement.folder.workdir(self.record.id).made())
+        return any((workdir := self._plan.placement.folder.workdir(self.record.id)).made()) or any(workdir.made_above())
 
     def _take_stock_of_files(self) -> None:
         """Set aside what no attempt can go on from, and note a program's other files, to see which it uses."""
@@ -146,7 +162,11 @@ class Supervisor:
         folder.workdir(record.id).clear()
         files = folder.made_by(record.id)
         has_saved = record.position and any(not _LOG.search(file.name) for file in files)
-        if are_stale or (command and command.resume and not has_saved):
+        # Without a count, nothing would show from where a program has gone on.
+        is_uncounted = record.position and not (
+            record.restart_points or counts_in(record.history[record.position].metrics)
+        )
+        if are_stale or is_uncounted or (command and command.resume and not has_saved):
             self._set_aside(files)
         else:
             own_files.mark_unread(files)
@@ -159,6 +179,10 @@ class Supervisor:
     @property
     def _plan(self) -> Plan:
         return self._given_plan.for_trial(self.record, self._uplink.rules)
+
+    @property
+    def _is_told_to_stop(self) -> bool:
+        return bool(self._uplink.interrupt and self._uplink.interrupt.prunes)
 
     def _emit(self, event: Event) -> None:
         self.record.apply(event)
@@ -246,9 +270,10 @@ class Supervisor:
             action = self._action(failure, outcome)
             self._record_incident(failure, action, loop)
             if action in ("retry", "restart"):
-                if self._trips_over_its_files(failure):
-                    self._set_aside(self._plan.placement.folder.made_by(record.id))
-                    self._emit(Rewound(record.id, 0))
+                if (position := self._way_back(failure)) is not None:
+                    if not position:
+                        self._set_aside(self._plan.placement.folder.made_by(record.id))
+                    self._emit(Rewound(record.id, position))
                 if "needs_gpu" in failure.finding.evidence:
                     return self._end("interrupted")  # Only another actor can have one.
                 self._wait_for_room()
@@ -275,14 +300,25 @@ class Supervisor:
             is_saved = any(saved.position == record.position for saved in record.restart_points)
             can_finish = outcome == "completed" and failure.finding.is_unfinished and is_saved
             return "retry" if can_finish and not out_of_retries else "keep"
-        if self._trips_over_its_files(failure):
+        if self._way_back(failure) is not None:
             return "restart"
         return "fail" if action == "retry" and out_of_retries else action
 
-    def _trips_over_its_files(self, failure: Failure) -> bool:
-        """As at a torn checkpoint, or an output folder that must not exist. Clean folders may cure that."""
-        is_an_error = failure.finding.cause == "exception" and not failure.finding.ends_search
-        return bool(self._earlier_files) and is_an_error and not self.loop.progress.position
+    def _way_back(self, failure: Failure) -> Position | None:
+        """For an error that only a restart has caused: from where to go on instead. At 0, it gets clean folders."""
+        finding, progress, record = failure.finding, self.loop.progress, self.record
+        if finding.cause != "exception" or finding.ends_search or progress.position > progress.began_at:
+            return None
+        if self._earlier_files and not progress.position:  # As at a torn checkpoint.
+            return 0
+        if finding.message.startswith("FileExistsError") and record.position and not self._plan.rules.interval:
+            return 0
+        if finding.message.startswith("UnboundLocalError") and failure.phase == "finishing" and progress.began_at:
+            # Its loop had no turn left, and so has not set its variables.
+            return max(
+                (each.position for each in record.restart_points if each.position < progress.began_at), default=0
+            )
+        return None
 
     def _wait_for_room(self) -> None:
         if "room" in (incident := self.record.incidents[-1]).evidence:
@@ -293,7 +329,9 @@ class Supervisor:
         saved = record.restart_points[-1].position if record.restart_points else 0
         will_resume = saved and (loop.progress.can_resume or not loop.progress.position)
         restart = f"restarting from {self._plan.rules.axis.name(saved)}" if will_resume else "starting over"
-        if self._trips_over_its_files(failure):
+        if position := self._way_back(failure):
+            restart = f"restarting from {self._plan.rules.axis.name(position)}"
+        elif position == 0:
             restart = "starting over with its earlier files set aside,"
         elif self._plan.code.command and not will_resume and record.position:
             restart = "running its command again"
@@ -342,7 +380,7 @@ class Supervisor:
             )
 
     def _end(self, status: Status, cause: Cause | None = None) -> bool:
-        is_pruned = status == "interrupted" and self._uplink.interrupt and self._uplink.interrupt.prunes
+        is_pruned = status == "interrupted" and self._is_told_to_stop
         self._emit(TrialEnded(self.record.id, "pruned" if is_pruned else status, cause))
         self._uplink.ask()
         return True

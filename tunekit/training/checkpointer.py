@@ -36,6 +36,7 @@ from tunekit.training import protocol
 from tunekit.training.background_save import SMALL_BYTES, BackgroundSave
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.state import sharded
+from tunekit.training.state.in_place import ArraysInPlace
 from tunekit.training.state.loaders import Allow, OpenPasses
 from tunekit.training.state.objects import Base, has_a_schedule, load_objects, save_states, saved_in, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
@@ -83,11 +84,13 @@ class Checkpointer:
         self._link, self._job, self._rank = link, link.job, link.rank
         self._staging = link.job.staging or link.folder.path
         self._draft: _Draft | None = None
+        self._in_place = ArraysInPlace({})
         self._rest: Writer | None = None
         """What `write` has left to the background."""
 
     def track(self, objects: dict[str, Any]) -> None:
-        self.objects, self.settings = sharded.whole(objects), Settings(objects.values())
+        self.objects, self.settings = sharded.whole(objects), Settings(objects.values(), self.config_values)
+        self._in_place = ArraysInPlace(self.objects)
         self.passes.checkpointed = list(objects.values())
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
 
@@ -112,7 +115,8 @@ class Checkpointer:
             if load:
                 load(folder)
             else:
-                load_objects(folder, self.objects, [folder / _AFTER_REPORT, self._own_part(folder)])
+                with self._in_place.refilled_from(folder):
+                    load_objects(folder, self.objects, [folder / _AFTER_REPORT, self._own_part(folder)])
                 self.passes.saved, self.passes.has_restored = self.restored_notes, True
                 self.apply_own_settings()
             self.restore_random_state(folder)
@@ -192,6 +196,12 @@ class Checkpointer:
             raise self._unsaved_score("cannot be saved in mid-turn", fix)
         if draft and (position := self._ask(offered=True, alone=True)) is not None:
             self._commit(position, partial(_move_files, draft), draft.score, draft, resumable=False)
+
+    def save_final(self, score: float) -> None:
+        """After the loop, when the code may have changed the objects, as by loading their best weights."""
+        if self.objects and self._job.ranks == 1 and (position := self._ask(is_final=True)) is not None:
+            write = partial(save_states, states=states_of(self.objects), objects=self.objects)
+            self._commit(position, write, score, resumable=False)
 
     def save_with(
         self, write: Writer | None, score: float | None, *, offered: bool = False, at: Position | None = None
@@ -279,15 +289,24 @@ class Checkpointer:
         self._write_for_a_restart(own)
         self._link.meet()
 
+    @property
+    def config_values(self) -> list[Any]:
+        return list(self._flat_config.values())
+
+    @cached_property
+    def _flat_config(self) -> dict[str, Any]:
+        return flatten(pickle.loads(self._job.config))
+
     @cached_property
     def _config(self) -> int:
         """A checksum that is the same in every process, which that of the pickle is not."""
-        values = flatten(pickle.loads(self._job.config))
+        values = self._flat_config
         text = repr(sorted(repr((name, value, getattr(value, "__dict__", None))) for name, value in values.items()))
         return zlib.crc32(re.sub(r" at 0x\w+", "", text).encode())
 
     def _write_for_a_restart(self, folder: Path) -> None:
         (folder / _RANDOM_STATE).write_text(json.dumps([random_state()]))
+        self._in_place.write(folder)
         if (notes := self.notes()) or self.settings.as_built:
             (folder / _NOTES).write_text(json.dumps([self._config, self.settings.as_built, notes]))
 

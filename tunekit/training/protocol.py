@@ -238,6 +238,8 @@ class AskToSave:
     """How far the loop has come."""
     only_for_the_score: bool = False
     """No restart could go on from it."""
+    is_final: bool = False
+    """It is the state behind a score from after the loop."""
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,8 @@ class Session:
         report = protocol.Report(metrics, self._place(metrics), others, is_done, source, returned)
         if self._is_summary(is_score):
             self.link.tell(protocol.Summary(metrics, source=source))
+            if self.job.rule == "last" and self.job.metric in metrics and self.position is None:
+                self.checkpointer.save_final(metrics[self.job.metric])
         elif self.position is not None:
             self._report_in_loop(report)
         elif not (checkpoint or is_done or returned) and self._may_be_a_baseline(report):

@@ -1,14 +1,11 @@
 """Any program as an attempt. Unless it calls `tunekit.current_trial()`, its output or its log speaks for it."""
 
-import glob
-import os
 import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tunekit.spec.command import filled
 from tunekit.spec.errors import suggest
 from tunekit.spec.values import flatten
 from tunekit.store.workdir import original
@@ -19,7 +16,6 @@ from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.process.stacks import traceback_frames
 from tunekit.supervision.process.writes import LONGEST_WAIT, WriteWatch, files_being_written
 from tunekit.supervision.programs import hints, launchers
-from tunekit.supervision.programs.files import FileReader
 from tunekit.supervision.programs.grammar import Ambiguous
 from tunekit.supervision.programs.invocation import Invocation
 from tunekit.supervision.programs.output import OutputReader
@@ -37,14 +33,9 @@ class ProgramAttempt(Attempt):
 
     def __init__(self, host: Host, job: Job, *arguments: Any) -> None:
         self._invocation = given = Invocation(job)
-        self._command, self._config, self.command_line, places = given.command, given.config, given.words, given.places
+        self._command, self._config, self.command_line = given.command, given.config, given.words
         self._output_reader = OutputReader(job.metric, job.axis, self._command.pattern, flatten(self._config).values())
-        self._file_reader = None
-        if self._command.metrics:
-            kind, path = self._command.metrics.place
-            path = filled(path, self._config, places | {"dir": glob.escape(str(job.files))})
-            path = os.path.join(glob.escape(str(job.code.root)), os.path.expanduser(path))
-            self._file_reader = FileReader(kind, path, job.metric, job.axis)
+        self._file_reader = given.file_reader()
         self._heard_in_output: list[Any] = []
         self._interrupted = self._has_raised = self._has_reported = self._is_misread = False
         self._writes = WriteWatch()
@@ -136,7 +127,7 @@ class ProgramAttempt(Attempt):
                 self._has_reported = True
                 self._writes.reported(time.monotonic())
 
-    def _read(self, data: bytes, is_last: bool) -> list[protocol.Report | protocol.Notice]:
+    def _read(self, data: bytes, is_last: bool) -> Sequence[protocol.Report | protocol.Notice]:
         if self._file_reader is None:
             return self._output_reader.read(data, is_last)
         if self._running and time.monotonic() < self._next_file_read:

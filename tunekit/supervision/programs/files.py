@@ -15,7 +15,7 @@ from typing import Any
 from tunekit.spec.axis import Axis
 from tunekit.spec.values import flatten
 from tunekit.supervision.programs.grammar import Ambiguous, numbers
-from tunekit.training.protocol import Notice, Report
+from tunekit.training.protocol import Report
 
 Row = dict[str, float]
 
@@ -137,7 +137,7 @@ class _EventFile:
 
 
 class FileReader:
-    """What is there when it is made belongs to an earlier attempt, and is skipped."""
+    """What is there when it is made belongs to an earlier attempt, and is only in `earlier`."""
 
     def __init__(self, kind: str, pattern: str, objective: str | None, axis: Axis) -> None:
         self.names: dict[str, None] = {}
@@ -149,10 +149,10 @@ class FileReader:
         self._others: Row = {}
         self._summaries: list[tuple[Row, str]] = []
         self._scores = self._old_files = 0
-        self.read(is_last=False, is_old=True)
+        self.earlier = self.read(is_last=False, is_old=True)
         self._old_files = len(self._files)
 
-    def read(self, is_last: bool, is_old: bool = False) -> list[Report | Notice]:
+    def read(self, is_last: bool, is_old: bool = False) -> list[Report]:
         """`is_last` once the program has ended well, so that its files are whole. Raises `Ambiguous`."""
         self._find_files()
         reports: list[Report | None] = []
@@ -198,8 +198,8 @@ class FileReader:
             self._first_step = step
         if (self._scores, self._first_step) == (2, 0) and step and metrics.get("epoch", step <= self._axis.end) == 0:
             self._first_step = step  # These steps are no epochs. This report keeps its own, to show the baseline.
-        elif self._axis.unit == "epoch" and metrics.pop("step", None) is not None and self._first_step <= 1:
-            metrics.setdefault("epoch", step)  # TensorBoard calls any count a step.
+        elif self._axis.unit == "epoch" and metrics.pop("step", None) is not None and "epoch" not in metrics:
+            metrics["epoch" if self._first_step <= 1 else "global_step"] = step  # TensorBoard calls any count a step.
         if not is_old:
             self._check_folder(Path(path).parent.name)
         source = f"in {Path(path).name}, " + " ".join(f"{key}={row[key]:g}" for key in ("epoch", "step") if key in row)

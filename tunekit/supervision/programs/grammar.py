@@ -16,7 +16,7 @@ _PAIR = re.compile(rf"{_START}(?P<name>[A-Za-z_][\w/@.-]*){_SEPARATOR}{_VALUE}",
 _WORD_BEFORE = re.compile(r"(?<![\w=/.-])([A-Za-z]+) $")
 _DURATION_BEFORE = re.compile(r"\d (m?s|sec(ond)?s?|min(ute)?s?|h(ours?)?) $")
 _COUNT = re.compile(r"(epoch|step|iter\w*)\W{0,3}[\d,/]+", re.IGNORECASE)
-_SUMMARIES = {"best", "lowest", "highest", "min", "max"}
+_SUMMARIES = {"best", "lowest", "highest", "min", "max", "initial"}
 # Such as "Epoch [3/10]", "'epoch': 0.25" or "step 1,500".
 EPOCH = re.compile(rf"{_START}epoch\W{{0,3}}(?P<count>\d+(?:\.\d+)?)(?: ?/ ?(?P<total>\d+))?", re.IGNORECASE)
 _STEP = r"\W{0,3}(?P<count>\d{1,3}(?:,\d{3})+(?!\d)|\d+(?![.\d]*\d))(?: ?/ ?(?P<total>\d+))?"

@@ -1,5 +1,6 @@
 """What a program is given: its words, its environment and its config file."""
 
+import glob
 import os
 import pickle
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from tunekit.spec.config_file import laid_over
 from tunekit.spec.secrets import has_references
 from tunekit.spec.values import plain
 from tunekit.store.trial_record import TrialRecord
+from tunekit.supervision.programs.files import FileReader
 from tunekit.system.files import replace_file
 from tunekit.training.protocol import Code, Job
 
@@ -51,6 +53,15 @@ class Invocation:
         self.env = {name: filled(text, self.config, self.places) for name, text in self.command.env.items()}
         if "PYTHONPATH" in self.env:  # tunekit's hooks stay first.
             self.env["PYTHONPATH"] = os.pathsep.join([job.code.env["PYTHONPATH"], self.env["PYTHONPATH"]])
+        self._job = job
+
+    def file_reader(self) -> FileReader | None:
+        if not self.command.metrics:
+            return None
+        job, (kind, path) = self._job, self.command.metrics.place
+        path = filled(path, self.config, self.places | {"dir": glob.escape(str(job.files))})
+        pattern = os.path.join(glob.escape(str(job.code.root)), os.path.expanduser(path))
+        return FileReader(kind, pattern, job.metric, job.axis)
 
 
 def _values(config: bytes) -> Any:

@@ -66,7 +66,7 @@ class LightningCallback(Callback):
         if any(getattr(each, name, 0) < 0 for each in schedules for name in ("T_max", "total_iters")):
             fix = "spread it over trainer.estimated_stepping_batches, or give the Trainer that length"
             raise TunekitError(f"a schedule has a negative length, as from a Trainer's limit of -1; {fix}")
-        loop.note_settings([*trainer.optimizers, *schedules])
+        loop.note_settings([*trainer.optimizers, *schedules], pl_module)
         if loop.axis.unit == "step":
             loop.warn_if_shorter("max_steps", trainer.max_steps)
         else:
@@ -193,6 +193,9 @@ class LightningCallback(Callback):
         self._loader_states = connector._loaded_checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
         connector.restore_model()
         connector.restore_datamodule()
+        for callback in trainer.checkpoint_callbacks:  # In a logger's next `version_N`, it would forget its best.
+            if earlier := connector._loaded_checkpoint.get("callbacks", {}).get(callback.state_key, {}).get("dirpath"):
+                callback.dirpath = earlier
         connector.restore_callbacks()
 
     def _restore_data(self, trainer: "Trainer", is_mid_epoch: bool, fetcher: Any) -> None:

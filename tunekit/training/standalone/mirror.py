@@ -23,7 +23,12 @@ ALIAS = "TUNEKIT_ALIAS"
 """The variable with a second path to that folder, which the code may have worked out at its import."""
 PROTECTED = "/."
 """Begins the target of each link that nothing may be written through."""
+IS_NEW = "TUNEKIT_MIRROR_IS_NEW"
+"""The variable that says that the mirror began with no file of the trial's own."""
+TAKEN_OVER = ".taken-over"
+"""In the trial's folder, it lists the project's files that were read, and then written."""
 MOST_LINKS = 20_000
+_MOST_READS = 1000  # A checkpoint is among the first, and a data set may have millions.
 _CHANGED_ARGUMENTS = {"os.mkdir": (0,), "os.remove": (0,), "os.rmdir": (0,), "os.rename": (0, 1), "os.symlink": (1,)}
 _NATIVE_WRITERS = {"torch": ("save", "f"), "safetensors": ("serialize_file", "filename")}
 """These open their second argument outside Python."""
@@ -54,6 +59,8 @@ def follow_to_another_trial() -> None:
 class _Mirror:
     def __init__(self, top: str, shared: list[str]) -> None:
         self.top, self._shared = top, shared
+        self._read: set[str] = set()
+        self._written: set[str] = set()
 
     def folder_for(self, folder: str) -> str | None:
         if "-packages" in folder or os.path.realpath(folder).startswith(os.path.realpath(self.top) + os.sep):
@@ -76,6 +83,8 @@ class _Mirror:
         if event == "open":
             if arguments[2] & (os.O_WRONLY | os.O_RDWR):
                 self.own(arguments[0], whole=True, keeps_content=not arguments[2] & os.O_TRUNC)
+            elif len(self._read) < _MOST_READS and (path := self._inside(arguments[0])) not in self._written:
+                self._read.add(path)
         elif event in ("shutil.rmtree", "os.truncate"):
             self.own(arguments[0], whole=True)
         elif event in _CHANGED_ARGUMENTS:
@@ -93,15 +102,23 @@ class _Mirror:
 
         setattr(import_module(module), name, guarded)
 
+    def _inside(self, path: object) -> str:
+        """Its absolute path if it is in the mirror, or else nothing."""
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            return ""
+        alias, top = os.environ.get(ALIAS, self.top) + os.sep, self.top + os.sep
+        path = os.path.abspath(os.fsdecode(path)).replace(alias, top, 1)
+        return path if path.startswith(top) else ""
+
     def own(self, path: object, whole: bool, keeps_content: bool = True) -> None:
         """Make the folders on the way to `path` the trial's own, and if `whole` the path itself too."""
-        if not isinstance(path, (str, bytes, os.PathLike)):
+        if not (path := self._inside(path)):
             return
-        path = os.path.abspath(os.fsdecode(path)).replace(
-            os.environ.get(ALIAS, self.top) + os.sep, self.top + os.sep, 1
-        )
-        if not path.startswith(self.top + os.sep):
-            return
+        if path in self._read and path not in self._written and os.environ.get(IS_NEW) and os.path.exists(path):
+            with open(os.path.join(os.path.dirname(self.top), TAKEN_OVER), "a", errors="replace") as file:
+                print(path[len(self.top) :], file=file)
+        if len(self._written) < _MOST_READS:
+            self._written.add(path)
         place, parts = self.top, path[len(self.top) + 1 :].split(os.sep)
         for depth, part in enumerate(parts if whole else parts[:-1], 1):
             place += os.sep + part
@@ -137,6 +154,9 @@ def _replace_link(link: str, target: str, keeps_content: bool) -> None:
         for name in names:
             os.symlink(os.path.join(target, name), os.path.join(draft, name))
     elif keeps_content and os.path.isfile(target):
+        if os.stat(target).st_mtime_ns > os.lstat(link).st_mtime_ns:  # As when a C library has just written through.
+            fix = "move it away if an earlier run has left it, or list it under `shared`"
+            raise PermissionError(f"{target[len(PROTECTED) :]} changed in the project while this trial used it; {fix}")
         shutil.copy(target, draft)
     try:
         os.unlink(link)

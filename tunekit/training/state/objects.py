@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.store.workdir import in_this_trial
 from tunekit.training.state.snapshots import PLAIN, are_equal, is_dense, like
 from tunekit.training.torch_private import is_stateful_loader, unwrapped
 
@@ -70,7 +71,7 @@ def save_states(folder: Path, states: Mapping[str, Any], objects: Mapping[str, A
 def load_objects(folder: Path, objects: Mapping[str, Any], changes: Sequence[Path] = ()) -> None:
     """`changes` are the folders of differences to apply, in order."""
     for name, value in objects.items():
-        _set_state(value, _with_arrays(_read(name, [folder, *changes])))
+        _set_state(value, _as_restored(_read(name, [folder, *changes])))
 
 
 def _read(name: str, folders: Sequence[Path], mmap: bool = False) -> Any:
@@ -194,12 +195,14 @@ def _portable(state: Any, name: str) -> Any:
     )
 
 
-def _with_arrays(state: Any) -> Any:
+def _as_restored(state: Any) -> Any:
     if isinstance(state, dict):
         if _ARRAY in state:
             return state[_ARRAY].numpy()
-        return like(state, {key: _with_arrays(item) for key, item in state.items()})
-    return type(state)(map(_with_arrays, state)) if type(state) in (list, tuple) else state
+        return like(state, {_as_restored(key): _as_restored(item) for key, item in state.items()})
+    if isinstance(state, str):
+        return in_this_trial(state)
+    return type(state)(map(_as_restored, state)) if type(state) in (list, tuple) else state
 
 
 def _survives_json(state: Any) -> bool:

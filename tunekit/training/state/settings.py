@@ -1,26 +1,83 @@
-"""Keep a trial's own settings in its optimizers and schedules, though it restores a checkpoint of another config."""
+"""Keep a trial's own settings in its objects, though it restores a checkpoint of another config."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+_MOST_ITEMS = 1000
+
 
 class Settings:
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self._objects = list(objects)
+    def __init__(self, objects: Iterable[Any], values: Iterable[Any] = (), models: Iterable[Any] = ()) -> None:
+        """`values` are the config's. One that the objects or `models` hold, as in a buffer, is a setting too."""
+        self._roots = [*(objects := list(objects)), *models]
+        self._objects = _with_their_parts(objects)
         self._own = [_settings_in(holder) for holder in _holders(self._objects)]
         self.as_built = [{name: _plain(value) for name, value in own.items()} for own in self._own]
+        numbers = [value for value in values if type(value) is float]
+        self._constants = {
+            path: copy.deepcopy(holder[key])
+            for path, holder, key in (_numbers_in(self._roots) if numbers else ())
+            if any(math.isclose(_plain(holder[key]), number, rel_tol=1e-6) for number in numbers)
+        }
+        if self._constants:
+            self.as_built.append({path: _plain(value) for path, value in self._constants.items()})
 
     def replace(self, as_built_before: list[dict[str, Any]]) -> None:
         """Only what was built differently. What a schedule has moved since stays moved by the same factor."""
         for holder, own, before in zip(_holders(self._objects), self._own, as_built_before, strict=False):
             for name in own.keys() & before.keys() & holder.keys():
                 holder[name] = _moved(holder[name], before[name], own[name])
+        before = as_built_before[-1] if as_built_before else {}
+        for path, holder, key in list(_numbers_in(self._roots)) if self._constants else ():
+            if path in self._constants and _plain(holder[key]) == before.get(
+                path
+            ):  # Or else the training has moved it.
+                holder[key] = self._constants[path]
         for schedule in self._objects:
             if type(schedule).__name__ == "LambdaLR":  # Its function may have changed too.
                 groups = schedule.optimizer.param_groups
                 for group, base, factor in zip(groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
                     group["lr"] = base * factor(schedule.last_epoch)
+
+
+def _with_their_parts(objects: list[Any]) -> list[Any]:
+    """An agent's `state_dict` may hold those of its optimizers and schedules."""
+    owners = (each for each in objects if hasattr(each, "state_dict") and not hasattr(each, "param_groups"))
+    attributes = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+    parts = (part for value in attributes for part in _items(value).values())
+    nested = (
+        each for each in (*attributes, *parts) if {"param_groups", "last_epoch"} & getattr(each, "__dict__", {}).keys()
+    )
+    return list({id(each): each for each in (*objects, *nested)}.values())
+
+
+def _items(value: Any) -> dict[Any, Any]:
+    """Nothing of what is so large that it is data."""
+    if not isinstance(value, list | tuple | dict) or len(value) > _MOST_ITEMS:
+        return {}
+    return value if isinstance(value, dict) else dict(enumerate(value))
+
+
+def _numbers_in(objects: list[Any]) -> Iterator[tuple[str, dict[Any, Any], Any]]:
+    """The single numbers in dicts, attributes and buffers, each with its path, its holder and its key."""
+    for index, value in enumerate(objects):
+        if hasattr(value, "param_groups") or hasattr(value, "last_epoch"):
+            continue
+        own = _items(value) if isinstance(value, dict) else getattr(value, "__dict__", {})
+        models = [("", value), *own.items()]
+        buffers = {
+            f"{attribute}.{name}": module._buffers
+            for attribute, model in models
+            for name, module in (model.named_modules() if hasattr(type(model), "named_modules") else ())
+        }
+        for place, holder in ({"": own} | buffers).items():
+            for key, item in holder.items():
+                if type(item) is float or (
+                    hasattr(item, "copy_") and item.shape in ((), (1,)) and not item.requires_grad
+                ):
+                    yield f"{index}/{place}/{key}", holder, key
 
 
 def _holders(objects: Iterable[Any]) -> Iterator[dict[str, Any]]:
@@ -45,13 +102,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | dict):
         items = [_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
         return None if None in items else items
-    if getattr(value, "shape", None) == ():
+    if getattr(value, "shape", None) in ((), (1,)):
         return value.item()
     return value if isinstance(value, int | float | str) else None
 
 
 def _moved(restored: Any, old: Any, new: Any) -> Any:
-    if _plain(new) == old:
+    if _plain(new) in (old, _plain(restored)):
         return restored
     if isinstance(new, list | tuple) and isinstance(old, list) and len(restored) == len(old) == len(new):
         return type(new)(map(_moved, restored, old, new))
