@@ -21,6 +21,8 @@ tour: $(READY)
 	$(BIN)/tunekit search experiments/faults/exp.yaml --fresh
 
 test: lint
+	@# Where Python writes no bytecode itself, each of the tests' processes would compile what has been edited.
+	$(BIN)/python -m compileall -q tunekit
 	$(BIN)/pytest -n 4 --dist loadgroup
 
 test-quick: $(READY)
