@@ -63,9 +63,10 @@ def test_it_goes_on_and_keeps_its_scores(bench, root, how):
     trial = bench.run(program(root, **how), epochs=6)
 
     assert (trial.status, losses(trial), trained(root)) == ("completed", CURVE, "123456")
+    assert ("--resume" in trial.command) == ("resume" in how)
 
 
-def test_rows_that_it_writes_as_it_is_stopped_count(bench, root):
+def test_rows_that_it_writes_as_it_is_stopped_or_killed_count(bench, root):
     code = program(root, **TABLE, metrics={"csv": "log.csv"}, end="time.sleep(60)")
 
     def interrupt(event, uplink):
@@ -76,7 +77,9 @@ def test_rows_that_it_writes_as_it_is_stopped_count(bench, root):
     trial = bench.run(code, epochs=6, on_event=interrupt)
 
     assert (trial.status, trial.score) == ("interrupted", 1)
-    assert losses(bench.run(code, epochs=6, resume=trial)) == CURVE
+    # As if it had trained one more epoch after the search was killed.
+    write(work := bench.folder.workdir(0).path, {"out/last": "4", "log.csv": (work / "log.csv").read_text() + "4,4\n"})
+    assert (losses(bench.run(code, epochs=6, resume=trial)), trained(root)) == (CURVE, "12356")
 
 
 @pytest.mark.parametrize("command", [{}, {"resume": "--resume"}], ids=str)

@@ -37,7 +37,7 @@ from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.program import ProgramAttempt, RankedProgramAttempt
 from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.programs.invocation import Invocation, with_config_file
-from tunekit.supervision.programs.unread import record_unread_scores
+from tunekit.supervision.unread_scores import record_unread_scores
 from tunekit.system import gpus
 from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file
