@@ -89,6 +89,7 @@ def test_so_do_an_agent_that_holds_its_optimizer_and_a_buffer_that_holds_a_setti
             def __init__(self):
                 self.loss = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([config["beta"]]))
                 self.optimizers = {"actor": torch.optim.SGD([torch.ones(1)], config["lr"])}
+                self.unsaved, self.lazy = torch.optim.SGD([torch.ones(1)], config["lr"]), torch.nn.LazyBatchNorm1d()
 
             def state_dict(self):
                 return {"loss": self.loss.state_dict(), "actor": self.optimizers["actor"].state_dict()}
@@ -100,6 +101,7 @@ def test_so_do_an_agent_that_holds_its_optimizer_and_a_buffer_that_holds_a_setti
         agent, state = Agent(), {"weight": config["lr"]}
         for _ in trial.epochs(agent=agent, state=state):
             state["weight"] += 1
+            assert agent.unsaved.param_groups[0]["lr"] == config["lr"]
             trial.report(
                 loss=state["weight"], lr=agent.optimizers["actor"].param_groups[0]["lr"], beta=agent.loss.pos_weight
             )

@@ -89,7 +89,7 @@ class Checkpointer:
         """What `write` has left to the background."""
 
     def track(self, objects: dict[str, Any]) -> None:
-        self.objects, self.settings = sharded.whole(objects), Settings(objects.values(), self.config_values)
+        self.objects, self.settings = sharded.whole(objects), Settings(objects.values(), self.config_numbers)
         self._in_place = ArraysInPlace(self.objects)
         self.passes.checkpointed = list(objects.values())
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
@@ -290,17 +290,13 @@ class Checkpointer:
         self._link.meet()
 
     @property
-    def config_values(self) -> list[Any]:
-        return list(self._flat_config.values())
-
-    @cached_property
-    def _flat_config(self) -> dict[str, Any]:
-        return flatten(pickle.loads(self._job.config))
+    def config_numbers(self) -> list[float]:
+        return [value for value in flatten(pickle.loads(self._job.config)).values() if isinstance(value, float)]
 
     @cached_property
     def _config(self) -> int:
         """A checksum that is the same in every process, which that of the pickle is not."""
-        values = self._flat_config
+        values = flatten(pickle.loads(self._job.config))
         text = repr(sorted(repr((name, value, getattr(value, "__dict__", None))) for name, value in values.items()))
         return zlib.crc32(re.sub(r" at 0x\w+", "", text).encode())
 

@@ -51,7 +51,7 @@ class FrameworkLoop:
 
     def note_settings(self, optimizers_and_schedules: Iterable[Any], model: Any = None) -> None:
         """As they were built, before any restore."""
-        self.checkpointer.settings = Settings(optimizers_and_schedules, self.checkpointer.config_values, [model])
+        self.checkpointer.settings = Settings(optimizers_and_schedules, self.checkpointer.config_numbers, [model])
 
     def count_from(self, step: int) -> None:
         """The framework's step as it begins, which is ahead of the trial's if it began from a checkpoint of its own."""

@@ -44,5 +44,5 @@ def _arrays(holder: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if isinstance(item, dict | list):
             yield from _arrays(item, f"{path}/{key}")
-        elif hasattr(item, "copy_") or type(item).__name__ == "ndarray":
+        elif hasattr(type(item), "copy_") or type(item).__name__ == "ndarray":
             yield f"{path}/{key}", holder, key

@@ -2,20 +2,19 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _MOST_ITEMS = 1000
 
 
 class Settings:
-    def __init__(self, objects: Iterable[Any], values: Iterable[Any] = (), models: Iterable[Any] = ()) -> None:
-        """`values` are the config's. One that the objects or `models` hold, as in a buffer, is a setting too."""
+    def __init__(self, objects: Iterable[Any], numbers: Sequence[float] = (), models: Iterable[Any] = ()) -> None:
+        """`numbers` are the config's. One that the objects or `models` hold, as in a buffer, is a setting too."""
         self._roots = [*(objects := list(objects)), *models]
         self._objects = _with_their_parts(objects)
         self._own = [_settings_in(holder) for holder in _holders(self._objects)]
         self.as_built = [{name: _plain(value) for name, value in own.items()} for own in self._own]
-        numbers = [value for value in values if type(value) is float]
         self._constants = {
             path: copy.deepcopy(holder[key])
             for path, holder, key in (_numbers_in(self._roots) if numbers else ())
@@ -27,6 +26,8 @@ class Settings:
     def replace(self, as_built_before: list[dict[str, Any]]) -> None:
         """Only what was built differently. What a schedule has moved since stays moved by the same factor."""
         for holder, own, before in zip(_holders(self._objects), self._own, as_built_before, strict=False):
+            if _plain(_settings_in(holder)) == _plain(own):
+                continue  # The checkpoint does not hold it.
             for name in own.keys() & before.keys() & holder.keys():
                 holder[name] = _moved(holder[name], before[name], own[name])
         before = as_built_before[-1] if as_built_before else {}
@@ -44,13 +45,24 @@ class Settings:
 
 def _with_their_parts(objects: list[Any]) -> list[Any]:
     """An agent's `state_dict` may hold those of its optimizers and schedules."""
-    owners = (each for each in objects if hasattr(each, "state_dict") and not hasattr(each, "param_groups"))
+    owners = (each for each in objects if hasattr(each, "state_dict") and not _is_optimizing(each))
     attributes = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
     parts = (part for value in attributes for part in _items(value).values())
     nested = (
         each for each in (*attributes, *parts) if {"param_groups", "last_epoch"} & getattr(each, "__dict__", {}).keys()
     )
     return list({id(each): each for each in (*objects, *nested)}.values())
+
+
+def _is_optimizing(value: Any) -> bool:
+    """Whether it is an optimizer or a schedule."""
+    return any(hasattr(value, name) for name in ("param_groups", "last_epoch", "_schedulers"))
+
+
+def _is_a_number(value: Any) -> bool:
+    if type(value).__name__ != "Tensor":
+        return type(value) is float
+    return value.shape in ((), (1,)) and value.is_floating_point() and not (value.requires_grad or value.is_meta)
 
 
 def _items(value: Any) -> dict[Any, Any]:
@@ -63,7 +75,7 @@ def _items(value: Any) -> dict[Any, Any]:
 def _numbers_in(objects: list[Any]) -> Iterator[tuple[str, dict[Any, Any], Any]]:
     """The single numbers in dicts, attributes and buffers, each with its path, its holder and its key."""
     for index, value in enumerate(objects):
-        if hasattr(value, "param_groups") or hasattr(value, "last_epoch"):
+        if _is_optimizing(value):
             continue
         own = _items(value) if isinstance(value, dict) else getattr(value, "__dict__", {})
         models = [("", value), *own.items()]
@@ -74,9 +86,7 @@ def _numbers_in(objects: list[Any]) -> Iterator[tuple[str, dict[Any, Any], Any]]
         }
         for place, holder in ({"": own} | buffers).items():
             for key, item in holder.items():
-                if type(item) is float or (
-                    hasattr(item, "copy_") and item.shape in ((), (1,)) and not item.requires_grad
-                ):
+                if _is_a_number(item):
                     yield f"{index}/{place}/{key}", holder, key
 
 
@@ -108,7 +118,7 @@ def _plain(value: Any) -> Any:
 
 
 def _moved(restored: Any, old: Any, new: Any) -> Any:
-    if _plain(new) in (old, _plain(restored)):
+    if _plain(new) == old:
         return restored
     if isinstance(new, list | tuple) and isinstance(old, list) and len(restored) == len(old) == len(new):
         return type(new)(map(_moved, restored, old, new))
