@@ -10,6 +10,7 @@ from support.bench import Bench
 from support.leftovers import Leftovers
 from support.project import Project
 from tunekit.supervision.process.launcher import Launcher
+from tunekit.system.files import FileLock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -46,10 +47,17 @@ def leftovers():
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     """MLflow takes seconds to create one, so most searches are given a copy."""
-    from mlflow import MlflowClient
+    base = tmp_path_factory.getbasetemp()
+    path = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "mlflow.db"
+    lock = FileLock.acquire(path.with_suffix(".lock"), seconds=150)
+    try:
+        if not path.exists():
+            from mlflow import MlflowClient
 
-    path = tmp_path_factory.mktemp("database") / "mlflow.db"
-    MlflowClient(f"sqlite:///{path}").search_experiments()
+            MlflowClient(f"sqlite:///{(draft := path.with_suffix('.draft'))}").search_experiments()
+            draft.rename(path)
+    finally:
+        lock.release()
     return path
 
 

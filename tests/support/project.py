@@ -117,10 +117,10 @@ class Project:
 
 
 @contextmanager
-def shared_project(root):
+def shared_project(root, is_warm=False):
     """Like the `project` fixture, for a search that several tests look at."""
     leftovers = Leftovers()
     try:
-        yield Project(root)
+        yield Project(root, is_warm)
     finally:
         leftovers.assert_none()
