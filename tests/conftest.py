@@ -10,7 +10,6 @@ from support.bench import Bench
 from support.leftovers import Leftovers
 from support.project import Project
 from tunekit.supervision.process.launcher import Launcher
-from tunekit.system.files import FileLock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,17 +46,10 @@ def leftovers():
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     """MLflow takes seconds to create one, so most searches are given a copy."""
-    base = tmp_path_factory.getbasetemp()
-    path = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "mlflow.db"
-    lock = FileLock.acquire(path.with_suffix(".lock"), seconds=150)
-    try:
-        if not path.exists():
-            from mlflow import MlflowClient
+    from mlflow import MlflowClient
 
-            MlflowClient(f"sqlite:///{(draft := path.with_suffix('.draft'))}").search_experiments()
-            draft.rename(path)
-    finally:
-        lock.release()
+    path = tmp_path_factory.mktemp("database") / "mlflow.db"
+    MlflowClient(f"sqlite:///{path}").search_experiments()
     return path
 
 

@@ -44,7 +44,7 @@ def place(code, text):
 
 
 @pytest.fixture(scope="module")
-def search(tmp_path_factory, warm_server):
+def search(tmp_path_factory):
     with shared_project(tmp_path_factory.mktemp("causes")) as project:
         project.write(
             FAULTY,
@@ -57,7 +57,6 @@ def search(tmp_path_factory, warm_server):
             watchdog={"hang": "4s", "stale": "6s", "timeout": "18s", "memory": "300MB", "retries": 0},
         )
         done = project.search()
-    project.is_warm = True
     project.terminal = done.stdout + done.stderr
     project.ended = project.printed_status()
     project.trials = {trial["config"]["fault"]: trial for trial in project.ended["trials"]}

@@ -8,7 +8,7 @@ import pytest
 import tunekit
 from support.gated import epochs_run_again, open_gate, start_to_gate, write_gated
 
-pytestmark = [pytest.mark.ray, pytest.mark.timeout(600), pytest.mark.usefixtures("warm_server")]
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
 LUCKY = """
     import random
@@ -24,6 +24,7 @@ LUCKY = """
 """
 
 
+@pytest.mark.usefixtures("warm_server")
 def test_a_live_search_is_steered_and_a_resume_keeps_what_was_set(project):
     receiver = [sys.executable, "-c", "import sys; open('told.jsonl', 'a').write(sys.stdin.read().strip() + '\\n')"]
     write_gated(project, trials=2, notify={"command": receiver})
@@ -46,6 +47,7 @@ def test_a_live_search_is_steered_and_a_resume_keeps_what_was_set(project):
     assert [trial["config"]["x"] for trial in project.status()["trials"][4:]] == [0.75]
 
 
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.usefixtures("mlflow_store")
 def test_a_lucky_winner_is_found_out_and_the_true_one_is_retrained_and_taught(project):
     project.write(LUCKY, space={"x": {"grid": [1, 2, 3]}}, trials=None, scheduler="none", epochs=2).search()
@@ -111,6 +113,7 @@ def test_a_function_of_a_script_is_confirmed_with_its_objects_and_its_code_as_th
     assert "cannot hold all of its values" in refusal
 
 
+@pytest.mark.usefixtures("warm_server")
 def test_each_retraining_trains_what_was_asked(project):
     code = "def train(trial):\n    return trial.suggest_float('x', 0, 1)"
     project.write(code, space=None, epochs=1, trials=1, mlflow=False).search()
@@ -122,6 +125,7 @@ def test_each_retraining_trains_what_was_asked(project):
     assert "not a hyperparameter" in project.run("retrain", "exp.yaml", "--set", "space.y=1", expect=2).stderr
 
 
+@pytest.mark.usefixtures("warm_server")
 def test_rules_constraints_and_a_front_decide_what_is_run_and_what_is_best(project):
     rules = {"require": ["x != 3"], "constraints": {"size": {"max": 8.5}}, "tradeoff": {"size": "min"}}
     code = LUCKY.replace("trial.id == 2", "False")

@@ -29,12 +29,11 @@ SPACE = {"x": {"loguniform": [1e-6, 1e-5]}, "words": "it's $HOME", "api_key": "h
 
 
 @pytest.fixture(scope="module")
-def search(tmp_path_factory, warm_server):
-    with shared_project(tmp_path_factory.mktemp("hand over"), is_warm=True) as project:
+def search(tmp_path_factory):
+    with shared_project(tmp_path_factory.mktemp("hand over")) as project:
         command = {"run": "python train.py {dir}", "env": {"SEED": "{seed}"}}
         settings = {"epochs": 1, "trials": 4, "mlflow": False, "confirm": {"top": 1, "seeds": 3}}
         project.write(PROGRAM, trainable=None, command=command, space=SPACE, **settings).search()
-        project.is_warm = False  # Its output would go to a file, in which `best` shows secrets.
         yield project
 
 
@@ -44,6 +43,7 @@ def into_a_file(project, *words):
     return (project.root / "printed").read_text()
 
 
+@pytest.mark.ray
 @pytest.mark.xdist_group("hand_over")
 class TestOneSearch:
     def test_best_has_every_digit_and_its_secret_only_in_a_file(self, search):

@@ -7,6 +7,7 @@ from tunekit.spec.schema import json_schema
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_the_starter_passes_its_check_from_another_folder(project):
     home = project.root / "première recherche"
     long_temp = project.root / ("t" * 150)

@@ -17,8 +17,8 @@ from tunekit.ray_backend.supervisors import SUPERVISOR_SILENCE
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 
-# What is hit runs on Ray, and the last resume does not.
-pytestmark = [pytest.mark.ray, pytest.mark.timeout(600), pytest.mark.usefixtures("warm_server")]
+# Most of these start Ray several times.
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
 SECONDS_TO_STOP = 10
 
@@ -219,6 +219,7 @@ BIG_CHECKPOINTS = gated.CODE.replace('{"total": 0}', '{"total": 0, "ballast": "x
 BIG_REPORTS = gated.CODE.replace("report(loss", 'report({f"metric_{n}": n for n in range(500)}, loss')
 
 
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.parametrize(
     ("code", "settings", "room"),
     [(BIG_CHECKPOINTS, {}, 100_000), (BIG_REPORTS, {"checkpoints": False}, 0)],

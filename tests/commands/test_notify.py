@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("warm_server")
+pytestmark = pytest.mark.ray
 
 
 @pytest.fixture

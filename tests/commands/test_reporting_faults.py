@@ -12,7 +12,7 @@ from support.outages import LockableDatabase, Relay, mlflow_server
 from support.project import TUNEKIT
 from tunekit.system.clock import wait_until
 
-pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("reporting"), pytest.mark.usefixtures("warm_server")]
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("reporting")]
 
 GATED = """
     import time
@@ -81,8 +81,8 @@ def assert_sync_catches_up(project, store):
 def test_a_search_ends_though_mlflow_fails_from_the_start(project, store):
     store.fail()
     (project.root / "go").touch()
-    done = project.write(GATED, mlflow={"uri": store.uri}, **SERIAL).search()
-    (project.root / "output.txt").write_text(done.stdout + done.stderr)
+    search = project.write(GATED, mlflow={"uri": store.uri}, **SERIAL).start()
+    assert search.wait(150) == 0, project.output()
     assert_sync_catches_up(project, store)
     assert store.symptom in warnings(project.output())[0]
 

@@ -150,7 +150,7 @@ def test_python_searches_a_function_over_ray_domains(project):
         assert config["net"]["kind"] in ("a", "b")
 
 
-@pytest.mark.usefixtures("warm_server")
+@pytest.mark.ray
 def test_a_plain_tune_function_reports_and_resumes_from_its_checkpoint(project):
     code = """
         import os, tempfile

@@ -66,7 +66,6 @@ def test_it_holds_every_file_of_the_package_and_nothing_else(wheel):
 
 
 @pytest.mark.ray
-@pytest.mark.usefixtures("mlflow_store")
 def test_its_command_writes_the_starter_and_searches_it(environment, project):
     tunekit = environment / "bin" / "tunekit"
     run(tunekit, "init", cwd=project.root)

@@ -117,10 +117,10 @@ class Project:
 
 
 @contextmanager
-def shared_project(root, is_warm=False):
+def shared_project(root):
     """Like the `project` fixture, for a search that several tests look at."""
     leftovers = Leftovers()
     try:
-        yield Project(root, is_warm)
+        yield Project(root)
     finally:
         leftovers.assert_none()

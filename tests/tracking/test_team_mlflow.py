@@ -47,12 +47,12 @@ def gateway(upstream, seen):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, empty_database, warm_server):
+def served(tmp_path_factory, empty_database):
     """A search with a conditional space that has logged through the gateway, and its server's own address."""
     folder, seen = tmp_path_factory.mktemp("server"), []
     with (
         mlflow_server(folder, shutil.copy(empty_database, folder)) as port,
-        shared_project(tmp_path_factory.mktemp("team"), is_warm=True) as project,
+        shared_project(tmp_path_factory.mktemp("team")) as project,
     ):
         server = gateway(port, seen)
         try:
