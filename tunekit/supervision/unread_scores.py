@@ -16,6 +16,8 @@ from tunekit.training.protocol import Job
 
 def record_unread_scores(plan: Plan, job: Job, record: TrialRecord, emit: Callable[[Event], None]) -> None:
     """Those that follow the last recorded one in its own log, for as long as their count rises."""
+    if record.restart_points or record.pruned_at:
+        return
     reports = []
     with suppress(Ambiguous):  # The next attempt's reader says so.
         reports = reader.earlier if (reader := Invocation(job).file_reader()) else []
@@ -23,7 +25,7 @@ def record_unread_scores(plan: Plan, job: Job, record: TrialRecord, emit: Callab
     reports = [report for report in reports if Path(report.origin).resolve() in own]
     last = counts_in(record.history[record.position].metrics) if record.history else ()
     known = [index for index, report in enumerate(reports) if counts_in(report.metrics) == last]
-    if record.restart_points or record.pruned_at or (record.history and not (last and known)):
+    if record.history and not (last and known):
         return
     progress = ProgramProgress(plan.rules, record, emit, 0.0)
     for report in reports[known[-1] + 1 if known else 0 :]:
