@@ -27,6 +27,26 @@ CODE = """
                 on_demand=os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == "false",
             )
 """
+# Ray's actors can start further apart than a trial lasts. With these, trials meet all the same.
+UNTIL_ONE_IS_CROWDED_OUT = """
+    def allocate_and_wait(gibibytes, allocate=pynvml.allocate):
+        try:
+            card = allocate(gibibytes)
+        except RuntimeError:
+            open("PROJECT/crowded", "w").close()
+            raise
+        while not os.path.exists("PROJECT/crowded"):
+            time.sleep(0.05)
+        return card
+
+    pynvml.allocate = allocate_and_wait
+"""
+UNTIL_A_GPU_IS_SHARED = """
+            if len(pynvml._processes(card)) > 1:
+                open("PROJECT/shared", "w").close()
+            if epoch >= 100 and os.path.exists("PROJECT/shared"):
+                break
+"""
 SETTINGS = {"mlflow": False, "scheduler": "none", "trials": None}
 
 
@@ -75,7 +95,11 @@ def test_trials_that_use_no_gpu_get_none_until_one_misses_it(project, cards):
 def test_a_config_that_fits_alone_wins_on_a_shared_gpu_and_only_one_that_never_fits_fails(project, cards):
     cards(1)
     space = {"kind": "net", "sleep": 0.5, "size": {"grid": [60, 70, 80, 10, 101]}}
-    project.write(CODE, space=space, resources={"cpu": 0.25, "gpu": 0.25}, watchdog={"retries": 0}, **SETTINGS).search()
+    resources = {"cpu": 0.25, "gpu": 0.25}
+    project.write(
+        CODE + UNTIL_ONE_IS_CROWDED_OUT, space=space, resources=resources, watchdog={"retries": 0}, **SETTINGS
+    )
+    project.search()
 
     record = project.folder.read()
     assert {trial.config["size"]: trial.cause for trial in record.trials.values() if trial.cause} == {101: "oom"}
@@ -87,8 +111,10 @@ def test_a_config_that_fits_alone_wins_on_a_shared_gpu_and_only_one_that_never_f
 def test_pack_uses_every_gpu_first_and_then_adds_what_fits(project, cards):
     cards(2)
     space = {"kind": "net", "sleep": 0.2, "size": 40, "x": {"uniform": [0, 1]}}
-    settings = SETTINGS | {"trials": 5, "epochs": 100}
-    project.write(CODE, space=space, resources={"cpu": 0.25, "gpu": "pack"}, **settings).search()
+    settings = SETTINGS | {"trials": 5, "epochs": 800}
+    project.write(
+        CODE + UNTIL_A_GPU_IS_SHARED, space=space, resources={"cpu": 0.25, "gpu": "pack"}, **settings
+    ).search()
 
     assert sorted(seen(project, "gpu")[:2]) == [0, 1]
     assert max(seen(project, "beside")) == 1

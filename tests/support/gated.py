@@ -54,7 +54,12 @@ def wait_at_gate(project, command, trials=2):
 
     wait_until(lambda: len(waiting()) >= trials or command.poll() is not None, 120)
     assert len(waiting()) == trials, project.output()
-    project.wait_for(lambda record: all(record.trials[n].epochs == GATE_EPOCH - 1 for n in waiting()))
+    # A trial trains on while its checkpoint is synced, so it can be at the gate before that is recorded.
+    project.wait_for(lambda record: all(is_saved_at(record.trials[n], GATE_EPOCH - 1) for n in waiting()))
+
+
+def is_saved_at(trial, epoch):
+    return trial.epochs == epoch and any(saved.position == epoch for saved in trial.restart_points)
 
 
 def open_gate(project):
