@@ -92,6 +92,38 @@ def test_a_secret_from_the_environment_is_not_written_and_still_reaches_each_tra
 
 
 @pytest.mark.usefixtures("warm_server")
+@pytest.mark.parametrize("form", ["space", "objective"])
+def test_nor_is_one_that_is_a_choice_or_a_part_of_one(project, monkeypatch, form):
+    monkeypatch.setenv("MINE", "hunter3hunter3")
+    code = """
+        import os
+        SECRET = os.environ["MINE"]
+
+        def train(config):
+            return 2 - (config["token"] == SECRET) - (config["judge"].get("api_key") == SECRET)
+
+        def objective(trial):
+            return 1 - (trial.suggest_categorical("token", [SECRET, "none"]) == SECRET)
+    """
+    settings = {"epochs": 1, "mlflow": False, "trials": 4}
+    if form == "space":
+        project.write(code, space=None, **settings)
+        words = ["--set", "space.token={grid: [hunter3hunter3, none]}"]
+        words += ["--set", "space.judge={grid: [{name: a}, {name: b, api_key: hunter3hunter3}]}"]
+    else:
+        project.write(code, trainable="train.py:objective", space=None, **settings)
+        words = []
+    project.search(*words)
+    project.run("confirm", project.folder.path, "--seeds", "2")
+
+    record = project.folder.read()
+    assert {trial.score for trial in record.trials.values() if record.best.id in (trial.id, trial.confirms)} == {0}
+    assert not [file for file in project.folder.path.rglob("*") if file.is_file() and b"hunter" in file.read_bytes()]
+    assert tunekit.load(project.folder.path).best.config["token"] == "hunter3hunter3"
+    assert "Nothing is left to run" in project.search(*words).stdout
+
+
+@pytest.mark.usefixtures("warm_server")
 @pytest.mark.parametrize(
     "command", [{"run": "python train.py {config}"}, {"run": "python train.py base.json", "config": "base.json"}]
 )

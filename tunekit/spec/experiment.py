@@ -24,9 +24,9 @@ from tunekit.spec.quantiles import draw_at
 from tunekit.spec.rules import meets
 from tunekit.spec.secrets import MASK, masked_uri
 from tunekit.spec.settings import Count, Number, OptionalDuration, Section, Whole, switchable
-from tunekit.spec.space import Space
+from tunekit.spec.space import Space, draw_label
 from tunekit.spec.space_forms import parse_space, parse_start
-from tunekit.spec.values import config_seed, derive_seed, flatten, label, plain
+from tunekit.spec.values import config_seed, derive_seed, flatten, plain
 
 MODES = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
 MOST_TRIALS_COUNTED = 1_000_000
@@ -274,7 +274,9 @@ class Experiment(Section):
         if self.space:
             return parse_start(self.search_space, values)
         named = {**values, **flatten(values)}  # A mapping may be one choice, or hold dotted names.
-        return {name: value if type(value) in (int, float) else label(value) for name, value in named.items()}
+        return {
+            name: value if type(value) in (int, float) else draw_label(value, name) for name, value in named.items()
+        }
 
     def allows(self, draws: Draws, trial: int = 0) -> bool:
         """Whether the config meets every rule in `require`."""

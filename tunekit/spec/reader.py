@@ -8,6 +8,7 @@ from tunekit.spec.command import as_command
 from tunekit.spec.document import LARGEST_FILE, Document, decode, parse_document
 from tunekit.spec.errors import InputError, KeyPath, Problem, refusal, suggest
 from tunekit.spec.experiment import Experiment, SourceFile
+from tunekit.spec.secrets import masked_source
 from tunekit.spec.settings import sections, switchable, typed
 from tunekit.spec.validation import build_experiment
 from tunekit.spec.wandb_sweep import is_a_sweep
@@ -76,7 +77,7 @@ def read_document(path: Path) -> Document:
 
 def _assign(written: dict[str, Any], document: Document, assignment: str) -> None:
     name, equals, text = assignment.partition("=")
-    place = f"--set {assignment}"
+    place = f"--set {masked_source(assignment, ())}"
     *parents, last = key = tuple(name.strip().split("."))
     if not equals or not all(key):
         raise InputError(Problem((), "is not KEY=VALUE", "write it like --set watchdog.hang=5m", place))

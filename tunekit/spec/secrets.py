@@ -137,7 +137,8 @@ def masked_source(text: str, secrets: Iterable[str]) -> str:
     def mask(match: re.Match[str]) -> str:
         return f"{match[1]}{match[2]}{MASK if _is_secret(match[1]) else re.sub(pair, mask, match[3])}"
 
-    pair = r"""([\w-]+)(["']?(?::[ \t]+|=))("(?:[^"\\\n]|\\.)*"|'(?:[^'\n]|'')*'|\[[^]\n]*]|[^\s,{}\[\]]+)"""
+    nested = r"\[[^]\n]*]|\{(?:[^{}\n]|\{[^{}\n]*})*}"
+    pair = rf"""([\w-]+)(["']?(?::[ \t]+|=))("(?:[^"\\\n]|\\.)*"|'(?:[^'\n]|'')*'|{nested}|[^\s,{{}}\[\]]+)"""
     block = r"(?m)^( *)([\w-]+):[ \t]*(?:[|>][-+\d]*)?((?:\n\1(?: +|- ).*)+)"
     text = re.sub(block, _masked_block, masked_text(text, secrets))
     flagged = r"""(?<![\w-])(--?\w[\w-]*)(["']?,?\s+(?:- +)?)(?!--)("[^"\n]*"|'[^'\n]*'|[^\s,\]"']+)"""

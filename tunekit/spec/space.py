@@ -12,6 +12,7 @@ from typing import Any
 from tunekit.spec.computed import Computed, Uncomputable, as_recorded, compute
 from tunekit.spec.errors import KeyPath, Problem
 from tunekit.spec.events import Draws
+from tunekit.spec.secrets import by_reference
 from tunekit.spec.values import derive_seed, flatten, label, plain
 
 _SEEDS_TO_NOTICE_CHANCE = 8
@@ -106,12 +107,14 @@ class Choice:
     weights: Sequence[float] | None = None
     grid: bool = False
     """Every value is tried, instead of sampled."""
+    name: str = field(default="", compare=False)
+    """The hyperparameter's, which says whether the values are secrets."""
 
     @cached_property
     def by_label(self) -> dict[str, Any]:
         labelled: dict[str, Any] = {}
         for index, value in enumerate(self.values):
-            name = label(value)
+            name = draw_label(value, self.name)
             # Two lambdas have one name.
             labelled[f"{name}#{index}" if name in labelled else name] = value
         return labelled
@@ -132,6 +135,11 @@ class Choice:
 
 
 Domain = Range | Normal | Choice
+
+
+def draw_label(value: Any, name: str) -> str:
+    """A choice as the journal holds it, without a secret from the environment."""
+    return label(by_reference(value, name))
 
 
 @dataclass(frozen=True)

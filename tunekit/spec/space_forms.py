@@ -14,7 +14,19 @@ from tunekit.spec.errors import InputError, KeyPath, Problem, nearest, refusal, 
 from tunekit.spec.events import Draws
 from tunekit.spec.foreign_domains import as_form, find_domain, is_list_like, is_sample_from, is_scipys
 from tunekit.spec.foreign_spellings import own_spelling
-from tunekit.spec.space import Choice, Constant, Domain, FromScipy, Normal, Param, Placeholder, Range, Space, dotted
+from tunekit.spec.space import (
+    Choice,
+    Constant,
+    Domain,
+    FromScipy,
+    Normal,
+    Param,
+    Placeholder,
+    Range,
+    Space,
+    dotted,
+    draw_label,
+)
 from tunekit.spec.values import label
 
 MOST_HYPERPARAMETERS = 500
@@ -48,8 +60,8 @@ def parse_space(written: Mapping[Any, Any]) -> Space:
 def draw_for(param: Param, value: Any) -> int | float | str | None:
     """The draw that gives this value, if the domain has one."""
     if isinstance(param.domain, Choice):
-        if param.domain.admits(label(value)):
-            return label(value)
+        if param.domain.admits(draw := draw_label(value, param.name)):
+            return draw
         equal = (name for name, item in param.domain.by_label.items() if _is_number(item) and item == value)
         return next(equal, None) if _is_number(value) else None
     return param.domain.snap(value) if _is_number(value) and param.domain.admits(value) else None
@@ -99,7 +111,9 @@ class _Parser:
             self._broken.add(dotted(path))
             return Constant(None)
         if domain:
-            self._params[dotted(path)] = Param(path, domain)
+            self._params[dotted(path)] = Param(
+                path, replace(domain, name=dotted(path)) if isinstance(domain, Choice) else domain
+            )
             if isinstance(value, Mapping) and "when" in value:
                 self._conditions[dotted(path)] = value["when"]
             if isinstance(value, Mapping) and "around" in value:

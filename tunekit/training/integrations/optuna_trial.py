@@ -15,6 +15,7 @@ from optuna.study import StudyDirection
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Suggested, UserAttrSet
 from tunekit.spec.quantiles import draw_at
+from tunekit.spec.secrets import by_reference
 from tunekit.spec.space import Choice, Range
 from tunekit.spec.values import as_literal, becomes_text, derive_seed, label, plain
 from tunekit.store.folder import pickle_file
@@ -119,7 +120,7 @@ class _Trial(optuna.Trial):
 
     def _suggest(self, name: str, distribution: BaseDistribution) -> Any:
         if name not in self._values:
-            domain, draw = _domain(distribution), self._job.suggestions.get(name)
+            domain, draw = _domain(name, distribution), self._job.suggestions.get(name)
             draw = label(draw) if isinstance(domain, Choice) and isinstance(draw, int | float) else draw
             is_fixed = name in self._job.fixed and draw is not None and not domain.admits(draw)
             if is_fixed and (isinstance(domain, Choice) or isinstance(draw, str)):
@@ -133,18 +134,18 @@ class _Trial(optuna.Trial):
             else:  # Like a trial that Optuna has enqueued, it gets a given number whatever the range.
                 value = draw if is_fixed else domain.snap(float(draw))
             self._values[name], self._distributions[name] = value, distribution
-            literal = as_literal(value) or ""
+            form, shown = by_reference(domain.describe(), name), by_reference(value, name)
             self._keep(f"config.{name}", value)
-            self._session.link.tell(Suggested(self._trial_id, name, domain.describe(), draw, plain(value), literal))
+            self._session.link.tell(Suggested(self._trial_id, name, form, draw, plain(shown), as_literal(shown) or ""))
         return self._values[name]
 
     def _check_distribution(self, name: str, distribution: BaseDistribution) -> None:
         """As in Optuna, a name that is asked for again gives its first value."""
 
 
-def _domain(distribution: BaseDistribution) -> Range | Choice:
+def _domain(name: str, distribution: BaseDistribution) -> Range | Choice:
     if isinstance(distribution, CategoricalDistribution):
-        return Choice(list(distribution.choices))
+        return Choice(list(distribution.choices), name=name)
     assert isinstance(distribution, FloatDistribution | IntDistribution)
     is_whole = isinstance(distribution, IntDistribution)
     step = None if is_whole and distribution.step == 1 else distribution.step
