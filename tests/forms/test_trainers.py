@@ -120,10 +120,11 @@ def test_tied_weights_of_a_plain_module_are_saved_and_restored(bench):
 def test_lightning_keeps_its_own_rate_with_a_checkpoint_of_another_config(bench):
     config = {"trainer": {"max_epochs": 4}}
     straight = bench.run(LIGHTNING, config=config | {"lr": 0.3})
-    moved = bench.run(LIGHTNING, config=config, epochs=2)
+    moved = bench.run(LIGHTNING, config=config, epochs=2, interval=9)
 
-    bench.run(LIGHTNING, config=config | {"lr": 0.3}, resume=moved)
+    bench.run(LIGHTNING, config=config | {"lr": 0.3, "scale": 3}, resume=moved, interval=9)
 
+    assert curve(moved, "scales") == [2, 2, 6, 6]
     assert curve(moved, "rate")[0] == pytest.approx(0.1)
     assert curve(moved, "rate")[2:] == pytest.approx(curve(straight, "rate")[2:])
 
@@ -132,11 +133,12 @@ def test_lightning_keeps_its_own_rate_with_a_checkpoint_of_another_config(bench)
 def test_hugging_face_keeps_its_own_settings_and_its_epoch_with_a_checkpoint_of_another_config(bench, batch_size):
     new = {"learning_rate": 0.3, "weight_decay": 0.5, "per_device_train_batch_size": batch_size, "num_train_epochs": 4}
     straight = bench.run(HUGGING_FACE, config={"trainer": new}, objective=EVAL_LOSS)
-    moved = bench.run(HUGGING_FACE, config={"trainer": {"num_train_epochs": 4}}, objective=EVAL_LOSS, epochs=2)
+    how = {"objective": EVAL_LOSS, "interval": 9}
+    moved = bench.run(HUGGING_FACE, config={"trainer": {"num_train_epochs": 4}}, epochs=2, **how)
 
-    bench.run(HUGGING_FACE, config={"trainer": new}, objective=EVAL_LOSS, resume=moved)
+    bench.run(HUGGING_FACE, config={"trainer": new, "scale": 3}, resume=moved, **how)
 
-    assert (moved.epochs, moved.summary) == (4, {"decay": 0.5})
+    assert (moved.epochs, moved.summary) == (4, {"decay": 0.5, "scales": 6})
     assert curve(moved, "learning_rate")[2:] == pytest.approx(curve(straight, "learning_rate")[2:])
 
 

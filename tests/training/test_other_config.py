@@ -81,13 +81,13 @@ def test_so_does_the_managed_loop(torch_bench):
     assert [report.metrics["lr"] for report in moved.history.values()] == pytest.approx([0.1, 0.05, 0.075, 0.0375])
 
 
-def test_so_do_an_agent_that_holds_its_optimizer_and_a_buffer_that_holds_a_setting(torch_bench):
+def test_so_do_an_agent_that_holds_its_optimizer_and_what_is_computed_from_a_setting(torch_bench):
     def train(config, trial):
         import torch
 
         class Agent:
             def __init__(self):
-                self.loss = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([config["beta"]]))
+                self.loss = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([1, 2]) * config["beta"])
                 self.optimizers = {"actor": torch.optim.SGD([torch.ones(1)], config["lr"])}
                 self.unsaved, self.lazy = torch.optim.SGD([torch.ones(1)], config["lr"]), torch.nn.LazyBatchNorm1d()
 
@@ -98,15 +98,16 @@ def test_so_do_an_agent_that_holds_its_optimizer_and_a_buffer_that_holds_a_setti
                 self.loss.load_state_dict(state["loss"])
                 self.optimizers["actor"].load_state_dict(state["actor"])
 
-        agent, state = Agent(), {"weight": config["lr"]}
+        agent, state = Agent(), {"weight": config["lr"], "kept": 1 - config["beta"], "warm": 2 * config["warm"]}
         for _ in trial.epochs(agent=agent, state=state):
             state["weight"] += 1
             assert agent.unsaved.param_groups[0]["lr"] == config["lr"]
+            lr = agent.optimizers["actor"].param_groups[0]["lr"]
             trial.report(
-                loss=state["weight"], lr=agent.optimizers["actor"].param_groups[0]["lr"], beta=agent.loss.pos_weight
+                loss=state["weight"], lr=lr, beta=agent.loss.pos_weight.sum(), rest=state["kept"] + state["warm"]
             )
 
-    moved = torch_bench.run(train, config=OLD, epochs=2)
-    torch_bench.run(train, config=NEW, epochs=3, resume=moved)
+    moved = torch_bench.run(train, config=OLD, epochs=2, interval=9)
+    torch_bench.run(train, config=NEW, epochs=3, resume=moved, interval=9)
 
-    assert moved.history[3].metrics == pytest.approx({"loss": 3.1, "lr": 0.3, "beta": 0.5})
+    assert moved.history[3].metrics == pytest.approx({"loss": 3.1, "lr": 0.3, "beta": 1.5, "rest": 16.5})

@@ -13,7 +13,7 @@ import pickle
 import re
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -36,6 +36,7 @@ from tunekit.training import protocol
 from tunekit.training.background_save import SMALL_BYTES, BackgroundSave
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.state import sharded
+from tunekit.training.state.constants import Constants
 from tunekit.training.state.in_place import ArraysInPlace
 from tunekit.training.state.loaders import Allow, OpenPasses
 from tunekit.training.state.objects import Base, has_a_schedule, load_objects, save_states, saved_in, states_of
@@ -72,7 +73,7 @@ class Checkpointer:
         """The objects whose state all ranks must take together."""
         self.depends_on_length = bool(link.job.code.command and link.job.code.command.takes_the_length)
         """Whether a longer training might not pass through the same states."""
-        self.passes, self.settings = passes, Settings([])
+        self.passes, self.settings, self._constants = passes, Settings([]), Constants()
         self.notes: Callable[[], dict[str, Any]] = passes.places
         """What this rank needs at a restart besides the objects, as plain JSON values."""
         self.restored_notes: dict[str, Any] = {}
@@ -81,6 +82,7 @@ class Checkpointer:
         self.has_another_config = False
         """Than that of the restored checkpoint."""
         self._restored_settings: list[dict[str, Any]] = []
+        self._restored_constants: dict[str, float] = {}
         self._link, self._job, self._rank = link, link.job, link.rank
         self._staging = link.job.staging or link.folder.path
         self._draft: _Draft | None = None
@@ -89,10 +91,16 @@ class Checkpointer:
         """What `write` has left to the background."""
 
     def track(self, objects: dict[str, Any]) -> None:
-        self.objects, self.settings = sharded.whole(objects), Settings(objects.values(), self.config_numbers)
+        self.objects, self.settings = sharded.whole(objects), Settings(objects.values())
+        self.note_constants(objects.values)
         self._in_place = ArraysInPlace(self.objects)
         self.passes.checkpointed = list(objects.values())
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
+
+    def note_constants(self, objects: Callable[[], Iterable[Any]]) -> None:
+        """Before any restore. Only in a population, or a user's own Tuner, can a checkpoint be another config's."""
+        if self._job.is_in_a_population or self._job.tune_trial:
+            self._constants = Constants(objects, with_tensors=self._job.is_in_a_population)
 
     def resume(self, load: Writer | None = None) -> Position:
         """Give the newest whole checkpoint to `load`, or load the objects. Returns its position, or 0 for none."""
@@ -110,7 +118,8 @@ class Checkpointer:
                 self._lock.release()
                 continue
             if (path := (self._own_part(folder) if self._rank else folder) / _NOTES).exists():
-                config, self._restored_settings, self.restored_notes = json.loads(path.read_text())
+                noted = json.loads(path.read_text())
+                config, self._restored_settings, self._restored_constants, self.restored_notes = noted
                 self.has_another_config = config != self._config
             if load:
                 load(folder)
@@ -129,6 +138,7 @@ class Checkpointer:
         """After the optimizers and schedules have been restored, with the settings of the checkpoint's config."""
         if self.has_another_config:
             self.settings.replace(self._restored_settings)
+            self._constants.replace(self._restored_constants)
 
     def restore_random_state(self, folder: Path) -> None:
         # A rank without a part of its own finds its state in the top file.
@@ -289,10 +299,6 @@ class Checkpointer:
         self._write_for_a_restart(own)
         self._link.meet()
 
-    @property
-    def config_numbers(self) -> list[float]:
-        return [value for value in flatten(pickle.loads(self._job.config)).values() if isinstance(value, float)]
-
     @cached_property
     def _config(self) -> int:
         """A checksum that is the same in every process, which that of the pickle is not."""
@@ -303,8 +309,8 @@ class Checkpointer:
     def _write_for_a_restart(self, folder: Path) -> None:
         (folder / _RANDOM_STATE).write_text(json.dumps([random_state()]))
         self._in_place.write(folder)
-        if (notes := self.notes()) or self.settings.as_built:
-            (folder / _NOTES).write_text(json.dumps([self._config, self.settings.as_built, notes]))
+        if any(notes := [self.settings.as_built, self._constants.as_built, self.notes()]):
+            (folder / _NOTES).write_text(json.dumps([self._config, *notes]))
 
     def _own_part(self, folder: Path) -> Path:
         return folder / f"rank-{self._rank}"

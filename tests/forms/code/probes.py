@@ -27,6 +27,7 @@ def lit(config, trial):
         def __init__(self):
             super().__init__()
             self.register_buffer("seen", torch.zeros((), dtype=torch.double))
+            self.register_buffer("scales", torch.ones(2) * config.get("scale", 1))
             self.weight = torch.nn.Parameter(torch.zeros(1))
 
         def on_train_epoch_start(self):
@@ -39,7 +40,7 @@ def lit(config, trial):
             return self.weight.sum()
 
         def validation_step(self, batch, index):
-            self.log_dict({"loss": self.seen, "rate": getattr(self, "rate", 0.0)})
+            self.log_dict({"loss": self.seen, "rate": getattr(self, "rate", 0.0), "scales": self.scales.sum()})
 
         def configure_optimizers(self):
             optimizer = torch.optim.SGD(self.parameters(), config.get("lr", 0.1))
@@ -65,8 +66,9 @@ def lit(config, trial):
 
 
 class Tied(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, scale=1):
         super().__init__()
+        self.register_buffer("scales", torch.ones(2) * scale)
         self.embedding, self.head = torch.nn.Embedding(4, 2), torch.nn.Linear(2, 4, bias=False)
         self.head.weight = self.embedding.weight
 
@@ -84,8 +86,9 @@ def hugging_face(config, trial):
     rows = [{"labels": label} for label in range(4)]
     arguments = TrainingArguments(trial.dir, **usual | config.get("trainer", {}))
     callbacks = [EarlyStoppingCallback(config.get("patience", 100), early_stopping_threshold=100), Crash()]
-    trainer = Trainer(Tied(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
+    model = Tied(config.get("scale", 1))
+    trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
     trainer.add_callback(tunekit.HuggingFaceCallback(trainer))
     trainer.train()
     crash(config, trial, "fit")
-    trial.report(decay=trainer.optimizer.param_groups[0]["weight_decay"])
+    trial.report(decay=trainer.optimizer.param_groups[0]["weight_decay"], scales=model.scales.sum())

@@ -49,9 +49,9 @@ class FrameworkLoop:
         if self.checkpointer.restored_notes.get("has_stopped") and not self.checkpointer.has_another_config:
             self.goes_on, self._is_stopping = False, True
 
-    def note_settings(self, optimizers_and_schedules: Iterable[Any], model: Any = None) -> None:
+    def note_settings(self, optimizers_and_schedules: Iterable[Any]) -> None:
         """As they were built, before any restore."""
-        self.checkpointer.settings = Settings(optimizers_and_schedules, self.checkpointer.config_numbers, [model])
+        self.checkpointer.settings = Settings(optimizers_and_schedules)
 
     def count_from(self, step: int) -> None:
         """The framework's step as it begins, which is ahead of the trial's if it began from a checkpoint of its own."""

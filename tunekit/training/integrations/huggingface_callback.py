@@ -105,6 +105,7 @@ class HuggingFaceCallback(TrainerCallback):
             trainer.args.logging_nan_inf_filter = False  # It would log a made-up loss for a diverged model.
         if trainer.args.max_steps <= 0 and not 0 <= trainer.args.num_train_epochs < math.inf:
             setattr(trainer.args, "max_steps" if loop.axis.unit == "step" else "num_train_epochs", loop.axis.end)
+        loop.checkpointer.note_constants(lambda: [trainer.model])  # `model_init` replaces the model.
         loop.begin()
         if not _CAN_RESUME:
             loop.notice("old_torch", "a restart starts over, as a Trainer can only resume with torch 2.6 or newer")

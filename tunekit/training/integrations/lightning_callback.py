@@ -66,7 +66,8 @@ class LightningCallback(Callback):
         if any(getattr(each, name, 0) < 0 for each in schedules for name in ("T_max", "total_iters")):
             fix = "spread it over trainer.estimated_stepping_batches, or give the Trainer that length"
             raise TunekitError(f"a schedule has a negative length, as from a Trainer's limit of -1; {fix}")
-        loop.note_settings([*trainer.optimizers, *schedules], pl_module)
+        loop.note_settings([*trainer.optimizers, *schedules])
+        loop.checkpointer.note_constants(lambda: [pl_module])
         if loop.axis.unit == "step":
             loop.warn_if_shorter("max_steps", trainer.max_steps)
         else:

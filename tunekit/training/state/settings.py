@@ -1,27 +1,17 @@
-"""Keep a trial's own settings in its objects, though it restores a checkpoint of another config."""
+"""Keep a trial's own settings in its optimizers and schedules, though it restores another config's checkpoint."""
 
 import copy
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _MOST_ITEMS = 1000
 
 
 class Settings:
-    def __init__(self, objects: Iterable[Any], numbers: Sequence[float] = (), models: Iterable[Any] = ()) -> None:
-        """`numbers` are the config's. One that the objects or `models` hold, as in a buffer, is a setting too."""
-        self._roots = [*(objects := list(objects)), *models]
-        self._objects = _with_their_parts(objects)
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._objects = _with_their_parts(list(objects))
         self._own = [_settings_in(holder) for holder in _holders(self._objects)]
         self.as_built = [{name: _plain(value) for name, value in own.items()} for own in self._own]
-        self._constants = {
-            path: copy.deepcopy(holder[key])
-            for path, holder, key in (_numbers_in(self._roots) if numbers else ())
-            if any(math.isclose(_plain(holder[key]), number, rel_tol=1e-6) for number in numbers)
-        }
-        if self._constants:
-            self.as_built.append({path: _plain(value) for path, value in self._constants.items()})
 
     def replace(self, as_built_before: list[dict[str, Any]]) -> None:
         """Only what was built differently. What a schedule has moved since stays moved by the same factor."""
@@ -30,12 +20,6 @@ class Settings:
                 continue  # The checkpoint does not hold it.
             for name in own.keys() & before.keys() & holder.keys():
                 holder[name] = _moved(holder[name], before[name], own[name])
-        before = as_built_before[-1] if as_built_before else {}
-        for path, holder, key in list(_numbers_in(self._roots)) if self._constants else ():
-            if path in self._constants and _plain(holder[key]) == before.get(
-                path
-            ):  # Or else the training has moved it.
-                holder[key] = self._constants[path]
         for schedule in self._objects:
             if type(schedule).__name__ == "LambdaLR":  # Its function may have changed too.
                 groups = schedule.optimizer.param_groups
@@ -59,35 +43,11 @@ def _is_optimizing(value: Any) -> bool:
     return any(hasattr(value, name) for name in ("param_groups", "last_epoch", "_schedulers"))
 
 
-def _is_a_number(value: Any) -> bool:
-    if type(value).__name__ != "Tensor":
-        return type(value) is float
-    return value.shape in ((), (1,)) and value.is_floating_point() and not (value.requires_grad or value.is_meta)
-
-
 def _items(value: Any) -> dict[Any, Any]:
     """Nothing of what is so large that it is data."""
     if not isinstance(value, list | tuple | dict) or len(value) > _MOST_ITEMS:
         return {}
     return value if isinstance(value, dict) else dict(enumerate(value))
-
-
-def _numbers_in(objects: list[Any]) -> Iterator[tuple[str, dict[Any, Any], Any]]:
-    """The single numbers in dicts, attributes and buffers, each with its path, its holder and its key."""
-    for index, value in enumerate(objects):
-        if _is_optimizing(value):
-            continue
-        own = _items(value) if isinstance(value, dict) else getattr(value, "__dict__", {})
-        models = [("", value), *own.items()]
-        buffers = {
-            f"{attribute}.{name}": module._buffers
-            for attribute, model in models
-            for name, module in (model.named_modules() if hasattr(type(model), "named_modules") else ())
-        }
-        for place, holder in ({"": own} | buffers).items():
-            for key, item in holder.items():
-                if _is_a_number(item):
-                    yield f"{index}/{place}/{key}", holder, key
 
 
 def _holders(objects: Iterable[Any]) -> Iterator[dict[str, Any]]:
