@@ -14,7 +14,7 @@ from support.bench import losses
 from support.sources import contents, experiment, held, write
 from tunekit.spec.config_file import laid_over
 from tunekit.spec.errors import InputError
-from tunekit.supervision import own_files
+from tunekit.supervision import earlier_files
 
 # It saves every third step, begins anew unless it is told otherwise, and writes down each step that it trains.
 TRAINER = """
@@ -72,7 +72,7 @@ def test_a_model_that_is_saved_just_as_the_earlier_one_is_set_aside_stays(tmp_pa
     os.utime(model, ns=(0, 1))
     monkeypatch.setattr(Path, "mkdir", lambda *args, **keys: (model.write_text("new"), mkdir(*args, **keys)))
 
-    own_files.set_aside_unused({model: 1}, [], tmp_path, 1)
+    earlier_files.set_aside_unused({model: 1}, [], tmp_path, 1)
 
     assert contents(tmp_path) == {"work/model": "new"}
 
