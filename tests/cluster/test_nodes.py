@@ -9,7 +9,7 @@ import pytest
 
 import tunekit
 from support.cluster import running_cluster
-from support.gated import EPOCHS, GATE_EPOCH, assert_whole, is_saved_at
+from support.gated import EPOCHS, assert_whole, is_recorded_up_to_the_gate
 from support.project import Project
 from tunekit.store.storage import checkpoints_in
 from tunekit.system.clock import wait_until
@@ -71,7 +71,7 @@ class Search(Project):
     def at_gate(self, trial, attempt=1):
         mark = self.meeting / f"at-{trial}-{attempt}"
         assert wait_until(mark.exists, 150), self.output()
-        self.wait_for(lambda record: is_saved_at(record.trials[trial], GATE_EPOCH - 1))
+        self.wait_for(lambda record: is_recorded_up_to_the_gate(record, trial))
         return json.loads(mark.read_text())
 
     def finish(self, command):

@@ -55,11 +55,13 @@ def wait_at_gate(project, command, trials=2):
     wait_until(lambda: len(waiting()) >= trials or command.poll() is not None, 120)
     assert len(waiting()) == trials, project.output()
     # A trial trains on while its checkpoint is synced, so it can be at the gate before that is recorded.
-    project.wait_for(lambda record: all(is_saved_at(record.trials[n], GATE_EPOCH - 1) for n in waiting()))
+    project.wait_for(lambda record: all(is_recorded_up_to_the_gate(record, number) for number in waiting()))
 
 
-def is_saved_at(trial, epoch):
-    return trial.epochs == epoch and any(saved.position == epoch for saved in trial.restart_points)
+def is_recorded_up_to_the_gate(record, number):
+    trial, epoch = record.trials[number], GATE_EPOCH - 1
+    is_saved = any(saved.position == epoch for saved in trial.restart_points)
+    return trial.epochs == epoch and (is_saved or not record.experiment["checkpoints"])
 
 
 def open_gate(project):
