@@ -202,11 +202,12 @@ def test_infinity_is_a_result_and_objects_come_back_to_the_process_that_searched
 
         def objective(t):
             half = t.suggest_categorical("half", [fractions.Fraction(1, 2)])
+            t.suggest_categorical("clip", [math.inf])
             t.set_user_attr("model", {"weight": half})
             return math.inf if t.number % 2 else t.suggest_float("x", 0, 1)
 
         result = tunekit.search(objective, name="exp", metric="loss", mode="min", epochs=1, trials=10)
-        assert result.best.config["half"] == 0.5
+        assert (result.best.config["half"], result.best.config["clip"]) == (0.5, math.inf)
         assert result.best.user_attrs == {"model": {"weight": 0.5}}
         assert result.to_optuna().best_trial.number == result.best.id
         result.report()
@@ -216,5 +217,6 @@ def test_infinity_is_a_result_and_objects_come_back_to_the_process_that_searched
     assert {each["status"] for each in trials} == {"completed"}
     assert [(each["score"], each["rank"]) for each in trials[1::2]] == [(math.inf, rank) for rank in range(6, 11)]
     assert "`attr.model` is a dict, and is recorded as text" in done.stdout
+    assert "config.clip" not in done.stdout
     with pytest.warns(UserWarning, match="`model` is text here"):
         assert tunekit.load(project.folder.path).best.user_attrs == {"model": {"weight": "Fraction(1, 2)"}}

@@ -103,11 +103,11 @@ class _Trial(optuna.Trial):
         if type(recorded) in (int, float) and key != self._job.metric:
             self._session.link.tell(Summary({str(key): recorded}))
 
-    def _keep(self, name: str, value: Any) -> None:
-        """What JSON would turn into text is also pickled, for the process that searches."""
+    def _keep(self, name: str, value: Any, is_recorded_exactly: bool = False) -> None:
+        """What the journal would hold as text is also pickled, for the process that searches."""
         file = pickle_file(self._session.dir, name)
         file.unlink(missing_ok=True)
-        if becomes_text(value):
+        if becomes_text(value) and not is_recorded_exactly:
             try:
                 data, rest = pickling.dumps(value), f"the object is pickled in the trial's folder, as {file.name}"
                 replace_file(file, data)
@@ -135,7 +135,7 @@ class _Trial(optuna.Trial):
                 value = draw if is_fixed else domain.snap(float(draw))
             self._values[name], self._distributions[name] = value, distribution
             form, shown = by_reference(domain.describe(), name), by_reference(value, name)
-            self._keep(f"config.{name}", value)
+            self._keep(f"config.{name}", value, is_recorded_exactly=as_literal(value) is not None)
             self._session.link.tell(Suggested(self._trial_id, name, form, draw, plain(shown), as_literal(shown) or ""))
         return self._values[name]
 
