@@ -4,6 +4,7 @@ import os
 import py_compile
 import shutil
 import sys
+import venv
 import zipfile
 
 import pytest
@@ -121,6 +122,22 @@ def test_a_module_that_trials_generate_is_read_as_they_wrote_it(bench, root, is_
     code = held(root)
 
     assert [bench.run(code, config={"x": x}, epochs=1).score for x in (1, 2)] == [1, 2]
+
+
+@pytest.mark.parametrize("place", ["env", "project/exp/.venv"])
+def test_another_environments_python_and_scripts_run_from_that_environment(bench, root, place):
+    venv.create(environment := root.parents[1] / place, symlinks=True)
+    [packages] = environment.glob("lib/python*/site-packages")
+    write(packages, {"only_there.py": "print('loss = 3')"})
+    write(environment, {"bin/launch": '#!/bin/sh\nexec "$(dirname "$0")/python" "$@"'})
+    write(root, {"train.py": "import only_there"})
+
+    for program in "python", "launch":
+        shutil.rmtree(root.parents[1] / "snapshot", ignore_errors=True)
+        code = held(root, command={"run": [f"{environment}/bin/{program}", "train.py"]})
+
+        assert bench.run(code, epochs=1).score == 3
+        assert [path.name for path in code.stored_files()] == ["train.py"]
 
 
 def test_another_python_keeps_its_own_sitecustomize(bench, root):

@@ -1,13 +1,16 @@
 """A trial reads the project by relative paths, and what it writes by them is its own."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.bench import losses
 from support.sources import contents, held, write
+from tunekit.store.workdir import Workdir
 from tunekit.supervision.mirroring import Mirror
+from tunekit.supervision.process.activity import ActivityMeter
 
 FORMS = [{"trainable": "train.py:train"}, {"command": "python train.py"}]
 
@@ -83,6 +86,32 @@ def test_a_write_that_python_cannot_see_through_a_link_fails_the_trial_with_the_
     assert (trial.status, trial.attempts) == ("failed", 1)
     assert trial.incidents[0].message.startswith("out changed")
     assert "`shared`" in trial.incidents[0].fix
+
+
+def test_a_linked_folder_that_the_user_changes_fails_no_trial_that_left_it_alone(bench, root):
+    edit = f"subprocess.run('echo 1 > {root}/figures/new', shell=True)"
+    write(root, {"train.py": "import time; time.sleep(0.3)\n" + script(edit, "return 1")})
+    many_files(root / "figures", 500)
+
+    assert bench.run(held(root), epochs=1).status == "completed"
+
+
+@pytest.mark.parametrize(
+    "look",
+    [lambda workdir: list(workdir.made()), lambda workdir: ActivityMeter(workdir.path).has_moved([], 0, 999, False)],
+    ids=["its files", "its activity"],
+)
+def test_nor_does_it_once_tunekit_has_looked_into_the_working_folder(root, tmp_path, look):
+    write(root, {"train.py": "def train(): pass"})
+    many_files(root / "figures", 500)
+    mirror = Mirror(held(root), trial := tmp_path / "search/trials/0")
+    mirror.open()
+    time.sleep(0.02)  # File times are this coarse.
+
+    look(Workdir(trial))
+    (root / "figures" / "new").touch()
+
+    assert mirror.close(is_sound=True) == []
 
 
 def test_two_trials_at_once_each_load_the_file_that_they_saved(bench, root, tmp_path):

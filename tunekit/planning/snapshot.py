@@ -103,7 +103,12 @@ def named_files(experiment: Experiment) -> list[Path]:
     else:
         words = [getattr(sys.modules.get(getattr(experiment.trainable, "__module__", "")), "__file__", None) or ""]
     paths = [path.parent.resolve() / path.name for word in words if os.path.isfile(path := experiment.root / word)]
-    return [path for path in paths if not is_library(str(path))]
+    return [path for path in paths if not (is_library(str(path)) or _is_an_installed_program(path))]
+
+
+def _is_an_installed_program(path: Path) -> bool:
+    """It finds its environment by its own place, so a copy would run with other packages."""
+    return path.parent.name == "bin" and not _SOURCE.search(path.name) and any(path.parents[1].glob("lib*/python3*"))
 
 
 class _Collector:

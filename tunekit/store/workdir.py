@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunekit.system.files import entries_below
+
 WORK, MIRROR = "work", "mirror"
 PLACING, PLACED = ".placing", ".placed"
 """The manifest in a mirror, while that is being built and once it is whole."""
@@ -51,11 +53,9 @@ class Workdir:
     def made(self) -> Iterator[Path]:
         """The files that the trial has made or changed."""
         placed = {path for top, manifest in self._manifests() for path in _still_as_placed(top.resolve(), manifest)}
-        for folder, subfolders, names in os.walk(real := self.path.resolve()):
-            subfolders[:] = [name for name in subfolders if name != "__pycache__"]
-            for path in (os.path.join(folder, name) for name in names):
-                if path not in placed and not os.path.islink(path):
-                    yield self.path / os.path.relpath(path, real)
+        for entry in entries_below(real := self.path.resolve()):
+            if not entry.is_dir() and entry.path not in placed:
+                yield self.path / os.path.relpath(entry.path, real)
 
     def made_above(self) -> Iterator[Path]:
         """Those outside the project's folder, which stay in the mirror. None while an attempt runs."""

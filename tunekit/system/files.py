@@ -123,6 +123,15 @@ class FileLock:
             self._descriptor = None
 
 
+def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Without links and bytecode. `os.walk` follows each link, which in a working folder counts as the trial's use."""
+    with suppress(OSError):  # It has just been renamed or removed.
+        for entry in list(os.scandir(folder)):
+            if not entry.is_symlink() and entry.name != "__pycache__":
+                yield entry
+                yield from entries_below(entry.path) if entry.is_dir() else ()
+
+
 def is_library(path: str) -> bool:
     return (
         "/site-packages" in path or "/dist-packages" in path or path.startswith(os.path.dirname(os.__file__) + os.sep)

@@ -79,7 +79,7 @@ def _follow_a_move(path: Path) -> None:
 def _create_database(path: Path) -> None:
     """Under another name first: MLflow cannot open a database whose creation was killed or raced."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f"{path.name}.draft-{os.getpid()}")  # Mirrors and shipping know it by its start.
     try:
         draft.unlink(missing_ok=True)
         MlflowClient(sqlite_uri(draft)).search_experiments(max_results=1)

@@ -1,11 +1,11 @@
 """Signs of life that cost too much to read all the time: an attempt's traffic, and the files in its folders."""
 
-import os
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from tunekit.system import sockets
+from tunekit.system.files import entries_below
 
 _SECONDS_BETWEEN_READINGS = 3.0
 _MOST_FILES = 2000
@@ -31,10 +31,9 @@ class ActivityMeter:
         return size > last[2] or moved >= least * (now - last[0])
 
     def _size(self) -> int:
-        walks = (each for folder in sorted(self._folders) for each in os.walk(folder))
-        paths = (os.path.join(folder, name) for folder, _, names in walks for name in names)
+        files = (entry for folder in sorted(self._folders) for entry in entries_below(folder) if not entry.is_dir())
         size = 0
-        for path in islice(paths, _MOST_FILES):
+        for file in islice(files, _MOST_FILES):
             with suppress(OSError):  # It has just been renamed or removed.
-                size += os.lstat(path).st_size
+                size += file.stat().st_size
         return size

@@ -18,6 +18,7 @@ from tunekit.store.workdir import original
 from tunekit.supervision.process.stacks import is_users_file
 from tunekit.system import gpus
 from tunekit.system.clock import wait_until
+from tunekit.system.files import entries_below
 
 _HARMLESS_THREADS = ("tunekit-forward-probe", "tqdm_monitor")
 _FORK_SAFE_LIBRARIES = ("libarrow", "openblas")
@@ -159,12 +160,5 @@ def _descriptors() -> set[tuple[int, str]]:
 
 def _files_in(top: str | None) -> set[tuple[str, int]]:
     """Each with the time of its last change, unless it is a folder. Links are left out."""
-    found = set()
-    for folder, _, names in os.walk(top) if top else ():
-        if "__pycache__" not in folder:
-            found.add((place := folder[len(top or "") :], 0))
-            times = {name: os.lstat(f"{folder}/{name}") for name in names}
-            found |= {
-                (f"{place}/{name}", each.st_mtime_ns) for name, each in times.items() if stat.S_ISREG(each.st_mode)
-            }
-    return found
+    entries = [each for each in entries_below(top) if each.is_dir() or each.is_file()] if top else []
+    return {(each.path.removeprefix(top or ""), 0 if each.is_dir() else each.stat().st_mtime_ns) for each in entries}
