@@ -5,10 +5,11 @@ from contextlib import closing
 
 import pytest
 
+from tunekit.control.client import DriverUplink
 from tunekit.control.server import ControlServer
 from tunekit.ray_backend.actor import SupervisorActor
 from tunekit.spec.axis import Axis
-from tunekit.spec.events import TrialCreated
+from tunekit.spec.events import AttemptStarted, TrialCreated
 from tunekit.spec.objective import Objective
 from tunekit.supervision.plan import Assignment, Placement, Plan, Rules
 from tunekit.system.clock import wait_until
@@ -41,3 +42,19 @@ def test_a_supervisor_that_was_given_up_leaves_no_process_though_ray_never_ends_
 
     assert begun.exists()
     leftovers.assert_none()
+
+
+def test_a_fork_gets_its_parents_files_as_they_were_before_the_parent_went_on(bench):
+    for event in TrialCreated(0, {}, {}, 7), AttemptStarted(0, 1), TrialCreated(1, {}, {}, 7, parent=0, start=2):
+        bench.recorder.append(event)
+    bench.folder.files(0).mkdir(parents=True)
+    (model := bench.folder.files(0) / "model").write_text("at the fork")
+
+    for trial in 0, 1:  # Each under a driver of its own, as after a kill.
+        with closing(ControlServer(bench.recorder, "127.0.0.1", lambda trial: "go")) as server:
+            uplink = DriverUplink(server.lease(trial).ticket)
+            uplink.ask()
+            uplink.close()
+        model.write_text("later")
+
+    assert (bench.folder.files(1) / "model").read_text() == "at the fork"

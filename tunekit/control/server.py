@@ -21,6 +21,7 @@ from tunekit.store.recorder import Recorder
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Interrupt, Rules
 from tunekit.system import processes
+from tunekit.system.files import DISK
 from tunekit.system.wire import Wire, listen_at
 
 _KEY_BYTES = 32
@@ -60,6 +61,7 @@ class ControlServer:
         self._listener = listen_at(host)
         self._listener.settimeout(1.0)
         self._leases: dict[int, Lease] = {}
+        self._copying: dict[int, threading.Lock] = {}
         self._interrupt: Interrupt | None = None
         threading.Thread(target=self._accept, name="tunekit-server", daemon=True).start()
 
@@ -194,9 +196,22 @@ class ControlServer:
         self._brief(lease)
 
     def _prepare_files(self, lease: Lease) -> None:
-        """The supervisor's first question waits for this."""
+        """Clear up after a kill, and copy a parent's files before either it or its fork goes on from a checkpoint.
+
+        The supervisor's first question waits for this.
+        """
+        folder, record = self._recorder.folder, self._recorder.record
+        with self._recorder.lock:
+            new = (each for each in record.forks if each.start and not (each.attempts or each.is_final))
+            forks = {each.id: each.parent for each in new if each.parent is not None}
+            has_run = record.trials[lease.trial].attempts
         try:
-            self._recorder.folder.prepare_files(self._recorder.record.trials[lease.trial])
+            with DISK.in_use():
+                for fork, parent in (pair for pair in forks.items() if lease.trial in pair):
+                    with self._copying.setdefault(fork, threading.Lock()):
+                        folder.copy_files(parent, fork)
+                if has_run:
+                    folder.workdir(lease.trial).clear()
         except OSError as error:
             self.failure = TunekitError(f"cannot prepare the files of trial {lease.trial}: {error}")
 

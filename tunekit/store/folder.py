@@ -17,9 +17,8 @@ from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote, place
 from tunekit.store.spool import Spool
-from tunekit.store.trial_record import TrialRecord
 from tunekit.store.workdir import Workdir
-from tunekit.system.files import DISK, FileLock, has_locks
+from tunekit.system.files import FileLock, has_locks
 
 
 class SearchFolder:
@@ -87,19 +86,16 @@ class SearchFolder:
         is_inside = isinstance(checkpoint, Path) and checkpoint.is_relative_to(self.path)
         return os.path.relpath(str(checkpoint), self.path) if is_inside else str(checkpoint)
 
-    def prepare_files(self, trial: TrialRecord) -> None:
-        """Clear up after a kill. A fork that goes on from a checkpoint begins with a copy of its parent's files."""
-        if not (trial.attempts or trial.start):
-            return  # Its supervisor does not wait for this.
-        with DISK.in_use():
-            self.workdir(trial.id).clear()
-            if trial.parent is None or trial.attempts:
-                return
-            for file in self.made_by(trial.parent):
-                copy = self.trial(trial.id) / file.relative_to(self.trial(trial.parent))
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                with suppress(FileNotFoundError):  # In a population, the parent trains on.
-                    shutil.copy2(file, copy)
+    def copy_files(self, parent: int, fork: int) -> None:
+        """Only once, and before either goes on, so that they belong to the checkpoint from which the fork starts."""
+        if (done := self.trial(fork) / ".copied").exists():
+            return
+        for file in self.made_by(parent):
+            copy = self.trial(fork) / file.relative_to(self.trial(parent))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, copy)
+        done.parent.mkdir(parents=True, exist_ok=True)
+        done.touch()
 
     def lend_files(self, trial: int) -> Path:
         """A link to the trial's files. Once it is taken back, a node that was lost cannot write through it."""
