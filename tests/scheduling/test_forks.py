@@ -132,6 +132,35 @@ def test_a_finalist_that_breaks_a_constraint_on_a_fresh_seed_is_not_best():
     assert (journal.record.best.config, journal.record.standing.rows[1].role) == ({"x": 0.5}, "infeasible")
 
 
+def test_a_later_confirmation_that_rules_the_leader_out_takes_up_the_trial_that_was_pruned_behind_it():
+    def curve(trial, epoch):
+        return falling(trial, epoch) | {"size": trial.config["x"] == 1 and trial.confirms is not None}
+
+    settings = {"epochs": 9, "scheduler": "asha", "constraints": {"size": {"max": 0.5}}}
+    ending = simulate(grid(1, 2, **settings), journal := MemoryJournal(), curve=curve).ending
+    assert journal.record.trials[1].status == "pruned"
+
+    confirming = grid(1, 2, confirm={"top": 1, "seeds": 2}, **settings)
+    assert simulate(confirming, journal, curve=curve, only_confirms=ending).ending == ending
+
+    best = journal.record.best
+    assert (best.config, best.status, journal.record.confirmations[-1].finalists) == ({"x": 2}, "completed", [best])
+
+
+def test_a_shorter_training_does_not_keep_a_wrongly_pruned_trial_from_being_taken_up():
+    def curve(trial, epoch):
+        x = trial.config["x"]
+        return {"loss": math.nan if (x, epoch) == (1, 5) else x + 1 / epoch}
+
+    settings = {"score": "last", "scheduler": {"type": "asha", "grace": 3}, "checkpoints": {"keep": 2}}
+    simulate(grid(1, 3, epochs=2, **settings), journal := MemoryJournal(), curve=curve)
+    simulate(grid(1, 3, epochs=9, **settings), journal, curve=curve)
+    simulate(grid(1, 3, 2.5, epochs=9, **settings), journal, curve=curve)
+
+    assert next(trial.status for trial in journal.record.trials.values() if trial.config["x"] == 2.5) == "pruned"
+    assert (journal.record.best.config, journal.record.best.status) == ({"x": 2.5}, "completed")
+
+
 def test_a_longer_training_that_overtakes_the_confirmed_ones_becomes_a_finalist_and_wins():
     def curve(trial, epoch):
         return {"loss": {1: [0.2, 0.6], 2: [0.22, 0.55], 3: [0.3, 0.25]}[trial.config["x"]][epoch - 1]}

@@ -26,18 +26,18 @@ def experiment_of(space=None, **settings):
     return experiment(space or {"x": {"uniform": [0, 1]}}, **{"sampler": "random"} | settings)
 
 
-def resume(search, journal, retry_failed=False):
+def resume(search, journal, retry_failed=False, only_confirms=None):
     journal.append(SearchStarted(search.describe()))
-    return Coordinator(search, journal, retry_failed)
+    return Coordinator(search, journal, retry_failed, only_confirms)
 
 
 def falling(trial, epoch):
     return {"loss": trial.config["x"] + 1 / epoch}
 
 
-def simulate(search, journal, seed=0, slots=1, faults=0, retry_failed=False, curve=falling, extendable=None):
+def simulate(search, journal, seed=0, slots=1, faults=0, retry_failed=False, curve=falling, extendable=None, **how):
     """Plays the supervisors, whose moves are interleaved at random, until the search is over."""
-    coordinator, chance = resume(search, journal, retry_failed), random.Random(seed)
+    coordinator, chance = resume(search, journal, retry_failed, **how), random.Random(seed)
     running, seconds = {}, 0.0
     while running or coordinator.has_work or coordinator.begin_next_phase():
         coordinator.advance(seconds := seconds + 1)

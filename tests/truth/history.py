@@ -56,11 +56,21 @@ def _check_retention(before, after):
         leaders = [trial for trial in leaders if trial in earlier[:places]]
     forks = [trial for trial in after.own if trial.parent and not trial.is_mutated]
     parents = [fork.parent for fork in forks if _held_a_checkpoint_at(after, fork)]
-    for trial in [*leaders, *parents, *(after.trials[each] for each in after.repeats)]:
+    finalists = [after.trials[each] for each in after.repeats if not _rose_in_a_confirmation(after, each)]
+    for trial in [*leaders, *parents, *finalists]:
         is_excused = _had_no_checkpoint(before, trial) or _was_killed_before_saving(after, trial)
         assert trial.shown["checkpoint"] or is_excused, f"a checkpoint is lost: {trial}"
     for trial in after.trials.values():
         assert not trial.shown["checkpoint"] or Path(trial.shown["checkpoint"]).is_dir(), f"deleted: {trial}"
+
+
+def _rose_in_a_confirmation(truth, number):
+    """It was too far behind to keep its checkpoint, until an earlier confirmation ruled leaders out."""
+    plans = read_journal(truth.folder, "confirmation_started")
+    removals = [each["serial"] for each in read_journal(truth.folder, "checkpoint_removed") if each["trial"] == number]
+    if not (plans[1:] and removals) or number in plans[-2]["finalists"]:
+        return False
+    return max(removals) < plans[-2]["serial"] and any(map(truth.is_infeasible, truth.own))
 
 
 def _held_a_checkpoint_at(truth, fork):

@@ -5,7 +5,7 @@ import json
 import tunekit
 from truth.case import XS
 from truth.commands import KILLED, call, printed
-from truth.ledger import read_ledger
+from truth.ledger import read_journal, read_ledger
 from tunekit.store.folder import SearchFolder
 
 STEPS = {}
@@ -121,11 +121,15 @@ def confirm(user):
         return
     if user.random.random() < 0.2:
         _arm_faults(user)
+    earlier = len(read_journal(user.case.folder, "confirmation_started"))
     status = user.run("confirm", user.case.folder, "--top", top, "--seeds", 2, **_maybe_killed(user))
     user.check(status)
     if status != KILLED:
         leaders = list(dict.fromkeys(trial.root.id for trial in before.order))[:top]
-        finalists = [user.truth.trials[each].root.id for each in user.truth.repeats]
+        # Pruned trials that it takes up can cause a second confirmation.
+        plans = read_journal(user.case.folder, "confirmation_started")[earlier:]
+        first = plans[0]["finalists"] if plans[1:] else user.truth.repeats
+        finalists = [user.truth.trials[each].root.id for each in first]
         # A newer trial that might beat a confirmed winner takes the place of a beaten finalist.
         certain = leaders[:1] if before.repeats else leaders
         assert len(finalists) == len(leaders), "the wrong number of finalists"

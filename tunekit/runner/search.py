@@ -59,7 +59,7 @@ class Search:
         keep_warm: bool = False,
         only_confirms: bool = False,
     ) -> None:
-        """With `only_confirms`, the search stays as the journal has it, and the experiment needs no space."""
+        """With `only_confirms`, it tries no new config, and the experiment needs no space."""
         if code not in (None, "old", "new"):
             raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
         self._only_confirms = only_confirms

@@ -53,7 +53,7 @@ class Coordinator:
     def __init__(
         self, experiment: Experiment, journal: Journal, retry_failed: bool = False, only_confirms: Ending | None = None
     ) -> None:
-        """With `only_confirms`, the search itself stays as it is, and that is how it ends again."""
+        """With `only_confirms`, the search tries no new config, and that is how it ends again."""
         self._experiment = experiment
         self._ending_before_confirmation = self._only_confirms = only_confirms
         self._journal = journal
@@ -110,7 +110,7 @@ class Coordinator:
             return self.early_ending or self._ending_before_confirmation
         if self.early_ending and self.early_ending.reason == "target" and not self._has_reached_the_target():
             return Ending("aborted", "target", "the trial that reached the target then failed")
-        return self.early_ending or count_ending(self._experiment, self._record)
+        return self.early_ending or self._only_confirms or count_ending(self._experiment, self._record)
 
     def next_trial(self) -> TrialRecord | None:
         """For a free slot: a trial that was interrupted or lost, a fork, a new config, or else a paused trial."""
@@ -212,14 +212,15 @@ class Coordinator:
             self._confirm()
             return self.has_work
         # Leaders can break a constraint on the fresh seeds, after others were pruned behind them.
-        can_go_on = before.reason in ("trials", "space") and not (self._only_confirms or self.early_ending)
+        has_the_configs = not self._only_confirms or all(each.literal is not None for each in self._record.own_trials)
+        can_go_on = before.reason in ("trials", "space") and has_the_configs and not self.early_ending
         if can_go_on and (pruned := forks.wrongly_pruned(self._record)):
             self._ending_before_confirmation, self._waiting = None, deque(pruned)
         return self.has_work
 
     def add(self, values: Mapping[str, Any]) -> str:
         """Like `stop` and `change`, it returns what has happened, or raises `InputError`."""
-        if self._ending_before_confirmation or self.early_ending:
+        if self._ending_before_confirmation or self._only_confirms or self.early_ending:
             raise refusal("the search is ending", "add the config once it has ended, and resume it")
         self._journal.append(Queued(steering.wanted_draws(self._experiment, self._record, values)))
         return f"The config is queued, as number {len(self._record.queue)} in line."
@@ -264,7 +265,7 @@ class Coordinator:
     def _wants_new_configs(self) -> bool:
         trials = self._experiment.trials
         has_budget = not self._is_space_used_up and not (trials and self._record.trials_used >= trials)
-        return not self._ending_before_confirmation and bool(has_budget or self._record.queue)
+        return not (self._ending_before_confirmation or self._only_confirms) and bool(has_budget or self._record.queue)
 
     def _plan_forks(self) -> None:
         record = self._record
