@@ -202,15 +202,15 @@ class ControlServer:
         """
         folder, record = self._recorder.folder, self._recorder.record
         with self._recorder.lock:
-            new = (each for each in record.forks if each.start and not (each.attempts or each.is_final))
-            forks = {each.id: each.parent for each in new if each.parent is not None}
-            has_run = record.trials[lease.trial].attempts
+            related = [fork for fork in record.forks if lease.trial in (fork.id, fork.parent)]
+            unstarted = [fork for fork in related if fork.start and not (fork.attempts or fork.is_final)]
         try:
             with DISK.in_use():
-                for fork, parent in (pair for pair in forks.items() if lease.trial in pair):
-                    with self._copying.setdefault(fork, threading.Lock()):
-                        folder.copy_files(parent, fork)
-                if has_run:
+                for fork in unstarted:
+                    assert fork.parent is not None
+                    with self._copying.setdefault(fork.id, threading.Lock()):
+                        folder.copy_files(fork.parent, fork.id)
+                if record.trials[lease.trial].attempts:
                     folder.workdir(lease.trial).clear()
         except OSError as error:
             self.failure = TunekitError(f"cannot prepare the files of trial {lease.trial}: {error}")

@@ -81,7 +81,7 @@ def wrongly_pruned(record: SearchRecord) -> list[Fork]:
     for trial in standing.eligible if lost and not record.has_a_population else []:
         if trial.status != "pruned" or not (at := trial.pruned_at) or trial.is_told_to_stop:
             continue
-        rivals = [other for other in completed if other.position >= at]  # A shorter training says nothing of there.
+        rivals = [other for other in completed if other.position >= at]  # A shorter one has no score there.
         if any(all(_was_ahead(other, trial, at)) for other in rivals) or any(_forks_of(trial, record)):
             continue
         reached = [other for other in lost if other.position >= at]

@@ -263,7 +263,7 @@ class Supervisor:
             wait_until(lambda: not self._keep_waiting() or crowding.has_room(incident.evidence), _SECONDS_FOR_ROOM)
 
     def _record_incident(self, failure: Failure, action: Action | None = None) -> Action:
-        """And prepare the next attempt. Returns what follows, which `action` can dictate."""
+        """Rewinds the trial if its restart needs that. Returns what follows, which is `action` if one is given."""
         record, outcome = self.record, self.loop.state.outcome
         recovery = Recovery(failure, self._plan, record, self.loop.progress, bool(self._earlier_files.kept))
         action = action or recovery.action(outcome)

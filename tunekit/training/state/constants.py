@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-_MOST_ITEMS = 1000
+from tunekit.training.state.settings import MOST_ITEMS, is_optimizing
+
 _MOST_ELEMENTS = 1_000_000  # A larger tensor is data.
 
 
@@ -30,7 +31,7 @@ class Constants:
         """The numbers and tensors in dicts, attributes and buffers, each with its path, its holder and its key."""
         for index, value in enumerate(self._objects()):
             own = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            if len(own) > _MOST_ITEMS or {"param_groups", "last_epoch"} & own.keys():
+            if len(own) > MOST_ITEMS or is_optimizing(value):
                 continue  # Data, or an optimizer or a schedule, which `Settings` sees to.
             buffers = {
                 f"{attribute}.{name}": module._buffers

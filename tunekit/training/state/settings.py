@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-_MOST_ITEMS = 1000
+MOST_ITEMS = 1000
 
 
 class Settings:
@@ -29,7 +29,7 @@ class Settings:
 
 def _with_their_parts(objects: list[Any]) -> list[Any]:
     """An agent's `state_dict` may hold those of its optimizers and schedules."""
-    owners = (each for each in objects if hasattr(each, "state_dict") and not _is_optimizing(each))
+    owners = (each for each in objects if hasattr(each, "state_dict") and not is_optimizing(each))
     attributes = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
     parts = (part for value in attributes for part in _items(value).values())
     nested = (
@@ -38,14 +38,14 @@ def _with_their_parts(objects: list[Any]) -> list[Any]:
     return list({id(each): each for each in (*objects, *nested)}.values())
 
 
-def _is_optimizing(value: Any) -> bool:
+def is_optimizing(value: Any) -> bool:
     """Whether it is an optimizer or a schedule."""
     return any(hasattr(value, name) for name in ("param_groups", "last_epoch", "_schedulers"))
 
 
 def _items(value: Any) -> dict[Any, Any]:
     """Nothing of what is so large that it is data."""
-    if not isinstance(value, list | tuple | dict) or len(value) > _MOST_ITEMS:
+    if not isinstance(value, list | tuple | dict) or len(value) > MOST_ITEMS:
         return {}
     return value if isinstance(value, dict) else dict(enumerate(value))
 
