@@ -40,7 +40,8 @@ def sleepy(trials):
 
 
 def loading(trials, **settings):
-    return sleepy(trials) | {"trainable": f"{HERE / 'work' / 'loading.py'}:train", "epochs": 1} | settings
+    own = {"trainable": f"{HERE / 'work' / 'loading.py'}:train", "epochs": 1, "import_once": True}
+    return sleepy(trials) | own | settings
 
 
 def large():

@@ -1,4 +1,4 @@
-"""How long a trial's working folder takes to build and clear, beside a plain copy of a project of 200 files."""
+"""How long a trial's working folder takes to build and clear in each way, beside a plain copy of 200 files."""
 
 import argparse
 import os
@@ -9,9 +9,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tunekit.planning import build, snapshot
+from tunekit.planning import build
 from tunekit.spec.validation import build_experiment
-from tunekit.supervision.mirroring import Mirror
+from tunekit.supervision.working_folder import WorkingFolder
+from tunekit.workspace import way
+from tunekit.spec.errors import InputError
 
 ROUNDS = 40
 
@@ -41,18 +43,37 @@ def milliseconds(work):
     return 1000 * statistics.median(times)
 
 
-def mirroring(root, scratch):
-    keys = {"name": "a", "trainable": "train.py:train", "metric": "loss", "mode": "min", "epochs": 1, "trials": 1}
+def planned(root, **keys):
+    keys |= {"name": "a", "trainable": "train.py:train", "metric": "loss", "mode": "min", "epochs": 1, "trials": 1}
     experiment = build_experiment(keys, root)
-    scratch.mkdir()
-    snapshot.write_snapshot(snapshot.read_sources(experiment), scratch / "code")
-    code = replace(build.make_plan(experiment).code, snapshot=scratch / "code")
+    snapshot = Path(tempfile.mkdtemp(dir=root.parent), "code")
+    return build.with_snapshot(build.make_plan(experiment), experiment, build.sources_of(experiment), snapshot)
+
+
+def working_folder(root, **keys):
+    """Return the milliseconds for each trial, and those that the search spends once."""
+    began = time.perf_counter()
+    plan = planned(root, **keys)
+    once = 1000 * (time.perf_counter() - began)
 
     def build_and_clear(number):
-        (mirror := Mirror(code, scratch / "trials" / str(number))).open()
-        mirror.close(is_sound=True)
+        folder = WorkingFolder(plan.code, plan.placement, plan.placement.folder.workdir(number))
+        folder.open()
+        folder.close(has_ended_well=True)
 
-    return milliseconds(build_and_clear)
+    plan.placement.folder.path.mkdir(parents=True)
+    each = milliseconds(build_and_clear)
+    shutil.rmtree(root / "runs")
+    return each, once
+
+
+def seconds_to_refuse(root):
+    began = time.perf_counter()
+    try:
+        planned(root, workdir="copy")
+    except InputError:
+        return time.perf_counter() - began
+    raise SystemExit("The project was not refused; give more --data-files.")
 
 
 def main():
@@ -62,12 +83,16 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         make_project(root := Path(name, "project"))
         copy = milliseconds(lambda _: shutil.rmtree(shutil.copytree(root, Path(name, "copy"))))
-        rows = {"A plain copy of 200 files": copy, "The working folder": mirroring(root, Path(name, "small"))}
+        rows = {"A copy": working_folder(root)}
+        way.SMALL_FILES = 0  # A project of this size would never get an overlay.
+        rows["An overlay"] = working_folder(root)
         add_files(root / "images", data_files)
-        rows[f"The same, with {data_files:,} more files of data"] = mirroring(root, Path(name, "large"))
-    print("| Build and clear | Median | Times the copy's |\n|---|---|---|")
-    for title, taken in rows.items():
-        print(f"| {title} | {taken:.1f} ms | {taken / copy:.2f} |")
+        rows[f"An overlay, with {data_files:,} more files"] = working_folder(root)
+        refusal = seconds_to_refuse(root)
+    print("| Working folder | Each trial | Times a plain copy's | Once for a search |\n|---|---|---|---|")
+    for title, (each, once) in rows.items():
+        print(f"| {title} | {each:.1f} ms | {each / copy:.2f} | {once:.0f} ms |")
+    print(f"\nA plain copy takes {copy:.1f} ms. Without an overlay, the large project is refused in {refusal:.1f} s.")
 
 
 if __name__ == "__main__":

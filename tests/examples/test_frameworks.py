@@ -24,7 +24,7 @@ EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 )
 def test_the_example_learns(bench_with, name, draws, accuracy):
     experiment = read_experiment(EXPERIMENTS / name / "exp.yaml", keywords={"start_with": [draws]})
-    code = Code(experiment.root, experiment.trainable, command=experiment.command)
+    code = Code(experiment.directory, experiment.trainable, command=experiment.command)
     config = experiment.search_space.config(experiment.starts[0])
     bench = bench_with(*FRAMEWORKS)
     bench.recorder.append(SearchStarted(experiment.describe()))

@@ -152,7 +152,7 @@ def test_paths_start_at_the_files_folder_wherever_it_is_read_from(read, tmp_path
     monkeypatch.setenv("RESULTS", "résultats")
     path = (home / "exp.yaml").relative_to(tmp_path)
 
-    assert (read_experiment(path).root, read_experiment(path).folder) == (home, home / "runs" / "exp")
+    assert (read_experiment(path).directory, read_experiment(path).folder) == (home, home / "runs" / "exp")
     assert read(CLEAN, "output=~/${RESULTS}/1").folder == home / "résultats" / "1"
     assert read(CLEAN, "trainable=~/entraîner ici.py:train").trainable == f"{home}/entraîner ici.py:train"
 

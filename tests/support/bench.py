@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from tunekit.review.result import TrialResult
@@ -19,6 +20,7 @@ from tunekit.supervision.process.launcher import Launcher
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system import pickling
 from tunekit.training.protocol import Code
+from tunekit.workspace.project import Project
 
 TESTS = Path(__file__).parents[1]
 
@@ -55,6 +57,8 @@ class Bench:
             code = Code(self.folder.path, train)
         else:
             code = Code(TESTS, pickled=pickling.dumps(train), sys_path=(str(TESTS),))
+        if code.project is None:
+            code = replace(code, project=Project(str(code.directory), str(code.directory), shared=("data",)))
         every_epoch = Checkpoints(every=1)  # What `auto` saves depends on the machine's speed.
         axis = Axis.of({"epochs": settings.pop("epochs", 4), "steps": settings.pop("steps", None)})
         objective = settings.get("objective", Objective("loss", "min", settings.pop("score", "best")))

@@ -1,11 +1,24 @@
 """A project on disk, and its code as a search would hold it."""
 
 import textwrap
-import time
-from dataclasses import replace
 
-from tunekit.planning import build, snapshot
+from tunekit.planning import build
 from tunekit.spec.validation import build_experiment
+
+FORMS = [{"trainable": "train.py:train"}, {"command": "python train.py"}]
+
+
+def script(*lines):
+    """Training code that runs as a function and as a program."""
+    body = "".join(f"    {line}\n" for line in lines)
+    head = "import os, pathlib, shutil, subprocess, time\ndef train(config):\n"
+    return f"{head}{body}if __name__ == '__main__':\n    print('loss =', train(None))\n"
+
+
+def many_files(folder, number):
+    folder.mkdir(parents=True)
+    for index in range(number):
+        (folder / str(index)).write_text(str(index))
 
 
 def write(root, files):
@@ -15,16 +28,17 @@ def write(root, files):
         (root / name).chmod(0o755)
 
 
-def experiment(root, **keys):
+def experiment(root, /, **keys):
     written = {"name": "exp", "metric": "loss", "mode": "min", "epochs": 1, "trials": 1}
     return build_experiment(written | ({} if "command" in keys else {"trainable": "train.py:train"}) | keys, root)
 
 
-def held(root, **keys):
-    time.sleep(0.02)  # File times are this coarse.
-    planned, copy = experiment(root, **keys), root.parents[1] / "snapshot"
-    snapshot.write_snapshot(snapshot.read_sources(planned), copy)
-    return replace(build.make_plan(planned).code, snapshot=copy)
+def held(root, /, snapshot=None, **keys):
+    planned = experiment(root, **keys)
+    plan = build.with_snapshot(
+        build.make_plan(planned), planned, build.sources_of(planned), snapshot or root.parents[1] / "snapshot"
+    )
+    return plan.code
 
 
 def contents(folder):

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from ruamel.yaml import YAML
 
-from tunekit.supervision.process.code_server import SLOW_SECONDS
-
 CODE = Path(__file__).with_name("code")
 XS = range(12)
 BY_HAND = "from a run by hand"
@@ -40,7 +38,6 @@ class Case:
         self.folder = self.root / "runs" / "exp"
         self.form_name = form or draw.choices(list(FORMS), [each.weight for each in FORMS.values()])[0]
         self.form = FORMS[self.form_name]
-        self.import_seconds = SLOW_SECONDS if seed % 8 == 0 and not self.form.metrics else 0
         self.axis = draw.choice(["epochs", "epochs", "steps"])
         self.from_python = draw.random() < 0.3 if from_python is None else from_python
         self.versions = {"train.py": 0, "model.py": 0}
@@ -49,6 +46,7 @@ class Case:
         """Where a program keeps its model and its log."""
         self.has_a_population = self.form_name == "loop" and not form and draw.random() < 0.2
         self.settings = self._settings(draw.random() < 0.04 if mlflow is None else mlflow)
+        self.settings["import_once"] = seed % 4 == 0 and not self.form.metrics
         self.shares_a_gpu = seed % 5 == 1 and not form
         if self.shares_a_gpu:
             self.settings["resources"] = {"gpu": 0.5 if seed % 2 else "pack"}
@@ -96,7 +94,6 @@ class Case:
     def write(self):
         for name, source in ("train.py", self.form.file), ("model.py", "model.py"):
             text = (CODE / source).read_text().replace("VERSION = 0", f"VERSION = {self.versions[name]}")
-            text = text.replace("IMPORT_SECONDS = 0", f"IMPORT_SECONDS = {self.import_seconds}")
             (self.root / name).write_text(re.sub('OUTSIDE = ""', f"OUTSIDE = {str(self.outside)!r}", text))
         YAML(typ="safe").dump(self.settings, self.root / "exp.yaml")
 

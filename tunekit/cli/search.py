@@ -68,6 +68,6 @@ def retrain_trial(path: Path, which: str, assignments: list[str], output: Path |
 def _is_another_training(earlier: SearchRecord, experiment: Experiment) -> bool:
     described = build.describe(experiment)
     keys = (*COMPARABLE_IF_EQUAL, "space", "start_with", "seed", "patience")
-    is_edited = bool(provenance.code_edits(earlier, described, experiment.root))
+    is_edited = bool(provenance.code_edits(earlier, described, experiment))
     is_rescheduled = earlier.experiment["scheduler"].get("replay") != described["scheduler"].get("replay")
     return is_edited or is_rescheduled or any(earlier.experiment.get(key) != described[key] for key in keys)

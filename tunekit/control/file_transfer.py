@@ -1,14 +1,16 @@
 """Carry a trial's log, MLflow calls and files between the search folder and a node that cannot see it."""
 
 import os
+import stat
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tunekit.store.folder import SearchFolder
 from tunekit.supervision.process.log import TrialLog
+from tunekit.system.files import remove_tree
 
 _BLOCK = 1 << 20
 _MOST_LOG_BYTES = 256_000
@@ -17,12 +19,13 @@ _FILE_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class Chunk:
-    kind: Literal["log", "calls", "file"]
+    kind: Literal["log", "calls", "file", "link", "folder", "removed"]
     data: bytes
     name: str = ""
     """A file's path in the trial's folder."""
     offset: int = 0
     is_last: bool = True
+    mode: int = 0o644
 
 
 @dataclass(frozen=True)
@@ -45,27 +48,49 @@ class TrialFiles:
                 raise log.failure
         elif chunk.kind == "calls":
             self._folder.spool(self._trial).append_lines(chunk.data)
+        elif chunk.kind == "file":
+            self._receive_a_file(chunk)
         else:
-            path = self._folder.trial(self._trial) / chunk.name
-            draft = self._folder.trial(self._trial) / ".arriving"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("ab" if chunk.offset else "wb") as file:
-                if file.tell() != chunk.offset:
-                    raise OSError(f"a part of {chunk.name} was lost")
-                file.write(chunk.data)
-            if chunk.is_last:
-                draft.replace(path)
+            self._receive_another_entry(chunk)
 
     def own_files(self) -> Iterator[Chunk]:
-        for path in self._folder.made_by(self._trial):
-            yield from self.chunks(path)
+        for name, path in self._folder.entries_of(self._trial).items():
+            yield from chunks_of(name, path)
 
-    def chunks(self, path: Path) -> Iterator[Chunk]:
-        name = str(path.relative_to(self._folder.trial(self._trial)))
+    def _receive_a_file(self, chunk: Chunk) -> None:
+        path = self._folder.trial(self._trial) / chunk.name
+        draft = self._folder.trial(self._trial) / ".arriving"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("ab" if chunk.offset else "wb") as file:
+            if file.tell() != chunk.offset:
+                raise OSError(f"a part of {chunk.name} was lost")
+            file.write(chunk.data)
+        if chunk.is_last:
+            draft.chmod(chunk.mode)
+            draft.replace(path)
+
+    def _receive_another_entry(self, chunk: Chunk) -> None:
+        path = self._folder.trial(self._trial) / chunk.name
+        if chunk.kind != "folder":
+            remove_tree(path)
+        if chunk.kind != "removed":
+            (path if chunk.kind == "folder" else path.parent).mkdir(parents=True, exist_ok=True)
+        if chunk.kind == "link":
+            path.symlink_to(os.fsdecode(chunk.data))
+
+
+def chunks_of(name: str, path: Path) -> Iterator[Chunk]:
+    """Pipes and sockets are left out."""
+    if path.is_symlink():
+        yield Chunk("link", os.fsencode(os.readlink(path)), name)
+    elif path.is_dir():
+        yield Chunk("folder", b"", name)
+    elif path.is_file():
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            for offset in range(0, max(size, 1), _BLOCK):
-                yield Chunk("file", file.read(_BLOCK), name, offset, is_last=offset + _BLOCK >= size)
+            status = os.fstat(file.fileno())
+            for offset in range(0, max(status.st_size, 1), _BLOCK):
+                is_last = offset + _BLOCK >= status.st_size
+                yield Chunk("file", file.read(_BLOCK), name, offset, is_last, stat.S_IMODE(status.st_mode))
 
 
 class FileSender(TrialFiles):
@@ -76,14 +101,13 @@ class FileSender(TrialFiles):
         self._send = send
         self._log_at = (0, 0)
         self._calls_at = 0
-        self._sent: dict[Path, tuple[int, int]] = {}
+        self._sent: dict[str, _Version] = {}
         self._next_files = time.monotonic() + _FILE_SECONDS
 
     def deliver(self, chunk: Chunk) -> None:
         super().deliver(chunk)
         if chunk.is_last:
-            path = self._folder.trial(self._trial) / chunk.name
-            self._sent[path] = _version(path)
+            self._sent[chunk.name] = _version(self._folder.trial(self._trial) / chunk.name)
 
     def send_changes(self, with_files: bool = False) -> None:
         self._send_log()
@@ -92,9 +116,7 @@ class FileSender(TrialFiles):
             self._calls_at += len(lines)
             self._send(Chunk("calls", lines))
         if (began := time.monotonic()) >= self._next_files or with_files:
-            artifacts = filter(Path.is_file, self._folder.spool(self._trial).artifacts.rglob("*"))
-            for path in (*self._folder.made_by(self._trial), *artifacts):
-                self._send_file(path)
+            self._send_files()
             self._next_files = began + max(_FILE_SECONDS, 10 * (time.monotonic() - began))
 
     def _send_log(self) -> None:
@@ -111,19 +133,47 @@ class FileSender(TrialFiles):
         if data:
             self._send(Chunk("log", data))
 
-    def _send_file(self, path: Path) -> None:
+    def _send_files(self) -> None:
+        artifacts = filter(Path.is_file, self._folder.spool(self._trial).artifacts.rglob("*"))
+        entries = self._folder.entries_of(self._trial)
+        entries |= {str(path.relative_to(self._folder.trial(self._trial))): path for path in artifacts}
+        folders = {str(folder) for name in entries for folder in Path(name).parents}
+        # First what is gone or has become another kind of entry, so that nothing is written through an old link.
+        for name in sorted(self._sent, reverse=True):
+            if not _is_still(self._sent[name].kind, entries.get(name), name in folders):
+                self._send(Chunk("removed", b"", name))
+                del self._sent[name]
+        for name, path in entries.items():
+            self._send_file(name, path)
+
+    def _send_file(self, name: str, path: Path) -> None:
         try:
             version = _version(path)
-            if self._sent.get(path) != version:
-                for chunk in self.chunks(path):
+            if self._sent.get(name) != version:
+                for chunk in chunks_of(name, path):
                     if chunk.is_last and _version(path) != version:
                         return  # It is being written, so the earlier copy stays for now.
                     self._send(chunk)
-                self._sent[path] = version
+                self._sent[name] = version
         except FileNotFoundError:
             return  # The trial has just deleted it.
 
 
-def _version(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+class _Version(NamedTuple):
+    kind: int
+    size: int
+    modified: int
+
+
+def _version(path: Path) -> _Version:
+    status = path.lstat()
+    return _Version(stat.S_IFMT(status.st_mode), status.st_size, status.st_mtime_ns)
+
+
+def _is_still(kind: int, path: Path | None, has_entries: bool) -> bool:
+    if path is None:
+        return has_entries and kind == stat.S_IFDIR
+    try:
+        return _version(path).kind == kind
+    except FileNotFoundError:
+        return False

@@ -15,6 +15,7 @@ from tunekit.local.dry_run import DryRun, Timing
 from tunekit.planning import build, provenance
 from tunekit.ray_backend.node_check import marked
 from tunekit.review import wording
+from tunekit.review.import_advice import import_once_advice, is_worth_importing_once
 from tunekit.sampling.sampler import Sampler
 from tunekit.spec.axis import format_position
 from tunekit.spec.changes import unsound_changes
@@ -29,14 +30,17 @@ from tunekit.store.folder import SearchFolder, refuse_a_disk_without_locks
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import place
 from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.plan import Interrupt, Uplink
+from tunekit.supervision.plan import Interrupt, Plan, Uplink
 from tunekit.supervision.probe import probe
 from tunekit.supervision.process.launcher import ForkServer
+from tunekit.supervision.working_folder import why_a_plan_forbids_mounts, with_a_survey
 from tunekit.system import gpus, machine, pickling
 from tunekit.tracking.ping import trouble_with
 from tunekit.tracking.target import Target
 from tunekit.training.integrations.ray_forms import Bundles
 from tunekit.watchdog.diagnoses import NO_CHECKPOINT_FOR_PBT
+from tunekit.workspace.sources import listed
+from tunekit.workspace.way import choose_way
 
 _SAMPLES = 5
 _SECONDS_TO_END = 5.0
@@ -70,7 +74,7 @@ class Check:
 
     def _run(self, cleanup: ExitStack) -> Iterator[Remark]:
         experiment, space = self._experiment, self._experiment.search_space
-        plan = build.make_plan(experiment)
+        plan = with_a_survey(build.make_plan(experiment))
         described = build.describe(experiment)
         server = cleanup.enter_context(closing(ForkServer(plan.placement.preload, plan.placement.threads)))
         plan = plan.with_placement(fork_server=server.address)
@@ -79,6 +83,7 @@ class Check:
         for trial in trials:
             yield Remark(f"trial {trial.id}", wording.config_line(record, trial) or "the constants")
         yield Remark("pruning", self._pruning())
+        yield self._working_folder(plan)
 
         corners = build.pickled(space.corners(), "space")
         loaded = None if experiment.command else probe(plan, corners, self._may_go_on)
@@ -135,6 +140,15 @@ class Check:
             return f"at {axis.unit} {positions} of {axis.end:,}, as strictly as the early scores prove reliable"
         return f"ASHA's rungs: {axis.unit} {positions} of {axis.end:,}; 1 in {experiment.scheduler.reduction:g} goes on"
 
+    def _working_folder(self, plan: Plan) -> Remark:
+        project = plan.code.project
+        if not (project and project.survey):
+            return Remark("workdir", "all trials run in the project itself")
+        way = choose_way(project, self._folder.path, why_a_plan_forbids_mounts(plan.placement))
+        others = listed(map(project.name_of, project.survey.trees[1:]))
+        lines = [str(way), f"its root is {project.root}" + (f", and it also has {others}" if others else "")]
+        return Remark("workdir", "\n".join(lines), "ok")
+
     def _room(self, bundles: Bundles) -> tuple[int, Remark]:
         """How many trials run at once."""
         wanted, address = self._experiment.concurrency, build.ray_address(self._experiment)
@@ -165,7 +179,7 @@ class Check:
             edits = "\n".join(str(self._experiment.locate(problem)) for problem in problems)
             return Remark("folder", f"the search in {shown} cannot be resumed:\n{edits}", "warning")
         edits = "".join(f"\n{edit}" for edit in provenance.range_edits(record, described))
-        if code := provenance.code_edits(record, described, self._experiment.root):
+        if code := provenance.code_edits(record, described, self._experiment):
             edits += f"\nthe code has changed ({code}), so a resume needs `--code old` or `--code new`"
         text = f"{shown} holds {count(len(record.trials), 'trial')}, which the search keeps{edits}"
         return Remark("folder", text, "warning" if edits else "ok")
@@ -260,6 +274,10 @@ class Check:
         usual, unpruned = format_duration(ahead.seconds), format_duration(ahead.seconds_unpruned)
         worst = f" ({unpruned} if none is pruned)" if experiment.rungs and unpruned != usual else ""
         yield Remark("time", f"about {usual}{worst} and Ray's start, for {work}, at trial 0's pace")
+        saved_seconds = timing.shareable_import * (ahead.trials / concurrency - 1)
+        if is_worth_importing_once(saved_seconds, ahead.seconds):
+            text = import_once_advice("`import_once: true`", timing.shareable_import, saved_seconds)
+            yield Remark("import", text)
 
         size = sum(each.size for each in saved)
         checkpoints = estimates.checkpoint_bytes(experiment, size, ahead.trials, concurrency)

@@ -28,6 +28,8 @@ class Timing:
     """The epochs or steps from one score to the next."""
     loading: float = 0.0
     """The seconds of an import that later trials are spared."""
+    shareable_import: float = 0.0
+    """The seconds of an import that `import_once` would spare them."""
 
 
 class DryRun:
@@ -95,10 +97,12 @@ class DryRun:
         (first_at, first), *later = ends or [(trial.position, trial.seconds)]
         startup = loop.observer.watch.spans.get("startup", 0.0)
         loading = loop.imported.seconds if loop.imported and loop.imported.server else 0.0
-        before = max(loop.resumed_at or 0.0, loading, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
+        imported = loop.imported.seconds if loop.imported else 0.0
+        before = max(loop.resumed_at or 0.0, imported, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
         since_the_first = sum(seconds for _, seconds in later)
         unit = since_the_first / (later[-1][0] - first_at) if later else max(first - before, 0.0) / first_at
         saving = sum(saved.seconds for saved in trial.checkpoints)
         overhead = max(trial.seconds - unit * trial.position - saving, 0.0)
         interval = trial.scores[-1].position / len(trial.scores) if trial.scores else 1
-        return Timing(unit, max(overhead - loading, 0.0) if before or later or loading else None, interval, loading)
+        own = max(overhead - loading, 0.0) if before or later else None
+        return Timing(unit, own, interval, loading, trial.import_seconds - loading if trial.import_seconds else 0.0)

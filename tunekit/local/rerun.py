@@ -15,6 +15,7 @@ from tunekit.spec.secrets import from_the_environment
 from tunekit.spec.settings import Watchdog
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import Assignment, Uplink
+from tunekit.supervision.working_folder import with_a_survey
 
 _A_WEEK = 7 * 86400.0
 
@@ -22,7 +23,7 @@ _A_WEEK = 7 * 86400.0
 def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Callable[[Event], None]) -> TrialRecord:
     """`root` is the experiment file's folder, if that was named. Returns what the trial did this time."""
     experiment = recorded.of_one_trial(view, trial, root=root, checkpoints=True, storage=None, mlflow=True)
-    plan = build.make_plan(experiment)
+    plan = build.with_first_seed(with_a_survey(build.make_plan(experiment)), view.record)
     limits: dict[str, Any] = dict.fromkeys(("startup", "hang", "stale", "shutdown"), _A_WEEK)
     watchdog = Watchdog(retries=0, nan_grace=view.record.experiment["watchdog"]["nan_grace"], **limits)
     record = TrialRecord(trial.id, trial.objective, trial.config, trial.draws, trial.seed, trial.unit)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +13,7 @@ from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.foreground import Foreground
 from tunekit.supervision.process.launcher import Hosts, Launcher
 from tunekit.supervision.supervisor import Supervisor
+from tunekit.supervision.working_folder import temporary_search_folder
 from tunekit.system import gpus, machine
 from tunekit.system.processes import python_command
 
@@ -22,7 +22,7 @@ class SingleTrial:
     """With the plan's `echo`, the trial shares this terminal, so that a debugger works in it."""
 
     def __init__(self, plan: Plan, assignment: Assignment, uplink: Uplink) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="tunekit-trial-")
+        self._folder = temporary_search_folder(plan)
         spawn = plan.placement.spawn and not (plan.placement.nested or plan.placement.echo)
         plan = plan.with_rules(tracking_uri=None)  # It has no run.
         cards, needed = gpus.count(), math.ceil(plan.placement.gpu * plan.placement.ranks)

@@ -147,7 +147,10 @@ class WrappedActor(tune.Trainable):
         self._earlier_copies = list(self._copies.parent.glob("copies-*"))  # An actor that was killed leaves its own.
         reserved, code = self.trial_resources.bundles[0], self.plan.code
         # On another node, Ray has put the user's `working_dir` on the path.
-        plan = replace(self.plan, code=code if code.root.is_dir() else code.on_a_node(Path.cwd(), None))
+        if code.project and not code.directory.is_dir():
+            shipped = code.project.directory, str(Path.cwd())
+            code = code.on_a_node(replace(code.project, root=code.project.directory, shipped=shipped, survey=None))
+        plan = replace(self.plan, code=code)
         plan = plan.with_rules(spools=self._spools, judges_checkpoints=True).with_placement(
             folder=self._folder,
             storage=None if self._ticket else self._copies,

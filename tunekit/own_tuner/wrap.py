@@ -1,5 +1,6 @@
 """`tunekit.wrap`: supervised trials inside a user's own Tuner."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,12 @@ from tunekit.planning import build
 from tunekit.spec.errors import refusal, suggest
 from tunekit.spec.objective import Objective
 from tunekit.spec.validation import build_experiment
+from tunekit.store.folder import SearchFolder
+from tunekit.supervision.working_folder import with_a_survey
 from tunekit.training.integrations.ray_forms import is_rllib, is_trainable_class, registered
 
-_SETTINGS = ("steps", "score", "watchdog", "checkpoints", "patience", "seed", "ranks", "isolation", "workdir", "shared")
+_OF_A_TRIAL = ("steps", "score", "watchdog", "checkpoints", "patience", "seed", "ranks", "isolation", "import_once")
+_SETTINGS = (*_OF_A_TRIAL, "workdir", "root", "shared", "ignore", "inputs")
 
 
 def wrap(
@@ -19,7 +23,8 @@ def wrap(
     """Training code as a Tune trainable that ends at `epochs` or `steps`, is watched, and restarts from checkpoints.
 
     `metric` and `mode` switch on the checks of the objective. `settings` are `steps`, `score`, `watchdog`,
-    `checkpoints`, `patience`, `seed`, `ranks`, `isolation`, `workdir` and `shared`, as in an experiment file.
+    `checkpoints`, `patience`, `seed`, `ranks`, `isolation`, `import_once`, `workdir`, `root`, `shared`, `ignore` and
+    `inputs`, as in an experiment file.
     """
     if unknown := [key for key in settings if key not in _SETTINGS]:
         raise refusal("is not a setting of wrap", suggest(unknown[0], _SETTINGS), (unknown[0],))
@@ -35,6 +40,9 @@ def wrap(
         objective=experiment.objective if metric else Objective(),
         warns_of_text=False,
     )
+    plan = with_a_survey(
+        plan.with_placement(folder=SearchFolder(Path(tempfile.gettempdir())))
+    )  # Tune stages trials there.
     is_class = is_trainable_class(trainable)
     if is_class and plan.rules.checkpoints and plan.rules.checkpoints.every is None:
         # Tune may ask a class for a checkpoint after any epoch, and takes it for that epoch's.

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.planning import provenance
-from tunekit.planning.closures import unpicklable_part
-from tunekit.planning.snapshot import Sources, read_sources, with_project
+from tunekit.planning.closures import texts_in, unpicklable_part
 from tunekit.review.view import SearchView
 from tunekit.sampling.warm_start import best_configs, leading_configs
 from tunekit.scheduling import forks, racing
@@ -31,12 +30,15 @@ from tunekit.store.records import SearchRecord
 from tunekit.store.remote import place
 from tunekit.supervision.plan import Placement, Plan, Rules
 from tunekit.supervision.process import preload
+from tunekit.supervision.working_folder import with_a_survey
 from tunekit.system import gpus, pickling
 from tunekit.system.version import VERSION
 from tunekit.tracking.target import default_uri, resolve_uri
 from tunekit.training.integrations import ray_session
 from tunekit.training.integrations.ray_forms import Bundles
 from tunekit.training.protocol import Code, Loaded
+from tunekit.workspace.experiment_project import project_of
+from tunekit.workspace.sources import Sources, read_sources, write_snapshot
 
 
 @contextmanager
@@ -48,10 +50,29 @@ def placing_problems(experiment: Experiment) -> Iterator[None]:
         raise InputError(*(experiment.locate(p) if p.key else p for p in error.problems)) from None
 
 
+def sources_of(experiment: Experiment) -> Sources:
+    return read_sources(experiment, texts_in(experiment.trainable))
+
+
+def with_snapshot(plan: Plan, experiment: Experiment, sources: Sources, snapshot: Path) -> Plan:
+    """Write the code that trials are to run into the new folder `snapshot`, and look at the rest of the project."""
+    write_snapshot(sources, snapshot)
+    project = replace(project_of(experiment, sources, texts_in(experiment.trainable)), snapshot=snapshot)
+    return with_a_survey(replace(plan, code=replace(plan.code, project=project)))
+
+
+def with_first_seed(plan: Plan, record: SearchRecord) -> Plan:
+    """An import may split the data, so it keeps the seed with which the search's first trials ran."""
+    if record.first_seed is None or not record.trials:
+        return plan
+    return replace(plan, code=replace(plan.code, seed=record.first_seed % 2**32))
+
+
 def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
     code, libraries, uses_ray = _code(experiment)
-    code = replace(code, seed=experiment.seed % 2**32)
-    code = with_project(code, experiment, read_sources(experiment) if sources is None else sources)
+    sources = sources_of(experiment) if sources is None else sources
+    project = project_of(experiment, sources, texts_in(experiment.trainable))
+    code = replace(code, project=project, seed=experiment.seed % 2**32)
     isolation = experiment.isolation
     if isolation == "auto":
         can_nest = experiment.ranks == 1 and not experiment.command
@@ -78,6 +99,7 @@ def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
         ranks=experiment.ranks,
         spawn=isolation == "spawn",
         nested=isolation == "ray",
+        import_once=experiment.import_once,
         preload=libraries if isolation == "fork" else [],
         **_gpu_placement(experiment.resources),
     )
@@ -87,7 +109,7 @@ def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
 def _tracking_uri(experiment: Experiment) -> str | None:
     if not experiment.mlflow:
         return None
-    return resolve_uri(experiment.mlflow.uri, experiment.root) or default_uri(experiment.folder)
+    return resolve_uri(experiment.mlflow.uri, experiment.directory) or default_uri(experiment.folder)
 
 
 def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) -> tuple[Plan, Bundles]:
@@ -122,17 +144,19 @@ def _bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:
 
 def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
     """The code, the libraries to preload for it, and whether it seems to use Ray itself."""
-    code = Code(experiment.root, sys_path=tuple(os.path.abspath(path) for path in sys.path), command=experiment.command)
+    code = Code(
+        experiment.directory, sys_path=tuple(os.path.abspath(path) for path in sys.path), command=experiment.command
+    )
     trainable = resolve_registered(experiment.trainable)
     if experiment.command:
         return code, [], False
     if isinstance(trainable, str):
-        libraries = preload.for_reference(trainable, code.root)
-        if not experiment.search_space.params and is_objective(trainable, code.root):
+        libraries = preload.for_reference(trainable, code.directory)
+        if not experiment.search_space.params and is_objective(trainable, code.directory):
             libraries.append("optuna")  # Its `trial` is Optuna's, though its file need not import that.
-        return replace(code, reference=trainable), libraries, preload.uses_ray(trainable, code.root)
+        return replace(code, reference=trainable), libraries, preload.uses_ray(trainable, code.directory)
     data = pickled(trainable, "trainable")
-    return replace(code, pickled=data), preload.for_this_process(), refers_to_ray(data)
+    return replace(code, pickled=data, argv=tuple(sys.argv)), preload.for_this_process(), refers_to_ray(data)
 
 
 def resolve_registered(trainable: Any) -> Any:
@@ -159,13 +183,13 @@ def pickled(value: object, key: str) -> bytes:
 
 def describe(experiment: Experiment, sources: Sources | None = None) -> dict[str, Any]:
     described: dict[str, Any] = experiment.describe() | {
-        "source": provenance.source(experiment, read_sources(experiment) if sources is None else sources),
+        "source": provenance.source(experiment, sources_of(experiment) if sources is None else sources),
         "planned_trials": experiment.planned_trials,
     }
     if experiment.storage:
-        described["storage"] = str(place(experiment.storage, experiment.root.resolve()))
+        described["storage"] = str(place(experiment.storage, experiment.directory.resolve()))
     if experiment.mlflow:
-        described["mlflow"]["uri"] = resolve_uri(experiment.mlflow.uri, experiment.root)
+        described["mlflow"]["uri"] = resolve_uri(experiment.mlflow.uri, experiment.directory)
     return described | {key: by_reference(described[key]) for key in described.keys() - {"source"}}
 
 
@@ -189,7 +213,7 @@ def warm_start_configs(experiment: Experiment, record: SearchRecord) -> list[Dra
     sources = []
     for index, path in enumerate(experiment.warm_start):
         try:
-            sources.append(_earlier_configs(path, experiment.root))
+            sources.append(_earlier_configs(path, experiment.directory))
         except InputError as error:
             raise InputError(*(replace(problem, key=("warm_start", index)) for problem in error.problems)) from None
         if not best_configs(sources[-1:], experiment):

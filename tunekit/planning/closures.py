@@ -4,9 +4,12 @@ import dis
 import hashlib
 import inspect
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import islice
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -15,6 +18,7 @@ from tunekit.supervision.process.stacks import is_users_file
 from tunekit.system import pickling
 
 _DEEPEST = 12
+_MOST_VALUES, _MOST_PARTS, _LONGEST_PATH = 20_000, 500, 300
 
 
 def fingerprint(trainable: Any) -> str:
@@ -32,6 +36,21 @@ def fingerprint(trainable: Any) -> str:
 
     add(trainable, ())
     return digest.hexdigest()[:16]
+
+
+def texts_in(trainable: Any) -> list[str]:
+    """Return the short texts and paths that it carries, and the names that its code uses."""
+    texts: dict[str, None] = {}
+    seen: dict[int, Any] = {}  # It holds the values too, or the id of one that is gone could come again.
+    waiting = deque([trainable] if callable(trainable) else [])
+    while waiting and len(seen) < _MOST_VALUES:
+        value = waiting.popleft()
+        if isinstance(value, str | PurePath) and len(str(value)) <= _LONGEST_PATH:
+            texts[str(value)] = None
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            waiting += (part for _, part in islice(_parts(value), _MOST_PARTS))
+    return list(texts)
 
 
 def unpicklable_part(value: Any) -> str | None:

@@ -10,22 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.planning.closures import fingerprint
-from tunekit.planning.snapshot import Sources, digest, listed, named_files
+from tunekit.spec.errors import refusal
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.secrets import MASK, masked
 from tunekit.spec.trainable import Reference
 from tunekit.spec.units import count
 from tunekit.spec.values import label, printable
+from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
+from tunekit.workspace.leftovers import no_longer_seen
+from tunekit.workspace.project import Project
+from tunekit.workspace.sources import Sources, digest, listed, named_files
 
 
 def source(experiment: Experiment, sources: Sources) -> dict[str, Any]:
     file, code = experiment.file, _code_digest(experiment)
     return {
-        "root": printable(os.path.relpath(experiment.root.resolve(), experiment.folder)),
+        "root": printable(os.path.relpath(experiment.directory.resolve(), experiment.folder)),
         "file": file and printable(file.name),
         "text": file and without_the_webhook(file.text, experiment),
-        "git": _commit(experiment.root),
+        "git": _commit(experiment.directory),
         "is_object": callable(experiment.trainable),
         "code": code,
         **_code_of(experiment, sources, code),
@@ -38,7 +42,7 @@ def without_the_webhook(text: str, experiment: Experiment) -> str:
 
 def _code_of(experiment: Experiment, sources: Sources, named_digest: str | None) -> dict[str, Any]:
     """The digest of each source file, by its path from the experiment's folder, and one of all the code."""
-    root, is_object = experiment.root.resolve(), callable(experiment.trainable)
+    root, is_object = experiment.directory.resolve(), callable(experiment.trainable)
     # The script that calls `tunekit.search` holds the experiment too, and is edited to extend the search.
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "").resolve()
     counts_script = not is_object and script in named_files(experiment)
@@ -51,16 +55,41 @@ def _code_of(experiment: Experiment, sources: Sources, named_digest: str | None)
     return {"files": files, "snapshot": hashlib.sha256(whole.encode()).hexdigest()[:12]}
 
 
-def code_edits(record: SearchRecord, described: dict[str, Any], root: Path) -> str:
+def code_edits(record: SearchRecord, described: dict[str, Any], experiment: Experiment) -> str:
     """What differs from the code of the latest start, if anything. A new file matters only once another imports it."""
     if not record.trials or not (before := record.experiment.get("source")):
         return ""
     now = described["source"]["files"]
-    digests = {name: now.get(name) or digest(root.resolve() / name) for name in before.get("files", {})}
+    digests = {name: now.get(name) or digest(experiment.directory.resolve() / name) for name in before.get("files", {})}
     files = [name for name, new in digests.items() if new != before["files"][name] and (new or name.endswith(".py"))]
+    files = _that_trials_have_used(files, record, experiment)
     if files or not before["code"] or before["code"] == described["source"]["code"]:
         return listed(files)
     return "the function, or data that it refers to" if before["is_object"] else "the named file"
+
+
+def _that_trials_have_used(files: list[str], record: SearchRecord, experiment: Experiment) -> list[str]:
+    """A file that no trial has read is no part of the training. Scripts often write their settings beside a model."""
+    if not files:
+        return []
+    folder, directory = SearchFolder(experiment.folder), experiment.directory.resolve()
+    used = {os.path.relpath(path, directory) for path in named_files(experiment)}
+    for number, trial in record.trials.items():
+        if trial.scores:
+            if (read := folder.workdir(number).notes().read) is None:
+                return files
+            used.update(map(printable, read))
+    return [name for name in files if name in used or name.endswith((".py", ".sh"))]
+
+
+def refuse_to_hide_what_was_read(record: SearchRecord, project: Project, folder: SearchFolder) -> None:
+    """A score that may come from an earlier run's file cannot be ranked with those of trials that lack the file."""
+    if tuple(record.experiment["ignore"]) == project.ignore:
+        return
+    for trial in record.trials.values():
+        if trial.is_final and trial.scores and (names := no_longer_seen(project, folder.workdir(trial.id))):
+            message = f"now hides {listed(names)}, which trial {trial.id} has read on its way to its score"
+            raise refusal(message, "start anew with --fresh or fresh=True, which keeps the old folder", ("ignore",))
 
 
 def range_edits(record: SearchRecord, described: dict[str, Any]) -> Iterator[str]:
@@ -76,7 +105,7 @@ def _code_digest(experiment: Experiment) -> str | None:
     if callable(experiment.trainable):
         return fingerprint(experiment.trainable)
     words = experiment.command.run if experiment.command else [Reference.parse(experiment.trainable).home]
-    file = next((experiment.root / word for word in words if word.endswith(".py")), None)
+    file = next((experiment.directory / word for word in words if word.endswith(".py")), None)
     try:
         return hashlib.sha256(ast.dump(ast.parse(file.read_bytes())).encode()).hexdigest()[:16] if file else None
     except (OSError, SyntaxError, ValueError):

@@ -16,7 +16,7 @@ from tunekit.spec.validation import build_experiment, validated
 from tunekit.store.trial_record import TrialRecord
 
 _OF_A_TRIAL = ("name", "metric", "mode", "score", "epochs", "steps", "patience", "ranks", "resources", "command")
-_OF_ITS_FILES = ("workdir", "shared")
+_OF_ITS_FILES = ("workdir", "root", "shared", "ignore", "inputs", "import_once")
 _OF_ITS_SURROUNDINGS = ("isolation", "seed", "watchdog", "checkpoints", "storage", "mlflow", "ray", "concurrency")
 
 
@@ -36,6 +36,8 @@ def as_recorded(view: SearchView, trainable: Any = None) -> tuple[dict[str, Any]
         if key in _OF_A_TRIAL + _OF_ITS_FILES + _OF_ITS_SURROUNDINGS
     }
     written |= {"trainable": trainable, "trials": 1, "output": str(view.folder.path)}
+    if written["shared"] == Experiment.model_fields["shared"].default:
+        del written["shared"]  # A path that the experiment names itself may become a link.
     if written.get("resources") == dict.fromkeys(("cpu", "gpu", "memory"), "auto"):
         del written["resources"]  # Then the code may ask for its own.
     return written, (view.folder.path / source["root"]).resolve()

@@ -1,4 +1,4 @@
-"""Pack the experiment's folder for Ray's `runtime_env`.
+"""Pack the project for Ray's `runtime_env`.
 
 Ray's own packing knows no .gitignore above the folder, and no search folder or environment by its contents.
 """
@@ -15,7 +15,8 @@ from pathspec import GitIgnoreSpec
 
 from tunekit.spec.units import format_size
 from tunekit.store.remote import Place
-from tunekit.supervision.mirroring import SIGNS_OF_NO_CODE
+from tunekit.workspace.listing import is_a_search, is_an_environment, signs_in
+from tunekit.workspace.project import Project
 
 LARGEST, MOST_FILES = 100_000_000, 20_000
 SNAPSHOT = ".tunekit-snapshot"
@@ -29,8 +30,10 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 @dataclass
 class Shipment:
     archive: Path | None = None
+    folder: str = ""
+    """The folder whose files the archive has."""
     obstacle: str = ""
-    """Why the experiment's folder is not in the archive."""
+    """Why it has none."""
     executables: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     """To folders, which are often data that all nodes have mounted."""
@@ -47,12 +50,16 @@ class Shipment:
                 (copy / name).symlink_to(target)
 
 
-def pack(root: Path, archive: Path, storage: Place | None = None, snapshot: Path | None = None) -> Shipment:
-    """`storage` is left out if it lies inside. The snapshot is sent even if the folder is not."""
-    try:
-        shipment, files = _folder(root.resolve(), storage)
-    except (OSError, ValueError) as error:
-        shipment, files = Shipment(obstacle=str(error)), {}
+def pack(project: Project, archive: Path, storage: Place | None = None) -> Shipment:
+    """Pack the project's root, or if that is too large the experiment's folder. The snapshot is sent in any case."""
+    snapshot = project.snapshot
+    for folder in dict.fromkeys([project.root, project.directory]):
+        try:
+            shipment, files = _folder(Path(folder), project, storage)
+        except (OSError, ValueError) as error:
+            shipment, files = Shipment(obstacle=str(error)), {}
+        if not shipment.obstacle:
+            break
     if snapshot:
         copies = (file for file in snapshot.rglob("*") if file.is_file() and file.suffix != ".pyc")
         files |= {f"{SNAPSHOT}/{file.relative_to(snapshot)}": file for file in copies}
@@ -70,10 +77,10 @@ def pack(root: Path, archive: Path, storage: Place | None = None, snapshot: Path
     return replace(shipment, archive=archive)
 
 
-def _folder(root: Path, storage: Place | None) -> tuple[Shipment, dict[str, Path]]:
-    shipment, size = Shipment(), 0
+def _folder(root: Path, project: Project, storage: Place | None) -> tuple[Shipment, dict[str, Path]]:
+    shipment, size = Shipment(folder=str(root)), 0
     files: dict[str, Path] = {}
-    for path in _wanted(root, _rules_above(root), storage):
+    for path in _wanted(root, _rules_above(root), project, storage):
         name = str(path.relative_to(root))
         if path.is_dir():
             target = os.path.relpath(path.resolve(), path.parent) if _is_in(path, root) else str(path.resolve())
@@ -91,16 +98,16 @@ def _is_in(link: Path, root: Path) -> bool:
     return link.resolve().is_relative_to(root)
 
 
-def _wanted(folder: Path, rules: _Rules, storage: Place | None) -> Iterator[Path]:
+def _wanted(folder: Path, rules: _Rules, project: Project, storage: Place | None) -> Iterator[Path]:
     """Files, and links to folders."""
     rules = [*rules, *_rules_in(folder)]
     for path in sorted(folder.iterdir()):
-        if _is_ignored(path, rules) or path == storage:
+        if _is_ignored(path, rules) or path == storage or project.ignored.match(str(path), path.is_dir()):
             continue
         if path.is_file() or (path.is_dir() and path.is_symlink()):
             yield path
-        elif path.is_dir() and not any((path / sign).exists() for sign in SIGNS_OF_NO_CODE):
-            yield from _wanted(path, rules, storage)
+        elif path.is_dir() and not (is_a_search(signs := signs_in(str(path))) or is_an_environment(signs)):
+            yield from _wanted(path, rules, project, storage)
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunekit.planning.provenance import code_edits
-from tunekit.planning.snapshot import Sources
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.experiment import Experiment
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
+from tunekit.workspace.project import UP
+from tunekit.workspace.sources import Sources
 
 CodeChoice = Literal["old", "new"]
-_UP = "_parent_"
-"""Stands for `..` in the path of a file outside the experiment's folder."""
 
 
 def store(sources: Sources, root: Path, place: Path) -> None:
@@ -26,7 +25,7 @@ def store(sources: Sources, root: Path, place: Path) -> None:
         draft.mkdir()
         for path, data in sources.items():
             parts = Path(os.path.relpath(path, root.resolve())).parts
-            copy = draft.joinpath(*(_UP if part == ".." else part for part in parts))
+            copy = draft.joinpath(*(UP if part == ".." else part for part in parts))
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
         shutil.rmtree(place, ignore_errors=True)  # The same code, perhaps with other comments.
@@ -40,7 +39,7 @@ def load(record: SearchRecord, folder: SearchFolder, root: Path) -> Sources | No
     if not record.code or not (place := folder.code(record.code)).is_dir():
         return None
     copies = (path for path in place.rglob("*") if path.is_file())
-    names = {copy: (".." if part == _UP else part for part in copy.relative_to(place).parts) for copy in copies}
+    names = {copy: (".." if part == UP else part for part in copy.relative_to(place).parts) for copy in copies}
     return {Path(os.path.normpath(root.resolve().joinpath(*parts))): copy.read_bytes() for copy, parts in names.items()}
 
 
@@ -49,9 +48,9 @@ def resolve_edits(
 ) -> Sources | None:
     """The stored code if that is to run, and else `None`. Refuses to mix scores of two versions unasked."""
     key = ("command" if experiment.command else "trainable",)
-    if not (edits := code_edits(record, described, experiment.root)) or choice == "new":
+    if not (edits := code_edits(record, described, experiment)) or choice == "new":
         return None
-    stored = load(record, SearchFolder(experiment.folder), experiment.root)
+    stored = load(record, SearchFolder(experiment.folder), experiment.directory)
     is_another_function = (
         callable(experiment.trainable) and record.experiment["source"]["code"] != described["source"]["code"]
     )

@@ -1,7 +1,7 @@
 """The Tune actor: a supervisor that is reused from trial to trial, and never imports the user's code."""
 
 import os
-import shutil
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -25,6 +25,7 @@ from tunekit.supervision.process.launcher import Hosts
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system import gpus
 from tunekit.system.clock import Deadline
+from tunekit.system.files import remove_tree
 
 _SECONDS_TO_ARRIVE = 900.0
 _SECONDS_TO_HEAR_OF_SIGTERM = 3.0
@@ -47,6 +48,7 @@ class SupervisorActor(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         self._plan: Plan | ray.ObjectRef | None = None
         self._hosts: Hosts | None = None
+        self._local_copy: Path | None = None
         self._work: tuple[Assignment, Ticket, Mapping[str, Any]] | None = None
 
     def assign(self, plan: list[Any], assignment: Assignment, ticket: Ticket, answers: Mapping[str, Any]) -> None:
@@ -82,12 +84,16 @@ class SupervisorActor(tune.Trainable):
             self._plan = ray.get(self._plan, timeout=30)
         if setup is None or not isinstance(self._plan, Plan):
             return
-        local_copy = Path() if setup.sees_folder else Path(tempfile.mkdtemp(prefix="tunekit-"))
+        # All of this actor's trials have one path, as under `import_once` their sandboxes must.
+        local_copy = self._local_copy = self._local_copy or Path(
+            tempfile.gettempdir(), f"tunekit-{secrets.token_hex(8)}"
+        )
         plan = _with_its_gpu(setup.adapt(self._plan, local_copy), assignment.has_gpu)
         uplink.rules = uplink.rules or plan.rules
         with ExitStack() as cleanup:
             if not setup.sees_folder:
-                cleanup.callback(shutil.rmtree, local_copy, ignore_errors=True)
+                local_copy.mkdir(mode=0o700)
+                cleanup.callback(remove_tree, local_copy)
                 uplink.start_file_sender(plan.placement.folder, assignment.record.id)
             self._hosts = self._hosts or hosts_for(plan)
             Supervisor(plan, assignment, self._hosts, uplink).run()

@@ -113,9 +113,10 @@ class Driver:
         experiment: Experiment
         experiment, callbacks = pickle.loads(order.pickled)
         storage = place(order.described["storage"], Path()) if order.described["storage"] else None
-        shipment = Shipment()
+        shipment, project = Shipment(), order.plan.code.project
+        assert project
         if self._address:
-            shipment = pack(order.plan.code.root, self._scratch / "code.zip", storage, order.plan.code.snapshot)
+            shipment = pack(project, self._scratch / "code.zip", storage)
             ray_start.join_ray(self._address, shipment.archive)
         is_alone = not (self._address or self._host)
         capacity = Capacity(order.bundles, order.plan.placement, experiment.concurrency, is_alone)
@@ -129,7 +130,7 @@ class Driver:
             if self._host:
                 address, token = ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
                 invitation = Invitation(address, token, node_check.build(), experiment.watchdog.sigterm)
-                snapshot = cleanup.enter_context(inviting(folder, invitation, order.plan.code.snapshot))
+                snapshot = cleanup.enter_context(inviting(folder, invitation, project.snapshot))
                 cluster = Cluster(replace(check, snapshot=snapshot), capacity)
             elif self._address:
                 cluster = Cluster(check, capacity)

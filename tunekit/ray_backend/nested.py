@@ -2,7 +2,9 @@
 
 import atexit
 import os
+import shlex
 import shutil
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +25,8 @@ from tunekit.system.files import make_scratch
 from tunekit.system.wire import Readable
 from tunekit.training import attempt
 from tunekit.training.protocol import Code
-from tunekit.training.standalone.mirror import START_IN
+from tunekit.training.standalone.sandbox import START_IN
+from tunekit.workspace.namespace import command_inside
 
 _START_SECONDS = 600.0
 _CENSUS_SECONDS = 2.0
@@ -102,9 +105,12 @@ class NestedHosts:
         # In the supervisor's own bundle, which puts both on one machine.
         strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 0, True)
         # The actors and tasks that the trial starts inherit this, and with it the trial's working folder.
-        env = trial_environment(plan.placement.threads) | code.env | {START_IN: str(code.root)}
+        env = trial_environment(plan.placement.threads) | code.env | {START_IN: str(code.directory)}
         env["PYTHONPATH"] = os.pathsep.join([env["PYTHONPATH"], *code.search_path])
-        options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": env}}
+        runtime_env: dict[str, Any] = {"env_vars": env}
+        if code.holder:  # A Ray worker has threads, so it can join a namespace only before Python starts.
+            runtime_env["py_executable"] = shlex.join(command_inside(code.holder, code.directory, [sys.executable]))
+        options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": runtime_env}
         actor = ray.remote(_Attempt).options(**options).remote()
         identity = actor.identify.remote()
         deadline = Deadline(_START_SECONDS)

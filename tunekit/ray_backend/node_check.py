@@ -6,6 +6,7 @@ import pickle
 import secrets
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,10 +20,12 @@ from tunekit.store.folder import SearchFolder
 from tunekit.store.remote import Place
 from tunekit.supervision.plan import Plan
 from tunekit.supervision.probe import probe
+from tunekit.supervision.working_folder import with_a_survey
 from tunekit.system.background import call_within
 from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file
 from tunekit.system.version import VERSION
+from tunekit.workspace.project import Project
 
 _SECONDS_FOR_A_NETWORK_FOLDER = 3.0
 _SECONDS_FOR_AN_ANSWER = 30.0
@@ -58,10 +61,8 @@ class NodeSetup:
 
     is_home: bool = True
     """It is the driver's own."""
-    root: Path | None = None
-    """Its copy of the experiment's folder."""
-    snapshot: Path | None = None
-    """Its copy of the snapshot of the code."""
+    project: Project | None = None
+    """The project as this node reads it."""
     sees_folder: bool = True
     holds: int = sys.maxsize
     """How many trials fit on it."""
@@ -72,17 +73,17 @@ class NodeSetup:
         plan = plan.with_placement(room=min(plan.placement.room, self.holds), node=self.node)
         if self.is_home:
             return plan
-        code = plan.code.on_a_node(self.root, self.snapshot)
+        code = plan.code.on_a_node(self.project)
         folder = plan.placement.folder if self.sees_folder else SearchFolder(local_copy)
         plan = replace(plan, code=code).with_placement(folder=folder, fork_server=None)
-        return plan.with_placement(lends_files=self.sees_folder, keeps_folder=self.sees_folder)
+        return plan.with_placement(lends_files=self.sees_folder)
 
 
 def answer(pickled: bytes, node: str, is_home: bool, holds: int) -> NodeSetup | Problem:
     """Runs as a Ray task, and so in the copy of the experiment's folder."""
     check: NodeCheck = pickle.loads(pickled)
     try:
-        return replace(NodeSetup() if is_home else _examine(check), holds=holds, node=node)
+        return replace(NodeSetup() if is_home else _examine(check, node), holds=holds, node=node)
     except InputError as error:
         problem = error.problems[0]
     except (TunekitError, OSError) as error:
@@ -92,7 +93,7 @@ def answer(pickled: bytes, node: str, is_home: bool, holds: int) -> NodeSetup | 
     return problem
 
 
-def _examine(check: NodeCheck) -> NodeSetup:
+def _examine(check: NodeCheck, node: str) -> NodeSetup:
     plan, shipment = check.plan, check.shipment
     try:
         socket.create_connection(check.driver, timeout=_SECONDS_FOR_AN_ANSWER).close()
@@ -100,8 +101,8 @@ def _examine(check: NodeCheck) -> NodeSetup:
         fix = "let the nodes reach every TCP port of the driver's node"
         raise refusal(f"the driver at {check.driver[0]} cannot be reached: {error}", fix) from None
     sees_folder = plan.placement.folder.holder() == check.holder and os.access(plan.placement.folder.path, os.W_OK)
-    if plan.placement.takes_workers and not (sees_folder and plan.code.root.is_dir()):
-        unseen = plan.code.root if sees_folder else plan.placement.folder.path
+    if plan.placement.takes_workers and not (sees_folder and plan.code.directory.is_dir()):
+        unseen = plan.code.directory if sees_folder else plan.placement.folder.path
         raise refusal(f"the worker does not see {unseen}", "mount the project and the search folder at the same paths")
     if check.mark:
         _try_storage(check.mark)
@@ -114,14 +115,20 @@ def _examine(check: NodeCheck) -> NodeSetup:
         )
     if shipment.archive:
         shipment.finish_unpacking(Path.cwd())
-    if shipment.obstacle and not (sees_folder and plan.code.root.is_dir()):
+    if shipment.obstacle and not (sees_folder and plan.code.directory.is_dir()):
         fix = "list what trials do not need in a .rayignore file, and keep data on shared storage"
-        raise refusal(f"{plan.code.root} cannot be sent there: {shipment.obstacle}", fix, ("trainable",))
-    snapshot = Path.cwd() / SNAPSHOT if shipment.archive and plan.code.snapshot else check.snapshot
-    is_sent = not (shipment.obstacle or plan.placement.takes_workers)
-    setup = NodeSetup(False, Path.cwd() if is_sent else None, snapshot, sees_folder)
+        raise refusal(f"{plan.code.directory} cannot be sent there: {shipment.obstacle}", fix, ("trainable",))
+    assert plan.code.project
+    snapshot = Path.cwd() / SNAPSHOT if shipment.archive and plan.code.project.snapshot else check.snapshot
+    # A node that sees the project reads it there, with the data that is not sent.
+    sees_project = sees_folder and plan.code.directory.is_dir()
+    shipped = None if sees_project else (shipment.folder, str(Path.cwd()))
+    project = replace(plan.code.project, snapshot=snapshot, shipped=shipped)
+    setup = NodeSetup(False, project, sees_folder, node=node)
+    here = with_a_survey(setup.adapt(plan, Path(tempfile.gettempdir())).with_placement(preload=[]))
+    setup = replace(setup, project=here.code.project)
     if not plan.code.command:
-        probe(setup.adapt(plan, Path()).with_placement(preload=[]), check.configs, lambda: True)
+        probe(here, check.configs, lambda: True)
     return setup
 
 

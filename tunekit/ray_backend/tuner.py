@@ -15,7 +15,6 @@ from ray import tune
 from ray.exceptions import RayTaskError
 from ray.tune.schedulers import FIFOScheduler
 
-from tunekit.planning.snapshot import edited_in_place
 from tunekit.ray_backend import ray_private
 from tunekit.ray_backend.actor import SupervisorActor, packed
 from tunekit.ray_backend.capacity import Capacity
@@ -30,6 +29,7 @@ from tunekit.store import requests
 from tunekit.store.cleaning import DiskForecast
 from tunekit.store.recorder import Recorder
 from tunekit.supervision.plan import INTERRUPT_SECONDS, Assignment, Interrupt, Plan
+from tunekit.workspace.sources import edited_in_place
 
 _SECONDS_TO_KILL = 2.0
 _SECONDS_BETWEEN_REQUESTS = 0.1
@@ -127,7 +127,7 @@ class TuneLoop(tune.Callback):
     def on_trial_start(self, trial: Any, **info: Any) -> None:
         self._tune_trials = info["trials"]
         self._callbacks.call("on_trial_start", trial=trial, **info)
-        if edited := edited_in_place(self._code):
+        if self._code.project and (edited := edited_in_place(self._code.project)):
             message = f"{edited} changed, and under `workdir: project` later trials would run that edit"
             self.coordinator.end_early(
                 Ending("aborted", "code_edited", f"{message}; undo it, or resume with --code new")

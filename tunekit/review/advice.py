@@ -11,6 +11,7 @@ from typing import Any
 from tunekit.review import wording
 from tunekit.review.axes import ParamAxis, axes_of
 from tunekit.review.failures import Region, failing_regions
+from tunekit.review.import_advice import import_once_advice, is_worth_importing_once
 from tunekit.review.importances import Importances, importances_of
 from tunekit.review.noise import noise_of
 from tunekit.review.view import SearchView
@@ -36,7 +37,10 @@ def advice_for(view: SearchView) -> list[str]:
 def _sentences(view: SearchView) -> list[str]:
     record = view.record
     if any(trial.replaces is not None for trial in record.trials.values()):
-        return list(_still_improving(record))  # The rest is about configs that hold for a whole training.
+        return [
+            *_still_improving(record),
+            *_slow_import(record),
+        ]  # The rest is about configs that hold for a whole training.
     axes, found = {axis.name: axis for axis in axes_of(record)}, importances_of(record)
     regions = failing_regions(record)
     return [
@@ -47,7 +51,18 @@ def _sentences(view: SearchView) -> list[str]:
         *_misleading_start(record),
         *_worth_confirming(view),
         *_idle_hyperparameters(record, found, regions),
+        *_slow_import(record),
     ]
+
+
+def _slow_import(record: SearchRecord) -> Iterator[str]:
+    imports = [trial.import_seconds for trial in record.trials.values() if trial.import_seconds]
+    if record.experiment.get("import_once", True) or not imports or not record.spent:
+        return
+    at_once = max(round(sum(trial.seconds for trial in record.trials.values()) / record.spent), 1)
+    saved = sum(imports) / at_once - median(imports)
+    if is_worth_importing_once(saved, record.spent):
+        yield import_once_advice(_setting(record, "import_once", True), median(imports), saved)
 
 
 def _bounds(record: SearchRecord, axes: dict[str, ParamAxis], found: Importances) -> Iterator[str]:

@@ -10,7 +10,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tunekit.planning import build, provenance, snapshot, stored_code
+from tunekit.planning import build, provenance, stored_code
 from tunekit.planning.stored_code import CodeChoice
 from tunekit.ray_backend.messages import Done, Failed, StartSearch
 from tunekit.review.display import Display
@@ -64,7 +64,7 @@ class Search:
             raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
         self._only_confirms = only_confirms
         self._code: CodeChoice | None = "old" if only_confirms else code or ("new" if retry_failed else None)
-        self._notifier = experiment.notify and Notifier(experiment.notify, experiment.root, self._warn)
+        self._notifier = experiment.notify and Notifier(experiment.notify, experiment.directory, self._warn)
         self._keep_warm = keep_warm
         self.folder = SearchFolder(experiment.folder)
         self._experiment = experiment
@@ -88,7 +88,7 @@ class Search:
     def _prepare(self, experiment: Experiment) -> None:
         self._experiment, self.space = experiment, experiment.search_space
         with build.placing_problems(experiment):
-            self._sources = snapshot.read_sources(experiment)
+            self._sources = build.sources_of(experiment)
             self._plan, self._address = build.make_plan(experiment, self._sources), build.ray_address(experiment)
             self._configs = build.pickled(experiment.search_space.corners(), "space")
             settings = experiment.model_copy(update={"trainable": None})
@@ -158,10 +158,7 @@ class Search:
             if sync and (machine.cpus() > 2 or not plan.placement.preload):
                 sync.start()
             copy = processes.driver.snapshot
-            snapshot.write_snapshot(self._sources, copy)
-            plan = replace(
-                plan, code=snapshot.with_project(replace(plan.code, snapshot=copy), experiment, self._sources)
-            )
+            plan = build.with_first_seed(build.with_snapshot(plan, experiment, self._sources, copy), self._record)
             plan = plan.with_placement(fork_server=processes.fork_server.address)
             loaded = None if experiment.command else probe(plan, self._configs, self._may_go_on)
             plan, bundles = build.with_resources(experiment, plan, loaded)
@@ -171,7 +168,7 @@ class Search:
             if self._fresh and self.folder.journal.exists():
                 self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
                 cleanup.enter_context(self.folder.held())
-            stored_code.store(self._sources, experiment.root, self.folder.code(described["source"]["snapshot"]))
+            stored_code.store(self._sources, experiment.directory, self.folder.code(described["source"]["snapshot"]))
             processes.driver.run(
                 StartSearch(
                     self._pickled,
@@ -221,7 +218,7 @@ class Search:
         if not record.experiment:
             return []
         problems = [] if self._only_confirms else list(unsound_changes(record.experiment, described))
-        edits = provenance.code_edits(record, described, self._experiment.root)
+        edits = provenance.code_edits(record, described, self._experiment)
         is_unscored = all(trial.score is None for trial in record.trials.values())
         if callable(self._experiment.trainable) and is_unscored and (problems or (edits and not self._code)):
             # Fixing a cell that never gave a score should take no more than running it again.
@@ -229,6 +226,8 @@ class Search:
             return []
         if problems:
             raise InputError(*problems)
+        if self._plan.code.project:
+            provenance.refuse_to_hide_what_was_read(record, self._plan.code.project, self.folder)
         stored = stored_code.resolve_edits(record, self._experiment, described, self._code)
         remarks = (
             [] if self._only_confirms else [*provenance.range_edits(record, described), *self._keep_what_was_set()]

@@ -16,7 +16,7 @@ _ABSENT = object()
 
 
 def placement_problems(experiment: Experiment, configs: Sequence[Mapping[str, Any]]) -> Iterator[Problem]:
-    command, is_private = experiment.command, experiment.workdir == "private"
+    command, is_private = experiment.command, experiment.workdir != "project"
     assert command
     yield from command.unknown_placeholders(experiment.axis.key)
     for name in command.placed:
@@ -36,12 +36,12 @@ def placement_problems(experiment: Experiment, configs: Sequence[Mapping[str, An
         if not is_private and not any("{config}" in text for text in command.texts):
             yield Problem(("command", "config"), "is not copied under `workdir: project`", "pass the program {config}")
         for config in configs:
-            laid_over(experiment.root / command.config, config)
+            laid_over(experiment.directory / command.config, config)
 
 
 def argument_doubts(experiment: Experiment) -> Iterator[tuple[Problem, bool]]:
     """Each with whether the search is sure to be wrong."""
-    command, configs, root = experiment.command, plain(experiment.search_space.corners()), experiment.root
+    command, configs, root = experiment.command, plain(experiment.search_space.corners()), experiment.directory
     assert command
     values = [item for config in configs for item in command.appended(config).items()]
     modules = _modules(command, root)

@@ -203,6 +203,8 @@ class AttemptEnded(_Event):
     seconds: float
     phases: dict[Phase, float] = field(default_factory=dict)
     """How long start-up and the work after the last epoch took, if they came to a healthy end."""
+    import_seconds: float = 0.0
+    """How long its own import of the code took, if `import_once` could have spared that."""
     event: Literal["attempt_ended"] = "attempt_ended"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from pathspec import GitIgnoreSpec
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, WrapValidator
 
 from tunekit.spec import settings
@@ -55,6 +56,19 @@ def _path(value: object) -> object:
     if not path or "\0" in path:
         raise refusal(f"{path!r} is not a path", "write one like runs/first")
     return path
+
+
+def _pattern(value: object) -> object:
+    line = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(line, str):
+        return line
+    try:
+        is_empty = GitIgnoreSpec.from_lines([line]).patterns[0].include is None
+    except (ValueError, IndexError, re.error):
+        is_empty = True
+    if is_empty or re.search(r"[\0\n]", line):
+        raise refusal(f"{line!r} matches no file", 'write a line as in .gitignore, like out or "*.ckpt"')
+    return line
 
 
 def _storage(value: object) -> object:
@@ -154,10 +168,22 @@ class Experiment(Section):
     """Processes per trial, on one machine, for DDP and FSDP."""
     isolation: Literal["auto", "fork", "spawn", "ray"] = "auto"
     """How an attempt's process starts."""
-    workdir: Literal["private", "project"] = "private"
-    """Where a trial runs: in a working folder of its own, or in the experiment's."""
+    import_once: bool = False
+    """Run the top of the training file once for many trials, as under Optuna. By default each trial imports it."""
+    workdir: Literal["private", "copy", "project"] = "private"
+    """Where a trial runs: in a working folder of its own, which under `copy` is never an overlay, or in the project."""
+    root: Annotated[str | None, BeforeValidator(_path)] = None
+    """The folder of which each trial gets its own version. Default: the git repository, or the experiment's folder."""
     shared: Annotated[list[Annotated[str, BeforeValidator(_path)]], BeforeValidator(_listed)] = Field(default=["data"])
     """Paths that all trials share for writing, such as downloads and caches."""
+    ignore: Annotated[list[Annotated[str, BeforeValidator(_pattern)]], BeforeValidator(_listed)] = Field(
+        default_factory=list
+    )
+    """Files that trials do not see, as lines of a .gitignore file."""
+    inputs: Annotated[list[Annotated[str, BeforeValidator(_pattern)]], BeforeValidator(_listed)] = Field(
+        default_factory=list
+    )
+    """Files that every trial starts from, even if it then writes over its own copy."""
     space: Annotated[dict[Any, Any], BeforeValidator(_or_empty)] = Field(default_factory=dict)
     """The config: constants and ranges."""
     start_with: list[dict[Any, Any]] = Field(default_factory=list)
@@ -193,14 +219,14 @@ class Experiment(Section):
     output: Annotated[str | None, BeforeValidator(_path)] = None
     """The search folder. Default: `runs/<name>`."""
 
-    _root: Path = PrivateAttr(default_factory=Path.cwd)
+    _directory: Path = PrivateAttr(default_factory=Path.cwd)
     _file: SourceFile | None = PrivateAttr(default=None)
     _places: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
 
     @property
-    def root(self) -> Path:
-        """Where relative paths start."""
-        return self._root
+    def directory(self) -> Path:
+        """The experiment's folder, where relative paths start."""
+        return self._directory
 
     @property
     def file(self) -> SourceFile | None:
@@ -208,7 +234,7 @@ class Experiment(Section):
 
     @property
     def folder(self) -> Path:
-        return (self.root / (self.output or Path("runs", self.name))).resolve()
+        return (self.directory / (self.output or Path("runs", self.name))).resolve()
 
     @cached_property
     def objective(self) -> Objective:

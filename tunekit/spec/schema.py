@@ -108,7 +108,7 @@ def _typed_forms(keys: Schema, sections: Schema) -> Iterator[tuple[str, list[Sch
         names = sections[key.title()]["properties"]["type"]["enum"]
         off = [_NOTHING] if "none" in names else []
         yield key, [{"enum": names}, _in_any_case(names), section(key), *off]
-    for key in ("warm_start", "require", "shared"):
+    for key in ("warm_start", "require", "shared", "ignore", "inputs"):
         yield key, [{"type": "array", "items": {"type": "string"}}, {"type": "string"}, _NOTHING]
     for key in ("checkpoints", "mlflow", "confirm"):
         yield key, [section(key), {"type": "boolean"}, _in_any_case(list(WORDS)), _NOTHING]

@@ -77,7 +77,7 @@ def build_experiment(
     if checks_code and not any(problem.key[0] in ("trainable", "command") for problem in problems):
         problems += _code_problems(written, root)
     if experiment and experiment.command and not problems:
-        experiment._root = root
+        experiment._directory = root
         try:
             problems += placement_problems(experiment, plain(experiment.search_space.corners(), is_strict=False))
             problems += [doubt for doubt, is_sure in argument_doubts(experiment) if is_sure and checks_code]
@@ -101,7 +101,7 @@ def validated(written: Mapping[str, Any], root: Path = Path()) -> Experiment:
         experiment = Experiment.model_validate(written)
     except ValidationError as error:
         raise InputError(*map(_from_pydantic, error.errors())) from None
-    experiment._root = root
+    experiment._directory = root
     return experiment
 
 

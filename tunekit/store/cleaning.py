@@ -11,9 +11,10 @@ from tunekit.store.records import SearchRecord
 from tunekit.store.retention import better_than_the_winner
 from tunekit.store.storage import below_home
 from tunekit.store.trial_record import TrialRecord
-from tunekit.store.workdir import MIRROR, WORK
+from tunekit.workspace.format3 import MIRROR
+from tunekit.workspace.workdir import ABOVE, WORK
 
-_OWN_FILES = ("files", WORK, f"{MIRROR}*", "earlier-*")
+_OWN_FILES = ("files", WORK, ABOVE, f"{MIRROR}*", "earlier-*")
 
 
 def spare_folders(folder: SearchFolder, record: SearchRecord, keep: int) -> dict[int, list[Path]]:

@@ -17,8 +17,8 @@ from tunekit.store.journal import JournalReader
 from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote, place
 from tunekit.store.spool import Spool
-from tunekit.store.workdir import Workdir
-from tunekit.system.files import FileLock, has_locks
+from tunekit.system.files import FileLock, copy_entry, entries_below, has_locks
+from tunekit.workspace.workdir import NOTES, Workdir
 
 
 class SearchFolder:
@@ -55,6 +55,15 @@ class SearchFolder:
         in_its_dir = (Path(folder, name) for folder, _, names in os.walk(self.files(trial)) for name in names)
         return [*filter(Path.is_file, in_its_dir), *self.workdir(trial).made(), *self.workdir(trial).made_above()]
 
+    def entries_of(self, trial: int) -> dict[str, Path]:
+        """Map all that a restart needs of the trial's files, by its place in the trial's folder, to where it is now."""
+        folder, workdir = self.trial(trial), self.workdir(trial)
+        places = {Path(entry.path): Path(entry.path) for entry in entries_below(self.files(trial))}
+        places |= {workdir.place_of(name): path for name, path in workdir.entries().items()}
+        if (folder / NOTES).exists():
+            places[folder / NOTES] = folder / NOTES
+        return {str(place.relative_to(folder)): path for place, path in places.items()}
+
     def cleaned(self, trial: int) -> Path:
         """`tunekit clean` leaves this mark, as it does not write to the journal."""
         return self.trial(trial) / "cleaned"
@@ -90,11 +99,10 @@ class SearchFolder:
         """Only once, and before either goes on, so that they belong to the checkpoint from which the fork starts."""
         if (done := self.trial(fork) / ".copied").exists():
             return
-        for file in self.made_by(parent):
-            copy = self.trial(fork) / file.relative_to(self.trial(parent))
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(file, copy)
-        done.parent.mkdir(parents=True, exist_ok=True)
+        self.workdir(parent).clear()  # A kill may have left its sandbox.
+        self.workdir(parent).copy_to(self.workdir(fork))
+        for entry in entries_below(self.files(parent)):
+            copy_entry(Path(entry.path), self.files(fork) / os.path.relpath(entry.path, self.files(parent)))
         done.touch()
 
     def lend_files(self, trial: int) -> Path:

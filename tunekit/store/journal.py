@@ -19,7 +19,7 @@ from tunekit.store.damage import Repair
 from tunekit.store.upgrade import Upgrade
 from tunekit.system.files import FileLock, replace_file, sync_folder
 
-FORMAT = 3
+FORMAT = 4
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(
     Annotated[Event, Field(discriminator="event")], config=ConfigDict(ser_json_inf_nan="strings", defer_build=True)

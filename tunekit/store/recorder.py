@@ -36,9 +36,9 @@ from tunekit.store.remote import Place, Remote
 from tunekit.store.retention import surplus
 from tunekit.store.storage import below_home, home_in_storage, listed_checkpoints, sweep_remote
 from tunekit.store.trial_record import TrialRecord
-from tunekit.store.workdir import ALIAS
 from tunekit.system.background import BackgroundCalls, call_within
 from tunekit.system.files import DISK
+from tunekit.workspace.format3 import remove_aliases
 
 _RESERVE_BYTES = 256 * 1024
 _TIDY_SECONDS = 0.5
@@ -131,9 +131,7 @@ class Recorder:
             unfinished = [trial for trial in self.record.trials.values() if not trial.is_final]
             for trial in unfinished:
                 self.folder.workdir(trial.id).clear()  # Its supervisor may have been killed.
-            for alias in filter(Path.is_symlink, self.folder.path.glob(f"{ALIAS}*")):
-                if alias.readlink().parent.name not in (str(trial.id) for trial in unfinished):
-                    alias.unlink(missing_ok=True)
+            remove_aliases(self.folder.path)
             self.folder.reserve.unlink(missing_ok=True)
         finally:
             self._journal.close()

@@ -76,6 +76,8 @@ class SearchRecord:
     uid: str = ""
     experiment: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    first_seed: int | None = None
+    """The experiment's `seed` when its first trial was created."""
     objective: Objective = field(default_factory=Objective)
     state: State = "interrupted"
     reason: str = ""
@@ -189,6 +191,8 @@ class SearchRecord:
             case events.SearchStarted():
                 self.interrupt_trials()
                 self._adopt(event.experiment)
+                if not self.trials:
+                    self.first_seed = event.experiment.get("seed")
                 self.versions = event.versions
                 self.state, self.reason, self.message, self.updated = "running", "", "", event.time
                 self._starts.append((event.time, self.spent))

@@ -80,6 +80,8 @@ class TrialRecord:
     retries_used: int = 0
     seconds: float = 0.0
     """Running time of all attempts."""
+    import_seconds: float = 0.0
+    """The part of that which went into imports that `import_once` could have spared."""
     spans: dict[int, tuple[float, float | None]] = field(default_factory=dict)
     """When each attempt began and ended."""
     history: dict[Position, Reported] = field(default_factory=dict)
@@ -312,6 +314,7 @@ class TrialRecord:
                 self.spans[event.attempt] = (event.time, None)
             case events.AttemptEnded():
                 self.seconds = self._seconds_before_attempt + event.seconds
+                self.import_seconds += event.import_seconds
                 self._end_span(event.attempt, event.time)
             case events.Summarized():
                 self.summary |= event.metrics

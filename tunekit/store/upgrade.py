@@ -1,4 +1,4 @@
-"""Turn the lines of formats 1 and 2 into today's, as they are read. No other code knows those formats.
+"""Turn the lines of formats 1 to 3 into today's, as they are read. No other code knows those formats.
 
 An old line is known by what it lacks, since a resume adds new lines to old ones, and damage may take the first.
 """
@@ -11,6 +11,7 @@ Line = dict[str, Any]
 
 _NEW_KEYS: dict[str, Any] = {"score": "best", "steps": None, "confirm": None, "notify": None, "repeats": 1}
 _NEW_KEYS |= {"workdir": "private", "shared": ["data"]}
+_NEW_IN_FORMAT_4: dict[str, Any] = {"import_once": False, "root": None, "ignore": [], "inputs": []}
 _NEW_COLLECTIONS = {"warm_start": list, "require": list, "constraints": dict, "tradeoff": dict}
 _NEW_IN_SECTIONS = {
     "command": {"metrics": None, "config": None, "resume": [], "env": {}},
@@ -64,6 +65,8 @@ class Upgrade:
                 self._is_old = "format" not in line
                 if self._is_old:
                     line["experiment"] = _experiment(line["experiment"])
+                if "space" in line["experiment"]:
+                    line["experiment"] = _NEW_IN_FORMAT_4 | line["experiment"]
                 self._experiment = line["experiment"]
             case "trial_created" if "length" not in line:
                 source = self._experiment.get("source", {})

@@ -19,10 +19,12 @@ from tunekit.supervision.findings import Finding
 from tunekit.supervision.observer import Observer
 from tunekit.supervision.plan import Interrupt, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
+from tunekit.supervision.process.code_server_handle import Start
 from tunekit.supervision.process.launch import Exited
 from tunekit.supervision.process.launcher import Reaper
 from tunekit.supervision.program_progress import ProgramProgress
 from tunekit.supervision.progress import Progress
+from tunekit.supervision.working_folder import WorkingFolder
 from tunekit.system import machine
 from tunekit.system.background import call_within
 from tunekit.system.clock import WatchClock
@@ -36,7 +38,6 @@ _POLL_SECONDS = 0.25
 _SECONDS_TO_ANSWER_A_SIGNAL = 1.0
 _SECONDS_FOR_OTHER_RANKS = 3.0
 _LEEWAY = 2
-_NOTABLE_IMPORT_SECONDS = 1.0
 _SECONDS_TO_SEAL = 1500.0  # A shared disk can stall for minutes.
 
 
@@ -51,6 +52,7 @@ class AttemptLoop:
         uplink: Uplink,
         emit: Callable[[Event], None],
         consult: Callable[[], None],
+        folder: WorkingFolder,
     ) -> None:
         self.state = AttemptState()
         self.resumed_at: float | None = None
@@ -62,7 +64,7 @@ class AttemptLoop:
         self.observer = Observer(plan, record, attempt, emit, self.clock.now())
         self._watch = self.observer.watch
         self._plan, self._record, self._attempt, self._sent_rules = plan, record, attempt, uplink.rules
-        self._uplink, self._emit, self._consult = uplink, emit, consult
+        self._uplink, self._emit, self._consult, self._folder = uplink, emit, consult, folder
         self._oom_kills = machine.oom_kills()
         self._unsealed: tuple[Path, CheckpointSaved] | None = None
         self._in_flight: list[CheckpointSaved] = []
@@ -126,7 +128,7 @@ class AttemptLoop:
         self._emit(replace(event, seconds=round(event.seconds + seconds, 4)))
 
     def _fail_to_save(self, error: Exception) -> None:
-        finding = findings.raised(describe(error), self._plan.code.root)
+        finding = findings.raised(describe(error), self._plan.code.directory)
         self._raised(replace(finding, message=f"its checkpoint could not be synced: {finding.message}"))
         self._advance(Stage.UNWINDING, self.clock.now())
         self._signal(self.clock.now())
@@ -208,12 +210,8 @@ class AttemptLoop:
                 self._attempt.want_attention(False)
                 verdict = self._verdict(message)
                 self._attempt.reply(protocol.ProceedAnswer(verdict, progress.next_stop, progress.is_pruned))
-            case protocol.Imported() if isinstance(self._attempt.host, Reaper):
-                self.imported = message
-                self._attempt.host.code_server.take_note(message)
-                if message.obstacle and message.seconds >= _NOTABLE_IMPORT_SECONDS:
-                    again = f"the next trial imports the code again, which takes {message.seconds:.1f} s"
-                    progress.warn_once("slow_import", f"{again}, as the import {message.obstacle}")
+            case protocol.Imported():
+                self._imported(message)
             case protocol.Loading():
                 watch.enter("checkpoint", now)
             case protocol.Resumed():
@@ -262,7 +260,7 @@ class AttemptLoop:
                 state.outcome = state.outcome or (None if state.failure else "completed")
                 self._advance(Stage.RETURNED, now)
             case protocol.Raised():
-                self._raised(findings.raised(message, self._plan.code.root))
+                self._raised(findings.raised(message, self._plan.code.directory))
                 self._advance(Stage.UNWINDING, now)
                 if message.rank is not None:
                     self._end_other_ranks(now)
@@ -286,6 +284,20 @@ class AttemptLoop:
             self._advance(Stage.UNWINDING, now)
             self._signal(now)
 
+    def _imported(self, imported: protocol.Imported) -> None:
+        self.imported, host = imported, self._attempt.host
+        if not (isinstance(host, Reaper) and host.code_server.start is Start.IMPORTS_AND_SERVES):
+            return
+        host.code_server.take_note(imported)
+        if imported.obstacle:
+            self.progress.warn_once(
+                "import_once", f"each trial imports the code itself, as the import {imported.obstacle}"
+            )
+        else:
+            with self.clock.paused():
+                self._folder.copy_what_the_import_made(host.code_server.made_by_the_import)
+            self._attempt.reply(imported)
+
     def _report(self, report: protocol.Report, now: float) -> None:
         if self.progress.is_after_the_loop(report):
             self.progress.summarize(report)
@@ -299,6 +311,8 @@ class AttemptLoop:
                 self._watch.progress(now, repeats=1)
         if self._record.score is not None:
             self.observer.note_score(now)
+            if self._plan.rules.objective.metric in report.metrics:
+                self.progress.misreading = self.progress.misreading or self._folder.note_a_score()
         if report.is_returned and report.is_optunas and self._record.score is None:
             self.progress.summarize(report)  # An infinite value is a score only there.
         elif report.is_returned:
@@ -400,7 +414,7 @@ class AttemptLoop:
 
     def _crashed(self, code: int | None, who: str) -> None:
         for_memory = code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills
-        self._fail(findings.crashed(code, self._attempt.log.tail(200), self._plan.code.root, for_memory, who))
+        self._fail(findings.crashed(code, self._attempt.log.tail(200), self._plan.code.directory, for_memory, who))
 
     def _end_other_ranks(self, now: float) -> None:
         """They have been signalled, but may be stuck in a collective, where no signal handler runs."""

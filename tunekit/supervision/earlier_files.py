@@ -5,13 +5,19 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from tunekit.store.folder import SearchFolder
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.counter import counts_in
+from tunekit.system.files import copy_entry, move_into
 from tunekit.training.protocol import Code
+from tunekit.workspace.format3 import MIRROR
+from tunekit.workspace.namespace import seen_from_outside
+from tunekit.workspace.read_watch import ReadWatch
+from tunekit.workspace.workdir import ABOVE, NOTES, WORK
 
 _LOG = re.compile(r"\.(log|csv|jsonl)$|tfevents")
 
@@ -21,15 +27,17 @@ class EarlierFiles:
         self.kept: dict[Path, int] = {}
         """What a program had made before this attempt, with the times."""
         self._folder, self._record = folder, record
+        self._watch = ReadWatch({})
+        self._holder: int | None = None
 
     def take_stock(self, code: Code) -> None:
         """Set aside what no attempt can go on from, and note a program's other files, to see which it uses."""
         record, command, folder = self._record, code.command, self._folder
         # An attempt that began as the driver died can have left files, and no line in the journal.
         are_stale = record.has_stale_files or not (record.attempts or record.start)
-        if not (folder.made_by(record.id) if are_stale else command and record.attempts):
+        self.kept = {}
+        if not (are_stale or (command and record.attempts)):
             return
-        folder.workdir(record.id).clear()
         files = folder.made_by(record.id)
         has_saved = record.position and any(not _LOG.search(file.name) for file in files)
         # Without a count, nothing would show from where a program has gone on.
@@ -40,40 +48,48 @@ class EarlierFiles:
             self.set_all_aside()
             return
         self.kept = {file: file.stat().st_mtime_ns for file in files}
-        for file, modified in self.kept.items():
-            os.utime(file, ns=(0, modified))  # Any read or write then shows in the file's times.
+
+    def watch(self, holder: int | None) -> None:
+        """Call this once the sandbox is open."""
+        self._holder = holder
+        self._watch = ReadWatch({str(file): self._as_the_program_sees(file) for file in self.kept})
+
+    def stop_watching(self) -> None:
+        self._watch.close()
 
     def set_all_aside(self) -> None:
-        """Between attempts, with the folders that this empties."""
+        """Between attempts, move the trial's files away, and give it back what it has deleted of the project's."""
         trial_folder, self.kept = self._folder.trial(self._record.id), {}
-        for file in self._folder.made_by(self._record.id):
-            _move_aside(file, trial_folder, self._record.attempts)
-        for name in ("files", "work"):
-            for folder, _, _ in list(os.walk(trial_folder / name, topdown=False))[:-1]:
-                with suppress(OSError):
-                    os.rmdir(folder)
+        for name in ("files", WORK, ABOVE, MIRROR):
+            move_into(trial_folder / name, trial_folder / f"earlier-{self._record.attempts}" / name)
+        if any(trial_folder.glob(".files-*")):
+            self._folder.files(self._record.id).mkdir(exist_ok=True)  # A link that was lent still leads there.
+        (trial_folder / NOTES).unlink(missing_ok=True)
 
     def started_over(self, tree: Iterable[psutil.Process]) -> None:
-        """While the program runs, as these processes."""
-        set_aside_unused(self.kept, tree, self._folder.trial(self._record.id), self._record.attempts - 1)
+        """While the program runs, as these processes, set aside the kept files that it has not used."""
+        self._watch.new_reads()
+        used = self._watch.read | self._watch.unwatched
+        held = {file.path for process in tree for file in _open_files(process)}
+        for file, modified in self.kept.items():
+            with suppress(FileNotFoundError):
+                if str(file) not in used and file.stat().st_mtime_ns == modified and str(file.resolve()) not in held:
+                    self._set_aside(file, modified)
         self.kept = {}
 
+    def _set_aside(self, file: Path, modified: int) -> None:
+        """An overlay must be changed through its mount, so the file is copied out and removed rather than renamed."""
+        trial_folder = self._folder.trial(self._record.id)
+        copy_entry(file, trial_folder / f"earlier-{self._record.attempts - 1}" / file.relative_to(trial_folder))
+        if file.stat().st_mtime_ns == modified:  # Scripts save right after they report.
+            os.unlink(self._as_the_program_sees(file))
 
-def set_aside_unused(files: dict[Path, int], tree: Iterable[psutil.Process], trial_folder: Path, attempt: int) -> None:
-    held = set()
-    for process in tree:
-        with suppress(psutil.Error):
-            held |= {file.path for file in process.open_files()}
-    for file, modified in files.items():
-        with suppress(FileNotFoundError):
-            status = file.stat()
-            if (status.st_atime_ns, status.st_mtime_ns) == (0, modified) and str(file.resolve()) not in held:
-                moved = _move_aside(file, trial_folder, attempt)
-                if moved.stat().st_mtime_ns != modified and not file.exists():  # Scripts save right after they report.
-                    moved.rename(file)
+    def _as_the_program_sees(self, file: Path) -> str:
+        return seen_from_outside(self._holder, file.resolve())
 
 
-def _move_aside(file: Path, trial_folder: Path, attempt: int) -> Path:
-    target = trial_folder / f"earlier-{attempt}" / file.relative_to(trial_folder)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return file.rename(target)
+def _open_files(process: psutil.Process) -> list[Any]:
+    try:
+        return process.open_files()
+    except psutil.Error:
+        return []  # It has just ended.

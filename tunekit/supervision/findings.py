@@ -10,13 +10,13 @@ from tunekit.spec.events import Action, Cause, SearchFault, Unit
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
 from tunekit.store.trial_record import TrialRecord
-from tunekit.store.workdir import with_original_paths
 from tunekit.supervision.process.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
 from tunekit.supervision.process.usage import MemoryUse, Usage
 from tunekit.system.processes import describe_exit
 from tunekit.training.protocol import Raised
 from tunekit.watchdog.diagnoses import NATIVE_CRASH, Diagnosis, diagnose
 from tunekit.watchdog.watch import Reading, Watch
+from tunekit.workspace.paths import with_original_paths
 
 _LONGEST_STACK = 30_000
 _NATIVE_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL)
@@ -122,22 +122,6 @@ def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool
 def diverged(metric: str | None, value: float) -> Finding:
     fix = "A lower learning rate or gradient clipping often helps. If early NaNs are normal, set watchdog.nan_grace."
     return Finding("diverged", f"{metric} is {value}", fix)
-
-
-def written_through(paths: list[str]) -> Finding:
-    message = f"{', '.join(paths[:5])} changed in the project while this trial used it, so its score may not be its own"
-    fix = "If that is the output of an earlier run, move it away. If trials are to write there, list it under `shared`."
-    return Finding("bad_report", message, fix, kind="written through", action="fail")
-
-
-def taken_over(paths: list[str]) -> Finding:
-    message = (
-        f"it read the project's {', '.join(paths[:5])}, and began in mid-training, so it went on with an earlier run"
-    )
-    fix = (
-        "Move what that run has left out of the project. To build on a model, save under another name than it is read."
-    )
-    return Finding("bad_report", message, fix, action="stop_search", ends_search="misread")
 
 
 def never_scored(record: TrialRecord, others: dict[str, object]) -> Finding:

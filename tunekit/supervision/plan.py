@@ -57,8 +57,6 @@ class Placement:
     """Takes the checkpoints, instead of `folder`."""
     lends_files: bool = False
     """Whether this machine may be given up for lost, and later write to `folder` again."""
-    keeps_folder: bool = True
-    """If not, `folder` is a temporary one for each trial, whose files are sent to the driver."""
     echo: bool = False
     """Whether the log goes to this process's own output too."""
     threads: int = 1
@@ -76,6 +74,7 @@ class Placement:
     spawn: bool = False
     nested: bool = False
     """Whether attempts are Ray actors."""
+    import_once: bool = False
     preload: Sequence[str] = ()
     fork_server: Path | None = None
     takes_workers: bool = False

@@ -25,11 +25,11 @@ from tunekit.store.remote import Remote
 from tunekit.store.storage import checkpoints_in
 from tunekit.supervision import crowding, findings
 from tunekit.supervision.attempt_loop import AttemptLoop
-from tunekit.supervision.attempt_state import Failure, Stage
+from tunekit.supervision.attempt_state import AttemptState, Failure, Stage
 from tunekit.supervision.earlier_files import EarlierFiles
-from tunekit.supervision.mirroring import Mirror
 from tunekit.supervision.plan import Assignment, Plan, Uplink
 from tunekit.supervision.process.attempt import Attempt
+from tunekit.supervision.process.code_server_handle import CodeServerHandle
 from tunekit.supervision.process.launcher import Host, Hosts, Reaper, attempt_environment
 from tunekit.supervision.process.log import TrialLog
 from tunekit.supervision.process.program import ProgramAttempt, RankedProgramAttempt
@@ -37,12 +37,15 @@ from tunekit.supervision.process.ranks import RankedAttempt
 from tunekit.supervision.programs.invocation import Invocation, with_config_file
 from tunekit.supervision.recovery import Recovery
 from tunekit.supervision.repeated_downloads import built_again
+from tunekit.supervision.shared_import import SharedImport, why_no_shared_import
 from tunekit.supervision.unread_scores import record_unread_scores
+from tunekit.supervision.working_folder import WENT_ON_FROM_AN_EARLIER_RUN, WorkingFolder
 from tunekit.system import gpus
 from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file
 from tunekit.training.protocol import Code, Job
 from tunekit.watchdog.diagnoses import CURABLE
+from tunekit.workspace.leftovers import has_lost_what_it_read
 
 _LEARNED_PHASES: tuple[Phase, ...] = ("startup", "finishing")
 _SECONDS_FOR_ROOM = 3600.0
@@ -68,36 +71,65 @@ class Supervisor:
         self._log = TrialLog(folder.log(record.id), plan.placement.echo)
         self._files = (folder.lend_files if plan.placement.lends_files else folder.files)(record.id)
         self._judged = record.position
+        self._workdir = folder.workdir(record.id)
         self._earlier_files = EarlierFiles(folder, record)
+        self._needs_a_copy = False
+        self._seconds_saved = 0.0
+        """The seconds of the import that the latest attempt was spared."""
 
     def run(self) -> None:
         """When it returns, `record` has the trial's final status, or `paused` or `interrupted`."""
         if self.record.attempts or self.record.start:
             self._consult()  # Its files are in place once this is answered.
-        while True:
-            placement = self._plan.placement
-            trial_folder = placement.folder.trial(self.record.id)
-            self._earlier_files.take_stock(self._plan.code)
-            is_sound, has_files = False, bool(self.record.attempts or self.record.start) and self._has_files()
-            with with_config_file(self._plan.code, self._assignment.config, self.record, trial_folder) as code:
-                mirror = Mirror(code, trial_folder, placement.lends_files)
-                try:
-                    if not (loop := self._attempt(mirror.open(has_files), has_files)):
-                        break
-                    is_sound = loop.state.outcome in ("completed", "pruned")
-                finally:
-                    changed = mirror.close(is_sound)
-            if changed:
-                loop.disqualify(findings.written_through(changed))
-            elif self._has_skipped_its_start and (taken_over := mirror.taken_over()):
-                self._rewind(0)
-                loop.disqualify(findings.taken_over(taken_over))
+        if (project := self._plan.code.project) and has_lost_what_it_read(project, self._workdir):
+            self._rewind(0)  # It may have gone on from an earlier run's file, which later trials do not get.
+        while loop := self._attempt_in_its_folder():
             if self._conclude(loop):
                 return
         self._end("interrupted")
 
-    def _attempt(self, code: Code, has_files: bool) -> AttemptLoop | None:
-        """`None` if the trial is interrupted first."""
+    def _attempt_in_its_folder(self) -> AttemptLoop | None:
+        """Return `None` if the trial is interrupted first."""
+        plan, workdir, loop = self._plan, self._workdir, None
+        workdir.clear()
+        self._earlier_files.take_stock(plan.code)
+        shared_import = SharedImport(plan, workdir, self._code_server())
+        with with_config_file(plan.code, self._assignment.config, self.record, workdir.trial_folder) as code:
+            folder = WorkingFolder(code, plan.placement, workdir, shared_import.sandbox, self._needs_a_copy)
+            try:
+                loop = self._attempt(folder, shared_import)
+                if loop and (question := folder.question()):
+                    loop.disqualify(question)
+            finally:
+                has_ended_well = loop is not None and loop.state.outcome in ("completed", "pruned")
+                folder.close(has_ended_well)
+                self._earlier_files.stop_watching()
+                may_go_on = not (loop and has_ended_well) or bool(loop and loop.state.failure)
+                shared_import.release(_was_killed(loop), may_go_on)
+        if loop and loop.state.failure:
+            self._learn_from_the_folder(folder, loop.state)
+        return loop
+
+    def _learn_from_the_folder(self, folder: WorkingFolder, state: AttemptState) -> None:
+        assert state.failure
+        finding = state.failure.finding
+        state.failure = replace(state.failure, finding=folder.explained(finding))
+        if finding.kind == WENT_ON_FROM_AN_EARLIER_RUN:
+            self._rewind(0)
+        elif folder.would_work_in_a_copy(finding):
+            self._needs_a_copy = True
+            if not self.record.position:
+                self._rewind(0)  # It does everything again, so it must find the project as it was.
+
+    def _code_server(self) -> CodeServerHandle | None:
+        if not self._plan.placement.import_once or why_no_shared_import(self._plan):
+            return None
+        host = self._hosts.host(self._keep_waiting, self._plan.code)
+        return host.code_server if isinstance(host, Reaper) else None
+
+    def _attempt(self, folder: WorkingFolder, shared_import: SharedImport) -> AttemptLoop | None:
+        code = folder.open()
+        self._earlier_files.watch(code.holder)
         host = self._hosts.host(self._keep_waiting, code)
         if host is None or not self._keep_waiting() or not self._take_a_shared_gpu():
             return None
@@ -106,24 +138,19 @@ class Supervisor:
             record_unread_scores(self._plan, self._job(host, code), self.record, self._emit)
         if self.record.history:
             self._consult()  # The last attempt may have ended between a report and its verdict.
-        plan, job = replace(self._plan, code=code), self._job(host, code)
-        if server := host.code_server if isinstance(host, Reaper) else None:
-            job = server.prepare(job, plan.placement.folder.path, has_files or not _can_share_an_import(plan))
+        plan = replace(self._plan, code=code)
+        job = replace(self._job(host, code), may_leave_a_server=shared_import.may_leave_a_server)
+        self._seconds_saved = shared_import.seconds_saved
         self._emit(AttemptStarted(self.record.id, job.attempt, Invocation(job).words if code.command else []))
         self._log.begin_attempt(job.attempt)
-        self.attempt = _kind_of_attempt(plan)(host, job, self._log, plan.placement.spawn)
+        self.attempt = _kind_of_attempt(plan)(host, job, self._log, plan.placement.spawn, folder.scores_come_through)
         try:
-            self.loop = AttemptLoop(plan, self.record, self.attempt, self._uplink, self._emit, self._consult)
+            self.loop = AttemptLoop(plan, self.record, self.attempt, self._uplink, self._emit, self._consult, folder)
             self.loop.run()
         finally:
             survivors = self.attempt.destroy()
         if code.command and self.loop.state.outcome == "interrupted" and not self._is_told_to_stop:
             record_unread_scores(plan, job, self.record, self._emit)
-        if server:
-            state = self.loop.state
-            was_killed = state.stage is not Stage.EXITED or (state.failure and state.failure.finding.cause in CURABLE)
-            may_go_on = state.failure or state.outcome not in ("completed", "pruned")
-            server.release(bool(was_killed), bool(may_go_on) and self._has_files())
         if survivors:
             pids = ", ".join(str(process.pid) for process in survivors)
             self._emit(Warned(self.record.id, "unkillable", f"process {pids} outlived SIGKILL, in the kernel"))
@@ -140,14 +167,6 @@ class Supervisor:
             if not self._keep_waiting():
                 return False
         return True
-
-    @property
-    def _has_skipped_its_start(self) -> bool:
-        positions = [score.position for score in self.record.scores[:2]]
-        return len(positions) == 2 and positions[0] > positions[1] - positions[0]
-
-    def _has_files(self) -> bool:
-        return any((workdir := self._plan.placement.folder.workdir(self.record.id)).made()) or any(workdir.made_above())
 
     @property
     def _plan(self) -> Plan:
@@ -225,12 +244,17 @@ class Supervisor:
         record, failure, outcome = self.record, loop.state.failure, loop.state.outcome
         spans = loop.observer.watch.spans
         healthy = {phase: round(spans[phase], 3) for phase in _LEARNED_PHASES if phase in spans}
-        if isinstance(host := self.attempt.host, Reaper) and "startup" in healthy:
-            healthy["startup"] += host.code_server.seconds_saved  # The limit must also suit a trial that imports.
+        if "startup" in healthy:
+            healthy["startup"] += self._seconds_saved  # The limit must also suit a trial that imports.
         is_typical = not failure and outcome in ("completed", "pruned")
         if outcome in ("completed", "pruned"):
             loop.progress.drop_later_reports()
-        self._emit(AttemptEnded(record.id, record.attempts, round(loop.clock.now(), 3), healthy if is_typical else {}))
+        ended = AttemptEnded(record.id, record.attempts, round(loop.clock.now(), 3), healthy if is_typical else {})
+        if loop.imported and not loop.imported.obstacle and not why_no_shared_import(self._plan):
+            ended.import_seconds = round(loop.imported.seconds, 3)
+        self._emit(ended)
+        if self._plan.placement.import_once and (reason := why_no_shared_import(self._plan)):
+            loop.progress.warn_once("import_once", f"each trial imports the code itself, as {reason}")
         if self._log.failure:
             loop.progress.warn_once("log", f"its log is incomplete: {self._log.failure}")
         if is_typical and (again := built_again(self._plan.placement.folder, record.id)):
@@ -288,8 +312,11 @@ class Supervisor:
         return True
 
 
-def _can_share_an_import(plan: Plan) -> bool:
-    return plan.placement.keeps_folder and not (plan.code.command or plan.placement.spawn or plan.placement.ranks > 1)
+def _was_killed(loop: AttemptLoop | None) -> bool:
+    if loop is None:
+        return False
+    failure = loop.state.failure
+    return loop.state.stage is not Stage.EXITED or bool(failure and failure.finding.cause in CURABLE)
 
 
 def _kind_of_attempt(plan: Plan) -> type[Attempt]:

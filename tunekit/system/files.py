@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import shutil
+import stat
 import tempfile
 import threading
 import time
@@ -124,12 +126,55 @@ class FileLock:
 
 
 def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    """Without links and bytecode. `os.walk` follows each link, which in a working folder counts as the trial's use."""
+    """Yield each folder before its entries. No link is followed."""
     with suppress(OSError):  # It has just been renamed or removed.
         for entry in list(os.scandir(folder)):
-            if not entry.is_symlink() and entry.name != "__pycache__":
-                yield entry
-                yield from entries_below(entry.path) if entry.is_dir() else ()
+            yield entry
+            if entry.is_dir(follow_symlinks=False):
+                yield from entries_below(entry.path)
+
+
+def is_real_folder(path: str | Path) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def move_into(source: Path, target: Path) -> None:
+    """Move a folder's entries into another. Folders merge, other entries replace the target's, and links stay links."""
+    if not is_real_folder(source):
+        return
+    for entry in list(source.iterdir()):
+        if is_real_folder(entry) and is_real_folder(target / entry.name):
+            move_into(entry, target / entry.name)
+        else:
+            target.mkdir(parents=True, exist_ok=True)
+            remove_tree(target / entry.name)
+            entry.rename(target / entry.name)
+    with suppress(OSError):  # A process that was given up for lost has just written to it.
+        source.rmdir()
+
+
+def remove_tree(path: str | Path) -> None:
+    """Remove a file, a link or a folder, if it is there. Unlike `shutil.rmtree`, this opens locked folders."""
+    with suppress(FileNotFoundError):
+        mode = os.lstat(path).st_mode
+        if not stat.S_ISDIR(mode):
+            os.unlink(path)
+            return
+        if mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(path, stat.S_IRWXU)
+        for name in os.listdir(path):
+            remove_tree(os.path.join(path, name))
+        os.rmdir(path)
+
+
+def copy_entry(source: Path, target: Path) -> None:
+    """Copy one file or link, or make a folder without its entries. Pipes and sockets are left out."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if is_real_folder(source):
+        target.mkdir(exist_ok=True)
+    elif source.is_symlink() or source.is_file():
+        remove_tree(target)
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def is_library(path: str) -> bool:

@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import io
 import os
-import pickle
 import sys
 import threading
 import traceback
@@ -25,7 +24,7 @@ from tunekit.training import preemption, protocol
 from tunekit.training.forms import runner_for
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.link import Link, StopTrial
-from tunekit.training.loading import load_code
+from tunekit.training.loading import load_code, load_pickled
 from tunekit.training.pytorch.devices import select_device
 from tunekit.training.session import Session
 from tunekit.training.standalone import torch_hooks
@@ -98,9 +97,9 @@ def _train(link: Link, load: Callable[[Session], Any]) -> protocol.Returned | pr
     try:
         session = begin_session(link)
         trainable = load(session)
-        config = pickle.loads(link.job.config)
+        config = load_pickled(link.job.config)
         has_a_config = any(config) if link.job.only_load else bool(config)
-        parameters = pickle.loads(link.job.parameters) if link.job.parameters else {}
+        parameters = load_pickled(link.job.parameters) if link.job.parameters else {}
         run = runner_for(trainable, parameters, not has_a_config and link.job.rule == "last")
         if link.job.only_load:
             link.tell(protocol.Loaded(ray_forms.is_rllib(trainable), ray_forms.largest_request(trainable, config)))

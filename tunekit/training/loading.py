@@ -1,6 +1,7 @@
 """Import the user's training code."""
 
 import ast
+import gc
 import importlib
 import importlib.util
 import os
@@ -10,7 +11,7 @@ import sys
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from tunekit.spec.errors import TunekitError, suggest
@@ -18,32 +19,54 @@ from tunekit.spec.optuna_objective import is_objective
 from tunekit.spec.trainable import Reference
 from tunekit.training.integrations.ray_forms import registered
 from tunekit.training.protocol import Code
-from tunekit.training.standalone import mirror
+from tunekit.training.standalone import sandbox
 from tunekit.training.standalone.imports import when_imported
 
 _RELATIVE_IMPORT = re.compile(rb"from[\s\\]*\.")
 
 
 def load_code(code: Code) -> Any:
-    os.chdir(code.root)
-    mirror.install()
+    os.chdir(code.directory)
     sys.path[:0] = [path for path in code.search_path if path not in sys.path]
+    sandbox.begin_inside()
     importlib.invalidate_caches()
     if code.pickled is not None:
-        return pickle.loads(code.pickled.read_bytes() if isinstance(code.pickled, Path) else code.pickled)
+        sys.argv = list(code.argv) or sys.argv[:1]
+        return load_pickled(code.pickled.read_bytes() if isinstance(code.pickled, Path) else code.pickled)
     reference = Reference.parse(code.reference or "")
     if not reference.home:
         return registered(reference.name)
     # Arguments that the module parses at import must not be tunekit's own.
     sys.argv = [reference.home]
-    if reference.is_file and is_objective(code.reference, code.root):
+    if reference.is_file and is_objective(code.reference, code.directory):
         when_imported("optuna", _stop_at_optimize)
-    module = _import_file(code.root / reference.home) if reference.is_file else importlib.import_module(reference.home)
+    module = (
+        _import_file(code.directory / reference.home) if reference.is_file else importlib.import_module(reference.home)
+    )
     try:
         return reduce(getattr, reference.name.split("."), module)
     except AttributeError:
         known = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
         raise TunekitError(f"{reference.home} has no `{reference.name}`; {suggest(reference.name, known)}") from None
+
+
+def load_pickled(data: bytes) -> Any:
+    """Unpickle, and put the functions and classes of the user's script or notebook back into `__main__`.
+
+    The standard `pickle` looks for them there by name, as in `torch.save(model)` or a `multiprocessing.Pool`.
+    """
+    value = pickle.loads(data)
+    if b"__main__" not in data:
+        return value
+    main = sys.modules["__main__"]
+    for rebuilt in gc.get_objects():
+        if issubclass(type(rebuilt), FunctionType | type) and getattr(rebuilt, "__module__", None) == "__main__":
+            if rebuilt.__qualname__.isidentifier():
+                setattr(main, rebuilt.__qualname__, rebuilt)
+            if isinstance(rebuilt, FunctionType) and (script := rebuilt.__globals__.get("__file__")):
+                # A spawned worker imports the script again, and `__file__` must lead to the trial's own folder.
+                main.__file__ = rebuilt.__globals__["__file__"] = sandbox.own_version(script)
+    return value
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -4,8 +4,6 @@ They meet in a private folder, named by an environment variable, so the protocol
 process was started. The folder holds the job, a socket, the heartbeat counters and a pipe for output.
 """
 
-import os
-import re
 import signal
 import sys
 from dataclasses import dataclass, field, replace
@@ -18,6 +16,7 @@ from tunekit.spec.trainable import Reference
 from tunekit.store.remote import Place
 from tunekit.training.standalone import heartbeats
 from tunekit.watchdog.diagnoses import Diagnosis
+from tunekit.workspace.project import Project
 
 if TYPE_CHECKING:
     from tunekit.spec.command import Command
@@ -56,25 +55,22 @@ class AttemptFolder:
 class Code:
     """The training code: by name, as a pickle, or as a program."""
 
-    root: Path
+    directory: Path
+    """Where it starts, and where its relative paths do."""
     reference: str | None = None
     pickled: bytes | Path | None = None
     sys_path: tuple[str, ...] = ()
+    argv: tuple[str, ...] = ()
+    """The arguments of the script or notebook that a pickled function is from."""
     command: "Command | None" = None
-    snapshot: Path | None = None
-    """Its files as they were at the search's start, below their absolute paths."""
+    project: Project | None = None
+    """Without one, it runs in `directory` itself."""
     config_file: Path | None = None
     """A program's, with one trial's values."""
-    has_own_folders: bool = True
-    shared: tuple[str, ...] = ()
-    import_roots: tuple[str, ...] = ()
-    """Where the user's packages are that an editable install would otherwise give."""
-    mentioned: frozenset[str] = frozenset()
-    """The words in the code and the experiment that are in the names of entries above `root`."""
-    origin: Path | None = None
-    """The copy of `root` on another node."""
     env: dict[str, str] = field(default_factory=dict)
-    """What its processes need to find their mirror."""
+    """What its processes need to find their sandbox."""
+    holder: int | None = None
+    """The process whose mount namespace they join, if the sandbox has mounts."""
     seed: int = 0
     """For its import. It is the same in all trials, so that a split of the data is too."""
 
@@ -82,32 +78,16 @@ class Code:
     def search_path(self) -> list[str]:
         """Where its imports are found: as `python file.py` would, and then as the search's own process does."""
         reference = Reference.parse(self.reference or "")
-        beside = [str((self.root / reference.home).resolve().parent)] if reference.is_file else []
-        return list(dict.fromkeys([*beside, str(self.root), *self.sys_path]))
-
-    def stored_files(self) -> dict[Path, Path]:
-        """By the path of the original."""
-        walk = os.walk(self.snapshot) if self.snapshot else ()
-        copies = (Path(folder, name) for folder, _, names in walk if "__pycache__" not in folder for name in names)
-        return {"/" / copy.relative_to(self.snapshot or "/"): copy for copy in copies}
-
-    def original(self, name: str) -> Path:
-        return (self.root / name).parent.resolve() / Path(name).name
+        beside = [str((self.directory / reference.home).resolve().parent)] if reference.is_file else []
+        return list(dict.fromkeys([*beside, str(self.directory), *self.sys_path]))
 
     def as_at_the_start(self, name: str) -> Path:
-        return self.stored_files().get(self.original(name), (self.origin or self.root) / name)
+        return self.project.as_at_the_start(name) if self.project else self.directory / name
 
-    def mentions(self, name: str) -> bool:
-        return self.mentioned.issuperset(words_in(name) or [name])
-
-    def on_a_node(self, origin: Path | None, snapshot: Path | None) -> "Code":
-        """Whose own libraries come first."""
+    def on_a_node(self, project: Project | None) -> "Code":
+        """The node's own libraries come first."""
         paths = (path for path in self.sys_path if not path.endswith("-packages") and not _is_pythons(Path(path)))
-        return replace(self, origin=origin, snapshot=snapshot, sys_path=tuple(paths))
-
-
-def words_in(text: str) -> list[str]:
-    return re.findall(r"\w+", text)
+        return replace(self, project=project, sys_path=tuple(paths))
 
 
 def _is_pythons(path: Path) -> bool:
@@ -155,8 +135,8 @@ class Job:
     mode: str = "min"
     only_load: bool = False
     """Then `config` is a list of configs, for which the code is asked what it needs."""
-    alias: Path | None = None
-    """With this path for its mirror, the attempt may leave a code server."""
+    may_leave_a_server: bool = False
+    """Whether the attempt is to leave a copy of its process after the import, which forks later attempts."""
 
 
 @dataclass(frozen=True)
@@ -183,13 +163,13 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Imported:
-    """By an attempt that was given an alias."""
+    """The attempt has imported the code. If it has left a server, it waits for an answer."""
 
     seconds: float
     server: int | None = None
     """The id of the process that it has left to fork later attempts."""
     obstacle: str = ""
-    """Why a slow import has left none."""
+    """Why a fork of this import could not work."""
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,11 @@ import json
 import os
 import re
 import signal
-import time
 import zlib
 
 VERSION = 0
 OUTSIDE = ""  # An absolute path, for the ledger, the traits and the faults.
-IMPORT_SECONDS = 0
 OUT = os.path.abspath("out")
-time.sleep(IMPORT_SECONDS)
 
 
 class Model:

@@ -8,7 +8,7 @@ from tunekit.system import sockets
 from tunekit.system.files import entries_below
 
 _SECONDS_BETWEEN_READINGS = 3.0
-_MOST_FILES = 2000
+_MOST_FILES = 10_000  # A working folder may have 5,000 copies beside the trial's own files.
 # Loggers and process groups chatter beside a training step, so there it takes more traffic to count.
 _BYTES_PER_SECOND, _BYTES_PER_SECOND_ABOVE_CHATTER = 200, 20_000
 
@@ -35,5 +35,5 @@ class ActivityMeter:
         size = 0
         for file in islice(files, _MOST_FILES):
             with suppress(OSError):  # It has just been renamed or removed.
-                size += file.stat().st_size
+                size += file.stat(follow_symlinks=False).st_size
         return size

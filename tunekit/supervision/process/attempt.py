@@ -6,7 +6,7 @@ import pickle
 import shutil
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from tunekit.system.clock import wait_until
 from tunekit.system.wire import Readable, Wire, listen, wait_readable
 from tunekit.training import protocol
 from tunekit.training.protocol import AttemptFolder, Job
+from tunekit.workspace.paths import SANDBOX_VARIABLE
 
 _KILL_SECONDS = 10.0
 _FIRST_FEW = 3
@@ -46,11 +47,20 @@ class Attempt:
     paces_by_output = False
     command_line: Sequence[str] = ()
 
-    def __init__(self, host: Host, job: Job, log: TrialLog, spawn: bool = False) -> None:
+    def __init__(
+        self,
+        host: Host,
+        job: Job,
+        log: TrialLog,
+        spawn: bool = False,
+        on_scores_pipe: Callable[[Path], None] | None = None,
+    ) -> None:
+        """If its scores are read from its output, `on_scores_pipe` gets the pipe's path before the launch."""
         self.folder = AttemptFolder(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
         self.log = log
         self.host = host
-        self.files, self.workdir = job.files, job.code.root if job.code.has_own_folders else job.files
+        self.files = job.files
+        self.workdir = job.code.directory if SANDBOX_VARIABLE in job.code.env else job.files
         self.lines = 0
         """Of its output, with each redraw of a progress bar as one."""
         if any(isinstance(place, Remote) for place in (job.checkpoints, *dict(job.resume_from).values())):
@@ -72,11 +82,16 @@ class Attempt:
         os.mkfifo(self.folder.output)
         # Open for writing too, so that the pipe never reads as closed.
         self._output = open(os.open(self.folder.output, os.O_RDWR | os.O_NONBLOCK), "rb", 0)  # noqa: SIM115
+        if on_scores_pipe and job.code.command and not job.code.command.metrics:
+            on_scores_pipe(self.folder.output)
         self._listener = listen(self.folder.socket)
         env = {name: os.environ[name] for name in gpus.VISIBILITY_VARIABLES if name in os.environ}
         env |= {protocol.ATTEMPT_VARIABLE: str(self.folder.path), **job.code.env}
         command = processes.python_command("tunekit.training.attempt") if spawn else None
-        for launch in self._launches(Launch(self.folder, env, command, directory=job.code.root, staging=job.staging)):
+        first = Launch(
+            self.folder, env, command, directory=job.code.directory, holder=job.code.holder, staging=job.staging
+        )
+        for launch in self._launches(first):
             host.launch(launch)
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
@@ -106,13 +121,13 @@ class Attempt:
         return sorted(self.host.processes(), key=lambda process: order.get(process, self._job.ranks))
 
     def stacks(self) -> Stacks:
-        return read_stacks(self.processes(), self.folder, self._job.code.root)
+        return read_stacks(self.processes(), self.folder, self._job.code.directory)
 
     def stacks_of(self, pids: set[int]) -> Stacks:
         """Quicker than `stacks`: only these processes and the ranks, or else the first few."""
         tree, ranks = self.processes(), self._ranks.values()
         chosen = [process for process in tree if process.pid in pids or process in ranks] or tree[:_FIRST_FEW]
-        stacks = read_stacks(chosen, self.folder, self._job.code.root)
+        stacks = read_stacks(chosen, self.folder, self._job.code.directory)
         return replace(stacks, threads=[thread for thread in stacks.threads if thread.frames])
 
     def ask_to_stop(self) -> None:

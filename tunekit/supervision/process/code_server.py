@@ -1,8 +1,8 @@
-"""Pay for a slow import of the training code once for each supervisor.
+"""Under `import_once`, import the training code once for each supervisor.
 
-After such an import, the attempt leaves a copy of its process behind: the code server. It forks the supervisor's later
-attempts. The import runs with the trial's mirror moved to an *alias*, which is afterwards a link to the mirror of
-whichever trial runs. So the paths that a module has worked out lead to each trial's own files.
+After its import, the first attempt leaves a copy of its process behind: the code server. That forks the supervisor's
+later attempts. Their sandboxes all lie at one path, one after another, so the paths that a module has worked out lead
+to each trial's own files.
 """
 
 import gc
@@ -11,53 +11,51 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunekit.supervision.process.fork_safety import ImportEffects
+import psutil
+
+from tunekit.supervision.process.fork_safety import obstacle_to_a_fork
 from tunekit.supervision.process.launch import Exited, Launch, enter
 from tunekit.system import processes
 from tunekit.system.wire import Wire, listen
 from tunekit.training import attempt, preemption, protocol
 from tunekit.training.loading import load_code
 from tunekit.training.session import Session
-from tunekit.training.standalone import mirror
 
 ADDRESS = "code-server"
 """Its socket, in the reaper's scratch folder."""
-SLOW_SECONDS = 0.25
+NOTABLE_SECONDS = 0.25
+"""A quicker import is not worth a look at whether it could be shared."""
 _SECONDS_TO_CONNECT = 600.0
 
 
 def load_and_serve(first: Launch, session: Session) -> Any:
-    """Returns the training code in the first attempt, and again in each one that the server forks."""
-    code, top, alias = session.job.code, first.env.get(mirror.TOP), str(session.job.alias)
-    if session.job.alias is None:
-        return load_code(code)
-    if top:
-        reference = code.reference and code.reference.replace(top, alias)
-        code = replace(code, root=Path(str(code.root).replace(top, alias)), reference=reference)
-    effects, began = ImportEffects(top, alias), time.monotonic()
-    with _moved(top, alias):
-        trainable = load_code(code)
-        seconds, directory = time.monotonic() - began, os.getcwd()
-    effects.end()
-    obstacle = "" if seconds < SLOW_SECONDS else "uses its trial" if session.is_used else effects.obstacle()
-    if seconds < SLOW_SECONDS or obstacle:
+    """Return the training code in the first attempt, and again in each one that the server forks."""
+    job, began = session.job, time.monotonic()
+    descriptors = set(_open_files()) if job.may_leave_a_server else set()
+    trainable = load_code(job.code)
+    seconds = time.monotonic() - began
+    if job.only_load or (seconds < NOTABLE_SECONDS and not job.may_leave_a_server):
+        return trainable
+    obstacle = "uses its trial" if session.is_used else obstacle_to_a_fork()
+    if obstacle or not job.may_leave_a_server:
         session.link.tell(protocol.Imported(seconds, obstacle=obstacle))
         return trainable
+    directory = os.getcwd()
+    offsets = {number: offset for number, offset in _open_files().items() if number not in descriptors}
     address = first.folder.path.with_name(ADDRESS)
-    if launch := _leave_a_server(address, lambda pid: session.link.tell(protocol.Imported(seconds, pid)), session):
+    if launch := _leave_a_server(address, lambda pid: session.link.ask(protocol.Imported(seconds, pid)), session):
         os.setpgid(0, 0)
         processes.die_with_parent()
         enter(replace(launch, env=dict(launch.env.items() - first.env.items())))  # The import may have set the others.
         os.chdir(directory)
-        mirror.follow_to_another_trial()
         importlib.invalidate_caches()
-        effects.repeat()
+        for descriptor, offset in offsets.items():
+            os.lseek(descriptor, offset, os.SEEK_SET)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             preemption.take_sigterm()
         session.join_another_attempt()
@@ -65,20 +63,9 @@ def load_and_serve(first: Launch, session: Session) -> Any:
     return trainable
 
 
-@contextmanager
-def _moved(top: str | None, alias: str) -> Iterator[None]:
-    """A link would not do, as `os.getcwd` and `Path.resolve` see through it."""
-    if top:
-        os.rename(top, alias)
-        os.symlink(alias, top)
-        os.environ[mirror.ALIAS] = alias
-    try:
-        yield
-    finally:
-        if top:
-            os.unlink(top)
-            os.rename(alias, top)
-            os.symlink(top, alias)
+def _open_files() -> dict[int, int]:
+    """Return the offset of each file that is open for reading. Forks share that, but not their buffers."""
+    return {file.fd: file.position for file in psutil.Process().open_files() if getattr(file, "mode", "") == "r"}
 
 
 def _leave_a_server(address: Path, announce: Callable[[int], None], session: Session) -> Launch | None:

@@ -1,58 +1,64 @@
-"""A supervisor's side of its code server: when it has one, and for which trials."""
+"""A supervisor's side of its code server: which attempts it forks, and in which sandbox they run."""
 
-import os
 import secrets
-from dataclasses import replace
+from enum import Enum, auto
 from pathlib import Path
 
 import psutil
 
-from tunekit.store.workdir import ALIAS
 from tunekit.supervision.process.code_server import ADDRESS
 from tunekit.system import processes
+from tunekit.system.files import remove_tree
 from tunekit.system.wire import Wire
-from tunekit.training.protocol import Imported, Job
-from tunekit.training.standalone import mirror
+from tunekit.training.protocol import Code, Imported
+from tunekit.workspace.workdir import Workdir
+
+
+class Start(Enum):
+    """How an attempt gets the training code."""
+
+    IMPORTS = auto()
+    IMPORTS_AND_SERVES = auto()
+    IS_FORKED = auto()
 
 
 class CodeServerHandle:
     def __init__(self, scratch: Path) -> None:
+        self.start = Start.IMPORTS
+        """Of the present attempt."""
         self.wire: Wire | None = None
         self.process: psutil.Process | None = None
-        self.seconds_saved = 0.0
-        """By the present attempt, if the server has forked it."""
+        self.sandbox: Path | None = None
+        """Where the import has run, and where each attempt that the server forks must have its sandbox."""
+        self.import_seconds = 0.0
+        self.made_by_the_import = Workdir(scratch / "import")
+        """Each forked trial begins with a copy of this."""
         self._address = scratch / ADDRESS
-        self._code: object = None
-        self._imported: Imported | None = None
-        self._alias: Path | None = None
+        self._identity: object = None
+        self._has_an_obstacle = False
 
-    def prepare(self, job: Job, search_folder: Path, starts_alone: bool) -> Job:
-        """One that `starts_alone` gets no server, as when the import may read files that the trial already has."""
-        top = job.code.env.get(mirror.TOP)
-        code = search_folder, (job.code.reference or "").replace(top or "\0", ""), job.code.pickled, job.code.snapshot
-        if code != self._code:
-            self._code, self._imported = code, None
-        if starts_alone or not self._imported or not self._is_well():
+    def prepare(self, code: Code, search_folder: Path, has_files: bool) -> None:
+        """Choose the next attempt's `start`. An import that has seen a trial's own files cannot serve other trials."""
+        identity = search_folder, code.reference, code.pickled, code.seed, code.project
+        if identity != self._identity or not self._is_well():
             self.stop()
-        self.seconds_saved = self._imported.seconds if self.wire and self._imported else 0.0
-        if self._alias and top:
-            os.symlink(top, self._alias)
-        is_quick = self._imported and not (self._imported.server or self._imported.obstacle)
-        if self.wire or starts_alone or is_quick or job.attempt > 1:
-            return job
-        self._alias = search_folder.resolve() / (ALIAS + secrets.token_hex(4))
-        return replace(job, alias=self._alias)
+        if identity != self._identity:
+            self._identity, self._has_an_obstacle = identity, False
+        if self.wire:
+            self.start = Start.IS_FORKED
+        elif not (has_files or self._has_an_obstacle):
+            self.start = Start.IMPORTS_AND_SERVES
+            self.sandbox = search_folder.resolve() / f".sandbox-{secrets.token_hex(4)}"
 
     def take_note(self, imported: Imported) -> None:
-        self._imported = imported
+        self._has_an_obstacle = bool(imported.obstacle)
         if imported.server and (process := processes.find(imported.server)):
-            self.process, self.wire = process, Wire.connect(self._address)
+            self.process, self.wire, self.import_seconds = process, Wire.connect(self._address), imported.seconds
 
-    def release(self, was_killed: bool, leaves_files: bool) -> None:
-        """A trial that may go on from its own files keeps the alias, as its checkpoints may have paths below that."""
-        if self._alias and self._alias.is_symlink() and not leaves_files:
-            self._alias.unlink()
-        if was_killed or leaves_files:
+    def release(self, must_stop: bool) -> None:
+        """The attempt is over."""
+        self.start = Start.IMPORTS
+        if must_stop:
             self.stop()
 
     def stop(self) -> None:
@@ -60,7 +66,8 @@ class CodeServerHandle:
             server = self.process
             processes.kill_all(lambda: [server], 5)
             self.wire.close()
-        self.process = self.wire = self._alias = None
+        self.process = self.wire = self.sandbox = None
+        remove_tree(self.made_by_the_import.trial_folder)
 
     def _is_well(self) -> bool:
         return bool(self.process and processes.is_alive(self.process) and not processes.is_stopped(self.process))

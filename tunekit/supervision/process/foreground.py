@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
@@ -14,6 +15,7 @@ from tunekit.system import processes
 from tunekit.system.files import make_scratch
 from tunekit.system.wire import Readable
 from tunekit.training.protocol import Code
+from tunekit.workspace.namespace import command_inside
 
 
 class Foreground:
@@ -35,7 +37,7 @@ class Foreground:
         with launch.folder.output.open("wb") as pipe:
             output = None if self._echo and not launch.command else pipe
             child = subprocess.Popen(
-                launch.command or self._command,
+                command_inside(launch.holder, launch.directory or Path(), launch.command or self._command),
                 cwd=launch.directory,
                 env=self._env | launch.env,
                 stdin=subprocess.DEVNULL if launch.rank else None,
@@ -52,7 +54,8 @@ class Foreground:
         return [Exited(launch.folder, code, launch.rank) for launch, code in ended]
 
     def processes(self) -> list[psutil.Process]:
-        return processes.descendants(psutil.Process())
+        holders = {launch.holder for launch in self._children.values()}
+        return [process for process in processes.descendants(psutil.Process()) if process.pid not in holders]
 
     def unmet_needs(self) -> str:
         return ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunekit.training.protocol import AttemptFolder
+from tunekit.workspace import mounts
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Launch:
     directory: Path | None = None
     tracer: int = 0
     """Who may read the stacks of a program that does not say so itself."""
+    holder: int | None = None
+    """The process whose mount namespace it joins."""
     staging: Path | None = None
     """A folder to remove if the supervisor dies first."""
 
@@ -38,6 +41,8 @@ def enter(launch: Launch) -> None:
     os.close(output)
     os.environ.update(launch.env)
     forget_the_slurm_task()
+    if launch.holder:
+        mounts.enter(launch.holder)
     if launch.directory:
         os.chdir(launch.directory)
         os.environ["PWD"] = str(launch.directory)

@@ -12,7 +12,7 @@ import psutil
 
 from tunekit.spec.errors import TunekitError
 from tunekit.supervision.plan import Placement
-from tunekit.supervision.process.code_server_handle import CodeServerHandle
+from tunekit.supervision.process.code_server_handle import CodeServerHandle, Start
 from tunekit.supervision.process.forking import ReaperReady
 from tunekit.supervision.process.launch import Exited, Launch
 from tunekit.system import gpus, processes
@@ -118,7 +118,8 @@ class Reaper:
 
     def launch(self, launch: Launch) -> None:
         self._launched.append(launch)
-        self._forker = self.code_server.wire or self._wire
+        is_forked = self.code_server.start is Start.IS_FORKED
+        self._forker = self.code_server.wire if is_forked and self.code_server.wire else self._wire
         self._forker.try_send(launch)
 
     def sources(self) -> list[Readable]:

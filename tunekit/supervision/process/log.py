@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tunekit.spec.secrets import MASK, secrets_in_the_environment
-from tunekit.store.workdir import with_original_paths
+from tunekit.workspace.paths import with_original_paths
 
 LARGEST_FILE = 5_000_000
 _TAIL_BYTES = 64_000  # A launcher prints much after its ranks' tracebacks.

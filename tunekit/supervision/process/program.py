@@ -8,7 +8,6 @@ from typing import Any
 
 from tunekit.spec.errors import suggest
 from tunekit.spec.values import flatten
-from tunekit.store.workdir import original
 from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.launch import Exited, Launch
 from tunekit.supervision.process.launcher import Host
@@ -23,6 +22,7 @@ from tunekit.system import processes
 from tunekit.system.wire import Readable
 from tunekit.training import protocol
 from tunekit.training.protocol import Job
+from tunekit.workspace.paths import original
 
 _LOOK_SECONDS = 0.02
 _SECONDS_BETWEEN_FILE_READS = 0.2

@@ -67,7 +67,7 @@ class RankedAttempt(Attempt):
 
     def stacks(self) -> Stacks:
         names = {process: f"rank {rank}" for rank, process in self._ranks.items()}
-        stacks = read_stacks(self.processes(), self.folder, self._job.code.root, names)
+        stacks = read_stacks(self.processes(), self.folder, self._job.code.directory, names)
         mains = [
             thread for thread in stacks.threads if thread.thread == "MainThread" and thread.process in names.values()
         ]

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import psutil
 
-from tunekit.store.workdir import original
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 from tunekit.training.protocol import STACK_SIGNAL, AttemptFolder, Frame
 from tunekit.watchdog import diagnoses
+from tunekit.workspace.paths import original
 
 _SECONDS_PER_PROCESS = 4.0
 _SECONDS_IN_ALL = 10.0

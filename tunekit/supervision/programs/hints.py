@@ -9,8 +9,8 @@ from typing import Any
 
 from tunekit.spec.command import Command
 from tunekit.spec.secrets import masked_words
-from tunekit.store.workdir import Workdir
 from tunekit.supervision.programs import grammar
+from tunekit.workspace.workdir import Workdir
 
 _HYDRAS = r"Could not override .*|Ambiguous value for argument .*|.*(LexerNoViableAlt|mismatched input|no viable alt).*"
 _USAGE_ERROR = re.compile(

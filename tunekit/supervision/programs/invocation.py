@@ -18,6 +18,7 @@ from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.programs.files import FileReader
 from tunekit.system.files import replace_file
 from tunekit.training.protocol import Code, Job
+from tunekit.workspace.namespace import seen_from_outside
 
 
 @contextmanager
@@ -60,7 +61,9 @@ class Invocation:
             return None
         job, (kind, path) = self._job, self.command.metrics.place
         path = filled(path, self.config, self.places | {"dir": glob.escape(str(job.files))})
-        pattern = os.path.join(glob.escape(str(job.code.root)), os.path.expanduser(path))
+        # The log may be in a shared folder, which only the attempt's namespace has mounted.
+        directory = seen_from_outside(job.code.holder, job.code.directory)
+        pattern = os.path.join(glob.escape(directory), os.path.expanduser(path))
         return FileReader(kind, pattern, job.metric, job.axis)
 
 

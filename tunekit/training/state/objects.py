@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from tunekit.spec.errors import TunekitError
-from tunekit.store.workdir import in_this_trial
 from tunekit.training.state.snapshots import PLAIN, are_equal, is_dense, like
 from tunekit.training.torch_private import is_stateful_loader, unwrapped
+from tunekit.workspace.paths import in_this_trial
 
 Base = Callable[[str], Any]
 """Gives an earlier state by its name."""

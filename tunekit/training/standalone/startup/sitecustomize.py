@@ -12,8 +12,8 @@ def _start() -> None:
     spec = importlib.util.spec_from_file_location("tunekit_standalone", f"{os.path.dirname(here)}/__init__.py")
     assert spec
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    imports, mirror = (importlib.import_module(f"{spec.name}.{name}") for name in ("imports", "mirror"))
-    mirror.install()
+    imports, sandbox = (importlib.import_module(f"{spec.name}.{name}") for name in ("imports", "sandbox"))
+    sandbox.begin_inside()
 
     def watch_torch() -> None:
         beats, hooks = (importlib.import_module(f"{spec.name}.{name}") for name in ("heartbeats", "torch_hooks"))

@@ -1,18 +1,17 @@
-"""Copy the project's source when a search starts, so that all trials of that start run the same code.
+"""Choose the files that count as a search's code, and keep them as they were at its start.
 
-Each trial's working folder is built from the copy.
+Each trial gets these in place of the project's, so an edit or a change of branch reaches no trial of a running search.
 """
 
 import hashlib
 import importlib.util
 import os
 import re
+import shutil
 import sys
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -22,12 +21,15 @@ from tunekit.spec.experiment import Experiment
 from tunekit.spec.trainable import Reference
 from tunekit.spec.units import count
 from tunekit.spec.values import label, printable
-from tunekit.supervision.mirroring import SIGNS_OF_NO_CODE, SMALL_FOLDER
 from tunekit.system.files import is_library
-from tunekit.training.protocol import Code, words_in
+from tunekit.workspace.listing import is_a_search, is_an_environment
+from tunekit.workspace.named_paths import named_above
+from tunekit.workspace.project import Patterns, Project
 
 MOST_FILES, MOST_BYTES, MOST_ENTRIES = 2_000, 20_000_000, 20_000
 _MOST_OTHER_FILES, _MOST_OTHER_ENTRIES = 200, 2_000
+_LARGEST_SETTINGS = 1_000_000
+_MOST_OTHER_ENTRIES_BESIDE_CODE = 256
 _PARENTS_SEARCHED = 3
 _MOST_NAMED = 5
 _FOLDERS_OF_OUTPUT = re.compile(
@@ -36,16 +38,22 @@ _FOLDERS_OF_OUTPUT = re.compile(
 _SOURCE = re.compile(r"\.(py|sh|ya?ml|toml|ini|cfg|gin)$|(conf|setting)[^/]*(/[^/]*)?\.json$")
 _KEYS_OF_AN_EXPERIMENT = {"metric", "mode", "space", "trials"}
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
-_PATH_ABOVE = re.compile(rb"(?:\.\./)+[\w./-]+")
+_FILE_NAME = re.compile(r"[\w.+@-]+")
 _STRING_OR_REMARK = re.compile(rb"""("{3}|'{3}|"|')(?:[^\\"']++|\\.|(?!\1).)*+\1|\s*+#[^\n]*|\s+(?=\n)""", re.DOTALL)
 
 Sources = dict[Path, bytes]
 
 
-def read_sources(experiment: Experiment) -> Sources:
-    """The named files, the user's modules that they import, and the nearest other code and settings."""
-    root = experiment.root.resolve()
-    collector = _Collector({Path(os.path.normpath(root / path)) for path in experiment.shared})
+def read_sources(experiment: Experiment, constants: Iterable[str] = ()) -> Sources:
+    """Read the named files, the user's modules that they import, and the nearest other code and settings.
+
+    `constants` are the texts in a function from a notebook, which has no file in which to look for names.
+    """
+    root = experiment.directory.resolve()
+    shared = {Path(os.path.normpath(root / path)) for path in experiment.shared}
+    collector = _Collector(
+        shared, Patterns(str(root), [*experiment.ignore, *(f"!{line}" for line in experiment.inputs)])
+    )
     named = named_files(experiment)
     for path in named:
         collector.add_file(path, is_named=True)
@@ -57,41 +65,30 @@ def read_sources(experiment: Experiment) -> Sources:
     parents = [parent for folder in folders for parent in folder.parents[:_PARENTS_SEARCHED] if parent.name]
     places = [*folders, *parents, *(folder / "src" for folder in (root, *parents))]
     collector.follow_imports(places)
-    if experiment.workdir == "private":
+    if experiment.workdir != "project":
         # Within a small budget, as each trial gets a copy, and the folder may be a whole home.
-        texts = b" ".join([*collector.sources.values(), _settings_text(experiment).encode()])
-        named_above = [os.fsdecode(path) for path in _PATH_ABOVE.findall(texts)]
-        above = {Path(os.path.normpath(folder / path)) for path in named_above for folder in folders}
-        collector.add_others([root, *sorted(above)], set(words_in(texts.decode(errors="replace"))))
+        text = text_of(experiment, collector.sources, constants)
+        above = named_above(text, str(root), list(map(str, folders)))
+        collector.add_others([root, *map(Path, above)], set(_FILE_NAME.findall(text)))
         collector.follow_imports(places)
     return collector.sources
 
 
-def with_project(code: Code, experiment: Experiment, sources: Sources) -> Code:
-    """With what a trial's mirror needs to know."""
-    root = experiment.root.resolve()
-    pickled = code.pickled[:1_000_000] if isinstance(code.pickled, bytes) else b""
-    texts = [*sources.values(), _settings_text(experiment).encode(), pickled]
-    above = {word for parent in root.parents for word in words_in(" ".join(_names_in(parent)))}
-    packages = [path.parent for path in sources if path.name == "__init__.py"]
-    tops = {package for package in packages if package.parent / "__init__.py" not in sources}
-    return replace(
-        code,
-        has_own_folders=experiment.workdir == "private",
-        shared=tuple(experiment.shared),
-        import_roots=tuple(sorted({str(top.parent) for top in tops if top in map(Path.resolve, _installed(top.name))})),
-        mentioned=frozenset(above.intersection(words_in(b" ".join(texts).decode(errors="replace")))),
-    )
+def text_of(experiment: Experiment, sources: Sources, constants: Iterable[str]) -> str:
+    """Return all the text in which a search may name a file."""
+    settings = label([experiment.space, experiment.command and experiment.command.model_dump()])
+    files = (data.decode(errors="replace") for path, data in sources.items() if _SOURCE.search(str(path)))
+    return "\n".join([*files, settings, *(f', "{constant}"' for constant in constants)])
 
 
-def _settings_text(experiment: Experiment) -> str:
-    return label([experiment.space, experiment.command and experiment.command.model_dump(), experiment.shared])
+def import_roots(sources: Sources) -> list[str]:
+    """Return the folders from which this process would import the user's packages, as after an editable install."""
+    return sorted({str(top.parent) for top in top_packages(sources) if top in map(Path.resolve, _installed(top.name))})
 
 
-def _names_in(folder: Path) -> list[str]:
-    with suppress(OSError), os.scandir(folder) as entries:
-        return [entry.name for entry in islice(entries, MOST_ENTRIES)]
-    return []
+def top_packages(sources: Sources) -> set[Path]:
+    packages = (path.parent for path in sources if path.name == "__init__.py")
+    return {package for package in packages if package.parent / "__init__.py" not in sources}
 
 
 def named_files(experiment: Experiment) -> list[Path]:
@@ -102,7 +99,7 @@ def named_files(experiment: Experiment) -> list[Path]:
         words = [Reference.parse(experiment.trainable).home]
     else:
         words = [getattr(sys.modules.get(getattr(experiment.trainable, "__module__", "")), "__file__", None) or ""]
-    paths = [path.parent.resolve() / path.name for word in words if os.path.isfile(path := experiment.root / word)]
+    paths = [path.parent.resolve() / path.name for word in words if os.path.isfile(path := experiment.directory / word)]
     return [path for path in paths if not (is_library(str(path)) or _is_an_installed_program(path))]
 
 
@@ -112,8 +109,9 @@ def _is_an_installed_program(path: Path) -> bool:
 
 
 class _Collector:
-    def __init__(self, shared: set[Path]) -> None:
-        self._shared = shared
+    def __init__(self, shared: set[Path], ignored: Patterns) -> None:
+        self._shared, self._ignored = shared, ignored
+        self._mentioned: set[str] = set()
         self.sources: Sources = {}
         self.wanted: list[str] = []
         """The top-level names that the sources import."""
@@ -124,6 +122,8 @@ class _Collector:
         # A trial that needs a file that cannot be read says so.
         with suppress(OSError):
             if path in self.sources or len(self.sources) >= MOST_FILES or path.stat().st_size > self._bytes_left // 4:
+                return
+            if self._ignored.match(str(path)):
                 return
             data = path.read_bytes()
             if path.suffix in (".yaml", ".yml") and not is_named and _is_an_experiment(data):
@@ -140,13 +140,22 @@ class _Collector:
             if path.suffix == ".py" or not is_shared:
                 self.add_file(path)
 
-    def add_others(self, tops: list[Path], words: set[str]) -> None:
-        """Those that the code names come first, and then the nearest."""
-        files = [path for path in tops if _SOURCE.search(str(path)) and path.is_file() and not is_library(str(path))]
+    def add_others(self, tops: list[Path], mentioned: set[str]) -> None:
+        """Those whose name is `mentioned` come first, and then the nearest."""
+        self._mentioned = mentioned
+        files = [path for path in tops if self._is_a_source(path) and not is_library(str(path))]
         files += self._walk([top for top in tops if top not in self._shared], _MOST_OTHER_ENTRIES)
-        files = [path for path in files if path not in self.sources and self._shared.isdisjoint(path.parents)]
-        for path in sorted(files, key=lambda path: not words.issuperset(words_in(path.stem)))[:_MOST_OTHER_FILES]:
+        files = [path for path in files if path not in self.sources and self._shared.isdisjoint([path, *path.parents])]
+        for path in sorted(files, key=lambda path: mentioned.isdisjoint([path.name, path.stem]))[:_MOST_OTHER_FILES]:
             self.add_file(path)
+
+    def _is_a_source(self, path: Path) -> bool:
+        """Any small file that the code names may hold its settings, as a `params.json` or a `rates.txt` does."""
+        if _SOURCE.search(f"{path.parent.name}/{path.name}"):
+            return path.is_file()
+        is_named = "." in path.name and path.name in self._mentioned
+        may_be_chosen = path.suffix == ".json" and path.stem in self._mentioned and not path.stem.isdecimal()
+        return (is_named or may_be_chosen) and path.is_file() and path.stat().st_size <= _LARGEST_SETTINGS
 
     def _walk(self, tops: list[Path], entries_left: int) -> Iterator[Path]:
         """Nearest files first, so that data below cannot crowd out the code."""
@@ -156,14 +165,13 @@ class _Collector:
             with suppress(OSError), os.scandir(folder) as listing:
                 most = MOST_ENTRIES if folder in tops else MOST_FILES
                 entries = sorted(islice(listing, most), key=lambda entry: entry.name)
-                if folder != tops[0] and any(entry.name in SIGNS_OF_NO_CODE for entry in entries):
+                names = {entry.name for entry in entries}
+                if folder != tops[0] and (is_a_search(names) or is_an_environment(names)):
                     continue
-                found = [
-                    Path(each) for each in entries if _SOURCE.search(f"{folder.name}/{each.name}") and each.is_file()
-                ]
+                found = list(filter(self._is_a_source, map(Path, entries)))
                 inner = [Path(each) for each in entries if each.is_dir(follow_symlinks=False)]
-                if folder != tops[0] and len(entries) - len(found) > 4 * SMALL_FOLDER:
-                    continue  # It is data. A script there would cost each trial a link to all of it.
+                if folder != tops[0] and len(entries) - len(found) > _MOST_OTHER_ENTRIES_BESIDE_CODE:
+                    continue  # It is data.
                 entries_left -= len(entries) if folder not in tops else 0
                 waiting += [
                     each for each in inner if not _FOLDERS_OF_OUTPUT.fullmatch(each.name) and each not in self._shared
@@ -177,7 +185,7 @@ class _Collector:
                 continue
             self._known.add(name)
             installed = _installed(name)
-            if any(is_library(str(path)) for path in installed):
+            if any(map(_is_installed, installed)):
                 continue
             nearby = (place / file for place in places for file in (f"{name}.py", name))
             for path in [*installed, *islice(filter(os.path.exists, nearby), 1)]:
@@ -185,6 +193,11 @@ class _Collector:
                     self.add_package(path.resolve())
                 elif path.suffix == ".py":
                     self.add_file(path.parent.resolve() / path.name)
+
+
+def _is_installed(module: Path) -> bool:
+    """`pip install --target` puts libraries in any folder, with their metadata beside them."""
+    return is_library(str(module)) or any(module.parent.glob("*.dist-info"))
 
 
 def _is_an_experiment(data: bytes) -> bool:
@@ -209,23 +222,26 @@ def _installed(name: str) -> list[Path]:
 
 
 def write_snapshot(sources: Sources, snapshot: Path) -> None:
-    stamp = int(time.time()) - 5  # Whole and in the past, so that a trial's copy has the very same.
+    """Write each file below its absolute path. It keeps its mode and its times, unless it has been edited since."""
     try:
         snapshot.mkdir(mode=0o700)
         for path, data in sources.items():
             (copy := snapshot / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
             copy.chmod(0o755 if data.startswith(b"#!") or os.access(path, os.X_OK) else 0o644)
-            os.utime(copy, (stamp, stamp))
+            if path.is_file() and path.read_bytes() == data:
+                shutil.copystat(path, copy)
     except OSError as error:
         raise TunekitError(f"cannot copy the code to {snapshot}: {error.strerror}; make room, or set TMPDIR") from None
 
 
-def edited_in_place(code: Code) -> str:
-    """The files that trials without folders of their own would now run in another version."""
-    stored = {} if code.has_own_folders else code.stored_files()
-    edited = (path for path, copy in stored.items() if digest(path) != digest(path, copy.read_bytes()))
-    return listed(os.path.relpath(path, code.root.resolve()) for path in edited)
+def edited_in_place(project: Project) -> str:
+    """Name the files that trials without folders of their own would now run in another version."""
+    stored = project.stored_files() if project.workdir == "project" else {}
+    edited = (
+        path for path, copy in stored.items() if digest(Path(path)) != digest(Path(path), Path(copy).read_bytes())
+    )
+    return listed(map(project.name_of, edited))
 
 
 def digest(path: Path, data: bytes | None = None) -> str | None:

@@ -6,14 +6,17 @@ import shutil
 import sys
 import venv
 import zipfile
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from support.bench import losses
 from support.sources import experiment, held, write
-from tunekit.planning import build, provenance, shipping, snapshot
+from tunekit.planning import build, provenance, shipping
 from tunekit.planning.closures import fingerprint
 from tunekit.store.records import SearchRecord
+from tunekit.workspace import sources
 
 CODE = {
     "train.py": """
@@ -61,6 +64,7 @@ def delete(root):
         file.unlink()
 
 
+@pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize("change", [edit, delete])
 @pytest.mark.parametrize(
     ("code", "settings"),
@@ -137,7 +141,7 @@ def test_another_environments_python_and_scripts_run_from_that_environment(bench
         code = held(root, command={"run": [f"{environment}/bin/{program}", "train.py"]})
 
         assert bench.run(code, epochs=1).score == 3
-        assert [path.name for path in code.stored_files()] == ["train.py"]
+        assert list(code.project.stored_files()) == [str(root / "train.py")]
 
 
 def test_another_python_keeps_its_own_sitecustomize(bench, root):
@@ -147,7 +151,7 @@ def test_another_python_keeps_its_own_sitecustomize(bench, root):
     write(root, {"train.py": "print('loss = 2')"})
 
     assert bench.run(code, epochs=1).score == 3
-    assert code.snapshot.stat().st_mode & 0o777 == 0o700
+    assert code.project.snapshot.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("command", ["python train.py", "python -I train.py"])
@@ -170,22 +174,52 @@ def test_an_editable_install_does_not_win_over_the_copy(bench, root, tmp_path, m
     assert bench.run(code, epochs=1).score == 1
 
 
+def test_a_library_in_any_folder_is_no_code(root, tmp_path, monkeypatch):
+    write(root, {"train.py": "import a_library\ndef train(): pass"})
+    write(tmp_path, {"libs/a_library/__init__.py": "", "libs/a_library-1.0.dist-info/METADATA": ""})
+    monkeypatch.syspath_prepend(tmp_path / "libs")
+
+    assert list(sources.read_sources(experiment(root))) == [root / "train.py"]
+
+
+@pytest.mark.usefixtures("warm_server")
+def test_a_file_that_trials_read_is_code_and_one_that_they_only_write_is_not(project):
+    source = """
+        import json
+        def train(config):
+            open("out/config.yaml", "w").write(str(config))
+            return json.load(open("params.json"))["scale"] * float(open("rate.txt").read())
+    """
+    files = {"params.json": '{"scale": 2}', "rate.txt": "3", "out/config.yaml": "by hand"}
+    write(project.root, files)
+    project.write(source, epochs=1, trials=1, mlflow=False).search()
+
+    write(project.root, {"out/config.yaml": "by hand again"})
+    project.search("--set", "trials=2")
+    write(project.root, {"params.json": '{"scale": 5}', "rate.txt": "7"})
+    refused = project.search("--set", "trials=3", expect=2)
+    project.search("--set", "trials=3", "--code", "old")
+
+    assert "(params.json, rate.txt)" in refused.stderr
+    assert [trial["score"] for trial in project.status()["trials"]] == [6, 6, 6]
+
+
 def test_in_the_project_an_edit_is_noticed(root):
     write(root, {"train.py": "def train(): pass"})
     code = held(root, workdir="project")
     write(root, {"train.py": "def train(): pass  # A comment."})
-    assert snapshot.edited_in_place(code) == ""
+    assert sources.edited_in_place(code.project) == ""
 
     write(root, {"train.py": "def train(): return 1"})
-    assert snapshot.edited_in_place(code) == "train.py"
+    assert sources.edited_in_place(code.project) == "train.py"
 
 
 def test_a_resume_names_the_edited_files_but_not_for_comments(root):
     write(root, CODE)
-    record = SearchRecord(experiment=build.describe(experiment(root)), trials={0: None})
+    record = SearchRecord(experiment=build.describe(experiment(root)), trials={0: SimpleNamespace(scores=[1])})
 
     def changes():
-        return provenance.code_edits(record, build.describe(experiment(root)), root)
+        return provenance.code_edits(record, build.describe(experiment(root)), experiment(root))
 
     write(root, {"helper.py": "# It's new.\n\nVALUE = 1 * 1  # So is this.\n", "plot.py": "pass"})
     assert changes() == ""
@@ -198,7 +232,7 @@ def test_settings_that_have_a_key_of_an_experiment_are_code_and_experiments_are_
     settings = {"model.yaml": "encoder:\n  trainable: false", "job.yaml": "command: fit\nmetric: acc"}
     write(root, {"train.py": "def train(): pass", "exp.yaml": "trainable: a:b\nmetric: m\nmode: min"} | settings)
 
-    assert {path.name for path in snapshot.read_sources(experiment(root))} == {"train.py", *settings}
+    assert {path.name for path in sources.read_sources(experiment(root))} == {"train.py", *settings}
 
 
 def test_an_objects_private_settings_are_code_and_its_caches_are_not():
@@ -213,18 +247,18 @@ def test_what_a_search_puts_into_mlflow_is_no_code(root):
     artifact = "runs/mlflow-artifacts/1/run/artifacts/best-config.json"
     write(root, {"train.py": "def train(): pass", "config.json": "{}", artifact: "{}"})
 
-    assert set(snapshot.read_sources(experiment(root))) == {root / "train.py", root / "config.json"}
+    assert set(sources.read_sources(experiment(root))) == {root / "train.py", root / "config.json"}
 
 
 def test_a_large_folder_is_bounded_and_gives_what_is_imported_first(root, monkeypatch):
-    monkeypatch.setattr(snapshot, "MOST_FILES", 10)
+    monkeypatch.setattr(sources, "MOST_FILES", 10)
     clutter = {f"a{number}.py": "" for number in range(20)} | {"env/pyvenv.cfg": "", "env/tool.py": ""}
     write(root, {"train.py": "import z\ndef train(): pass", "z/__init__.py": ""} | clutter)
 
-    sources = snapshot.read_sources(experiment(root))
+    found = sources.read_sources(experiment(root))
 
-    assert len(sources) == 10
-    assert {root / "train.py", root / "z/__init__.py"} <= set(sources)
+    assert len(found) == 10
+    assert {root / "train.py", root / "z/__init__.py"} <= set(found)
 
 
 @pytest.mark.parametrize("is_too_large", [False, True])
@@ -234,11 +268,12 @@ def test_a_node_gets_the_same_code(bench, root, tmp_path, monkeypatch, is_too_la
     code = held(root)
     edit(root)
 
-    packed = shipping.pack(root, tmp_path / "code.zip", snapshot=code.snapshot)
+    packed = shipping.pack(code.project, tmp_path / "code.zip")
     zipfile.ZipFile(packed.archive).extractall(copy := tmp_path / "node")
     packed.finish_unpacking(copy)
-    shutil.rmtree(code.snapshot)
-    code = code.on_a_node(None if packed.obstacle else copy, copy / shipping.SNAPSHOT)
+    shutil.rmtree(code.project.snapshot)
+    shipped = None if packed.obstacle else (packed.folder, str(copy))
+    code = code.on_a_node(replace(code.project, snapshot=copy / shipping.SNAPSHOT, shipped=shipped, survey=None))
 
     assert bool(packed.obstacle) == is_too_large
     assert losses(bench.run(code, epochs=1)) == {1: 1}, bench.folder.log(0).read_text()

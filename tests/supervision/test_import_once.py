@@ -1,17 +1,19 @@
-"""A slow import is paid for once, and each trial still has its own process, seeds and files."""
+"""Each trial imports the code. Under `import_once` it still has its own process, seeds and files."""
 
 import os
 import signal
 import textwrap
-from dataclasses import replace
 
 import pytest
 
+from support.project import Project as UsersProject
 from tunekit.spec.events import Reported
 from tunekit.supervision.plan import Interrupt
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 from tunekit.training.protocol import Code
+from tunekit.workspace import project as workspace
+from tunekit.workspace import way
 
 TOP = """
 import os, random, time
@@ -32,13 +34,15 @@ class Project:
         self.root, self.bench, self._imports = root, bench, root.with_name("imports")
         root.mkdir()
 
-    def write(self, *parts, seconds=0.3):
+    def write(self, *parts, seconds=0):
         top = TOP.format(imports=str(self._imports), seconds=seconds)
         (self.root / "train.py").write_text(top + "".join(map(textwrap.dedent, parts)))
 
-    def run(self, epochs=1, **options):
-        code = replace(Code(self.root, "train.py:train"), has_own_folders=options.pop("has_own_folders", True))
-        return self.bench.run(code, epochs=epochs, **options)
+    def run(self, epochs=1, workdir="private", import_once=True, **options):
+        code = Code(
+            self.root, "train.py:train", project=workspace.Project(str(self.root), str(self.root), workdir, ("data",))
+        )
+        return self.bench.run(code, epochs=epochs, import_once=import_once, **options)
 
     @property
     def imports(self):
@@ -54,8 +58,23 @@ def project(tmp_path, bench):
     return Project(tmp_path / "project", bench)
 
 
-@pytest.mark.parametrize("has_own_folders", [True, False])
-def test_trials_share_an_import_but_no_process_state_or_random_stream(project, has_own_folders):
+def test_by_default_no_trial_shares_what_the_top_of_the_file_makes(project):
+    project.write("""
+        import uuid
+        RUN, START = uuid.uuid4().int % 10**9, time.monotonic()
+
+        def train(config):
+            return {"loss": RUN, "start": START}
+    """, seconds=0.3)  # fmt: skip
+
+    trials = [project.run(import_once=False) for _ in range(3)]
+
+    assert project.imports == len({trial.score for trial in trials}) == 3
+    assert all(trial.import_seconds >= 0.3 for trial in trials)
+
+
+@pytest.mark.parametrize("workdir", ["private", "project"])
+def test_trials_share_an_import_but_no_process_state_or_random_stream(project, workdir):
     project.write("""
         SPLIT, SEEN = random.random(), []
         DATA = open("data.txt", "rb", 0)
@@ -69,7 +88,7 @@ def test_trials_share_an_import_but_no_process_state_or_random_stream(project, h
     """)
     (project.root / "data.txt").write_text("rows")
 
-    trials = [project.run(has_own_folders=has_own_folders, score="last") for _ in range(3)]
+    trials = [project.run(workdir=workdir, score="last") for _ in range(3)]
 
     metrics = [trial.history[1].metrics for trial in trials]
     assert project.imports == 1
@@ -78,14 +97,19 @@ def test_trials_share_an_import_but_no_process_state_or_random_stream(project, h
     assert (len({each["pid"] for each in metrics}), len({each["split"] for each in metrics})) == (3, 1)
 
 
-def test_paths_worked_out_at_import_lead_to_each_trials_own_files(project):
+@pytest.mark.parametrize("small", [300, 0], ids=["copy", "overlay"])
+def test_paths_worked_out_at_import_lead_to_each_trials_own_files(project, monkeypatch, small):
+    monkeypatch.setattr(way, "SMALL_FILES", small)
     project.write("""
         HERE, OUT = Path(__file__).resolve().parent, Path(os.getcwd(), "out")
         OUT.mkdir()
+        (HERE / "many" / "1").unlink()
+        (HERE / "cache").write_text("from the import")
 
         def train(config, trial):
             import helper
-            assert not (OUT / "best").exists()
+            assert not (OUT / "best").exists() and not Path("many/1").exists()
+            assert Path("cache").resolve().relative_to(HERE) == Path("cache")
             (OUT / "best").write_text(str(trial.id))
             (HERE / "many" / "0").write_text(helper.WORD)
             trial.report(loss=int(Path("out/best").read_text()))
@@ -99,9 +123,11 @@ def test_paths_worked_out_at_import_lead_to_each_trials_own_files(project):
 
     assert project.imports == 1
     assert [trial.score for trial in trials] == [0, 1, 2]
-    assert [project.made(trial) for trial in trials] == [{"out/best": number, "many/0": "changed"} for number in "012"]
+    assert [project.made(trial) for trial in trials] == [
+        {"out/best": number, "many/0": "changed", "cache": "from the import"} for number in "012"
+    ]
     assert (project.root / "many" / "0").read_text() == "the user's"
-    assert not list(project.bench.folder.path.glob(".import-*"))
+    assert not list(project.bench.folder.path.glob(".sandbox-*"))
 
 
 def test_a_path_in_a_checkpoint_still_leads_to_the_trials_file_after_others_have_run(project):
@@ -134,16 +160,13 @@ def test_a_path_in_a_checkpoint_still_leads_to_the_trials_file_after_others_have
     ("line", "reason"),
     [
         ("import threading; threading.Thread(target=time.sleep, args=[99], name='a', daemon=True).start()", "`a`"),
-        ("import socket; ends = socket.socketpair()", "a connection"),
-        ("log = open('train.log', 'w')", "writes train.log"),
-        ("import mmap; shared = mmap.mmap(-1, 8)", "shared memory"),
-        ("import tempfile; out = tempfile.TemporaryDirectory()", "makes the folder"),
+        ("import subprocess; helper = subprocess.Popen(['sleep', '99'])", "a process"),
+        ("import tempfile; out = tempfile.TemporaryDirectory()", "a temporary folder"),
         ("import tunekit; name = tunekit.current_trial().id", "uses its trial"),
-        ("import numpy; generator = numpy.random.default_rng()", "`generator`"),
     ],
 )
 def test_an_import_that_a_fork_would_not_repeat_is_made_again_with_the_reason(project, line, reason):
-    project.write(line, PLAIN, seconds=1)
+    project.write(line, PLAIN)
 
     trials = [project.run() for _ in range(2)]
 
@@ -151,6 +174,7 @@ def test_an_import_that_a_fork_would_not_repeat_is_made_again_with_the_reason(pr
     assert [trial.status for trial in trials] == ["completed"] * 2
     [warning] = trials[0].warnings
     assert reason in warning.message
+    assert not trials[1].warnings
 
 
 @pytest.mark.slow
@@ -169,7 +193,7 @@ def test_only_an_openmp_pool_keeps_torch_and_parquet_from_being_shared(tmp_path,
             for _ in trial.epochs(model=model):
                 optimizer.step()
                 trial.report(loss=DATA.log().mean())
-    """, seconds=1)  # fmt: skip
+    """)
 
     steps = []
     first = project.run(threads=threads)
@@ -224,4 +248,60 @@ def test_an_import_that_hangs_is_shown_and_its_folder_is_cleared(project):
 
     assert (trial.status, trial.incidents[0].location) == ("completed", "train.py:11 in <module>")
     assert project.made(trial) == {"note": "kept"}
-    assert not [*project.bench.folder.path.glob(".import-*"), *project.bench.folder.path.glob("trials/*/mirror*")]
+    assert not [*project.bench.folder.path.glob(".sandbox-*"), *project.bench.folder.path.glob("trials/*/sandbox*")]
+
+
+SLOW = "import time\ntime.sleep(1)\ndef train(config): return config['x']"
+
+
+@pytest.mark.usefixtures("warm_server")
+def test_check_and_the_summary_name_the_setting_and_it_then_holds(tmp_path, leftovers):
+    user = UsersProject(tmp_path, is_warm=True).write(SLOW, epochs=1, trials=7, concurrency=1, mlflow=False)
+
+    assert "`import_once: true` saves about" in user.run("check", "exp.yaml").stdout
+    assert "`--set import_once=true` saves about" in user.search().stdout
+    assert "import_once" not in user.search("--fresh", "--set", "import_once=true").stdout
+    assert sum(bool(trial.import_seconds) for trial in user.folder.read().trials.values()) == 1
+
+
+@pytest.mark.usefixtures("warm_server")
+def test_the_import_keeps_the_first_seed_of_the_search(tmp_path, leftovers):
+    source = "import random\nSPLIT = random.random()\ndef train(config): return SPLIT"
+    user = UsersProject(tmp_path, is_warm=True).write(source, epochs=1, trials=1, mlflow=False)
+
+    for seed in (0, 1, 2):
+        user.search("--set", f"seed={seed}", "--set", f"trials={seed + 1}")
+
+    first, *others = (trial["score"] for trial in user.status()["trials"])
+    assert others == [first, first]
+    assert "the search recorded" not in user.run("rerun", "exp.yaml", 2).stdout
+
+
+@pytest.mark.ray
+def test_a_function_from_a_script_has_its_arguments_and_pickle_finds_its_classes(tmp_path, leftovers):
+    (tmp_path / "options.py").write_text("import sys\nSHIFT = int(sys.argv[1])")
+    done = UsersProject(tmp_path).python("""
+        import multiprocessing, pathlib, pickle, sys
+        sys.argv[1:] = sys.argv[1:] or ["300"]
+        import options, tunekit
+
+        class Net:
+            width = 20
+
+        def double(number):
+            return 2 * number
+
+        def train(config):
+            pathlib.Path(__file__).with_name("model").write_bytes(pickle.dumps(Net()))
+            total = options.SHIFT + pickle.loads(open("model", "rb").read()).width
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    total += pool.apply(double, [1])
+            return total
+
+        if __name__ == "__main__":
+            print(tunekit.search(train, metric="loss", mode="min", epochs=1, trials=1, mlflow=False).best.score)
+    """)
+
+    assert done.stdout.splitlines()[-1] == "324.0"
+    assert not (tmp_path / "model").exists()

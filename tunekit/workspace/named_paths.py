@@ -1,0 +1,65 @@
+"""Find the paths outside a project's root that its code or its experiment names, such as `../corpus`.
+
+This reads text, so it is a guess. A path that it takes in vain costs time, or a question. One that it misses is not
+there, and the trial's error then says how to add it.
+"""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator
+
+from tunekit.workspace.listing import is_a_search, scan, signs_in
+from tunekit.workspace.project import parents
+
+_LEVELS_ABOVE = 2
+_MOST_ENTRIES = 20_000
+_AFTER_DOTS = re.compile(r"""((?:\.\./)+)([^/'"\n]+)""")
+_VARIABLE = re.compile(r"\$?\{[^}]*\}?|%\w|\$\w+")
+_GOES_UP = re.compile(r"""\.\.["'/]|\bparents?\b|\bdirname\b|\bpardir\b""")
+_JOINED_NAME = re.compile(r"""(?:[/,]\s*f?["']|["'}]/)(?=([^/'"\n]+))""")
+_IN_A_SEARCH = re.compile(r"[\w./-]+/trials/\d+/[\w./=-]+")
+
+
+def named_above(text: str, directory: str, script_folders: list[str]) -> list[str]:
+    """Return the entries of the folders above `directory` that the text names."""
+    starts = list(dict.fromkeys([directory, *script_folders]))
+    found = {path for start in starts for path in _after_dots(text, start)}
+    if _GOES_UP.search(text):
+        found.update(_joined_to_a_parent(text, directory))
+    on_the_way = {directory, *parents(directory)}
+    return sorted(found - on_the_way)
+
+
+def named_in_other_searches(text: str, directory: str) -> list[str]:
+    """Return such paths as an earlier winner's model. Search folders are otherwise hidden from trials."""
+    names = _IN_A_SEARCH.findall(text) if "/trials/" in text else []
+    paths = {os.path.normpath(os.path.join(directory, name)) for name in names if not os.path.isabs(name)}
+    return sorted(path for path in paths if os.path.exists(path) and is_in_a_search(path))
+
+
+def is_in_a_search(path: str) -> bool:
+    return any(is_a_search(signs_in(folder)) for folder in (path, *parents(path)))
+
+
+def _after_dots(text: str, start: str) -> Iterator[str]:
+    """Handle `../corpus`, `../my corpus/a.txt` and `../corpus_{language}`."""
+    for dots, rest in set(_AFTER_DOTS.findall(text)):
+        first_word = re.split(r"[\s,;)\]]", rest)[0]
+        patterns = {_VARIABLE.sub("*", name) for name in (rest, first_word)} - {"*"}
+        folder = os.path.normpath(os.path.join(start, dots))
+        names = _names_in(folder)
+        yield from (os.path.join(folder, name) for pattern in patterns for name in fnmatch.filter(names, pattern))
+
+
+def _joined_to_a_parent(text: str, directory: str) -> Iterator[str]:
+    """Handle `HERE.parent / "corpus"` and `join("..", "corpus")`. The nearest entry of that name is taken."""
+    wanted = set(_JOINED_NAME.findall(text)) - set(_names_in(directory))
+    for folder in parents(directory)[:-1][:_LEVELS_ABOVE]:
+        found = wanted.intersection(_names_in(folder))
+        wanted -= found
+        yield from (os.path.join(folder, name) for name in found)
+
+
+def _names_in(folder: str) -> list[str]:
+    return [entry.name for entry in scan(folder, _MOST_ENTRIES)]

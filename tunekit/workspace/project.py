@@ -1,0 +1,202 @@
+"""Which of the user's files a trial sees, which it shares, and where they are read from.
+
+Two kinds of string stand for a file in this package. A *path* is absolute, and is where the user has the file. A
+*name* is relative to the experiment's folder, such as `out/model.pt` or `../corpus`, and so stays true after a move.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+UP = "_parent_"
+"""Stands for `..` where a name cannot have that: in a pattern, and in a copy of a file."""
+_WILDCARD = re.compile(r"(?<!\\)[*?\[]")
+
+
+class Redirect(NamedTuple):
+    """Where a link must lead whose own text would not do in a sandbox."""
+
+    target: str
+    is_in_the_sandbox: bool
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a look at the project has found when the search started. An overlay is built from this alone."""
+
+    trees: tuple[str, ...]
+    """The root, and the files and folders outside it that a trial gets too."""
+    files: int
+    size: int
+    is_whole: bool
+    """If this is false, the project is too large to list, and the other fields cover only a part of it."""
+    has_other_owners: bool
+    """Whether the user may write to something that belongs to another user or group."""
+    hidden: tuple[str, ...]
+    redirected_links: dict[str, Redirect]
+    git_files: tuple[str, ...]
+    likely_leftovers: tuple[str, ...]
+    """The files that an earlier run is likeliest to have left."""
+
+
+@dataclass(frozen=True)
+class Project:
+    directory: str
+    """The experiment's folder, in which a trial starts."""
+    root: str
+    workdir: Literal["private", "copy", "project"] = "private"
+    shared: tuple[str, ...] = ()
+    names_shared: bool = True
+    """Whether the experiment itself lists the `shared` paths, rather than taking the default."""
+    ignore: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    named: tuple[str, ...] = ()
+    """Further paths that the code or the experiment names, and that `root` would not give."""
+    outputs: tuple[str, ...] = ()
+    """The search folder and the folder of its checkpoints, which no trial sees."""
+    import_roots: tuple[str, ...] = ()
+    """The folders from which an editable install takes the user's packages."""
+    has_a_file: bool = True
+    """Whether the settings were given in an experiment file, rather than as keywords in Python."""
+    snapshot: Path | None = None
+    """A folder with the code as it was at the search's start, below its absolute paths."""
+    shipped: tuple[str, str] | None = None
+    """On a node that does not see the project: the folder that was sent there, and the path of its copy."""
+    survey: Survey | None = field(default=None, compare=False)
+
+    def source(self, path: str) -> str:
+        """Return where this machine reads the path."""
+        if self.shipped and is_within(path, self.shipped[0]):
+            return self.shipped[1] + path.removeprefix(self.shipped[0])
+        return path
+
+    def has(self, path: str) -> bool:
+        return os.path.lexists(self.source(path))
+
+    def has_stored(self, path: str) -> bool:
+        """Tell whether the snapshot has the file or folder."""
+        return self.snapshot is not None and os.path.lexists(f"{self.snapshot}{path}")
+
+    def name_of(self, path: str) -> str:
+        return name_of(path, self.directory)
+
+    def path_of(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self.directory, name))
+
+    def locate(self, name: str) -> str:
+        """Return the name's path with no link among its folders. The file itself may be a link."""
+        return without_linked_folders(self.path_of(name))
+
+    @cached_property
+    def shared_paths(self) -> list[str]:
+        return outermost(map(self.locate, self.shared))
+
+    def is_shared(self, path: str) -> bool:
+        return any(is_within(path, shared) for shared in self.shared_paths)
+
+    @cached_property
+    def ignored(self) -> "Patterns":
+        """A file that is listed under `inputs` is never ignored."""
+        return Patterns(self.directory, [*self.ignore, *(f"!{line}" for line in self.inputs)])
+
+    @cached_property
+    def given_inputs(self) -> "Patterns":
+        return Patterns(self.directory, self.inputs)
+
+    def stored_files(self) -> dict[str, str]:
+        """Map the path of each file in the snapshot to its copy there."""
+        if not self.snapshot:
+            return {}
+        copies = (f"{folder}/{name}" for folder, _, names in os.walk(self.snapshot) for name in names)
+        return {copy.removeprefix(str(self.snapshot)): copy for copy in copies}
+
+    def as_at_the_start(self, name: str) -> Path:
+        path = self.locate(name)
+        return Path(self.stored_files().get(path) or self.source(path))
+
+    def setting(self, key: str, value: str | Sequence[str]) -> str:
+        """Write a setting so that it can be pasted where this search got its settings."""
+        text = json.dumps(value, ensure_ascii=False)
+        return f"`{key}: {text}`" if self.has_a_file else f"`{key}={text}`"
+
+
+class Patterns:
+    """Lines as in a .gitignore file that lies beside the experiment file. A line may also begin with `../`."""
+
+    def __init__(self, directory: str, lines: Sequence[str]) -> None:
+        self._directory, self._lines = directory, lines
+        self._spec = GitIgnoreSpec.from_lines(map(_without_dots, lines))
+
+    def match(self, path: str, is_folder: bool = False) -> bool:
+        if not self._lines:
+            return False
+        name = name_of(path, self._directory).replace("../", f"{UP}/")
+        return not is_within(self._directory, path) and self._spec.match_file(name + "/" * is_folder)
+
+    @property
+    def literal_paths(self) -> list[str]:
+        """The paths that the lines without a wildcard name."""
+        lines = (line for line in self._lines if not line.startswith("!") and not _WILDCARD.search(line))
+        names = (re.sub(r"\\(.)", r"\1", line).lstrip("/") for line in lines)
+        return [os.path.normpath(os.path.join(self._directory, name)) for name in names]
+
+    @property
+    def are_all_literal(self) -> bool:
+        """Whether they can match nothing but `literal_paths`. A line without a slash matches at any depth."""
+        lines = (line for line in self._lines if not line.startswith("!"))
+        return all("/" in line.rstrip("/") and not _WILDCARD.search(line) for line in lines)
+
+
+def pattern_for(name: str) -> str:
+    """Return the line that matches this name and no other."""
+    escaped = re.sub(r"([*?\[\\])", r"\\\1", name)
+    needs_an_anchor = "/" not in name or name[0] in "!#~$"
+    return f"./{escaped}" if needs_an_anchor else escaped
+
+
+def _without_dots(line: str) -> str:
+    return re.sub(r"^(!?)\./", r"\1/", line).replace("../", f"{UP}/")
+
+
+def name_of(path: str, directory: str) -> str:
+    if path.startswith(directory + "/"):
+        return path[len(directory) + 1 :]
+    return os.path.relpath(path, directory)
+
+
+def is_within(path: str, folder: str) -> bool:
+    """A folder counts as within itself."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    """Leave out each path that lies within another of them."""
+    kept: list[str] = []
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        if not kept or not is_within(path, kept[-1]):
+            kept.append(path)
+    return kept
+
+
+def parents(path: str) -> list[str]:
+    """Return the folders above an absolute path, nearest first."""
+    parent = os.path.dirname(path)
+    return [] if parent == path else [parent, *parents(parent)]
+
+
+def without_linked_folders(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+
+
+def default_root(directory: str) -> str:
+    """Return the git repository that holds the folder, or else the folder itself."""
+    folders = (directory, *parents(directory))
+    return next((folder for folder in folders if os.path.exists(os.path.join(folder, ".git"))), directory)

@@ -1,0 +1,84 @@
+"""Refuse a project that is too large to copy for each trial, with settings that make it fit."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tunekit.spec.errors import InputError, refusal
+from tunekit.spec.units import count, format_size
+from tunekit.spec.values import printable
+from tunekit.workspace.listing import ProjectListing, scan
+from tunekit.workspace.project import Project, is_within, parents, pattern_for
+
+MOST_FILES, MOST_BYTES = 5_000, 500_000_000
+"""The bound on a copy. Folders and links count as files."""
+_MOST_PATHS = 12
+_MOST_ENTRIES_OF_A_PART = 5 * MOST_FILES
+
+
+class Part(NamedTuple):
+    """A file or folder of the project, with all that is below it and all that its links lead to."""
+
+    path: str
+    files: int
+    size: int
+    is_whole: bool
+
+    @property
+    def load(self) -> float:
+        """At 1, this part alone reaches the bound."""
+        return max(self.files / MOST_FILES, self.size / MOST_BYTES, 0 if self.is_whole else 2)
+
+
+def too_large(project: Project, obstacle: str) -> InputError:
+    bound = f"{MOST_FILES:,} files or {format_size(MOST_BYTES)}"
+    message = f"{project.root} is too large to copy for each trial, with over {bound}, and {obstacle}"
+    in_place = f"{project.setting('workdir', 'project')} lets all trials write in the project itself"
+    # A folder with code is split into its entries, since a trial needs that code. If the parts are then too many, the
+    # folder is data that merely has a script among it.
+    with_code = {folder for path in project.stored_files() if path.endswith(".py") for folder in parents(path)}
+    largest = _largest_parts(project, with_code) or _largest_parts(project, set())
+    if not largest:
+        return refusal(message, f"move its data into one subfolder, and list that under `shared`; or {in_place}")
+    names = [project.name_of(part.path) for part in largest]
+    rows = [f"    {printable(name)}: {_extent(part)}" for name, part in zip(names, largest, strict=True)]
+    fixes = [
+        "add one of these, or divide the paths between them",
+        f"{project.setting('shared', [*project.shared, *names])} for data, which trials then use in place",
+        f"{project.setting('ignore', [*project.ignore, *map(pattern_for, names)])} for what no trial needs",
+    ]
+    if not any(is_within(part.path, project.directory) for part in largest) and project.root != project.directory:
+        fixes.append(f"{project.setting('root', '.')} if trials need only the experiment's folder")
+    return refusal("\n".join([f"{message}. The largest paths are:", *rows]), "\n    ".join(fixes))
+
+
+def _largest_parts(project: Project, split: set[str]) -> list[Part]:
+    """Return the fewest parts without which the project fits, or none if they would be too many."""
+    assert project.survey
+    split = split | {project.directory, *parents(project.directory)}
+    parts: list[Part] = []
+    for path in (path for tree in (project.root, *project.named) for path in _divided(project, tree, split)):
+        listing = ProjectListing(project, [path], _MOST_ENTRIES_OF_A_PART)
+        parts.append(Part(path, listing.count, listing.size, listing.is_whole))
+        if len(parts) > MOST_FILES or sum(part.files for part in parts) > 2 * _MOST_PATHS * _MOST_ENTRIES_OF_A_PART:
+            return []
+    parts.sort(key=lambda part: -part.load)
+    for number in range(1, _MOST_PATHS + 1):
+        rest = parts[number:]
+        total = Part("", sum(part.files for part in rest) + len(split), sum(part.size for part in rest), True)
+        if total.load <= 1 and all(part.is_whole for part in rest):
+            return parts[:number]
+    return []
+
+
+def _divided(project: Project, path: str, split: set[str]) -> Iterator[str]:
+    if path not in split:
+        yield path
+        return
+    for entry in scan(project.source(path), MOST_FILES + 1):
+        if entry.name != ".git":
+            yield from _divided(project, os.path.join(path, entry.name), split)
+
+
+def _extent(part: Part) -> str:
+    return f"{'' if part.is_whole else 'over '}{count(part.files, 'file')} and {format_size(part.size)}"
