@@ -6,14 +6,13 @@ import shutil
 import statistics
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from tunekit.planning import build
+from tunekit.spec.errors import InputError
 from tunekit.spec.validation import build_experiment
 from tunekit.supervision.working_folder import WorkingFolder
 from tunekit.workspace import way
-from tunekit.spec.errors import InputError
 
 ROUNDS = 40
 

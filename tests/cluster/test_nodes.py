@@ -108,7 +108,7 @@ def test_a_library_that_a_node_lacks_is_named_before_training(cluster, monkeypat
 def test_with_s3_a_trial_moves_from_a_killed_node_to_a_new_one(cluster, s3):
     client, options = s3
     search = Search(cluster, cluster.private / "s3", storage=f"s3://bucket/my runs{options}", trials=2)
-    for name in ".venv/pyvenv.cfg", "big.bin", "runs/old/journal.jsonl":
+    for name in ".venv/pyvenv.cfg", "big.bin", "runs/old/search.lock":
         (search.root / name).parent.mkdir(parents=True, exist_ok=True)
         (search.root / name).touch()
     (search.root / ".gitignore").write_text("*.bin")

@@ -1,7 +1,11 @@
 import zipfile
 
 from tunekit.planning import shipping
-from tunekit.planning.shipping import pack
+from tunekit.workspace.project import Project
+
+
+def pack(folder, *places):
+    return shipping.pack(Project(str(folder), str(folder)), *places)
 
 
 def make(root, **files):
@@ -11,7 +15,7 @@ def make(root, **files):
 
 
 def test_ignore_files_count_from_the_top_of_the_repository_down(tmp_path):
-    names = ["a.py", "a.log", "keep.log", "data/x", "lib/b.py", "lib/c.py", "env/pyvenv.cfg", "out/journal.jsonl"]
+    names = ["a.py", "a.log", "keep.log", "data/x", "lib/b.py", "lib/c.py", "env/pyvenv.cfg", "out/search.lock"]
     rules = {".git/HEAD": "", ".gitignore": "*.log\n/exp/data/", "exp/.gitignore": "!keep.log"}
     make(tmp_path, **rules, **{f"exp/{name}": "" for name in [*names, "mlflow.db", "store/x"]})
     make(tmp_path, **{"exp/lib/.rayignore": "c.py"})
@@ -49,3 +53,16 @@ def test_a_folder_that_is_too_large_names_the_file(tmp_path):
     shipment = pack(tmp_path, tmp_path / "code.zip")
 
     assert (shipment.archive, shipment.obstacle) == (None, "it holds over 100 MB, as of data.bin")
+
+
+def test_the_whole_root_is_sent_unless_it_is_too_large(tmp_path):
+    make(tmp_path, **{"project/exp/a.py": "", "project/exp/old.ckpt": "", "project/corpus": ""})
+    project = Project(str(tmp_path / "project/exp"), str(tmp_path / "project"), ignore=("*.ckpt",))
+
+    def sent():
+        return zipfile.ZipFile(shipping.pack(project, tmp_path / "code.zip").archive).namelist()[1:]
+
+    assert sent() == ["corpus", "exp/a.py"]
+    with (tmp_path / "project/corpus").open("wb") as file:
+        file.truncate(shipping.LARGEST + 1)
+    assert sent() == ["a.py"]

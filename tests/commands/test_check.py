@@ -157,7 +157,7 @@ def test_a_clash_with_an_earlier_search_is_told_and_its_folder_untouched(project
 
 
 def test_an_interrupt_ends_the_trial(project):
-    project.write("import time\ndef train(config):\n    open('began', 'w')\n    time.sleep(600)\n", shared=["began"])
+    project.write("import time\ndef train(config):\n    open('PROJECT/began', 'w')\n    time.sleep(600)\n")
     with subprocess.Popen([TUNEKIT, "check", "exp.yaml"], cwd=project.root, stdout=subprocess.DEVNULL) as check:
         assert wait_until((project.root / "began").exists, 120)
         check.send_signal(signal.SIGINT)

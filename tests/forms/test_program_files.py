@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 import tomllib
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -14,6 +14,7 @@ from support.bench import losses
 from support.sources import contents, experiment, held, write
 from tunekit.spec.config_file import laid_over
 from tunekit.spec.errors import InputError
+from tunekit.store.folder import SearchFolder
 from tunekit.supervision import earlier_files
 
 # It saves every third step, begins anew unless it is told otherwise, and writes down each step that it trains.
@@ -67,14 +68,19 @@ def test_a_program_that_starts_over_has_its_earlier_files_and_scores_set_aside(b
 
 
 def test_a_model_that_is_saved_just_as_the_earlier_one_is_set_aside_stays(tmp_path, monkeypatch):
-    write(tmp_path, {"work/model": "old"})
-    model, mkdir = tmp_path / "work/model", Path.mkdir
+    write(tmp_path, {"trials/0/work/model": "old"})
+    model = tmp_path / "trials/0/work/model"
     os.utime(model, ns=(0, 1))
-    monkeypatch.setattr(Path, "mkdir", lambda *args, **keys: (model.write_text("new"), mkdir(*args, **keys)))
+    files = earlier_files.EarlierFiles(SearchFolder(tmp_path), SimpleNamespace(id=0, attempts=2))
+    files.kept = {model: 1}
+    files.watch(None)
+    copy = earlier_files.copy_entry
+    monkeypatch.setattr(earlier_files, "copy_entry", lambda *paths: (copy(*paths), model.write_text("new")))
 
-    earlier_files.set_aside_unused({model: 1}, [], tmp_path, 1)
+    files.started_over([])
+    files.stop_watching()
 
-    assert contents(tmp_path) == {"work/model": "new"}
+    assert contents(tmp_path / "trials/0") == {"work/model": "new", "earlier-1/work/model": "old"}
 
 
 @pytest.mark.parametrize("metrics", [None, {"csv": "other.csv"}], ids=str)
@@ -86,7 +92,7 @@ def test_a_log_in_the_working_folder_is_suggested_when_no_score_is_found(bench, 
 
     said = f"{trial.incidents[0].message} {trial.incidents[0].fix}"
     assert '{csv: "logs/version_*/m.csv"}' in said
-    assert "mirror" not in said
+    assert "sandbox" not in said
 
 
 @pytest.mark.parametrize(

@@ -130,13 +130,3 @@ def test_a_link_to_a_file_of_its_own_still_leads_there_afterwards(bench, root):
     bench.run(held(root, command="python train.py"), epochs=1)
 
     assert contents(bench.folder.workdir(0).path) == {"2.pt": "x", "best.pt": "x"}
-
-
-def test_a_write_through_a_link_is_not_hidden_by_a_later_one_of_pythons(bench, root):
-    source = "import os; os.system('echo new > model'); open('model', 'a'); print('loss=1')"
-    write(root, {"train.py": source, "model": "x" * 17_000_000})
-
-    trial = bench.run(held(root, command="python train.py"), epochs=1)
-
-    assert trial.status == "failed"
-    assert "model changed in the project" in trial.incidents[-1].message

@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 DISTRIBUTIONS = {
+    "inotify_simple": "inotify-simple",
     "pynvml": "nvidia-ml-py",
     "ruamel": "ruamel.yaml",
     "pydantic_core": "pydantic",

@@ -57,7 +57,7 @@ class Bench:
             code = Code(self.folder.path, train)
         else:
             code = Code(TESTS, pickled=pickling.dumps(train), sys_path=(str(TESTS),))
-        if code.project is None:
+        if code.project is None and code.directory != self.folder.path:
             code = replace(code, project=Project(str(code.directory), str(code.directory), shared=("data",)))
         every_epoch = Checkpoints(every=1)  # What `auto` saves depends on the machine's speed.
         axis = Axis.of({"epochs": settings.pop("epochs", 4), "steps": settings.pop("steps", None)})

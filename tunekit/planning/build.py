@@ -153,7 +153,8 @@ def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
     if isinstance(trainable, str):
         libraries = preload.for_reference(trainable, code.directory)
         if not experiment.search_space.params and is_objective(trainable, code.directory):
-            libraries.append("optuna")  # Its `trial` is Optuna's, though its file need not import that.
+            # Its `trial` is Optuna's, though its file need not import that.
+            libraries += ["optuna", "tunekit.training.integrations.optuna_trial"]
         return replace(code, reference=trainable), libraries, preload.uses_ray(trainable, code.directory)
     data = pickled(trainable, "trainable")
     return replace(code, pickled=data, argv=tuple(sys.argv)), preload.for_this_process(), refers_to_ray(data)

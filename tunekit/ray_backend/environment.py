@@ -29,6 +29,9 @@ _FOR_A_PRIVATE_RAY = {
 # A node that has ended is noticed after five seconds, and one that is frozen after about a minute.
 _WITH_WORKERS = {"RAY_health_check_failure_threshold": "5", "RAY_health_check_period_ms": "1000"}
 
+PRELOADING_SUPERVISORS = {"RAY_preload_python_modules": "tunekit.ray_backend.actor"}
+"""Ray starts a worker for each CPU. With this, they import a supervisor's code while the training code is being tried."""
+
 
 def ray_environment(address: str | None, has_workers: bool = False) -> dict[str, str]:
     private = _FOR_A_PRIVATE_RAY | (_WITH_WORKERS if has_workers else {})

@@ -5,7 +5,7 @@ import shutil
 import time
 from pathlib import Path
 
-from tunekit.ray_backend.environment import ray_environment, ray_folder
+from tunekit.ray_backend.environment import PRELOADING_SUPERVISORS, ray_environment, ray_folder
 from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
 from tunekit.scheduling.endings import Ending
 from tunekit.spec.errors import InputError
@@ -20,7 +20,7 @@ _LOOP_SECONDS = 90.0
 
 
 class DriverProcess:
-    def __init__(self, address: str | None, takes_workers: bool = False) -> None:
+    def __init__(self, address: str | None, takes_workers: bool = False, preloads: bool = False) -> None:
         self._scratch = make_scratch()
         self._log = self._scratch / "driver.log"
         with self._log.open("ab") as log:
@@ -29,7 +29,7 @@ class DriverProcess:
                 str(self._scratch),
                 address or "",
                 reachable_address() if takes_workers else "",
-                env=ray_environment(address, takes_workers),
+                env=ray_environment(address, takes_workers) | (PRELOADING_SUPERVISORS if preloads else {}),
                 log=log,
                 leads_a_session=True,
             )

@@ -9,6 +9,7 @@ from typing import ClassVar
 from tunekit.runner.driver_process import DriverProcess
 from tunekit.supervision.plan import Plan
 from tunekit.supervision.process.launcher import ForkServer
+from tunekit.system import gpus, machine
 
 _WARM_SECONDS = 1800.0
 
@@ -23,7 +24,7 @@ class SearchProcesses:
         self._expiry: threading.Timer | None = None
         self.fork_server = ForkServer(*self._libraries)
         try:
-            self.driver = DriverProcess(address, plan.placement.takes_workers)
+            self.driver = DriverProcess(address, plan.placement.takes_workers, _has_a_trial_on_each_cpu(plan))
         except BaseException:
             self.fork_server.close()
             raise
@@ -72,6 +73,13 @@ class SearchProcesses:
         if old and old._expiry:
             old._expiry.cancel()
         return old
+
+
+def _has_a_trial_on_each_cpu(plan: Plan) -> bool:
+    placement, cpus = plan.placement, machine.cpus()
+    takes_one_cpu = placement.threads == placement.ranks == 1 and not placement.nested
+    is_limited_by_gpus = placement.gpu > 0 and gpus.count() > 0
+    return takes_one_cpu and not is_limited_by_gpus and (plan.rules.concurrency or cpus) >= cpus
 
 
 def _surroundings(plan: Plan, address: str | None) -> object:
