@@ -30,7 +30,7 @@ _FOR_A_PRIVATE_RAY = {
 _WITH_WORKERS = {"RAY_health_check_failure_threshold": "5", "RAY_health_check_period_ms": "1000"}
 
 PRELOADING_SUPERVISORS = {"RAY_preload_python_modules": "tunekit.ray_backend.actor"}
-"""Ray starts a worker for each CPU. With this, they import a supervisor's code while the training code is being tried."""
+"""Ray starts a worker for each CPU. With this, they import a supervisor's code while they wait for work."""
 
 
 def ray_environment(address: str | None, has_workers: bool = False) -> dict[str, str]:
