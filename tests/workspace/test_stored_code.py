@@ -3,6 +3,7 @@
 import os
 import py_compile
 import shutil
+import subprocess
 import sys
 import venv
 import zipfile
@@ -172,6 +173,29 @@ def test_an_editable_install_does_not_win_over_the_copy(bench, root, tmp_path, m
     write(tmp_path, {"elsewhere/src/my_package/__init__.py": "VALUE = 77"})
 
     assert bench.run(code, epochs=1).score == 1
+
+
+def test_the_projects_own_package_hides_one_that_is_installed(root, tmp_path, monkeypatch):
+    write(root, {"train.py": "import helpers\ndef train(): pass", "helpers/__init__.py": ""})
+    write(tmp_path, {"other/helpers/__init__.py": ""})
+    monkeypatch.syspath_prepend(tmp_path / "other")
+
+    assert all(path.is_relative_to(root) for path in sources.read_sources(experiment(root)))
+
+
+def test_the_commit_is_recorded_without_a_write_to_the_repository(root):
+    write(root, {"train.py": "def train(): pass", "notes": "1"})
+    subprocess.run(
+        "git init -q && git add -A && git -c user.name=a -c user.email=a@b commit -qm 1", shell=True, cwd=root
+    )
+    os.utime(root / "train.py", (1, 1))
+    index = (root / ".git/index").read_bytes()
+
+    clean = build.describe(experiment(root))["source"]["git"]
+    write(root, {"notes": "22"})
+
+    assert (len(clean), build.describe(experiment(root))["source"]["git"]) == (40, f"{clean}-dirty")
+    assert (root / ".git/index").read_bytes() == index
 
 
 def test_a_library_in_any_folder_is_no_code(root, tmp_path, monkeypatch):

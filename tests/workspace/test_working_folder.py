@@ -148,6 +148,21 @@ def test_a_file_above_the_root_that_nothing_names_gets_the_fix_and_that_works(be
     assert bench.run(held(root, inputs=["../corpus"]), epochs=1).score == 5
 
 
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("HERE = pathlib.Path(__file__).parent; kinds = ('', 'old', 'new'); print(config['old'])", []),
+        ("TOP = pathlib.Path(__file__).parents[1]\n    open(TOP / 'old' / 'a')", ["old"]),
+        ("open(os.path.join(os.pardir, 'old', 'a'))", ["old"]),
+        ("open(f'../o{config}/a')", ["old"]),
+    ],
+)
+def test_a_neighbour_is_there_only_if_the_code_names_it_as_a_path(root, line, named):
+    write(root, {"train.py": script(line), "../old/a": "", "../new/b.py": ""})
+
+    assert held(root).project.named == tuple(str(root.parent / name) for name in named)
+
+
 def test_a_rename_that_a_mount_refuses_costs_a_restart_and_no_retry(bench, root, each_way):
     lines = (
         "os.rename('out', 'old')",

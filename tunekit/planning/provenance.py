@@ -113,8 +113,15 @@ def _code_digest(experiment: Experiment) -> str | None:
 
 
 def _commit(root: Path) -> str | None:
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    """`git describe --dirty` would say the same, but it rewrites the user's index."""
+
+    def git(*words: str) -> str:
+        command = ["git", "--no-optional-locks", *words]
+        return subprocess.run(command, cwd=root, capture_output=True, errors="replace", timeout=5).stdout.strip()
+
     try:
-        return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=5).stdout.strip() or None
+        commit = git("rev-parse", "--verify", "--quiet", "HEAD")
+        is_dirty = commit and git("status", "--porcelain", "--untracked-files=no")
     except (OSError, subprocess.TimeoutExpired):
         return None  # There is no git, or it is too slow to wait for.
+    return f"{commit}-dirty" if is_dirty else commit or None

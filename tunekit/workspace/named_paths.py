@@ -16,7 +16,8 @@ _LEVELS_ABOVE = 2
 _MOST_ENTRIES = 20_000
 _AFTER_DOTS = re.compile(r"""((?:\.\./)+)([^/'"\n]+)""")
 _VARIABLE = re.compile(r"\$?\{[^}]*\}?|%\w|\$\w+")
-_GOES_UP = re.compile(r"""\.\.["'/]|\bparents?\b|\bdirname\b|\bpardir\b""")
+_GOES_UP = re.compile(r"""["'/]\.\.["']|[."]parents?\b|\bdirname\b|\bpardir\b""")
+_ASSIGNED = re.compile(r"\s*(?:\w+\.)?(\w+)\s*(?::[^=]+)?=")
 _JOINED_NAME = re.compile(r"""(?:[/,]\s*f?["']|["'}]/)(?=([^/'"\n]+))""")
 _IN_A_SEARCH = re.compile(r"[\w./-]+/trials/\d+/[\w./=-]+")
 
@@ -25,8 +26,7 @@ def named_above(text: str, directory: str, script_folders: list[str]) -> list[st
     """Return the entries of the folders above `directory` that the text names."""
     starts = list(dict.fromkeys([directory, *script_folders]))
     found = {path for start in starts for path in _after_dots(text, start)}
-    if _GOES_UP.search(text):
-        found.update(_joined_to_a_parent(text, directory))
+    found.update(_joined_to_a_parent(_lines_that_go_up(text), directory))
     on_the_way = {directory, *parents(directory)}
     return sorted(found - on_the_way)
 
@@ -50,6 +50,17 @@ def _after_dots(text: str, start: str) -> Iterator[str]:
         folder = os.path.normpath(os.path.join(start, dots))
         names = _names_in(folder)
         yield from (os.path.join(folder, name) for pattern in patterns for name in fnmatch.filter(names, pattern))
+
+
+def _lines_that_go_up(text: str) -> str:
+    """Return the lines that work out a parent folder, or that join a name to a variable which such a line has set."""
+    lines = text.splitlines()
+    found = [line for line in lines if _GOES_UP.search(line)]
+    variables = {assigned[1] for line in found if (assigned := _ASSIGNED.match(line))}
+    if variables:
+        joins = re.compile(rf"""\b(?:{"|".join(variables)})(?:\s*[/+,]\s*f?["']|\}}/|/\w)""")
+        found += filter(joins.search, lines)
+    return "\n".join(found)
 
 
 def _joined_to_a_parent(text: str, directory: str) -> Iterator[str]:

@@ -64,13 +64,13 @@ def read_sources(experiment: Experiment, constants: Iterable[str] = ()) -> Sourc
     folders = [*(path.resolve().parent for path in named if path.suffix == ".py"), root]
     parents = [parent for folder in folders for parent in folder.parents[:_PARENTS_SEARCHED] if parent.name]
     places = [*folders, *parents, *(folder / "src" for folder in (root, *parents))]
-    collector.follow_imports(places)
+    collector.follow_imports(folders, places)
     if experiment.workdir != "project":
         # Within a small budget, as each trial gets a copy, and the folder may be a whole home.
         text = text_of(experiment, collector.sources, constants)
         above = named_above(text, str(root), list(map(str, folders)))
         collector.add_others([root, *map(Path, above)], set(_FILE_NAME.findall(text)))
-        collector.follow_imports(places)
+        collector.follow_imports(folders, places)
     return collector.sources
 
 
@@ -78,7 +78,7 @@ def text_of(experiment: Experiment, sources: Sources, constants: Iterable[str]) 
     """Return all the text in which a search may name a file."""
     settings = label([experiment.space, experiment.command and experiment.command.model_dump()])
     files = (data.decode(errors="replace") for path, data in sources.items() if _SOURCE.search(str(path)))
-    return "\n".join([*files, settings, *(f', "{constant}"' for constant in constants)])
+    return "\n".join([*files, settings, "".join(f', "{constant}"' for constant in constants)])
 
 
 def import_roots(sources: Sources) -> list[str]:
@@ -178,13 +178,14 @@ class _Collector:
                 ]
                 yield from found
 
-    def follow_imports(self, places: list[Path]) -> None:
-        """`places` are where scripts commonly point `sys.path`."""
+    def follow_imports(self, first: list[Path], places: list[Path]) -> None:
+        """A module in one of the `first` folders hides an installed one. Scripts often add `places` to `sys.path`."""
         while self.wanted:
             if (name := self.wanted.pop().partition(".")[0]) in self._known or not name.isidentifier():
                 continue
             self._known.add(name)
-            installed = _installed(name)
+            is_own = any((folder / file).exists() for folder in first for file in (f"{name}.py", f"{name}/__init__.py"))
+            installed = [] if is_own else _installed(name)
             if any(map(_is_installed, installed)):
                 continue
             nearby = (place / file for place in places for file in (f"{name}.py", name))

@@ -12,7 +12,8 @@ from tunekit.workspace.project import Project, is_within, parents, pattern_for
 
 MOST_FILES, MOST_BYTES = 5_000, 500_000_000
 """The bound on a copy. Folders and links count as files."""
-_MOST_PATHS = 12
+_MOST_PATHS, _FEWEST_SHOWN = 12, 3
+_ROOM = 0.9
 _MOST_ENTRIES_OF_A_PART = 5 * MOST_FILES
 
 
@@ -37,11 +38,13 @@ def too_large(project: Project, obstacle: str) -> InputError:
     # A folder with code is split into its entries, since a trial needs that code. If the parts are then too many, the
     # folder is data that merely has a script among it.
     with_code = {folder for path in project.stored_files() if path.endswith(".py") for folder in parents(path)}
-    largest = _largest_parts(project, with_code) or _largest_parts(project, set())
-    if not largest:
+    parts = _parts(project, with_code)
+    parts = parts if _too_much_of(parts) else _parts(project, set())
+    if not (largest := _too_much_of(parts)):
         return refusal(message, f"move its data into one subfolder, and list that under `shared`; or {in_place}")
     names = [project.name_of(part.path) for part in largest]
-    rows = [f"    {printable(name)}: {_extent(part)}" for name, part in zip(names, largest, strict=True)]
+    shown = parts[: max(len(largest), _FEWEST_SHOWN)]
+    rows = [f"    {printable(project.name_of(part.path))}: {_extent(part)}" for part in shown if part.files]
     fixes = [
         "add one of these, or divide the paths between them",
         f"{project.setting('shared', [*project.shared, *names])} for data, which trials then use in place",
@@ -52,9 +55,8 @@ def too_large(project: Project, obstacle: str) -> InputError:
     return refusal("\n".join([f"{message}. The largest paths are:", *rows]), "\n    ".join(fixes))
 
 
-def _largest_parts(project: Project, split: set[str]) -> list[Part]:
-    """Return the fewest parts without which the project fits, or none if they would be too many."""
-    assert project.survey
+def _parts(project: Project, split: set[str]) -> list[Part]:
+    """Return the project's parts, largest first, or none if there are too many to measure."""
     split = split | {project.directory, *parents(project.directory)}
     parts: list[Part] = []
     for path in (path for tree in (project.root, *project.named) for path in _divided(project, tree, split)):
@@ -62,11 +64,15 @@ def _largest_parts(project: Project, split: set[str]) -> list[Part]:
         parts.append(Part(path, listing.count, listing.size, listing.is_whole))
         if len(parts) > MOST_FILES or sum(part.files for part in parts) > 2 * _MOST_PATHS * _MOST_ENTRIES_OF_A_PART:
             return []
-    parts.sort(key=lambda part: -part.load)
+    return sorted(parts, key=lambda part: -part.load)
+
+
+def _too_much_of(parts: list[Part]) -> list[Part]:
+    """Return the fewest parts without which the project fits with some room, or none if they would be too many."""
     for number in range(1, _MOST_PATHS + 1):
         rest = parts[number:]
-        total = Part("", sum(part.files for part in rest) + len(split), sum(part.size for part in rest), True)
-        if total.load <= 1 and all(part.is_whole for part in rest):
+        total = Part("", sum(part.files for part in rest), sum(part.size for part in rest), True)
+        if total.load <= _ROOM and all(part.is_whole for part in rest):
             return parts[:number]
     return []
 
