@@ -130,6 +130,30 @@ def test_paths_worked_out_at_import_lead_to_each_trials_own_files(project, monke
     assert not list(project.bench.folder.path.glob(".sandbox-*"))
 
 
+@pytest.mark.parametrize("small", [300, 0], ids=["copy", "overlay"])
+def test_a_file_that_the_import_leaves_open_is_each_trials_own(project, monkeypatch, small):
+    monkeypatch.setattr(way, "SMALL_FILES", small)
+    project.write("""
+        import logging
+        logging.basicConfig(filename="log", format="%(message)s")
+        logging.warning("top")
+        ROWS = open("rows", "w")
+        ROWS.write("header,")
+
+        def train(config, trial):
+            logging.warning(trial.id)
+            print(trial.id, file=ROWS, flush=True)
+            trial.report(loss=1)
+    """)
+
+    trials = [project.run() for _ in range(3)]
+
+    assert project.imports == 1
+    assert [project.made(trial) for trial in trials] == [
+        {"log": f"top\n{number}\n", "rows": f"header,{number}\n"} for number in "012"
+    ]
+
+
 def test_a_path_in_a_checkpoint_still_leads_to_the_trials_file_after_others_have_run(project):
     project.write("""
         BEST = Path("best").resolve()
@@ -160,6 +184,7 @@ def test_a_path_in_a_checkpoint_still_leads_to_the_trials_file_after_others_have
     ("line", "reason"),
     [
         ("import threading; threading.Thread(target=time.sleep, args=[99], name='a', daemon=True).start()", "`a`"),
+        ("import mmap; Path('m').write_text('0'); M = mmap.mmap(os.open('m', os.O_RDWR), 1)", "maps m into memory"),
         ("import subprocess; helper = subprocess.Popen(['sleep', '99'])", "a process"),
         ("import tempfile; out = tempfile.TemporaryDirectory()", "a temporary folder"),
         ("import tunekit; name = tunekit.current_trial().id", "uses its trial"),

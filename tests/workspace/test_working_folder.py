@@ -151,7 +151,7 @@ def test_a_file_above_the_root_that_nothing_names_gets_the_fix_and_that_works(be
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("HERE = pathlib.Path(__file__).parent; kinds = ('', 'old', 'new'); print(config['old'])", []),
+        ("HERE = pathlib.Path(__file__).parent\n    kinds = ('', 'old', 'new'); print(config['old'])", []),
         ("TOP = pathlib.Path(__file__).parents[1]\n    open(TOP / 'old' / 'a')", ["old"]),
         ("open(os.path.join(os.pardir, 'old', 'a'))", ["old"]),
         ("open(f'../o{config}/a')", ["old"]),
@@ -373,7 +373,7 @@ def test_a_kill_at_any_step_of_clearing_loses_nothing(root, tmp_path, monkeypatc
             with monkeypatch.context() as patch:
                 for name in ("rename", "replace", "unlink", "rmdir"):
                     patch.setattr(workdir_module.os, name, countdown(getattr(os, name)))
-                Workdir(trial).clear()
+                Workdir(trial).take_files_out()
         except Killed:
             assert_the_change_holds(code, trial)
         else:

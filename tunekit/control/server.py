@@ -211,7 +211,7 @@ class ControlServer:
                     with self._copying.setdefault(fork.id, threading.Lock()):
                         folder.copy_files(fork.parent, fork.id)
                 if record.trials[lease.trial].attempts:
-                    folder.workdir(lease.trial).clear()
+                    folder.workdir(lease.trial).take_files_out()
         except OSError as error:
             self.failure = TunekitError(f"cannot prepare the files of trial {lease.trial}: {error}")
 

@@ -167,9 +167,11 @@ def _live_position(view: SearchView, trial: TrialRecord) -> Position:
 
 
 def headline(incident: Incident) -> str:
-    verb = (
-        "is leaking memory (oom)" if (incident.cause, incident.action) == ("oom", "restart") else _VERBS[incident.cause]
-    )
+    verb = _VERBS[incident.cause]
+    if (incident.cause, incident.action) == ("oom", "restart"):
+        verb = "is leaking memory (oom)"
+    elif incident.ends_search == "misread":
+        verb = "has a score that cannot be trusted (bad_report)"
     return f"trial {incident.trial} {verb} {_when(incident)}: {incident.message}"
 
 

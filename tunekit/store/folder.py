@@ -99,7 +99,7 @@ class SearchFolder:
         """Only once, and before either goes on, so that they belong to the checkpoint from which the fork starts."""
         if (done := self.trial(fork) / ".copied").exists():
             return
-        self.workdir(parent).clear()  # A kill may have left its sandbox.
+        self.workdir(parent).take_files_out()  # A kill may have left its sandbox.
         self.workdir(parent).copy_to(self.workdir(fork))
         for entry in entries_below(self.files(parent)):
             copy_entry(Path(entry.path), self.files(fork) / os.path.relpath(entry.path, self.files(parent)))

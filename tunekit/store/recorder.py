@@ -130,7 +130,7 @@ class Recorder:
                 self._sweep(home)
             unfinished = [trial for trial in self.record.trials.values() if not trial.is_final]
             for trial in unfinished:
-                self.folder.workdir(trial.id).clear()  # Its supervisor may have been killed.
+                self.folder.workdir(trial.id).take_files_out()  # Its supervisor may have been killed.
             remove_aliases(self.folder.path)
             self.folder.reserve.unlink(missing_ok=True)
         finally:

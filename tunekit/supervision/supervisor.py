@@ -91,7 +91,7 @@ class Supervisor:
     def _attempt_in_its_folder(self) -> AttemptLoop | None:
         """Return `None` if the trial is interrupted first."""
         plan, workdir, loop = self._plan, self._workdir, None
-        workdir.clear()
+        workdir.take_files_out()
         self._earlier_files.take_stock(plan.code)
         shared_import = SharedImport(plan, workdir, self._code_server())
         with with_config_file(plan.code, self._assignment.config, self.record, workdir.trial_folder) as code:
@@ -104,8 +104,8 @@ class Supervisor:
                 has_ended_well = loop is not None and loop.state.outcome in ("completed", "pruned")
                 folder.close(has_ended_well)
                 self._earlier_files.stop_watching()
-                may_go_on = not (loop and has_ended_well) or bool(loop and loop.state.failure)
-                shared_import.release(_was_killed(loop), may_go_on)
+                has_failed = loop is not None and loop.state.failure is not None
+                shared_import.release(_was_killed(loop), may_go_on=has_failed or not has_ended_well)
         if loop and loop.state.failure:
             self._learn_from_the_folder(folder, loop.state)
         return loop

@@ -20,7 +20,7 @@ from tunekit.training.standalone.sandbox import IMPORTS
 from tunekit.workspace import paths
 from tunekit.workspace.project import Project, is_within
 from tunekit.workspace.sandbox import Extras, Sandbox
-from tunekit.workspace.way import choose_way, surveyed
+from tunekit.workspace.way import choose_way, surveyed, with_a_current_survey
 from tunekit.workspace.workdir import Workdir
 
 WENT_ON_FROM_AN_EARLIER_RUN = "earlier run"
@@ -46,6 +46,9 @@ class WorkingFolder:
             project = replace(code.project, outputs=(*code.project.outputs, str(search_folder)))
             project = project if project.survey else surveyed(project, search_folder, obstacle)
             way = choose_way(project, search_folder, obstacle)
+            if way.overlays:
+                project = with_a_current_survey(project, search_folder, obstacle)
+                way = choose_way(project, search_folder, obstacle)
             place = place or workdir.trial_folder.resolve() / _name_of_a_sandbox(placement)
             self.sandbox = Sandbox(project, workdir, place, way, may_mount=not obstacle)
 
@@ -64,6 +67,8 @@ class WorkingFolder:
         project = sandbox.project
         sandbox.open(self._extras(project))
         env |= {paths.SANDBOX_VARIABLE: sandbox.path, IMPORTS: os.pathsep.join(project.import_roots)}
+        # Git is to look for its repository past the sandbox's mounts, but not above it, where the user's own may lie.
+        env |= {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1", "GIT_CEILING_DIRECTORIES": sandbox.path}
         code = replace(code, directory=Path(sandbox.path + project.directory), env=env, holder=sandbox.holder)
         if code.reference:
             code = replace(code, reference=":".join(map(self._inside, code.reference.rsplit(":", 1))))

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from tunekit.spec.errors import InputError, Problem
 from tunekit.spec.experiment import Experiment
-from tunekit.workspace.named_paths import is_in_a_search, named_above, named_in_other_searches
+from tunekit.workspace.named_paths import (
+    folder_marked_as_root,
+    is_in_a_search,
+    markers_above,
+    named_above,
+    named_in_other_searches,
+)
 from tunekit.workspace.project import Patterns, Project, default_root, is_within, outermost
 from tunekit.workspace.sources import Sources, import_roots, named_files, text_of, top_packages
 
@@ -46,7 +52,11 @@ def _named_paths(project: Project, experiment: Experiment, sources: Sources, con
     packages = (top for top in top_packages(sources) if not top.is_relative_to(project.root))
     code = map(str, [*sources, *map(_project_around, packages)])
     inputs = project.given_inputs.literal_paths
-    outside = [path for path in (*above, *scripts, *code, *inputs) if not is_within(path, project.root)]
+    markers = markers_above(text, project.root)
+    marked_root = [] if experiment.root else folder_marked_as_root(text, markers)
+    outside = [
+        path for path in (*above, *markers, *marked_root, *scripts, *code, *inputs) if not is_within(path, project.root)
+    ]
     in_searches = [*named_in_other_searches(text, project.directory), *filter(is_in_a_search, inputs)]
     return [path for path in outermost([*outside, *in_searches]) if not _is_shared_or_hidden(project, path)]
 
@@ -58,8 +68,7 @@ def _project_around(package: Path) -> Path:
 
 
 def _is_shared_or_hidden(project: Project, path: str) -> bool:
-    is_an_output = any(is_within(path, output) for output in project.outputs)
-    return is_an_output or project.is_shared(path) or project.ignored.match(path, os.path.isdir(path))
+    return project.is_an_output(path) or project.is_shared(path) or project.ignored.match(path, os.path.isdir(path))
 
 
 def _problems(project: Project, experiment: Experiment) -> Iterator[Problem]:

@@ -59,9 +59,12 @@ class LeftoverWatch:
         A read that is noticed now may have come just after it, as when a script adds its result to a table at its end.
         So after the first score, a read counts only once a further score has come.
         """
-        reads, self._late_reads = self._late_reads, self._watch.new_reads()
         self._scores += 1
-        self._keep_notes(reads if self._scores > 1 else self._late_reads)
+        if self._scores == 1:
+            self._keep_notes(self._watch.new_reads())
+        else:
+            self._keep_notes(self._late_reads)
+            self._late_reads = self._watch.new_reads()
 
     def note_the_import(self) -> None:
         """What a shared import has read counts for every trial that is forked from it."""

@@ -21,6 +21,10 @@ CACHES = ("__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache")
 _MLFLOW_STORE = re.compile(r"\.?mlflow(\.db.*|-artifacts)")
 _SIGNS = ("pyvenv.cfg", "conda-meta", "search.lock", "tuner.pkl", "journal.jsonl", "trials")
 _FEWEST_ENTRIES_OF_A_FOLDER = 200
+_ASKED_FOR = 0
+"""The weight of a path that the caller has named. It comes first, and is listed even if it is a search."""
+_INSTALLED = re.compile(r"(/usr(/local)?)?/(s?bin|lib\w*|share|include|cuda[^/]*)(/|$)")
+_DEVICE = re.compile(r"/(proc|sys|dev(?!/shm/))/")
 
 
 def is_an_environment(names: Collection[str]) -> bool:
@@ -51,7 +55,7 @@ class Listing:
         self.repositories: list[str] = []
         """The entries that are named `.git`."""
         self.weights: dict[str, float] = {}
-        """For each folder, the product of the numbers of folders among which it and its parents lie."""
+        """How late each folder gets its turn. One of 1,000 class folders weighs 1,000 times as much as its parent."""
         self.is_whole = True
         self._project, self._most, self._entries = project, most, 0
         self._output_folders = {os.path.dirname(path) for path in project.outputs}
@@ -68,13 +72,13 @@ class Listing:
     def add(self, tops: Iterable[str]) -> None:
         """List these paths, and all below them except for `shared` paths."""
         for top in tops:
-            self._add_entry(top, weight=0)
+            self._add_entry(top, _ASKED_FOR)
         self._add_waiting_folders()
 
     def add_shared(self, top: str) -> None:
         """List a `shared` path, which may be a link to the real one."""
         with suppress(FileNotFoundError, NotADirectoryError):
-            self._classify(top, os.stat(self._project.source(top)), weight=0)
+            self._classify(top, os.stat(self._project.source(top)), _ASKED_FOR)
         self._add_waiting_folders()
 
     def _add_waiting_folders(self) -> None:
@@ -89,7 +93,7 @@ class Listing:
         is_cut_short = len(entries) > share
         names = signs_in(self._project.source(folder)) if is_cut_short else {entry.name for entry in entries}
         holds_the_experiment = is_within(self._project.directory, folder)
-        is_asked_for = weight == 0 or holds_the_experiment
+        is_asked_for = weight == _ASKED_FOR or holds_the_experiment
         if not is_asked_for and (is_a_search(names) or self._holds_only_searches(folder, names)):
             self.hidden.append(folder)
             return
@@ -105,8 +109,6 @@ class Listing:
             path = f"{folder.rstrip('/')}/{entry.name}"
             if folder in self._output_folders and _MLFLOW_STORE.fullmatch(entry.name):
                 self.hidden.append(path)
-            elif entry.name == ".git":
-                self.repositories.append(path)
             elif entry.name not in CACHES:
                 self._add_entry(path, inner_weight)
 
@@ -125,7 +127,9 @@ class Listing:
     def _classify(self, path: str, status: os.stat_result, weight: float) -> None:
         """Sockets, pipes and devices are left out, as they cannot be copied."""
         is_folder = stat.S_ISDIR(status.st_mode)
-        if path in self._project.outputs or self._project.ignored.match(path, is_folder):
+        if path.endswith("/.git"):
+            self.repositories.append(path)
+        elif path in self._project.outputs or self._project.ignored.match(path, is_folder):
             self.hidden.append(path)
         elif is_folder:
             heapq.heappush(self._waiting, (weight, path))
@@ -152,37 +156,42 @@ class ProjectListing(Listing):
             followed |= links
             known = set(self.trees)
             targets = outermost(filter(None, map(self._redirect, links)))
-            new = [target for target in targets if not self._is_given(target, known)]
+            new = [target for target in targets if not (project.is_an_output(target) or self._is_given(target, known))]
             self.trees += new
             self.add(new)
 
     def _is_given(self, path: str, trees: set[str]) -> bool:
-        """A link may lead into another search, which is hidden. No trial gets a part of its own search."""
-        above = (path, *parents(path))
-        if path in trees or any(folder in self._project.outputs for folder in above):
-            return True
-        tree = next((folder for folder in above if folder in trees), None)
-        return tree is not None and not any(is_a_search(signs_in(folder)) for folder in above[: above.index(tree)])
+        """Tell whether the path lies in one of the trees, and not in a search there, which is hidden."""
+        below_a_tree: list[str] = []
+        for folder in (path, *parents(path)):
+            if folder in trees:
+                return not any(is_a_search(signs_in(each)) for each in below_a_tree)
+            below_a_tree.append(folder)
+        return False
 
     def _redirect(self, link: str) -> str | None:
-        """Return the link's target, unless the link is to stay as it is."""
+        """Return what the sandbox must have for the link to work, if anything."""
         folder, text = os.path.dirname(link), self.links[link]
         written = os.path.normpath(os.path.join(folder, text))
         target = written if self._project.is_shared(written) else without_linked_folders(os.path.join(folder, text))
-        if _belongs_to_the_system(target):
+        if self._belongs_to_the_system(target):
             self.redirected_links[link] = Redirect(target, is_in_the_sandbox=False)
             return None
         if os.path.isabs(text) or target != written:
             self.redirected_links[link] = Redirect(target, is_in_the_sandbox=True)
-        return None if self._project.is_shared(target) else target
+        if self._project.is_shared(target):
+            return None
+        if self.is_whole or link in self.redirected_links:
+            return target
+        # The links that were not listed would dangle, and they probably lead into the same folder as this one.
+        return next((path for path in reversed((target, *parents(target))) if not is_within(link, path)), target)
 
-
-def _belongs_to_the_system(path: str) -> bool:
-    """Devices and installed programs work only from their own place."""
-    if path.startswith(("/proc/", "/sys/", "/usr/", "/bin/", "/lib/")) and not path.startswith("/usr/src/"):
-        return True
-    is_a_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
-    return is_a_device or is_library(path) or any(is_an_environment(signs_in(up)) for up in (path, *parents(path)[:2]))
+    def _belongs_to_the_system(self, path: str) -> bool:
+        """Devices and installed programs work only from their own place."""
+        if _INSTALLED.match(path) and not is_within(path, self._project.root):
+            return True
+        near = (folder for folder in (path, *parents(path)[:2]) if not is_within(self._project.directory, folder))
+        return bool(_DEVICE.match(path)) or is_library(path) or any(is_an_environment(signs_in(up)) for up in near)
 
 
 def ignored_below(project: Project, folder: str) -> Iterator[str]:

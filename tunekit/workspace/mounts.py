@@ -7,6 +7,7 @@ Root gets a mount namespace alone. Any other user gets it inside a user namespac
 """
 
 import ctypes
+import errno
 import marshal
 import os
 import sys
@@ -72,7 +73,10 @@ def _mount(source: str, target: str, work_folder: str | None) -> None:
 def _call(name: str, *arguments: object) -> None:
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
         number = ctypes.get_errno()
-        raise OSError(number, f"{name}: {os.strerror(number)}")
+        is_at_a_limit = (name, number) == ("unshare", errno.ENOSPC)
+        raise OSError(
+            number, f"{name}: {'the limit on namespaces is reached' if is_at_a_limit else os.strerror(number)}"
+        )
 
 
 def _hold(user_namespace: int | None) -> None:

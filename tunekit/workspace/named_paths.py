@@ -19,6 +19,10 @@ _VARIABLE = re.compile(r"\$?\{[^}]*\}?|%\w|\$\w+")
 _GOES_UP = re.compile(r"""["'/]\.\.["']|[."]parents?\b|\bdirname\b|\bpardir\b""")
 _ASSIGNED = re.compile(r"\s*(?:\w+\.)?(\w+)\s*(?::[^=]+)?=")
 _JOINED_NAME = re.compile(r"""(?:[/,]\s*f?["']|["'}]/)(?=([^/'"\n]+))""")
+_CLIMBS = re.compile(r"\bfor\b.*\bin\b.*\.parents\b(?!\[\d)|\b(\w+) = (?:\1\.parent\b|[\w.]*dirname\(\1\))")
+_QUOTED_NAME = re.compile(r"""["']([\w.-]+)(?=["'])""")
+_MARKERS_OF_A_ROOT = (".project-root", ".here", "pyproject.toml", "setup.py")
+_MARKERS = (*_MARKERS_OF_A_ROOT, "setup.cfg", ".git")
 _IN_A_SEARCH = re.compile(r"[\w./-]+/trials/\d+/[\w./=-]+")
 
 
@@ -26,9 +30,31 @@ def named_above(text: str, directory: str, script_folders: list[str]) -> list[st
     """Return the entries of the folders above `directory` that the text names."""
     starts = list(dict.fromkeys([directory, *script_folders]))
     found = {path for start in starts for path in _after_dots(text, start)}
-    found.update(_joined_to_a_parent(_lines_that_go_up(text), directory))
+    above = parents(directory)[:-1]
+    within_reach = above if _CLIMBS.search(text) else above[:_LEVELS_ABOVE]
+    found.update(_joined_to_a_parent(_lines_that_go_up(text), directory, within_reach))
     on_the_way = {directory, *parents(directory)}
     return sorted(found - on_the_way)
+
+
+def markers_above(text: str, root: str) -> list[str]:
+    """Return the files for which code may look from folder to folder upwards, as git does for `.git`.
+
+    A sandbox usually lies inside the project. Without them, such a walk would leave it, and find the user's own folder.
+    """
+    quoted = set(_QUOTED_NAME.findall(text)) if _CLIMBS.search(text) or "indicator" in text else set()
+    found: dict[str, str] = {}
+    for folder in (root, *parents(root)):
+        for entry in scan(folder, _MOST_ENTRIES):
+            if entry.name in _MARKERS or (entry.name in quoted and entry.is_file()):
+                found.setdefault(entry.name, entry.path)
+    return [path for path in found.values() if os.path.dirname(path) != root]
+
+
+def folder_marked_as_root(text: str, markers: list[str]) -> list[str]:
+    """Code that finds its project by a marker goes on to use the files beside that."""
+    named = (path for path in markers if (name := os.path.basename(path)) in _MARKERS_OF_A_ROOT and name in text)
+    return [os.path.dirname(path) for path in named][:1]
 
 
 def named_in_other_searches(text: str, directory: str) -> list[str]:
@@ -63,10 +89,10 @@ def _lines_that_go_up(text: str) -> str:
     return "\n".join(found)
 
 
-def _joined_to_a_parent(text: str, directory: str) -> Iterator[str]:
+def _joined_to_a_parent(text: str, directory: str, above: list[str]) -> Iterator[str]:
     """Handle `HERE.parent / "corpus"` and `join("..", "corpus")`. The nearest entry of that name is taken."""
     wanted = set(_JOINED_NAME.findall(text)) - set(_names_in(directory))
-    for folder in parents(directory)[:-1][:_LEVELS_ABOVE]:
+    for folder in above:
         found = wanted.intersection(_names_in(folder))
         wanted -= found
         yield from (os.path.join(folder, name) for name in found)

@@ -41,7 +41,11 @@ def in_this_trial(text: str) -> str:
 
 
 def _after_a_move(path: str, earlier_search: str, search: str) -> str:
-    """The project has moved along with its search if the path is nearer to where it would then have been."""
+    """Follow a project that has moved along with its search.
+
+    If `/old/runs/a` is now `/new/runs/a`, then `/old/model.pt` becomes `/new/model.pt`. If the search alone has moved,
+    the path is nearer to the project's present place than to its supposed earlier one, and stays.
+    """
     directory = os.environ[DIRECTORY_VARIABLE]
     earlier_directory = os.path.normpath(os.path.join(earlier_search, os.path.relpath(directory, search)))
     if len(os.path.commonpath([path, earlier_directory])) <= len(os.path.commonpath([path, directory])):

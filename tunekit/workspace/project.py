@@ -29,7 +29,7 @@ class Redirect(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    """What a look at the project has found when the search started. An overlay is built from this alone."""
+    """What a look at the project has found. An overlay is built from this alone."""
 
     trees: tuple[str, ...]
     """The root, and the files and folders outside it that a trial gets too."""
@@ -44,6 +44,8 @@ class Survey:
     git_files: tuple[str, ...]
     likely_leftovers: tuple[str, ...]
     """The files that an earlier run is likeliest to have left."""
+    folder_times: dict[str, int]
+    """When the topmost folders last gained or lost an entry. If that has changed, the survey is out of date."""
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,13 @@ class Project:
     def is_shared(self, path: str) -> bool:
         return any(is_within(path, shared) for shared in self.shared_paths)
 
+    def is_an_output(self, path: str) -> bool:
+        return any(is_within(path, output) for output in self.outputs)
+
     @cached_property
     def ignored(self) -> "Patterns":
         """A file that is listed under `inputs` is never ignored."""
-        return Patterns(self.directory, [*self.ignore, *(f"!{line}" for line in self.inputs)])
+        return Patterns(self.directory, self.ignore, exceptions=self.inputs)
 
     @cached_property
     def given_inputs(self) -> "Patterns":
@@ -116,6 +121,10 @@ class Project:
             return {}
         copies = (f"{folder}/{name}" for folder, _, names in os.walk(self.snapshot) for name in names)
         return {copy.removeprefix(str(self.snapshot)): copy for copy in copies}
+
+    def stored_code_in_shared_paths(self) -> list[str]:
+        """A package may be named `data`. Its modules are code all the same, and so are not shared."""
+        return [path for path in self.stored_files() if path.endswith((".py", ".sh")) and self.is_shared(path)]
 
     def as_at_the_start(self, name: str) -> Path:
         path = self.locate(name)
@@ -130,28 +139,40 @@ class Project:
 class Patterns:
     """Lines as in a .gitignore file that lies beside the experiment file. A line may also begin with `../`."""
 
-    def __init__(self, directory: str, lines: Sequence[str]) -> None:
-        self._directory, self._lines = directory, lines
-        self._spec = GitIgnoreSpec.from_lines(map(_without_dots, lines))
+    def __init__(self, directory: str, lines: Sequence[str], exceptions: Sequence[str] = ()) -> None:
+        """Neither the `exceptions` match, nor the folders that they name on their way."""
+        self._directory = directory
+        self._lines = [*lines, *(f"!{line}" for line in exceptions)] if lines else []
+        self._spec = GitIgnoreSpec.from_lines(map(_without_dots, self._lines))
+        ways = [
+            directory,
+            *(self._path_of(os.path.dirname(_WILDCARD.split(line.rstrip("/"))[0])) for line in exceptions),
+        ]
+        self._open_folders = {folder for path in ways for folder in (path, *parents(path))}
 
     def match(self, path: str, is_folder: bool = False) -> bool:
-        if not self._lines:
-            return False
-        name = name_of(path, self._directory).replace("../", f"{UP}/")
-        return not is_within(self._directory, path) and self._spec.match_file(name + "/" * is_folder)
+        return bool(self._lines) and path not in self._open_folders and self._matches_a_line(path, is_folder)
 
     @property
     def literal_paths(self) -> list[str]:
         """The paths that the lines without a wildcard name."""
         lines = (line for line in self._lines if not line.startswith("!") and not _WILDCARD.search(line))
-        names = (re.sub(r"\\(.)", r"\1", line).lstrip("/") for line in lines)
-        return [os.path.normpath(os.path.join(self._directory, name)) for name in names]
+        return list(map(self._path_of, lines))
 
     @property
     def are_all_literal(self) -> bool:
         """Whether they can match nothing but `literal_paths`. A line without a slash matches at any depth."""
         lines = (line for line in self._lines if not line.startswith("!"))
-        return all("/" in line.rstrip("/") and not _WILDCARD.search(line) for line in lines)
+        is_anchored = all("/" in line.rstrip("/") and not _WILDCARD.search(line) for line in lines)
+        return is_anchored and self._open_folders.isdisjoint(self.literal_paths)
+
+    def _matches_a_line(self, path: str, is_folder: bool) -> bool:
+        name = name_of(path, self._directory).replace("../", f"{UP}/")
+        return self._spec.match_file(name + "/" * is_folder)
+
+    def _path_of(self, line: str) -> str:
+        name = re.sub(r"\\(.)", r"\1", line).lstrip("/")
+        return os.path.normpath(os.path.join(self._directory, name))
 
 
 def pattern_for(name: str) -> str:

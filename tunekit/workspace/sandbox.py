@@ -44,9 +44,10 @@ class Sandbox:
 
     def open(self, extras: Extras) -> None:
         project, workdir = self.project, self.workdir
-        workdir.clear()
+        workdir.take_files_out()
         self._take_files_of_format_3()
-        own, deleted = self._own_and_deleted_paths()
+        own = {project.path_of(name): is_real_folder(path) for name, path in workdir.entries().items()}
+        deleted = self._note_what_is_deleted_or_replaced(own)
         trial_folder = os.path.realpath(workdir.trial_folder)
         manifest = Manifest(
             sandbox=os.path.relpath(self.path, trial_folder),
@@ -59,16 +60,20 @@ class Sandbox:
         builder = Builder(project, self.path, left_out)
         builder.folder(project.directory)
         shared = sharing.Sharing(project, builder, [*own, *deleted], self._can_mount)
+        shared.place()
         self._place_the_code(builder, extras)
-        self._place_the_project(builder)
+        environments = self._place_the_project(builder)
+        self._overlays += self._place_environments(builder, environments)
+        for overlay in self._overlays:
+            builder.folder(overlay)
         covered = self._what_overlays_cover({*left_out, *project.shared_paths})
-        for path in sorted(covered - own):
+        for path in sorted(covered - own.keys()):
             builder.hide(path)
         builder.finish()
 
         manifest.placed = builder.placed
         workdir.move_in(manifest)
-        for path in covered & own:
+        for path in covered & own.keys():
             if is_real_folder(self.path + path):
                 os.setxattr(self.path + path, OPAQUE, b"y")
         self._mount(shared.bind_mounts)
@@ -81,7 +86,7 @@ class Sandbox:
         if self._namespace:
             self._namespace.close()
         self._keep_bytecode()
-        self.workdir.clear()
+        self.workdir.take_files_out()
         self._forget_folders_that_hid_nothing()
         if has_ended_well:
             sharing.hand_over(self.project, self.workdir)
@@ -94,10 +99,9 @@ class Sandbox:
             for folder in parents(self.project.directory):
                 move_into(Path(f"{mirror}{folder}"), self.workdir.place_of(self.project.name_of(folder)))
 
-    def _own_and_deleted_paths(self) -> tuple[set[str], list[str]]:
-        """An entry of the project counts as deleted if the trial has its own there, so it never comes back."""
+    def _note_what_is_deleted_or_replaced(self, own: dict[str, bool]) -> list[str]:
+        """Return the project's entries that the trial no longer sees. `own` tells which of its entries are folders."""
         project, notes = self.project, self.workdir.notes()
-        own = {project.path_of(name): is_real_folder(path) for name, path in self.workdir.entries().items()}
         deleted = {project.path_of(name) for name in notes.deleted}
         for path, is_folder in own.items():
             source = project.source(path)
@@ -109,7 +113,7 @@ class Sandbox:
         if own:
             notes.deleted = [project.name_of(path) for path in outermost(deleted)]
             self.workdir.keep_notes(notes)
-        return set(own), outermost(deleted)
+        return outermost(deleted)
 
     def _place_the_code(self, builder: Builder, extras: Extras) -> None:
         project = self.project
@@ -117,14 +121,16 @@ class Sandbox:
             builder.link(path, target)
         for path, source in extras.copies.items():
             builder.copy(path, source)
+        code_in_shared_paths = set(project.stored_code_in_shared_paths())
         for path, source in self._stored.items():
             # A link to stored code stays a link.
             is_a_link = os.path.islink(path) and os.path.realpath(path) in self._stored
-            if not (is_a_link or project.is_shared(path) or project.ignored.match(path)):
+            is_shared = project.is_shared(path) and path not in code_in_shared_paths
+            if not (is_a_link or is_shared or project.ignored.match(path)):
                 builder.copy(path, source)
 
-    def _place_the_project(self, builder: Builder) -> None:
-        """Copy all that no overlay gives. A copy lists the project anew, as its data may have changed."""
+    def _place_the_project(self, builder: Builder) -> list[str]:
+        """Copy all that no overlay gives, except for the environments, which are returned."""
         project, survey = self.project, self.project.survey
         assert survey
         if self._overlays:
@@ -142,30 +148,28 @@ class Sandbox:
             builder.link(path, self.path + redirect.target if redirect.is_in_the_sandbox else redirect.target)
         for path, text in listing.links.items():
             builder.link(path, text)
-        for path in (*repositories, *listing.repositories):
+        for path in {*repositories, *listing.repositories}:
             git.place_repository(builder, self.path, path)
-        self._place_environments(builder, listing.environments)
-        for overlay in self._overlays:
-            builder.folder(overlay)
+        return listing.environments
 
     def _is_overlaid(self, path: str) -> bool:
         assert self.project.survey
         is_hidden = any(is_within(path, hidden) for hidden in self.project.survey.hidden)
         return not is_hidden and any(is_within(path, overlay) for overlay in self._overlays)
 
-    def _place_environments(self, builder: Builder, environments: list[str]) -> None:
-        """An environment is never copied. It gets an overlay where it can, and else links to its folders."""
+    def _place_environments(self, builder: Builder, environments: list[str]) -> list[str]:
+        """An environment is never copied. Return those that can get an overlay, and link the folders of any others."""
         project = self.project
         may_overlay = environments and self._may_mount and project.workdir != "copy"
         if may_overlay and not why_no_overlay(project, environments, self.workdir.trial_folder.parents[1]):
-            self._overlays += environments
-            return
+            return environments
         for environment in environments:
             for entry in scan(project.source(environment)):
                 if entry.is_file(follow_symlinks=False):
                     builder.copy(f"{environment}/{entry.name}")
                 else:
                     builder.link(f"{environment}/{entry.name}", entry.path)
+        return []
 
     def _what_overlays_cover(self, left_out: set[str]) -> set[str]:
         """Return the paths at which an overlay must not show the project."""

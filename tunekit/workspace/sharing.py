@@ -15,8 +15,8 @@ from pathlib import Path
 
 from tunekit.system.files import entries_below, is_real_folder
 from tunekit.workspace.builder import Builder
-from tunekit.workspace.listing import Listing, scan
-from tunekit.workspace.project import Project, parents
+from tunekit.workspace.listing import CACHES, Listing, scan
+from tunekit.workspace.project import Project, is_within, parents
 from tunekit.workspace.workdir import Workdir
 
 MOST_ENTRIES_LISTED = 1_000
@@ -37,24 +37,30 @@ class Sharing:
         self.bind_mounts: dict[str, str] = {}
         """The real folder for each path."""
         self._project, self._builder, self._can_mount = project, builder, can_mount
+        self._code = set(project.stored_code_in_shared_paths())
         inputs = filter(project.given_inputs.match, self.listing.files)
         literals = [*project.ignored.literal_paths, *project.given_inputs.literal_paths, *project.outputs]
-        not_shared = (*own, *self.listing.hidden, *inputs, *literals)
-        self._around = {each for path in not_shared if project.is_shared(path) for each in (path, *parents(path))}
-        for path in project.shared_paths:
+        not_shared = filter(project.is_shared, (*own, *self._code, *self.listing.hidden, *inputs, *literals))
+        self._not_wholly_shared = {each for path in not_shared for each in (path, *parents(path))}
+
+    def place(self) -> None:
+        for path in self._project.shared_paths:
             self._share(path)
 
     def _share(self, path: str) -> None:
         project, source = self._project, os.path.realpath(self._project.source(path))
         is_folder = os.path.isdir(source)
         is_hidden = path in self.listing.hidden or path in project.outputs or project.ignored.match(path, is_folder)
-        if is_hidden or not os.path.exists(source) or self._builder.is_deleted(path):
+        if is_hidden or path in self._code or not os.path.exists(source) or self._builder.is_deleted(path):
             return
         is_an_input = project.given_inputs.match(path, is_folder)
-        if is_folder and (is_an_input or self._must_split(path)):
+        if self._is_a_link_out_of_what_is_shared(path, source):
+            self._builder.link(path, os.path.relpath(source, os.path.dirname(path)))
+        elif is_folder and (is_an_input or self._must_split(path)):
             self._builder.folder(path)
             for entry in scan(source):
-                self._share(f"{path}/{entry.name}")
+                if entry.name not in CACHES:
+                    self._share(f"{path}/{entry.name}")
         elif is_folder and self._can_mount():
             self._builder.folder(path)
             self.bind_mounts[path] = source
@@ -65,9 +71,22 @@ class Sharing:
         else:
             self._builder.hard_link(path, source)
 
+    def _is_a_link_out_of_what_is_shared(self, path: str, target: str) -> bool:
+        """Such a link, like `data/notes -> ../notes`, must lead to the trial's own version of its target."""
+        project = self._project
+        is_an_inner_link = path not in project.shared_paths and os.path.islink(path)
+        really_shared = map(os.path.realpath, project.shared_paths)
+        return (
+            is_an_inner_link
+            and is_within(target, project.root)
+            and not any(is_within(target, each) for each in really_shared)
+        )
+
     def _must_split(self, folder: str) -> bool:
+        if folder in self._not_wholly_shared:
+            return True
         may_be_a_link = self._project.names_shared or not self.listing.is_whole
-        return folder in self._around or not (may_be_a_link or self._can_mount())
+        return not may_be_a_link and not self._can_mount()
 
 
 def hand_over(project: Project, workdir: Workdir) -> None:

@@ -26,10 +26,15 @@ from tunekit.workspace.listing import is_a_search, is_an_environment
 from tunekit.workspace.named_paths import named_above
 from tunekit.workspace.project import Patterns, Project
 
-MOST_FILES, MOST_BYTES, MOST_ENTRIES = 2_000, 20_000_000, 20_000
-_MOST_OTHER_FILES, _MOST_OTHER_ENTRIES = 200, 2_000
-_LARGEST_SETTINGS = 1_000_000
+MOST_FILES, MOST_BYTES = 2_000, 20_000_000
+"""The bound on all stored code."""
+_MOST_OTHER_FILES = 200
+"""Of those, the files that nothing names or imports."""
+MOST_ENTRIES, _MOST_OTHER_ENTRIES = 20_000, 2_000
+"""How many entries are looked at in an imported package, and in the search for the other files."""
 _MOST_OTHER_ENTRIES_BESIDE_CODE = 256
+"""A folder with more entries that are not code is taken for data."""
+_LARGEST_SETTINGS = 1_000_000
 _PARENTS_SEARCHED = 3
 _MOST_NAMED = 5
 _FOLDERS_OF_OUTPUT = re.compile(
@@ -40,6 +45,7 @@ _KEYS_OF_AN_EXPERIMENT = {"metric", "mode", "space", "trials"}
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _FILE_NAME = re.compile(r"[\w.+@-]+")
 _STRING_OR_REMARK = re.compile(rb"""("{3}|'{3}|"|')(?:[^\\"']++|\\.|(?!\1).)*+\1|\s*+#[^\n]*|\s+(?=\n)""", re.DOTALL)
+"""Matches a comment or the blanks at a line's end. It also matches each string, in which a `#` begins no comment."""
 
 Sources = dict[Path, bytes]
 
@@ -51,9 +57,7 @@ def read_sources(experiment: Experiment, constants: Iterable[str] = ()) -> Sourc
     """
     root = experiment.directory.resolve()
     shared = {Path(os.path.normpath(root / path)) for path in experiment.shared}
-    collector = _Collector(
-        shared, Patterns(str(root), [*experiment.ignore, *(f"!{line}" for line in experiment.inputs)])
-    )
+    collector = _Collector(shared, Patterns(str(root), experiment.ignore, exceptions=experiment.inputs))
     named = named_files(experiment)
     for path in named:
         collector.add_file(path, is_named=True)
@@ -119,6 +123,7 @@ class _Collector:
         self._bytes_left = MOST_BYTES
 
     def add_file(self, path: Path, is_named: bool = False) -> None:
+        path = path.parent.resolve() / path.name  # A linked folder must stay a link in the sandbox.
         # A trial that needs a file that cannot be read says so.
         with suppress(OSError):
             if path in self.sources or len(self.sources) >= MOST_FILES or path.stat().st_size > self._bytes_left // 4:
@@ -193,7 +198,7 @@ class _Collector:
                 if path.is_dir():
                     self.add_package(path.resolve())
                 elif path.suffix == ".py":
-                    self.add_file(path.parent.resolve() / path.name)
+                    self.add_file(path)
 
 
 def _is_installed(module: Path) -> bool:

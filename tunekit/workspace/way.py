@@ -4,6 +4,8 @@ A copy is the plainer of the two, so a small project always gets one.
 """
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from tunekit.workspace.too_large import MOST_BYTES, MOST_FILES, too_large
 SMALL_FILES, SMALL_BYTES = 300, 16_000_000
 _MOST_ENTRIES_SURVEYED = 5 * MOST_FILES
 _MOST_LIKELY_LEFTOVERS = 500
+_MOST_FOLDERS_WATCHED = 200
+_latest_surveys: dict[Project, Survey] = {}
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Way:
 
 
 def surveyed(project: Project, place: Path, obstacle: str | None = None) -> Project:
-    """Look at the project once for a whole search. This raises what `choose_way` does."""
+    """Look at the project. This raises what `choose_way` does."""
     if project.workdir == "project":
         return project
     listing = ProjectListing(project, trees_of(project), _MOST_ENTRIES_SURVEYED)
@@ -44,12 +48,33 @@ def surveyed(project: Project, place: Path, obstacle: str | None = None) -> Proj
         listing.redirected_links,
         tuple(path for path in listing.repositories if os.path.isfile(path)),
         _likely_leftovers(listing),
+        _times_of(project, listing.folders[:_MOST_FOLDERS_WATCHED]),
     )
     project = replace(project, survey=survey)
     way = choose_way(project, place, obstacle)
     if not survey.is_whole:
         survey = replace(survey, hidden=(*survey.hidden, *_all_that_is_ignored(project, way)))
     return replace(project, survey=survey)
+
+
+def with_a_current_survey(project: Project, place: Path, obstacle: str | None) -> Project:
+    """Look again if the project has changed, since an overlay would show a new link or ignored file as it is."""
+    survey = _latest_surveys.get(project, project.survey)
+    if survey and survey.folder_times == _times_of(project, survey.folder_times):
+        return replace(project, survey=survey)
+    project = surveyed(project, place, obstacle)
+    assert project.survey
+    _latest_surveys.clear()
+    _latest_surveys[project] = project.survey
+    return project
+
+
+def _times_of(project: Project, folders: Iterable[str]) -> dict[str, int]:
+    times = {}
+    for folder in folders:
+        with suppress(OSError):  # It has been removed.
+            times[folder] = os.stat(project.source(folder)).st_mtime_ns
+    return times
 
 
 def trees_of(project: Project) -> list[str]:

@@ -6,8 +6,8 @@ Between attempts, the trial's folder has:
 - `workdir.json`, with the names of the project's files that it has deleted or replaced, and of those that it has read.
 
 During an attempt its files are in the sandbox, `work` is a link to them, and a manifest lists what tunekit has placed
-there. The manifest's name says how far the attempt's supervisor has come, so `clear` can finish after any kill.
-Nothing here follows a link in a sandbox or among the trial's files.
+there. The manifest's name says how far the attempt's supervisor has come, so `take_files_out` can finish after
+any kill. Nothing here follows a link in a sandbox or among the trial's files.
 """
 
 import filecmp
@@ -17,7 +17,7 @@ import stat
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tunekit.system.files import copy_entry, entries_below, is_real_folder, move_into, remove_tree, replace_file
 from tunekit.workspace import format3
@@ -35,8 +35,9 @@ _BUILDING, _OPEN, _CLOSING = ".sandbox-building", ".sandbox-open", ".sandbox-clo
 class Placed(NamedTuple):
     """How to recognise an entry that tunekit has placed, for as long as the trial has not changed it."""
 
-    kind: str
+    kind: Literal["file", "shared file", "link", "folder", "opaque folder", "whiteout"]
     identity: str | int = 0
+    """A file's `st_ctime`, a shared file's inode, or a link's text."""
     size: int = 0
     modified: int = 0
 
@@ -89,7 +90,9 @@ class Changes:
     absolute_links: list[str] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
     not_its_own: list[str] = field(default_factory=list)
-    """What goes away with the sandbox. Folders come after their entries, and stay if the trial has files in them."""
+    """What goes away with the sandbox."""
+    project_folders: list[str] = field(default_factory=list)
+    """These go away too, unless the trial has files in them. Each comes after the folders in it."""
 
 
 @dataclass(frozen=True)
@@ -166,8 +169,8 @@ class Workdir:
                 _relink(link, os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link))))
         self.path.symlink_to(manifest.sandbox + manifest.directory)
 
-    def clear(self) -> None:
-        """Leave only what the trial has made. This is safe after a kill at any moment, also one within this call."""
+    def take_files_out(self) -> None:
+        """Keep what the trial has made, and remove its sandbox. This is safe after any kill, also one in this call."""
         format3.clear_mirrors(self.trial_folder, self.path)
         changes = None
         if manifest := self._manifest(_OPEN):
@@ -176,6 +179,7 @@ class Workdir:
             (self.trial_folder / _OPEN).rename(self.trial_folder / _CLOSING)
         if manifest := self._manifest(_CLOSING):
             self._move_out(manifest, changes or _Comparison(self.trial_folder, manifest).changes)
+            # Like a half-built sandbox, it now holds nothing of the trial's.
             (self.trial_folder / _CLOSING).rename(self.trial_folder / _BUILDING)
         if manifest := self._manifest(_BUILDING):
             remove_tree(self._sandbox(manifest))
@@ -184,7 +188,10 @@ class Workdir:
     def _move_out(self, manifest: Manifest, changes: Changes) -> None:
         sandbox = self._sandbox(manifest)
         for path in changes.not_its_own:
-            _remove(sandbox + path)
+            remove_tree(sandbox + path)
+        for path in changes.project_folders:
+            with suppress(OSError):  # The trial has files in it.
+                os.rmdir(sandbox + path)
         for path in changes.absolute_links:
             _relink(sandbox + path, os.path.relpath(original(os.readlink(sandbox + path)), os.path.dirname(path)))
         if self.path.is_symlink():
@@ -253,7 +260,7 @@ class _Comparison:
         if is_the_projects:
             self._compare_entries(path)
             self._unchanged.add(path)
-            self.changes.not_its_own.append(path + "/")
+            self.changes.project_folders.append(path)
         else:
             self.changes.made.append(path)
             self._compare_entries(path)
@@ -311,15 +318,6 @@ def _marks_of(folder: str) -> list[str]:
 
 def _is_a_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
-
-
-def _remove(path: str) -> None:
-    """A path that ends in a slash is a folder that stays unless it is empty."""
-    if path.endswith("/"):
-        with suppress(OSError):
-            os.rmdir(path)
-    else:
-        remove_tree(path)
 
 
 def _relink(link: str, text: str) -> None:

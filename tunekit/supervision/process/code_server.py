@@ -25,6 +25,7 @@ from tunekit.system.wire import Wire, listen
 from tunekit.training import attempt, preemption, protocol
 from tunekit.training.loading import load_code
 from tunekit.training.session import Session
+from tunekit.workspace.paths import original
 
 ADDRESS = "code-server"
 """Its socket, in the reaper's scratch folder."""
@@ -36,7 +37,7 @@ _SECONDS_TO_CONNECT = 600.0
 def load_and_serve(first: Launch, session: Session) -> Any:
     """Return the training code in the first attempt, and again in each one that the server forks."""
     job, began = session.job, time.monotonic()
-    descriptors = set(_open_files()) if job.may_leave_a_server else set()
+    descriptors = {file.fd for file in psutil.Process().open_files()} if job.may_leave_a_server else set()
     trainable = load_code(job.code)
     seconds = time.monotonic() - began
     if job.only_load or (seconds < NOTABLE_SECONDS and not job.may_leave_a_server):
@@ -46,7 +47,7 @@ def load_and_serve(first: Launch, session: Session) -> Any:
         session.link.tell(protocol.Imported(seconds, obstacle=obstacle))
         return trainable
     directory = os.getcwd()
-    offsets = {number: offset for number, offset in _open_files().items() if number not in descriptors}
+    left_open = [file for file in psutil.Process().open_files() if file.fd not in descriptors]
     address = first.folder.path.with_name(ADDRESS)
     if launch := _leave_a_server(address, lambda pid: session.link.ask(protocol.Imported(seconds, pid)), session):
         os.setpgid(0, 0)
@@ -54,8 +55,8 @@ def load_and_serve(first: Launch, session: Session) -> Any:
         enter(replace(launch, env=dict(launch.env.items() - first.env.items())))  # The import may have set the others.
         os.chdir(directory)
         importlib.invalidate_caches()
-        for descriptor, offset in offsets.items():
-            os.lseek(descriptor, offset, os.SEEK_SET)
+        for file in left_open:
+            _make_its_own(file)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             preemption.take_sigterm()
         session.join_another_attempt()
@@ -63,9 +64,15 @@ def load_and_serve(first: Launch, session: Session) -> Any:
     return trainable
 
 
-def _open_files() -> dict[int, int]:
-    """Return the offset of each file that is open for reading. Forks share that, but not their buffers."""
-    return {file.fd: file.position for file in psutil.Process().open_files() if getattr(file, "mode", "") == "r"}
+def _make_its_own(file: Any) -> None:
+    """A fork shares its open files with the first trial, and must find them as its own import would have left them."""
+    if original(file.path) != file.path and os.path.exists(file.path):
+        reopened = os.open(file.path, file.flags & (os.O_ACCMODE | os.O_APPEND))
+        os.dup2(reopened, file.fd, inheritable=os.get_inheritable(file.fd))
+        os.close(reopened)
+    elif getattr(file, "mode", "") != "r":
+        return  # All trials write to this file, one after the other.
+    os.lseek(file.fd, file.position, os.SEEK_SET)
 
 
 def _leave_a_server(address: Path, announce: Callable[[int], None], session: Session) -> Launch | None:

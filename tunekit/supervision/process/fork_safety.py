@@ -16,6 +16,7 @@ import psutil
 
 from tunekit.system import gpus
 from tunekit.system.clock import wait_until
+from tunekit.workspace.paths import original
 
 _HARMLESS_THREADS = ("tunekit-forward-probe", "tqdm_monitor")
 _FORK_SAFE_LIBRARIES = ("libarrow", "openblas")
@@ -35,7 +36,15 @@ def obstacle_to_a_fork() -> str:
     for thread in threading.enumerate():
         if thread is not threading.current_thread() and thread.name not in _HARMLESS_THREADS:
             return f"leaves the thread `{thread.name}` running"
-    return _native_threads() if sys.platform == "linux" else ""
+    return (_file_mapped_for_writing() or _native_threads()) if sys.platform == "linux" else ""
+
+
+def _file_mapped_for_writing() -> str:
+    """A fork opens the working folder's files again, but a mapping would still be of the first trial's file."""
+    for mapping in psutil.Process().memory_maps(grouped=False):
+        if mapping.perms.startswith("rw") and mapping.perms.endswith("s") and original(mapping.path) != mapping.path:
+            return f"maps {os.path.basename(mapping.path)} into memory for writing"
+    return ""
 
 
 def _native_threads() -> str:
