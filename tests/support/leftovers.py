@@ -1,5 +1,7 @@
 """Find the processes that a test has started, however they were orphaned."""
 
+import threading
+
 import psutil
 
 from tunekit.system import processes
@@ -17,6 +19,9 @@ class Leftovers:
 
     def assert_none(self, within=0, besides=()):
         self._before.update(besides)
+        for thread in threading.enumerate():
+            if thread.name == "tunekit-unmount":  # It waits for a killed process, whose mounts the kernel is undoing.
+                thread.join(10)
         wait_until(lambda: not self.alive(), within)
         left = [f"{process.pid} {process.as_dict(['cmdline'])['cmdline']}" for process in self.alive()]
         processes.kill_all(self.alive, 10)

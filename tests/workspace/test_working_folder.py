@@ -178,6 +178,14 @@ def test_a_rename_that_a_mount_refuses_costs_a_restart_and_no_retry(bench, root,
     assert set(contents(root)) == {"train.py", "out/model", "data/set", "data/a"}
 
 
+@pytest.mark.parametrize("files", [3, 150])
+def test_a_trial_can_remove_a_folder_above_the_root(bench, root, files):
+    write(root, {"train.py": script("found = len(os.listdir('../old'))", "shutil.rmtree('../old')", "return found")})
+    many_files(root.parent / "old", files)
+
+    assert bench.run(held(root), epochs=1).score == len(os.listdir(root.parent / "old")) == files
+
+
 def test_a_trial_that_removes_a_shared_folder_is_told_so(bench, root):
     write(root, {"train.py": script("shutil.rmtree('cache')"), "cache/a": ""})
 

@@ -26,7 +26,8 @@ from tunekit.workspace.workdir import Workdir
 WENT_ON_FROM_AN_EARLIER_RUN = "earlier run"
 """The `kind` of the finding with that question."""
 _RENAME_REFUSED = "Invalid cross-device link"
-_IN_USE = re.compile("Cannot call rmtree on a symbolic link|Device or resource busy")
+_BUSY = "Device or resource busy"
+_IN_USE = re.compile(f"Cannot call rmtree on a symbolic link|{_BUSY}")
 _MISSING = re.compile(r"""No such file or directory: (['"])(?P<path>.+?)\1""")
 
 
@@ -107,8 +108,14 @@ class WorkingFolder:
         return self._question
 
     def would_work_in_a_copy(self, finding: Finding) -> bool:
-        """The kernel renames no folder of an overlay's lower layer, and nothing from one mount to another."""
-        if not (self.sandbox and self.sandbox.holder and _RENAME_REFUSED in finding.message):
+        """The kernel renames no folder of an overlay's lower layer, and nothing from one mount to another.
+
+        Nor does it remove the folder of a mount. For a shared folder, a copy would be no help.
+        """
+        if not (self.sandbox and self.sandbox.holder):
+            return False
+        removes_a_mount = _BUSY in finding.message and not self._shared_folders_named_in(finding)
+        if not (removes_a_mount or _RENAME_REFUSED in finding.message):
             return False
         try:
             choose_way(self.sandbox.project, self._workdir.trial_folder, "it needs a copy")
@@ -122,13 +129,12 @@ class WorkingFolder:
             return finding
         project = self.sandbox.project
         if self.would_work_in_a_copy(finding):
-            return replace(
-                finding, action="restart", fix="Use shutil.move for os.rename, to spare trials this restart."
-            )
+            fix = "To spare trials this restart, set `workdir: copy`, or use shutil.move for os.rename."
+            return replace(finding, action="restart", fix=fix)
         if self.sandbox.holder and _RENAME_REFUSED in finding.message:
             fix = "Its working folder has mounts, in which this cannot be renamed. Use shutil.move, or `ignore` it."
             return replace(finding, fix=fix)
-        if _IN_USE.search(finding.message) and (shared := self._existing_shared_folders(project)):
+        if _IN_USE.search(finding.message) and (shared := self._shared_folders_named_in(finding)):
             fix = f"`{'`, `'.join(shared)}` is shared by all trials, so no trial can remove or replace that folder. "
             return replace(finding, fix=f"{fix}Leave it out of `shared`, and each trial gets its own.")
         if (missing := _MISSING.search(finding.message)) and (
@@ -137,8 +143,13 @@ class WorkingFolder:
             return replace(finding, fix=hint)
         return finding
 
-    def _existing_shared_folders(self, project: Project) -> list[str]:
-        return [project.name_of(path) for path in project.shared_paths if os.path.isdir(project.source(path))]
+    def _shared_folders_named_in(self, finding: Finding) -> list[str]:
+        """The error about a link names no path, so it may be about any of them."""
+        assert self.sandbox
+        project = self.sandbox.project
+        folders = [path for path in project.shared_paths if os.path.isdir(project.source(path))]
+        may_be_any = "symbolic link" in finding.message
+        return [project.name_of(path) for path in folders if may_be_any or os.path.basename(path) in finding.message]
 
     def _fix_for_a_missing_file(self, project: Project, written: str) -> str | None:
         if os.path.isabs(written) and paths.original(written) == written:

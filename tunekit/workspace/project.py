@@ -33,6 +33,8 @@ class Survey:
 
     trees: tuple[str, ...]
     """The root, and the files and folders outside it that a trial gets too."""
+    small_trees: tuple[str, ...]
+    """These are copied even beside an overlay, as a trial could not remove or rename the folder of a mount."""
     files: int
     size: int
     is_whole: bool

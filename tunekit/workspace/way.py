@@ -7,19 +7,21 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from tunekit.spec.units import count, format_size
 from tunekit.system.files import is_real_folder
 from tunekit.workspace.listing import Listing, ProjectListing, ignored_below
 from tunekit.workspace.namespace import why_no_overlay
-from tunekit.workspace.project import Project, Survey, outermost
+from tunekit.workspace.project import Project, Survey, is_within, outermost
 from tunekit.workspace.too_large import MOST_BYTES, MOST_FILES, too_large
 
 SMALL_FILES, SMALL_BYTES = 300, 16_000_000
 _MOST_ENTRIES_SURVEYED = 5 * MOST_FILES
 _MOST_LIKELY_LEFTOVERS = 500
 _MOST_FOLDERS_WATCHED = 200
+_MOST_FILES_OF_SMALL_TREES = 100
 _latest_surveys: dict[Project, Survey] = {}
 
 
@@ -40,6 +42,7 @@ def surveyed(project: Project, place: Path, obstacle: str | None = None) -> Proj
     listing = ProjectListing(project, trees_of(project), _MOST_ENTRIES_SURVEYED)
     survey = Survey(
         tuple(listing.trees),
+        _small_trees(project, listing.trees),
         listing.count,
         listing.size,
         listing.is_whole,
@@ -94,7 +97,7 @@ def choose_way(project: Project, place: Path, obstacle: str | None = None) -> Wa
         obstacle = "`workdir` is `copy`"
     elif fits and survey.has_other_owners:
         obstacle = "an overlay cannot change files of another owner or group"
-    trees = outermost(survey.trees)
+    trees = [tree for tree in outermost(survey.trees) if tree not in survey.small_trees]
     folders = tuple(tree for tree in trees if is_real_folder(project.source(tree)))
     obstacle = obstacle or _too_much_beside(project, folders) or why_no_overlay(project, folders, place)
     if not obstacle:
@@ -104,11 +107,23 @@ def choose_way(project: Project, place: Path, obstacle: str | None = None) -> Wa
     return Way((), f"{obstacle}; it has {extent}")
 
 
+def _small_trees(project: Project, trees: list[str]) -> tuple[str, ...]:
+    small, files_left, bytes_left = [], _MOST_FILES_OF_SMALL_TREES, SMALL_BYTES
+    outside = (tree for tree in outermost(trees) if not is_within(project.root, tree) and os.path.isdir(tree))
+    for tree in islice(outside, _MOST_FILES_OF_SMALL_TREES):
+        listing = Listing(project, files_left)
+        listing.add([tree])
+        if listing.is_whole and listing.count <= files_left and listing.size <= bytes_left:
+            small.append(tree)
+            files_left, bytes_left = files_left - listing.count, bytes_left - listing.size
+    return tuple(small)
+
+
 def _too_much_beside(project: Project, overlays: tuple[str, ...]) -> str | None:
     """Only a folder can have an overlay. Single files outside the root are copied in any case."""
     assert project.survey
     listing = Listing(project, _MOST_ENTRIES_SURVEYED)
-    listing.add(set(project.survey.trees) - set(overlays))
+    listing.add(set(outermost(project.survey.trees)) - set(overlays))
     fits = listing.count <= MOST_FILES and listing.size <= MOST_BYTES
     return None if fits else "an overlay cannot give the single files that lie outside its root"
 
