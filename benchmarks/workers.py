@@ -17,7 +17,9 @@ CODE = """
 import time
 
 def train(config, trial):
-    for epoch in trial.epochs(state={}):
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         time.sleep(1)
         trial.report(loss=config["x"] / epoch)
 """

@@ -4,12 +4,16 @@ import time
 
 
 def instant(config, trial):
-    for epoch in trial.epochs():
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         trial.report(loss=(config["x"] - 0.3) ** 2 + config["y"] / epoch, accuracy=1 - 1 / epoch)
 
 
 def never_pruned(config, trial):
-    for epoch in trial.epochs():
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         trial.report(loss=-trial.id - epoch, accuracy=1 - 1 / epoch)
 
 

@@ -74,10 +74,12 @@ def test_a_retry_goes_back_past_a_checkpoint_that_was_damaged_in_the_store(bench
 
 def test_what_an_attempt_fetched_is_gone_before_the_next(bench, home):
     def train(config, trial):
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             with (trial.dir / "fetched").open("a") as file:
                 staging = trial._session.job.staging
-                print(staging, len(list(staging.glob("*/state.json"))), file=file)
+                print(staging, len(list(staging.glob("*/done.json"))), file=file)
             if epoch == trial.attempt + 1:
                 os._exit(1)
             trial.report(loss=1)

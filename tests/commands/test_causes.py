@@ -16,7 +16,9 @@ def train(config, trial):
     fault = config["fault"]
     # Before the loop, as a busy machine can take longer over it than `hang` allows.
     ballast = b"x" * 400_000_000 if fault == "oom" else b""
-    for epoch in trial.epochs():
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         if epoch == 4 and fault != "timeout":
             break
         if fault == "timeout":
@@ -134,7 +136,9 @@ def test_status_lists_every_failed_trial_with_its_cause(search):
 def test_a_trial_that_is_silent_now_shows_in_status_and_explain(project):
     code = """\
 def train(config, trial):
-    for epoch in trial.epochs():
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         if epoch == 2:
             open("PROJECT/gate").read()
         trial.report(loss=1 / epoch)

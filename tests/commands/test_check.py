@@ -92,14 +92,18 @@ def test_a_hang_is_shown_with_its_line(project):
 def test_a_checkpoint_that_cannot_be_restored_fails_the_check(project):
     code = """
         class Model:
+            epoch = 0
+
             def state_dict(self):
-                return {}
+                return {"epoch": self.epoch}
 
             def load_state_dict(self, state):
                 raise ValueError("wrong shape")
 
         def train(config, trial):
-            for epoch in trial.epochs(model=Model()):
+            model = Model()
+            for epoch in trial.epochs(model=model):
+                model.epoch = epoch
                 trial.report(loss=config["x"])
     """
 

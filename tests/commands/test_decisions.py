@@ -150,3 +150,34 @@ def test_steering_a_search_that_could_not_start_says_why(project):
     """
 
     assert "nowhere" in project.write(LUCKY, mlflow=False).python(script).stdout
+
+
+@pytest.mark.usefixtures("warm_server")
+def test_a_confirmation_whose_seeds_failed_exits_with_1_and_runs_them_again_when_asked(project):
+    code = "def train(config, trial): return float(open('PROJECT/outage').read()) + config['x'] + trial.seed % 7 / 99"
+    (outage := project.root / "outage").write_text("1")
+    project.write(code, epochs=1, trials=2, mlflow=False).search()
+    outage.write_text("no number")
+
+    failed = project.run("confirm", "exp.yaml", "--top", 1, "--seeds", 2, expect=1)
+    outage.write_text("1")
+
+    assert "--retry-failed" in failed.stdout
+    assert "over 2 seeds" in project.search("--retry-failed").stdout
+
+
+@pytest.mark.usefixtures("warm_server")
+def test_a_population_that_dies_aborts_the_search(project):
+    code = """
+        def train(config, trial):
+            (trial.dir / "plots").mkdir()
+            state = {"w": 1.0}
+            for _ in trial.epochs(state=state):
+                state["w"] *= config["x"]
+                trial.report(loss=state["w"])
+    """
+    project.write(code, trials=None, mlflow=False, scheduler={"type": "pbt", "population": 3, "interval": 2})
+
+    project.search(expect=1)
+
+    assert (project.status()["state"], project.status()["reason"]) == ("aborted", "population_died")

@@ -17,7 +17,9 @@ CODE = """
     def train(config, trial):
         if config["kind"] != "forest":
             card = pynvml.allocate(config.get("size", 1))
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             time.sleep(config.get("sleep", 0.1))
             trial.report(
                 loss=-config.get("size", 0),

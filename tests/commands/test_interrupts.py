@@ -258,16 +258,21 @@ def test_sigterm_lets_a_slow_checkpoint_finish_unless_a_second_signal_follows(pr
         from pathlib import Path
 
         class Model:
+            epoch = 0
+
             def state_dict(self):
-                Path("PROJECT/saving").touch()
-                time.sleep(12)
-                return {}
+                if self.epoch > 3:
+                    Path("PROJECT/saving").touch()
+                    time.sleep(12)
+                return {"epoch": self.epoch}
 
             def load_state_dict(self, state):
                 pass
 
         def train(config, trial):
-            for epoch in trial.epochs(model=Model()):
+            model = Model()
+            for epoch in trial.epochs(model=model):
+                model.epoch = epoch
                 time.sleep(0.5)
                 trial.report(loss=1 / epoch)
     """

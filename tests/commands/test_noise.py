@@ -104,7 +104,9 @@ def test_pbt_stops_at_code_that_saves_nothing(project, loop):
 def test_a_population_keeps_its_supervisors_over_a_selection(project):
     code = """import os
 def train(config, trial):
-    for _ in trial.epochs(state={}):
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         trial.report(loss=config["x"], reaper=os.getppid())
 """
     scheduler = {"type": "pbt", "population": 4, "interval": 1}

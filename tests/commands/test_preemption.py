@@ -28,9 +28,9 @@ CODE = """
         time.sleep(0.02)
 
     def loop(trial):
-        batches = iter(loader())
-        for step in trial.steps(model=torch.nn.Linear(1, 1)):
-            next(batches)
+        batches, model = iter(loader()), torch.nn.Linear(1, 1)
+        for step in trial.steps(model=model):
+            model.bias.data += next(batches).sum()
             mark(trial, step)
 
     def trainer(trial):
@@ -96,7 +96,9 @@ def test_ranks_save_in_a_search_that_a_script_has_started(project):
         from pathlib import Path
 
         def train(config, trial):
-            for step in trial.steps(state={}):
+            done = []
+            for step in trial.steps(done=done):
+                done.append(step)
                 if step == 20:
                     Path(f"PROJECT/training-{trial.rank}").touch()
                 time.sleep(0.02)

@@ -19,7 +19,9 @@ GATED = """
     from pathlib import Path
 
     def train(config, trial):
-        for epoch in trial.epochs():
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             while (trial.id, epoch) == (0, 3) and not Path("PROJECT/go").exists():
                 trial.heartbeat()
                 time.sleep(0.05)

@@ -250,7 +250,9 @@ def test_a_search_keeps_to_loopback_its_own_folder_and_its_own_words(project, tm
         from pathlib import Path
 
         def train(config, trial):
-            for epoch in trial.epochs():
+            done = []
+            for epoch in trial.epochs(done=done):
+                done.append(epoch)
                 while epoch == 2 and not Path("PROJECT/go").exists():
                     trial.heartbeat()
                     time.sleep(0.05)

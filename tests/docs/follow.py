@@ -37,7 +37,9 @@ CHECKED_ELSEWHERE = ("tutorial", "tunekit check exp.yaml\n")
 
 
 def train(config, trial):
-    for epoch in trial.epochs():
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         trial.report(val_loss=config["lr"] / epoch)
 
 

@@ -25,15 +25,17 @@ class Form:
     libraries: tuple[str, ...] = ()
     settings: dict = field(default_factory=dict)
     hang: float = 2
+    past_the_end: tuple[int, ...] = ()
+    """What code with an endless loop trains before it reports past the end."""
 
 
 FORMS = {
     "loop": Form("plain.py:loop"),
     "spawned": Form("plain.py:loop", settings={"spawn": True}),
     "generator": Form("plain.py:generator"),
-    "tune function": Form("for_tune.py:function", ("ray.tune",)),
+    "tune function": Form("for_tune.py:function", ("ray.tune",), past_the_end=(5,)),
     "tune class": Form("for_tune.py:Class", ("ray.tune",)),
-    "with_parameters": Form("for_tune.py:with_parameters", ("ray.tune",)),
+    "with_parameters": Form("for_tune.py:with_parameters", ("ray.tune",), past_the_end=(5,)),
     "program with tunekit": Form(Command(run="python program.py --api")),
     "program that prints": Form(Command(run="python program.py --out {dir} --epochs {epochs}")),
     "lightning": Form("for_lightning.py:train", FRAMEWORKS, hang=4),
@@ -68,12 +70,14 @@ def visits(bench, trial):
 
 def test_it_completes_and_a_hang_costs_one_epoch(bench, form):
     straight = run(bench, form)
-    assert (straight.status, straight.incidents, visits(bench, straight)) == ("completed", [], [1, 2, 3, 4])
+    assert (straight.status, straight.incidents) == ("completed", [])
+    assert visits(bench, straight) == [1, 2, 3, 4, *form.past_the_end]
     assert len(set(losses(straight).values())) == 4
 
     resumed = run(bench, form, config={"hang_at": 3}, hang=form.hang)
 
-    assert (resumed.status, resumed.attempts, visits(bench, resumed)) == ("completed", 2, [1, 2, 3, 3, 4])
+    assert (resumed.status, resumed.attempts) == ("completed", 2)
+    assert visits(bench, resumed) == [1, 2, 3, 3, 4, *form.past_the_end]
     assert losses(resumed) == losses(straight)
     assert bench.judged == [1, 2, 3, 4]
     [incident] = resumed.incidents

@@ -12,7 +12,7 @@ EVAL_LOSS = {"objective": Objective("eval_loss", "min")}
 FORMS = {
     "loop": (Form("by_steps.py:loop", TORCH, hang=4), {}),
     "ddp": (Form("by_steps.py:ddp", TORCH, {"ranks": 2}, hang=4), {}),
-    "tune function": (Form("by_steps.py:tune_function", ("ray.tune",)), {}),
+    "tune function": (Form("by_steps.py:tune_function", ("ray.tune",), past_the_end=(17, 18, 19, 20)), {}),
     "tune class": (Form("for_tune.py:ClassBySteps", ("ray.tune",)), {}),
     "program": (Form(Command(run="python program_by_steps.py --out {dir} --steps {steps}")), {}),
     "managed": (Form("by_steps.py:Managed", TORCH, hang=4), {}),
@@ -41,11 +41,12 @@ def test_it_completes_is_pruned_and_restarts_exactly_in_mid_pass(bench_with, nam
     bench = bench_with(*form.libraries)
 
     straight = run(bench, form, config=config, steps=16, **AT_EACH_SCORE)
-    assert (straight.status, straight.incidents, visits(bench, straight)) == ("completed", [], [*range(1, 17)])
+    assert (straight.status, straight.incidents) == ("completed", [])
+    assert visits(bench, straight) == [*range(1, 17), *form.past_the_end]
     assert list(scores(straight)) == [4, 8, 12, 16]
 
     resumed = run(bench, form, config=config | {"hang_at": 11}, steps=16, hang=form.hang, **AT_EACH_SCORE)
-    assert (resumed.status, visits(bench, resumed)) == ("completed", [*range(1, 12), *range(9, 17)])
+    assert (resumed.status, visits(bench, resumed)) == ("completed", [*range(1, 12), *range(9, 17), *form.past_the_end])
     assert (scores(resumed), kinds(resumed)) == (scores(straight), [])
     [incident] = resumed.incidents
     assert (incident.cause, incident.unit, incident.location[:10]) == ("hung", "step", "visits.py:")

@@ -22,7 +22,9 @@ def kinds(trial):
 
 def test_an_objective_that_never_changes_is_pointed_out(bench):
     def train(config, trial):
-        for epoch in trial.epochs():
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             trial.report(loss=2.3 - config["lr"] * (epoch > 3))
 
     assert "optimizer steps" in kinds(bench.run(train, config={"lr": 0}, epochs=6))["flat"]

@@ -214,7 +214,9 @@ def test_the_monitor_replaces_a_frozen_supervisor(fit):
     from ray import tune
 
     def train(config, trial):
-        for epoch in trial.epochs():
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             if (epoch, trial.attempt) == (3, 1):
                 os.kill(trial._session.job.supervisor, signal.SIGSTOP)
                 time.sleep(600)

@@ -27,7 +27,9 @@ PRELUDE = """
     small |= {"scheduler": "none", "mlflow": False}
 
     def hangs_until_told(config, trial):
-        for epoch in trial.epochs():
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             while epoch == 2 and not os.path.exists(config["gate"]):
                 time.sleep(1000)
             trial.report(loss=1 / epoch)
@@ -74,7 +76,9 @@ def test_code_from_cells_runs_under_one_display_and_leaves_the_kernel_as_it_was(
                 return offsets.OFFSET + data.sum() * x
 
         def train(config, trial):
-            for epoch in trial.epochs():
+            done = []
+            for epoch in trial.epochs(done=done):
+                done.append(epoch)
                 print("chatter")
                 time.sleep(0.4)
                 trial.report(loss=Model().loss(config["x"]))

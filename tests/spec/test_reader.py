@@ -252,3 +252,10 @@ def test_only_edits_that_keep_scores_comparable_are_sound(read, assignment, refu
     changes = unsound_changes(read().describe(), read(CLEAN, assignment).describe())
 
     assert [problem.key for problem in changes] == ([refused] if refused else [])
+
+
+@pytest.mark.parametrize(("name", "is_refused"), [("label_token", True), ("hf_token", False)])
+def test_only_a_credential_may_change_behind_its_mask(read, name, is_refused):
+    before, after = (read(CLEAN, f"space.{name}={value}").describe() for value in ("firstword", "otherword"))
+
+    assert [problem.key for problem in unsound_changes(before, after)] == [("space", name)] * is_refused

@@ -21,7 +21,9 @@ def run_case(case, path):
     usual = USUAL.get(case, 0.1)
 
     def peer(config, trial):
-        for epoch in trial.epochs():
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             time.sleep(usual)
             trial.report(loss=epoch)
 

@@ -115,7 +115,9 @@ def test_a_crash_is_named_and_resumed(bench, how, said):
         os._exit(0) if how == "_exit" else sys.exit(3)
 
     def train(config, trial):
-        for epoch in trial.epochs():
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             if (epoch, trial.attempt) == (3, 1):
                 crash()
             trial.report(loss=trial.attempt)
@@ -132,7 +134,9 @@ def test_a_crash_is_named_and_resumed(bench, how, said):
 def leaking(checkpoints):
     def train(config, trial):
         hoard = []
-        for epoch in trial.epochs() if checkpoints else range(100):
+        done = []
+        for epoch in trial.epochs(done=done) if checkpoints else range(100):
+            done.append(epoch)
             hoard.append(b"x" * 20_000_000)
             time.sleep(0.05 if checkpoints else 0.25)
             trial.report(loss=epoch)

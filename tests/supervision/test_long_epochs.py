@@ -54,7 +54,9 @@ def stepping(switch, then):
         switch.unlink(missing_ok=True)
         model = torch.nn.Linear(2, 1)
         optimizers = [torch.optim.SGD([parameter], lr=0.1) for parameter in model.parameters()]
-        for _ in trial.epochs():
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             for step in range(300):
                 model(torch.ones(2)).backward()
                 exchange(step == 250 and trial.attempt == 1 and then != "validation")
@@ -206,7 +208,9 @@ def test_forward_calls_of_another_thread_do_not_hide_a_deadlock(torch_bench):
 @pytest.mark.parametrize("hangs", [1, 2])
 def test_a_hang_after_the_loop_is_retried_and_can_be_run_again(bench, hangs):
     def train(config, trial):
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             trial.report(loss=epoch)
         time.sleep(600 if trial.attempt <= hangs else 0)
         trial.report(test=1)

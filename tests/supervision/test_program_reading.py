@@ -8,7 +8,7 @@ from tunekit.spec.axis import Axis
 from tunekit.supervision.programs.files import FileReader
 from tunekit.supervision.programs.grammar import Ambiguous, parse
 from tunekit.supervision.programs.output import OutputReader
-from tunekit.training.protocol import Report
+from tunekit.training.protocol import Report, Summary
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,8 @@ def test_tensorboard_events_are_read_as_they_come(tmp_path, unit, steps, count):
 
 
 def scores(reader, is_last=True):
-    return [(report.metrics.get("epoch"), report.metrics["loss"]) for report in reader.read(is_last)]
+    reports = (report for report in reader.read(is_last) if not isinstance(report, Summary))
+    return [(report.metrics.get("epoch"), report.metrics["loss"]) for report in reports]
 
 
 @pytest.fixture

@@ -86,7 +86,9 @@ def test_a_disk_that_stalls_for_longer_than_the_limits_costs_no_work(project, tm
     monkeypatch.setenv("MARKS", str(marks))
     code = """
         def train(config, trial):
-            for epoch in trial.epochs(state={}):
+            done = []
+            for epoch in trial.epochs(done=done):
+                done.append(epoch)
                 print("epoch", epoch)
                 trial.report(loss=1 / epoch)
     """

@@ -290,7 +290,9 @@ def test_a_checkpoint_with_all_random_states_in_one_file_still_resumes(bench):
 
 def test_a_small_checkpoint_is_synced_while_the_training_goes_on_and_recorded_only_then(bench, monkeypatch):
     def train(config, trial):
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             (trial.dir / f"began {epoch}").touch()
             trial.report(loss=1 / epoch)
         (trial.dir / "after").write_text(" ".join(os.listdir(trial._session.job.checkpoints)))
@@ -313,7 +315,9 @@ def test_a_small_checkpoint_is_synced_while_the_training_goes_on_and_recorded_on
 @pytest.mark.parametrize("position", [1, 2])
 def test_a_checkpoint_that_cannot_be_synced_is_not_recorded_and_stops_the_search(bench, monkeypatch, position):
     def train(config, trial):
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             trial.report(loss=1 / epoch)
 
     def sync_folder(path):

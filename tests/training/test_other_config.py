@@ -16,6 +16,8 @@ def schedule_for(optimizer, config):
     return {
         "none": lambda: None,
         "decay": lambda: lr_scheduler.ExponentialLR(optimizer, 0.5),
+        "own decay": lambda: lr_scheduler.ExponentialLR(optimizer, config["beta"]),
+        "own cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, config["warm"], eta_min=config["decay"] / 2),
         "warm-up": lambda: lr_scheduler.LambdaLR(optimizer, warm_up),
         "one cycle": lambda: lr_scheduler.OneCycleLR(optimizer, config["lr"], 9, cycle_momentum=False),
         "sequence": lambda: lr_scheduler.SequentialLR(
@@ -29,7 +31,9 @@ def train(config, trial):
 
     optimizer = torch.optim.AdamW([torch.ones(1)], config["lr"], (config["beta"], 0.99), weight_decay=config["decay"])
     schedule = schedule_for(optimizer, config)
-    for epoch in trial.epochs(optimizer=optimizer, schedule=schedule):
+    done = []
+    for epoch in trial.epochs(optimizer=optimizer, schedule=schedule, done=done):
+        done.append(epoch)
         group = optimizer.param_groups[0]
         trial.report(loss=-epoch, lr=group["lr"], beta=group["betas"][0], decay=group["weight_decay"])
         optimizer.step()
@@ -56,7 +60,7 @@ class Managed(tunekit.TorchTrainable):
 OLD, NEW = {"lr": 0.1, "beta": 0.9, "decay": 0, "warm": 4}, {"lr": 0.3, "beta": 0.5, "decay": 0.1, "warm": 8}
 
 
-@pytest.mark.parametrize("schedule", ["none", "decay", "warm-up", "one cycle", "sequence"])
+@pytest.mark.parametrize("schedule", ["none", "decay", "own decay", "own cosine", "warm-up", "one cycle", "sequence"])
 def test_the_loop_goes_on_with_the_new_settings_also_after_a_further_restart(torch_bench, schedule):
     old, new = OLD | {"schedule": schedule}, NEW | {"schedule": schedule}
     straight = torch_bench.run(train, config=new, epochs=5)
@@ -111,3 +115,22 @@ def test_so_do_an_agent_that_holds_its_optimizer_and_what_is_computed_from_a_set
     torch_bench.run(train, config=NEW, epochs=3, resume=moved, interval=9)
 
     assert moved.history[3].metrics == pytest.approx({"loss": 3.1, "lr": 0.3, "beta": 1.5, "rest": 16.5})
+
+
+def test_a_fork_has_its_own_values_at_any_depth_and_keeps_what_was_trained(torch_bench):
+    def train(config, trial):
+        import numpy
+        import torch
+
+        x, model = config["x"], torch.nn.Linear(1, 1)
+        model.frozen = torch.nn.Parameter(torch.full((1200, 1200), x), requires_grad=False)
+        state = {"weights": {"kl": x}, "betas": [x, 0.99], "scalar": numpy.float64(x), "trained": x}
+        for epoch in trial.epochs(model=model, state=state):
+            state["trained"] += 1
+            used = [model.frozen.mean().item(), state["weights"]["kl"], state["betas"][0], state["scalar"]]
+            trial.report(loss=-epoch, lowest=min(used), trained=state["trained"])
+
+    trial = torch_bench.run(train, config={"x": 0.25}, epochs=2, interval=9)
+    torch_bench.run(train, config={"x": 0.5}, epochs=3, resume=trial, interval=9)
+
+    assert trial.history[3].metrics == {"loss": -3, "lowest": 0.5, "trained": 3.25}

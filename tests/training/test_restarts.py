@@ -1,6 +1,7 @@
 """Code that was not written for restarts gets through one with the result of an unbroken training."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 from support.bench import losses
 from support.frameworks import FRAMEWORKS
 from support.sources import held, write
-from tunekit.spec.events import Summarized, TrialCreated
+from tunekit.spec.events import Reported, Summarized, TrialCreated
+from tunekit.spec.settings import Checkpoints
 from tunekit.supervision.plan import Interrupt
 
 
@@ -37,7 +39,9 @@ def test_an_array_that_changes_in_place_is_refilled_and_one_that_was_replaced_is
 
 def test_the_work_after_the_loop_can_use_its_variables(bench):
     def train(config, trial):
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             trial.report(loss=1 / epoch)
         trial.report(exports=1)
         time.sleep(60 if trial.attempt == 1 else 0)
@@ -54,14 +58,16 @@ def test_the_work_after_the_loop_can_use_its_variables(bench):
 
 def test_a_variable_that_is_never_set_still_fails_the_trial(bench):
     def train(config, trial):
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             trial.report(loss=1 / epoch)
             if epoch == 99:
                 found = 1
         crash_once(trial)
         trial.report(found=found)
 
-    trial = bench.run(train, resume=bench.run(train))
+    trial = bench.run(train)
 
     assert (trial.status, trial.cause, trial.attempts) == ("failed", "exception", 3)
 
@@ -69,7 +75,9 @@ def test_a_variable_that_is_never_set_still_fails_the_trial(bench):
 def test_a_function_whose_folder_must_be_new_gets_clean_ones(bench):
     def train(config, trial):
         (trial.dir / "samples").mkdir()
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             if epoch == 3:
                 crash_once(trial)
             trial.report(loss=1 / epoch)
@@ -143,3 +151,128 @@ def test_lightnings_own_best_checkpoint_is_known_after_a_restart(bench_with):
     trial = bench_with(*FRAMEWORKS).run(train)
 
     assert (trial.attempts, trial.summary) == (2, {"own_best": 0, "is_there": 1}), trial.incidents[0].message
+
+
+@pytest.mark.parametrize("way", ["given nothing", "never changed", "bound anew"])
+def test_a_state_that_cannot_be_the_scores_is_not_offered(bench, way):
+    def train(config, trial):
+        params = {"w": 1.0}
+        for epoch in trial.epochs(**{} if way == "given nothing" else {"params": params}):
+            if way == "bound anew":
+                params = {"w": params["w"] / 2}
+            trial.report(loss=params["w"] / epoch)
+
+    trial = bench.run(train)
+
+    assert (trial.status, trial.checkpoints) == ("completed", [])
+    assert [warning.kind for warning in trial.warnings] == ["unsaved_state"]
+
+
+def test_a_state_that_is_saved_in_the_background_keeps_its_gradients_and_survives_inference_mode(torch_bench):
+    def train(config, trial):
+        import torch
+
+        params = {"w": torch.ones(2100, 2100, requires_grad=True)}
+        for epoch in trial.epochs(params=params):
+            if epoch == 4:
+                crash_once(trial)
+            (gradient,) = torch.autograd.grad(params["w"].sum(), params["w"])
+            params["w"] = (params["w"] - gradient).detach().requires_grad_()
+            with torch.inference_mode(epoch == 1):
+                trial.report(loss=params["w"][0, 0].item())
+
+    trial = torch_bench.run(train)
+
+    assert (trial.status, trial.score, trial.attempts, trial.history[1].attempt) == ("completed", -3, 2, 1)
+
+
+@pytest.mark.parametrize("gains_a_group", [False, True])
+def test_a_training_that_unfreezes_a_layer_restarts_to_the_same_losses(torch_bench, gains_a_group):
+    def train(config, trial):
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 1))
+        optimizer = torch.optim.Adam((model[1] if gains_a_group else model).parameters(), lr=0.1)
+        for epoch in trial.epochs(model=model, optimizer=optimizer):
+            if epoch == 2:
+                model[0].requires_grad_()
+                if gains_a_group:
+                    optimizer.add_param_group({"params": model[0].parameters()})
+            if epoch == config["crashes_in"]:
+                crash_once(trial)
+            optimizer.zero_grad()
+            (loss := model(torch.ones(2)).square().sum()).backward()
+            optimizer.step()
+            trial.report(loss=loss)
+
+    unbroken, restarted = (torch_bench.run(train, config={"crashes_in": epoch}, epochs=6) for epoch in (None, 4))
+
+    assert (losses(restarted), restarted.attempts) == (losses(unbroken), 2)
+
+
+def test_an_interrupt_between_two_questions_of_a_step_still_saves(bench):
+    def train(config, trial):
+        state = {"steps": 0}
+        for _ in trial.steps(state=state):
+            state["steps"] += 1
+            trial.report(loss=state["steps"])
+
+    def interrupt(event, uplink):
+        if isinstance(event, Reported) and event.position % 50 == 0:
+            threading.Timer(event.position / 100_000, setattr, [uplink, "interrupt", Interrupt(30)]).start()
+
+    trial, settings = (
+        None,
+        {"epochs": None, "steps": 100_000, "score": "recent", "checkpoints": Checkpoints(every=10**6)},
+    )
+    for _ in range(8):
+        trial = bench.run(train, resume=trial, on_event=interrupt, **settings)
+
+        assert (trial.status, max(saved.position for saved in trial.restart_points)) == ("interrupted", trial.position)
+
+
+def test_the_users_limit_holds_in_the_start_of_a_retry(bench):
+    def train(config, trial):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
+            time.sleep(600 * (epoch == 2))
+            trial.report(loss=1 / epoch)
+
+    trial = bench.run(train, hang=1)
+
+    assert (trial.status, trial.attempts) == ("failed", 2)
+    assert "watchdog.hang" in trial.incidents[-1].message
+
+
+def test_any_error_on_a_full_disk_interrupts_the_trial(bench, monkeypatch):
+    def train(config, trial):
+        raise RuntimeError("unexpected pos 704 vs 598")  # This is how torch.save fails there.
+
+    monkeypatch.setattr("tunekit.supervision.attempt_loop.has_no_room", lambda folder: True)
+    trial = bench.run(train)
+
+    assert (trial.status, trial.incidents[-1].ends_search) == ("interrupted", "disk_full")
+
+
+def test_objects_that_have_no_state_before_their_first_turn_restart(torch_bench):
+    class Tracker:
+        def state_dict(self):
+            return {"last": self.last}
+
+        def load_state_dict(self, state):
+            self.last = state["last"]
+
+    def train(config, trial):
+        import torch
+
+        model, tracker = torch.nn.LazyLinear(1), Tracker()
+        for epoch in trial.epochs(model=model, tracker=tracker):
+            if epoch == 3:
+                crash_once(trial)
+            tracker.last = model(torch.ones(2)).item()
+            trial.report(loss=tracker.last / epoch)
+
+    trial = torch_bench.run(train, interval=9)
+
+    assert (trial.status, trial.attempts, trial.history[2].attempt, trial.warnings) == ("completed", 2, 1, [])

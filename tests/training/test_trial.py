@@ -144,7 +144,9 @@ def test_an_epoch_that_runs_again_is_scored_by_the_attempt_whose_state_is_kept(b
 
 def test_a_restart_that_ends_sooner_drops_what_the_dead_attempt_reported_later(bench):
     def train(config, trial):
-        for epoch in trial.epochs(state={}):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
             trial.report(loss=1 / epoch)
             if (epoch, trial.attempt) == (3, 1):
                 os._exit(1)
@@ -160,15 +162,17 @@ def test_a_restart_that_ends_sooner_drops_what_the_dead_attempt_reported_later(b
 @pytest.mark.parametrize("way", ["plain", "length", "schedule", "break"])
 def test_a_checkpoint_says_whether_a_longer_training_could_go_on_from_it(bench, way):
     def train(config, trial):
-        objects = {"scheduler" if way == "schedule" else "state": {}}
-        for epoch in trial.epochs(**objects):
+        done = []
+        for epoch in trial.epochs(**{"scheduler" if way == "schedule" else "state": done}):
+            done.append(epoch)
             trial.report(loss=trial.length if way == "length" else 4)
             if way == "break" and epoch == 4:
                 break
 
     trial = bench.run(train)
 
-    assert (trial.score, trial.depends_on_length) == (4, way != "plain")
+    can_go_on = trial.depends_on_length is False and trial.restart_points[-1].position == 4
+    assert (trial.score, can_go_on) == (4, way == "plain")
 
 
 def test_a_paused_trial_waits_at_its_next_checkpoint_and_loses_nothing(bench):
@@ -294,7 +298,9 @@ def test_a_torch_loop_resumes_to_the_same_weights(torch_bench):
 
 def test_an_object_that_could_not_be_restored_fails_at_the_first_save(bench):
     def train(config, trial):
-        for _ in trial.epochs(state={"file": object()}):
+        state = {"file": object()}
+        for epoch in trial.epochs(state=state):
+            state["epoch"] = epoch
             trial.report(loss=1)
 
     trial = bench.run(train)
@@ -346,12 +352,16 @@ def test_a_trial_with_a_gpu_sees_only_its_supervisors_and_gets_it_as_its_device(
 
 
 def done_in_a_loop(config, trial):
-    for epoch in trial.epochs(state={}):
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         trial.report(loss=-epoch, done=epoch == 3)
 
 
 def done_after_the_score(config, trial):  # No save was due at the score, so its state is not known.
-    for epoch in trial.epochs(state={}):
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         trial.report(loss=-epoch)
         trial.report(done=epoch == 3)
 

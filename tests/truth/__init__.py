@@ -8,6 +8,7 @@
 | `commands.py` | Run a command: the installed one, or in this process |
 | `ledger.py`, `oracle.py` | What really happened, and the standing that follows from it |
 | `trainings.py`, `history.py`, `views.py` | The checks after each command |
+| `habits.py` | Draws single functions as people write them, for `test_by_itself.py` |
 
 A new form of code is a file in `code/` and an entry of `case.FORMS`. A new step is a function under `@step`. A new
 score rule is an entry of `oracle.RULES`.

@@ -122,6 +122,12 @@ class Truth:
                 return runs
         return {}
 
+    @property
+    def lacks_a_seed(self):
+        """Whether a run of the confirmation has failed for a reason other than its config."""
+        runs = (run for own in self.repeats.values() for run in own)
+        return any(run.status == "failed" and run.shown["cause"] not in ("diverged", "oom") for run in runs)
+
     @cached_property
     def fresh_scores(self):
         return {each: [run.score for run in runs if run.status == "completed"] for each, runs in self.repeats.items()}

@@ -148,13 +148,14 @@ def retrain(user):
         )
         changes = ["--set", f"{case.axis}={length}"] if length else []
         changes += ["--set", f"x={x}"] if x != winner.x else []
-        status = user.run("retrain", case.folder, "best", *changes)
+        takes_the_edit = (x + (length or 0)) % 2 == 0
+        status = user.run("retrain", case.folder, "best", *changes, *["--code", "new"] * takes_the_edit)
         assert status in (0, 1), user.commands.output
         folder = case.folder.with_name(f"exp-trial-{winner.id}")
         [shown] = json.loads(printed("status", folder, "--json"))["trials"]
         attempt = read_ledger(case, folder.name)[shown["id"]][-1]
         assert attempt.config == winner.config.replace(f"'x': {winner.x}", f"'x': {x}"), "retrain ran another config"
-        assert attempt.version == case.version, "retrain did not run the current files"
+        assert attempt.version == (case.version if takes_the_edit else user.stored_version), "retrain ran other code"
         if not attempt.fault:
             values = [entry["metrics"]["loss"] for entry in shown["history"]]
             assert values == [turn["value"] for turn in attempt.turns], "retrain shows another training"

@@ -60,8 +60,7 @@ class User:
         check_trainings(truth, result, self)
         check_views(truth, result)
         if status != KILLED:
-            assert (status == 0) == bool(truth.winner and truth.status["state"] == "finished"), (
-                f"exit status:\n{output}"
-            )
+            is_a_success = truth.winner and truth.status["state"] == "finished" and not truth.lacks_a_seed
+            assert (status == 0) == bool(is_a_success), f"exit status:\n{output}"
             assert named_best(output) == (truth.winner and truth.winner.id), f"the last summary's winner:\n{output}"
         return truth

@@ -56,7 +56,9 @@ def test_any_kind_of_read_counts_also_beside_much_data_and_over_a_restart(bench,
         def train(config, trial):
             if trial.attempt == 1:
                 {read}
-            for epoch in trial.epochs(state={{}}):
+            done = []
+            for epoch in trial.epochs(done=done):
+                done.append(epoch)
                 if (trial.attempt, epoch) == (1, 3):
                     os._exit(1)
                 trial.report(loss=1 / epoch)

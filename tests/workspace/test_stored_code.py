@@ -312,7 +312,9 @@ def test_a_search_holds_its_code_for_ray_tasks_too_and_a_resume_applies_the_edit
             import helper
             return helper.SCALE
         def train(config, trial):
-            for epoch in trial.epochs():
+            done = []
+            for epoch in trial.epochs(done=done):
+                done.append(epoch)
                 while epoch == 2 and not os.path.exists("data/go"):
                     time.sleep(0.05)
                 trial.report(loss=config["x"] * (ray.get(scale.remote()) if epoch == 2 else 100))

@@ -174,11 +174,15 @@ def retrain(
     trial: Annotated[str, typer.Argument(help=_TRIAL)] = "best",
     assignments: Assignments = None,
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: beside DIR.")] = None,
+    code: Annotated[
+        str | None,
+        typer.Option(metavar="old|new", help="After an edit: run the stored code, as by default, or the files."),
+    ] = None,
 ) -> None:
     """Train one config from the start, as a search of one trial."""
     from tunekit.cli.search import retrain_trial
 
-    raise typer.Exit(retrain_trial(folder, trial, assignments or [], output))
+    raise typer.Exit(retrain_trial(folder, trial, assignments or [], output, code))
 
 
 @app.command()

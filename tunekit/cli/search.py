@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.api import from_working_directory
-from tunekit.planning import build, provenance
+from tunekit.planning import build, provenance, stored_code
 from tunekit.planning.recorded import of_one_trial, to_confirm
+from tunekit.review.confirmation import has_failed_repeats
 from tunekit.review.view import SearchView
 from tunekit.runner.console import console_display
 from tunekit.runner.search import Search
@@ -16,6 +17,7 @@ from tunekit.spec.experiment import Experiment
 from tunekit.spec.reader import read_experiment
 from tunekit.store.folder import SearchFolder
 from tunekit.store.records import SearchRecord
+from tunekit.workspace.sources import Sources
 
 
 def run_search(
@@ -43,7 +45,8 @@ def run_in_the_terminal(search: Search) -> int:
         view = search.run(display)
     if received or view is None or view.record.state == "interrupted":
         return 128 + (received[0] if received else signal.SIGTERM)
-    return 0 if view.record.state == "finished" and view.record.best else 1
+    record = view.record
+    return 0 if record.state == "finished" and record.best and not has_failed_repeats(record) else 1
 
 
 def confirm_search(path: Path, top: int, seeds: int) -> int:
@@ -51,23 +54,32 @@ def confirm_search(path: Path, top: int, seeds: int) -> int:
     return run_in_the_terminal(Search(to_confirm(SearchView.read(path), top, seeds), only_confirms=True))
 
 
-def retrain_trial(path: Path, which: str, assignments: list[str], output: Path | None) -> int:
+def retrain_trial(path: Path, which: str, assignments: list[str], output: Path | None, code: str | None) -> int:
     """Returns the exit status."""
+    if code not in (None, "old", "new"):
+        raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
     view = SearchView.read(path)
     trial = view.trial(view.number_of(which))
     suffix = f"-trial-{trial.id}"
     folder = from_working_directory(output) if output else f"{view.folder.path}{suffix}"
     experiment = of_one_trial(view, trial, assignments, name=view.record.name + suffix, output=folder)
+    stored = None if code == "new" else stored_code.for_a_retraining(view.record, view.folder, experiment)
     earlier = SearchFolder(experiment.folder).read()
-    is_another = bool(earlier.experiment) and _is_another_training(earlier, experiment)
+    is_another = bool(earlier.experiment) and _is_another_training(earlier, experiment, stored)
     if is_another and output:
         raise refusal(f"{folder} holds another training", "name a new folder", ("output",))
-    return run_in_the_terminal(Search(experiment, fresh=is_another))  # That keeps the old folder.
+    if stored:
+        print("The code has been edited, so this runs the search's stored code. `--code new` would run the edit.")
+    # A fresh search keeps the old folder.
+    return run_in_the_terminal(Search(experiment, fresh=is_another, code="old" if stored else None, sources=stored))
 
 
-def _is_another_training(earlier: SearchRecord, experiment: Experiment) -> bool:
-    described = build.describe(experiment)
+def _is_another_training(earlier: SearchRecord, experiment: Experiment, stored: Sources | None) -> bool:
+    described = build.describe(experiment, stored)
     keys = (*COMPARABLE_IF_EQUAL, "space", "start_with", "seed", "patience")
-    is_edited = bool(provenance.code_edits(earlier, described, experiment))
+    if stored:
+        is_edited = earlier.code != described["source"]["snapshot"]
+    else:
+        is_edited = bool(provenance.code_edits(earlier, described, experiment))
     is_rescheduled = earlier.experiment["scheduler"].get("replay") != described["scheduler"].get("replay")
     return is_edited or is_rescheduled or any(earlier.experiment.get(key) != described[key] for key in keys)

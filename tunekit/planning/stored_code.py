@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Literal
 
+from tunekit.planning import build
 from tunekit.planning.provenance import code_edits
 from tunekit.spec.errors import TunekitError, refusal
 from tunekit.spec.experiment import Experiment
@@ -41,6 +42,18 @@ def load(record: SearchRecord, folder: SearchFolder, root: Path) -> Sources | No
     copies = (path for path in place.rglob("*") if path.is_file())
     names = {copy: (".." if part == UP else part for part in copy.relative_to(place).parts) for copy in copies}
     return {Path(os.path.normpath(root.resolve().joinpath(*parts))): copy.read_bytes() for copy, parts in names.items()}
+
+
+def for_a_retraining(record: SearchRecord, folder: SearchFolder, experiment: Experiment) -> Sources | None:
+    """Return the search's stored code if the files have been edited since, as the winner's score came from that."""
+    of_the_search = experiment.model_copy(update={"output": str(folder.path)})
+    if not (edits := code_edits(record, build.describe(experiment), of_the_search)):
+        return None
+    if experiment.workdir == "project" or not (stored := load(record, folder, experiment.directory)):
+        key = ("command" if experiment.command else "trainable",)
+        fix = "undo that, or add `--code new` to train with the edit"
+        raise refusal(f"the code has changed ({edits}), and the old cannot be run", fix, key)
+    return stored
 
 
 def resolve_edits(

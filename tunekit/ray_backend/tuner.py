@@ -28,6 +28,7 @@ from tunekit.spec.units import format_duration
 from tunekit.store import requests
 from tunekit.store.cleaning import DiskForecast
 from tunekit.store.recorder import Recorder
+from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.plan import INTERRUPT_SECONDS, Assignment, Interrupt, Plan
 from tunekit.workspace.sources import edited_in_place
 
@@ -72,10 +73,11 @@ class TuneLoop(tune.Callback):
         self._give_up_at, self._next_requests = math.inf, 0.0
         self._takes_workers, self._has_warned_of_the_wait = plan.placement.takes_workers, False
 
-    @property
-    def has_room(self) -> bool:
+    def next_trial(self) -> TrialRecord | None:
+        """The coordinator reads the running trials' records, which their supervisors' threads may be rewinding."""
         with self._recorder.lock:
-            return self.capacity.has_room([slot.request for slot in self.supervisors.slots.values()])
+            has_room = self.capacity.has_room([slot.request for slot in self.supervisors.slots.values()])
+            return self.coordinator.next_trial() if has_room else None
 
     def run(self, scratch: Path) -> None:
         self._fit(scratch)
@@ -173,7 +175,8 @@ class TuneLoop(tune.Callback):
             else:
                 coordinator.end_early(Ending("aborted", "unfit_node", f"{problem.message}; {problem.fix}"))
         coordinator.end_early(disk_ending(self._recorder.failure))
-        coordinator.advance(supervisors.search_clock.now())
+        with self._recorder.lock:  # A supervisor's thread may be rewinding a trial whose score this reads.
+            coordinator.advance(supervisors.search_clock.now())
         supervisors.watch(self.capacity.nodes if self._cluster else ())
         for slot in supervisors.slots.values():
             self._follow(slot, info)
@@ -195,7 +198,8 @@ class TuneLoop(tune.Callback):
         supervisors, patience = self.supervisors, min(_SECONDS_BEFORE_A_WARNING, self._wait / 2)
         if supervisors.unplaced_for > self._wait:
             waiting = [each.trial for key in list(supervisors.slots) if (each := supervisors.remove(key))]
-            self.coordinator.unschedulable(waiting, nothing_placed(self._wait))
+            with self._recorder.lock:
+                self.coordinator.unschedulable(waiting, nothing_placed(self._wait))
         elif supervisors.unplaced_for > patience and self._cluster and not self._has_warned_of_the_wait:
             self._has_warned_of_the_wait = True
             fix = "run `tunekit worker` on a machine that has them" if self._takes_workers else "free or add some"
@@ -220,9 +224,10 @@ class TuneLoop(tune.Callback):
         return slot
 
     def _follow(self, slot: Slot, info: dict[str, Any]) -> None:
-        self.capacity.gpu_need.note(slot.trial)
         given, slot.results = slot.results, max(slot.results, slot.lease.asked_after if slot.lease else 0)
-        self._callbacks.give_results(slot.trial, given, slot.results, slot.tune_trial, **info)
+        with self._recorder.lock:
+            self.capacity.gpu_need.note(slot.trial)
+            self._callbacks.give_results(slot.trial, given, slot.results, slot.tune_trial, **info)
 
 
 class _Searcher(tune.search.Searcher):
@@ -235,7 +240,7 @@ class _Searcher(tune.search.Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         supervisors = self._loop.supervisors
-        trial = self._loop.coordinator.next_trial() if self._loop.has_room else None
+        trial = self._loop.next_trial()
         if trial is None:
             # While trials run, one may yet be requeued. With none, `None` would block Tune for ten minutes.
             return None if supervisors.slots else self.FINISHED

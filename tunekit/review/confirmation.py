@@ -25,6 +25,12 @@ def confirmed_json(record: SearchRecord) -> list[dict[str, Any]]:
     ]
 
 
+def has_failed_repeats(record: SearchRecord) -> bool:
+    """Whether the latest confirmation lacks a seed for another reason than its config."""
+    repeats = (repeat for confirmation in record.confirmations[-1:] for repeat in confirmation.repeats.values())
+    return any(repeat.status == "failed" and repeat.cause not in ("diverged", "oom") for repeat in repeats)
+
+
 def confirmation_lines(record: SearchRecord) -> Iterator[str]:
     standing = record.standing
     if standing.confirmation and standing.confirmed:
@@ -48,7 +54,9 @@ def _findings(record: SearchRecord, seeds: int) -> Iterator[str]:
         yield line if entry["feasible"] else f"{line}; it breaks a constraint or rule"
     entries = [entry for entry in entries if entry["feasible"]] or entries
     best, *others = whole = [entry for entry in entries if len(entry["scores"]) == seeds] or entries[:1]
-    if all(len(set(entry["scores"])) == 1 for entry in whole):
+    if has_failed_repeats(record):
+        yield "search again with --retry-failed, once the cause is mended, to run the seeds that failed"
+    if all(len(entry["scores"]) > 1 and len(set(entry["scores"])) == 1 for entry in whole):
         yield "the seed made no difference, so the code fixes its own or uses none; let it use `trial.seed` or {seed}"
         return
     for other in others:  # Paired, as all have run on the same seeds.

@@ -97,6 +97,14 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
         yield "checkpoint", f"none for {record.axis.name(best.best_position or 0)}; saved: {saved}"
     if folders := view.filled_folders(best):
         yield "files", ", ".join(map(shown_path, folders))
+        if record.experiment.get("command") and _was_restarted_after_its_score(best):
+            later = "a script that forgets its best score then saves a later model as its best"
+            yield "note", f"it was restarted after {record.axis.name(best.best_position or 0)}, and {later}"
+
+
+def _was_restarted_after_its_score(trial: TrialRecord) -> bool:
+    at_the_score = trial.history.get(trial.best_position or -1)
+    return bool(at_the_score and not trial.checkpoints and trial.history[trial.position].attempt > at_the_score.attempt)
 
 
 def repeat_and_schedule_rows(record: SearchRecord, best: TrialRecord) -> Iterator[tuple[str, str]]:

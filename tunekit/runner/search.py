@@ -38,6 +38,7 @@ from tunekit.system.background import BackgroundCalls
 from tunekit.system.clock import WatchClock
 from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target
+from tunekit.workspace.sources import Sources
 
 _NOTHING_LEFT = "Nothing is left to run. A larger `trials` or `time_budget` extends this search; --fresh starts anew."
 _CONFIRMED = "confirmed", "its finalists have run again"
@@ -58,11 +59,12 @@ class Search:
         callbacks: Sequence[Any] = (),
         keep_warm: bool = False,
         only_confirms: bool = False,
+        sources: Sources | None = None,
     ) -> None:
-        """With `only_confirms`, it tries no new config, and the experiment needs no space."""
+        """With `only_confirms`, it tries no new config, and needs no space. `sources` run in place of the files."""
         if code not in (None, "old", "new"):
             raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
-        self._only_confirms = only_confirms
+        self._only_confirms, self._given_sources = only_confirms, sources
         self._code: CodeChoice | None = "old" if only_confirms else code or ("new" if retry_failed else None)
         self._notifier = experiment.notify and Notifier(experiment.notify, experiment.directory, self._warn)
         self._keep_warm = keep_warm
@@ -88,7 +90,7 @@ class Search:
     def _prepare(self, experiment: Experiment) -> None:
         self._experiment, self.space = experiment, experiment.search_space
         with build.placing_problems(experiment):
-            self._sources = build.sources_of(experiment)
+            self._sources = self._given_sources or build.sources_of(experiment)
             self._plan, self._address = build.make_plan(experiment, self._sources), build.ray_address(experiment)
             self._configs = build.pickled(experiment.search_space.corners(), "space")
             settings = experiment.model_copy(update={"trainable": None})

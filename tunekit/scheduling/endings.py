@@ -49,6 +49,9 @@ def storage_ending(incident: Incident) -> Ending | None:
 def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:
     """For when every trial has ended, and there is no new one."""
     trials = record.trials_used
+    statuses = {trial.status for trial in record.own_trials}
+    if experiment.interval and "failed" in statuses and "completed" not in statuses:
+        return Ending("aborted", "population_died", "every member of the population has failed before its end")
     if experiment.trials and trials >= experiment.trials:
         return Ending("finished", "trials", f"it has run its {count(trials, 'trial')}")
     return Ending("finished", "space", f"every config has been tried, in {count(trials, 'trial')}")

@@ -26,7 +26,10 @@ class _SweptLengths:
     def learn(self, trial: TrialRecord) -> bool:
         """Returns whether trials that were not short may be so now."""
         values, interval = self._values(trial), trial.position / max(len(trial.scores), 1)
-        self._exceeded |= {name for name, value in values.items() if trial.position > value + interval}
+        # A training may overshoot its length by one interval, but one that has come to the search's end had no other.
+        is_at_the_end = trial.position >= self._end
+        passed = (name for name, value in values.items() if trial.position > value + (0 if is_at_the_end else interval))
+        self._exceeded.update(passed)
         if trial.status != "completed":
             return False
         before = self._reached

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunekit.spec.errors import Problem
-from tunekit.spec.secrets import masked, masked_source
+from tunekit.spec.secrets import masked, masked_source, may_be_replaced
 from tunekit.spec.values import label
 
 COMPARABLE_IF_EQUAL = ("trainable", "command", "metric", "mode", "score", "epochs", "steps", "ranks", "repeats")
@@ -30,7 +30,7 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
         return
     before, after = _roles(old["space"]), _roles(new["space"])
     for name in dict.fromkeys([*before, *after]):
-        if before.get(name) != after.get(name):
+        if before.get(name) != after.get(name) or _is_changed_behind_its_mask(name, old["space"], new["space"]):
             changed = _changed(("space", *name.split(".")), before.get(name, "absent"), after.get(name, "absent"))
             yield replace(
                 changed, fix=f"{FIX}, where `warm_start: [this search's folder]` starts from its best configs"
@@ -44,6 +44,11 @@ def _roles(space: Mapping[str, Any]) -> dict[str, str]:
         kind = "a choice" if {"choice", "grid"} & set(form) else "a range"
         roles[name] = f"{kind} when {label(form['when'])}" if "when" in form else kind
     return roles
+
+
+def _is_changed_behind_its_mask(name: str, *spaces: Mapping[str, Any]) -> bool:
+    before, after = (space["constants"].get(name) for space in spaces)
+    return before != after and not (may_be_replaced(before, name) or may_be_replaced(after, name))
 
 
 def _changed(key: tuple[str, ...], before: str, after: str) -> Problem:

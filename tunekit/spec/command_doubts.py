@@ -40,7 +40,7 @@ def placement_problems(experiment: Experiment, configs: Sequence[Mapping[str, An
 
 
 def argument_doubts(experiment: Experiment) -> Iterator[tuple[Problem, bool]]:
-    """Each with whether the search is sure to be wrong."""
+    """Each with whether it is refused. A doubt of a false or a null is, until the experiment has set `false_flags`."""
     command, configs, root = experiment.command, plain(experiment.search_space.corners()), experiment.directory
     assert command
     values = [item for config in configs for item in command.appended(config).items()]
@@ -50,15 +50,17 @@ def argument_doubts(experiment: Experiment) -> Iterator[tuple[Problem, bool]]:
         yield Problem(("command",), "Hydra may split or convert a text that is not quoted", "set `style: hydra`"), False
     if not command.used_style.startswith("--"):
         return
+    is_unanswered = "false_flags" not in command.model_fields_set
     for name in dict.fromkeys(name for name, value in values if value is False):
         if doubt := _doubt_of_false(name, command.false_flags, _declaration(name, modules)):
-            yield Problem(("space", *name.split(".")), *doubt[:2]), doubt[2]
+            yield Problem(("space", *name.split(".")), *doubt[:2]), doubt[2] or is_unanswered
     for name in dict.fromkeys(name for name, value in values if value is None and command.false_flags != "python"):
         options = _declaration(name, modules)
         if options is None or options.get("default", "None") != "None":
             message = "null is left out of the command line, so the program uses its own default"
-            fix = "give that value instead, set `false_flags: python` to pass None, or pass the config with {config}"
-            yield Problem(("space", *name.split(".")), message, fix), _is_a_literal((options or {}).get("default"))
+            fix = "give that value instead, or set `false_flags`: `python` passes None; `omit` suits a default of None"
+            is_sure = _is_a_literal((options or {}).get("default"))
+            yield Problem(("space", *name.split(".")), message, fix), is_sure or is_unanswered
 
 
 def _is_a_literal(source: str | None) -> bool:
@@ -76,7 +78,8 @@ def _doubt_of_false(name: str, false_flags: str, options: dict[str, str] | None)
     if known.get("default") == "True" or known.get("action") == "'store_false'":
         return f"false is left out of the command line, but the program's default for --{name} is True", fix, True
     if options is None or known.get("default", "False") not in ("False", "None", "0"):
-        return "false is left out of the command line, so the program may use a default of True", fix, False
+        message = "false is left out of the command line, so the program may use a default of True"
+        return message, f"{fix}; `omit` if leaving it out is right", False
     return None
 
 

@@ -32,6 +32,8 @@ Action = Literal[
 ]
 Decision = Literal["go", "stop", "pause"]
 SearchFault = Literal["disk_full", "storage_failed", "misread", "no_checkpoint"]
+UNSAVED_STATE = "unsaved_state"
+"""The kind of the warning that a trial's checkpoints lack a part of its state."""
 Draws = dict[str, int | float | str]
 """What the sampler drew for each hyperparameter; a choice is given by its label."""
 

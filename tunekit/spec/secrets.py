@@ -27,6 +27,10 @@ _QUOTED = r""""(?:[^"\\\n]|\\.){1,500}"|'(?:[^'\n]|''){1,500}'(?!')"""
 # A key and its value, as in a printed dict, dataclass or YAML file.
 _PRINTED = re.compile(rf"""(?m)(?<![\w-])([\w-]{{1,64}})(["']?: |=)({_QUOTED}|\w\S{{5,500}}$)""")
 _REFERENCE = re.compile(r"<env:(\w+)>")
+_CREDENTIAL_TOKEN = re.compile(
+    r"(^|_)(api|access|auth|bearer|refresh|session|secret|private|hub|hf|huggingface|wandb|github|gitlab|slack"
+    r"|neptune|comet|mlflow|databricks|kaggle|aws)_token$"
+)
 _VOCABULARY = re.compile(r"(^|_)(pad|[bes]os|eot|unk|cls|sep|mask|start|end|stop|special|image|per)_token$")
 # A long user name is a token, except in Azure's URIs, where it is the container.
 _USER_INFO = re.compile(
@@ -52,6 +56,16 @@ def masked(value: Any, name: str = "") -> Any:
     if _is_secret(name) and (isinstance(value, str) or ("pass" in name.lower() and type(value) is int)):
         return MASK
     return masked_uri(value) if isinstance(value, str) else value
+
+
+def may_be_replaced(value: Any, name: str) -> bool:
+    """Tell whether a resume may have another value here, as it may for a password.
+
+    A name like `label_token` is masked to be safe, but may well be a constant of the training.
+    """
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
+    is_any_token = words.endswith("_token") and not _CREDENTIAL_TOKEN.search(words)
+    return not is_any_token or has_references(value) or (isinstance(value, str) and masked_uri(value) != value)
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:

@@ -151,6 +151,11 @@ class TrialRecord:
         return self.status == "failed" or bool(last and (last.attempt, last.phase) == (self.attempts, "finishing"))
 
     @property
+    def has_unsaved_state(self) -> bool:
+        """Whether its loop carries something from turn to turn that its checkpoints lack."""
+        return any(warning.kind == events.UNSAVED_STATE for warning in self.warnings)
+
+    @property
     def has_missed_a_gpu(self) -> bool:
         return any("needs_gpu" in incident.evidence for incident in self.incidents)
 
@@ -269,7 +274,8 @@ class TrialRecord:
     def score_at(self, position: Position) -> float | None:
         """A baseline has none."""
         report = self.history.get(position)
-        return self.objective.score(report.metrics) if report and position else None
+        score = self.objective.score(report.metrics) if report and position else None
+        return report.further[-1] if report and report.further and self.objective.rule == "last" else score
 
     def epoch_at(self, position: Position) -> int:
         """As a whole number: the epoch that the position is in, or under `steps` how many reports came up to it."""
@@ -375,7 +381,7 @@ class TrialRecord:
             if position:
                 self._positions.append(position)
         self.warm_up = self.warm_up or event.seconds or None
-        if not had_a_score and (value := self.score_at(position)) is not None:
+        if not had_a_score and position and (value := self.objective.score(event.metrics)) is not None:
             self._add_score(position, value)
         for value in event.further:
             self._add_score(position, value)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tunekit.spec.events import CheckpointSaved, Event, Position, Suggested, UserAttrSet
 from tunekit.store.checkpoints import seal_checkpoint
@@ -28,10 +28,11 @@ from tunekit.supervision.working_folder import WorkingFolder
 from tunekit.system import machine
 from tunekit.system.background import call_within
 from tunekit.system.clock import WatchClock
+from tunekit.system.files import has_no_room
 from tunekit.training import protocol
 from tunekit.training.attempt import describe
 from tunekit.training.background_save import SMALL_BYTES
-from tunekit.watchdog.diagnoses import NO_CHECKPOINT_FOR_PBT
+from tunekit.watchdog.diagnoses import DISK_FULL, NO_CHECKPOINT_FOR_PBT
 from tunekit.watchdog.limits import Pace
 
 _POLL_SECONDS = 0.25
@@ -217,6 +218,7 @@ class AttemptLoop:
             case protocol.Resumed():
                 progress.resumed(message.position)
                 self.resumed_at = now
+                watch.has_begun_its_loop = True
                 if watch.phase == "checkpoint":
                     watch.enter("startup", now)
             case protocol.AskToSave(is_final=True):
@@ -278,6 +280,9 @@ class AttemptLoop:
                 if state.stage < Stage.RETURNED or (state.stage is Stage.RETURNED and message.code):
                     self._crashed(message.code, "the process")
                 state.advance(Stage.EXITED, now)
+        if progress.final_divergence is not None and not state.failure:
+            state.outcome = None
+            self._fail(findings.diverged(self._plan.rules.objective.metric, progress.final_divergence), is_between=True)
         if progress.misreading and not state.failure:
             state.outcome = None
             self._fail(progress.misreading, is_between=True)
@@ -349,10 +354,11 @@ class AttemptLoop:
         was_short = any(incident.cause == "oom" for incident in self._record.incidents)
         return 0 if was_short else self.observer.headroom()
 
-    def _verdict(self, question: protocol.AskToProceed) -> Literal["go", "end", "abort", "wait"]:
+    def _verdict(self, question: protocol.AskToProceed) -> protocol.Verdict:
         state, progress = self.state, self.progress
         if state.stage is not Stage.TRAINING:
             return "end" if state.stage is Stage.FINISHING else "abort"
+        had_progress = progress.has_unchecked_progress
         progress.has_unchecked_progress, progress.checked_in_at = False, progress.position
         if progress.has_news and question.can_be_pruned:
             progress.has_news = False
@@ -363,6 +369,14 @@ class AttemptLoop:
             self._fail(Finding("bad_report", "it has no checkpoint to pause at").diagnosed(NO_CHECKPOINT_FOR_PBT), True)
             self._advance(Stage.UNWINDING, self.clock.now())
             return "abort"
+        if (
+            question.can_save
+            and had_progress
+            and self._uplink.interrupt
+            and progress.saves.position < progress.position
+        ):
+            progress.has_unchecked_progress = True
+            return "save"
         if progress.outcome() or self._is_cut_short or self._must_restart_for_a_leak:
             self._seal()  # The attempt may end only with its last checkpoint.
             if state.failure:
@@ -370,8 +384,7 @@ class AttemptLoop:
             if self._in_flight:
                 return "wait"
         state.outcome = progress.outcome()
-        may_return_result = question.may_return_result or self._plan.rules.objective.rule == "last"
-        if state.outcome and (question.in_loop or (may_return_result and progress.is_at_the_end)):
+        if state.outcome and (question.in_loop or progress.is_at_the_end):
             self._advance(Stage.FINISHING, self.clock.now())
             return "end"
         if not state.outcome and self._is_cut_short:
@@ -410,7 +423,12 @@ class AttemptLoop:
             self.progress.warn_once("error_while_stopping", f"while it was being stopped: {finding.message}")
         else:
             self.state.outcome = None  # An error in the user's code fails the trial even after its last epoch.
-            self._fail(finding)
+            self._fail(self._blaming_a_full_disk(finding))
+
+    def _blaming_a_full_disk(self, finding: Finding) -> Finding:
+        """Libraries have many words for a full disk, such as "unexpected pos" or "4000 requested and 80 written"."""
+        is_full = finding.cause == "exception" and not finding.action and has_no_room(self._plan.placement.folder.path)
+        return finding.diagnosed(DISK_FULL) if is_full else finding
 
     def _crashed(self, code: int | None, who: str) -> None:
         for_memory = code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills

@@ -37,6 +37,10 @@ class OwnCounter:
         self._last: _Count | None = None
 
     @property
+    def has_placed(self) -> bool:
+        return self._last is not None
+
+    @property
     def is_in_use(self) -> bool:
         """Then several reports can share a position."""
         return self._last is not None and self._own(self._last) >= 0
@@ -48,8 +52,11 @@ class OwnCounter:
         earlier = (at for at, report in history if 0 <= report.metrics.get(name, -1) < metrics.get(name, -1))
         return max(earlier, default=0)
 
-    def place(self, metrics: Mapping[str, float], current: Position) -> Position | None:
-        """0 for a baseline. `None` for a count that has gone back, unless the score takes in every fold."""
+    def place(self, metrics: Mapping[str, float], current: Position, repeats_a_name: bool) -> Position | None:
+        """0 for a baseline. `None` for a count that has gone back, unless the score takes in every fold.
+
+        Without a count, the next epoch begins when the report `repeats_a_name` of the present one.
+        """
         count, is_first = _Count.of(metrics), self._last is None
         if not self.is_in_use and (recorded := self._record.history.get(current)) and current:
             self._last = _Count.of(recorded.metrics)
@@ -61,7 +68,8 @@ class OwnCounter:
             return 0
         if own < 0:
             self._last = last
-            return current if last.step >= 0 and self._axis.unit == "step" else self._next(current)
+            is_in_a_counted_step = last.step >= 0 and self._axis.unit == "step"
+            return current if is_in_a_counted_step or not repeats_a_name else self._next(current)
         if own > before or (is_first and self._axis.unit == "epoch") or self._continues_after_a_restart(own, before):
             self._last = count
             return self._moved(count, current, own - before if own > before >= 0 else own if not current else None)

@@ -35,6 +35,7 @@ class EarlierFiles:
         record, command, folder = self._record, code.command, self._folder
         # An attempt that began as the driver died can have left files, and no line in the journal.
         are_stale = record.has_stale_files or not (record.attempts or record.start)
+        are_stale |= record.has_unsaved_state and not record.restart_points
         self.kept = {}
         if not (are_stale or (command and record.attempts)):
             return

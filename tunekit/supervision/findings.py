@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tunekit.spec.errors import suggest
-from tunekit.spec.events import Action, Cause, SearchFault, Unit
+from tunekit.spec.events import Action, Cause, Incident, SearchFault, Unit
 from tunekit.spec.units import count, format_duration, format_size
 from tunekit.spec.values import printable
 from tunekit.store.trial_record import TrialRecord
@@ -14,7 +14,7 @@ from tunekit.supervision.process.stacks import Stacks, ThreadStack, frames_in, i
 from tunekit.supervision.process.usage import MemoryUse, Usage
 from tunekit.system.processes import describe_exit
 from tunekit.training.protocol import Raised
-from tunekit.watchdog.diagnoses import NATIVE_CRASH, Diagnosis, diagnose
+from tunekit.watchdog.diagnoses import DISK_FULL, NATIVE_CRASH, Diagnosis, diagnose
 from tunekit.watchdog.watch import Reading, Watch
 from tunekit.workspace.paths import with_original_paths
 
@@ -122,6 +122,23 @@ def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool
 def diverged(metric: str | None, value: float) -> Finding:
     fix = "A lower learning rate or gradient clipping often helps. If early NaNs are normal, set watchdog.nan_grace."
     return Finding("diverged", f"{metric} is {value}", fix)
+
+
+def no_room_for_its_folder(record: TrialRecord, error: OSError) -> Incident:
+    return Incident(
+        record.id,
+        record.attempts,
+        "exception",
+        record.epochs,
+        "startup",
+        f"its working folder could not be written: {error.strerror}",
+        "stop_search",
+        "stopping the search; the trial can be resumed",
+        fix=DISK_FULL.fix,
+        ends_search="disk_full",
+        position=record.position,
+        unit=record.unit,
+    )
 
 
 def never_scored(record: TrialRecord, others: dict[str, object]) -> Finding:

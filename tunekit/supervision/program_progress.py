@@ -10,7 +10,7 @@ from tunekit.training.protocol import Report
 class ProgramProgress(Progress):
     """Reports without an `origin` come from the program's own calls, and are taken as any code's."""
 
-    _has_baseline = _is_parsed = False
+    _has_baseline = _is_parsed = _is_from_a_bar = False
     _held: Report | None = None
     """One past the end. If the program ends with it, its epoch 0 was a baseline."""
 
@@ -35,7 +35,7 @@ class ProgramProgress(Progress):
         return bool(is_another_line and latest and counts_in(latest.metrics) and not counts_in(report.metrics))
 
     def _count(self, report: Report, now: float) -> Advance:
-        self._is_parsed = bool(report.origin)
+        self._is_parsed, self._is_from_a_bar = bool(report.origin), report.is_from_a_bar
         if self.reveals_a_baseline(report) or self._is_one_epoch_too_many(report):
             self._make_the_first_report_a_baseline()
         is_first = self._is_parsed and not (self.position or self._has_baseline)
@@ -61,12 +61,28 @@ class ProgramProgress(Progress):
             if report.origin not in self._asides:
                 self._count(report, now)
         super().ended(is_by_itself, now)
+        if is_by_itself and self._has_only_the_last_frame:
+            problem = "its only score is the last frame of a progress bar, which cannot stand for its best one"
+            Progress._refuse(self, problem, "name the program's own log in `command`'s `metrics`, or set `score: last`")
         # Once any trial has reported each step, one that ends early has only stopped early.
         is_short = is_by_itself and self.position > 1 and max(self.position, self._learned().furthest) < self._axis.end
         last = self._record.history.get(self.position)
         if is_short and self._is_parsed and self._axis.unit == "step" and last and "step" not in last.metrics:
             problem = f"its {self.position:,} reports show no `step`, and are not one for each of {self._axis.end:,}"
             self._refuse(problem, "count in `epochs`, if they are epochs")
+
+    @property
+    def _has_only_the_last_frame(self) -> bool:
+        """Through a pipe, some bars print nothing but their last state."""
+        scores = self._record.scores
+        if not (
+            self._is_from_a_bar and len(scores) == 1 and self.rules.objective.rule != "last" and self._axis.end > 1
+        ):
+            return False
+        return (
+            scores[0].position > 1
+            or self._record.history[scores[0].position].metrics.get("epoch") == self._axis.end - 1
+        )
 
     def reveals_a_baseline(self, report: Report) -> bool:
         if (first := self._doubtful_count(report)) is None:

@@ -57,6 +57,11 @@ class Progress:
         self._value: float | None = None
         """The objective as this attempt has reported it at this position."""
         self._last_source: str | None = None
+        self._training_sources: set[str] = set()
+        self._names: set[str] = set()
+        """Those that this attempt has reported at this position."""
+        self.final_divergence: float | None = None
+        """A score from after the loop that is not finite."""
         self._windows: dict[str, int] = {}
         self._interval_began = self._save_began = now
         self._is_done = self._saves_final = False
@@ -106,6 +111,7 @@ class Progress:
         if position > self.position:
             self._refuse_if_held()
             self.position, self._value, self.others, self.has_unchecked_progress = position, None, {}, True
+            self._names = set()
 
     def count(self, report: Report, now: float) -> Advance:
         value, self.awaits_result = self.rules.objective.value(report.metrics), report.is_optunas
@@ -129,6 +135,8 @@ class Progress:
         is_new = position > self.position
         self.arrive(position)
         self.others |= report.others
+        self._names.update(report.metrics)
+        self._training_sources.add(report.origin or report.source)
         self._is_done |= report.done
         is_first_value = value is not None and self._value is None
         self._drop_another_trainings_reports(value if is_first_value else None)
@@ -165,6 +173,11 @@ class Progress:
         return report.is_returned and not is_one_more and bool(self._record.scores)
 
     def summarize(self, report: Report) -> None:
+        objective = self.rules.objective
+        value = objective.value(report.metrics)
+        if objective.rule == "last" and value is not None and not math.isfinite(value) and not report.is_optunas:
+            self.final_divergence = value
+            return
         self._emit(Summarized(self._record.id, report.metrics))
         self.check_final_value(report)
 
@@ -181,15 +194,21 @@ class Progress:
 
     def goes_past_the_end(self, report: Report) -> bool:
         """For a report of code that was left to finish its own loop: whether it has in fact trained on."""
-        is_from_elsewhere = (report.origin or report.source) != self._last_source
+        is_from_elsewhere = (report.origin or report.source) not in self._training_sources
         if report.is_returned or (is_from_elsewhere and not self._counter.is_counted(report.metrics)):
             self.summarize(report)
             return False
         value, is_at_the_end = self.rules.objective.value(report.metrics), self._counter.is_unchanged(report.metrics)
+        is_counted = self._counter.is_counted(report.metrics)
+        if value is None and (is_at_the_end if is_counted else not self._begins_an_epoch(report)):
+            self._names.update(report.metrics)
+            self._record_report(report, 0.0)
+            return False
         if value is not None and is_at_the_end and self._takes_further_values(report):
             self._record_further_value(value)
             return False
-        self._drop_past_the_end(report)
+        if report.origin or self._counter.has_restarted(report.metrics):  # A function may simply loop for ever.
+            self._drop_past_the_end(report)
         self._reports_past_the_end += 1
         if report.origin and self._reports_past_the_end == 1:
             return False  # A program that counts from 0 to the end itself is about to save.
@@ -215,8 +234,8 @@ class Progress:
     def outcome(self) -> Literal["completed", "pruned"] | None:
         if self.awaits_result:
             return None
-        # With a count of its own, the code may report its training loss first, and then the last score.
-        awaits_score = self._counter.is_in_use and self._value is None and self.rules.objective.metric
+        # Code with a loop of its own may report its training loss first, and then the last score.
+        awaits_score = self._counter.has_placed and self._value is None and self.rules.objective.metric
         if self._is_done or (self.position >= self._axis.end and not awaits_score):
             return "completed"
         return "pruned" if self.is_pruned else "completed" if self._lacks_patience else None
@@ -293,9 +312,19 @@ class Progress:
             return report.position if report.position >= self.position or report.position == 0 else None
         if not self.position and not self._counter.is_in_use:
             self.position = self.began_at = self._last_scored = self._counter.resumed_at(report.metrics)
-        position, end = self._counter.place(report.metrics, self.position), self._axis.end
+        position, end = (
+            self._counter.place(report.metrics, self.position, self._begins_an_epoch(report)),
+            self._axis.end,
+        )
         ends_a_rollout = self._axis.unit == "step" and self.position < end < (position or 0) <= end * _LONGEST_OVERRUN
         return end if ends_a_rollout else position
+
+    def _begins_an_epoch(self, report: Report) -> bool:
+        """For a report without a count."""
+        is_the_first = not self._names
+        return (
+            is_the_first or self._is_unscored_result or not report.metrics or not self._names.isdisjoint(report.metrics)
+        )
 
     @property
     def _is_unscored_result(self) -> bool:
@@ -343,10 +372,13 @@ class Progress:
             self._check_movement()
 
     def _takes_further_values(self, report: Report) -> bool:
-        """All count in a mean. Under any rule, so do those from one place in the code at one step of its own count."""
+        """All count in a mean, and the last one under `last`.
+
+        Under `best`, so do those from one place in the code at one step of its own count, as of parallel episodes.
+        """
         is_an_episode = self._axis.unit == "step" and report.position is None and self._counter.is_in_use
         is_alike = (report.origin or report.source) == self._last_source
-        return not report.is_returned and (self.rules.objective.is_a_mean or (is_an_episode and is_alike))
+        return not report.is_returned and (self.rules.objective.rule != "best" or (is_an_episode and is_alike))
 
     def _record_further_value(self, value: float) -> None:
         """An earlier attempt may have recorded it."""

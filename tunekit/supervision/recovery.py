@@ -14,6 +14,12 @@ class Recovery:
         self._failure, self._record, self._progress = failure, record, progress
         self._rules, self._command = plan.rules, plan.code.command
         self._usual: Action = failure.finding.action or ("retry" if failure.finding.cause in CURABLE else "fail")
+        objective = plan.rules.objective
+        may_yet_give_it = (
+            objective.rule == "last" and failure.phase == "finishing" and objective.metric not in record.summary
+        )
+        self._lacks_its_score = may_yet_give_it and not self._command and record.pruned_at is None
+        """Under `score: last`, the code after the loop may have been about to report or return the score."""
         self.rewinds_to = self._rewinds_to(had_files)
         """For an error that only a restart has caused: from where to go on instead. At 0, it gets clean folders."""
 
@@ -21,12 +27,20 @@ class Recovery:
         record = self._record
         out_of_retries = record.retries_used >= self._rules.watchdog.retries
         if outcome in ("completed", "pruned"):
-            is_saved = any(saved.position == record.position for saved in record.restart_points)
-            can_finish = outcome == "completed" and self._failure.finding.is_unfinished and is_saved
+            can_finish = outcome == "completed" and (self._lacks_its_score or self._was_cut_off_after_its_loop)
+            if self._lacks_its_score and out_of_retries:
+                return "fail"
             return "retry" if can_finish and not out_of_retries else "keep"
         if self.rewinds_to is not None:
             return "restart"
         return "fail" if self._usual == "retry" and out_of_retries else self._usual
+
+    @property
+    def _was_cut_off_after_its_loop(self) -> bool:
+        """It may have been saving its model, or testing it."""
+        finding = self._failure.finding
+        was_killed = self._failure.phase == "finishing" and (finding.cause == "crashed" or bool(self._command))
+        return finding.is_unfinished or (was_killed and self._usual == "retry")
 
     def incident(self, action: Action, outcome: Outcome | None) -> Incident:
         record, failure, finding = self._record, self._failure, self._failure.finding
@@ -79,6 +93,8 @@ class Recovery:
         if finding.message.startswith("FileExistsError") and record.position and not self._rules.interval:
             return 0
         is_after_the_loop = self._failure.phase == "finishing" and progress.began_at
+        if finding.message.startswith("UnboundLocalError") and progress.began_at and not is_after_the_loop:
+            return None if self._rules.interval else 0  # An earlier turn had set that variable.
         if finding.message.startswith("UnboundLocalError") and is_after_the_loop:
             # Its loop had no turn left, and so has not set its variables.
             earlier = (each.position for each in record.restart_points if each.position < progress.began_at)

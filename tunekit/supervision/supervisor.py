@@ -1,5 +1,6 @@
 """Run one trial to its end, over as many attempts as it needs and deserves."""
 
+import errno
 import os
 import time
 from collections.abc import Callable
@@ -83,9 +84,14 @@ class Supervisor:
             self._consult()  # Its files are in place once this is answered.
         if (project := self._plan.code.project) and has_lost_what_it_read(project, self._workdir):
             self._rewind(0)  # It may have gone on from an earlier run's file, which later trials do not get.
-        while loop := self._attempt_in_its_folder():
-            if self._conclude(loop):
-                return
+        try:
+            while loop := self._attempt_in_its_folder():
+                if self._conclude(loop):
+                    return
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._emit(findings.no_room_for_its_folder(self.record, error))
         self._end("interrupted")
 
     def _attempt_in_its_folder(self) -> AttemptLoop | None:

@@ -18,6 +18,7 @@ from tunekit.system.clock import wait_until
 # Socket paths end at 107 bytes, and Ray's lie about 69 below the scratch folder.
 _LONGEST_TEMP_ROOT = 24
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_SMALLEST_ROOM = 1_000_000
 _LONGEST_DISK_WAIT = 1800.0
 
 
@@ -65,6 +66,10 @@ def sync_folder(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def has_no_room(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < _SMALLEST_ROOM
 
 
 def has_locks(folder: Path) -> bool:

@@ -43,6 +43,7 @@ from tunekit.training.state.objects import Base, has_a_schedule, load_objects, s
 from tunekit.training.state.randomness import random_state, set_random_state
 from tunekit.training.state.settings import Settings
 from tunekit.training.state.snapshots import copied
+from tunekit.training.state.trainable_parts import TrainableParts
 
 Writer = Callable[[Path], object]
 
@@ -82,18 +83,18 @@ class Checkpointer:
         self.has_another_config = False
         """Than that of the restored checkpoint."""
         self._restored_settings: list[dict[str, Any]] = []
-        self._restored_constants: dict[str, float] = {}
         self._link, self._job, self._rank = link, link.job, link.rank
         self._staging = link.job.staging or link.folder.path
         self._draft: _Draft | None = None
         self._in_place = ArraysInPlace({})
+        self.trainable_parts = TrainableParts()
         self._rest: Writer | None = None
         """What `write` has left to the background."""
 
     def track(self, objects: dict[str, Any]) -> None:
         self.objects, self.settings = sharded.whole(objects), Settings(objects.values())
         self.note_constants(objects.values)
-        self._in_place = ArraysInPlace(self.objects)
+        self._in_place, self.trainable_parts = ArraysInPlace(self.objects), TrainableParts(objects.values)
         self.passes.checkpointed = list(objects.values())
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
 
@@ -105,7 +106,7 @@ class Checkpointer:
     def resume(self, load: Writer | None = None) -> Position:
         """Give the newest whole checkpoint to `load`, or load the objects. Returns its position, or 0 for none."""
         resumed: Position = 0
-        for position, place in self._job.resume_from:
+        for position, place in self._job.resume_from if load or self.objects else ():
             self._link.tell(protocol.Loading())
             try:
                 folder = place.fetch_checkpoint(self._staging) if isinstance(place, Remote) else place
@@ -119,26 +120,33 @@ class Checkpointer:
                 continue
             if (path := (self._own_part(folder) if self._rank else folder) / _NOTES).exists():
                 noted = json.loads(path.read_text())
-                config, self._restored_settings, self._restored_constants, self.restored_notes = noted
+                config, self._restored_settings, constants, self.restored_notes = noted
                 self.has_another_config = config != self._config
+                self._constants.keep_own(constants if self.has_another_config else {})
+            self.trainable_parts.read(folder)
             if load:
                 load(folder)
             else:
-                with self._in_place.refilled_from(folder):
-                    load_objects(folder, self.objects, [folder / _AFTER_REPORT, self._own_part(folder)])
-                self.passes.saved, self.passes.has_restored = self.restored_notes, True
-                self.apply_own_settings()
+                self._load_objects(folder)
             self.restore_random_state(folder)
             resumed = position
             break
         self._link.tell(protocol.Resumed(resumed))
         return resumed
 
+    def _load_objects(self, folder: Path) -> None:
+        with self._in_place.refilled_from(folder):
+            load_objects(folder, self.objects, [folder / _AFTER_REPORT, self._own_part(folder)])
+        self.passes.saved, self.passes.has_restored = self.restored_notes, True
+        self.apply_own_settings()
+
     def apply_own_settings(self) -> None:
-        """After the optimizers and schedules have been restored, with the settings of the checkpoint's config."""
+        """Call this once the optimizers and schedules have been restored, with the checkpoint's settings."""
+        self.trainable_parts.restore()
         if self.has_another_config:
             self.settings.replace(self._restored_settings)
-            self._constants.replace(self._restored_constants)
+            self._constants.put_back()
+            self.settings.compute_rates_again()
 
     def restore_random_state(self, folder: Path) -> None:
         # A rank without a part of its own finds its state in the top file.
@@ -165,6 +173,11 @@ class Checkpointer:
         self._draft = _Draft(folder, score, time.monotonic() - began, shards, copy.get if copy else None, rest)
         self._link.tell(protocol.Drafted())
 
+    def drop_draft(self) -> None:
+        draft, self._draft = self._draft, None
+        if draft:
+            draft.folder.cleanup()
+
     def write(self, folder: Path, states: dict[str, Any], objects: dict[str, Any]) -> dict[str, Any] | None:
         """Into the top of the checkpoint that is being made: now, or later from a copy, which is returned."""
         if copy := self.background.copy(states):
@@ -173,12 +186,12 @@ class Checkpointer:
             save_states(folder, states, objects)
         return copy
 
-    def save_objects(self, position: Position) -> None:
-        """At the end of a turn. Every rank must call it."""
+    def save_objects(self, position: Position, is_complete: bool) -> None:
+        """At the end of a turn. Every rank must call it. Unless the state `is_complete`, only a score's is saved."""
         draft, self._draft = self._draft, None
         if draft and draft.shards != sharded.checksum(self.collective):
             raise self._unsaved_score("changed between the report and the end of the turn", "report after training")
-        self.can_restart = self.passes.can_restart
+        self.can_restart = is_complete and self.passes.can_restart
         if self._ask(offered=draft is not None, possible=self.can_restart or bool(draft), position=position) is None:
             return
         states = states_of(self.objects)
@@ -309,6 +322,7 @@ class Checkpointer:
     def _write_for_a_restart(self, folder: Path) -> None:
         (folder / _RANDOM_STATE).write_text(json.dumps([random_state()]))
         self._in_place.write(folder)
+        self.trainable_parts.write(folder)
         if any(notes := [self.settings.as_built, self._constants.as_built, self.notes()]):
             (folder / _NOTES).write_text(json.dumps([self._config, *notes]))
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.optuna_objective import is_objective
-from tunekit.training import look_ahead
 from tunekit.training.integrations import ray_forms, ray_session
 from tunekit.training.pytorch.managed import TorchTrainable
 from tunekit.training.session import Session
@@ -31,7 +30,7 @@ def runner_for(trainable: Any, parameters: Mapping[str, Any], may_be_an_objectiv
 
         return partial(optuna_trial.run, trainable)
     function = _with_trial(partial(trainable, **parameters) if parameters else trainable)
-    return partial(_run_function, function, look_ahead.returns_a_value(trainable))
+    return partial(_run_function, function)
 
 
 def _managed(kind: type[TorchTrainable], parameters: Mapping[str, Any]) -> Runner:
@@ -59,10 +58,7 @@ def _with_trial(function: Callable[..., Any]) -> Callable[[dict[str, Any], Trial
     raise TunekitError(f"the training function takes {signature}; it must take (config) or (config, trial)")
 
 
-def _run_function(
-    function: Callable[[dict[str, Any], Trial], Any], returns_a_value: bool, config: dict[str, Any], session: Session
-) -> None:
-    session.may_return_result = returns_a_value
+def _run_function(function: Callable[[dict[str, Any], Trial], Any], config: dict[str, Any], session: Session) -> None:
     output = function(config, trial_of(session))
     if not inspect.isgenerator(output):
         session.finish()

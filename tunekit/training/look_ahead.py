@@ -5,9 +5,7 @@ are made. These answers are guesses: a wrong one delays a verdict or brings a wa
 """
 
 import dis
-import inspect
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import pairwise, starmap
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -34,38 +32,22 @@ def has_a_loop(frame: FrameType) -> bool:
         code, names = waiting.pop()
         if code not in seen:
             seen.add(code)
-            if _starts_a_loop(code):
+            if _starts_a_loop(code, names):
                 return True
             waiting += [(inner, names) for inner in code.co_consts if isinstance(inner, CodeType)]
             waiting += [(found.__code__, found.__globals__) for found in _functions_named(code, names)]
     return False
 
 
-def returns_a_value(function: Any) -> bool:
-    while isinstance(function, partial):
-        function = function.func
-    if not (code := getattr(inspect.unwrap(function), "__code__", None)):
-        return False
-    if is_library(code.co_filename):  # A wrapper, such as that of `tune.with_parameters`, returns what it is given.
-        enclosed = inspect.getclosurevars(inspect.unwrap(function)).nonlocals.values()
-        return any(
-            returns_a_value(each) for each in enclosed if isinstance(each, FunctionType) and each is not function
-        )
-    return any(
-        (this.opname == "RETURN_VALUE" and not (before.opname == "LOAD_CONST" and before.argval is None))
-        for before, this in pairwise(dis.get_instructions(code))
-    )
-
-
 def _is_users(code: CodeType, names: Mapping[str, Any]) -> bool:
     return not str(names.get("__name__")).startswith("tunekit.") and not is_library(code.co_filename)
 
 
-def _starts_a_loop(code: CodeType) -> bool:
+def _starts_a_loop(code: CodeType, names: Mapping[str, Any]) -> bool:
     def is_loop(owner: dis.Instruction, load: dis.Instruction) -> bool:
-        is_of_a_trial = (
-            "trial" in str(owner.argval).lower() or load.opname == "LOAD_METHOD" or "NULL|self" in load.argrepr
-        )
+        holds_a_trial = isinstance(owner.argval, str) and type(names.get(owner.argval)).__name__ == "Trial"
+        is_called = load.opname == "LOAD_METHOD" or "NULL|self" in load.argrepr
+        is_of_a_trial = holds_a_trial or is_called or "trial" in str(owner.argval).lower()
         return load.opname in ("LOAD_ATTR", "LOAD_METHOD") and load.argval in ("epochs", "steps") and is_of_a_trial
 
     return bool(_CALLBACKS.intersection(code.co_names)) or any(starmap(is_loop, pairwise(dis.get_instructions(code))))

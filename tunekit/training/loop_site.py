@@ -28,10 +28,15 @@ class LoopSite:
 
     def is_left(self) -> bool:
         """False if that is unknown, as when the code calls `next` itself."""
+        frame = self.frame()
+        return bool(self._lines) and (frame is None or frame.f_lineno not in self._lines)
+
+    def frame(self) -> FrameType | None:
+        """Return the frame that runs the loop, unless its function has returned."""
         frame = self._generator or sys._current_frames().get(self._thread)
         while frame and (id(frame), frame.f_code) != self._key:
             frame = frame.f_back
-        return bool(self._lines) and (frame is None or frame.f_lineno not in self._lines)
+        return frame
 
 
 def is_leaving_on_purpose(frame: FrameType | None) -> bool:

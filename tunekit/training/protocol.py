@@ -35,6 +35,7 @@ ATTENTION = CHECK_IN + 1
 COUNTERS = ATTENTION + 1
 NO_MORE_TURNS = 2**63
 
+Verdict = Literal["go", "end", "abort", "wait", "save"]
 Error = TypeVar("Error", bound=BaseException)
 
 
@@ -182,10 +183,12 @@ class Report:
     done: bool = False
     """The code ends the trial with this report."""
     source: str = ""
-    """Its line of code or of output, if it has the objective."""
+    """Its line of code or of output. Inside a loop of tunekit's, only a report of the objective has that."""
     is_returned: bool = False
     origin: str = ""
     """Equal for reports from one place in a program, if their sources are not."""
+    is_from_a_bar: bool = False
+    """Whether it was read from a program's progress bar."""
     is_optunas: bool = False
     """Then only the returned one is the score, and the others serve pruning."""
 
@@ -268,16 +271,19 @@ class Sealed:
 @dataclass(frozen=True)
 class AskToProceed:
     in_loop: bool
-    may_return_result: bool = False
-    """For code with a loop of its own: at its end it should run on, as it may save or return something."""
+    can_save: bool = False
+    """Whether it could still save its present state, if it were told to."""
     polls_interrupt_flag: bool = False
     can_be_pruned: bool = True
 
 
 @dataclass(frozen=True)
 class ProceedAnswer:
-    verdict: Literal["go", "end", "abort", "wait"]
-    """`end` leaves the loop normally; `abort` skips what comes after it too. `wait` is for a save in flight."""
+    verdict: Verdict
+    """`end` leaves the loop normally; `abort` skips what comes after it too. `wait` is for a save in flight.
+
+    `save` is for an interrupt that has come since it asked whether to save. After these two, it asks again.
+    """
     next_stop: Position = 0
     """Where the loop must check in at the latest."""
     is_pruned: bool = False

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +27,7 @@ from tunekit.training.link import Link, StopTrial
 from tunekit.training.loop_site import LoopSite, is_leaving_on_purpose
 from tunekit.training.metrics import split_metrics
 from tunekit.training.protocol import ATTENTION, CHECK_IN, TURNS
+from tunekit.training.restartability import Restartability
 from tunekit.training.state.loaders import OpenPasses
 
 
@@ -40,8 +41,11 @@ class Session:
         self.checkpointer = Checkpointer(link, OpenPasses(self.allow), self.allow)
         self.position: Position | None = None
         """Of the loop's current turn. `None` outside the loop."""
-        self.has_loop = self.may_return_result = self.restores_data_order = False
+        self.has_loop = self.restores_data_order = False
+        self.is_at_its_end = False
+        """Whether code that runs its own loop has reported its last epoch or step."""
         self._site: LoopSite | None = None
+        self._restartability: Restartability | None = None
         self._write: Writer | None = None
         self._score: float | None = None
         """The first value of the objective in this turn."""
@@ -91,12 +95,13 @@ class Session:
         """
         metrics, others = split_metrics(reported)
         is_done, is_score = bool(metrics.pop("done", False)), self.job.metric in metrics
-        source = "" if not is_score else "the returned value" if returned else _callers_line()
+        is_in_a_loop = self.position is not None
+        source = "the returned value" if returned else "" if is_in_a_loop and not is_score else _callers_line()
         report = protocol.Report(metrics, self._place(metrics), others, is_done, source, returned)
         if self._is_summary(is_score):
             self.link.tell(protocol.Summary(metrics, source=source))
             if self.job.rule == "last" and self.job.metric in metrics and self.position is None:
-                self.checkpointer.save_final(metrics[self.job.metric])
+                self._save_final(metrics[self.job.metric])
         elif self.position is not None:
             self._report_in_loop(report)
         elif not (checkpoint or is_done or returned) and self._may_be_a_baseline(report):
@@ -129,7 +134,8 @@ class Session:
     def loop(self) -> Iterator[int]:
         """Restore the checkpointer's objects now, and return the epochs or steps still to run."""
         self._polls_interrupt_flag = self.job.axis.unit == "step"
-        return self._loop(int(self._enter_loop(None)))
+        self._restartability = Restartability(self.link, self.checkpointer.objects, self.checkpointer.trainable_parts)
+        return self._loop(int(self._enter_loop(None)), self._restartability)
 
     def enter_framework_loop(self, write: Writer, load: Writer) -> tuple[Position, bool]:
         """The restored position, and whether to train on. The framework then sets `position` and calls `end_turn`."""
@@ -162,6 +168,7 @@ class Session:
             if can_save:
                 self._save(position)
             else:
+                self._drop_an_untrained_draft()
                 self.checkpointer.save_draft()
             self.checkpointer.background.wait()
             self.link.tell(protocol.LeftLoop())
@@ -173,8 +180,11 @@ class Session:
         self._before_the_loop.clear()
         return self.checkpointer.resume(load)
 
-    def _loop(self, done: int) -> Iterator[int]:
+    def _loop(self, done: int, restartability: Restartability) -> Iterator[int]:
+        restartability.enter(LoopSite(sys._getframe(1)))
         self.position, goes_on = done, self._go_on()
+        if done and not goes_on and restartability.needs_a_turn:
+            raise UnboundLocalError("the code after the loop needs a variable of the loop's last turn")
         site, is_epoch = None, self.job.axis.unit == "epoch"
         while goes_on:
             self.position = done = done + 1
@@ -202,7 +212,8 @@ class Session:
         return self._go_on()
 
     def _go_on(self) -> bool:
-        answer = self._ask(protocol.AskToProceed(in_loop=True, polls_interrupt_flag=self._polls_interrupt_flag))
+        question = protocol.AskToProceed(in_loop=True, polls_interrupt_flag=self._polls_interrupt_flag, can_save=True)
+        answer = self._ask(question, lambda: self._save(self.position or 0))
         self._next_stop = answer.next_stop
         if answer.verdict == "end":
             self._close_loop()
@@ -252,8 +263,9 @@ class Session:
         if self.guard:
             self.guard.begin_interval()
         self.checkpointer.save_with(checkpoint, score, offered=offered)
-        may_go_on = self.may_return_result or "fold" in report.metrics  # A later fold would show that it ends too soon.
-        self._ask(protocol.AskToProceed(in_loop=False, may_return_result=may_go_on))
+        question = protocol.AskToProceed(in_loop=False, can_save=checkpoint is not None and not offered)
+        answer = self._ask(question, lambda: self.checkpointer.save_with(checkpoint, score))
+        self.is_at_its_end = answer.verdict == "end"
 
     def _report_in_loop(self, report: protocol.Report) -> None:
         score = self._send(report)
@@ -261,13 +273,26 @@ class Session:
             self._next_stop = 0
         if score is None or not report.position:
             return
-        if report.position != self.position:
+        is_held = self._holds(score)
+        if report.position != self.position and is_held:
             self.checkpointer.draft(score, only_for_the_score=True)
+            self._drop_an_untrained_draft()
             self.checkpointer.save_draft()
-        elif self._score is None:
+        elif report.position == self.position and (self._score is None or self.job.rule == "last"):
             self._score = score
-            if not self._write:
+            if is_held and not self._write:
                 self.checkpointer.draft(score)
+
+    def _holds(self, score: float) -> bool:
+        return not self._restartability or self._restartability.holds_the_score(score)
+
+    def _drop_an_untrained_draft(self) -> None:
+        if self._restartability and not self._restartability.has_moved:
+            self.checkpointer.drop_draft()
+
+    def _save_final(self, score: float) -> None:
+        if math.isfinite(score) and (not self._restartability or self._restartability.has_moved):
+            self.checkpointer.save_final(score)
 
     def _send(self, report: protocol.Report) -> float | None:
         """Returns its objective."""
@@ -289,10 +314,17 @@ class Session:
         if self._write:
             self.checkpointer.save_with(self._write, score, at=position)
         else:
-            self.checkpointer.save_objects(position)
+            assert self._restartability
+            self._drop_an_untrained_draft()
+            # A restart from a turn that ended in `break` would train on, so it must run that turn again.
+            has_left_the_loop = self.position is None
+            self.checkpointer.save_objects(position, not has_left_the_loop and self._restartability.is_complete())
 
-    def _ask(self, question: protocol.AskToProceed) -> protocol.ProceedAnswer:
+    def _ask(self, question: protocol.AskToProceed, save: Callable[[], None] | None = None) -> protocol.ProceedAnswer:
         answer: protocol.ProceedAnswer = self.link.ask(question)
+        if answer.verdict == "save" and save:
+            save()
+            answer = self.link.ask(question := replace(question, can_save=False))
         if answer.verdict == "wait":
             self.checkpointer.background.wait()
             answer = self.link.ask(question)

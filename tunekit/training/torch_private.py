@@ -48,3 +48,8 @@ def in_each_loader_worker(call: Callable[[], None]) -> None:
         call()
 
     vars(signal_handling)["_set_worker_signal_handlers"] = set_handlers
+
+
+def version_of(tensor: Any) -> int:
+    """Each change in place raises this count. A tensor from `inference_mode` has none."""
+    return 0 if tensor.is_inference() else int(tensor._version)

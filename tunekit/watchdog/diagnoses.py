@@ -55,6 +55,11 @@ NO_CHECKPOINT_FOR_PBT = Diagnosis(
     ends_search="no_checkpoint",
 )
 UNREAD_HYPERPARAMETER = Diagnosis("", action="stop_search", ends_search="misread")
+DISK_FULL = Diagnosis(
+    "The disk is full. Make room, as with `tunekit clean`, then run the same command to resume.",
+    action="stop_search",
+    ends_search="disk_full",
+)
 STOPPED = Diagnosis("Something sent it SIGSTOP or SIGTSTP, or a debugger holds it.")
 FROZEN_TOKENIZER = Diagnosis(
     "A tokenizer that has already used its thread pool freezes in a forked loader worker. "
@@ -104,11 +109,7 @@ DIAGNOSES = {
         "A forked process used CUDA, most likely a Dataset that holds CUDA tensors while num_workers > 0. "
         "Keep the Dataset on the CPU and move each batch in the loop, or set num_workers=0."
     ),
-    r"No space left on device|Disk quota exceeded": Diagnosis(
-        "The disk is full. Make room, as with `tunekit clean`, then run the same command to resume.",
-        ends_search="disk_full",
-        action="stop_search",
-    ),
+    r"No space left on device|Disk quota exceeded": DISK_FULL,
     r"\bMemoryError\b|DefaultCPUAllocator: (can't allocate|not enough) memory": Diagnosis(
         "An allocation failed. Use a smaller batch or model, or run fewer trials at a time.", cause="oom"
     ),

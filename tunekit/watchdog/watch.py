@@ -45,6 +45,7 @@ class Watch:
     ) -> None:
         self.pace = pace
         self.phase: Phase = "startup"
+        self.has_begun_its_loop = False
         self.spans: dict[Phase, float] = {}
         self.steps = self.repeats = 0
         """Since the last epoch."""
@@ -157,6 +158,9 @@ class Watch:
         return limits_by_epoch(self.phase, self.pace, makes_steps=self.step is not None)
 
     def _users_limit(self) -> tuple[float, str] | None:
+        hang, warm_up = self.settings.hang, self.pace.warm_up
+        if self.phase == "startup" and self.has_begun_its_loop and hang and warm_up and not self.settings.startup:
+            return hang + warm_up, "watchdog.hang"  # An earlier attempt has shown how long the start takes.
         key = {"startup": "startup", "shutdown": "shutdown"}.get(self.phase, "hang")
         return (limit, f"watchdog.{key}") if (limit := getattr(self.settings, key)) else None
 

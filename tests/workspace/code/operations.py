@@ -172,7 +172,9 @@ def run_a_round(plan, number):
 
 
 def train(config, trial):
-    for epoch in trial.epochs(state={}):
+    done = []
+    for epoch in trial.epochs(done=done):
+        done.append(epoch)
         if trial.attempt == 1 and epoch == config["killed_in"]:
             os.kill(os.getpid(), signal.SIGKILL)
         run_a_round(config, epoch - 1)

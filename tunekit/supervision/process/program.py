@@ -122,8 +122,8 @@ class ProgramAttempt(Attempt):
             self._heard_in_output.append(protocol.Misused("bad_report", *ambiguous.args))
         for message in news:
             self._heard_in_output.append(message)
-            if isinstance(message, protocol.Report):
-                self._heard_in_output.append(protocol.AskToProceed(in_loop=False, may_return_result=True))
+            if isinstance(message, protocol.Report) and not isinstance(message, protocol.Summary):
+                self._heard_in_output.append(protocol.AskToProceed(in_loop=False))
                 self._has_reported = True
                 self._writes.reported(time.monotonic())
 

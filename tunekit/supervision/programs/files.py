@@ -15,7 +15,7 @@ from typing import Any
 from tunekit.spec.axis import Axis
 from tunekit.spec.values import flatten
 from tunekit.supervision.programs.grammar import Ambiguous, numbers
-from tunekit.training.protocol import Report
+from tunekit.training.protocol import Report, Summary
 
 Row = dict[str, float]
 
@@ -173,6 +173,8 @@ class FileReader:
                     self._summaries.append((row, path))
         if is_last and not self._folder_of_the_objective:  # `add_hparams` mostly repeats a score, at step 0.
             reports += [self._report(row, path, is_old) for row, path in self._summaries]
+        if is_last and self._scores and (rest := {k: v for k, v in self._others.items() if k not in _COUNTS}):
+            reports.append(Summary(rest))  # The rows after the last score, such as a test's.
         return [report for report in reports if report]
 
     def _find_files(self) -> None:

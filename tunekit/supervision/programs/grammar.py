@@ -14,6 +14,8 @@ _VALUE = rf"['\"]?(?:(?:tensor|array|np\.float\d+)\(\[?)?(?P<value>{NUMBER})"
 _SEPARATOR = r"['\"]?\s*[=:]\s*"
 _PAIR = re.compile(rf"{_START}(?P<name>[A-Za-z_][\w/@.-]*){_SEPARATOR}{_VALUE}", re.IGNORECASE)
 _WORD_BEFORE = re.compile(r"(?<![\w=/.-])([A-Za-z]+) $")
+_WORDS_AFTER = re.compile(r" [A-Za-z]+ [A-Za-z]+\b(?!\s*[=:]|\s+[-+.]?\d)")
+"""As in "Monitoring val_loss: 3 epochs of patience"."""
 _DURATION_BEFORE = re.compile(r"\d (m?s|sec(ond)?s?|min(ute)?s?|h(ours?)?) $")
 _COUNT = re.compile(r"(epoch|step|iter\w*)\W{0,3}[\d,/]+", re.IGNORECASE)
 _SUMMARIES = {"best", "lowest", "highest", "min", "max", "initial"}
@@ -82,7 +84,8 @@ def _parse_text(line: str, objective: str, unit: Unit) -> Line | None:
         word = before[1] if (before := _WORD_BEFORE.search(line, 0, match.start())) else ""
         if _DURATION_BEFORE.search(_COUNT.sub("", line[: match.start()])) and line.count(objective) == 1:
             word = ""
-        if word.lower() not in _SUMMARIES:
+        is_prose = word and _WORDS_AFTER.match(line, match.end()) and not _COUNT.search(line)
+        if word.lower() not in _SUMMARIES and not is_prose:
             found.setdefault(word, set()).add(match["value"] + (match["tail"] or ""))
     if not found:
         return None

@@ -7,6 +7,7 @@ held back instead, and only the last one of its epoch counts.
 import re
 from collections import deque
 from collections.abc import Collection
+from dataclasses import replace
 
 from tunekit.spec.axis import Axis
 from tunekit.supervision.programs import grammar
@@ -16,6 +17,7 @@ _LONGEST_LINE = 10_000
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 _FRACTION = re.compile(r"(?<![\w./])(\d+)/(\d+)(?![\w./])")
 _HEADING = re.compile(rf"\W*{grammar.EPOCH.pattern}", re.IGNORECASE)
+_BAR = re.compile(r"[━█]|%\||\dit/s|\ds/it")
 _ROUND = re.compile(r"\[(\d+)\]\t")  # XGBoost's and LightGBM's.
 _USE_FILES = "for exact values, name the program's own log in `command`'s `metrics`"
 
@@ -30,6 +32,7 @@ class OutputReader:
         self._unfinished = b""
         self._qualifier: str | None = None
         self._heading: float | None = None
+        self._is_under_a_bar = False
         self._first_round: int | None = None
         self._held: Report | None = None
         self._redrawn: set[float] = set()
@@ -59,6 +62,7 @@ class OutputReader:
             self._first_round = int(numbered[1]) if self._first_round is None else self._first_round
             metrics = {self._axis.unit: int(numbered[1]) + (self._first_round == 0)} | metrics
         report = Report(metrics, source=f"in the line `{text.strip()[:100]}`", origin=re.sub(grammar.NUMBER, "", text))
+        report = replace(report, is_from_a_bar=self._is_under_a_bar or bool(_BAR.search(text)))
         fraction = _FRACTION.search(grammar.EPOCH.sub("", text))
         is_placed = "epoch" in metrics and "step" not in metrics and self._axis.unit == "epoch"
         if is_placed and (is_redrawn or (fraction and not self._pattern)):
@@ -88,7 +92,7 @@ class OutputReader:
             self.lines_with_numbers.append(text.strip()[:300])
         heading = _HEADING.match(text) if self._axis.unit == "epoch" and "=" not in text[:8] else None
         if heading and (self._heading is not None or heading["total"] or float(heading["count"]) <= 1):
-            self._heading = float(heading["count"])
+            self._heading, self._is_under_a_bar = float(heading["count"]), bool(_BAR.search(text))
             self._check_total(int(heading["total"]) if heading["total"] else None)
             if self._held and self._heading > self._held.metrics["epoch"]:
                 self._release()

@@ -10,6 +10,7 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Position
 from tunekit.training.checkpointer import Writer
 from tunekit.training.current import current_session
+from tunekit.training.restartability import warn_of_new_groups
 from tunekit.training.state.settings import Settings
 
 
@@ -72,6 +73,9 @@ class FrameworkLoop:
         position = step - self._first_step if self.axis.unit == "step" else self._whole_epochs + part_of_epoch
         self._whole_epochs += part_of_epoch == 1
         self.position = self._session.position = min(max(as_position(position), self.position), self.axis.end)
+        if self.checkpointer.trainable_parts.has_gained_groups:
+            warn_of_new_groups(self._session.link)
+            can_restart = False
         self.checkpointer.can_restart, self._is_stopping = can_restart, stops and self.position < self.axis.end
         if metrics:
             self._session.report(metrics)

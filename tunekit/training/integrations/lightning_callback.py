@@ -16,6 +16,7 @@ from tunekit.training.state.framework_weights import LIGHTNING
 from tunekit.training.state.loaders import Pass, order_state, set_order_state
 from tunekit.training.state.objects import load_objects, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
+from tunekit.training.state.trainable_parts import TrainableParts
 
 
 def _callback_class() -> type:
@@ -49,6 +50,7 @@ class LightningCallback(Callback):
             raise too_few_ranks(trainer.world_size)
         self._is_endless = trainer.max_epochs == trainer.max_steps == -1
         self._set_length(trainer, 0, 0)
+        self._has_the_trials_length = self._loop.axis.unit == "epoch" and trainer.max_epochs == self._loop.axis.end
 
     def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
         if self._is_endless and (loops := checkpoint.get("loops")):  # The user's own, on which the trial builds.
@@ -68,6 +70,7 @@ class LightningCallback(Callback):
             raise TunekitError(f"a schedule has a negative length, as from a Trainer's limit of -1; {fix}")
         loop.note_settings([*trainer.optimizers, *schedules])
         loop.checkpointer.note_constants(lambda: [pl_module])
+        loop.checkpointer.trainable_parts = TrainableParts(lambda: [pl_module, *trainer.optimizers])
         if loop.axis.unit == "step":
             loop.warn_if_shorter("max_steps", trainer.max_steps)
         else:
@@ -75,8 +78,7 @@ class LightningCallback(Callback):
         loop.begin(partial(self._load, trainer))
         self._total, self._count = loop.checkpointer.restored_notes.get("objective", (0.0, 0))
         """Of the objective's values since its last report, if it is logged on each step."""
-        if not loop.goes_on:
-            _stop(trainer)
+        self._stop_if_over(trainer)
         # No hook runs between two steps or two epochs: `on_train_batch_end` comes before validation, and
         # `on_train_epoch_end` before the module's own, before early stopping, and before ReduceLROnPlateau steps.
         trainer.fit_loop.on_advance_end = partial(self._end_epoch, trainer)
@@ -148,7 +150,12 @@ class LightningCallback(Callback):
     def _advance(self, trainer: "Trainer", part_of_epoch: float, metrics: dict[str, Any], can_restart: bool) -> None:
         stops = trainer.should_stop and trainer.fit_loop._can_stop_early
         self._loop.advance(trainer.global_step, part_of_epoch, metrics, can_restart, stops)
-        if not self._loop.goes_on:
+        self._stop_if_over(trainer)
+
+    def _stop_if_over(self, trainer: "Trainer") -> None:
+        """A Trainer that ends by itself is left to, as weight averaging adds an epoch for its batch norms."""
+        loop = self._loop
+        if not loop.goes_on and not (self._has_the_trials_length and loop.position >= loop.axis.end):
             _stop(trainer)
 
     def _new_metrics(self, trainer: "Trainer") -> dict[str, Any]:

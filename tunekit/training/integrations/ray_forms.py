@@ -76,7 +76,7 @@ def run_class(kind: Any, config: dict[str, Any], session: Session) -> None:
     try:
         if can_save and (restored := session.resume(load)) and not trainable.iteration:  # A checkpoint from Tune.
             ray_session.set_iteration(trainable, int(restored))
-        while True:  # Until a report raises StopTrial.
+        while not session.is_at_its_end:  # A report can also raise StopTrial.
             result = trainable.train()
             session.report(ray_session.without_bookkeeping(result), save if can_save else None, offered=False)
     finally:

@@ -7,9 +7,9 @@ plain data. Loading never runs code from the file.
 import codecs
 import json
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +22,7 @@ Base = Callable[[str], Any]
 """Gives an earlier state by its name."""
 
 _ARRAY = "__numpy_array__"
+_NAMED_TUPLE = "__named_tuple__"
 _UNCHANGED = "__tunekit_unchanged__"
 
 
@@ -29,14 +30,14 @@ def check_objects(objects: Mapping[str, Any]) -> None:
     for name, value in objects.items():
         if not name.isidentifier():
             raise TunekitError(f"{name!r} cannot name a checkpointed object; use letters, digits and _")
-        if not (isinstance(value, dict | list) or any(hasattr(value, way) for way in _WAYS_TO_SAVE)):
+        if not (isinstance(value, dict | list) or any(hasattr(value, way) for way in WAYS_TO_SAVE)):
             raise TunekitError(
                 f"cannot checkpoint `{name}`, a {type(value).__name__}: pass an object with state_dict() and "
                 "load_state_dict(), a random generator, or a dict or list that holds your values"
             )
 
 
-_WAYS_TO_SAVE = ("state_dict", "get_state", "bit_generator")
+WAYS_TO_SAVE = ("state_dict", "get_state", "bit_generator")
 
 
 def has_a_schedule(objects: Mapping[str, Any]) -> bool:
@@ -47,7 +48,7 @@ def has_a_schedule(objects: Mapping[str, Any]) -> bool:
 
 
 def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _portable(_state_of(value), name) for name, value in objects.items()}
+    return {name: _portable(state_of(value), name) for name, value in objects.items()}
 
 
 def saved_in(*folders: Path) -> Base:
@@ -71,7 +72,7 @@ def save_states(folder: Path, states: Mapping[str, Any], objects: Mapping[str, A
 def load_objects(folder: Path, objects: Mapping[str, Any], changes: Sequence[Path] = ()) -> None:
     """`changes` are the folders of differences to apply, in order."""
     for name, value in objects.items():
-        _set_state(value, _as_restored(_read(name, [folder, *changes])))
+        set_state(value, _as_restored(_read(name, [folder, *changes])))
 
 
 def _read(name: str, folders: Sequence[Path], mmap: bool = False) -> Any:
@@ -129,7 +130,7 @@ def _save_tensors(state: Any, file: IO[bytes]) -> None:
         raise
 
 
-def _state_of(value: Any) -> Any:
+def state_of(value: Any) -> Any:
     if hasattr(value, "state_dict"):
         return unwrapped(value).state_dict()
     if hasattr(value, "get_state"):
@@ -137,7 +138,15 @@ def _state_of(value: Any) -> Any:
     return value.bit_generator.state if hasattr(value, "bit_generator") else value
 
 
-def _set_state(value: Any, state: Any) -> None:
+def state_if_readable(value: Any) -> Any:
+    """Return `None` if it fails, as a user's `state_dict` may before the first turn. A save would raise that error."""
+    try:
+        return state_of(value)
+    except Exception:  # noqa: BLE001 - the user's own code can raise anything
+        return None
+
+
+def set_state(value: Any, state: Any) -> None:
     if hasattr(value, "load_state_dict"):
         unwrapped(value).load_state_dict(state)
         if is_stateful_loader(value):
@@ -174,6 +183,9 @@ def _portable(state: Any, name: str) -> Any:
         return state
     if isinstance(state, dict):
         return like(state, {_portable(key, name): _portable(item, name) for key, item in state.items()})
+    if isinstance(state, tuple) and hasattr(kind, "_fields"):
+        fields = {field: _portable(item, name) for field, item in zip(kind._fields, state, strict=True)}
+        return {_NAMED_TUPLE: f"{kind.__module__}:{kind.__name__}", "fields": fields}
     if isinstance(state, list | tuple):
         return (list if isinstance(state, list) else tuple)(_portable(item, name) for item in state)
     if kind.__module__ == "numpy":
@@ -199,10 +211,23 @@ def _as_restored(state: Any) -> Any:
     if isinstance(state, dict):
         if _ARRAY in state:
             return state[_ARRAY].numpy()
+        if _NAMED_TUPLE in state:
+            return _named_tuple(state[_NAMED_TUPLE], tuple(state["fields"]))(
+                *map(_as_restored, state["fields"].values())
+            )
         return like(state, {_as_restored(key): _as_restored(item) for key, item in state.items()})
     if isinstance(state, str):
         return in_this_trial(state)
     return type(state)(map(_as_restored, state)) if type(state) in (list, tuple) else state
+
+
+@cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """Return the user's class if its module is loaded, and else one like it. A checkpoint makes nothing be imported."""
+    module, _, own_name = name.partition(":")
+    kind = getattr(sys.modules.get(module), own_name, None)
+    is_the_users = isinstance(kind, type) and issubclass(kind, tuple) and getattr(kind, "_fields", None) == fields
+    return kind if is_the_users else namedtuple(own_name, fields, rename=True)
 
 
 def _survives_json(state: Any) -> bool:

@@ -1,10 +1,16 @@
 """Keep a trial's own settings in its optimizers and schedules, though it restores another config's checkpoint."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 MOST_ITEMS = 1000
+_SHAPE = (
+    *("gamma", "step_size", "milestones", "_milestones", "factor", "start_factor", "end_factor", "total_iters"),
+    *("power", "T_max", "T_0", "T_mult", "eta_min"),
+)
+"""The settings of torch's schedules on which a rate depends by way of the earlier rates."""
 
 
 class Settings:
@@ -12,19 +18,66 @@ class Settings:
         self._objects = _with_their_parts(list(objects))
         self._own = [_settings_in(holder) for holder in _holders(self._objects)]
         self.as_built = [{name: _plain(value) for name, value in own.items()} for own in self._own]
+        self._schedules = [_ScheduleAsBuilt(each) for each in _lone_schedules(self._objects)]
+        self._reshaped: list[_ScheduleAsBuilt] = []
 
     def replace(self, as_built_before: list[dict[str, Any]]) -> None:
         """Only what was built differently. What a schedule has moved since stays moved by the same factor."""
+        self._reshaped = [each for each in self._schedules if each.had_another_shape()]
         for holder, own, before in zip(_holders(self._objects), self._own, as_built_before, strict=False):
             if _plain(_settings_in(holder)) == _plain(own):
                 continue  # The checkpoint does not hold it.
             for name in own.keys() & before.keys() & holder.keys():
                 holder[name] = _moved(holder[name], before[name], own[name])
+
+    def compute_rates_again(self) -> None:
+        """A schedule's shape may have changed with the config too, and so may a `LambdaLR`'s function."""
+        for reshaped in self._reshaped:
+            reshaped.step_anew()
         for schedule in self._objects:
-            if type(schedule).__name__ == "LambdaLR":  # Its function may have changed too.
+            if type(schedule).__name__ == "LambdaLR":
                 groups = schedule.optimizer.param_groups
                 for group, base, factor in zip(groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
                     group["lr"] = base * factor(schedule.last_epoch)
+
+
+class _ScheduleAsBuilt:
+    """Most of torch's schedules compute each rate from the last, so a new `gamma` must be applied from the start."""
+
+    def __init__(self, schedule: Any) -> None:
+        self._schedule, self._state = schedule, copy.deepcopy(schedule.state_dict())
+        self._groups = [{"lr": copy.copy(group["lr"])} for group in schedule.optimizer.param_groups]
+
+    def had_another_shape(self) -> bool:
+        """Ask this right after the restore."""
+        return bool(_shape_in(self._schedule.state_dict()) != _shape_in(self._state))
+
+    def step_anew(self) -> None:
+        schedule = self._schedule
+        steps = schedule.last_epoch - self._state["last_epoch"]
+        schedule.load_state_dict(copy.deepcopy(self._state))
+        for group, as_built in zip(schedule.optimizer.param_groups, self._groups, strict=False):
+            group.update(copy.deepcopy(as_built))
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a step that follows none of the optimizer's.
+            for _ in range(steps):
+                schedule.step()
+
+
+def _shape_in(state: dict[str, Any]) -> list[Any]:
+    own = [state.get(name) for name in _SHAPE]
+    return [own, *map(_shape_in, state.get("_schedulers", ()))]
+
+
+def _lone_schedules(objects: list[Any]) -> list[Any]:
+    """Return torch's schedules that need no metric, and that share their optimizer with no other."""
+    schedules = [each for each in objects if hasattr(each, "last_epoch") and hasattr(each, "optimizer")]
+    optimizers = [id(each.optimizer) for each in schedules]
+    lone = (each for each in schedules if optimizers.count(id(each.optimizer)) == 1)
+    return [each for each in lone if type(each).__name__ not in ("ReduceLROnPlateau", "LambdaLR") and _is_torchs(each)]
+
+
+def _is_torchs(schedule: Any) -> bool:
+    return type(schedule).__module__ == "torch.optim.lr_scheduler"
 
 
 def _with_their_parts(objects: list[Any]) -> list[Any]:

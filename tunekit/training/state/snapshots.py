@@ -4,6 +4,7 @@ import ctypes
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 PLAIN = (bool, int, float, complex, str, bytes, set)
@@ -41,9 +42,13 @@ def copied(state: Any, buffers: Buffers) -> Any:
         elif is_new:
             buffers[at:] = []
             buffers.append(part.detach().to("cpu", copy=True))
-        return buffers[at] if type(part) is torch.Tensor else torch.nn.Parameter(buffers[at], requires_grad=False)
+        if type(part) is torch.Tensor:
+            return buffers[at].detach().requires_grad_(part.requires_grad)
+        return torch.nn.Parameter(buffers[at], requires_grad=part.requires_grad)
 
-    return copy(state)
+    # A buffer that was made while the code reported under `inference_mode` could not be filled again outside it.
+    with sys.modules["torch"].inference_mode(False) if "torch" in sys.modules else nullcontext():
+        return copy(state)
 
 
 def is_dense(value: Any) -> bool:

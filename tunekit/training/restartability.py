@@ -1,0 +1,84 @@
+"""Decide for each checkpoint of a plain loop whether a restart could go on from it, and say once why not."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tunekit.spec.events import UNSAVED_STATE
+from tunekit.training.link import Link
+from tunekit.training.loop_site import LoopSite
+from tunekit.training.state.completeness import GivenState, OtherState
+from tunekit.training.state.trainable_parts import TrainableParts
+
+
+class Restartability:
+    def __init__(self, link: Link, objects: Mapping[str, Any], trainable_parts: TrainableParts) -> None:
+        """Make this before a restore."""
+        self._link, self._objects, self._trainable_parts = link, objects, trainable_parts
+        self._given = GivenState(objects)
+        self._others: OtherState | None = None
+        self._site: LoopSite | None = None
+        self._first_score: float | None = None
+        self._loop = f"trial.{link.job.axis.key}"
+
+    def enter(self, site: LoopSite) -> None:
+        """Call this when the code asks for its first turn. tunekit's own loop gives all its state."""
+        frame = site.frame()
+        if frame and not frame.f_globals.get("__name__", "").startswith("tunekit."):
+            self._site, self._others = site, OtherState(frame, self._objects)
+
+    @property
+    def needs_a_turn(self) -> bool:
+        """Whether the code after the loop reads a variable that only a turn gives its value."""
+        return bool(self._others and self._others.needed_afterwards)
+
+    @property
+    def has_moved(self) -> bool:
+        return self._given.has_moved and not self._replaced()
+
+    def holds_the_score(self, score: float) -> bool:
+        """Tell whether the objects can be the state that gave this score.
+
+        Code may report before it trains. So at the first score they can, if `has_moved` holds at the end of that turn.
+        """
+        is_the_first = self._first_score is None
+        self._first_score = score if self._first_score is None else self._first_score
+        if replaced := self._replaced():
+            fix = f"change it in place, or keep it in a dict, as in {self._loop}(state=state)"
+            self._warn(f"`{replaced[0]}` is bound anew in the loop, so no checkpoint holds it", fix)
+        elif not self._objects:
+            self._warn(f"{self._loop}() is given nothing to save", "give it the model and the optimizer, or a dict")
+        elif not self._given.has_moved and score != self._first_score:
+            names = _listed(list(self._objects))
+            self._warn(f"{names} has not changed, though the score has", "give the loop what the training changes")
+        return bool(self._objects) and not replaced and (is_the_first or self._given.has_moved)
+
+    def is_complete(self) -> bool:
+        """Tell whether a restart from the objects as they are now would repeat an unbroken training."""
+        if self._trainable_parts.has_gained_groups:
+            warn_of_new_groups(self._link)
+            return False
+        if not self.has_moved:
+            return False
+        frame = self._site and self._site.frame()
+        if unsaved := self._others.unsaved(frame) if self._others and frame else []:
+            fix = f"give {self._loop}(...) each such object, and keep plain values in a dict that you give it too"
+            self._warn(f"the loop changes {_listed(unsaved)}, which it was not given", fix)
+        return not unsaved
+
+    def _replaced(self) -> list[str]:
+        frame = self._site and self._site.frame()
+        return self._others.replaced(frame) if self._others and frame else []
+
+    def _warn(self, problem: str, fix: str) -> None:
+        job = self._link.job
+        if job.checkpoints and job.axis.end > 1:
+            self._link.notice(UNSAVED_STATE, f"a restart would start over, as {problem}; {fix}")
+
+
+def warn_of_new_groups(link: Link) -> None:
+    problem = "a restart would go back to before its optimizer gained a parameter group"
+    link.notice(UNSAVED_STATE, f"{problem}; build all groups at the start, and freeze those that wait")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
