@@ -5,8 +5,11 @@ import pytest
 from tunekit.spec.axis import Axis
 from tunekit.spec.objective import Objective
 from tunekit.store.trial_record import TrialRecord
+from tunekit.supervision.checkpointing import Checkpointing
 from tunekit.supervision.plan import Rules
-from tunekit.supervision.progress import Progress
+from tunekit.supervision.reports.given_loop import GivenLoopAdapter
+from tunekit.supervision.reports.own_loop import OwnLoopAdapter
+from tunekit.supervision.reports.progress import Progress
 from tunekit.training.protocol import AskToSave, Report, Saved
 
 
@@ -20,13 +23,14 @@ def test_by_default_a_costly_save_waits_until_it_is_worth_it_or_for_a_new_best(
     rules = Rules(Objective("loss", "min"), Axis(9))
     record, now = TrialRecord(0, rules.objective), 0.0
     progress = Progress(rules, record, record.apply, now)
+    adapter, checkpointing = OwnLoopAdapter(progress), Checkpointing(progress, now)
 
     for loss in [2, 3, 3, 3, 1, 3, 3]:
         now += epoch_seconds
-        progress.count(Report({"loss": loss}), now)
-        if progress.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
+        adapter.take(Report({"loss": loss}), now)
+        if checkpointing.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
             now += save_seconds
-            record.apply(progress.saved(Saved(tmp_path, size=0), str(progress.position), now))
+            record.apply(checkpointing.saved(Saved(tmp_path, size=0), str(progress.position), now))
 
     assert [saved.position for saved in record.checkpoints] == epochs
 
@@ -36,15 +40,16 @@ def saves_by_steps(step_seconds, report_every, save_seconds, steps=20_000, loss=
     rules = Rules(Objective("loss", "min"), Axis(steps, "step"))
     record, now, times = TrialRecord(0, rules.objective, unit="step"), 0.0, [0.0]
     progress = Progress(rules, record, record.apply, now)
+    adapter, checkpointing = GivenLoopAdapter(progress), Checkpointing(progress, now)
     for step in range(1, steps + 1):
         now += step_seconds
         if step % report_every == 0:
-            progress.count(Report({"loss": loss(step)}, step), now)
+            adapter.take(Report({"loss": loss(step)}, step), now)
         if step % report_every == 0 or progress.saves.is_due_by_time(now):
             progress.arrive(step)
-            if progress.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
+            if checkpointing.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
                 now += save_seconds
-                record.apply(progress.saved(Saved(None, size=0), str(step), now))
+                record.apply(checkpointing.saved(Saved(None, size=0), str(step), now))
                 times.append(now)
     return times, (len(times) - 1) * save_seconds / now
 
@@ -64,10 +69,10 @@ def test_by_steps_costly_saves_take_a_tenth_of_the_time_but_each_new_best_is_sav
 def test_a_metric_of_every_step_is_thinned_and_the_objective_is_not():
     rules = Rules(Objective("loss", "min"), Axis(100_000, "step"))
     record = TrialRecord(0, rules.objective, unit="step")
-    progress = Progress(rules, record, record.apply, 0.0)
+    adapter = GivenLoopAdapter(Progress(rules, record, record.apply, 0.0))
 
     for step in range(1, 100_001):
-        progress.count(Report({"train_loss": 1.0} | ({"loss": 1 / step} if step % 37 == 0 else {}), step), step)
+        adapter.take(Report({"train_loss": 1.0} | ({"loss": 1 / step} if step % 37 == 0 else {}), step), step)
 
     assert len(record.scores) == 100_000 // 37
     assert 1000 <= len(record.history) - len(record.scores) <= 1001

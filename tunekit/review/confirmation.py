@@ -48,7 +48,7 @@ def _findings(record: SearchRecord, seeds: int) -> Iterator[str]:
         line = f"trial {entry['trial']}: mean {number(entry['mean'])}"
         if entry["interval"]:
             line += " (95%: {} to {})".format(*map(number, entry["interval"]))
-        line += f" over {len(entry['scores'])} seeds"
+        line += f" over {count(len(entry['scores']), 'seed')}"
         if len(entry["scores"]) < seeds:
             line += f"; {seeds - len(entry['scores'])} did not complete"
         yield line if entry["feasible"] else f"{line}; it breaks a constraint or rule"

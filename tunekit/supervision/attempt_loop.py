@@ -15,6 +15,7 @@ from tunekit.store.remote import Remote
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision import findings
 from tunekit.supervision.attempt_state import AttemptState, Failure, Stage
+from tunekit.supervision.checkpointing import Checkpointing
 from tunekit.supervision.findings import Finding
 from tunekit.supervision.observer import Observer
 from tunekit.supervision.plan import Interrupt, Plan, Uplink
@@ -22,8 +23,8 @@ from tunekit.supervision.process.attempt import Attempt
 from tunekit.supervision.process.code_server_handle import Start
 from tunekit.supervision.process.launch import Exited
 from tunekit.supervision.process.launcher import Reaper
-from tunekit.supervision.program_progress import ProgramProgress
-from tunekit.supervision.progress import Progress
+from tunekit.supervision.reports.progress import Progress
+from tunekit.supervision.reports.routing import Reports
 from tunekit.supervision.working_folder import WorkingFolder
 from tunekit.system import machine
 from tunekit.system.background import call_within
@@ -60,8 +61,9 @@ class AttemptLoop:
         """When the code asked for its checkpoint, which it does just before its first epoch."""
         self.imported: protocol.Imported | None = None
         self.clock = WatchClock()
-        kind = ProgramProgress if plan.code.command else Progress
-        self.progress = kind(plan.rules, record, emit, self.clock.now(), lambda: uplink.timings)
+        self.progress = Progress(plan.rules, record, emit, self.clock.now())
+        self._reports = Reports(self.progress, lambda: uplink.timings)
+        self._checkpointing = Checkpointing(self.progress, self.clock.now())
         self.observer = Observer(plan, record, attempt, emit, self.clock.now())
         self._watch = self.observer.watch
         self._plan, self._record, self._attempt, self._sent_rules = plan, record, attempt, uplink.rules
@@ -195,17 +197,12 @@ class AttemptLoop:
             state.advance(Stage.STOPPING, now)
         match message:
             case protocol.Summary():
-                progress.summarize(message)
+                self._reports.adapter_for(message).take_a_summary(message)
                 watch.progress(now)
             case protocol.Report() if state.stage is Stage.TRAINING:
                 self._report(message, now)
-            case protocol.Report() if state.stage is Stage.FINISHING and progress.reveals_a_baseline(message):
-                state.stage, state.outcome = Stage.TRAINING, None  # The only way back: it had not reached its end.
-                self._report(message, now)
             case protocol.Report() if state.stage is Stage.FINISHING:
-                watch.progress(now)
-                if progress.goes_past_the_end(message):
-                    self._advance(Stage.UNWINDING, now)
+                self._report_after_the_end(message, now)
             case protocol.AskToProceed():
                 self._polls_interrupt_flag, self._turns_at_check_in = message.polls_interrupt_flag, self.observer.turns
                 self._attempt.want_attention(False)
@@ -222,7 +219,9 @@ class AttemptLoop:
                 if watch.phase == "checkpoint":
                     watch.enter("startup", now)
             case protocol.AskToSave(is_final=True):
-                is_due = message.possible and state.outcome == "completed" and progress.should_save_final(now)
+                is_due = (
+                    message.possible and state.outcome == "completed" and self._checkpointing.should_save_final(now)
+                )
                 self._attempt.reply(protocol.SaveAnswer(self._record.best_position if is_due else None))
             case protocol.AskToSave():
                 progress.arrive(message.position or 0)
@@ -231,7 +230,7 @@ class AttemptLoop:
             case protocol.Drafted():
                 watch.enter("epoch", now)
             case protocol.Saved():
-                event = progress.saved(message, self._plan.placement.folder.as_recorded(message.folder), now)
+                event = self._checkpointing.saved(message, self._plan.placement.folder.as_recorded(message.folder), now)
                 self._has_a_copy |= message.has_a_copy
                 if isinstance(message.folder, Path) and message.sealed_by == "supervisor":
                     self._unsealed = message.folder, event
@@ -258,7 +257,7 @@ class AttemptLoop:
             case protocol.Stopping() if state.stage is Stage.SIGNALLED:
                 state.advance(Stage.STOPPING, now)
             case protocol.Returned():
-                progress.ended(state.stage <= Stage.FINISHING, now)
+                self._reports.end(state.stage <= Stage.FINISHING, now)
                 state.outcome = state.outcome or (None if state.failure else "completed")
                 self._advance(Stage.RETURNED, now)
             case protocol.Raised():
@@ -304,10 +303,9 @@ class AttemptLoop:
             self._attempt.reply(imported)
 
     def _report(self, report: protocol.Report, now: float) -> None:
-        if self.progress.is_after_the_loop(report):
-            self.progress.summarize(report)
-            return
-        match self.progress.count(report, now):
+        match self._reports.adapter_for(report).take(report, now):
+            case "summary":
+                return
             case "interval":
                 self._watch.epoch_done(now)
             case "position":
@@ -318,14 +316,21 @@ class AttemptLoop:
             self.observer.note_score(now)
             if self._plan.rules.objective.metric in report.metrics:
                 self.progress.misreading = self.progress.misreading or self._folder.note_a_score()
-        if report.is_returned and report.is_optunas and self._record.score is None:
-            self.progress.summarize(report)  # An infinite value is a score only there.
-        elif report.is_returned:
-            self.progress.check_final_value(report)
         if (value := self.progress.diverged) is not None:
             self._fail(findings.diverged(self._plan.rules.objective.metric, value), is_between=True)
             self._advance(Stage.UNWINDING, now)
             self._signal(now)
+
+    def _report_after_the_end(self, report: protocol.Report, now: float) -> None:
+        adapter = self._reports.adapter_for(report)
+        if adapter.reveals_a_baseline(report):
+            # This is the only way back to an earlier stage: the code had not reached its end after all.
+            self.state.stage, self.state.outcome = Stage.TRAINING, None
+            self._report(report, now)
+            return
+        self._watch.progress(now)
+        if adapter.take_after_the_end(report):
+            self._advance(Stage.UNWINDING, now)
 
     def _should_save(self, question: protocol.AskToSave, now: float) -> bool:
         progress = self.progress
@@ -339,7 +344,9 @@ class AttemptLoop:
             message = "its reserved GPU has been idle so far; move the model and the batches to `trial.device`"
             progress.warn_once("idle_gpu", message)
         is_last = progress.outcome() or self._must_restart_for_a_leak or self._is_cut_short or self._record.is_pausing
-        if not progress.should_save(question, now, last_chance=bool(is_last), is_saving=bool(self._in_flight)):
+        if not self._checkpointing.should_save(
+            question, now, last_chance=bool(is_last), is_saving=bool(self._in_flight)
+        ):
             return False
         self._watch.enter("checkpoint", now)
         return True
@@ -365,7 +372,7 @@ class AttemptLoop:
             with self.clock.paused():
                 self._consult()
             self._follow_the_rules()
-        if progress.lacks_checkpoints_for_pbt():
+        if self._checkpointing.lacks_checkpoints_for_pbt():
             self._fail(Finding("bad_report", "it has no checkpoint to pause at").diagnosed(NO_CHECKPOINT_FOR_PBT), True)
             self._advance(Stage.UNWINDING, self.clock.now())
             return "abort"

@@ -11,7 +11,7 @@ import psutil
 
 from tunekit.store.folder import SearchFolder
 from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.counter import counts_in
+from tunekit.supervision.reports.counter import counts_in
 from tunekit.system.files import copy_entry, move_into
 from tunekit.training.protocol import Code
 from tunekit.workspace.format3 import MIRROR

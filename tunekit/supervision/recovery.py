@@ -4,7 +4,7 @@ from tunekit.spec.events import Action, Incident, Position
 from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision.attempt_state import Failure, Outcome
 from tunekit.supervision.plan import Plan
-from tunekit.supervision.progress import Progress
+from tunekit.supervision.reports.progress import Progress
 from tunekit.watchdog.diagnoses import CURABLE
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from tunekit.spec.events import Event
 from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.counter import counts_in
 from tunekit.supervision.plan import Plan
-from tunekit.supervision.program_progress import ProgramProgress
 from tunekit.supervision.programs.grammar import Ambiguous
 from tunekit.supervision.programs.invocation import Invocation
+from tunekit.supervision.reports.counter import counts_in
+from tunekit.supervision.reports.progress import Progress
+from tunekit.supervision.reports.routing import Reports
 from tunekit.training.protocol import Job
 
 
@@ -27,9 +28,10 @@ def record_unread_scores(plan: Plan, job: Job, record: TrialRecord, emit: Callab
     known = [index for index, report in enumerate(reports) if counts_in(report.metrics) == last]
     if record.history and not (last and known):
         return
-    progress = ProgramProgress(plan.rules, record, emit, 0.0)
+    progress = Progress(plan.rules, record, emit, 0.0)
+    adapters = Reports(progress)
     for report in reports[known[-1] + 1 if known else 0 :]:
         if counts_in(report.metrics) <= last or progress.outcome():
             return
         last = counts_in(report.metrics)
-        progress.count(report, 0.0)
+        adapters.adapter_for(report).take(report, 0.0)

@@ -1,0 +1,83 @@
+"""Answer an attempt that asks whether to save. `SavePolicy` knows what is due; this adds what its scores call for."""
+
+import math
+
+from tunekit.spec.axis import ends_an_interval
+from tunekit.spec.events import CheckpointSaved, Position
+from tunekit.supervision.reports.progress import Progress
+from tunekit.training.protocol import AskToSave, Saved
+
+
+class Checkpointing:
+    def __init__(self, progress: Progress, now: float) -> None:
+        self._progress, self._record, self._saves = progress, progress.record, progress.saves
+        self._save_began = now
+        self._saves_final = False
+        self._told_to_pause_at: Position = math.inf
+
+    def should_save(self, question: AskToSave, now: float, last_chance: bool, is_saving: bool = False) -> bool:
+        progress, settings = self._progress, self._progress.rules.checkpoints
+        if not (question.possible and progress.has_unchecked_progress and settings):
+            return False
+        self._save_began = now
+        is_scored, is_automatic = progress.value is not None, settings.every is None
+        is_best = is_scored and self._gives_the_score
+        if question.only_for_the_score and not is_best:
+            return False
+        if question.offered or last_chance or self._ends_an_interval:
+            return True
+        # An automatic save is left out where it would have to wait for the one in flight.
+        if self._saves.is_due(progress.position, now, is_scored) and not (is_saving and is_automatic):
+            return True
+        if is_best and self._saves.takes_most_of_the_time(now):
+            fix = "evaluate less often, or set `checkpoints.every`"
+            progress.warn_once("slow_saving", f"saving each new best takes most of its time; {fix}")
+        return is_best and is_automatic
+
+    def should_save_final(self, now: float) -> bool:
+        """If the score from after the loop is the last report's, so is the state, and it is saved already."""
+        record, position = self._record, self._record.best_position
+        self._save_began = now
+        self._saves_final = bool(position and record.own_score != record.score_at(position))
+        return self._saves_final
+
+    def saved(self, saved: Saved, path: str, now: float) -> CheckpointSaved:
+        """Return the event, which may be recorded only once the checkpoint is sealed."""
+        record, position = self._record, self._progress.position
+        seconds = now - self._save_began + saved.draft_seconds
+        if self._saves_final:
+            position = record.best_position or 0
+            return CheckpointSaved(
+                record.id, position, path, saved.size, round(seconds, 4), scored=True, resumable=False
+            )
+        self._saves.saved(position if saved.resumable else None, seconds, now)
+        self._progress.has_news = True
+        scored = saved.score is not None and saved.score == record.score_at(position)
+        return CheckpointSaved(
+            record.id, position, path, saved.size, round(seconds, 4), scored, saved.resumable, saved.extendable
+        )
+
+    def lacks_checkpoints_for_pbt(self) -> bool:
+        """Ask this at each verdict. A pause may wait one more interval for a state that can be saved."""
+        progress, interval = self._progress, self._progress.rules.interval
+        if not (interval and self._record.is_pausing):
+            return False
+        self._told_to_pause_at = min(self._told_to_pause_at, progress.position)
+        is_overdue = progress.position > max(self._saves.position, self._told_to_pause_at + interval)
+        return is_overdue or not progress.can_resume
+
+    @property
+    def _ends_an_interval(self) -> bool:
+        """Whether its population selects on this score."""
+        interval = self._progress.rules.interval
+        before, last = [0, 0, *(score.position for score in self._record.scores[-2:])][-2:]
+        return bool(interval and last == self._progress.position and ends_an_interval(before, last, interval))
+
+    @property
+    def _gives_the_score(self) -> bool:
+        """Whether the score at this position is the trial's, unless a later one replaces it."""
+        record, position, rules = self._record, self._progress.position, self._progress.rules
+        if rules.objective.rule == "best" or position != record.best_position:
+            return position == record.best_position
+        before = record.scores[-2].position if record.scores[1:] else 0
+        return 2 * position - before > rules.axis.end  # At this pace, no later one will come.
