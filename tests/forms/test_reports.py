@@ -53,6 +53,16 @@ def test_an_endless_loop_is_stopped_at_its_first_report_past_the_end(bench):
     assert (trial.status, trial.score, bench.file(trial, "reached"), trial.warnings) == ("completed", 0.25, "5", [])
 
 
+def test_code_that_is_stopped_as_its_batches_were_counted_is_told_so(bench):
+    def train(config, trial):
+        for epoch in range(1, 5):
+            for batch in range(3):
+                trial.report(train_loss=batch)
+            trial.report(loss=1 / epoch)
+
+    assert [warning.kind for warning in bench.run(train, epochs=6).warnings] == ["counted_reports"]
+
+
 def test_a_baseline_does_not_depend_on_the_name_of_the_argument(bench):
     def train(config, t):
         state = {}

@@ -69,7 +69,7 @@ def test_a_variable_that_is_never_set_still_fails_the_trial(bench):
 
     trial = bench.run(train)
 
-    assert (trial.status, trial.cause, trial.attempts) == ("failed", "exception", 3)
+    assert (trial.status, trial.cause, trial.attempts) == ("failed", "exception", 4)
 
 
 def test_a_function_whose_folder_must_be_new_gets_clean_ones(bench):
@@ -276,3 +276,35 @@ def test_objects_that_have_no_state_before_their_first_turn_restart(torch_bench)
     trial = torch_bench.run(train, interval=9)
 
     assert (trial.status, trial.attempts, trial.history[2].attempt, trial.warnings) == ("completed", 2, 1, [])
+
+
+def test_a_variable_that_only_an_early_turn_sets_costs_a_start_from_scratch(bench):
+    def train(config, trial):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
+            if epoch == 1:
+                best_epoch = epoch
+            if epoch == 3:
+                crash_once(trial)
+            trial.report(loss=epoch)
+        trial.report(best_epoch=best_epoch)
+
+    trial = bench.run(train)
+
+    assert (trial.status, trial.summary) == ("completed", {"best_epoch": 1})
+
+
+def test_an_average_of_the_weights_that_was_not_given_is_noticed(torch_bench):
+    def train(config, trial):
+        import torch
+
+        model, average = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        for _ in trial.epochs(model=model):
+            model.bias.data += 1
+            average.bias.data.lerp_(model.bias.data, 0.1)
+            trial.report(loss=average(torch.ones(1)).item())
+
+    [warning] = torch_bench.run(train).warnings
+
+    assert "the loop changes `average`" in warning.message

@@ -29,6 +29,16 @@ PLAIN = {
     "named tuples": Habit(
         "buffer = []", "buffer.append(Step(epoch))", "1 / buffer[-1].reward + buffer[0].reward", "buffer=buffer"
     ),
+    "a part with its own name": Habit(
+        "whole = {'parts': {'all': []}}; part = whole['parts']['all']",
+        "part.append(epoch)",
+        "1 / sum(part)",
+        "whole=whole",
+    ),
+    "a namespace": Habit("args = types.SimpleNamespace(rate=1)", "args.rate /= 2", "args.rate", is_saved=False),
+    "a value for a handler": Habit(
+        "rate = 1", "try:\n    raise ValueError\nexcept ValueError:\n    rate /= 2; used = rate", "used", is_saved=False
+    ),
     "a count for the log": Habit("calls = 0", "calls += 1; print('calls', calls)"),
     "a clock": Habit("began = time.time()", "print(time.time() - began); began = time.time()"),
     "a sum that each turn begins anew": Habit(
@@ -68,7 +78,7 @@ TORCH = Habit(
 )
 
 _TOP = """
-import collections, os, pathlib, random, time
+import collections, os, pathlib, random, time, types
 
 Step = collections.namedtuple("Step", "reward")
 

@@ -86,17 +86,18 @@ class Recovery:
 
     def _rewinds_to(self, had_files: bool) -> Position | None:
         finding, progress, record = self._failure.finding, self._progress, self._record
-        if finding.cause != "exception" or finding.ends_search or progress.position > progress.began_at:
+        if finding.cause != "exception" or finding.ends_search:
             return None
+        has_trained = progress.position > progress.began_at
         if had_files and not progress.position:  # As at a torn checkpoint.
             return 0
-        if finding.message.startswith("FileExistsError") and record.position and not self._rules.interval:
-            return 0
-        is_after_the_loop = self._failure.phase == "finishing" and progress.began_at
-        if finding.message.startswith("UnboundLocalError") and progress.began_at and not is_after_the_loop:
-            return None if self._rules.interval else 0  # An earlier turn had set that variable.
-        if finding.message.startswith("UnboundLocalError") and is_after_the_loop:
+        is_in_a_population = bool(self._rules.interval)
+        if finding.message.startswith("FileExistsError") and record.position and not has_trained:
+            return None if is_in_a_population else 0
+        if not (finding.message.startswith("UnboundLocalError") and progress.began_at):
+            return None
+        if self._failure.phase == "finishing" and not has_trained:
             # Its loop had no turn left, and so has not set its variables.
             earlier = (each.position for each in record.restart_points if each.position < progress.began_at)
             return max(earlier, default=0)
-        return None
+        return None if is_in_a_population else 0  # A turn before the checkpoint had set that variable.

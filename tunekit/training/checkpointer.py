@@ -37,7 +37,7 @@ from tunekit.training.background_save import SMALL_BYTES, BackgroundSave
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.state import sharded
 from tunekit.training.state.constants import Constants
-from tunekit.training.state.in_place import ArraysInPlace
+from tunekit.training.state.in_place import PartsInPlace
 from tunekit.training.state.loaders import Allow, OpenPasses
 from tunekit.training.state.objects import Base, has_a_schedule, load_objects, save_states, saved_in, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
@@ -86,7 +86,7 @@ class Checkpointer:
         self._link, self._job, self._rank = link, link.job, link.rank
         self._staging = link.job.staging or link.folder.path
         self._draft: _Draft | None = None
-        self._in_place = ArraysInPlace({})
+        self._in_place = PartsInPlace({})
         self.trainable_parts = TrainableParts()
         self._rest: Writer | None = None
         """What `write` has left to the background."""
@@ -94,7 +94,7 @@ class Checkpointer:
     def track(self, objects: dict[str, Any]) -> None:
         self.objects, self.settings = sharded.whole(objects), Settings(objects.values())
         self.note_constants(objects.values)
-        self._in_place, self.trainable_parts = ArraysInPlace(self.objects), TrainableParts(objects.values)
+        self._in_place, self.trainable_parts = PartsInPlace(self.objects), TrainableParts(objects.values)
         self.passes.checkpointed = list(objects.values())
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
 

@@ -8,15 +8,16 @@ import dis
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from types import CodeType
 from typing import NamedTuple
 
 _LOGGING = {"print", "info", "debug", "warning", "log", "log_metric", "log_metrics", "add_scalar", "add_scalars"}
-_LOGGING |= {"set_postfix", "set_description"}
+_LOGGING |= {"add_histogram", "add_image", "add_text", "set_postfix", "set_description"}
 _CLOCKS = {"time", "perf_counter", "monotonic"}
 _COLLECTING = {"append", "extend"}
-_WITHOUT_EFFECT = {"max", "min", "len", "sum", "float", "int", "round", "abs", "item", "mean", *_COLLECTING, *_CLOCKS}
+_WITHOUT_EFFECT = {"max", "min", "len", "sum", "float", "int", "round", "abs", "dict", "item", "mean", "size"}
+_WITHOUT_EFFECT |= _COLLECTING | _CLOCKS
 _ENDS_A_PATH = ("RETURN_", "RAISE_", "RERAISE")
 _CONDITIONS = ("POP_JUMP", "JUMP_IF", "FOR_ITER")
 _ENDS_A_STATEMENT = ("STORE_", "POP_TOP", "YIELD_VALUE", "BEFORE_WITH", *_ENDS_A_PATH, *_CONDITIONS)
@@ -81,9 +82,19 @@ def loop_variables(code: CodeType, offset: int) -> LoopVariables | None:
     important = _that_matter(statements, end, cells)
     clocks = {name for each in statements if each.reads_a_clock for name in each.assigns}
     read_first = {name for name in important if _is_read_first(name, instructions, instructions[head + 1].offset)}
+    # No jump leads to an `except` block, so it is taken to be a further start of a turn.
+    for block in _except_blocks(instructions, head):
+        read_first |= {name for name in important if _is_read_first(name, block, block[0].offset)}
     assigned = {name for each in statements if each.end.offset < end for name in each.assigns}
     needed = {name for name in assigned & important if _is_read_first(name, instructions, end)}
     return LoopVariables(frozenset((read_first | cells) - clocks), frozenset(needed))
+
+
+def _except_blocks(instructions: list[dis.Instruction], head: int) -> Iterator[list[dis.Instruction]]:
+    """Return those that follow the loop's head, each up to the end of its handler."""
+    for index in range(head, len(instructions) - 1):
+        if instructions[index].opname == "PUSH_EXC_INFO" and instructions[index + 1].opname != "WITH_EXCEPT_START":
+            yield list(takewhile(lambda each: each.opname != "RERAISE", instructions[index:]))
 
 
 def _statements(instructions: list[dis.Instruction]) -> Iterator[_Statement]:
@@ -143,10 +154,10 @@ def _is_read_first(name: str, instructions: list[dis.Instruction], start: int) -
             continue
         if name in _read_by(instruction):
             return True
-        if instruction.opcode in dis.hasjrel and instruction.opname != "FOR_ITER":
+        if instruction.opcode in dis.hasjrel and instruction.opname != "FOR_ITER" and instruction.argval in index_at:
             target = _past_prefixes(instructions, index_at[instruction.argval])
             comes_round = instructions[target].opname == "FOR_ITER" and target < index
-            waiting.append(index_at[instructions[target].argval] if comes_round else target)
+            waiting.append(index_at.get(instructions[target].argval, target) if comes_round else target)
         if not instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS_A_PATH)):
             waiting.append(index + 1)
     return False

@@ -72,7 +72,9 @@ class OwnCounter:
             return current if is_in_a_counted_step or not repeats_a_name else self._next(current)
         if own > before or (is_first and self._axis.unit == "epoch") or self._continues_after_a_restart(own, before):
             self._last = count
-            return self._moved(count, current, own - before if own > before >= 0 else own if not current else None)
+            if own > before >= 0:
+                return self._moved(count, current, distance=own - before)
+            return self._moved(count, current, distance=None if current else own)
         if self._axis.unit == "epoch" and count.step > last.step >= 0:
             problem = "only `step` advanced between two reports, so each would use up an epoch"
             self._refuse(problem, "count in `steps`, or report a fractional `epoch`")

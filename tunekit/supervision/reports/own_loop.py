@@ -4,6 +4,7 @@ A report is placed by its `step` or `epoch`. Without one, the next epoch begins 
 """
 
 from tunekit.spec.events import Position
+from tunekit.spec.units import count
 from tunekit.supervision.reports.adapter import FOR_FOLDS, Adapter, Doubt, Stray
 from tunekit.supervision.reports.counter import OwnCounter
 from tunekit.supervision.reports.progress import Advance, Progress
@@ -30,7 +31,8 @@ class OwnLoopAdapter(Adapter):
             self.take_a_summary(report)
             return False
         value, has_the_last_count = self._value_in(report), self._counter.is_unchanged(report.metrics)
-        if value is None and (has_the_last_count if is_counted else not self._begins_an_epoch(report)):
+        is_of_the_last_epoch = has_the_last_count if is_counted else not self._begins_an_epoch(report)
+        if value is None and is_of_the_last_epoch:
             self._names.update(report.metrics)
             self._progress.add_metrics(report.metrics, report.others)
             return False
@@ -46,9 +48,16 @@ class OwnLoopAdapter(Adapter):
     def _take_past_the_end(self, report: Report) -> bool:
         """A function may simply loop for ever, so only a later fold is remarked on. Under `last`, that is its test."""
         if not self._counter.has_restarted(report.metrics):
+            self._warn_if_batches_were_counted()
             return True
         self._drop(report, self._past_the_end(report))
         return self._progress.rules.objective.rule != "last"
+
+    def _warn_if_batches_were_counted(self) -> None:
+        scores = len(self._record.scores)
+        if self._axis.unit == "epoch" and not self._counter.is_in_use and 0 < scores <= self._axis.end / 2:
+            problem = f"it was stopped after {count(scores, 'score')}, as each repeated report counted as an epoch"
+            self._progress.warn_once("counted_reports", f"{problem}; if some were of batches, add `epoch` to each")
 
     def _place(self, report: Report) -> Position | None:
         progress, end = self._progress, self._axis.end
@@ -72,10 +81,11 @@ class OwnLoopAdapter(Adapter):
         return super()._take_at(position, report, now)
 
     def _begins_an_epoch(self, report: Report) -> bool:
-        """For a report without a count. In a Tuner that names no objective, its scheduler may want every report."""
-        if not (self._names and report.metrics and self._progress.rules.objective.metric):
-            return True
-        return not self._names.isdisjoint(report.metrics)
+        """Tell this of a report without a count."""
+        if self._progress.rules.objective.metric is None:
+            return True  # In a Tuner that names no objective, any report may be what its scheduler wants.
+        is_the_first, is_empty = not self._names, not report.metrics
+        return is_the_first or is_empty or not self._names.isdisjoint(report.metrics)
 
     def _counts_as_a_further_value(self, report: Report) -> bool:
         """Under `best`, the values from one place in the code at one step count too, as of parallel episodes."""

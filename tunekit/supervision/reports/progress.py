@@ -238,6 +238,7 @@ class Progress:
         self._send(event)
 
     def _drop_another_trainings_reports(self, value: float | None) -> None:
+        """Rewind the history to where this attempt's scores first differ from an earlier attempt's."""
         record, position = self.record, self.position
         if self._last_scored >= self._overlap:
             return
@@ -245,9 +246,10 @@ class Progress:
         if has_started_over:
             self._rewind(0)
         elif value is not None:
-            recorded = [each[:2] for each in record.scores if self._last_scored < each.position <= position]
-            is_new = not recorded and (position >= record.position or not math.isfinite(value))
-            if not is_new and recorded != [(position, value)]:
+            since_the_last = (each for each in record.scores if self._last_scored < each.position <= position)
+            recorded = [(each.position, each.value) for each in since_the_last]
+            contradicts_nothing = not recorded and (position >= record.position or not math.isfinite(value))
+            if not contradicts_nothing and recorded != [(position, value)]:
                 known = [*record.history, *(saved.position for saved in record.checkpoints)]
                 differs_at = recorded[0][0] if recorded else position
                 self._rewind(max((at for at in known if at < differs_at), default=0))

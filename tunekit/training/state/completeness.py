@@ -22,6 +22,7 @@ from tunekit.training.state.snapshots import PLAIN, is_dense
 from tunekit.training.torch_private import is_stateful_loader, version_of
 
 _MOST_ITEMS, _MOST_ELEMENTS = 2_000, 1_024
+_MOST_TENSORS_SAMPLED = 4
 _DEEPEST = 6
 _LEVELS_OF_PARTS = 4
 
@@ -76,8 +77,10 @@ class OtherState:
 
     def _fingerprint(self, value: Any) -> list[object]:
         """A wrapper or a part of a given object, such as DDP's or the model's head, is saved with that."""
-        leaves = _leaves(value, leave_out=self._given)
-        return [_fingerprint(leaf) for leaf in leaves if _storage(leaf) not in self._given]
+        leaves = [leaf for leaf in _leaves(value, leave_out=self._given) if _storage(leaf) not in self._given]
+        # A write through `.data`, as to an average of the weights, shows only in a tensor's values.
+        samples = map(_sample_of, islice(filter(is_dense, leaves), _MOST_TENSORS_SAMPLED))
+        return [*map(_fingerprint, leaves), *samples]
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:
@@ -130,13 +133,20 @@ def _may_learn(value: Any) -> bool:
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     is_the_users = kind.__module__ == "__main__" or bool(file and not is_library(file))
-    return hasattr(kind, "partial_fit") or (is_the_users and not kind.__module__.startswith("tunekit."))
+    holds_values = kind.__name__ in ("Namespace", "SimpleNamespace")
+    return holds_values or hasattr(kind, "partial_fit") or (is_the_users and not kind.__module__.startswith("tunekit."))
 
 
 def _items(value: Any) -> list[Any]:
     if isinstance(value, dict | list | tuple | set | deque):
         return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
     return []
+
+
+def _sample_of(tensor: Any) -> str:
+    if tensor.is_meta or not tensor.is_contiguous():
+        return ""
+    return repr(tensor.detach().view(-1)[:_MOST_ELEMENTS].sum().item())
 
 
 def _storage(leaf: Any) -> object:
