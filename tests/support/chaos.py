@@ -2,12 +2,12 @@
 
 import signal
 import time
-from collections import Counter
+from collections import defaultdict
 from itertools import product
 
 from support.parts import find_part
 from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import ConfirmationStarted, Reported, StopRequested
+from tunekit.spec.events import CheckpointSaved, ConfirmationStarted, Reported, Rewound, StopRequested
 from tunekit.store import requests
 from tunekit.store.checkpoints import open_checkpoint
 from tunekit.store.journal import JournalReader
@@ -194,8 +194,7 @@ class Chaos:
         trials, runs = status["trials"], status["confirmation_runs"]
         assert [trial["id"] for trial in trials + runs] == list(range(len(trials + runs)))
         events = JournalReader(self._project.folder.journal).read()
-        reports = Counter((event.trial, event.position) for event in events if isinstance(event, Reported))
-        assert set(reports.values()) == {1}
+        _check_that_nothing_is_reported_twice(events)
         for trial in trials + runs:
             self._check_trial(trial)
         for trial in self._project.folder.read().trials.values():
@@ -239,3 +238,16 @@ class Chaos:
             number: [run["score"] for run in runs if (run["confirms"], run["status"]) == (number, "completed")]
             for number in plan.finalists
         }
+
+
+def _check_that_nothing_is_reported_twice(events):
+    """Only a trial that is killed between its first report and its first checkpoint has to start over."""
+    positions, with_a_checkpoint = defaultdict(set), set()
+    for event in events:
+        if isinstance(event, CheckpointSaved):
+            with_a_checkpoint.add(event.trial)
+        elif isinstance(event, Rewound) and event.trial not in with_a_checkpoint:
+            assert len(positions.pop(event.trial, ())) <= 1, event
+        elif isinstance(event, Reported):
+            assert event.position not in positions[event.trial], event
+            positions[event.trial].add(event.position)
