@@ -56,8 +56,7 @@ def confirm_search(path: Path, top: int, seeds: int) -> int:
 
 def retrain_trial(path: Path, which: str, assignments: list[str], output: Path | None, code: str | None) -> int:
     """Returns the exit status."""
-    if code not in (None, "old", "new"):
-        raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
+    stored_code.check_the_choice(code)
     view = SearchView.read(path)
     trial = view.trial(view.number_of(which))
     suffix = f"-trial-{trial.id}"

@@ -40,9 +40,8 @@ def wrap(
         objective=experiment.objective if metric else Objective(),
         warns_of_text=False,
     )
-    plan = with_a_survey(
-        plan.with_placement(folder=SearchFolder(Path(tempfile.gettempdir())))
-    )  # Tune stages trials there.
+    # Tune stages its trials in the temporary folder.
+    plan = with_a_survey(plan.with_placement(folder=SearchFolder(Path(tempfile.gettempdir()))))
     is_class = is_trainable_class(trainable)
     if is_class and plan.rules.checkpoints and plan.rules.checkpoints.every is None:
         # Tune may ask a class for a checkpoint after any epoch, and takes it for that epoch's.

@@ -17,6 +17,11 @@ from tunekit.workspace.sources import Sources
 CodeChoice = Literal["old", "new"]
 
 
+def check_the_choice(code: str | None) -> None:
+    if code not in (None, "old", "new"):
+        raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
+
+
 def store(sources: Sources, root: Path, place: Path) -> None:
     """Whole or not at all, and only for the owner, as settings files may hold secrets."""
     draft = place.with_name(f".{place.name}")

@@ -28,7 +28,7 @@ def confirmed_json(record: SearchRecord) -> list[dict[str, Any]]:
 def has_failed_repeats(record: SearchRecord) -> bool:
     """Whether the latest confirmation lacks a seed for another reason than its config."""
     repeats = (repeat for confirmation in record.confirmations[-1:] for repeat in confirmation.repeats.values())
-    return any(repeat.status == "failed" and repeat.cause not in ("diverged", "oom") for repeat in repeats)
+    return any(repeat.is_failure_of_the_code for repeat in repeats)
 
 
 def confirmation_lines(record: SearchRecord) -> Iterator[str]:

@@ -22,7 +22,7 @@ from tunekit.runner.processes import SearchProcesses
 from tunekit.scheduling import steering
 from tunekit.scheduling.endings import Ending
 from tunekit.spec.changes import unsound_changes
-from tunekit.spec.errors import InputError, TunekitError, refusal
+from tunekit.spec.errors import InputError, TunekitError
 from tunekit.spec.events import Event, SearchEnded, SearchStarted
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.settings import Confirm, Scheduler
@@ -62,8 +62,7 @@ class Search:
         sources: Sources | None = None,
     ) -> None:
         """With `only_confirms`, it tries no new config, and needs no space. `sources` run in place of the files."""
-        if code not in (None, "old", "new"):
-            raise refusal(f"{code!r} is not a version of the code", "use `old` or `new`", ("code",))
+        stored_code.check_the_choice(code)
         self._only_confirms, self._given_sources = only_confirms, sources
         self._code: CodeChoice | None = "old" if only_confirms else code or ("new" if retry_failed else None)
         self._notifier = experiment.notify and Notifier(experiment.notify, experiment.directory, self._warn)

@@ -7,7 +7,7 @@ in the order of their starts: one that began before a data file vanished proves 
 import math
 import re
 
-from tunekit.scheduling.endings import Ending, is_failure_of_the_code
+from tunekit.scheduling.endings import Ending
 from tunekit.spec.events import Incident
 from tunekit.store.records import SearchRecord
 from tunekit.store.trial_record import TrialRecord
@@ -29,7 +29,7 @@ class Breaker:
         self._started[trial.id] = trial
 
     def ended(self, trial: TrialRecord) -> None:
-        if is_failure_of_the_code(trial) and not self.ending(has_work=True):
+        if trial.is_failure_of_the_code and not self.ending(has_work=True):
             self._suspect = trial.incidents[-1]
 
     def ending(self, has_work: bool) -> Ending | None:

@@ -7,7 +7,6 @@ from tunekit.spec.events import Incident, State
 from tunekit.spec.experiment import Experiment
 from tunekit.spec.units import count, format_duration
 from tunekit.store.records import SearchRecord
-from tunekit.store.trial_record import TrialRecord
 
 
 class Ending(NamedTuple):
@@ -59,11 +58,6 @@ def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:
 
 def failure_cap_ending(experiment: Experiment, record: SearchRecord) -> Ending | None:
     most = experiment.max_failed_trials
-    if most is None or (failed := sum(map(is_failure_of_the_code, record.own_trials))) < most:
+    if most is None or (failed := sum(trial.is_failure_of_the_code for trial in record.own_trials)) < most:
         return None
     return Ending("aborted", "max_failed_trials", f"{count(failed, 'trial')} failed, and max_failed_trials is {most}")
-
-
-def is_failure_of_the_code(trial: TrialRecord) -> bool:
-    """Divergence and running out of memory say something about a config, not about the code."""
-    return trial.status == "failed" and trial.cause not in ("diverged", "oom")

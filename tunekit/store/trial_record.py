@@ -151,6 +151,11 @@ class TrialRecord:
         return self.status == "failed" or bool(last and (last.attempt, last.phase) == (self.attempts, "finishing"))
 
     @property
+    def is_failure_of_the_code(self) -> bool:
+        """Divergence and running out of memory say something about a config, not about the code."""
+        return self.status == "failed" and self.cause not in ("diverged", "oom")
+
+    @property
     def has_unsaved_state(self) -> bool:
         """Whether its loop carries something from turn to turn that its checkpoints lack."""
         return any(warning.kind == events.UNSAVED_STATE for warning in self.warnings)

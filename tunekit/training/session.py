@@ -48,7 +48,7 @@ class Session:
         self._restartability: Restartability | None = None
         self._write: Writer | None = None
         self._score: float | None = None
-        """The first value of the objective in this turn."""
+        """The first value of the objective in this turn, or under `score: last` the latest."""
         self._reported_at: Position | None = None
         self._before_the_loop: list[protocol.Report] = []
         self._next_stop: Position = 0
