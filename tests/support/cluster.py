@@ -19,10 +19,15 @@ from tunekit.system.files import make_scratch
 
 # The `ray` command, without its refusal to join a head while Ray is held to loopback. Its monitors and
 # metrics agents would take most of these tests' CPU time.
+# Each node unpacks the project into a folder of its own, as on a real cluster. In a shared one, Ray would delete the
+# copy in which another node's worker has already started.
 RAY = """
+import socket
 from types import SimpleNamespace
 from ray.scripts import scripts
 scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+from ray._private import ray_constants
+ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME += f"_{socket.gethostname()}"
 from tunekit.ray_backend.ray_private import without_api_server
 with without_api_server():
     scripts.main()

@@ -5,9 +5,12 @@ The command, the driver, the coordinator, the control socket, the supervisors an
 
 import pickle
 import shutil
+import signal
 import threading
 import uuid
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
@@ -28,14 +31,14 @@ class Killed(BaseException):
 
 
 class Run:
-    """One command. After `lines` lines of the journal it is killed, or `meanwhile` is called on another thread."""
+    """One command. After `lines` lines of the journal it gets the signal `by`, or `meanwhile` runs in a thread."""
 
     current = None
 
-    def __init__(self, lines=None, meanwhile=None):
+    def __init__(self, lines=None, by=signal.SIGKILL, meanwhile=None):
         Run.current = self
         self.is_killed = False
-        self.servers = []
+        self.servers, self.driver, self._signal = [], None, by
         self.user = threading.Thread(target=meanwhile) if meanwhile else None
         self._lines, self._recorder = lines, None
 
@@ -45,6 +48,8 @@ class Run:
         self._lines -= 1
         if self._lines == 0 and self.user:
             self.user.start()
+        elif self._lines == 0 and self._signal != signal.SIGKILL:
+            signal.pthread_kill(threading.main_thread().ident, self._signal)
         elif self._lines == 0:
             # From here on it writes and deletes nothing.
             self.is_killed, self._recorder, recorder._out_of_room = True, recorder, True
@@ -147,7 +152,8 @@ class Processes:
     def run(self, order):
         if isinstance(order, StartSearch):
             try:
-                driver.Driver(self, self._scratch, None)._search(order)
+                Run.current.driver = driver.Driver(self, self._scratch, None)
+                Run.current.driver._search(order)
             finally:
                 Run.current.close()
 
@@ -188,12 +194,19 @@ def replace_the_tuner(patch):
 
 @contextmanager
 def ray_replaced():
-    plain, with_optuna = (ForkServer(libraries, threads=1) for libraries in ([], ["optuna"]))
-    launchers = {plain.address: [], with_optuna.address: []}
-    write, make_server = Recorder._write, supervisors.ControlServer
+    servers, launchers = {}, defaultdict(list)
+    write, make_server, stop = Recorder._write, supervisors.ControlServer, search.Search.stop
 
     def acquire(plan, address):
-        return Processes(with_optuna if "optuna" in plan.placement.preload else plain)
+        libraries = tuple(name for name in ("optuna", "torch", "torch._dynamo") if name in plan.placement.preload)
+        if libraries not in servers:
+            servers[libraries] = ForkServer(libraries, threads=1)
+        return Processes(servers[libraries])
+
+    def stop_the_driver_too(command, reason, message):
+        stop(command, reason, message)
+        if Run.current.driver:
+            Run.current.driver._stop = command._stop
 
     def lend_launcher(plan):
         """Its reaper is kept from command to command."""
@@ -217,6 +230,7 @@ def ray_replaced():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "SearchProcesses", SimpleNamespace(acquire=acquire))
+        patch.setattr(search.Search, "stop", stop_the_driver_too)
         patch.setattr(search, "Sync", NoSync)
         patch.setattr(search, "probe", lambda *arguments: None)  # The code always imports.
         patch.setattr("tunekit.ray_backend.actor.hosts_for", lend_launcher)
@@ -227,5 +241,5 @@ def ray_replaced():
         try:
             yield
         finally:
-            for each in (*launchers[plain.address], *launchers[with_optuna.address], plain, with_optuna):
+            for each in (*chain(*launchers.values()), *servers.values()):
                 each.close()

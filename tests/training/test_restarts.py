@@ -308,3 +308,92 @@ def test_an_average_of_the_weights_that_was_not_given_is_noticed(torch_bench):
     [warning] = torch_bench.run(train).warnings
 
     assert "the loop changes `average`" in warning.message
+
+
+@pytest.mark.parametrize(
+    "habit", ["accumulates", "seeds once", "seeds each epoch", "seeds alike", "shares the generator"]
+)
+def test_what_no_state_dict_holds_comes_back_too(torch_bench, habit):
+    def train(config, trial):
+        import torch
+        from torch.utils.data import DataLoader
+
+        model, rows = torch.nn.Linear(2, 1), torch.randn(6, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def make_loader(seed):
+            return DataLoader(rows, 2, shuffle=True, generator=torch.Generator().manual_seed(seed))
+
+        loader = make_loader(0)
+        validation = DataLoader(rows, 3, generator=loader.generator if habit == "shares the generator" else None)
+        for epoch in trial.epochs(model=model, optimizer=optimizer):
+            if epoch == config["crashes_in"]:
+                crash_once(trial)
+            seed = {"seeds each epoch": epoch, "seeds alike": 5}.get(habit)
+            for index, batch in enumerate(make_loader(seed) if seed else loader, 1):
+                model(batch).square().mean().backward()
+                if habit != "accumulates" or index % 2 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            trial.report(loss=sum(model(batch).square().sum().item() for batch in validation))
+
+    unbroken, restarted = (torch_bench.run(train, config={"crashes_in": epoch}, epochs=6) for epoch in (None, 4))
+
+    assert losses(restarted) == losses(unbroken)
+    assert (restarted.attempts, restarted.history[3].attempt, restarted.warnings) == (2, 1, [])
+
+
+def test_gradients_that_a_step_has_used_are_not_saved(torch_bench):
+    def train(config, trial):
+        import torch
+
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in trial.epochs(model=model, optimizer=optimizer):
+            optimizer.zero_grad()
+            (loss := model(torch.ones(2)).square().sum()).backward()
+            optimizer.step()
+            trial.report(loss=loss)
+
+    trial = torch_bench.run(train)
+
+    assert trial.restart_points
+    assert not list(torch_bench.folder.path.rglob("pending-gradients.pt"))
+
+
+@pytest.mark.parametrize(("is_reset", "warnings"), [(True, []), (False, ["unsaved_state"])])
+def test_a_trainer_class_goes_on_unless_its_meter_is_never_reset(bench, root, is_reset, warnings):
+    source = f"""
+        import os
+
+        class Meter:
+            total = 0
+            def reset(self):
+                self.total = 0
+
+        class Trainer:
+            def __init__(self):
+                self.meter, self.done = Meter(), []
+
+            def run_an_epoch(self):
+                {"self.meter.reset()" * is_reset}
+                self.done.append(self.epoch)
+                self.meter.total += 1 / self.epoch
+
+            def fit(self, trial):
+                for epoch in trial.epochs(done=self.done):
+                    self.epoch = epoch
+                    if (epoch, trial.attempt) == (3, 1):
+                        os._exit(1)
+                    self.run_an_epoch()
+                    trial.report(loss=self.meter.total)
+
+        def train(config, trial):
+            Trainer().fit(trial)
+    """
+    write(root, {"train.py": source})
+
+    trial = bench.run(held(root), epochs=3, score="last")
+
+    assert trial.score == (1 / 3 if is_reset else 1 + 1 / 2 + 1 / 3)
+    assert [warning.kind for warning in trial.warnings] == warnings

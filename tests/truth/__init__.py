@@ -7,7 +7,8 @@
 | `steps.py` | What a user does to the search |
 | `commands.py` | Run a command: the installed one, or in this process |
 | `ledger.py`, `oracle.py` | What really happened, and the standing that follows from it |
-| `trainings.py`, `history.py`, `views.py` | The checks after each command |
+| `trainings.py`, `history.py`, `pruning.py`, `views.py` | The checks after each command |
+| `by_itself.py` | Runs a trial's code again without tunekit, and compares |
 | `habits.py` | Draws single functions as people write them, for `test_by_itself.py` |
 
 A new form of code is a file in `code/` and an entry of `case.FORMS`. A new step is a function under `@step`. A new

@@ -3,14 +3,13 @@
 import json
 import math
 import random
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from ruamel.yaml import YAML
 
 CODE = Path(__file__).with_name("code")
-XS = range(12)
+HABITS = ("baseline", "several reports", "large state")
 BY_HAND = "from a run by hand"
 
 
@@ -21,18 +20,23 @@ class Form(NamedTuple):
     """Where the model is: in a `checkpoint`, or in the trial's `files`."""
     metrics: str | None = None
     """Where a program reports."""
+    can_go_on: bool = False
+    """Whether its checkpoints hold all its state."""
 
 
 FORMS = {
-    "loop": Form("loop.py", 13, "checkpoint"),
-    "objective": Form("objective.py", 3, None),
-    "program with output": Form("program.py", 3, "files", "output"),
-    "program with a file": Form("program.py", 3, "files", "file"),
+    "loop": Form("loop.py", 11, "checkpoint", can_go_on=True),
+    "plain variables": Form("plain_variables.py", 2, "checkpoint"),
+    "own loop": Form("own_loop.py", 4, None),
+    "torch": Form("with_torch.py", 1, "checkpoint", can_go_on=True),
+    "objective": Form("objective.py", 2, None),
+    "program with output": Form("program.py", 2, "files", "output"),
+    "program with a file": Form("program.py", 2, "files", "file"),
 }
 
 
 class Case:
-    def __init__(self, seed, home, form=None, mlflow=None, from_python=None):
+    def __init__(self, seed, home, form=None, mlflow=None, from_python=None, is_large=None):
         self.random = draw = random.Random(seed)
         self.root, self.outside = home / "project", home / "outside"
         self.folder = self.root / "runs" / "exp"
@@ -45,19 +49,28 @@ class Case:
         self.files = draw.choice(["{dir}", "out"])
         """Where a program keeps its model and its log."""
         self.has_a_population = self.form_name == "loop" and not form and draw.random() < 0.2
+        self.xs = range(12) if draw.random() < 0.25 and not is_large else range(20, 32)
+        self.is_large = draw.random() < 0.08 if is_large is None else is_large
+        """Whether it has enough trials and epochs for the default sampler and scheduler to act."""
+        self.runs_by_themselves = {}
         self.settings = self._settings(draw.random() < 0.04 if mlflow is None else mlflow)
         self.settings["import_once"] = seed % 4 == 0 and not self.form.metrics
         self.shares_a_gpu = seed % 5 == 1 and not form
         if self.shares_a_gpu:
             self.settings["resources"] = {"gpu": 0.5 if seed % 2 else "pack"}
+        can_stop_early = self.form_name != "objective" and not self.has_a_population
+        early_stoppers = draw.choice([0, 0, 4]) if can_stop_early else 0
         self.traits = {
             "shares_a_gpu": self.shares_a_gpu,
             "axis": self.axis,
             "mode": self.settings["mode"],
-            "repeatable": draw.random() < 0.5,
+            "repeatable": draw.random() < 0.6 or self.form_name == "torch",
+            "habits": [habit for habit in HABITS if draw.random() < 0.35],
+            "counts": self._way_to_count(),
+            "stops_at": {str(x): draw.randint(1, self.length + 1) for x in draw.sample(self.xs, early_stoppers)},
             "reads_length": draw.random() < 0.35,
             "resumes": self.resumes,
-            "nan_from": {x: draw.randint(2, self.length + 2) for x in draw.sample(XS, draw.choice([0, 0, 2, 4]))},
+            "nan_from": {x: draw.randint(2, self.length + 2) for x in draw.sample(self.xs, draw.choice([0, 0, 2, 4]))},
         }
         for folder in (self.folder.parent, self.outside / "ledger", self.outside / "faults"):
             folder.mkdir(parents=True)
@@ -69,6 +82,18 @@ class Case:
     @property
     def length(self):
         return self.settings[self.axis]
+
+    @property
+    def scheduler(self):
+        scheduler = self.settings.get("scheduler", "auto")
+        return scheduler if isinstance(scheduler, str) else scheduler["type"]
+
+    def stops_at(self, x):
+        """Return the position at which the code leaves its loop by itself, if it does."""
+        return self.traits["stops_at"].get(str(x))
+
+    def last_position(self, x, length):
+        return min(length, self.stops_at(x) or length)
 
     @property
     def version(self):
@@ -93,9 +118,29 @@ class Case:
 
     def write(self):
         for name, source in ("train.py", self.form.file), ("model.py", "model.py"):
-            text = (CODE / source).read_text().replace("VERSION = 0", f"VERSION = {self.versions[name]}")
-            (self.root / name).write_text(re.sub('OUTSIDE = ""', f"OUTSIDE = {str(self.outside)!r}", text))
+            (self.root / name).write_text(self.source(source, self.versions[name], self.outside))
         YAML(typ="safe").dump(self.settings, self.root / "exp.yaml")
+
+    def source(self, file, version, outside):
+        blanks = {
+            "VERSION = 0": f"VERSION = {version}",
+            'OUTSIDE = ""': f"OUTSIDE = {str(outside)!r}",
+            "LOWEST_X = 0": f"LOWEST_X = {self.xs[0]}",
+            "trial.epochs(": f"trial.{self.axis}(",
+        }
+        text = (CODE / file).read_text()
+        for blank, filled in blanks.items():
+            text = text.replace(blank, filled)
+        return text
+
+    def _way_to_count(self):
+        """Step 0 would be a baseline, and under `score: best` folds are refused."""
+        ways = [None, "from 1"]
+        if self.axis == "epochs":
+            ways.append("from 0")
+        if self.settings["score"] != "best":
+            ways.append("in folds")
+        return self.random.choice(ways)
 
     def _settings(self, mlflow):
         draw, is_objective = self.random, self.form_name == "objective"
@@ -107,11 +152,17 @@ class Case:
             "trials": draw.randint(3, 5),
             "seed": draw.randrange(1000),
             "concurrency": draw.choice([1, 1, 2]),
-            "sampler": draw.choice(["random", "random", "tpe"]),
+            "sampler": draw.choice(["random", "auto", "tpe"]),
             "scheduler": draw.choice(["none", "auto", "median", {"type": "asha", "reduction": 2}]),
             "checkpoints": {"keep": draw.randint(1, 3)},
             "mlflow": mlflow,
         }
+        if self.is_large:
+            settings |= {self.axis: draw.randint(6, 8), "trials": draw.randint(11, 12), "concurrency": 1}
+            if draw.random() < 0.6:
+                del settings["sampler"], settings["scheduler"]
+        if draw.random() < 0.06:
+            settings["watchdog"] = {"hang": 2}
         if draw.random() < 0.1:
             settings["confirm"] = {"top": 2, "seeds": 2}
         if self.has_a_population:
@@ -123,7 +174,7 @@ class Case:
             settings["target"] = self.target(settings["mode"], 0.35)
         if is_objective:
             return settings | {"trainable": "train.py:train"}
-        space = {"x": {"int": [XS[0], XS[-1]]}, "clip": math.inf}
+        space = {"x": {"int": [self.xs[0], self.xs[-1]]}, "clip": math.inf}
         if not self.form.metrics:
             space["weights"] = {"choice": [{0: 1, 1: 10.0}, {}]}
             return settings | {"trainable": "train.py:train", "space": space}

@@ -1,4 +1,7 @@
-"""Two ways to run a command. Each returns its exit status, or `KILLED`."""
+"""Two ways to run a command. Each returns its exit status, or `KILLED`.
+
+After `lines` lines of the journal, the command is sent the signal `by`, or `meanwhile` is called.
+"""
 
 import io
 import signal
@@ -13,9 +16,10 @@ from support.leftovers import Leftovers
 from support.project import TUNEKIT
 from support.without_ray import Killed, Run
 from tunekit.cli.main import app
-from tunekit.spec.errors import InputError, TunekitError
+from tunekit.spec.errors import InputError
 
 KILLED = -signal.SIGKILL
+INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _COMMAND = typer.main.get_command(app)
 
@@ -51,24 +55,24 @@ class InThisProcess:
     def run(self, *words, **timing):
         return self._run(lambda: call(*words), **timing)
 
-    def _run(self, command, lines=None, meanwhile=None):
+    def _run(self, command, lines=None, by=signal.SIGKILL, meanwhile=None):
         handlers, errors = {number: signal.getsignal(number) for number in _SIGNALS}, []
 
         def steer():
             try:
                 meanwhile()
-            except TunekitError as error:  # As when the trial has just ended, or the search has.
-                print(f"error: {error}")
             except Exception as error:  # noqa: BLE001 - raised below, on the test's thread
                 errors.append(error)
 
-        run = Run(lines, meanwhile and steer)
+        run = Run(lines, by, meanwhile and steer)
         with redirect_stdout(io.StringIO()) as output:
             try:
                 status = command()
             except InputError as error:
                 print(f"error: {error}")
                 status = 2
+            except KeyboardInterrupt:
+                status = 128 + signal.SIGINT
             except Killed:
                 status = KILLED
             finally:
@@ -90,7 +94,7 @@ class Installed:
     def search(self, code=None, retry_failed=False, **timing):
         return self.run(*_search_words(self._case, code, retry_failed), **timing)
 
-    def run(self, *words, lines=None):
+    def run(self, *words, lines=None, by=signal.SIGKILL):
         leftovers, log = Leftovers(), self._case.outside / "output.txt"
         last = lines and self._lines() + lines + 1
         with log.open("w") as output:
@@ -98,6 +102,8 @@ class Installed:
         try:
             while command.poll() is None and not (last and self._lines() >= last):
                 time.sleep(0.005)
+            command.send_signal(by)
+            command.wait(60)
         finally:
             command.kill()
             status = command.wait()

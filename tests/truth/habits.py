@@ -53,6 +53,7 @@ PLAIN = {
     "a list": Habit("history = []", "history.append(epoch)", "1 / len(history)", is_saved=False),
     "an object": Habit("own = Model()", "own.fit()", "own.weight", is_saved=False),
     "a generator": Habit("draws = random.Random(3)", "noise = draws.random()", "noise", is_saved=False),
+    "a cycle": Habit("rates = itertools.cycle([1, 2, 3])", "pace = next(rates)", "pace", is_saved=False),
     "a dict that is bound anew": Habit(
         "params = {'w': 1.0}", "params = {'w': params['w'] / 2}", "params['w']", "params=params", is_saved=False
     ),
@@ -78,7 +79,7 @@ TORCH = Habit(
 )
 
 _TOP = """
-import collections, os, pathlib, random, time, types
+import collections, itertools, os, pathlib, random, time, types
 
 Step = collections.namedtuple("Step", "reward")
 

@@ -52,7 +52,7 @@ def _check_retention(before, after):
     places = max(after.keep - sum(map(may_have_led, after.own)), 0)
     leaders = [trial for trial in after.order if trial.has_ended][:places]
     if not before or before.fresh_scores != after.fresh_scores:  # The confirmation may have lifted them only now.
-        earlier = sorted((trial for trial in after.order if trial.has_ended), key=after.key_without_confirmation)
+        earlier = after.best_first((trial for trial in after.order if trial.has_ended), with_confirmation=False)
         leaders = [trial for trial in leaders if trial in earlier[:places]]
     forks = [trial for trial in after.own if trial.parent and not trial.is_mutated]
     parents = [fork.parent for fork in forks if _held_a_checkpoint_at(after, fork)]

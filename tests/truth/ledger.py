@@ -17,6 +17,9 @@ class Attempt:
     """Its last state, with the turns that it restored."""
     has_ended: bool = False
     fault: str | None = None
+    fault_at: int | None = None
+    first_position: int | None = None
+    """The first that it trained itself."""
 
 
 def read_ledger(case, search="exp"):
@@ -24,16 +27,24 @@ def read_ledger(case, search="exp"):
     attempts = defaultdict(list)
     files = (case.outside / "ledger").glob(f"{search}.*")
     for file in sorted(files, key=lambda file: int(file.suffix[1:])):
-        lines = [json.loads(line) for line in file.read_text().split("\n")[:-1]]
-        if not lines:
-            continue
-        attempt = Attempt(file.name, *(lines[0][key] for key in ("config", "seed", "version", "length")))
-        for line in lines:
-            attempt.turns = line.get("turns", attempt.turns)
-            attempt.has_ended |= line["what"] == "end"
-            attempt.fault = line.get("kind", attempt.fault)
-        attempts[int(file.name.split(".")[1])].append(attempt)
+        if attempt := read_attempt(file):
+            attempts[int(file.name.split(".")[1])].append(attempt)
     return attempts
+
+
+def read_attempt(file):
+    lines = [json.loads(line) for line in file.read_text().split("\n")[:-1]]
+    if not lines:
+        return None
+    attempt = Attempt(file.name, *(lines[0][key] for key in ("config", "seed", "version", "length")))
+    for line in lines:
+        attempt.turns = line.get("turns", attempt.turns)
+        attempt.has_ended |= line["what"] == "end"
+        if line["what"] == "fault":
+            attempt.fault, attempt.fault_at = line["kind"], line.get("position")
+        if line["what"] == "turn" and not attempt.first_position:
+            attempt.first_position = len(attempt.turns)
+    return attempt
 
 
 def read_journal(folder, kind):

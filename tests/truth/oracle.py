@@ -7,7 +7,7 @@ was heard, and what a confirmation is to run. Every config, value, score and pla
 import ast
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, cmp_to_key
 from statistics import fmean
 
 from truth.ledger import read_journal, read_ledger
@@ -158,22 +158,43 @@ class Truth:
     @cached_property
     def order(self):
         """The trials that may win, best first."""
-        return sorted(
-            (each for each in self.own if self.is_ranked(each) and not self.is_infeasible(each)), key=self.key
-        )
+        return self.best_first(each for each in self.own if self.is_ranked(each) and not self.is_infeasible(each))
 
     @property
     def winner(self):
         return self.order[0] if self.order else None
 
-    def key(self, trial):
-        return self.places.get(trial.root.id, len(self.repeats)), self.key_without_confirmation(trial)
+    def best_first(self, trials, with_confirmation=True):
+        return sorted(trials, key=cmp_to_key(lambda a, b: -1 if self._winner_of(a, b, with_confirmation) is a else 1))
 
-    def key_without_confirmation(self, trial):
-        whole_length = trial.length if self.rule != "best" and trial.status == "completed" else 0
+    def _winner_of(self, one, other, with_confirmation):
+        """Ask the manual's questions under "Who wins" in turn, until one of them tells the two apart."""
         wanted = self.case.settings.get("repeats", 1)
-        lacking = wanted - len(trial.scores) * (trial.status == "completed") if wanted > 1 else 0
-        return lacking > 0, -whole_length, lacking, self.loss(trial.mean), trial.id
+
+        def seeds(trial):
+            return min(len(trial.scores), wanted) if trial.status == "completed" else 0
+
+        def is_confirmed_ahead(a, b):
+            return a.root.id in self.places and self.places[a.root.id] < self.places.get(b.root.id, len(self.repeats))
+
+        def has_had_all_its_repeats(a, b):
+            return wanted > 1 and seeds(a) == wanted > seeds(b)
+
+        def has_trained_further(a, b):
+            return self.rule != "best" and a.status == "completed" and (b.status != "completed" or a.length > b.length)
+
+        def has_more_repeats(a, b):
+            return wanted > 1 and seeds(a) > seeds(b)
+
+        def scores_better(a, b):
+            return a.mean < b.mean if self.case.settings["mode"] == "min" else a.mean > b.mean
+
+        questions = [is_confirmed_ahead] if with_confirmation else []
+        questions += [has_had_all_its_repeats, has_trained_further, has_more_repeats, scores_better]
+        for question in questions:
+            if question(one, other) or question(other, one):
+                return one if question(one, other) else other
+        return one if one.id < other.id else other
 
     def role(self, trial):
         roles = {
@@ -200,7 +221,7 @@ class Truth:
 
     def _score(self, trial):
         reported = ((each["position"], each["metrics"].get("loss")) for each in trial.shown["history"])
-        history = {position: value for position, value in reported if value is not None}
+        history = {position: value for position, value in reported if position and value is not None}
         if not history:
             assert trial.status != "completed", f"trial {trial.id} is completed without a value"
             return

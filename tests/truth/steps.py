@@ -1,11 +1,13 @@
 """What a user does to a search. Each step checks what it alone promises; `User` checks the rest."""
 
 import json
+import signal
+from itertools import pairwise
 
 import tunekit
-from truth.case import XS
 from truth.commands import KILLED, call, printed
 from truth.ledger import read_journal, read_ledger
+from tunekit.spec.errors import TunekitError
 from tunekit.store.folder import SearchFolder
 
 STEPS = {}
@@ -49,7 +51,7 @@ def _configs_tried(truth):
 
 def _arm_faults(user):
     for number in range(user.random.randint(1, 3)):
-        name = f"{user.random.choice(['crash', 'crash', 'raise'])}-{user.random.randint(1, user.case.length)}-{number}"
+        name = f"{user.random.choice(['crash', 'crash', 'raise'])}-{user.random.randint(0, user.case.length)}-{number}"
         (user.case.outside / "faults" / name).touch()
         user.diary.append(f"  fault {name}")
 
@@ -71,7 +73,34 @@ def kill(user):
 def crash(user):
     _make_work(user)
     _arm_faults(user)
+    if "watchdog" in user.case.settings:
+        (user.case.outside / "faults" / f"hang-{user.random.randint(2, user.case.length)}-9").touch()
+    known = set(user.truth.trials if user.truth else ())
     user.search()
+    for trial in user.truth.own if user.case.form.can_go_on else ():
+        for broken, following in pairwise(trial.attempts if trial.id not in known else ()):
+            # A large state may still be on its way to the disk.
+            is_saved = (broken.fault_at or 0) > 1 and "large state" not in user.case.traits["habits"]
+            assert following.first_position != 1 or not is_saved, f"healthy work was lost: {following.name}"
+
+
+@step(3, is_first=True)
+def interrupt(user):
+    """Ctrl-C or SIGTERM comes at any moment."""
+    _make_work(user)
+    number = signal.SIGINT if user.case.from_python else user.random.choice([signal.SIGINT, signal.SIGTERM])
+    before = user.truth
+    status = user.search(lines=_some_line(user, 3) + 2, by=number)
+    if user.truth.status["state"] != "interrupted":
+        return
+    assert status == 128 + number, f"the exit status hides the interrupt: {status}"
+    for trial in user.truth.trials.values():
+        assert trial.has_ended or trial.status == "interrupted", f"it was left {trial.status}: {trial}"
+        is_new = not (before and trial.id in before.trials)
+        if is_new and trial.heard and not trial.has_ended and user.case.form.can_go_on:
+            saved = read_journal(user.case.folder, "checkpoint_saved")
+            positions = [each["position"] for each in saved if each["trial"] == trial.id]
+            assert trial.heard[-1]["position"] in (*positions, trial.shown["start"]), f"it was not saved: {trial}"
 
 
 @step(3)
@@ -144,7 +173,7 @@ def retrain(user):
         return
     for _ in range(user.random.choice([1, 2]) if winner else 0):
         x, length = user.random.choice(
-            [(winner.x, None), (winner.x, winner.length + 1), (user.random.choice(XS), None)]
+            [(winner.x, None), (winner.x, winner.length + 1), (user.random.choice(case.xs), None)]
         )
         changes = ["--set", f"{case.axis}={length}"] if length else []
         changes += ["--set", f"x={x}"] if x != winner.x else []
@@ -157,9 +186,10 @@ def retrain(user):
         assert attempt.config == winner.config.replace(f"'x': {winner.x}", f"'x': {x}"), "retrain ran another config"
         assert attempt.version == (case.version if takes_the_edit else user.stored_version), "retrain ran other code"
         if not attempt.fault:
-            values = [entry["metrics"]["loss"] for entry in shown["history"]]
+            values = [entry["metrics"]["loss"] for entry in shown["history"] if entry["position"]]
             assert values == [turn["value"] for turn in attempt.turns], "retrain shows another training"
-            assert len(values) in ([length] if length else [winner.length, case.length]), "retrain ran another length"
+            lengths = [case.last_position(x, each) for each in ([length] if length else [winner.length, case.length])]
+            assert len(values) in lengths, "retrain ran another length"
 
 
 def _replay(user, winner):
@@ -176,35 +206,65 @@ def _replay(user, winner):
 def steer(user):
     case, draw = user.case, user.random
     _make_work(user)
-    x = draw.choice([each for each in XS if not user.truth or each not in user.truth.forbidden_xs])
+    x = draw.choice([each for each in case.xs if not user.truth or each not in user.truth.forbidden_xs])
     verb, rank = draw.choice(["add", "stop", "set"]), draw.randrange(2)
     changes = {"trials": case.settings["trials"] + 1, "concurrency": draw.randint(1, 2), "watchdog.retries": 2}
     harder = case.target(case.settings["mode"], 0.2)
     key, value = ("target", harder) if "target" in case.settings else draw.choice(list(changes.items()))
-    added = []
+    requests = {"add": (f"x={x}",), "set": (f"{key}={value}",)}
+    accepted, refusals = [], []
 
-    def add():
-        call("add", case.folder, f"x={x}")
-        added.append(x)
-
-    def stop():
-        trials = SearchFolder(case.folder).read().trials.values()
-        if running := [trial.id for trial in trials if not trial.is_final]:
-            user.stopped.add(number := running[rank % len(running)])
-            call("stop", case.folder, number)
-
-    def set_value():
-        call("set", case.folder, f"{key}={value}")
-        if key == "target":
+    def ask():
+        if verb == "stop":
+            running = [trial.id for trial in SearchFolder(case.folder).read().trials.values() if not trial.is_final]
+            if not running:
+                return
+            requests["stop"] = (running[rank % len(running)],)
+        attempts = len(read_journal(case.folder, "attempt_started"))
+        try:
+            call(verb, case.folder, *requests[verb])
+        except TunekitError as error:
+            refusals.append((str(error), attempts))
+            return
+        accepted.append(verb)
+        if verb == "stop":
+            user.stopped.add(*requests["stop"])
+        if verb == "set" and key == "target":
             user.targets.append(value)
-        if key in case.settings:
+        if verb == "set" and key in case.settings:
             case.settings[key] = value
 
-    known = set(user.truth.trials if user.truth else ())
+    known, lines = set(user.truth.trials if user.truth else ()), len(_journal_lines(case))
     user.diary.append(f"  meanwhile {verb}: x={x}, {key}={value}")
-    user.search(lines=_some_line(user, 1) + 2, meanwhile={"add": add, "stop": stop, "set": set_value}[verb])
-    if added and user.truth.status["reason"] == "trials":
+    user.search(lines=_some_line(user, 1) + 2, meanwhile=ask)
+    for refusal, attempts in refusals:
+        if len(read_journal(case.folder, "attempt_started")) > attempts:  # Otherwise the search was at its end.
+            _check_a_refusal(user, refusal, requests.get("stop"))
+    if accepted:
+        event = {"add": "config_queued", "stop": "stop_requested", "set": "settings_changed"}[verb]
+        assert event in [each["event"] for each in _journal_lines(case)[lines:]], f"`{verb}` did nothing"
+    if accepted == ["add"] and user.truth.status["reason"] == "trials":
         assert x in [trial.x for trial in user.truth.own if trial.id not in known], "the added config did not run"
+    if accepted == ["stop"]:
+        [stopped] = (user.truth.trials[number] for number in requests["stop"])
+        assert stopped.has_ended, f"the stopped trial did not end: {stopped}"
+
+
+def _journal_lines(case):
+    journal = case.folder / "journal.jsonl"
+    return [json.loads(line) for line in journal.read_text().split("\n")[:-1]] if journal.exists() else []
+
+
+def _check_a_refusal(user, refusal, stopped):
+    """A request may be refused only if its trial has just ended, or the search has begun to end."""
+    truth = user.truth
+    if "has ended, as" in refusal:
+        assert f"has ended, as {truth.trials[stopped[0]].status}" in refusal
+        return
+    is_confirming = bool(read_journal(user.case.folder, "confirmation_started"))
+    is_a_repeat = stopped and truth.trials[stopped[0]].is_repeat
+    is_ending = truth.status["reason"] not in ("trials", "space") or is_confirming
+    assert ("the search is ending" in refusal and is_ending) or is_a_repeat, f"a request was refused for no reason: {refusal}"
 
 
 @step(2)
@@ -217,7 +277,7 @@ def forbid(user):
         if trial.attempts and (trial is truth.winner or not trial.has_ended)
     ]
     if "space" in case.settings:
-        case.settings.setdefault("require", []).append(f"x != {user.random.choice(xs or XS)}")
+        case.settings.setdefault("require", []).append(f"x != {user.random.choice(xs or case.xs)}")
     if user.random.random() < 0.5:
         _make_work(user)
     user.search(**_maybe_killed(user))

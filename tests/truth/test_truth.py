@@ -46,8 +46,11 @@ def play(request, quick_reports, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))  # The driver adds to it.
     monkeypatch.setenv("COLUMNS", "200")
 
-    def play(seed, commands, steps=None, **choices):
+    def play(seed, commands, steps=None, scheduler=None, **choices):
         case = Case(seed, home, **choices)
+        if scheduler:
+            case.settings["scheduler"] = scheduler
+            case.settings.pop("target", None)
         if case.shares_a_gpu:
             add_a_gpu(monkeypatch)
         if case.settings["mlflow"]:
@@ -61,6 +64,7 @@ def play(request, quick_reports, monkeypatch):
             print(f"TUNEKIT_TRUTH_SEED={seed} TUNEKIT_TRUTH_CASES=1, in {home}", *user.diary, sep="\n")
             raise
         shutil.rmtree(home)
+        return user.truth
 
     return play
 
@@ -73,12 +77,22 @@ def test_a_drawn_search_tells_the_truth(play, seed):
     play(seed, InThisProcess)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(120)
+@pytest.mark.usefixtures("without_ray")
+@pytest.mark.parametrize("scheduler", ["auto", "median", {"type": "asha", "reduction": 2}], ids=str)
+def test_a_search_of_enough_trials_is_pruned_by_its_schedulers_rule(play, scheduler):
+    truth = play(FIRST, InThisProcess, ["kill", "resume"], form="loop", is_large=True, scheduler=scheduler)
+
+    assert "pruned" in [trial.status for trial in truth.own]
+
+
 @pytest.mark.ray
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("form", "steps"),
     [
-        ("loop", ["kill", "edit", "resume", "raise_length", "confirm"]),
+        ("loop", ["kill", "edit", "interrupt", "resume", "raise_length", "confirm"]),
         ("program with a file", ["crash", "kill", "raise_length", "retrain"]),
         ("objective", ["kill", "constrain", "confirm"]),
     ],

@@ -66,22 +66,14 @@ def _was_retried(trial, retried):
 def _check_ending(truth, trial, user):
     if trial.status == "failed":
         assert any(each.fault for each in trial.attempts), f"failed without a fault: {trial}, {trial.shown['cause']}"
-    if trial.shown["cause"] == "crashed" and trial.status == "failed":
-        assert sum(each.fault == "crash" for each in trial.attempts) > 1, f"a crash was not retried: {trial}"
-    if trial.status == "pruned" and trial.heard and not (trial.id in user.stopped or truth.case.has_a_population):
-        assert truth.case.settings["scheduler"] != "none", f"pruned without a scheduler: {trial}"
-        assert _was_behind_another(truth, trial), f"pruned though it led throughout: {trial}"
+        is_curable = trial.attempts[-1].fault in ("crash", "hang") and not truth.case.shares_a_gpu
+        curable_faults = sum(each.fault in ("crash", "hang") for each in trial.attempts)
+        assert curable_faults > 1 or not is_curable, f"a crash or a hang was not retried: {trial}"
+    if trial.status == "completed" and trial.attempts:
+        assert trial.attempts[-1].fault not in ("nan", "raise"), f"completed in spite of a fault: {trial}"
     if trial.status == "completed" and not any(truth.loss(trial.score) <= truth.loss(each) for each in user.targets):
-        assert trial.heard[-1]["position"] == trial.length, f"completed at another length: {trial}"
-    if trial.status == "pruned" and trial.parent and not truth.case.has_a_population:
-        assert trial.id in user.stopped, f"a fork was pruned: {trial}"
-
-
-def _was_behind_another(truth, trial):
-    """Whatever a scheduler compares, it cannot prune a trial whose every value beats all that others had by then."""
-    position, worst = trial.heard[-1]["position"], max(truth.loss(turn["value"]) for turn in trial.heard)
-    attempts = (attempt for other in truth.trials.values() if other is not trial for attempt in other.attempts)
-    return any(truth.loss(turn["value"]) <= worst for attempt in attempts for turn in attempt.turns[:position])
+        last = truth.case.last_position(trial.x, trial.length)
+        assert trial.heard[-1]["position"] == last, f"completed at another length: {trial}"
 
 
 def _check_model(truth, trial, result):

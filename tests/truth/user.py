@@ -3,10 +3,12 @@
 import json
 
 import tunekit
-from truth.commands import KILLED, printed
+from truth.by_itself import check_against_runs_by_themselves
+from truth.commands import INTERRUPTED, KILLED, printed
 from truth.history import check_history
 from truth.ledger import read_journal
 from truth.oracle import Truth
+from truth.pruning import check_pruning
 from truth.trainings import check_trainings
 from truth.views import check_views, named_best
 
@@ -51,15 +53,18 @@ class User:
 
     def look_at(self, folder, status):
         output = self.commands.output
-        assert status in (0, 1, KILLED), f"exit status {status}:\n{output}"
+        assert status in (0, 1, KILLED, *INTERRUPTED), f"exit status {status}:\n{output}"
         for fault in (self.case.outside / "faults").iterdir():
             fault.unlink()
         truth, result = Truth(self.case, json.loads(printed("status", folder, "--json")), folder), tunekit.load(folder)
         self.diary.append(f"    {truth.status['state']} ({truth.status['reason']}), and the winner is {truth.winner}")
         self.diary += [f"    {line}" for line in map(repr, truth.trials.values()) if f"    {line}" not in self.diary]
         check_trainings(truth, result, self)
+        check_against_runs_by_themselves(truth, result)
+        check_pruning(truth, self)
         check_views(truth, result)
-        if status != KILLED:
+        assert status in INTERRUPTED or status == KILLED or truth.status["state"] != "interrupted", output
+        if status in (0, 1):
             is_a_success = truth.winner and truth.status["state"] == "finished" and not truth.lacks_a_seed
             assert (status == 0) == bool(is_a_success), f"exit status:\n{output}"
             assert named_best(output) == (truth.winner and truth.winner.id), f"the last summary's winner:\n{output}"

@@ -42,7 +42,8 @@ def _check_json(truth):
     assert ranked[: len(order)] == order, f"a wrong order: {truth.order}"
     assert set(ranked) == {trial.id for trial in truth.own if truth.is_ranked(trial)}, "the wrong trials are ranked"
     for trial in truth.trials.values():
-        knows_only_its_cost = truth.case.form_name == "objective" and trial.score is None
+        gives_its_cost_first = truth.case.form_name == "objective" or "several reports" in truth.case.traits["habits"]
+        knows_only_its_cost = gives_its_cost_first and trial.score is None
         is_right = trial.shown["role"] in (truth.role(trial), *(["infeasible"] if knows_only_its_cost else []))
         assert is_right, f"a wrong role: {trial}"
     confirmed = {entry["trial"]: pytest.approx(entry["scores"]) for entry in status["confirmed"]}

@@ -76,8 +76,8 @@ def _report_output(output: Any, session: Session, returned: bool = False) -> Non
     """A returned or yielded mapping is a report, and a bare number is the objective."""
     if isinstance(output, Mapping):
         if output:
-            session.report(output, returned=returned)
+            session.report(output, is_returned=returned)
     elif hasattr(output, "__float__"):
-        session.report({session.job.metric or "_metric": output}, returned=returned)
+        session.report({session.job.metric or "_metric": output}, is_returned=returned)
     elif output is not None:
         session.link.notice("output", f"the training code gave back a {type(output).__name__}, which is not recorded")

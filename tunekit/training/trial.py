@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.spec.errors import TunekitError
+from tunekit.training.loops.plain_loop import PlainLoop
 from tunekit.training.protocol import Explanation
 from tunekit.training.pytorch.devices import device_of
 from tunekit.training.session import Session
@@ -60,7 +61,7 @@ class Trial:
         return self._loop("steps", objects)
 
     def _loop(self, key: str, objects: Mapping[str, Any]) -> Iterator[int]:
-        if self._session.has_loop:
+        if self._session.loop:
             raise TunekitError(f"trial.{key}() can be called once per trial; put all phases into one loop")
         if key != (counted := self._session.job.axis.key):
             fix = f"loop over trial.{counted}(), or write `{key}` for `{counted}` in the experiment"
@@ -70,7 +71,9 @@ class Trial:
             raise Explanation(NO_CHECKPOINT_FOR_PBT).on(TunekitError(f"trial.{key}() is given nothing to save"))
         check_objects(objects)
         self._session.checkpointer.track(objects)
-        return self._session.loop()
+        loop = PlainLoop(self._session.reporter, self._session.restores_data_order)
+        self._session.begin_loop(loop)
+        return loop.turns()
 
     def report(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record metrics: a baseline before the loop, this turn's in it, and summaries after it."""
@@ -87,12 +90,12 @@ class Trial:
         """Fail before a step with a gradient that is not finite, and at the report of an epoch without a step."""
         from tunekit.training.pytorch.guard import Guard
 
-        if self._session.guard is not None:
+        if self._session.reporter.guard is not None:
             raise TunekitError(
                 "trial.guard() can be called once per trial; call it before the loop, with all optimizers, "
                 "and with several models in a torch.nn.ModuleDict"
             )
-        guard = self._session.guard = Guard(self._session, model, optimizers, scaler)
+        guard = self._session.reporter.guard = Guard(self._session, model, optimizers, scaler)
         return guard
 
     def heartbeat(self) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import time
 import zlib
 
 VERSION = 0
@@ -16,7 +17,9 @@ class Model:
         with open(f"{OUTSIDE}/traits.json") as file:
             self.traits = json.load(file)
         search, trial = re.search(r"/runs/([^/]+)/trials/(\d+)/", f"{folder}/").groups()
-        self.state = {"turns": []}
+        self.state, self.habits = {"turns": []}, self.traits["habits"]
+        self.stops_at = self.traits["stops_at"].get(str(config["x"]))
+        self.unbeatable = -9 if self.traits["mode"] == "min" else 9
         self._x, self._ledger = config["x"], f"{OUTSIDE}/ledger/{search}.{int(trial)}"
         self._attempt = _count_attempt(self._ledger)
         self._origin = {
@@ -29,11 +32,11 @@ class Model:
         os.makedirs(OUT, exist_ok=True)
         self._write("start", **self._origin)
 
-    def train(self, position):
+    def train(self, position, error=0):
         self._fail_if_asked(position)
         turns, traits = self.state["turns"], self.traits
         luck = _noise(self._origin, position, turns[-1:], 0 if traits["repeatable"] else self._attempt)
-        loss = round(0.5 * _noise(self._x) + 0.5 * luck + 0.3 / position, 6)
+        loss = round(0.5 * _noise(self._x) + 0.5 * luck + 0.3 / position + error, 6)
         if position >= traits["nan_from"].get(str(self._x), position + 1):
             self._write("fault", kind="nan")
             return float("nan")
@@ -47,6 +50,18 @@ class Model:
             assert json.load(file) == turns
         return value
 
+    def count(self, position):
+        """Return what the code's own loop calls this turn."""
+        unit = self.traits["axis"][:-1]
+        counts = {"from 1": position, "from 0": position - 1, "in folds": (position - 1) % 2 + 1}
+        return {unit: counts[self.traits["counts"]]} if self.traits["counts"] else {}
+
+    def finish(self):
+        """This is the work after the loop, which has position 0 for the faults."""
+        self._fail_if_asked(0)
+        _save(self.state["turns"], f"{OUT}/final.json")
+        self.note("end")
+
     def note(self, what):
         self._write(what, turns=self.state["turns"])
 
@@ -54,7 +69,9 @@ class Model:
         for name in sorted(os.listdir(f"{OUTSIDE}/faults")):
             kind, at, _ = name.split("-")
             if int(at) == position and _take(f"{OUTSIDE}/faults/{name}"):
-                self._write("fault", kind=kind)
+                self._write("fault", kind=kind, position=position)
+                if kind == "hang":
+                    time.sleep(600)
                 if kind == "crash" and self.traits["shares_a_gpu"]:
                     raise RuntimeError("CUDA error: out of memory")
                 if kind == "crash":

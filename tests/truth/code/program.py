@@ -27,7 +27,7 @@ if "--resume" in sys.argv or (model.traits["resumes"] == "by itself" and os.path
         model.state = json.load(file)
     model.note("resumed")
     report(len(model.state["turns"]), model.state["turns"][-1]["value"])
-for position in range(len(model.state["turns"]) + 1, int(length) + 1):
+for position in range(len(model.state["turns"]) + 1, min(int(length), model.stops_at or math.inf) + 1):
     if math.isnan(value := model.train(position)):
         report(position, value)
         sys.exit()
@@ -35,4 +35,4 @@ for position in range(len(model.state["turns"]) + 1, int(length) + 1):
         json.dump(model.state, file)
     os.replace(f"{saved}.new", saved)
     report(position, value)
-model.note("end")
+model.finish()

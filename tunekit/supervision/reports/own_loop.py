@@ -48,10 +48,19 @@ class OwnLoopAdapter(Adapter):
     def _take_past_the_end(self, report: Report) -> bool:
         """A function may simply loop for ever, so only a later fold is remarked on. Under `last`, that is its test."""
         if not self._counter.has_restarted(report.metrics):
+            self._refuse_a_counted_baseline()
             self._warn_if_batches_were_counted()
             return True
         self._drop(report, self._past_the_end(report))
         return self._progress.rules.objective.rule != "last"
+
+    def _refuse_a_counted_baseline(self) -> None:
+        """If the first score came from a line of its own, it has taken the place of the epoch that is now cut off."""
+        first, *later = [*self._progress.sources.values()] or [""]
+        is_from_the_start = 1 in self._progress.sources and not self._counter.is_in_use
+        if is_from_the_start and len(later) > 1 and first not in later:
+            problem = f"its first score ({first}) came before its loop, and was counted as a part of the training"
+            self._refuse(problem, "add step=0 to that report if it is a baseline, or else add `epoch` to each")
 
     def _warn_if_batches_were_counted(self) -> None:
         scores = len(self._record.scores)

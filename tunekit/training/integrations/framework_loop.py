@@ -10,7 +10,8 @@ from tunekit.spec.errors import TunekitError
 from tunekit.spec.events import Position
 from tunekit.training.checkpointer import Writer
 from tunekit.training.current import current_session
-from tunekit.training.restartability import warn_of_new_groups
+from tunekit.training.loops.restartability import warn_of_new_groups
+from tunekit.training.loops.trainer_loop import TrainerLoop
 from tunekit.training.state.settings import Settings
 
 
@@ -19,7 +20,8 @@ class FrameworkLoop:
 
     def __init__(self, write: Writer, notes: Callable[[], dict[str, Any]] = dict) -> None:
         self._session = current_session()
-        self._write, self._notes, self._is_stopping = write, notes, False
+        self._loop = TrainerLoop(self._session.reporter, write)
+        self._notes, self._is_stopping = notes, False
         self._first_step = self._whole_epochs = 0
         self.objective, self.axis = self._session.job.metric, self._session.job.axis
         self.checkpointer, self.allow, self.ranks = (
@@ -34,7 +36,7 @@ class FrameworkLoop:
 
     def begin(self, load: Callable[[Path], object] = lambda folder: None) -> None:
         """Fetch the trial's checkpoint, if it has one."""
-        if self._session.has_loop:
+        if self._session.loop:
             raise TunekitError(
                 "a trial has one loop, and this one has had it; "
                 f"give the callback to one training run, outside any trial.{self.axis.key}()"
@@ -44,7 +46,8 @@ class FrameworkLoop:
             self.resumed_from = folder
             load(folder)
 
-        self.position, self.goes_on = self._session.enter_framework_loop(self._write, remember_and_load)
+        self._session.begin_loop(self._loop)
+        self.position, self.goes_on = self._loop.enter(remember_and_load)
         self._whole_epochs = math.floor(self.position)
         self.checkpointer.notes = lambda: self._notes() | {"has_stopped": self._is_stopping}
         if self.checkpointer.restored_notes.get("has_stopped") and not self.checkpointer.has_another_config:
@@ -72,18 +75,18 @@ class FrameworkLoop:
             return
         position = step - self._first_step if self.axis.unit == "step" else self._whole_epochs + part_of_epoch
         self._whole_epochs += part_of_epoch == 1
-        self.position = self._session.position = min(max(as_position(position), self.position), self.axis.end)
+        self.position = self._loop.position = min(max(as_position(position), self.position), self.axis.end)
         if self.checkpointer.trainable_parts.has_gained_groups:
             warn_of_new_groups(self._session.link)
             can_restart = False
         self.checkpointer.can_restart, self._is_stopping = can_restart, stops and self.position < self.axis.end
         if metrics:
             self._session.report(metrics)
-        self.goes_on = self._session.end_turn(self.position, can_restart)
+        self.goes_on = self._loop.end_turn(self.position, can_restart)
 
     def end(self) -> None:
         """From here on, reports are summary metrics."""
-        self._session.leave_loop(can_save=True)
+        self._loop.leave(can_save=True)
 
     def restore_random_state(self) -> None:
         """Again, for a framework that seeds or draws between `begin` and its first step."""

@@ -21,7 +21,8 @@ from tunekit.spec.values import as_literal, becomes_text, derive_seed, label, pl
 from tunekit.store.folder import pickle_file
 from tunekit.system import pickling
 from tunekit.system.files import replace_file
-from tunekit.training.protocol import Explanation, LeftLoop, Summary
+from tunekit.training.loops.reporter import callers_line
+from tunekit.training.protocol import AskToProceed, Explanation, LeftLoop, Report, Summary
 from tunekit.training.session import Session
 from tunekit.watchdog.diagnoses import Diagnosis
 
@@ -41,7 +42,8 @@ def run(objective: Callable[[Any], Any], config: dict[str, Any], session: Sessio
         raise TunekitError(f"the objective returned {value!r:.80}, which is not supported; {fix}")
     if math.isnan(value):
         raise Explanation(_NOT_A_NUMBER).on(TunekitError(f"the objective returned {value}"))
-    session.report_for_optuna({str(session.job.metric): float(value)}, is_returned=True)
+    result = {str(session.job.metric): float(value)}
+    session.reporter.send(Report(result, source=callers_line(), is_returned=True, is_optunas=True))
 
 
 def _unsupported(name: str) -> NoReturn:
@@ -91,10 +93,14 @@ class _Trial(optuna.Trial):
         """As in Optuna, a step that comes again, as in a later fold, keeps its first value."""
         is_new, self._last_step = step > self._last_step, max(step, self._last_step)
         metrics = {str(self._job.metric): float(value), self._job.axis.unit: int(step)}
-        self._session.report_for_optuna(metrics if is_new and math.isfinite(value) else {})
+        if not (is_new and math.isfinite(value)):
+            metrics = {}
+        self._session.reporter.send(Report(metrics, source=callers_line(), is_optunas=True))
+        # An objective is pruned only when it asks, by `should_prune`.
+        self._session.reporter.ask(AskToProceed(in_loop=False, can_be_pruned=False))
 
     def should_prune(self) -> bool:
-        return self._session.is_pruned()
+        return self._session.reporter.ask(AskToProceed(in_loop=False)).is_pruned
 
     def set_user_attr(self, key: str, value: Any) -> None:
         self._attributes[key], recorded = value, plain(value)

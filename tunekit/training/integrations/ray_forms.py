@@ -74,10 +74,12 @@ def run_class(kind: Any, config: dict[str, Any], session: Session) -> None:
             ray_session.set_iteration(trainable, int((folder / _ITERATION).read_text()))
 
     try:
-        if can_save and (restored := session.resume(load)) and not trainable.iteration:  # A checkpoint from Tune.
+        if (
+            can_save and (restored := session.own_loop.resume(load)) and not trainable.iteration
+        ):  # A checkpoint from Tune.
             ray_session.set_iteration(trainable, int(restored))
-        while not session.is_at_its_end:  # A report can also raise StopTrial.
+        while not session.own_loop.is_at_its_end:  # A report can also raise StopTrial.
             result = trainable.train()
-            session.report(ray_session.without_bookkeeping(result), save if can_save else None, offered=False)
+            session.report(ray_session.without_bookkeeping(result), save if can_save else None, is_written=False)
     finally:
         trainable.stop()

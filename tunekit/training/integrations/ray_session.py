@@ -122,7 +122,7 @@ class _TuneSession:
 
         if not self._asked:
             self._asked = True
-            self._session.resume(remember)
+            self._session.own_loop.resume(remember)
         return self._latest
 
     def report(self, metrics: Mapping[str, Any] | None = None, *, checkpoint: Any = None, **named: Any) -> None:

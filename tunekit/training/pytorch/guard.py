@@ -159,8 +159,9 @@ class Guard:
 
     @property
     def _now(self) -> str:
-        if self._session.job.axis.unit == "step" and self._session.position:
-            return f"at step {self._session.position:,}"
+        loop = self._session.loop
+        if self._session.job.axis.unit == "step" and loop and loop.position:
+            return f"at step {loop.position:,}"
         return f"at step {self.tally.steps + 1} of the epoch"
 
     def _describe(self, bad: Sequence[torch.Tensor]) -> str:

@@ -5,17 +5,20 @@ was when the loop began. Where it is not, the trial starts over, which is always
 """
 
 import inspect
+import io
 import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from types import FrameType
 from typing import Any
 
 from tunekit.system.files import is_library
-from tunekit.training.loop_variables import loop_variables
+from tunekit.training.bytecode.look_ahead import may_call
+from tunekit.training.bytecode.loop_variables import loop_variables
+from tunekit.training.state.loaders import held_by, reads_a_loader
 from tunekit.training.state.objects import WAYS_TO_SAVE, state_if_readable
 from tunekit.training.state.sharded import is_collective
 from tunekit.training.state.snapshots import PLAIN, is_dense
@@ -55,6 +58,9 @@ class OtherState:
         # Code that calls `next` itself has no `for` statement to read.
         names = (found.carried if found else set(frame.f_code.co_varnames)) & variables.keys()
         self.needed_afterwards = found.needed_afterwards if found else frozenset()
+        self._set_in_each_turn = found.attributes_set_first if found else frozenset()
+        self._resets = may_call("reset", frame.f_code, variables)
+        self._iterators = {name for name in names if _is_an_iterator(variables[name])}
         self._given_as = {name: variables[name] for name in names if _is_among(variables[name], objects)}
         self._given = _parts_of(objects)
         self._at_the_start = {name: self._fingerprint(variables[name]) for name in names - self._given_as.keys()}
@@ -73,14 +79,43 @@ class OtherState:
         """Return the variables that have changed since the loop began, and that no checkpoint holds."""
         variables = _variables_of(frame)
         now = {name: self._fingerprint(variables[name]) for name in self._at_the_start if name in variables}
-        return sorted(name for name, fingerprint in now.items() if fingerprint != self._at_the_start[name])
+        changed = {name for name, fingerprint in now.items() if fingerprint != self._at_the_start[name]}
+        # Most iterators hide their place, so one that the loop uses is taken to have moved.
+        self._iterators = {name for name in self._iterators if not _is_restored(variables.get(name), self._given)}
+        return sorted(changed | self._iterators)
 
     def _fingerprint(self, value: Any) -> list[object]:
         """A wrapper or a part of a given object, such as DDP's or the model's head, is saved with that."""
-        leaves = [leaf for leaf in _leaves(value, leave_out=self._given) if _storage(leaf) not in self._given]
+        if self._set_in_each_turn and _may_learn(value) and not _has_a_state(value):
+            value = {name: part for name, part in vars(value).items() if name not in self._set_in_each_turn}
+        leaves = [leaf for leaf in _leaves(value, self._is_left_out) if _storage(leaf) not in self._given]
         # A write through `.data`, as to an average of the weights, shows only in a tensor's values.
         samples = map(_sample_of, islice(filter(is_dense, leaves), _MOST_TENSORS_SAMPLED))
         return [*map(_fingerprint, leaves), *samples]
+
+    def _is_left_out(self, value: Any) -> bool:
+        """If the code resets anything, what can be reset, such as a meter, is taken to begin each turn anew."""
+        begins_anew = self._resets and hasattr(type(value), "reset") and not _has_a_state(value)
+        return begins_anew or id(value) in self._given
+
+
+def _is_an_iterator(value: Any) -> bool:
+    """An open file is one too, but the loop writes its log to it."""
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+def _is_restored(iterator: Any, given: Collection[object]) -> bool:
+    return id(iterator) in given or reads_a_loader(iterator) or _holds_the_loop(iterator)
+
+
+def _holds_the_loop(iterator: Any) -> bool:
+    """Tell whether it is tunekit's own, as in `next(epochs)`, or a wrapper of that."""
+    generators = (each for each in held_by([iterator]) if inspect.isgenerator(each))
+    return any(each.gi_frame and each.gi_frame.f_globals["__name__"].startswith("tunekit.") for each in generators)
+
+
+def _has_a_state(value: Any) -> bool:
+    return any(hasattr(type(value), way) for way in WAYS_TO_SAVE)
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:
@@ -106,8 +141,8 @@ def _parts_of(objects: Mapping[str, Any]) -> set[object]:
     return parts | {_storage(leaf) for value in whole for leaf in _leaves(value) if is_dense(leaf)}
 
 
-def _leaves(value: Any, leave_out: Collection[object] = frozenset(), depth: int = 0) -> Iterator[Any]:
-    if id(value) in leave_out or depth > _DEEPEST or is_stateful_loader(value):
+def _leaves(value: Any, leave_out: Callable[[Any], bool] = lambda value: False, depth: int = 0) -> Iterator[Any]:
+    if leave_out(value) or depth > _DEEPEST or is_stateful_loader(value):
         return
     if isinstance(value, dict | list | tuple | set | deque):
         yield len(value)
@@ -115,7 +150,7 @@ def _leaves(value: Any, leave_out: Collection[object] = frozenset(), depth: int 
             yield from _leaves(item, leave_out, depth + 1)
     elif isinstance(value, random.Random):
         yield repr(value.getstate())
-    elif any(hasattr(type(value), way) for way in WAYS_TO_SAVE) and not is_collective(value):
+    elif _has_a_state(value) and not is_collective(value):
         yield from _leaves(state_if_readable(value), leave_out, depth + 1)
     else:
         yield value
@@ -126,10 +161,10 @@ def _leaves(value: Any, leave_out: Collection[object] = frozenset(), depth: int 
 def _may_learn(value: Any) -> bool:
     """Tell whether its attributes count, as those of the user's own early stopping or of a scikit-learn model do.
 
-    What can be reset, such as a meter, is taken to begin each turn anew. What can be indexed or iterated is data.
+    What can be indexed or iterated is data.
     """
     kind = type(value)
-    if not hasattr(value, "__dict__") or any(hasattr(kind, name) for name in ("reset", "__getitem__", "__iter__")):
+    if not hasattr(value, "__dict__") or any(hasattr(kind, name) for name in ("__getitem__", "__iter__")):
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     is_the_users = kind.__module__ == "__main__" or bool(file and not is_library(file))
@@ -162,5 +197,5 @@ def _fingerprint(leaf: Any, is_thorough: bool = False) -> object:
     if type(leaf).__module__ == "numpy" and hasattr(leaf, "flat"):
         sample = leaf if is_thorough else leaf.flat[:: max(leaf.size // _MOST_ELEMENTS, 1)]
         return zlib.crc32(sample.tobytes())
-    # An iterator over a loader is restored by `loaders.py`. Of any other object, only a replacement shows.
+    # `unsaved` has its own rule for iterators. Of any other object, only a replacement shows.
     return None if hasattr(leaf, "__next__") else id(leaf)

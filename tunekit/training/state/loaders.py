@@ -14,8 +14,11 @@ from functools import partial
 from typing import Any
 
 from tunekit.training.standalone.imports import when_imported
+from tunekit.training.state.loader_generators import LoaderGenerators, is_newly_seeded
 from tunekit.training.state.randomness import as_text, as_torch_state, random_state, set_random_state
 from tunekit.training.torch_private import has_waiting_workers, stop_waiting_workers
+
+_DEEPEST_WRAPPING = 6
 
 Allow = Callable[[str], AbstractContextManager[None]]
 Place = dict[str, Any]
@@ -99,6 +102,7 @@ class OpenPasses:
         """The loop's objects, among which a StatefulDataLoader keeps its own place."""
         self.epochs_ahead: dict[str, int] = {}
         """After a restart the code counts its passes from 0 again, and gives that count to `set_epoch`."""
+        self.generators = LoaderGenerators()
         self._allow, self._is_cached = allow, False
         self._open: weakref.WeakSet[_OpenPass] = weakref.WeakSet()
         self._lasting: set[str] = set()
@@ -126,7 +130,13 @@ class OpenPasses:
     def can_restart(self) -> bool:
         """Only a later turn shows whether the code goes on with an iterator that it has kept, or makes another."""
         unproven = (each for each in self._open if each.key not in self._lasting)
-        return not (self._is_cached or any(each.first_turn == self._first_turns[each.key] for each in unproven))
+        if self._is_cached or any(each.first_turn == self._first_turns[each.key] for each in unproven):
+            return False
+        return self.generators.are_known(besides={each.key for each in self._open if each.key in self._lasting})
+
+    @property
+    def has_something_to_restore(self) -> bool:
+        return any(self.saved.values()) or any(self.epochs_ahead.values()) or bool(self.generators.saved)
 
     def add(self, new: "_OpenPass") -> None:
         """At its first batch inside the loop."""
@@ -137,6 +147,9 @@ class OpenPasses:
             return
         self._order_of_use.setdefault(new.loader, next(self._uses))
         self._open.add(new)
+        for generator, was_newly_seeded in new.own_generators.items():
+            if not any(generator is each for each in self.checkpointed):
+                self.generators.note_a_pass(new.key, generator, self.turn or 0, was_newly_seeded)
         if self.saved.get(new.key):
             self.lasts(new)
             self.epochs_ahead[new.key] = new.take_up(self.saved[new.key].pop(0), self._allow)
@@ -162,7 +175,8 @@ class _OpenPass(Pass):
         counting = [each for each in samplers_of(loader) if hasattr(each, "set_epoch") and hasattr(each, "epoch")]
         self._sampler = counting[0] if counting else None
         self.epoch: int = counting[0].epoch if counting else 0
-        if not (any(passes.saved.values()) or any(passes.epochs_ahead.values())):  # Else its key decides how it starts.
+        self.own_generators = {each: is_newly_seeded(each) for each in _generators_of(loader)}
+        if not passes.has_something_to_restore:  # Otherwise its key decides how it starts.
             self.start()
 
     def set_epoch(self, epoch: int) -> None:
@@ -212,10 +226,16 @@ class _OpenPass(Pass):
 
 def _is_in_a_cycle(batches: Pass) -> bool:
     """`itertools.cycle` repeats its first pass from memory, at a place that cannot be read."""
-    held: list[Any] = [each for each in gc.get_objects() if type(each) is itertools.cycle]
-    for _ in range(3):  # Also through `zip`, `enumerate` or a generator.
-        held = gc.get_referents(*held)
-        if any(each is batches for each in held):
-            return True
-        held = [each for each in held if issubclass(type(each), Iterator | tuple)]
-    return False
+    cycles = [each for each in gc.get_objects() if type(each) is itertools.cycle]
+    return any(each is batches for each in held_by(cycles))
+
+
+def reads_a_loader(iterator: Any) -> bool:
+    return any(type(each) is _OpenPass for each in held_by([iterator]))
+
+
+def held_by(iterators: list[Any]) -> Iterator[Any]:
+    """Return these and the iterators that they read from, also through `zip`, `enumerate` or a generator."""
+    for _ in range(_DEEPEST_WRAPPING):
+        yield from iterators
+        iterators = [each for each in gc.get_referents(*iterators) if issubclass(type(each), Iterator | tuple)]

@@ -1,20 +1,17 @@
 """Decide for each checkpoint of a plain loop whether a restart could go on from it, and say once why not."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from tunekit.spec.events import UNSAVED_STATE
+from tunekit.training.bytecode.loop_site import LoopSite
+from tunekit.training.checkpointer import Checkpointer
 from tunekit.training.link import Link
-from tunekit.training.loop_site import LoopSite
 from tunekit.training.state.completeness import GivenState, OtherState
-from tunekit.training.state.trainable_parts import TrainableParts
 
 
 class Restartability:
-    def __init__(self, link: Link, objects: Mapping[str, Any], trainable_parts: TrainableParts) -> None:
+    def __init__(self, link: Link, checkpointer: Checkpointer) -> None:
         """Make this before a restore."""
-        self._link, self._objects, self._trainable_parts = link, objects, trainable_parts
-        self._given = GivenState(objects)
+        self._link, self._objects, self._trainable_parts = link, checkpointer.objects, checkpointer.trainable_parts
+        self._given = GivenState(self._objects)
         self._others: OtherState | None = None
         self._site: LoopSite | None = None
         self._first_score: float | None = None
@@ -53,11 +50,9 @@ class Restartability:
         return bool(self._objects) and not replaced and (is_the_first or self._given.has_moved)
 
     def is_complete(self) -> bool:
-        """Tell whether a restart from the objects as they are now would repeat an unbroken training."""
+        """Tell whether a restart from the objects, which have moved, would repeat an unbroken training."""
         if self._trainable_parts.has_gained_groups:
             warn_of_new_groups(self._link)
-            return False
-        if not self.has_moved:
             return False
         frame = self._site and self._site.frame()
         if unsaved := self._others.unsaved(frame) if self._others and frame else []:

@@ -5,7 +5,7 @@ are made. These answers are guesses: a wrong one delays a verdict or brings a wa
 """
 
 import dis
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, starmap
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -14,6 +14,9 @@ from tunekit.system.files import is_library
 
 _CALLBACKS = {"LightningCallback", "HuggingFaceCallback"}
 _MOST_FUNCTIONS = 500
+
+_Function = tuple[CodeType, Mapping[str, Any]]
+"""A function's code, and the variables that it sees."""
 
 
 def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -25,18 +28,27 @@ def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def has_a_loop(frame: FrameType) -> bool:
-    """Whether these frames, or functions that they name, use `trial.epochs`, `trial.steps` or one of our callbacks."""
-    waiting = [(each.f_code, {**each.f_globals, **each.f_locals}) for each in users_frames(frame)]
+    """Tell whether the code uses `trial.epochs`, `trial.steps` or one of tunekit's callbacks."""
+    functions = [(each.f_code, {**each.f_globals, **each.f_locals}) for each in users_frames(frame)]
+    return any(starmap(_starts_a_loop, _reachable_from(functions)))
+
+
+def may_call(method: str, code: CodeType, variables: Mapping[str, Any]) -> bool:
+    """Tell whether this code, or a function that it names, names such a method."""
+    return any(method in each.co_names for each, _ in _reachable_from([(code, variables)]))
+
+
+def _reachable_from(functions: Sequence[_Function]) -> Iterator[_Function]:
+    """Return these functions, and those of the user's that they name, however indirectly."""
+    waiting = list(functions)
     seen: set[CodeType] = set()
     while waiting and len(seen) < _MOST_FUNCTIONS:
         code, names = waiting.pop()
         if code not in seen:
             seen.add(code)
-            if _starts_a_loop(code, names):
-                return True
+            yield code, names
             waiting += [(inner, names) for inner in code.co_consts if isinstance(inner, CodeType)]
             waiting += [(found.__code__, found.__globals__) for found in _functions_named(code, names)]
-    return False
 
 
 def _is_users(code: CodeType, names: Mapping[str, Any]) -> bool:

@@ -19,6 +19,7 @@ _COLLECTING = {"append", "extend"}
 _WITHOUT_EFFECT = {"max", "min", "len", "sum", "float", "int", "round", "abs", "dict", "item", "mean", "size"}
 _WITHOUT_EFFECT |= _COLLECTING | _CLOCKS
 _ENDS_A_PATH = ("RETURN_", "RAISE_", "RERAISE")
+_MOVES_A_VALUE = ("STORE_", "LOAD_FAST", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "BINARY_OP", "UNPACK_", "NOP")
 _CONDITIONS = ("POP_JUMP", "JUMP_IF", "FOR_ITER")
 _ENDS_A_STATEMENT = ("STORE_", "POP_TOP", "YIELD_VALUE", "BEFORE_WITH", *_ENDS_A_PATH, *_CONDITIONS)
 
@@ -27,6 +28,8 @@ class LoopVariables(NamedTuple):
     carried: frozenset[str]
     needed_afterwards: frozenset[str]
     """Each turn assigns these, and the code after the loop reads them. So a restart must run at least one turn."""
+    attributes_set_first: frozenset[str]
+    """Each turn sets these before it can read them, as in `self.epoch = epoch`."""
 
 
 @dataclass
@@ -53,7 +56,9 @@ class _Statement:
 
     @property
     def is_logging(self) -> bool:
-        return self.end.opname == "POP_TOP" and not _LOGGING.isdisjoint(self.names) and "report" not in self.names
+        names = set(self.names)
+        calls_a_logger = not names.isdisjoint(_LOGGING) or names >= {"tqdm", "write"}
+        return self.end.opname == "POP_TOP" and calls_a_logger and "report" not in names
 
     @property
     def reads_a_clock(self) -> bool:
@@ -87,7 +92,14 @@ def loop_variables(code: CodeType, offset: int) -> LoopVariables | None:
         read_first |= {name for name in important if _is_read_first(name, block, block[0].offset)}
     assigned = {name for each in statements if each.end.offset < end for name in each.assigns}
     needed = {name for name in assigned & important if _is_read_first(name, instructions, end)}
-    return LoopVariables(frozenset((read_first | cells) - clocks), frozenset(needed))
+    return LoopVariables(frozenset((read_first | cells) - clocks), frozenset(needed), _attributes_set_first(statements))
+
+
+def _attributes_set_first(statements: list[_Statement]) -> frozenset[str]:
+    """Return those that the turn sets before its first call, branch or reading of an attribute."""
+    instructions = (each for statement in statements for each in statement.instructions)
+    opening = takewhile(lambda each: each.opname.startswith(_MOVES_A_VALUE), instructions)
+    return frozenset(each.argval for each in opening if each.opname == "STORE_ATTR")
 
 
 def _except_blocks(instructions: list[dis.Instruction], head: int) -> Iterator[list[dis.Instruction]]:

@@ -1,0 +1,62 @@
+"""Code that runs its own loop. Each report checks in, and raises `StopTrial` if the trial is over."""
+
+import sys
+from dataclasses import replace
+
+from tunekit.spec.events import Position
+from tunekit.training import protocol
+from tunekit.training.bytecode import look_ahead
+from tunekit.training.checkpointer import Writer
+from tunekit.training.loops.reporter import Reporter, callers_line
+
+
+class OwnLoop:
+    def __init__(self, reporter: Reporter) -> None:
+        self.is_at_its_end = False
+        """Whether the code has reported its last epoch or step."""
+        self._reporter, self._checkpointer = reporter, reporter.checkpointer
+        self._has_reported = False
+        self._held: list[protocol.Report] = []
+        """These reports are a baseline if a loop of tunekit's follows, and otherwise the first epochs."""
+
+    def resume(self, load: Writer | None) -> Position:
+        """Return the restored position, or 0. Code that asks only after it has reported starts over."""
+        return 0 if self._has_reported else self._checkpointer.resume(load)
+
+    def report(self, report: protocol.Report, checkpoint: Writer | None = None, is_written: bool = True) -> None:
+        """`checkpoint` fills the folder of this report's checkpoint.
+
+        If the code has written it already, it is always kept. Otherwise it is called only when a save is due.
+        """
+        report = replace(report, source=report.source or callers_line())
+        ends_an_epoch = checkpoint or report.done or report.is_returned
+        if not ends_an_epoch and self._may_be_a_baseline(report):
+            self._held.append(report)
+            return
+        self.send_held_reports_as_epochs()
+        self._check_in(report, checkpoint, is_written)
+
+    def send_held_reports_as_epochs(self) -> None:
+        while self._held:
+            self._check_in(self._held.pop(0), None, is_written=True)
+
+    def send_held_reports_as_a_baseline(self) -> None:
+        while self._held:
+            self._reporter.link.tell(replace(self._held.pop(0), position=0))
+
+    def _may_be_a_baseline(self, report: protocol.Report) -> bool:
+        """A name that comes twice shows that the code has a loop of its own."""
+        repeats_a_name = any(report.metrics.keys() & held.metrics.keys() for held in self._held)
+        if self._has_reported or repeats_a_name:
+            return False
+        return bool(self._held) or look_ahead.has_a_loop(sys._getframe())
+
+    def _check_in(self, report: protocol.Report, checkpoint: Writer | None, is_written: bool) -> None:
+        score = self._reporter.send(report)
+        self._has_reported |= report.metrics.get("step") != 0
+        if self._reporter.guard:
+            self._reporter.guard.begin_interval()
+        self._checkpointer.save_with(checkpoint, score, offered=is_written)
+        question = protocol.AskToProceed(in_loop=False, can_save=checkpoint is not None and not is_written)
+        answer = self._reporter.ask(question, save=lambda: self._checkpointer.save_with(checkpoint, score))
+        self.is_at_its_end = answer.verdict == "end"

@@ -1,0 +1,60 @@
+"""Send an attempt's reports to its supervisor, and ask whether to go on. Every kind of loop does both through this."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tunekit.training import protocol
+from tunekit.training.bytecode.look_ahead import users_frames
+from tunekit.training.checkpointer import Checkpointer
+from tunekit.training.link import Link, StopTrial
+
+
+class Reporter:
+    def __init__(self, link: Link, checkpointer: Checkpointer) -> None:
+        self.link, self.checkpointer = link, checkpointer
+        self.guard: Any = None
+        """The guard of `trial.guard`, which adds its own metrics to each report."""
+
+    def send(self, report: protocol.Report) -> float | None:
+        """Send the report, and return the value of the objective in it."""
+        if self.link.stopping:
+            raise StopTrial
+        objective, metrics = self.link.job.metric, report.metrics
+        if objective in metrics:
+            self.link.heartbeats.training_thread = threading.get_ident()
+        if self.guard:
+            report = replace(report, metrics=self.guard.before_report(self._must_have_trained(report)) | metrics)
+        self.link.tell(report)
+        return metrics.get(objective) if objective else None
+
+    def ask(self, question: protocol.AskToProceed, save: Callable[[], None] | None = None) -> protocol.ProceedAnswer:
+        """Return an answer whose verdict is `go` or `end`. Raise `StopTrial` if the attempt is to abort."""
+        answer: protocol.ProceedAnswer = self.link.ask(question)
+        if answer.verdict == "save" and save:
+            save()
+            question = replace(question, can_save=False)
+            answer = self.link.ask(question)
+        if answer.verdict == "wait":
+            self.checkpointer.background.wait()
+            answer = self.link.ask(question)
+        if answer.verdict == "abort":
+            self.link.stopping = True
+            raise StopTrial
+        return answer
+
+    def _must_have_trained(self, report: protocol.Report) -> bool:
+        """A score must follow an optimizer step, unless it is a baseline or comes in the first step."""
+        job = self.link.job
+        is_a_score = job.metric in report.metrics if job.metric else bool(report.metrics)
+        last_untrained_position = 1 if job.axis.unit == "step" else 0
+        return is_a_score and (report.position or 0) > last_untrained_position
+
+
+def callers_line() -> str:
+    """Return the file and line of the user's code that has called tunekit, such as `train.py:12`."""
+    frame = next(users_frames(sys._getframe()), None)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
