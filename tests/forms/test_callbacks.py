@@ -1,6 +1,7 @@
 """What the Lightning and Hugging Face callbacks do beyond the contract in test_contract.py."""
 
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -216,3 +217,68 @@ def test_a_missing_library_is_named_with_what_to_install(name, library):
 
     assert f"TunekitError: {name} needs" in done.stderr
     assert f"install '{library}>=" in done.stderr
+
+
+def fit_with_lightning(make_callbacks, before_each_step=lambda module: None):
+    """Return the validation loss of the model as the training has left it."""
+    import lightning
+    import torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.backbone = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8))
+            self.head = torch.nn.Linear(8, 1)
+
+        def loss(self, rows):
+            return (self.head(self.backbone(rows)) - rows.sum(1, keepdim=True)).square().mean()
+
+        def training_step(self, rows):
+            before_each_step(self)
+            return self.loss(rows)
+
+        def validation_step(self, rows):
+            self.log("loss", self.loss(rows))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], lr=0.02)
+
+    torch.manual_seed(0)
+    model, loader = Model(), torch.utils.data.DataLoader(rows := torch.randn(32, 4) + 2, batch_size=16)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(callbacks=make_callbacks(lightning.pytorch.callbacks), max_epochs=4, **quiet).fit(
+        model, loader, loader
+    )
+    return model.eval().loss(rows).item()
+
+
+def test_lightnings_weight_averaging_is_left_to_finish(bench):
+    def train(config, trial):
+        import tunekit
+
+        def averaging(callbacks):
+            return [callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)]
+
+        by_itself = fit_with_lightning(averaging)
+        in_the_trial = fit_with_lightning(lambda callbacks: [*averaging(callbacks), tunekit.LightningCallback()])
+        trial.report(by_itself=by_itself, in_the_trial=in_the_trial)
+
+    summary = bench.run(train).summary
+
+    assert summary["in_the_trial"] == summary["by_itself"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_backbone_that_lightning_unfreezes_gets_through_a_restart(bench, order):
+    def train(config, trial):
+        import tunekit
+
+        def crash_once(module):
+            if (module.current_epoch, trial.attempt) == (config["crashes_in"], 1):
+                os._exit(1)
+
+        fit_with_lightning(lambda own: [own.BackboneFinetuning(1), tunekit.LightningCallback()][::order], crash_once)
+
+    unbroken, restarted = (bench.run(train, config={"crashes_in": epoch}) for epoch in (None, 3))
+
+    assert (restarted.status, restarted.attempts, losses(restarted)) == ("completed", 2, losses(unbroken))

@@ -52,7 +52,7 @@ def test_the_length_is_still_found_after_a_trial_has_stopped_early():
     assert search.train({"n": 30}, decaying(30)) == 30
 
 
-@pytest.mark.parametrize(("value", "trained"), [(4, 30), (20, 8)])
+@pytest.mark.parametrize(("value", "trained"), [(4, 30), (20, 8), (512, 30)])
 def test_another_whole_number_does_not_keep_trials_from_being_pruned(value, trained):
     search = Search(ASHA)
     search.train({"n": value}, [1] * trained)
@@ -66,3 +66,17 @@ def test_a_programs_epoch_0_is_no_reason_to_prune_while_it_may_be_a_baseline(has
     search.train({}, [1] * 30, ends=has_completed, first_epoch=0)
 
     assert search.train({}, [3] + [2] * 29, first_epoch=0) == epochs
+
+
+@pytest.mark.parametrize("score", ["last", "mean", "recent"])
+def test_a_trial_that_gets_worse_is_not_pruned_behind_its_own_first_score(score):
+    assert Search(ASHA, score=score).train({}, range(1, 31)) == 30
+
+
+def test_the_ids_that_repeats_take_do_not_use_up_the_first_trials_of_auto():
+    search = Search("auto")
+    for loss in range(5):
+        search.train({}, [loss] * 30)
+    search.count += 6
+
+    assert search.train({}, [9] * 30) >= 4

@@ -69,13 +69,17 @@ def test_a_command_that_cannot_work_is_refused(tmp_path, command, said):
         ("p.add_argument('--on', type=bool, default=True)", "empty", False, "runs"),
         ("p.add_argument('--on', default=0.5)", "omit", None, "refused"),
         ("p.add_argument('--on')", "omit", None, "runs"),
+        ("fire.Fire(main)", None, False, "refused"),
+        ("fire.Fire(main)", None, None, "refused"),
+        ("fire.Fire(main)", "python", None, "runs"),
         ("fire.Fire(main)", "omit", False, "warned"),
     ],
 )
 def test_a_false_or_null_that_will_not_arrive_is_refused(tmp_path, source, false_flags, value, outcome):
     (tmp_path / "train.py").write_text("import options")
     (tmp_path / "options.py").write_text(source)
-    written = {"command": {"run": "python train.py", "false_flags": false_flags}, "space": {"on": {"grid": [1, value]}}}
+    command = {"run": "python train.py"} | ({"false_flags": false_flags} if false_flags else {})
+    written = {"command": command, "space": {"on": {"grid": [1, value]}}}
 
     with pytest.raises(InputError, match="false_flags") if outcome == "refused" else nullcontext():
         assert len(doubts(build_experiment(BASE | written, tmp_path))) == (outcome == "warned")

@@ -397,3 +397,34 @@ def test_a_trainer_class_goes_on_unless_its_meter_is_never_reset(bench, root, is
 
     assert trial.score == (1 / 3 if is_reset else 1 + 1 / 2 + 1 / 3)
     assert [warning.kind for warning in trial.warnings] == warnings
+
+
+@pytest.mark.parametrize("goes_back_first", [False, True])
+def test_a_break_saves_the_state_of_the_last_score_unless_that_is_gone(bench, goes_back_first):
+    def train(config, trial):
+        state = {}
+        for epoch in trial.epochs(state=state):
+            state["epoch"] = epoch
+            trial.report(loss=epoch)
+            if epoch == 3:
+                state["epoch"] = 1 if goes_back_first else 3
+                break
+
+    trial = bench.run(train, epochs=9, score="last", checkpoints=Checkpoints(every=5))
+
+    assert (trial.score, bool(trial.best_checkpoint)) == (3, not goes_back_first)
+
+
+def test_the_summary_says_that_a_restarted_script_may_have_saved_a_later_model(project, warm_server):
+    script = """
+        import os, pathlib
+        latest = pathlib.Path("latest")
+        for epoch in range(int(latest.read_text()) + 1 if latest.exists() else 1, 5):
+            latest.write_text(str(epoch))
+            print(f"epoch {epoch} loss={epoch}", flush=True)
+            if epoch == 2:
+                os._exit(os.kill(os.getpid(), 9))
+    """
+    project.write(script, trainable=None, command="python train.py", trials=1, mlflow=False)
+
+    assert "it was restarted after epoch 1, and a script" in " ".join(project.search().stdout.split())

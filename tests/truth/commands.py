@@ -16,7 +16,9 @@ from support.leftovers import Leftovers
 from support.project import TUNEKIT
 from support.without_ray import Killed, Run
 from tunekit.cli.main import app
+from tunekit.review.confirmation import has_failed_repeats
 from tunekit.spec.errors import InputError
+from tunekit.store.folder import SearchFolder
 
 KILLED = -signal.SIGKILL
 INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
@@ -48,7 +50,8 @@ class InThisProcess:
         def search():
             keywords = case.python_space | ({"code": code} if code else {})
             result = tunekit.search(case.root / "exp.yaml", retry_failed=retry_failed, **keywords)
-            return 0 if result.state == "finished" and result.best else 1
+            lacks_a_seed = has_failed_repeats(SearchFolder(case.folder).read())
+            return 0 if result.state == "finished" and result.best and not lacks_a_seed else 1
 
         return self._run(search, **timing)
 

@@ -28,7 +28,8 @@ def _check_ended_trials(before, after, retry_failed):
     for old in before.trials.values() if before else ():
         new = after.trials[old.id]
         assert new.length == old.length, f"its length changed: {old}"
-        if old.has_ended and not (retry_failed and old.status == "failed"):
+        was_cut_off = old.attempts and old.attempts[-1].fault_at == 0
+        if old.has_ended and not (retry_failed and (old.status == "failed" or was_cut_off)):
             changed = [key for key in _FIXED if old.shown[key] != new.shown[key]]
             changed += ["score"] if old.shown["repeats"][:1] != new.shown["repeats"][:1] else []
             assert not changed, f"an ended trial changed: {changed} of {old}"
@@ -110,9 +111,18 @@ def _check_diverged_trials(before, after):
             states = [json.loads(file.read_text())["turns"] for file in files]
             kept = [turns for turns in states if turns == trial.training[: len(turns)]]
             is_kept = any(after.loss(turns[-1]["value"]) < bar for turns in kept)
-            assert is_kept or _had_no_checkpoint(before, trial), (
+            assert is_kept or _had_no_checkpoint(before, trial) or _was_not_saved(after, trial), (
                 f"a diverged trial's better checkpoint is lost: {trial}"
             )
+
+
+def _was_not_saved(truth, trial):
+    """A slow save is left out where no best score calls for it, and one in the background ends with its attempt."""
+    started = [each["serial"] for each in read_journal(truth.folder, "trial_reopened") if each["trial"] == trial.id]
+    saves = (each for each in read_journal(truth.folder, "checkpoint_saved") if each["trial"] == trial.id)
+    positions = [each["position"] for each in saves if each["serial"] > max(started, default=0)]
+    may_be_missing = truth.rule != "best" or "large state" in truth.case.traits["habits"]
+    return may_be_missing and trial.scored_turn["position"] not in positions
 
 
 def _check_nothing_is_left(after):

@@ -83,7 +83,7 @@ def _asha_stops(truth, trial, earlier, position):
         if depth == 1:
             own = _compared_at(truth, trial, position)
         else:
-            own = _score_by(truth, trial, position)
+            own = min(_compared_at(truth, trial, each) for each in range(1, position + 1))
             rivals.append(_compared_at(truth, trial, rung))
         if rivals and own > numpy.quantile(rivals, 0.5**depth) + 1e-12:
             return True

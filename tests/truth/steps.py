@@ -154,7 +154,9 @@ def confirm(user):
     status = user.run("confirm", user.case.folder, "--top", top, "--seeds", 2, **_maybe_killed(user))
     user.check(status)
     if status != KILLED:
-        leaders = list(dict.fromkeys(trial.root.id for trial in before.order))[:top]
+        # An interrupted trial loses its score when it has to start over under edited code.
+        scored = (trial for trial in before.order if user.truth.trials[trial.id].score is not None)
+        leaders = list(dict.fromkeys(trial.root.id for trial in scored))[:top]
         # Pruned trials that it takes up can cause a second confirmation.
         plans = read_journal(user.case.folder, "confirmation_started")[earlier:]
         first = plans[0]["finalists"] if plans[1:] else user.truth.repeats
@@ -264,7 +266,9 @@ def _check_a_refusal(user, refusal, stopped):
     is_confirming = bool(read_journal(user.case.folder, "confirmation_started"))
     is_a_repeat = stopped and truth.trials[stopped[0]].is_repeat
     is_ending = truth.status["reason"] not in ("trials", "space") or is_confirming
-    assert ("the search is ending" in refusal and is_ending) or is_a_repeat, f"a request was refused for no reason: {refusal}"
+    assert ("the search is ending" in refusal and is_ending) or is_a_repeat, (
+        f"a request was refused for no reason: {refusal}"
+    )
 
 
 @step(2)

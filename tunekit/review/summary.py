@@ -94,7 +94,7 @@ def _best_rows(view: SearchView, best: TrialRecord) -> Iterator[tuple[str, str]]
         yield "checkpoint", _shown_checkpoint(view, best.best_checkpoint.path)
     elif best.checkpoints:
         saved = ", ".join(record.axis.name(saved.position) for saved in best.checkpoints)
-        yield "checkpoint", f"none for {record.axis.name(best.best_position or 0)}; saved: {saved}"
+        yield "checkpoint", f"none holds the state that gave the score; there are others, of {saved}"
     if folders := view.filled_folders(best):
         yield "files", ", ".join(map(shown_path, folders))
         if record.experiment.get("command") and _was_restarted_after_its_score(best):

@@ -12,7 +12,7 @@ import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, islice
 
 from tunekit.scheduling.schedulers import Scheduler
 from tunekit.spec.events import Decision, Position
@@ -65,12 +65,13 @@ class Auto(Scheduler):
         self._ended_at: dict[Position, tuple[int, _Rivals]] = {}
         self._best_ended: list[TrialRecord] = []
         self._diverged = self._failed_early = 0
-        self._first_trial: float = math.inf
+        self._seen: set[int] = set()
         self._long_runs: dict[int, tuple[TrialRecord, Position]] = {}
         self._agreement: float | None = None
 
     def judge(self, trial: TrialRecord, score: Score) -> Decision | None:
-        self._running[trial.id], self._first_trial = trial, min(self._first_trial, trial.id)
+        self._running[trial.id] = trial
+        self._seen.add(trial.id)
         reached = bisect.bisect(self._rungs, score.position)
         if reached == self._passed.get(trial.id, 0):
             return None
@@ -79,17 +80,23 @@ class Auto(Scheduler):
             self._long_runs[trial.id], self._agreement = (trial, score.position), None
         if trial.is_final:
             return None  # A resume is showing its old scores.
-        is_a_pilot = trial.id - self._first_trial < PILOT_TRIALS + self._failed_early and age < LONG_RUN
+        is_a_pilot = age < LONG_RUN and self._is_one_of_the_first(trial)
         return "go" if is_a_pilot or self._is_promising(trial, score.position, age) else "stop"
 
     def finish(self, trial: TrialRecord) -> None:
         self._running.pop(trial.id, None)
-        self._first_trial = min(self._first_trial, trial.id)
+        self._seen.add(trial.id)
         self._diverged += trial.cause == "diverged"
         self._failed_early += trial.status == "failed" and trial.id not in self._long_runs
         if trial.scores and _can_win(trial):
             self._ended.append(trial)
             self._best_ended = [min([*self._best_ended, trial], key=_latest_loss)]
+
+    def _is_one_of_the_first(self, trial: TrialRecord) -> bool:
+        """Its id does not tell, as repeats take ids too."""
+        pilots = PILOT_TRIALS + self._failed_early
+        earlier = (number for number in self._seen if number < trial.id)
+        return len(list(islice(earlier, pilots))) < pilots
 
     def _is_promising(self, trial: TrialRecord, position: Position, age: float) -> bool:
         running = [other for other in self._running.values() if other is not trial and _can_win(other)]

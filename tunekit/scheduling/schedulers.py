@@ -72,9 +72,12 @@ class Asha(Scheduler):
             return None
         self._passed[trial.id], top = reached, reached - 1
         others = self._rewards[top] if self._curves.are_aligned else self._curves.at(score.position, self._members[top])
-        standing, below = -trial.objective.loss(score.standing), range(top) if self._look_back else ()
+        below = range(top) if self._look_back else ()
+        # A score that has got worse is not held against the trial's own earlier ones.
+        standing = -trial.objective.loss(score.standing)
+        best_so_far = max(standing, *(each for _, each in self._curves.by_trial[trial.id]))
         is_behind = reward < self._cutoff(others, 1) or any(
-            standing < self._cutoff(self._rewards[rung], reached - rung) for rung in below
+            best_so_far < self._cutoff(self._rewards[rung], reached - rung) for rung in below
         )
         if not trial.violation:  # A trial that may be unable to win must not set the bar.
             self._members[top][trial.id] = reward

@@ -164,10 +164,16 @@ class Checkpointer:
                 set_random_state(states[self._rank % len(states)])
                 return
 
-    def draft(self, score: float, only_for_the_score: bool = False) -> None:
+    @property
+    def has_a_draft(self) -> bool:
+        return self._draft is not None
+
+    def draft(self, score: float, only_for_the_score: bool = False, is_needed: bool = False) -> None:
         """Write the objects as they are now, if a save is due. The other ranks may not report, so none takes part."""
         parent = self._job.checkpoints
-        if self._rank or parent is None or self._ask(alone=True, only_for_the_score=only_for_the_score) is None:
+        if self._rank or parent is None:
+            return
+        if self._ask(offered=is_needed, alone=True, only_for_the_score=only_for_the_score) is None:
             return
         began = time.monotonic()
         place = self._staging if isinstance(parent, Remote) else parent

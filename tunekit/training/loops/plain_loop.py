@@ -22,6 +22,8 @@ class PlainLoop(GivenLoop):
         self._restores_data_order = restores_data_order
         self._restartability = Restartability(self._link, self._checkpointer)
         self._site: LoopSite | None = None
+        self._state_at_the_score: list[object] | None = None
+        """The fingerprint of the objects at this turn's score, if that was not worth a save."""
 
     def turns(self) -> Iterator[int]:
         """Restore the objects now, and return the epochs or steps that are still to run."""
@@ -84,13 +86,20 @@ class PlainLoop(GivenLoop):
             self._score = score
             if has_its_state:
                 self._checkpointer.draft(score)
+            # Under any rule but `best` the last score counts, and a `break` may yet make this one the last.
+            if has_its_state and self._job.rule != "best" and not self._checkpointer.has_a_draft:
+                self._state_at_the_score = self._restartability.given.quick_fingerprint()
 
     def _save(self, position: Position, score: float | None) -> None:
+        # A restart from a turn that ended in `break` would train on, so it must run that turn again.
+        has_left_the_loop = self.position is None
+        at_the_score, self._state_at_the_score = self._state_at_the_score, None
+        given = self._restartability.given
+        if has_left_the_loop and score is not None and at_the_score and at_the_score == given.quick_fingerprint():
+            self._checkpointer.draft(score, is_needed=True)
         has_moved = self._restartability.has_moved
         if not has_moved:
             self._checkpointer.drop_draft()
-        # A restart from a turn that ended in `break` would train on, so it must run that turn again.
-        has_left_the_loop = self.position is None
         can_restart = has_moved and not has_left_the_loop and self._restartability.is_complete()
         self._checkpointer.save_objects(position, can_restart)
 

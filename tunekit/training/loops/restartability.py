@@ -11,7 +11,7 @@ class Restartability:
     def __init__(self, link: Link, checkpointer: Checkpointer) -> None:
         """Make this before a restore."""
         self._link, self._objects, self._trainable_parts = link, checkpointer.objects, checkpointer.trainable_parts
-        self._given = GivenState(self._objects)
+        self.given = GivenState(self._objects)
         self._others: OtherState | None = None
         self._site: LoopSite | None = None
         self._first_score: float | None = None
@@ -30,7 +30,7 @@ class Restartability:
 
     @property
     def has_moved(self) -> bool:
-        return self._given.has_moved and not self._replaced()
+        return self.given.has_moved and not self._replaced()
 
     def holds_the_score(self, score: float) -> bool:
         """Tell whether the objects can be the state that gave this score.
@@ -44,10 +44,10 @@ class Restartability:
             self._warn(f"`{replaced[0]}` is bound anew in the loop, so no checkpoint holds it", fix)
         elif not self._objects:
             self._warn(f"{self._loop}() is given nothing to save", "give it the model and the optimizer, or a dict")
-        elif not self._given.has_moved and score != self._first_score:
+        elif not self.given.has_moved and score != self._first_score:
             names = _listed(list(self._objects))
             self._warn(f"{names} has not changed, though the score has", "give the loop what the training changes")
-        return bool(self._objects) and not replaced and (is_the_first or self._given.has_moved)
+        return bool(self._objects) and not replaced and (is_the_first or self.given.has_moved)
 
     def is_complete(self) -> bool:
         """Tell whether a restart from the objects, which have moved, would repeat an unbroken training."""

@@ -44,6 +44,12 @@ class GivenState:
         self._has_moved = self._has_moved or self._fingerprint() != self._as_built
         return self._has_moved
 
+    def quick_fingerprint(self) -> list[object] | None:
+        """Return something that a change of the objects changes, or `None` if looking would take all ranks."""
+        if any(map(is_collective, self._objects)):
+            return None
+        return [_fingerprint(leaf) for value in self._objects for leaf in _leaves(value)]
+
     def _fingerprint(self) -> list[object]:
         return [_fingerprint(leaf, is_thorough=True) for value in self._objects for leaf in _leaves(value)]
 
