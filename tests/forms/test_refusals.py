@@ -29,6 +29,22 @@ FUNCTIONS = {
         {},
         {"step=0": ("step=0", 0.2)},
     ),
+    "a baseline at epoch 0, through a helper": Refusal(
+        "def log(**metrics): trial.report(**metrics)\nlog(loss=0.1, epoch=0, {FIX})\n"
+        "for epoch, loss in enumerate(LOSSES, 1): log(loss=loss, epoch=epoch)",
+        {},
+        {"step=0": ("step=0", 0.2)},
+    ),
+    "a baseline with the count of the first epoch": Refusal(
+        "trial.report(loss=0.1, epoch=0, {FIX})\nfor n, loss in enumerate(LOSSES): trial.report(loss=loss, epoch=n)",
+        {},
+        {"step=0": ("step=0", 0.2)},
+    ),
+    "a warm-up before an endless loop": Refusal(
+        "trial.report(loss=0.1, {FIX})\nwhile True: trial.report(loss=0.3)",
+        {},
+        {"epoch=1": ("epoch=1", 0.1)},
+    ),
     "a baseline before a loop that cannot be foreseen": Refusal(
         "trial.report(loss=0.1, {FIX})\nfor epoch in getattr(trial, 'epochs')(): trial.report(loss=LOSSES[epoch - 1])",
         {},

@@ -428,3 +428,38 @@ def test_the_summary_says_that_a_restarted_script_may_have_saved_a_later_model(p
     project.write(script, trainable=None, command="python train.py", trials=1, mlflow=False)
 
     assert "it was restarted after epoch 1, and a script" in " ".join(project.search().stdout.split())
+
+
+def reseeding(loader):
+    for count in range(99):
+        loader.generator.manual_seed(count)
+        yield from loader
+
+
+@pytest.mark.parametrize("habit", ["takes its batch first", "seeds each pass", "has an iterator", "takes a logarithm"])
+def test_a_place_or_a_value_that_cannot_come_back_is_named_and_changes_no_result(torch_bench, habit):
+    def train(config, trial):
+        import torch
+
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        loader = torch.utils.data.DataLoader(torch.randn(6, 2), 2, shuffle=True, generator=torch.Generator())
+        batches = reseeding(loader) if habit == "seeds each pass" else (rows for _ in range(99) for rows in loader)
+        held, weight = {"rates": iter(range(1, 99)) if habit == "has an iterator" else None}, 1.0
+        steps = trial.steps(model=model, optimizer=optimizer)
+        for pair in zip(*[steps, batches][:: -1 if habit == "takes its batch first" else 1], strict=False):
+            step, rows = pair[::-1] if habit == "takes its batch first" else pair
+            if step == config["crashes_in"]:
+                crash_once(trial)
+            weight *= 0.9 if habit == "takes a logarithm" else 1
+            optimizer.zero_grad()
+            (weight * torch.log(1 + model(rows).square().mean())).backward()
+            optimizer.step()
+            trial.report(loss=model(rows).square().mean() * (next(held["rates"]) if held["rates"] else 1))
+
+    unbroken, restarted = (torch_bench.run(train, config={"crashes_in": step}, steps=12) for step in (None, 9))
+
+    assert (losses(restarted), [warning.kind for warning in restarted.warnings]) == (
+        losses(unbroken),
+        ["unsaved_state"],
+    )

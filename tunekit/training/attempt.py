@@ -29,6 +29,7 @@ from tunekit.training.pytorch.devices import select_device
 from tunekit.training.session import Session
 from tunekit.training.standalone import torch_hooks
 from tunekit.training.standalone.imports import when_imported
+from tunekit.training.state.loader_generators import watch_for_loaders
 from tunekit.training.state.randomness import seed_everything
 from tunekit.watchdog.diagnoses import STORAGE_FAILED, Diagnosis
 
@@ -72,6 +73,7 @@ def begin_session(link: Link) -> Session:
             when_imported(package, partial(_refuse_relaunch, package))
     session = Session(link)
     session.checkpointer.passes.watch()
+    watch_for_loaders()
     if job.spool:
         when_imported("mlflow", lambda: import_module("tunekit.training.integrations.mlflow_store").install(session))
     ray_session.install(session)

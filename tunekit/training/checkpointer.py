@@ -37,8 +37,9 @@ from tunekit.training.background_save import SMALL_BYTES, BackgroundSave
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.state import sharded
 from tunekit.training.state.constants import Constants
-from tunekit.training.state.gradients import PendingGradients
+from tunekit.training.state.gradients import Gradients
 from tunekit.training.state.in_place import PartsInPlace
+from tunekit.training.state.loader_generators import LoaderGenerators
 from tunekit.training.state.loaders import Allow, OpenPasses
 from tunekit.training.state.objects import Base, has_a_schedule, load_objects, save_states, saved_in, states_of
 from tunekit.training.state.randomness import random_state, set_random_state
@@ -50,7 +51,6 @@ Writer = Callable[[Path], object]
 
 _RANDOM_STATE = "random-state.json"
 _NOTES = "restart-notes.json"
-_LOADER_GENERATORS = "loader-generators.json"
 _AFTER_REPORT = "after-report"
 _NOT_RESUMABLE = ".not-resumable"
 
@@ -90,7 +90,7 @@ class Checkpointer:
         self._draft: _Draft | None = None
         self._in_place = PartsInPlace({})
         self.trainable_parts = TrainableParts()
-        self._gradients = PendingGradients()
+        self._gradients, self.loader_generators = Gradients(), LoaderGenerators()
         self._rest: Writer | None = None
         """What `write` has left to the background."""
 
@@ -98,7 +98,7 @@ class Checkpointer:
         self.objects, self.settings = sharded.whole(objects), Settings(objects.values())
         self.note_constants(objects.values)
         self._in_place, self.trainable_parts = PartsInPlace(self.objects), TrainableParts(objects.values)
-        self._gradients = PendingGradients(objects.values())
+        self._gradients = Gradients(objects.values())
         self.passes.checkpointed = list(objects.values())
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}
 
@@ -143,8 +143,7 @@ class Checkpointer:
             load_objects(folder, self.objects, [folder / _AFTER_REPORT, self._own_part(folder)])
         self.passes.saved, self.passes.has_restored = self.restored_notes, True
         own_part = self._own_part(folder) if self._rank else folder
-        if (own_part / _LOADER_GENERATORS).exists():
-            self.passes.generators.saved = json.loads((own_part / _LOADER_GENERATORS).read_text())
+        self.loader_generators.read(own_part)
         self._gradients.restore(own_part)
         self.apply_own_settings()
 
@@ -338,8 +337,7 @@ class Checkpointer:
         self._in_place.write(folder)
         self.trainable_parts.write(folder)
         self._gradients.write(folder)
-        if generators := self.passes.generators.entries():
-            (folder / _LOADER_GENERATORS).write_text(json.dumps(generators))
+        self.loader_generators.write(folder)
         if any(notes := [self.settings.as_built, self._constants.as_built, self.notes()]):
             (folder / _NOTES).write_text(json.dumps([self._config, *notes]))
 

@@ -8,6 +8,7 @@ from typing import Any
 from tunekit.spec.errors import TunekitError
 from tunekit.spec.optuna_objective import is_objective
 from tunekit.training.integrations import ray_forms, ray_session
+from tunekit.training.loops.reporter import line_of
 from tunekit.training.pytorch.managed import TorchTrainable
 from tunekit.training.session import Session
 from tunekit.training.trial import Trial, trial_of
@@ -62,22 +63,22 @@ def _run_function(function: Callable[[dict[str, Any], Trial], Any], config: dict
     output = function(config, trial_of(session))
     if not inspect.isgenerator(output):
         session.finish()
-        _report_output(output, session, returned=True)
+        _report_output(output, session, "the returned value", is_returned=True)
         return
     try:
         for result in output:
-            _report_output(result, session)
+            _report_output(result, session, line_of(output.gi_frame) if output.gi_frame else "")
     finally:
         output.close()
     session.finish()
 
 
-def _report_output(output: Any, session: Session, returned: bool = False) -> None:
+def _report_output(output: Any, session: Session, source: str, is_returned: bool = False) -> None:
     """A returned or yielded mapping is a report, and a bare number is the objective."""
     if isinstance(output, Mapping):
         if output:
-            session.report(output, is_returned=returned)
+            session.report(output, is_returned=is_returned, source=source)
     elif hasattr(output, "__float__"):
-        session.report({session.job.metric or "_metric": output}, is_returned=returned)
+        session.report({session.job.metric or "_metric": output}, is_returned=is_returned, source=source)
     elif output is not None:
         session.link.notice("output", f"the training code gave back a {type(output).__name__}, which is not recorded")

@@ -70,11 +70,11 @@ class Session:
         *,
         is_written: bool = True,
         is_returned: bool = False,
+        source: str = "",
     ) -> None:
         """`checkpoint` and `is_written` are those of `OwnLoop.report`. A loop of tunekit's saves by itself."""
         metrics, others = split_metrics(values)
         is_done = bool(metrics.pop("done", False))
-        source = "the returned value" if is_returned else ""
         report = protocol.Report(metrics, None, others, is_done, source, is_returned)
         if self.loop and self.loop.has_begun:
             self.loop.report(report)

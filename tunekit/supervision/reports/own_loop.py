@@ -55,12 +55,15 @@ class OwnLoopAdapter(Adapter):
         return self._progress.rules.objective.rule != "last"
 
     def _refuse_a_counted_baseline(self) -> None:
-        """If the first score came from a line of its own, it has taken the place of the epoch that is now cut off."""
-        first, *later = [*self._progress.sources.values()] or [""]
-        is_from_the_start = 1 in self._progress.sources and not self._counter.is_in_use
-        if is_from_the_start and len(later) > 1 and first not in later:
-            problem = f"its first score ({first}) came before its loop, and was counted as a part of the training"
-            self._refuse(problem, "add step=0 to that report if it is a baseline, or else add `epoch` to each")
+        """A first score from a line of its own may be a baseline, in the place of the epoch that is now cut off."""
+        sources = dict(self._progress.sources)
+        first = sources.pop(1, None)
+        has_seen_a_loop = len(sources) > 1
+        if first is None or first in sources.values() or not has_seen_a_loop:
+            return
+        if self._record.history[1].metrics.get(self._axis.unit, 0) < 1:
+            problem = f"its first score ({first}) may be a baseline, but was counted as a part of the training"
+            self._refuse(problem, f"add step=0 to that report if it is one, and otherwise {self._axis.unit}=1")
 
     def _warn_if_batches_were_counted(self) -> None:
         scores = len(self._record.scores)
@@ -104,9 +107,16 @@ class OwnLoopAdapter(Adapter):
 
     def _second_value(self, report: Report) -> Stray:
         unit = self._axis.unit
+        if self._follows_a_baseline(report):
+            fix = "add step=0 to the report before it, if that is a baseline"
+            return Stray("second_report", f"it is a second value in the first {unit}", fix, Doubt.BEARS_ON_THE_SCORE)
         other_ways = f"let the reported `{unit}` advance, or set `score: recent` if these are episodes"
         fix = f"report once per {unit}, or {other_ways}"
         return Stray("second_report", f"it is a second value in one {unit}", fix, Doubt.MAY_BE_A_FINAL_TEST)
+
+    def _follows_a_baseline(self, report: Report) -> bool:
+        """Code may give its baseline the same count as its first epoch."""
+        return self._progress.position == 1 and not report.origin and report.source != self._source_of_the_score
 
     def _past_the_end(self, report: Report) -> Stray:
         stray = super()._past_the_end(report)

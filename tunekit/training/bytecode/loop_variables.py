@@ -1,7 +1,8 @@
 """Read from a function's bytecode which of its variables its loop may carry from one turn to the next.
 
 A variable is *carried* if a turn can read it before assigning it, and if more than a log depends on it. Whatever is in
-doubt counts as carried, so a wrong reading makes a trial start over, and never changes its result.
+doubt counts as carried, and then makes the trial start over. The one guess on the other side is that a statement
+such as `print(...)` or `logger.info(...)` has no effect on the training.
 """
 
 import dis
@@ -14,6 +15,8 @@ from typing import NamedTuple
 
 _LOGGING = {"print", "info", "debug", "warning", "log", "log_metric", "log_metrics", "add_scalar", "add_scalars"}
 _LOGGING |= {"add_histogram", "add_image", "add_text", "set_postfix", "set_description"}
+_NEVER_LOGGING = {"report", "backward", "add_", "sub_", "mul_", "copy_", "update", "append"}
+"""A statement with one of these has an effect, even if it names `log`, which is also the logarithm."""
 _CLOCKS = {"time", "perf_counter", "monotonic"}
 _COLLECTING = {"append", "extend"}
 _WITHOUT_EFFECT = {"max", "min", "len", "sum", "float", "int", "round", "abs", "dict", "item", "mean", "size"}
@@ -58,7 +61,7 @@ class _Statement:
     def is_logging(self) -> bool:
         names = set(self.names)
         calls_a_logger = not names.isdisjoint(_LOGGING) or names >= {"tqdm", "write"}
-        return self.end.opname == "POP_TOP" and calls_a_logger and "report" not in names
+        return self.end.opname == "POP_TOP" and calls_a_logger and names.isdisjoint(_NEVER_LOGGING)
 
     @property
     def reads_a_clock(self) -> bool:

@@ -27,9 +27,12 @@ class PlainLoop(GivenLoop):
 
     def turns(self) -> Iterator[int]:
         """Restore the objects now, and return the epochs or steps that are still to run."""
+        self._checkpointer.passes.awaits_the_first_turn = True
         return self._turns_after(int(self._restore(None)))
 
     def _turns_after(self, done: int) -> Iterator[int]:
+        self._checkpointer.passes.awaits_the_first_turn = False
+        self._checkpointer.loader_generators.find_and_restore()
         self._restartability.enter(LoopSite(sys._getframe(1)))
         self.position = done
         goes_on = self._ask_to_go_on()

@@ -5,12 +5,16 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
+from types import FrameType
 from typing import Any
 
 from tunekit.training import protocol
 from tunekit.training.bytecode.look_ahead import users_frames
 from tunekit.training.checkpointer import Checkpointer
 from tunekit.training.link import Link, StopTrial
+
+_MOST_CALLERS = 3
 
 
 class Reporter:
@@ -55,6 +59,13 @@ class Reporter:
 
 
 def callers_line() -> str:
-    """Return the file and line of the user's code that has called tunekit, such as `train.py:12`."""
-    frame = next(users_frames(sys._getframe()), None)
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    """Return the line of the user's code that has called tunekit, such as `train.py:12`.
+
+    A helper function reports from one line whoever calls it, so the lines of its callers are named too.
+    """
+    frames = islice(users_frames(sys._getframe()), _MOST_CALLERS)
+    return ", called from ".join(map(line_of, frames))
+
+
+def line_of(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -11,6 +11,7 @@ class Restartability:
     def __init__(self, link: Link, checkpointer: Checkpointer) -> None:
         """Make this before a restore."""
         self._link, self._objects, self._trainable_parts = link, checkpointer.objects, checkpointer.trainable_parts
+        self._passes, self._loaders = checkpointer.passes, checkpointer.loader_generators
         self.given = GivenState(self._objects)
         self._others: OtherState | None = None
         self._site: LoopSite | None = None
@@ -21,7 +22,8 @@ class Restartability:
         """Call this when the code asks for its first turn. tunekit's own loop gives all its state."""
         frame = site.frame()
         if frame and not frame.f_globals.get("__name__", "").startswith("tunekit."):
-            self._site, self._others = site, OtherState(frame, self._objects)
+            self._site = site
+            self._others = OtherState(frame, self._objects, self._loaders.generators, self._link.job.axis.unit)
 
     @property
     def needs_a_turn(self) -> bool:
@@ -53,6 +55,9 @@ class Restartability:
         """Tell whether a restart from the objects, which have moved, would repeat an unbroken training."""
         if self._trainable_parts.has_gained_groups:
             warn_of_new_groups(self._link)
+            return False
+        if self._passes.obstacle:
+            self._warn(*self._passes.obstacle)
             return False
         frame = self._site and self._site.frame()
         if unsaved := self._others.unsaved(frame) if self._others and frame else []:

@@ -15,6 +15,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+from tunekit.spec.events import Unit
 from tunekit.system.files import is_library
 from tunekit.training.bytecode.look_ahead import may_call
 from tunekit.training.bytecode.loop_variables import loop_variables
@@ -57,7 +58,7 @@ class GivenState:
 class OtherState:
     """Watches the variables of the function that runs the loop. Make it when the loop begins."""
 
-    def __init__(self, frame: FrameType, objects: Mapping[str, Any]) -> None:
+    def __init__(self, frame: FrameType, objects: Mapping[str, Any], also_saved: Collection[Any], unit: Unit) -> None:
         self._objects = objects
         found = loop_variables(frame.f_code, frame.f_lasti)
         variables = _variables_of(frame)
@@ -65,11 +66,11 @@ class OtherState:
         names = (found.carried if found else set(frame.f_code.co_varnames)) & variables.keys()
         self.needed_afterwards = found.needed_afterwards if found else frozenset()
         self._set_in_each_turn = found.attributes_set_first if found else frozenset()
-        self._resets = may_call("reset", frame.f_code, variables)
-        self._iterators = {name for name in names if _is_an_iterator(variables[name])}
+        self._resets = unit == "epoch" and may_call("reset", frame.f_code, variables)
         self._given_as = {name: variables[name] for name in names if _is_among(variables[name], objects)}
-        self._given = _parts_of(objects)
+        self._given = _parts_of(objects) | set(map(id, also_saved))
         self._at_the_start = {name: self._fingerprint(variables[name]) for name in names - self._given_as.keys()}
+        self._with_iterators = [name for name in self._at_the_start if self._holds_a_lost_place(variables[name])]
 
     def replaced(self, frame: FrameType) -> list[str]:
         """Return the variables that held a given object, and now hold another, as after `params = update(params)`."""
@@ -85,10 +86,14 @@ class OtherState:
         """Return the variables that have changed since the loop began, and that no checkpoint holds."""
         variables = _variables_of(frame)
         now = {name: self._fingerprint(variables[name]) for name in self._at_the_start if name in variables}
-        changed = {name for name, fingerprint in now.items() if fingerprint != self._at_the_start[name]}
-        # Most iterators hide their place, so one that the loop uses is taken to have moved.
-        self._iterators = {name for name in self._iterators if not _is_restored(variables.get(name), self._given)}
-        return sorted(changed | self._iterators)
+        changed = (name for name, fingerprint in now.items() if fingerprint != self._at_the_start[name])
+        moved = (name for name in self._with_iterators if self._holds_a_lost_place(variables.get(name)))
+        return sorted({*changed, *moved})
+
+    def _holds_a_lost_place(self, value: Any) -> bool:
+        """Most iterators hide their place, so one that the loop can use is taken to have moved."""
+        iterators = filter(_is_an_iterator, _leaves(value, self._is_left_out))
+        return not all(reads_a_loader(each) or _holds_the_loop(each) for each in iterators)
 
     def _fingerprint(self, value: Any) -> list[object]:
         """A wrapper or a part of a given object, such as DDP's or the model's head, is saved with that."""
@@ -100,7 +105,10 @@ class OtherState:
         return [*map(_fingerprint, leaves), *samples]
 
     def _is_left_out(self, value: Any) -> bool:
-        """If the code resets anything, what can be reset, such as a meter, is taken to begin each turn anew."""
+        """If the code resets anything, what can be reset, such as a meter, is taken to begin each epoch anew.
+
+        Under `steps` it is not, as a meter then usually spans several turns.
+        """
         begins_anew = self._resets and hasattr(type(value), "reset") and not _has_a_state(value)
         return begins_anew or id(value) in self._given
 
@@ -108,10 +116,6 @@ class OtherState:
 def _is_an_iterator(value: Any) -> bool:
     """An open file is one too, but the loop writes its log to it."""
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-
-
-def _is_restored(iterator: Any, given: Collection[object]) -> bool:
-    return id(iterator) in given or reads_a_loader(iterator) or _holds_the_loop(iterator)
 
 
 def _holds_the_loop(iterator: Any) -> bool:

@@ -11,10 +11,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunekit.training.standalone.imports import when_imported
-from tunekit.training.state.loader_generators import LoaderGenerators, is_newly_seeded
 from tunekit.training.state.randomness import as_text, as_torch_state, random_state, set_random_state
 from tunekit.training.torch_private import has_waiting_workers, stop_waiting_workers
 
@@ -24,6 +23,19 @@ Allow = Callable[[str], AbstractContextManager[None]]
 Place = dict[str, Any]
 
 
+class Obstacle(NamedTuple):
+    problem: str
+    fix: str
+
+
+_A_CYCLE = Obstacle("`itertools.cycle` hides its place", "use a generator that loops over the loader for ever")
+_TAKEN_AHEAD = Obstacle("each batch is taken before its turn begins", "take the turn first, as in zip(turns, batches)")
+_SEEDED_BY_A_COUNT = Obstacle(
+    "a generator function seeds each pass over the data, and its count cannot be restored",
+    "seed the loader's generator once",
+)
+
+
 def samplers_of(loader: Any) -> list[Any]:
     batch_sampler = getattr(loader, "batch_sampler", None)
     return [getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
@@ -31,16 +43,16 @@ def samplers_of(loader: Any) -> list[Any]:
 
 def order_state(loader: Any) -> dict[str, Any]:
     """The random state and the loader's own generators, as plain JSON values."""
-    return {"random": random_state(), "own": [as_text(each.get_state()) for each in _generators_of(loader)]}
+    return {"random": random_state(), "own": [as_text(each.get_state()) for each in generators_of(loader)]}
 
 
 def set_order_state(loader: Any, state: dict[str, Any]) -> None:
     set_random_state(state["random"])
-    for generator, own in zip(_generators_of(loader), state["own"], strict=False):
+    for generator, own in zip(generators_of(loader), state["own"], strict=False):
         generator.set_state(as_torch_state(own))
 
 
-def _generators_of(loader: Any) -> list[Any]:
+def generators_of(loader: Any) -> list[Any]:
     generators = (getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader)))
     return [each for each in generators if isinstance(each, sys.modules["torch"].Generator)]
 
@@ -102,8 +114,10 @@ class OpenPasses:
         """The loop's objects, among which a StatefulDataLoader keeps its own place."""
         self.epochs_ahead: dict[str, int] = {}
         """After a restart the code counts its passes from 0 again, and gives that count to `set_epoch`."""
-        self.generators = LoaderGenerators()
-        self._allow, self._is_cached = allow, False
+        self.awaits_the_first_turn = False
+        self.obstacle: Obstacle | None = None
+        """Why the place in the data cannot be restored any more."""
+        self._allow = allow
         self._open: weakref.WeakSet[_OpenPass] = weakref.WeakSet()
         self._lasting: set[str] = set()
         self._first_turns: dict[str, int | None] = {}
@@ -130,13 +144,7 @@ class OpenPasses:
     def can_restart(self) -> bool:
         """Only a later turn shows whether the code goes on with an iterator that it has kept, or makes another."""
         unproven = (each for each in self._open if each.key not in self._lasting)
-        if self._is_cached or any(each.first_turn == self._first_turns[each.key] for each in unproven):
-            return False
-        return self.generators.are_known(besides={each.key for each in self._open if each.key in self._lasting})
-
-    @property
-    def has_something_to_restore(self) -> bool:
-        return any(self.saved.values()) or any(self.epochs_ahead.values()) or bool(self.generators.saved)
+        return not (self.obstacle or any(each.first_turn == self._first_turns[each.key] for each in unproven))
 
     def add(self, new: "_OpenPass") -> None:
         """At its first batch inside the loop."""
@@ -147,9 +155,8 @@ class OpenPasses:
             return
         self._order_of_use.setdefault(new.loader, next(self._uses))
         self._open.add(new)
-        for generator, was_newly_seeded in new.own_generators.items():
-            if not any(generator is each for each in self.checkpointed):
-                self.generators.note_a_pass(new.key, generator, self.turn or 0, was_newly_seeded)
+        if new.key in self._lasting and new.is_read_by_a_generator and new.was_newly_seeded:
+            self.obstacle = _SEEDED_BY_A_COUNT
         if self.saved.get(new.key):
             self.lasts(new)
             self.epochs_ahead[new.key] = new.take_up(self.saved[new.key].pop(0), self._allow)
@@ -159,7 +166,10 @@ class OpenPasses:
     def lasts(self, kept: "_OpenPass") -> None:
         if kept.key not in self._lasting:
             self._lasting.add(kept.key)
-            self._is_cached |= _is_in_a_cycle(kept)
+            if _is_in_a_cycle(kept):
+                self.obstacle = _A_CYCLE
+        if kept.is_ahead_of_the_loop:
+            self.obstacle = _TAKEN_AHEAD
 
     def remove(self, ended: "_OpenPass") -> None:
         self._open.discard(ended)
@@ -172,11 +182,12 @@ class _OpenPass(Pass):
         super().__init__(loader, begin)
         self._passes, self.first_turn, self.precedes_a_restore = passes, passes.turn, not passes.has_restored
         self.key, self._may_be_counted = "", False
+        self.is_ahead_of_the_loop = self.is_read_by_a_generator = False
+        self.was_newly_seeded = any(map(_is_newly_seeded, generators_of(loader)))
         counting = [each for each in samplers_of(loader) if hasattr(each, "set_epoch") and hasattr(each, "epoch")]
         self._sampler = counting[0] if counting else None
         self.epoch: int = counting[0].epoch if counting else 0
-        self.own_generators = {each: is_newly_seeded(each) for each in _generators_of(loader)}
-        if not passes.has_something_to_restore:  # Otherwise its key decides how it starts.
+        if not (any(passes.saved.values()) or any(passes.epochs_ahead.values())):  # Else its key decides how it starts.
             self.start()
 
     def set_epoch(self, epoch: int) -> None:
@@ -197,11 +208,13 @@ class _OpenPass(Pass):
 
     def __next__(self) -> Any:
         passes = self._passes
+        self.is_ahead_of_the_loop |= passes.awaits_the_first_turn
         if passes.turn is not None and not self.key:
             reader, loader = sys._getframe(1).f_code, self.loader
             shape = type(loader.dataset).__name__, type(loader.sampler).__name__, loader.batch_size, self._length()
             self.key = f"{reader.co_name} {shape}"
-            self._may_be_counted = not (self.precedes_a_restore or reader.co_flags & inspect.CO_GENERATOR)
+            self.is_read_by_a_generator = bool(reader.co_flags & inspect.CO_GENERATOR)
+            self._may_be_counted = not (self.precedes_a_restore or self.is_read_by_a_generator)
             passes.add(self)
         if self.key and passes.turn != self.first_turn:
             passes.lasts(self)
@@ -230,12 +243,19 @@ def _is_in_a_cycle(batches: Pass) -> bool:
     return any(each is batches for each in held_by(cycles))
 
 
+def _is_newly_seeded(generator: Any) -> bool:
+    unused = sys.modules["torch"].Generator(generator.device).manual_seed(generator.initial_seed())
+    return bool(generator.get_state().equal(unused.get_state()))
+
+
 def reads_a_loader(iterator: Any) -> bool:
     return any(type(each) is _OpenPass for each in held_by([iterator]))
 
 
 def held_by(iterators: list[Any]) -> Iterator[Any]:
-    """Return these and the iterators that they read from, also through `zip`, `enumerate` or a generator."""
+    """Return these and the iterators that they read from, as through `zip`, a generator or an attribute."""
     for _ in range(_DEEPEST_WRAPPING):
         yield from iterators
-        iterators = [each for each in gc.get_referents(*iterators) if issubclass(type(each), Iterator | tuple)]
+        attributes = (getattr(each, "__dict__", {}).values() for each in iterators)
+        held = [*gc.get_referents(*iterators), *itertools.chain(*attributes)]
+        iterators = [each for each in held if issubclass(type(each), Iterator | tuple)]
