@@ -8,7 +8,7 @@ TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis jsonschema hydra-cor
 # These need torch 2.6, MLflow 3, Ray's tokens, SQLAlchemy 2.1's `%` in a path, or the speed of a later Ray or Optuna.
 NEED_NEWER := fsdp or sharded_model or logged_models or model_loads or (hugging and hang) or test_store or prestarted
 NEED_NEWER += or (divergence_alone and tpe) or keeps_to_loopback or ui_opens
-MEET_DEPENDENCIES := spec store sampling review tracking training ray_backend forms/test_contract.py commands/test_search.py
+MEET_DEPENDENCIES := experiment store sampling views tracking training ray_backend forms/test_contract.py commands/test_search.py
 
 .PHONY: demo setup tour test test-quick test-lowest lint docs
 

@@ -13,12 +13,12 @@ import numpy as np
 import optuna
 from replay.table import Table
 
-from tunekit.review.importances import importances_of
-from tunekit.review.study import to_study
+from tunekit.analysis.importances import importances_of
+from tunekit.experiment.validation import build_experiment
+from tunekit.model.events import Reported, SearchStarted, TrialEnded
+from tunekit.model.search_record import SearchRecord
 from tunekit.scheduling.coordinator import Coordinator
-from tunekit.spec.events import Reported, SearchStarted, TrialEnded
-from tunekit.spec.validation import build_experiment
-from tunekit.store.records import SearchRecord
+from tunekit.views.study import to_study
 
 NAMES = [f"x{index}" for index in range(15)]
 

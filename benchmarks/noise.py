@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from replay.table import Table
 
+from tunekit.experiment.validation import build_experiment
+from tunekit.model.events import AttemptStarted, Incident, Reported, SearchStarted, TrialEnded
+from tunekit.model.search_record import SearchRecord
 from tunekit.scheduling.coordinator import Coordinator
-from tunekit.spec.events import AttemptStarted, Incident, Reported, SearchStarted, TrialEnded
-from tunekit.spec.validation import build_experiment
-from tunekit.store.records import SearchRecord
 
 ARMS = {"one seed": (1, 1), "three seeds": (1, 3), "repeats: 5": (5, 1)}
 """`repeats`, and how many seeds each trial averages by itself."""
@@ -68,7 +68,7 @@ def regret(table, search, arm, trainings, sampler):
             distances = ((table.points - [trial.config[name] for name in space]) ** 2).sum(axis=1)
             distances[list(rows.values())] += len(space)
             rows[trial.id] = int(distances.argmin())
-        curves = [table.curve(rows[trial.lineage], search, trial.repeat + more) for more in range(averaged)]
+        curves = [table.curve(rows[trial.lineage], search, trial.origin.repeat + more) for more in range(averaged)]
         journal.append(AttemptStarted(trial.id, 1))
         ending = TrialEnded(trial.id, "completed")
         for epoch, loss in enumerate(np.mean(curves, axis=0).tolist(), 1):

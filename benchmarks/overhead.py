@@ -9,9 +9,9 @@ from statistics import fmean, median
 from ruamel.yaml import YAML
 from stage import TUNEKIT, print_head, print_row, staged
 
-from tunekit.review.view import SearchView
+from tunekit.experiment.validation import build_experiment
 from tunekit.sampling.sampler import Sampler
-from tunekit.spec.validation import build_experiment
+from tunekit.store.view import SearchView
 
 HERE = Path(__file__).resolve().parent
 EPOCH_SECONDS = {"sleepy.py": 0.05, "loading.py": 0.5}  # As in those files, which are slow to import.

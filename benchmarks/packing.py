@@ -8,7 +8,7 @@ import argparse
 
 from stage import TUNEKIT, print_head, print_row, staged
 
-from tunekit.spec.events import Reported
+from tunekit.model.events import Reported
 from tunekit.store.journal import JournalReader
 
 CODE = """

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tunekit.review.view import SearchView
-from tunekit.spec.reader import read_experiment
-from tunekit.spec.space import Choice
+from tunekit.experiment.reader import read_experiment
+from tunekit.experiment.space.domains import Choice
+from tunekit.store.view import SearchView
 
 UNABRIDGED = ["sampler=random", "scheduler=none", "start_with=[]", "patience=off", "target=null", "time_budget=none"]
 UNSAVED = ["checkpoints=false", "mlflow=false"]

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tunekit.spec.quantiles import draw_at
-from tunekit.spec.reader import read_experiment
+from tunekit.experiment.reader import read_experiment
+from tunekit.experiment.space.quantiles import draw_at
 
 EXAMPLE = Path(__file__).parents[1] / "experiments" / "cartpole"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 from stage import TUNEKIT, print_head, print_row, staged
 
+from tunekit.experiment.reader import read_experiment
 from tunekit.scheduling.coordinator import Coordinator
-from tunekit.spec.reader import read_experiment
 from tunekit.store.journal import JournalReader
 from tunekit.store.recorder import Recorder
 from tunekit.system.clock import wait_until

@@ -10,9 +10,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import median
 
-from tunekit.spec.events import AttemptEnded, Incident, Reported, SearchStarted, SilenceEnded, TrialCreated
-from tunekit.spec.settings import Watchdog
-from tunekit.store.records import SearchRecord
+from tunekit.experiment.settings import Watchdog
+from tunekit.model.events import AttemptEnded, Incident, Reported, SearchStarted, SilenceEnded, TrialCreated
+from tunekit.model.search_record import SearchRecord
 from tunekit.watchdog.limits import HOUR, MINUTE, Pace
 from tunekit.watchdog.watch import Watch
 
@@ -43,8 +43,8 @@ class SimulatedAttempt:
 
     def __init__(self, record, trial):
         self.record, self.trial = record, trial
-        self.watch = Watch(Watchdog(), Pace.of(trial, record.timings), 0.0, trial.retries_used)
-        self.now = self.last_report = 0.0
+        self.watch = Watch(Watchdog(), Pace.of(trial, record.timings), 0.0, trial.attempt_log.retries_used)
+        self.now = self.attempt_log.last_report = 0.0
         self.steps = 0
 
     def step(self, count, seconds):
@@ -77,8 +77,10 @@ class SimulatedAttempt:
 
     def end_epoch(self, epoch):
         self.watch.epoch_done(self.now)
-        self.record.apply(Reported(self.trial.id, self.trial.attempts, epoch, {}, self.now - self.last_report))
-        self.last_report = self.now
+        self.record.apply(
+            Reported(self.trial.id, self.trial.attempts, epoch, {}, self.now - self.attempt_log.last_report)
+        )
+        self.attempt_log.last_report = self.now
         self.share_silences()
 
     def share_silences(self):

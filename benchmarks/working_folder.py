@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from tunekit.basics.errors import InputError
+from tunekit.experiment.validation import build_experiment
 from tunekit.planning import build
-from tunekit.spec.errors import InputError
-from tunekit.spec.validation import build_experiment
-from tunekit.supervision.working_folder import WorkingFolder
+from tunekit.supervision.folder.working_folder import WorkingFolder
 from tunekit.workspace import way
 
 ROUNDS = 40

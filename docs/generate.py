@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from tunekit.cli.init import schema_text
-from tunekit.spec import document, space_forms, validation
-from tunekit.spec.schema import json_schema, section_of
+from tunekit.experiment import document, validation
+from tunekit.experiment.schema import json_schema, section_of
+from tunekit.experiment.space import forms as space_forms
 
 DOCS = Path(__file__).parent
 KINDS = {

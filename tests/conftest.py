@@ -9,7 +9,7 @@ from support import warm
 from support.bench import Bench
 from support.leftovers import Leftovers
 from support.project import Project
-from tunekit.supervision.process.launcher import Launcher
+from tunekit.attempts.launcher import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,30 +12,30 @@ if TYPE_CHECKING:
     from tunekit.api import load as load
     from tunekit.api import search as search
     from tunekit.api import start as start
+    from tunekit.basics.errors import InputError as InputError
+    from tunekit.basics.errors import TunekitError as TunekitError
+    from tunekit.integrations.huggingface import HuggingFaceCallback as HuggingFaceCallback
+    from tunekit.integrations.lightning.callback import LightningCallback as LightningCallback
     from tunekit.own_tuner.monitor import Monitor as Monitor
     from tunekit.own_tuner.wrap import wrap as wrap
-    from tunekit.review.result import Result as Result
-    from tunekit.review.result import TrialResult as TrialResult
-    from tunekit.spec.errors import InputError as InputError
-    from tunekit.spec.errors import TunekitError as TunekitError
     from tunekit.training.current import current_trial as current_trial
-    from tunekit.training.integrations.huggingface_callback import HuggingFaceCallback as HuggingFaceCallback
-    from tunekit.training.integrations.lightning_callback import LightningCallback as LightningCallback
     from tunekit.training.pytorch.managed import TorchTrainable as TorchTrainable
     from tunekit.training.trial import Trial as Trial
+    from tunekit.views.result import Result as Result
+    from tunekit.views.result import TrialResult as TrialResult
 
 # Names load on first use, so that `import tunekit` costs a trial or the command nothing.
 _HOMES = {
-    "HuggingFaceCallback": "training.integrations.huggingface_callback",
-    "InputError": "spec.errors",
-    "LightningCallback": "training.integrations.lightning_callback",
+    "HuggingFaceCallback": "integrations.huggingface",
+    "InputError": "basics.errors",
+    "LightningCallback": "integrations.lightning.callback",
     "Monitor": "own_tuner.monitor",
-    "Result": "review.result",
+    "Result": "views.result",
     "RunningSearch": "api",
     "TorchTrainable": "training.pytorch.managed",
     "Trial": "training.trial",
-    "TrialResult": "review.result",
-    "TunekitError": "spec.errors",
+    "TrialResult": "views.result",
+    "TunekitError": "basics.errors",
     "current_trial": "training.current",
     "load": "api",
     "search": "api",

@@ -11,21 +11,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
+from tunekit.basics.errors import TunekitError
+from tunekit.basics.values import flatten, plain
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.reader import read_experiment
+from tunekit.experiment.validation import build_experiment, validated
 from tunekit.planning.recorded import to_confirm
 from tunekit.planning.stored_code import CodeChoice
-from tunekit.review.display import Display
-from tunekit.review.notebook import is_in_notebook
-from tunekit.review.result import Result
-from tunekit.review.view import SearchView
 from tunekit.runner.console import console_display
 from tunekit.runner.search import Search
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.reader import read_experiment
-from tunekit.spec.validation import build_experiment, validated
-from tunekit.spec.values import flatten, plain
 from tunekit.store import requests
+from tunekit.store.view import SearchView
 from tunekit.system.clock import wait_until
+from tunekit.views.display import Display
+from tunekit.views.notebook import is_in_notebook
+from tunekit.views.result import Result
 
 _SECONDS_TO_START = 120.0
 Source = Callable[..., Any] | str | os.PathLike[str]

@@ -3,13 +3,13 @@
 import math
 from pathlib import Path
 
+from tunekit.experiment.validation import build_experiment
+from tunekit.model.events import Reported, SearchStarted, TrialEnded
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 from tunekit.sampling.sampler import Sampler
 from tunekit.sampling.warm_start import best_configs, leading_configs
 from tunekit.scheduling.pruning import Pruner
-from tunekit.spec.events import Reported, SearchStarted, TrialEnded
-from tunekit.spec.validation import build_experiment
-from tunekit.store.records import SearchRecord
-from tunekit.store.trial_record import TrialRecord
 
 
 class Tunekit:

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from support.bench import losses
+from tunekit.basics.errors import InputError
 from tunekit.control.file_transfer import FileSender, TrialFiles
-from tunekit.spec.errors import InputError
-from tunekit.spec.events import SearchStarted
-from tunekit.spec.validation import build_experiment
+from tunekit.experiment.validation import build_experiment
+from tunekit.model.events import SearchStarted
 from tunekit.store import remote
 from tunekit.store.checkpoints import MANIFEST, CheckpointError
 from tunekit.store.folder import SearchFolder

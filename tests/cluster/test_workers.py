@@ -15,7 +15,7 @@ import pytest
 from support.hosts import NETWORK, can_make_hosts, kill, private_network
 from support.network_guard import NetworkGuard
 from support.project import TUNEKIT
-from tunekit.spec.errors import InputError
+from tunekit.basics.errors import InputError
 from tunekit.store.invitation import Invitation, inviting, read_invitation
 from tunekit.system import machine
 
@@ -107,7 +107,7 @@ def test_workers_come_and_go_and_no_report_is_lost(project, tmp_path_factory, le
 
     record = project.folder.read()
     for trial in record.trials.values():
-        assert (trial.status, trial.retries_used) == ("completed", 0)
+        assert (trial.status, trial.attempt_log.retries_used) == ("completed", 0)
         assert [report.metrics["sum"] for report in trial.history.values()] == list(range(1, 401))
     assert record.best.config["x"] == min(trial.config["x"] for trial in record.trials.values())
     assert guard.attempts() == []

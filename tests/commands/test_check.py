@@ -10,12 +10,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from support.project import TUNEKIT
+from tunekit.basics.errors import InputError
+from tunekit.experiment.reader import read_experiment
 from tunekit.local import estimates
 from tunekit.local.check import Check
 from tunekit.local.dry_run import Timing
-from tunekit.spec.errors import InputError
-from tunekit.spec.events import SearchStarted
-from tunekit.spec.reader import read_experiment
+from tunekit.model.events import SearchStarted
 from tunekit.store.journal import JournalWriter
 from tunekit.system.clock import wait_until
 from tunekit.tracking.ping import trouble_with

@@ -105,7 +105,7 @@ def test_a_config_that_fits_alone_wins_on_a_shared_gpu_and_only_one_that_never_f
 
     record = project.folder.read()
     assert {trial.config["size"]: trial.cause for trial in record.trials.values() if trial.cause} == {101: "oom"}
-    assert (record.best.config["size"], record.best.metric("on_demand")) == (80, 1)
+    assert (record.best.config["size"], record.best.curve.metric("on_demand")) == (80, 1)
     again = [trial for trial in record.trials.values() if trial.attempts == 2 and not trial.cause]
     assert {report.metrics["beside"] for trial in again for report in trial.history.values()} == {0}
 

@@ -12,10 +12,10 @@ from ruamel.yaml import YAML
 
 from support.project import TUNEKIT, shared_project
 from support.serial import experiment
+from tunekit.basics.errors import InputError
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning.build import warm_start_configs
-from tunekit.spec.errors import InputError
 from tunekit.store.cleaning import DiskForecast
-from tunekit.store.records import SearchRecord
 
 PROGRAM = """
     import os, sys

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tunekit.spec.schema import json_schema
+from tunekit.experiment.schema import json_schema
 
 
 @pytest.mark.slow

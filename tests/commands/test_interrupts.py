@@ -13,7 +13,7 @@ import pytest
 from support import gated
 from support.gated import GATE_EPOCH, assert_whole, epochs_run_again, open_gate, start_to_gate, write_gated
 from support.parts import family, find_part
-from tunekit.ray_backend.supervisors import SUPERVISOR_SILENCE
+from tunekit.driver.supervisors import SUPERVISOR_SILENCE
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 

@@ -3,11 +3,11 @@
 import pytest
 
 import tunekit
-from tunekit.review.summary import summary_text
-from tunekit.review.view import SearchView
-from tunekit.spec.events import Reported
-from tunekit.spec.objective import Objective
-from tunekit.store.trial_record import TrialRecord
+from tunekit.model.events import Reported
+from tunekit.model.objective import Objective
+from tunekit.model.trial_record import TrialRecord
+from tunekit.store.view import SearchView
+from tunekit.views.summary import summary_text
 
 EPISODES = """
     import sys
@@ -34,7 +34,7 @@ def test_recent_is_the_mean_of_the_latest_tenth_and_forgets_a_huge_value():
         trial.apply(Reported(0, 1, step, {"loss": 1e30 if step == 1 else float(step)}))
     trial.apply(Reported(0, 1, 100, {}, further=(155.0,)))
 
-    assert [score.current for score in trial.scores[8:11]] == [9, 10, 10.5]
+    assert [score.compared for score in trial.scores[8:11]] == [9, 10, 10.5]
     assert trial.score == (sum(range(91, 101)) + 155) / 11
 
 

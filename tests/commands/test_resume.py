@@ -9,7 +9,7 @@ import pytest
 import tunekit
 from support.gated import GATE_EPOCH, assert_whole, epochs_run_again, open_gate, start_to_gate, write_gated
 from support.project import Project
-from tunekit.spec.events import SearchStarted
+from tunekit.model.events import SearchStarted
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader
 from tunekit.system.clock import wait_until

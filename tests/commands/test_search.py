@@ -14,10 +14,10 @@ import pytest
 import tunekit
 from support.network_guard import NetworkGuard
 from support.project import shared_project
+from tunekit.analysis import wording
+from tunekit.experiment.reader import read_experiment
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build
-from tunekit.review import wording
-from tunekit.spec.reader import read_experiment
-from tunekit.store.records import SearchRecord
 from tunekit.system.processes import name_of
 
 DIGITS = Path(__file__).parents[2] / "experiments" / "digits"

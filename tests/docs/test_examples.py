@@ -23,15 +23,15 @@ from docs.manual import PAGES, ROOT, anchors_of, blocks_of, leading_blocks_of, p
 from support.frameworks import FRAMEWORKS
 from support.project import shared_project
 from tunekit.cli.main import app
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.reader import read_experiment
+from tunekit.model.events import SearchEnded, SearchStarted, TrialCreated
+from tunekit.model.objective import Objective
 from tunekit.planning import build
+from tunekit.protocol.attempt import Code
 from tunekit.ray_backend.environment import ray_environment
-from tunekit.review.status import status_json
-from tunekit.review.view import SearchView
-from tunekit.spec.events import SearchEnded, SearchStarted, TrialCreated
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.objective import Objective
-from tunekit.spec.reader import read_experiment
-from tunekit.training.protocol import Code
+from tunekit.store.view import SearchView
+from tunekit.views.status import status_json
 
 pytestmark = pytest.mark.xdist_group("docs")
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tunekit.spec.events import SearchStarted
-from tunekit.spec.reader import read_experiment
-from tunekit.training.protocol import Code
+from tunekit.experiment.reader import read_experiment
+from tunekit.model.events import SearchStarted
+from tunekit.protocol.attempt import Code
 
 pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "experiments" / "forecast"

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from support.frameworks import FRAMEWORKS
-from tunekit.spec.events import SearchStarted
-from tunekit.spec.reader import read_experiment
-from tunekit.training.protocol import Code
+from tunekit.experiment.reader import read_experiment
+from tunekit.model.events import SearchStarted
+from tunekit.protocol.attempt import Code
 
 pytestmark = pytest.mark.slow
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tunekit.spec.objective import Objective
-from tunekit.training.protocol import Code
+from tunekit.model.objective import Objective
+from tunekit.protocol.attempt import Code
 
 EXAMPLE = Path(__file__).parents[2] / "experiments" / "language"
 

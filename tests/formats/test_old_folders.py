@@ -12,10 +12,10 @@ import pytest
 
 import tunekit
 from support.serial import experiment
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning.build import warm_start_configs
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT
-from tunekit.store.records import SearchRecord
 
 VERSIONS = sorted(folder for folder in Path(__file__).parent.iterdir() if folder.name.isdigit())
 COLUMNS = ["status", "score", "epochs", "attempts"]

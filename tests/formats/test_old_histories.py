@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tunekit.experiment.reader import read_experiment
 from tunekit.planning import build
-from tunekit.spec.reader import read_experiment
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader
 

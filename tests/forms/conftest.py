@@ -13,7 +13,7 @@ def users_ray(private_environment):
         patch.setenv("PYTHONPATH", str(CODE), prepend=":")
         patch.syspath_prepend(CODE)
         # Or each supervisor would preload every library that some other test has imported.
-        patch.setattr("tunekit.supervision.process.preload.for_this_process", lambda: ["ray.tune"])
+        patch.setattr("tunekit.entry.preload.for_this_process", lambda: ["ray.tune"])
         import ray
 
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)

@@ -10,7 +10,7 @@ import pytest
 
 from support.bench import losses
 from support.frameworks import FRAMEWORKS
-from tunekit.training.protocol import Code
+from tunekit.protocol.attempt import Code
 
 pytestmark = pytest.mark.slow
 

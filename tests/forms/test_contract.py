@@ -12,8 +12,8 @@ import pytest
 
 from support.bench import losses
 from support.frameworks import FRAMEWORKS
-from tunekit.spec.command import Command
-from tunekit.training.protocol import Code
+from tunekit.experiment.command import Command
+from tunekit.protocol.attempt import Code
 
 CODE = Path(__file__).with_name("code")
 TORCH = ("torch", "torch._dynamo")

@@ -4,9 +4,9 @@ import pytest
 from forms.test_contract import TORCH, Form, run, visits
 
 from support.frameworks import FRAMEWORKS
-from tunekit.spec.command import Command
-from tunekit.spec.objective import Objective
-from tunekit.spec.settings import Checkpoints
+from tunekit.experiment.command import Command
+from tunekit.experiment.settings import Checkpoints
+from tunekit.model.objective import Objective
 
 EVAL_LOSS = {"objective": Objective("eval_loss", "min")}
 FORMS = {

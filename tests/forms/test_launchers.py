@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tunekit.spec.command import Command
-from tunekit.training.protocol import Code
+from tunekit.experiment.command import Command
+from tunekit.protocol.attempt import Code
 
 pytestmark = pytest.mark.slow
 

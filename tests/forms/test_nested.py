@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tunekit.spec.reader import read_experiment
+from tunekit.experiment.reader import read_experiment
 
 pytestmark = pytest.mark.ray
 

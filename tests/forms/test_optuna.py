@@ -9,7 +9,8 @@ import pytest
 
 import tunekit
 from support.bench import losses
-from tunekit.spec.optuna_objective import is_objective, widened
+from tunekit.experiment.optuna_objective import is_objective
+from tunekit.model.suggested_space import widened
 
 
 def run(bench, objective, **settings):

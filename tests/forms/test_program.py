@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from support.bench import losses
-from tunekit.spec.command import Command
-from tunekit.training.protocol import Code
+from tunekit.experiment.command import Command
+from tunekit.protocol.attempt import Code
 
 CONFIG = {"lr": 1e-05, "on": True, "off": False, "model": {"sizes": [1, 2]}, "name": "a b; $(date)"}
 

@@ -12,10 +12,10 @@ import yaml
 
 from support.bench import losses
 from support.sources import contents, experiment, held, write
-from tunekit.spec.config_file import laid_over
-from tunekit.spec.errors import InputError
+from tunekit.basics.errors import InputError
+from tunekit.experiment.config_file import laid_over
 from tunekit.store.folder import SearchFolder
-from tunekit.supervision import earlier_files
+from tunekit.supervision.folder import earlier_files
 
 # It saves every third step, begins anew unless it is told otherwise, and writes down each step that it trains.
 TRAINER = """
@@ -49,14 +49,14 @@ def test_with_resume_a_restart_repeats_no_step(bench, root):
     trial, trained = crashing(bench, root, at=6, resume="--resume")
 
     assert (trained, losses(trial)) == ([1, 2, 3, 4, 5, 6, 7, 8, 9], {3: 7, 6: 4, 9: 2})
-    assert trial.command[-1] == "--resume"
+    assert trial.attempt_log.command[-1] == "--resume"
 
 
 def test_resume_is_not_added_before_anything_is_saved(bench, root):
     trial, trained = crashing(bench, root, at=0, resume="--resume")
 
     assert (trial.attempts, trained) == (2, [1, 2, 3, 4, 5, 6, 7, 8, 9])
-    assert "--resume" not in trial.command
+    assert "--resume" not in trial.attempt_log.command
 
 
 def test_a_program_that_starts_over_has_its_earlier_files_and_scores_set_aside(bench, root):
@@ -115,7 +115,7 @@ def test_its_dir_starts_empty_and_it_gets_its_number_and_environment(bench, root
     trials = [bench.run(code, config={"x": 5}, epochs=1) for _ in range(2)]
 
     assert [trial.score for trial in trials] == [5.0, 5.11]
-    assert trials[1].command == [sys.executable, "train.py", str(bench.folder.files(1)), "1"]
+    assert trials[1].attempt_log.command == [sys.executable, "train.py", str(bench.folder.files(1)), "1"]
 
 
 @pytest.mark.parametrize("argument", ["", "{config}"])

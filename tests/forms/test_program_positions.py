@@ -4,7 +4,7 @@ import pytest
 from forms.test_program import run
 
 from support.bench import losses
-from tunekit.scheduling.endings import storage_ending
+from tunekit.scheduling.endings import incident_ending
 
 
 def printing(bench, *lines, **settings):
@@ -74,7 +74,7 @@ def test_positions_that_cannot_be_right_stop_the_search_and_leave_no_score(bench
     trial = printing(bench, *lines, **length)
 
     [incident] = trial.incidents
-    assert (trial.status, trial.score, storage_ending(incident).reason) == ("interrupted", None, "misread")
+    assert (trial.status, trial.score, incident_ending(incident).reason) == ("interrupted", None, "misread")
     assert fix in incident.fix
 
 

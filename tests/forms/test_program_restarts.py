@@ -4,7 +4,7 @@ import pytest
 
 from support.bench import losses
 from support.sources import contents, held, write
-from tunekit.supervision.plan import Interrupt
+from tunekit.protocol.uplink import Interrupt
 from tunekit.system.clock import wait_until
 
 CURVE = {1: 9, 2: 5, 3: 1, 4: 4, 5: 6, 6: 7}
@@ -63,7 +63,7 @@ def test_it_goes_on_and_keeps_its_scores(bench, root, how):
     trial = bench.run(program(root, **how), epochs=6)
 
     assert (trial.status, losses(trial), trained(root)) == ("completed", CURVE, "123456")
-    assert ("--resume" in trial.command) == ("resume" in how)
+    assert ("--resume" in trial.attempt_log.command) == ("resume" in how)
 
 
 def test_rows_that_it_writes_as_it_is_stopped_or_killed_count(bench, root):

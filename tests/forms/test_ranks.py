@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from support.bench import line_of, losses
-from tunekit.spec.command import Command
-from tunekit.training.protocol import Code
+from tunekit.experiment.command import Command
+from tunekit.protocol.attempt import Code
 
 pytestmark = pytest.mark.slow
 CODE = Path(__file__).with_name("code")

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from support.bench import line_of
-from tunekit.spec.events import TrialCreated
+from tunekit.model.events import TrialCreated
 from tunekit.supervision import observer
 from tunekit.system import gpus
 

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from tunekit.model.events import Reported
 from tunekit.own_tuner import stepper
-from tunekit.spec.events import Reported
 from tunekit.system.clock import wait_until
 
 

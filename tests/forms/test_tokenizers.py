@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.frameworks import FRAMEWORKS
-from tunekit.training.protocol import Code
+from tunekit.protocol.attempt import Code
 
 pytestmark = pytest.mark.slow
 

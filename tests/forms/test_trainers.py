@@ -8,9 +8,9 @@ import pytest
 
 from support.bench import losses
 from support.frameworks import FRAMEWORKS
-from tunekit.spec.objective import Objective
-from tunekit.spec.settings import Checkpoints
-from tunekit.training.protocol import Code
+from tunekit.experiment.settings import Checkpoints
+from tunekit.model.objective import Objective
+from tunekit.protocol.attempt import Code
 
 pytestmark = pytest.mark.slow
 

@@ -13,14 +13,15 @@ import pytest
 import tunekit
 from support.bench import Bench
 from support.project import Project
-from tunekit.spec.axis import Axis
-from tunekit.spec.events import TrialCreated
-from tunekit.spec.objective import Objective
+from tunekit.model.axis import Axis
+from tunekit.model.events import TrialCreated
+from tunekit.model.limits import TrialLimits
+from tunekit.model.objective import Objective
+from tunekit.protocol.attempt import Code
+from tunekit.protocol.plan import Assignment, Placement, Plan, Rules
 from tunekit.store.checkpoints import position_of
-from tunekit.supervision.plan import Assignment, Placement, Plan, Rules
 from tunekit.system import pickling
 from tunekit.system.clock import wait_until
-from tunekit.training.protocol import Code
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("tuner")]
 
@@ -299,7 +300,7 @@ def test_a_supervisor_shows_that_it_is_alive_while_it_waits_for_its_code(users_r
     bench.recorder.append(TrialCreated(0, {}, {}, seed=0))
     trial = bench.recorder.record.trials[0]
     actor = users_ray.remote(SupervisorActor).remote()
-    with closing(ControlServer(bench.recorder, "127.0.0.1", lambda trial: True)) as server, closing(bench.recorder):
+    with closing(ControlServer(bench.recorder, "127.0.0.1", TrialLimits())) as server, closing(bench.recorder):
         lease = server.lease(trial.id)
         late = users_ray.remote(held_back).remote(plan)
         actor.assign.remote([late], Assignment(trial, pickle.dumps({})), lease.ticket, {})

@@ -6,7 +6,7 @@ import pytest
 
 import tunekit
 from support.bench import line_of, losses
-from tunekit.spec.objective import Objective
+from tunekit.model.objective import Objective
 from tunekit.system import gpus
 
 pytestmark = pytest.mark.skipif(not gpus.count(), reason="needs an NVIDIA GPU")

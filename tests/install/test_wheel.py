@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tunekit.spec.schema import json_schema
+from tunekit.experiment.schema import json_schema
 
 ROOT = Path(__file__).parents[2]
 

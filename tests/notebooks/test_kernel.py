@@ -186,7 +186,7 @@ def test_a_refusal_has_no_traceback(kernel):
 
 def test_what_was_said_while_waiting_is_gone_at_the_end(kernel):
     cell = """
-from tunekit.review.notebook import NotebookDisplay
+from tunekit.views.notebook import NotebookDisplay
 view = tunekit.search(lambda config: 1, name="waiting", quiet=True, **small)._view
 display = NotebookDisplay()
 display.update(view, [])

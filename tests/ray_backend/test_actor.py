@@ -7,14 +7,15 @@ import pytest
 
 from tunekit.control.client import DriverUplink
 from tunekit.control.server import ControlServer
+from tunekit.model.axis import Axis
+from tunekit.model.events import AttemptStarted, TrialCreated
+from tunekit.model.limits import TrialLimits
+from tunekit.model.objective import Objective
+from tunekit.protocol.attempt import Code
+from tunekit.protocol.plan import Assignment, Placement, Plan, Rules
 from tunekit.ray_backend.actor import SupervisorActor
-from tunekit.spec.axis import Axis
-from tunekit.spec.events import AttemptStarted, TrialCreated
-from tunekit.spec.objective import Objective
-from tunekit.supervision.plan import Assignment, Placement, Plan, Rules
 from tunekit.system.clock import wait_until
 from tunekit.system.wire import WireClosed
-from tunekit.training.protocol import Code
 
 CODE = """
 import time
@@ -34,7 +35,7 @@ def test_a_supervisor_that_was_given_up_leaves_no_process_though_ray_never_ends_
     actor = SupervisorActor.__new__(SupervisorActor)  # Tune's constructor needs Ray.
     actor.setup({})
 
-    with closing(ControlServer(bench.recorder, "127.0.0.1", lambda trial: True)) as server:
+    with closing(ControlServer(bench.recorder, "127.0.0.1", TrialLimits())) as server:
         actor.assign([plan], assignment, server.lease(0).ticket, {})
         threading.Thread(target=lambda: (wait_until(begun.exists, 120), server.revoke(0)), daemon=True).start()
         with pytest.raises(WireClosed):
@@ -51,9 +52,9 @@ def test_a_fork_gets_its_parents_files_as_they_were_before_the_parent_went_on(be
     (model := bench.folder.files(0) / "model").write_text("at the fork")
 
     for trial in 0, 1:  # Each under a driver of its own, as after a kill.
-        with closing(ControlServer(bench.recorder, "127.0.0.1", lambda trial: "go")) as server:
+        with closing(ControlServer(bench.recorder, "127.0.0.1", TrialLimits())) as server:
             uplink = DriverUplink(server.lease(trial).ticket)
-            uplink.ask()
+            uplink.wait_for_the_driver()
             uplink.close()
         model.write_text("later")
 

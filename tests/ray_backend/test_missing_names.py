@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tunekit import TunekitError
-from tunekit.training.integrations import ray_names, ray_session
+from tunekit.integrations.ray import private_names, tune_session
 
 pytestmark = pytest.mark.ray
 
@@ -28,12 +28,12 @@ USES = {
     "ray._private.state.state": lambda private: private.actors_owned_by(""),
     "ray.core.generated.gcs_pb2.ActorTableData": lambda private: private.actors_owned_by(""),
     "ray.train._internal.session._TrainingResult": lambda private: private.no_checkpoint(),
-    "ray.train._internal.session._session": lambda _: ray_session.install(SESSION),
-    "ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH": lambda _: ray_session.construct(object, {}, SESSION),
+    "ray.train._internal.session._session": lambda _: tune_session.install(SESSION),
+    "ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH": lambda _: tune_session.construct(object, {}, SESSION),
     "ray.tune.execution.class_cache._ActorClassCache": lambda private: enter(private.without_tunes_overhead()),
-    "ray.tune.execution.placement_groups.resource_dict_to_pg_factory": lambda _: ray_session.bundles_of({"cpu": 1}),
-    "ray.tune.registry._has_trainable": lambda _: ray_session.registered_here("mine"),
-    "ray.tune.result.AUTO_RESULT_KEYS": lambda _: ray_session.without_bookkeeping({}),
+    "ray.tune.execution.placement_groups.resource_dict_to_pg_factory": lambda _: tune_session.bundles_of({"cpu": 1}),
+    "ray.tune.registry._has_trainable": lambda _: tune_session.registered_here("mine"),
+    "ray.tune.result.AUTO_RESULT_KEYS": lambda _: tune_session.without_bookkeeping({}),
 }
 
 
@@ -71,7 +71,7 @@ def test_a_missing_attribute_of_an_object(private):
     with lacks("_storage"):
         private.trial_folder(object())
     with lacks("_iteration"):
-        ray_session.set_iteration(SimpleNamespace(), 1)
+        tune_session.set_iteration(SimpleNamespace(), 1)
 
 
 def test_the_resources_of_a_function_are_where_tunekit_looks():
@@ -79,7 +79,7 @@ def test_the_resources_of_a_function_are_where_tunekit_looks():
 
     function = tune.with_resources(lambda config: 1, {"cpu": 3})
 
-    assert ray_session.bundles_of(ray_session.resources_of(function)) == [{"CPU": 3}]
+    assert tune_session.bundles_of(tune_session.resources_of(function)) == [{"CPU": 3}]
 
 
 def test_ray_is_not_blamed_for_another_missing_package(tmp_path, monkeypatch):
@@ -87,4 +87,4 @@ def test_ray_is_not_blamed_for_another_missing_package(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     with pytest.raises(ModuleNotFoundError, match="absent_package"):
-        ray_names.require("needy", "anything")
+        private_names.require("needy", "anything")

@@ -124,7 +124,7 @@ def test_the_names_that_the_commands_process_reads():
     import ray
     from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 
-    from tunekit.spec import ray_private
+    from tunekit.experiment import ray_private
 
     assert [ray_private.has_several_brackets(ASHAScheduler(brackets=number)) for number in (1, 2)] == [False, True]
     rules = [MedianStoppingRule(hard_stop=is_hard) for is_hard in (True, False)]

@@ -6,12 +6,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tunekit.review.view import SearchView
+from tunekit.experiment.settings import Notify
+from tunekit.model.events import SearchEnded, SearchStarted
+from tunekit.model.search_record import SearchRecord
 from tunekit.runner.notifier import Notifier
-from tunekit.spec.events import SearchEnded, SearchStarted
-from tunekit.spec.settings import Notify
 from tunekit.store.folder import SearchFolder
-from tunekit.store.records import SearchRecord
+from tunekit.store.view import SearchView
 
 
 def slack(body, headers):

@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 
+from tunekit.model.events import Reported
+from tunekit.model.objective import Objective
+from tunekit.model.trial_record import TrialRecord
 from tunekit.sampling.auto import agreement, standings
 from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales
 from tunekit.sampling.proposer import Outcome
-from tunekit.spec.events import Reported
-from tunekit.spec.objective import Objective
-from tunekit.store.trial_record import TrialRecord
 
 
 def standings_of(*curves):

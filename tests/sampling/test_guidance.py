@@ -5,10 +5,10 @@ from statistics import median
 import pytest
 
 from support.serial import experiment, run
+from tunekit.basics.errors import InputError
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 from tunekit.sampling.growing import GrowingSampler
-from tunekit.spec.errors import InputError
-from tunekit.store.records import SearchRecord
-from tunekit.store.trial_record import TrialRecord
 
 SQUARE = {"x": {"uniform": [0, 1]}, "y": {"uniform": [0, 1]}}
 

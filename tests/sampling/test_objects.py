@@ -8,8 +8,8 @@ from ray.tune import schedulers
 from ray.tune.search import BasicVariantGenerator
 
 from support.serial import experiment, run
-from tunekit.spec.errors import InputError
-from tunekit.spec.objects import resume_caveats
+from tunekit.basics.errors import InputError
+from tunekit.experiment.objects import resume_caveats
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 

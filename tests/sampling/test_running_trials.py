@@ -1,9 +1,9 @@
 from pathlib import Path
 
+from tunekit.experiment.validation import build_experiment
+from tunekit.model.events import Reported
+from tunekit.model.trial_record import TrialRecord
 from tunekit.sampling.sampler import Sampler
-from tunekit.spec.events import Reported
-from tunekit.spec.validation import build_experiment
-from tunekit.store.trial_record import TrialRecord
 
 
 class Reporting(TrialRecord):

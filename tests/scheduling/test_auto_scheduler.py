@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.serial import experiment
+from tunekit.basics.errors import InputError
 from tunekit.local.estimates import mean_length
+from tunekit.model.events import Reported, TrialEnded
+from tunekit.model.standing import Standing
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS
 from tunekit.scheduling.pruning import Pruner
-from tunekit.spec.errors import InputError
-from tunekit.spec.events import Reported, TrialEnded
-from tunekit.store.standing import Standing
-from tunekit.store.trial_record import TrialRecord
 
 EPOCHS = 24
 

@@ -1,7 +1,8 @@
 import pytest
 
 from support.coordination import MemoryJournal, experiment_of, resume
-from tunekit.spec.events import AttemptStarted, Incident, Reported, TrialEnded
+from tunekit.model.events import AttemptStarted, Incident, Reported, TrialEnded
+from tunekit.watchdog.diagnoses import is_from_the_environment
 
 INVALID, VANISHED = "ValueError: dim must be divisible by heads", "FileNotFoundError: No such file: 'data.csv'"
 
@@ -22,11 +23,9 @@ class Search:
 
     def end(self, trial, error=None):
         if error:
-            self.journal.append(
-                Incident(
-                    trial.id, 1, "exception", trial.epochs + 1, "epoch", error, signature=error, position=trial.position
-                )
-            )
+            incident = Incident(trial.id, 1, "exception", trial.epochs + 1, "epoch", error, signature=error)
+            incident.position, incident.is_from_the_environment = trial.position, is_from_the_environment(error)
+            self.journal.append(incident)
         else:
             self.score(trial)
         self.journal.append(TrialEnded(trial.id, *(("failed", "exception") if error else ("completed",))))

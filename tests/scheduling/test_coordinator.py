@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.coordination import MemoryJournal, experiment_of, resume, simulate
-from tunekit.review.confirmation import confirmed_json
-from tunekit.spec.errors import InputError
-from tunekit.spec.events import AttemptStarted, Decided, Incident, Reported, TrialCreated, TrialEnded, TrialReopened
+from tunekit.analysis.confirmation import confirmed_json
+from tunekit.basics.errors import InputError
+from tunekit.model.events import AttemptStarted, Decided, Incident, Reported, TrialCreated, TrialEnded, TrialReopened
 
 EPOCHS, TRIALS = 9, 12
 SCHEDULERS = ["auto", "asha", {"type": "asha", "reduction": 2}, "median", "none"]
@@ -104,7 +104,7 @@ def test_a_resume_obeys_a_verdict_that_the_scheduler_would_no_longer_give():
 def test_a_confirmation_that_is_killed_after_any_line_runs_each_seed_once():
     search, whole = experiment_of(epochs=3, trials=4, confirm={"top": 2, "seeds": 2}), MemoryJournal()
     simulate(search, whole, seed=0, slots=1, faults=0)
-    runs = [(run.confirms, run.seed) for run in whole.record.forks]
+    runs = [(run.parent, run.seed) for run in whole.record.forks]
     assert len(set(runs)) == len(runs) == 4
     assert len({seed for _, seed in runs} - {trial.seed for trial in whole.record.own_trials}) == 2
 

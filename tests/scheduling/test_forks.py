@@ -6,8 +6,8 @@ import pytest
 from ray.tune.schedulers import FIFOScheduler
 
 from support.coordination import MemoryJournal, experiment_of, falling, resume, simulate
-from tunekit.review.confirmation import confirmation_lines
-from tunekit.spec.events import AttemptStarted, Reported
+from tunekit.analysis.confirmation import confirmation_lines
+from tunekit.model.events import AttemptStarted, Reported
 
 
 def grid(*values, **settings):
@@ -95,7 +95,7 @@ def test_no_pruned_trial_is_taken_up_once_the_time_is_spent():
 def lucky(trial, epoch):
     return {
         "loss": trial.config["x"] - 10 * (trial.id == 0),
-        "size": trial.config["x"] == 0.1 and trial.confirms is not None,
+        "size": trial.config["x"] == 0.1 and trial.is_repeat,
     }
 
 
@@ -117,7 +117,7 @@ def test_a_confirmation_stands_and_a_later_one_takes_in_the_newer_trial():
 
 def test_the_confirmed_config_stays_the_winner_when_it_is_trained_longer():
     def lucky_seed(trial, epoch):
-        return {"loss": trial.config["x"] + 1 / epoch - 10 * (trial.lineage == 0 and trial.confirms is None)}
+        return {"loss": trial.config["x"] + 1 / epoch - 10 * (trial.lineage == 0 and not trial.is_repeat)}
 
     simulate(starting_with(0.9, 0.5, confirm={"top": 2, "seeds": 2}), journal := MemoryJournal(), curve=lucky_seed)
     simulate(starting_with(0.9, 0.5, epochs=2), journal, curve=lucky_seed)
@@ -134,7 +134,7 @@ def test_a_finalist_that_breaks_a_constraint_on_a_fresh_seed_is_not_best():
 
 def test_a_later_confirmation_that_rules_the_leader_out_takes_up_the_trial_that_was_pruned_behind_it():
     def curve(trial, epoch):
-        return falling(trial, epoch) | {"size": trial.config["x"] == 1 and trial.confirms is not None}
+        return falling(trial, epoch) | {"size": trial.config["x"] == 1 and trial.is_repeat}
 
     settings = {"epochs": 9, "scheduler": "asha", "constraints": {"size": {"max": 0.5}}}
     ending = simulate(grid(1, 2, **settings), journal := MemoryJournal(), curve=curve).ending

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import pytest
 
+from tunekit.model.attempt_log import AttemptLog
+from tunekit.model.objective import Objective
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.gpu_need import GpuNeed
 from tunekit.scheduling.gpu_queue import GpuQueue
-from tunekit.spec.objective import Objective
 from tunekit.store.live import Vitals
-from tunekit.store.trial_record import TrialRecord
 
 KEY, SIZE, TICK, START = ("node", "0"), 800, 0.5, 3.0
 
@@ -92,9 +93,8 @@ def test_a_trial_that_waits_on_a_full_node_keeps_none_from_another():
 
 def test_only_kinds_of_config_that_have_proved_not_to_use_a_gpu_go_without():
     def trial(model, held=None):
-        return TrialRecord(
-            0, Objective("loss", "min"), draws={"model": model, "depth": "3" if held is None else "4"}, gpu_memory=held
-        )
+        draws = {"model": model, "depth": "3" if held is None else "4"}
+        return TrialRecord(0, Objective("loss", "min"), draws=draws, attempt_log=AttemptLog(gpu_memory=held))
 
     need = GpuNeed()
     need.note(trial("forest"))

@@ -3,9 +3,9 @@
 import pytest
 
 from support.serial import experiment
+from tunekit.model.events import Reported, TrialEnded
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.pruning import Pruner
-from tunekit.spec.events import Reported, TrialEnded
-from tunekit.store.trial_record import TrialRecord
 
 ASHA = {"type": "asha"}
 

@@ -6,8 +6,8 @@ import math
 import pytest
 
 from support.coordination import MemoryJournal, experiment_of, simulate
-from tunekit.spec.errors import InputError
-from tunekit.spec.events import TrialCreated, TrialReopened
+from tunekit.basics.errors import InputError
+from tunekit.model.events import TrialCreated, TrialReopened
 
 SPACE = {"x": {"uniform": [0, 1]}, "width": {"int": [1, 99]}, "kind": {"choice": ["a", "b"]}}
 PBT = {"type": "pbt", "population": 8, "interval": 2}

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from support.coordination import MemoryJournal, experiment_of, simulate
-from tunekit.spec.events import TrialCreated
+from tunekit.model.events import TrialCreated
 
 
 def noisy(deviation):
@@ -44,7 +44,7 @@ def test_the_sampler_learns_the_means():
     _, journal = run(0.2, sampler="auto")
     coordinator = simulate(experiment_of(trials=30, epochs=2, repeats=5, scheduler="none", sampler="auto"), journal)
 
-    told = {each.trial: each.loss for each in coordinator._sampler._proposer._window.outcomes}
+    told = {each.trial: each.loss for each in coordinator._new_configs._sampler._proposer._window.outcomes}
     assert told == {trial.id: pytest.approx(trial.score) for trial in journal.record.own_trials}
 
 

@@ -5,10 +5,10 @@ import pytest
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 
 from support.serial import experiment
+from tunekit.experiment.validation import build_experiment
+from tunekit.model.events import Reported
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.pruning import Pruner
-from tunekit.spec.events import Reported
-from tunekit.spec.validation import build_experiment
-from tunekit.store.trial_record import TrialRecord
 
 EPOCHS = 20
 

@@ -3,7 +3,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from tunekit.spec.events import AttemptStarted, CheckpointSaved, Reported, SearchStarted, TrialCreated, TrialEnded
+from tunekit.model.events import AttemptStarted, CheckpointSaved, Reported, SearchStarted, TrialCreated, TrialEnded
 from tunekit.store.checkpoints import CheckpointError, open_checkpoint, write_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder

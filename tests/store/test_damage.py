@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tunekit
-from tunekit.review.explanation import explain_search, explain_trial
-from tunekit.review.status import status_json
-from tunekit.review.summary import summary_text
-from tunekit.review.view import SearchView
-from tunekit.spec.events import ConfirmationStarted, SearchStarted, TrialCreated, TrialEnded
+from tunekit.model.events import ConfirmationStarted, SearchStarted, TrialCreated, TrialEnded
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalReader, JournalWriter
 from tunekit.store.recorder import Recorder
+from tunekit.store.view import SearchView
+from tunekit.views.explanation import explain_search, explain_trial
+from tunekit.views.status import status_json
+from tunekit.views.summary import summary_text
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "1"
 

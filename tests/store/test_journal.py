@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunekit.spec import events
-from tunekit.spec.errors import InputError, TunekitError
+from tunekit.basics.errors import InputError, TunekitError
+from tunekit.model import events
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalReader, JournalWriter
 

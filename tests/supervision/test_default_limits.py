@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.bench import Bench
-from tunekit.spec.settings import Checkpoints
-from tunekit.supervision.process.launcher import Launcher
+from tunekit.attempts.launcher import Launcher
+from tunekit.experiment.settings import Checkpoints
 from tunekit.watchdog.limits import IDLE_FLOOR
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("default limits")]

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from support.bench import line_of, losses
-from tunekit.spec.events import Reported
-from tunekit.supervision.process.log import LARGEST_FILE
+from tunekit.attempts.log import LARGEST_FILE
+from tunekit.model.events import Reported
 from tunekit.system import processes
 
 

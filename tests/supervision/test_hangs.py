@@ -10,7 +10,7 @@ import time
 import pytest
 
 from support.bench import line_of, losses
-from tunekit.supervision.process import stacks
+from tunekit.attempts import stacks
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import textwrap
 import pytest
 
 from support.project import Project as UsersProject
-from tunekit.spec.events import Reported
-from tunekit.supervision.plan import Interrupt
+from tunekit.model.events import Reported
+from tunekit.protocol.attempt import Code
+from tunekit.protocol.uplink import Interrupt
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
-from tunekit.training.protocol import Code
 from tunekit.workspace import project as workspace
 from tunekit.workspace import way
 
@@ -70,7 +70,7 @@ def test_by_default_no_trial_shares_what_the_top_of_the_file_makes(project):
     trials = [project.run(import_once=False) for _ in range(3)]
 
     assert project.imports == len({trial.score for trial in trials}) == 3
-    assert all(trial.import_seconds >= 0.3 for trial in trials)
+    assert all(trial.attempt_log.import_seconds >= 0.3 for trial in trials)
 
 
 @pytest.mark.parametrize("workdir", ["private", "project"])
@@ -286,7 +286,7 @@ def test_check_and_the_summary_name_the_setting_and_it_then_holds(tmp_path, left
     assert "`import_once: true` saves about" in user.run("check", "exp.yaml").stdout
     assert "`--set import_once=true` saves about" in user.search().stdout
     assert "import_once" not in user.search("--fresh", "--set", "import_once=true").stdout
-    assert sum(bool(trial.import_seconds) for trial in user.folder.read().trials.values()) == 1
+    assert sum(bool(trial.attempt_log.import_seconds) for trial in user.folder.read().trials.values()) == 1
 
 
 @pytest.mark.usefixtures("warm_server")

@@ -9,10 +9,10 @@ import urllib.request
 import pytest
 
 from support.bench import line_of
-from tunekit.spec.command import Command
-from tunekit.supervision import attempt_loop
+from tunekit.experiment.command import Command
+from tunekit.protocol.attempt import Code
+from tunekit.supervision import running_attempt
 from tunekit.system.clock import WatchClock
-from tunekit.training.protocol import Code
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def fast_from(monkeypatch, tmp_path):
             last[:] = now, last[1] + min(now - last[0], 0.3) * (speed if switch.exists() else 1)
             return last[1]
 
-        monkeypatch.setattr(attempt_loop, "WatchClock", lambda: WatchClock(source, longest_gap=speed))
+        monkeypatch.setattr(running_attempt, "WatchClock", lambda: WatchClock(source, longest_gap=speed))
         return switch
 
     return start

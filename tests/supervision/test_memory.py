@@ -48,7 +48,7 @@ def test_a_shared_gpu_that_neighbours_have_filled_is_not_blamed_on_the_config(be
     trial = bench.run(train, gpu=0.5)
 
     assert (trial.attempts, trial.incidents[0].cause) == (attempts, "oom")
-    assert trial.incidents[0].is_crowded_out == (trial.status == "completed") == (attempts == 2)
+    assert bool(trial.incidents[0].need) == (trial.status == "completed") == (attempts == 2)
 
 
 def test_a_trial_that_was_crowded_out_waits_for_room(bench, monkeypatch):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tunekit.supervision.process import preload
+from tunekit.entry import preload
 from tunekit.training.state import randomness
 
 

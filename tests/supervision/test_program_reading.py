@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from tunekit.spec.axis import Axis
-from tunekit.supervision.programs.files import FileReader
-from tunekit.supervision.programs.grammar import Ambiguous, parse
-from tunekit.supervision.programs.output import OutputReader
-from tunekit.training.protocol import Report, Summary
+from tunekit.model.axis import Axis
+from tunekit.programs.files import FileReader
+from tunekit.programs.grammar import Ambiguous, parse
+from tunekit.programs.output import OutputReader
+from tunekit.protocol.attempt import Report, Summary
 
 
 @pytest.mark.parametrize(

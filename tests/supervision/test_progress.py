@@ -2,15 +2,15 @@ from itertools import pairwise
 
 import pytest
 
-from tunekit.spec.axis import Axis
-from tunekit.spec.objective import Objective
-from tunekit.store.trial_record import TrialRecord
+from tunekit.model.axis import Axis
+from tunekit.model.objective import Objective
+from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.attempt import AskToSave, Report, Saved
+from tunekit.protocol.plan import Rules
+from tunekit.reports.given_loop import GivenLoopAdapter
+from tunekit.reports.own_loop import OwnLoopAdapter
+from tunekit.reports.progress import Progress
 from tunekit.supervision.checkpointing import Checkpointing
-from tunekit.supervision.plan import Rules
-from tunekit.supervision.reports.given_loop import GivenLoopAdapter
-from tunekit.supervision.reports.own_loop import OwnLoopAdapter
-from tunekit.supervision.reports.progress import Progress
-from tunekit.training.protocol import AskToSave, Report, Saved
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def saves_by_steps(step_seconds, report_every, save_seconds, steps=20_000, loss=
         now += step_seconds
         if step % report_every == 0:
             adapter.take(Report({"loss": loss(step)}, step), now)
-        if step % report_every == 0 or progress.saves.is_due_by_time(now):
+        if step % report_every == 0 or checkpointing.policy.is_due_by_time(now):
             progress.arrive(step)
             if checkpointing.should_save(AskToSave(offered=False, possible=True), now, last_chance=False):
                 now += save_seconds

@@ -7,19 +7,20 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tunekit.review.result import TrialResult
-from tunekit.review.view import SearchView
-from tunekit.spec.axis import Axis
-from tunekit.spec.events import SearchStarted, TrialCreated
-from tunekit.spec.objective import Objective
-from tunekit.spec.settings import Checkpoints, Watchdog
+from tunekit.attempts.launcher import Launcher
+from tunekit.experiment.settings import Checkpoints, Watchdog
+from tunekit.model.axis import Axis
+from tunekit.model.events import Decision, SearchStarted, TrialCreated
+from tunekit.model.objective import Objective
+from tunekit.protocol.attempt import Code
+from tunekit.protocol.plan import Assignment, Placement, Plan, Rules
+from tunekit.protocol.uplink import Uplink
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
-from tunekit.supervision.plan import Assignment, Placement, Plan, Rules, Uplink
-from tunekit.supervision.process.launcher import Launcher
+from tunekit.store.view import SearchView
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system import pickling
-from tunekit.training.protocol import Code
+from tunekit.views.result import TrialResult
 from tunekit.workspace.project import Project
 
 TESTS = Path(__file__).parents[1]
@@ -81,7 +82,7 @@ class Bench:
 
         def judge(report):
             self.judged.append(report.position)
-            return report.position != prune_at
+            return Decision.PRUNE if report.position == prune_at else Decision.GO
 
         Supervisor(plan, assignment, self.launcher, JournalUplink(self.recorder, on_event), judge=judge).run()
         return record

@@ -6,8 +6,8 @@ from collections import defaultdict
 from itertools import product
 
 from support.parts import find_part
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import CheckpointSaved, ConfirmationStarted, Reported, Rewound, StopRequested
+from tunekit.basics.errors import TunekitError
+from tunekit.model.events import CheckpointSaved, ConfirmationStarted, Reported, Rewound, StopRequested
 from tunekit.store import requests
 from tunekit.store.checkpoints import open_checkpoint
 from tunekit.store.journal import JournalReader

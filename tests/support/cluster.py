@@ -99,7 +99,7 @@ class Cluster:
         found = []
         for process in [process for node in self.nodes.values() for process in node.processes()]:
             with suppress(psutil.NoSuchProcess):
-                found += [process] * ("tunekit.supervision" in " ".join(process.cmdline()))
+                found += [process] * ("tunekit.entry" in " ".join(process.cmdline()))
         return found
 
 

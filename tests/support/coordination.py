@@ -5,9 +5,9 @@ import math
 import random
 
 from support.serial import experiment
+from tunekit.model.events import AttemptStarted, CheckpointSaved, Incident, Reported, SearchStarted, TrialEnded
+from tunekit.model.search_record import SearchRecord
 from tunekit.scheduling.coordinator import Coordinator
-from tunekit.spec.events import AttemptStarted, CheckpointSaved, Incident, Reported, SearchStarted, TrialEnded
-from tunekit.store.records import SearchRecord
 
 
 class MemoryJournal:

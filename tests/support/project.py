@@ -12,10 +12,10 @@ from pathlib import Path
 
 from support import warm
 from support.leftovers import Leftovers
-from tunekit.review.status import status_json
-from tunekit.review.view import SearchView
 from tunekit.store.folder import SearchFolder
+from tunekit.store.view import SearchView
 from tunekit.system.clock import wait_until
+from tunekit.views.status import status_json
 
 TUNEKIT = str(Path(sysconfig.get_path("scripts"), "tunekit"))
 RUN_STATUS = {"completed": "FINISHED", "pruned": "FINISHED", "finished": "FINISHED", "interrupted": "KILLED"}

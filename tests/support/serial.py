@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from tunekit.experiment.validation import build_experiment
+from tunekit.model.events import Reported, TrialEnded
+from tunekit.model.trial_record import TrialRecord
 from tunekit.sampling.sampler import Sampler
 from tunekit.scheduling.pruning import Pruner
-from tunekit.spec.events import Reported, TrialEnded
-from tunekit.spec.validation import build_experiment
-from tunekit.store.trial_record import TrialRecord
 
 
 def experiment(space, **settings):

@@ -2,8 +2,8 @@
 
 import textwrap
 
+from tunekit.experiment.validation import build_experiment
 from tunekit.planning import build
-from tunekit.spec.validation import build_experiment
 
 FORMS = [{"trainable": "train.py:train"}, {"command": "python train.py"}]
 

@@ -1,4 +1,4 @@
-"""Run a command in a fork of a process that has the libraries, with threads for Ray's actors.
+"""Run a command in a fork of a process that has the libraries, on a backend of threads in place of Ray.
 
 Ray's start is nearly all that a small search costs, so this is for tests whose subject is not Ray. The trials, their
 fork server and MLflow's sync process are real.
@@ -9,14 +9,19 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
-
 _FORKS = multiprocessing.get_context("forkserver")
-_PRELOADED = ["pytest", "tunekit.cli.search", "tunekit.ray_backend.driver", "tunekit.review.advice", "sklearn.ensemble"]
+_PRELOADED = [
+    "pytest",
+    "tunekit.cli.search",
+    "tunekit.driver.search",
+    "tunekit.analysis.advice",
+    "sklearn.ensemble",
+]
 
 
 def start_server():
@@ -37,10 +42,10 @@ def run(words, folder, timeout):
 
 
 def _command(words, folder, environment, streams):
-    from support.without_ray import Processes, Run, replace_the_tuner
+    from support.without_ray import Processes, Run
+    from tunekit.attempts.launcher import ForkServer
     from tunekit.cli.main import main
     from tunekit.runner import search
-    from tunekit.supervision.process.launcher import ForkServer
 
     os.chdir(folder)
     os.environ.clear()
@@ -51,9 +56,9 @@ def _command(words, folder, environment, streams):
     with ExitStack() as cleanup:
 
         def acquire(plan, address):
-            return Processes(cleanup.enter_context(closing(ForkServer(plan.placement.preload, plan.placement.threads))))
+            server = cleanup.enter_context(closing(ForkServer(plan.placement.preload, plan.placement.threads)))
+            return Processes(server, defaultdict(list))
 
         search.SearchProcesses = SimpleNamespace(acquire=acquire)
-        replace_the_tuner(pytest.MonkeyPatch())
         Run()
         main()

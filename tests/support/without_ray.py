@@ -1,28 +1,30 @@
-"""Run searches in this process. Only Ray is replaced: its Tuner by a loop, and its actors by threads.
+"""Run searches in this process, on a backend of threads in place of Ray.
 
-The command, the driver, the coordinator, the control socket, the supervisors and the trials' processes are real.
+The command, the search's loop, the coordinator, the control socket, the supervisors and the trials' processes are real.
+The driver's process is left out, so that a kill can be played at an exact line of the journal.
 """
 
 import pickle
 import shutil
 import signal
+import sys
 import threading
-import uuid
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from itertools import chain
 from types import SimpleNamespace
 
 import pytest
-import ray
-from ray import tune
 
-from tunekit.ray_backend import driver, ray_start, supervisors, tuner
-from tunekit.ray_backend.actor import SupervisorActor
-from tunekit.ray_backend.messages import StartSearch
+from tunekit.attempts.launcher import ForkServer, Launcher
+from tunekit.control.client import DriverUplink
+from tunekit.driver import supervisors
+from tunekit.driver.backend import Ended, Node
+from tunekit.driver.messages import Done
+from tunekit.driver.search import run_search
 from tunekit.runner import search
 from tunekit.store.recorder import Recorder
-from tunekit.supervision.process.launcher import ForkServer, Launcher
+from tunekit.supervision.supervisor import Supervisor
 from tunekit.system.files import make_scratch
 
 
@@ -38,7 +40,7 @@ class Run:
     def __init__(self, lines=None, by=signal.SIGKILL, meanwhile=None):
         Run.current = self
         self.is_killed = False
-        self.servers, self.driver, self._signal = [], None, by
+        self.servers, self.interrupt, self._signal = [], None, by
         self.user = threading.Thread(target=meanwhile) if meanwhile else None
         self._lines, self._recorder = lines, None
 
@@ -68,100 +70,96 @@ class Run:
             raise Killed
 
 
-class Actor:
-    def __init__(self, wake):
-        self.supervisor = object.__new__(SupervisorActor)
-        self.supervisor.setup({})
-        self.assign = SimpleNamespace(remote=self._assign)
-        self.thread, self.trial, self.error, self.is_done = None, None, None, False
-        self._wake = wake
+class ThreadBackend:
+    """Implements `Backend`. Each trial's supervisor is a thread."""
 
-    def _assign(self, *arguments):
-        """As through Ray, the supervisor gets its own copy of the trial's record."""
-        self.supervisor.assign(*pickle.loads(pickle.dumps(arguments)))
+    host, has_other_nodes = "127.0.0.1", False
+    resources = {"CPU": 2}  # noqa: RUF012 - a test replaces it, and nothing changes it
 
-    def start(self):
-        self.is_done, self.thread = False, threading.Thread(target=self._step, daemon=True)
-        self.thread.start()
+    def __init__(self, idle_launchers):
+        """`idle_launchers` has those of each fork server, which are kept from one search to the next."""
+        self._idle_launchers, self._threads, self._ended, self._wake = idle_launchers, [], [], threading.Event()
+        self._errors = []
 
-    def _step(self):
+    def nodes(self):
+        return [Node("here", "here", self.host, self.resources)]
+
+    def run(self, loop):
+        self._loop, run = loop, Run.current
         try:
-            self.supervisor.step()
-        except Exception as error:  # noqa: BLE001 - the Tuner raises it, unless the search was killed
-            self.error = error
-        self.is_done = True
+            while not run.is_killed and loop.turn():
+                self._wake.wait(0.002 if run.is_steered else 0.02)
+                self._wake.clear()
+        finally:
+            for server in run.servers if run.is_killed or sys.exc_info()[1] else ():
+                server.close()
+            for thread in self._threads:
+                thread.join(30)
+        if run.is_killed:
+            raise Killed
+
+    def start(self, slot):
+        if work := self._loop.assign(slot):
+            # As through Ray, the supervisor gets its own copy of the trial's record.
+            arguments = pickle.loads(pickle.dumps((self._loop.plan, *work)))
+            self._threads.append(threading.Thread(target=self._supervise, args=(slot, *arguments), daemon=True))
+            self._threads[-1].start()
+
+    def has_a_supervisor(self, slot):
+        return True
+
+    def poll(self):
+        if Run.current.is_steered:
+            return []  # A request must find the search running, however quick its trials are.
+        if self._errors:
+            raise self._errors[0]
+        return [self._ended.pop(0) for _ in range(len(self._ended))]
+
+    def kill(self, slot):
+        """A thread cannot be killed, but its supervisor ends once its ticket is revoked."""
+        if slot.lease:
+            slot.lease.revoked = True
+
+    def close(self):
+        pass
+
+    def _supervise(self, slot, plan, assignment, ticket):
+        plan = plan.with_its_gpus("here", self.resources, ("0",)) if assignment.has_gpu else plan.on_a_node({}, False)
+        idle = self._idle_launchers[plan.placement.fork_server]
+        try:
+            launcher = idle.pop()
+        except IndexError:
+            launcher = Launcher.of(plan.placement)
+        try:
+            with closing(DriverUplink(ticket)) as uplink:
+                uplink.rules = plan.rules
+                Supervisor(plan, assignment, launcher, uplink).run()
+        except Exception as error:  # noqa: BLE001 - `poll` raises it, unless the driver has given this supervisor up
+            if not slot.lease.revoked:
+                self._errors.append(error)
+        idle.append(launcher)
+        self._ended.append(Ended(slot))
         self._wake.set()
 
 
-class Tuner:
-    def __init__(self, trainable, tune_config, run_config):
-        self._searcher, self._scheduler = tune_config.search_alg, tune_config.scheduler
-        [self._loop] = run_config.callbacks
-        self._wake, self._actors, self._trials = threading.Event(), [], []
-
-    def fit(self):
-        run = Run.current
-        try:
-            while not run.is_killed:
-                # A request must find the search running, however quick its trials are.
-                if not run.is_steered:
-                    self._collect()
-                    self._start_trials()
-                self._loop.on_step_end(iteration=0, trials=self._trials)
-                self._wake.wait(0.002 if run.is_steered else 0.02)
-                self._wake.clear()
-            raise Killed
-        finally:
-            for actor in self._actors:
-                if actor.trial:
-                    self._loop.supervisors.remove(actor.trial.trial_id)
-            for actor in self._actors:
-                actor.thread.join(30)
-                actor.supervisor.cleanup()
-
-    def _start_trials(self):
-        while isinstance(self._searcher.suggest(name := uuid.uuid4().hex), dict):
-            if not (actor := next((each for each in self._actors if not each.trial), None)):
-                self._actors.append(actor := Actor(self._wake))
-            actor.trial = SimpleNamespace(trial_id=name, temporary_state=SimpleNamespace(ray_actor=actor))
-            self._trials.append(actor.trial)
-            self._scheduler.on_trial_add(None, actor.trial)
-            self._loop.on_trial_start(actor.trial, iteration=0, trials=self._trials)
-            actor.start()
-
-    def _collect(self):
-        for actor in self._actors:
-            if actor.trial and actor.is_done:
-                if actor.error:
-                    raise actor.error
-                trial, actor.trial = actor.trial, None
-                self._loop.on_trial_complete(trial, iteration=0, trials=self._trials)
-
-
 class Processes:
-    """Stands for `SearchProcesses`, for its driver's process, and for the driver's socket to the command."""
+    """Stands for `SearchProcesses` and for its driver's process."""
 
-    is_searching = has_room = True
+    is_searching = True
 
-    def __init__(self, fork_server):
-        self.fork_server, self.driver = fork_server, self
+    def __init__(self, fork_server, idle_launchers):
+        self.fork_server, self.driver, self._idle_launchers = fork_server, self, idle_launchers
         self._scratch = make_scratch()
         self.snapshot = self._scratch / "code"
-        self._outcome = None
 
     def run(self, order):
-        if isinstance(order, StartSearch):
-            try:
-                Run.current.driver = driver.Driver(self, self._scratch, None)
-                Run.current.driver._search(order)
-            finally:
-                Run.current.close()
-
-    def try_send(self, message):
-        self._outcome = message
+        try:
+            run_search(order, lambda *_: ThreadBackend(self._idle_launchers), lambda: Run.current.interrupt)
+        finally:
+            Run.current.close()
 
     def poll(self, seconds):
-        return self._outcome
+        return Done()
 
     def close(self):
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -178,18 +176,8 @@ class NoSync:
 
 
 def add_a_gpu(patch):
-    offer = {"CPU": 2, "GPU": 1}
-    patch.setattr(ray_start, "living_nodes", lambda: [{"NodeID": "here", "Resources": offer}])
-    patch.setattr("tunekit.ray_backend.actor._surroundings", lambda: ("here", offer, ("0",)))
+    patch.setattr(ThreadBackend, "resources", {"CPU": 2, "GPU": 1})
     patch.setattr("tunekit.system.gpus.make_visible", lambda device: None)
-
-
-def replace_the_tuner(patch):
-    patch.setattr(ray_start, "living_nodes", lambda: [{"NodeID": "here", "Resources": {"CPU": 2}}])
-    patch.setattr(tuner.ray_private, "without_tunes_overhead", nullcontext)
-    patch.setattr(tune, "Tuner", Tuner)
-    patch.setattr(ray, "kill", lambda actor: None)
-    patch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
 
 
 @contextmanager
@@ -201,23 +189,11 @@ def ray_replaced():
         libraries = tuple(name for name in ("optuna", "torch", "torch._dynamo") if name in plan.placement.preload)
         if libraries not in servers:
             servers[libraries] = ForkServer(libraries, threads=1)
-        return Processes(servers[libraries])
+        return Processes(servers[libraries], launchers)
 
     def stop_the_driver_too(command, reason, message):
         stop(command, reason, message)
-        if Run.current.driver:
-            Run.current.driver._stop = command._stop
-
-    def lend_launcher(plan):
-        """Its reaper is kept from command to command."""
-        idle = launchers[plan.placement.fork_server]
-        try:
-            launcher = idle.pop()
-        except IndexError:
-            launcher = Launcher.of(plan.placement)
-        loan = ExitStack()
-        loan.callback(idle.append, launcher)
-        return SimpleNamespace(host=launcher.host, close=loan.close)
+        Run.current.interrupt = command._stop
 
     def counted_write(recorder, event):
         if is_written := write(recorder, event):
@@ -233,11 +209,8 @@ def ray_replaced():
         patch.setattr(search.Search, "stop", stop_the_driver_too)
         patch.setattr(search, "Sync", NoSync)
         patch.setattr(search, "probe", lambda *arguments: None)  # The code always imports.
-        patch.setattr("tunekit.ray_backend.actor.hosts_for", lend_launcher)
         patch.setattr(Recorder, "_write", counted_write)
         patch.setattr(supervisors, "ControlServer", listed_server)
-        patch.setattr(tuner, "_SECONDS_BETWEEN_REQUESTS", 0.0)
-        replace_the_tuner(patch)
         try:
             yield
         finally:

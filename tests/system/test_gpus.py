@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tunekit.spec.errors import InputError, TunekitError
-from tunekit.spec.validation import build_experiment
-from tunekit.supervision.process.launcher import Launcher
+from tunekit.attempts.launcher import Launcher
+from tunekit.basics.errors import InputError, TunekitError
+from tunekit.experiment.validation import build_experiment
+from tunekit.protocol.attempt import Code, Job
 from tunekit.system import gpus, machine
-from tunekit.training.protocol import Code, Job
 from tunekit.training.pytorch.devices import device_of
 
 # CUDA's device 0 has the UUID 07000000-..., whichever card that is.

@@ -5,10 +5,10 @@ import fcntl
 
 import pytest
 
-from tunekit.spec.errors import InputError
+from tunekit.attempts.launcher import Launcher
+from tunekit.basics.errors import InputError
 from tunekit.store.checkpoints import open_checkpoint, remove_checkpoint, write_checkpoint
 from tunekit.store.folder import SearchFolder
-from tunekit.supervision.process.launcher import Launcher
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tunekit.review.importances import importances_of
+from tunekit.analysis.importances import importances_of
 from tunekit.system.clock import wait_until
 from tunekit.tracking import sync as sync_module
 from tunekit.tracking.sync import Sync

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from support.frameworks import FRAMEWORKS
-from tunekit.spec.events import CheckpointSaved, Reported
-from tunekit.supervision.plan import Interrupt
+from tunekit.model.events import CheckpointSaved, Reported
+from tunekit.protocol.uplink import Interrupt
 
 WIDTH = 5_000_000
 

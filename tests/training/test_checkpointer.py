@@ -13,9 +13,9 @@ import pytest
 from tqdm import tqdm
 
 from support.bench import losses
-from tunekit.spec.events import CheckpointSaved
+from tunekit.model.events import CheckpointSaved
 from tunekit.store.checkpoints import seal_checkpoint, write_checkpoint
-from tunekit.supervision import attempt_loop
+from tunekit.supervision import sealing
 from tunekit.system.clock import wait_until
 from tunekit.training.state.objects import load_objects, save_states, states_of
 
@@ -304,7 +304,7 @@ def test_a_small_checkpoint_is_synced_while_the_training_goes_on_and_recorded_on
         seal_checkpoint(folder, position)
 
     seen = []
-    monkeypatch.setattr(attempt_loop, "seal_checkpoint", seal)
+    monkeypatch.setattr(sealing, "seal_checkpoint", seal)
     trial = bench.run(train, epochs=2)
 
     assert seen == [([], False), ([1], False)]

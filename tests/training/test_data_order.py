@@ -6,7 +6,7 @@ import os
 import pytest
 
 from support.bench import losses
-from tunekit.spec.settings import Checkpoints
+from tunekit.experiment.settings import Checkpoints
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import tunekit
 from support.bench import line_of, losses
-from tunekit.spec.values import flatten
+from tunekit.basics.values import flatten
 
 pytestmark = pytest.mark.slow
 

@@ -75,7 +75,7 @@ def test_the_loop_goes_on_with_the_new_settings_also_after_a_further_restart(tor
 
 
 def test_so_does_the_managed_loop(torch_bench):
-    from tunekit.spec.objective import Objective
+    from tunekit.model.objective import Objective
 
     how = {"objective": Objective("train_loss", "min")}
     moved = torch_bench.run(Managed, config=OLD | {"schedule": "decay"}, epochs=2, **how)

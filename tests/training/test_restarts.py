@@ -10,9 +10,9 @@ import pytest
 from support.bench import losses
 from support.frameworks import FRAMEWORKS
 from support.sources import held, write
-from tunekit.spec.events import Reported, Summarized, TrialCreated
-from tunekit.spec.settings import Checkpoints
-from tunekit.supervision.plan import Interrupt
+from tunekit.experiment.settings import Checkpoints
+from tunekit.model.events import Reported, Summarized, TrialCreated
+from tunekit.protocol.uplink import Interrupt
 
 
 def crash_once(trial):
@@ -249,7 +249,7 @@ def test_any_error_on_a_full_disk_interrupts_the_trial(bench, monkeypatch):
     def train(config, trial):
         raise RuntimeError("unexpected pos 704 vs 598")  # This is how torch.save fails there.
 
-    monkeypatch.setattr("tunekit.supervision.attempt_loop.has_no_room", lambda folder: True)
+    monkeypatch.setattr("tunekit.supervision.running_attempt.has_no_room", lambda folder: True)
     trial = bench.run(train)
 
     assert (trial.status, trial.incidents[-1].ends_search) == ("interrupted", "disk_full")
@@ -413,6 +413,7 @@ def test_a_break_saves_the_state_of_the_last_score_unless_that_is_gone(bench, go
     trial = bench.run(train, epochs=9, score="last", checkpoints=Checkpoints(every=5))
 
     assert (trial.score, bool(trial.best_checkpoint)) == (3, not goes_back_first)
+    assert trial.checkpoints[-1].position == 3
 
 
 def test_the_summary_says_that_a_restarted_script_may_have_saved_a_later_model(project, warm_server):

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from support.bench import line_of
-from tunekit.spec.events import Reported
-from tunekit.spec.settings import Checkpoints
-from tunekit.supervision.plan import Interrupt
+from tunekit.experiment.settings import Checkpoints
+from tunekit.model.events import Reported
+from tunekit.protocol.uplink import Interrupt
 
 
 def scores(trial):

@@ -9,12 +9,13 @@ import pytest
 
 import tunekit
 from support.bench import losses
-from tunekit.spec.axis import Axis
-from tunekit.spec.events import CheckpointSaved, Reported
-from tunekit.spec.objective import Objective
-from tunekit.spec.settings import Checkpoints
+from tunekit.experiment.settings import Checkpoints
+from tunekit.model.axis import Axis
+from tunekit.model.events import CheckpointSaved, Decision, Reported
+from tunekit.model.objective import Objective
+from tunekit.protocol.plan import Rules
+from tunekit.protocol.uplink import Interrupt
 from tunekit.store.storage import checkpoints_in
-from tunekit.supervision.plan import Interrupt, Rules
 from tunekit.system.clock import wait_until
 
 
@@ -139,7 +140,7 @@ def test_an_epoch_that_runs_again_is_scored_by_the_attempt_whose_state_is_kept(b
     trial = bench.run(train)
 
     assert losses(trial) == {1: 1 + noise, 2: 2 * noise, 3: 1 + 2 * noise, 4: 2 + 2 * noise}
-    assert (restored(bench, trial), trial.generation) == ({"attempt": 2}, noise > 0)
+    assert (restored(bench, trial), trial.rewinds) == ({"attempt": 2}, noise > 0)
 
 
 def test_a_restart_that_ends_sooner_drops_what_the_dead_attempt_reported_later(bench):
@@ -177,14 +178,14 @@ def test_a_checkpoint_says_whether_a_longer_training_could_go_on_from_it(bench, 
 
 def test_a_paused_trial_waits_at_its_next_checkpoint_and_loses_nothing(bench):
     def pause(event, uplink):
-        uplink.ask = lambda: "pause"
+        uplink.ask = lambda *arguments: Decision.PAUSE
 
     straight = bench.run(counting())
     trial = bench.run(counting(), on_event=pause, checkpoints=Checkpoints(every=10))
     assert (trial.status, trial.position, trial.summary) == ("paused", 2, {})
 
     bench.run(counting(), resume=trial)
-    assert (trial.status, losses(trial), trial.generation) == ("completed", losses(straight), 0)
+    assert (trial.status, losses(trial), trial.rewinds) == ("completed", losses(straight), 0)
 
 
 def test_new_rules_reach_a_running_trial(bench):

@@ -15,9 +15,9 @@ import tunekit
 from support.leftovers import Leftovers
 from support.project import TUNEKIT
 from support.without_ray import Killed, Run
+from tunekit.analysis.confirmation import has_failed_repeats
+from tunekit.basics.errors import InputError
 from tunekit.cli.main import app
-from tunekit.review.confirmation import has_failed_repeats
-from tunekit.spec.errors import InputError
 from tunekit.store.folder import SearchFolder
 
 KILLED = -signal.SIGKILL

@@ -60,9 +60,18 @@ def _check_retention(before, after):
     finalists = [after.trials[each] for each in after.repeats if not _rose_in_a_confirmation(after, each)]
     for trial in [*leaders, *parents, *finalists]:
         is_excused = _had_no_checkpoint(before, trial) or _was_killed_before_saving(after, trial)
-        assert trial.shown["checkpoint"] or is_excused, f"a checkpoint is lost: {trial}"
+        assert trial.shown["checkpoint"] or is_excused or _has_its_last_state(after, trial), (
+            f"a checkpoint is lost: {trial}"
+        )
     for trial in after.trials.values():
         assert not trial.shown["checkpoint"] or Path(trial.shown["checkpoint"]).is_dir(), f"deleted: {trial}"
+
+
+def _has_its_last_state(truth, trial):
+    """If a slow save was left out at the last score, and the code changed its state before a `break`, that is kept."""
+    has_left = truth.case.form_name == "torch" and trial.heard[-1]["position"] == truth.case.stops_at(trial.x)
+    name = f"trials/{trial.id}/checkpoints/*-{trial.heard[-1]['position']:04}-*"
+    return has_left and truth.rule != "best" and any(truth.folder.glob(name))
 
 
 def _rose_in_a_confirmation(truth, number):

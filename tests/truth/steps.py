@@ -7,7 +7,7 @@ from itertools import pairwise
 import tunekit
 from truth.commands import KILLED, call, printed
 from truth.ledger import read_journal, read_ledger
-from tunekit.spec.errors import TunekitError
+from tunekit.basics.errors import TunekitError
 from tunekit.store.folder import SearchFolder
 
 STEPS = {}

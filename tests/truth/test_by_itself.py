@@ -10,7 +10,7 @@ import pytest
 from support.bench import losses
 from support.sources import contents, held, write
 from truth.habits import EPOCHS, ByItself, Training
-from tunekit.supervision.plan import Interrupt
+from tunekit.protocol.uplink import Interrupt
 
 SEEDS = range(*map(int, os.environ.get("TUNEKIT_HABIT_SEEDS", "0:48").split(":")))
 

@@ -14,7 +14,7 @@ from truth.case import Case
 from truth.commands import Installed, InThisProcess
 from truth.steps import hand_over, take_steps
 from truth.user import User
-from tunekit.review import pages
+from tunekit.views import pages
 
 FIRST = int(os.environ.get("TUNEKIT_TRUTH_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("TUNEKIT_TRUTH_CASES", "200")))
@@ -29,7 +29,7 @@ def quick_reports(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pages, "_PLOTS", [])
         patch.setattr(pages, "find_spec", lambda name: SimpleNamespace(origin=plotly / "__init__.py"))
-        patch.setattr("tunekit.review.importances.FEWEST_TRIALS", 1000)
+        patch.setattr("tunekit.analysis.importances.FEWEST_TRIALS", 1000)
         yield
 
 

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunekit.spec.events import SearchStarted, SilenceEnded, TrialCreated
-from tunekit.spec.settings import Watchdog
-from tunekit.store.records import LearnedTimings, SearchRecord
+from tunekit.experiment.settings import Watchdog
+from tunekit.model.events import SearchStarted, SilenceEnded, TrialCreated
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.timings import LearnedTimings
 from tunekit.watchdog.limits import HOUR, Pace, limits_by_epoch
 from tunekit.watchdog.memory import LeakWatch
 from tunekit.watchdog.watch import Watch

@@ -9,9 +9,9 @@ import pytest
 from ruamel.yaml import YAML
 
 from support.sources import contents, held, many_files, script, write
-from tunekit.spec.errors import InputError
-from tunekit.supervision.plan import Placement
-from tunekit.supervision.working_folder import WorkingFolder
+from tunekit.basics.errors import InputError
+from tunekit.protocol.plan import Placement
+from tunekit.supervision.folder.working_folder import WorkingFolder
 from tunekit.workspace import too_large, way
 from tunekit.workspace.workdir import Workdir
 

@@ -14,9 +14,9 @@ import pytest
 
 from support.bench import losses
 from support.sources import experiment, held, write
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build, provenance, shipping
 from tunekit.planning.closures import fingerprint
-from tunekit.store.records import SearchRecord
 from tunekit.workspace import sources
 
 CODE = {

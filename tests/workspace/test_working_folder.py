@@ -11,9 +11,9 @@ import pytest
 
 from support.bench import Bench, losses
 from support.sources import FORMS, contents, held, many_files, script, write
-from tunekit.spec.errors import InputError
-from tunekit.supervision.plan import Placement
-from tunekit.supervision.working_folder import WorkingFolder
+from tunekit.basics.errors import InputError
+from tunekit.protocol.plan import Placement
+from tunekit.supervision.folder.working_folder import WorkingFolder
 from tunekit.workspace import workdir as workdir_module
 from tunekit.workspace.workdir import Workdir
 

@@ -6,14 +6,14 @@ import stat
 import sys
 from pathlib import Path
 
-from tunekit.review.view import SearchView
-from tunekit.review.wording import is_in_its_folder, print_damage
-from tunekit.spec.command import Command, filled
-from tunekit.spec.config_file import as_yaml
-from tunekit.spec.errors import refusal, suggest
-from tunekit.spec.secrets import from_the_environment, has_references, masked, masked_words
-from tunekit.spec.values import json_text, plain
-from tunekit.store.trial_record import TrialRecord
+from tunekit.analysis.wording import is_in_its_folder, print_damage
+from tunekit.basics.errors import refusal, suggest
+from tunekit.basics.secrets import from_the_environment, has_references, masked, masked_words
+from tunekit.basics.values import json_text, plain
+from tunekit.experiment.command import Command, filled
+from tunekit.experiment.config_file import as_yaml
+from tunekit.model.trial_record import TrialRecord
+from tunekit.store.view import SearchView
 
 _FORMATS = ("yaml", "json", "command")
 _NEW_FOLDER = "TUNEKITS_NEW_FOLDER"
@@ -50,7 +50,7 @@ def _command_line(view: SearchView, trial: TrialRecord, shows_secrets: bool) -> 
     command = Command(**reveal(record.experiment["command"]))
     config = reveal(plain(trial.exact_config, is_strict=False))
     file = folder.trial(trial.id) / f"config{Path(command.config).suffix if command.config else '.json'}"
-    places = {"config": file, "dir": _NEW_FOLDER, "seed": trial.seed, "trial": trial.id, "repeat": trial.repeat}
+    places = {"config": file, "dir": _NEW_FOLDER, "seed": trial.seed, "trial": trial.id, "repeat": trial.origin.repeat}
     places[record.axis.key] = trial.length
     words = command.line(config, places)
     if has_references(trial.config) and (command.config or any("{config}" in text for text in command.texts)):

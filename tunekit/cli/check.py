@@ -9,15 +9,15 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from tunekit.analysis.wording import harmless, shown_path
+from tunekit.basics.secrets import masked, masked_source, masked_text, secrets_in
+from tunekit.basics.values import plain
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.reader import read_experiment
+from tunekit.experiment.schema import as_written
 from tunekit.local.check import Check
 from tunekit.planning import build
 from tunekit.planning.provenance import without_the_webhook
-from tunekit.review.wording import harmless, shown_path
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.reader import read_experiment
-from tunekit.spec.schema import as_written
-from tunekit.spec.secrets import masked, masked_source, masked_text, secrets_in
-from tunekit.spec.values import plain
 from tunekit.store.folder import SearchFolder
 from tunekit.tracking.target import Target
 

@@ -3,11 +3,11 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from tunekit.review.view import SearchView, find_folder
-from tunekit.review.wording import shown_path
-from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.units import count, format_size
+from tunekit.analysis.wording import shown_path
+from tunekit.basics.errors import TunekitError, refusal
+from tunekit.basics.units import count, format_size
 from tunekit.store import cleaning
+from tunekit.store.view import SearchView, find_folder
 
 
 def clean_search(path: Path, keep: int | None, is_sure: bool) -> None:

@@ -7,14 +7,14 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from tunekit.review import wording
-from tunekit.review.board import cell
-from tunekit.review.comparison import comparison
-from tunekit.review.view import SearchView
-from tunekit.review.wording import number
-from tunekit.spec.axis import format_position
-from tunekit.spec.units import format_duration
-from tunekit.spec.values import json_text, label
+from tunekit.analysis import wording
+from tunekit.analysis.wording import number
+from tunekit.basics.units import format_duration
+from tunekit.basics.values import json_text, label
+from tunekit.model.axis import format_position
+from tunekit.store.view import SearchView
+from tunekit.views.board import cell
+from tunekit.views.comparison import comparison
 
 
 def compare_searches(paths: list[Path], as_json: bool) -> None:

@@ -3,9 +3,9 @@
 import socket
 from pathlib import Path
 
-from tunekit.review.explanation import explain_search, explain_trial
-from tunekit.review.view import SearchView
 from tunekit.store.live import Vitals
+from tunekit.store.view import SearchView
+from tunekit.views.explanation import explain_search, explain_trial
 
 
 def show_explanation(path: Path, trial: str | None) -> None:
@@ -17,9 +17,9 @@ def show_explanation(path: Path, trial: str | None) -> None:
 
 
 def _live_stacks(vitals: Vitals) -> tuple[str, str]:
-    from tunekit.supervision.process.stacks import read_stacks
+    from tunekit.attempts.stacks import read_stacks
+    from tunekit.protocol.attempt import AttemptFolder
     from tunekit.system import processes
-    from tunekit.training.protocol import AttemptFolder
 
     folder = AttemptFolder(Path(vitals.scratch))
     if vitals.host != socket.gethostname():

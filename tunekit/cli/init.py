@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from tunekit.review.wording import harmless, shown_path
-from tunekit.spec.errors import InputError, refusal
-from tunekit.spec.experiment import located
-from tunekit.spec.reader import read_document
-from tunekit.spec.schema import json_schema
-from tunekit.spec.wandb_sweep import Conversion
+from tunekit.analysis.wording import harmless, shown_path
+from tunekit.basics.errors import InputError, refusal
+from tunekit.experiment.experiment import located
+from tunekit.experiment.reader import read_document
+from tunekit.experiment.schema import json_schema
+from tunekit.importers.wandb_sweep import Conversion
 
 _STARTER = ("exp.yaml", "train.py")
 _SCHEMA = "experiment.schema.json"

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tunekit
-from tunekit.spec.errors import InputError, TunekitError
+from tunekit.basics.errors import InputError, TunekitError
 
 app = typer.Typer(
     help=tunekit.__doc__,
@@ -264,7 +264,7 @@ def main() -> None:
     try:
         app(prog_name="tunekit")
     except TunekitError as error:
-        from tunekit.review.wording import harmless
+        from tunekit.analysis.wording import harmless
 
         problems = error.problems if isinstance(error, InputError) else [error]
         for problem in problems:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tunekit.review.result import Result
-from tunekit.review.view import SearchView
-from tunekit.review.wording import print_damage, shown_path
+from tunekit.analysis.wording import print_damage, shown_path
+from tunekit.store.view import SearchView
+from tunekit.views.result import Result
 
 
 def write_report(path: Path, output: Path | None, formats: list[str]) -> None:

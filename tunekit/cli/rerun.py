@@ -4,10 +4,10 @@ import signal
 import sys
 from pathlib import Path
 
+from tunekit.analysis import wording
 from tunekit.local.rerun import rerun
-from tunekit.review import wording
-from tunekit.review.view import SearchView
-from tunekit.spec.events import Event, Incident, Reported, Summarized, Warned
+from tunekit.model.events import Event, Incident, Reported, Summarized, Warned
+from tunekit.store.view import SearchView
 
 
 def rerun_trial(path: Path, which: str) -> int:

@@ -4,19 +4,19 @@ import signal
 from pathlib import Path
 from typing import Any
 
+from tunekit.analysis.confirmation import has_failed_repeats
 from tunekit.api import from_working_directory
+from tunekit.basics.errors import refusal
+from tunekit.experiment.changes import COMPARABLE_IF_EQUAL
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.reader import read_experiment
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build, provenance, stored_code
 from tunekit.planning.recorded import of_one_trial, to_confirm
-from tunekit.review.confirmation import has_failed_repeats
-from tunekit.review.view import SearchView
 from tunekit.runner.console import console_display
 from tunekit.runner.search import Search
-from tunekit.spec.changes import COMPARABLE_IF_EQUAL
-from tunekit.spec.errors import refusal
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.reader import read_experiment
 from tunekit.store.folder import SearchFolder
-from tunekit.store.records import SearchRecord
+from tunekit.store.view import SearchView
 from tunekit.workspace.sources import Sources
 
 

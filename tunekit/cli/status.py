@@ -8,10 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-from tunekit.review.view import SearchView, find_folder
-from tunekit.spec.values import json_text
+from tunekit.basics.values import json_text
+from tunekit.model.search_record import SearchRecord
 from tunekit.store.journal import JournalReader
-from tunekit.store.records import SearchRecord
+from tunekit.store.view import SearchView, find_folder
 
 _WATCH_SECONDS = 0.5
 _LEADERS = 10
@@ -21,15 +21,15 @@ def show_status(path: Path, as_json: bool) -> None:
     gc.disable()  # All that is read stays in use, so looking for garbage only takes time.
     view = SearchView.read(path)
     if as_json:
-        from tunekit.review.status import status_json
+        from tunekit.views.status import status_json
 
         has_infinity = any(trial.score in (math.inf, -math.inf) for trial in view.record.trials.values())
         print(json_text(status_json(view)) if has_infinity else json.dumps(status_json(view), allow_nan=False))
         return
     from rich.console import Console
 
-    from tunekit.review import board
-    from tunekit.review.summary import summary_text
+    from tunekit.views import board
+    from tunekit.views.summary import summary_text
 
     console = Console(highlight=False)
     console.print(board.cell(summary_text(view)), soft_wrap=True)
@@ -41,7 +41,7 @@ def show_status(path: Path, as_json: bool) -> None:
 
 def watch_status(path: Path, as_json: bool) -> None:
     """With `as_json`, the one object is printed once the search has ended."""
-    from tunekit.review.display import Display, TerminalDisplay
+    from tunekit.views.display import Display, TerminalDisplay
 
     folder, record = find_folder(path), SearchRecord()
     journal, display = JournalReader(folder.journal), Display() if as_json else TerminalDisplay(sys.stdout)

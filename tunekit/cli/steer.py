@@ -3,17 +3,17 @@
 from contextlib import closing
 from pathlib import Path
 
-from tunekit.review.view import SearchView, find_folder
-from tunekit.review.wording import shown_path
+from tunekit.analysis.wording import shown_path
+from tunekit.basics.errors import TunekitError, refusal
+from tunekit.basics.values import flatten
+from tunekit.experiment.reader import assigned
+from tunekit.experiment.validation import validated
+from tunekit.model.events import Queued
+from tunekit.model.require import meets
 from tunekit.scheduling.steering import wanted_draws
-from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.events import Queued
-from tunekit.spec.reader import assigned
-from tunekit.spec.rules import meets
-from tunekit.spec.validation import validated
-from tunekit.spec.values import flatten
 from tunekit.store import requests
 from tunekit.store.journal import JournalWriter
+from tunekit.store.view import SearchView, find_folder
 from tunekit.system.clock import wait_until
 
 _STOP_SECONDS = 30.0

@@ -6,12 +6,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from tunekit.review.view import SearchView
-from tunekit.review.wording import harmless, print_damage
-from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.secrets import masked_uri
-from tunekit.spec.units import format_duration
+from tunekit.analysis.wording import harmless, print_damage
+from tunekit.basics.errors import TunekitError, refusal
+from tunekit.basics.secrets import masked_uri
+from tunekit.basics.units import format_duration
 from tunekit.store.live import TRACKING
+from tunekit.store.view import SearchView
 from tunekit.tracking import leaderboard
 from tunekit.tracking.server import serving
 from tunekit.tracking.sync import Sync

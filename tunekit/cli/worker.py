@@ -3,10 +3,10 @@
 import signal
 from pathlib import Path
 
-from tunekit.review.view import named_folder
+from tunekit.basics.errors import refusal
+from tunekit.basics.units import count, parse_duration
 from tunekit.runner.worker import Worker
-from tunekit.spec.errors import refusal
-from tunekit.spec.units import count, parse_duration
+from tunekit.store.view import named_folder
 from tunekit.system import gpus, machine
 
 

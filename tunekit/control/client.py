@@ -7,13 +7,26 @@ from typing import Any
 
 import psutil
 
+from tunekit.basics.errors import TunekitError
 from tunekit.control.file_transfer import Chunk, FileSender, RequestFiles
-from tunekit.control.messages import Answer, Ask, AskForGpu, GpuAnswer, Heartbeat, Hello, Ticket
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import AttemptEnded, Decision, Event
+from tunekit.model.events import AttemptEnded, Decision, Event
+from tunekit.model.limits import TrialLimits
+from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.driver import (
+    Answer,
+    Ask,
+    AskForGpu,
+    AskForRetries,
+    GpuAnswer,
+    Heartbeat,
+    Hello,
+    RetriesAnswer,
+    Ticket,
+)
+from tunekit.protocol.plan import Rules
+from tunekit.protocol.uplink import Interrupt, Uplink
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Vitals
-from tunekit.supervision.plan import Interrupt, Rules, Uplink
 from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import Readable, Wire, WireClosed
@@ -43,7 +56,7 @@ class DriverUplink(Uplink):
         """For a node that cannot see the search folder. Returns once the files of earlier attempts are here."""
         self._sender = FileSender(local_copy, trial, self._wire.send)
         self._wire.send(RequestFiles())
-        self.ask()
+        self.wait_for_the_driver()
 
     def sources(self) -> list[Readable]:
         return [self._wire]
@@ -60,7 +73,7 @@ class DriverUplink(Uplink):
                 self.interrupt = (self.interrupt or message) if message.prunes else message
             elif isinstance(message, Rules):
                 self.rules = message
-            elif isinstance(message, Answer | GpuAnswer):
+            elif isinstance(message, Answer | GpuAnswer | RetriesAnswer):
                 self._answers.append(message)
             elif isinstance(message, Chunk) and self._sender:
                 self._sender.deliver(message)
@@ -81,9 +94,18 @@ class DriverUplink(Uplink):
         self._wire.send(Heartbeat(vitals))
         self.listen()
 
-    def ask(self) -> Decision:
+    def ask(self, trial: TrialRecord, limits: TrialLimits) -> Decision:
+        """The driver decides from its own record of the trial, and by its own limits."""
         answer: Answer = self._answer_to(Ask())
         return answer.decision
+
+    def retries_left(self, trial: TrialRecord, limits: TrialLimits) -> int:
+        answer: RetriesAnswer = self._answer_to(AskForRetries())
+        return answer.left
+
+    def wait_for_the_driver(self) -> None:
+        """Return once it has dealt with everything that was sent before."""
+        self._answer_to(Ask())
 
     def ask_for_gpu(self, node: str, devices: tuple[str, ...], alone: bool) -> str | None:
         answer: GpuAnswer = self._answer_to(AskForGpu(node, devices, alone))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from tunekit.attempts.log import TrialLog
 from tunekit.store.folder import SearchFolder
-from tunekit.supervision.process.log import TrialLog
 from tunekit.system.files import remove_tree
 
 _BLOCK = 1 << 20

@@ -9,23 +9,35 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
 
+from tunekit.basics.errors import TunekitError
 from tunekit.control.file_transfer import Chunk, RequestFiles, TrialFiles
-from tunekit.control.messages import Answer, Ask, AskForGpu, GpuAnswer, Heartbeat, Hello, Ticket
+from tunekit.model.events import AttemptEnded, Event
+from tunekit.model.limits import Decider
+from tunekit.protocol.driver import (
+    Answer,
+    Ask,
+    AskForGpu,
+    AskForRetries,
+    GpuAnswer,
+    Heartbeat,
+    Hello,
+    RetriesAnswer,
+    Ticket,
+)
+from tunekit.protocol.plan import Rules
+from tunekit.protocol.uplink import Interrupt
 from tunekit.scheduling.gpu_queue import GpuQueue
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import AttemptEnded, Decision, Event
 from tunekit.store.live import Vitals
 from tunekit.store.recorder import Recorder
-from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.plan import Interrupt, Rules
 from tunekit.system import processes
 from tunekit.system.files import DISK
 from tunekit.system.wire import Wire, listen_at
 
 _KEY_BYTES = 32
 _SECONDS_TO_STOP = 10.0
+
+_Message = Hello | Heartbeat | Ask | AskForRetries | AskForGpu | Chunk | RequestFiles | Event
 
 
 class Lease:
@@ -49,13 +61,11 @@ class Lease:
 class ControlServer:
     """A thread per supervisor writes its events to the journal as they come."""
 
-    def __init__(
-        self, recorder: Recorder, host: str, decide: Callable[[TrialRecord], Decision], gpus: GpuQueue | None = None
-    ) -> None:
+    def __init__(self, recorder: Recorder, host: str, decider: Decider, gpus: GpuQueue | None = None) -> None:
         self.failure: Exception | None = None
-        """What keeps the search from going on, such as an error of `decide`."""
+        """What keeps the search from going on, such as an error of a user's scheduler."""
         self._rules: Rules | None = None
-        self._decide = decide
+        self._decider = decider
         self._gpus = gpus or GpuQueue()
         self._recorder = recorder
         self._listener = listen_at(host)
@@ -145,35 +155,42 @@ class ControlServer:
             None,
         )
 
-    def _take(
-        self, lease: Lease, wire: Wire, message: Hello | Heartbeat | Ask | AskForGpu | Chunk | RequestFiles | Event
-    ) -> None:
+    def _take(self, lease: Lease, wire: Wire, message: _Message) -> None:
         lease.messages += 1
-        if isinstance(message, Heartbeat):
-            lease.vitals = message.vitals or lease.vitals
-            if message.vitals:
+        match message:
+            case Heartbeat():
+                self._on_heartbeat(lease, wire, message.vitals)
+            case Hello():
+                if (process := processes.find(message.pid)) and Hello.of(process) == message:
+                    lease.suspension = processes.SuspensionWatch(process)
+            case Chunk() | RequestFiles():
+                self._transfer(lease, wire, message)
+            case _:
                 with self._recorder.lock:
-                    self._gpus.observe(lease.trial, message.vitals, time.monotonic())
-            wire.try_send(self._recorder.record.timings.copy())
-            if self._recorder.record.trials[lease.trial].is_told_to_stop:
-                wire.try_send(Interrupt(_SECONDS_TO_STOP, prunes=True))
-        elif isinstance(message, Hello):
-            if (process := processes.find(message.pid)) and Hello.of(process) == message:
-                lease.suspension = processes.SuspensionWatch(process)
-        elif isinstance(message, Chunk | RequestFiles):
-            self._transfer(lease, wire, message)
-        else:
+                    if not lease.revoked:
+                        self._answer_or_record(lease, wire, message)
+
+    def _on_heartbeat(self, lease: Lease, wire: Wire, vitals: Vitals | None) -> None:
+        if vitals:
+            lease.vitals = vitals
             with self._recorder.lock:
-                if lease.revoked:
-                    return
-                if isinstance(message, Ask):
-                    self._answer(lease, wire)
-                elif isinstance(message, AskForGpu):
-                    keys = [(message.node, device) for device in message.devices]
-                    key = self._gpus.request(lease.trial, keys, message.alone, time.monotonic())
-                    wire.try_send(GpuAnswer(key[1] if key else None))
-                else:
-                    self._recorder.append(message)
+                self._gpus.observe(lease.trial, vitals, time.monotonic())
+        wire.try_send(self._recorder.record.timings.copy())
+        if self._recorder.record.trials[lease.trial].is_told_to_stop:
+            wire.try_send(Interrupt(_SECONDS_TO_STOP, prunes=True))
+
+    def _answer_or_record(self, lease: Lease, wire: Wire, message: Ask | AskForRetries | AskForGpu | Event) -> None:
+        match message:
+            case Ask():
+                self._answer(lease, wire)
+            case AskForRetries():
+                wire.try_send(RetriesAnswer(self._decider.retries_left(self._recorder.record.trials[lease.trial])))
+            case AskForGpu():
+                candidates = [(message.node, device) for device in message.devices]
+                granted = self._gpus.request(lease.trial, candidates, message.alone, time.monotonic())
+                wire.try_send(GpuAnswer(granted[1] if granted else None))
+            case _:
+                self._recorder.append(message)
                 if isinstance(message, AttemptEnded):
                     self._gpus.release(lease.trial, time.monotonic())
 
@@ -181,7 +198,7 @@ class ControlServer:
         trial = self._recorder.record.trials[lease.trial]
         lease.asked_after = trial.position
         try:
-            wire.try_send(Answer(self._decide(trial)))
+            wire.try_send(Answer(self._decider.decide(trial)))
         except Exception as error:  # noqa: BLE001 - a user's scheduler can raise anything, and the driver reports it
             self.failure = error
 

@@ -10,34 +10,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tunekit.analysis import wording
+from tunekit.analysis.import_advice import import_once_advice, is_worth_importing_once
+from tunekit.attempts.launcher import ForkServer
+from tunekit.basics.errors import refusal
+from tunekit.basics.secrets import masked_uri, masked_words, secrets_in
+from tunekit.basics.units import count, format_amounts, format_duration, format_size
+from tunekit.basics.values import config_seed, flatten
+from tunekit.driver.storage_mark import marked
+from tunekit.experiment.changes import unsound_changes
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.validation import doubts
+from tunekit.integrations.ray.trainables import Bundles
 from tunekit.local import estimates
 from tunekit.local.dry_run import DryRun, Timing
+from tunekit.model.axis import format_position
+from tunekit.model.events import Incident, Position
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 from tunekit.planning import build, provenance
-from tunekit.ray_backend.node_check import marked
-from tunekit.review import wording
-from tunekit.review.import_advice import import_once_advice, is_worth_importing_once
+from tunekit.protocol.plan import Plan
+from tunekit.protocol.uplink import Interrupt, Uplink
 from tunekit.sampling.sampler import Sampler
-from tunekit.spec.axis import format_position
-from tunekit.spec.changes import unsound_changes
-from tunekit.spec.errors import refusal
-from tunekit.spec.events import Incident, Position
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.secrets import masked_uri, masked_words, secrets_in
-from tunekit.spec.units import count, format_amounts, format_duration, format_size
-from tunekit.spec.validation import doubts
-from tunekit.spec.values import config_seed, flatten
 from tunekit.store.folder import SearchFolder, refuse_a_disk_without_locks
-from tunekit.store.records import SearchRecord
 from tunekit.store.remote import place
-from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.plan import Interrupt, Plan, Uplink
+from tunekit.supervision.folder.working_folder import why_a_plan_forbids_mounts, with_a_survey
 from tunekit.supervision.probe import probe
-from tunekit.supervision.process.launcher import ForkServer
-from tunekit.supervision.working_folder import why_a_plan_forbids_mounts, with_a_survey
 from tunekit.system import gpus, machine, pickling
 from tunekit.tracking.ping import trouble_with
 from tunekit.tracking.target import Target
-from tunekit.training.integrations.ray_forms import Bundles
 from tunekit.watchdog.diagnoses import NO_CHECKPOINT_FOR_PBT
 from tunekit.workspace.sources import listed
 from tunekit.workspace.way import choose_way
@@ -107,7 +108,7 @@ class Check:
             yield from self._reading(trial, dry_run)
         yield from self._first_reports(trial, timing)
         if plan.placement.gpu_rule and cards:
-            concurrency, text = estimates.gpu_plan(plan, cards, trial.gpu_memory, concurrency)
+            concurrency, text = estimates.gpu_plan(plan, cards, trial.attempt_log.gpu_memory, concurrency)
             yield Remark("GPUs", text, "ok")
         is_sound = not trial.incidents
         if is_sound:

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tunekit.experiment.settings import Checkpoints
 from tunekit.local.single_trial import SingleTrial
-from tunekit.spec.events import Position
-from tunekit.spec.settings import Checkpoints
-from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.plan import Assignment, Plan, Uplink
+from tunekit.model.events import Decision, Position
+from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.plan import Assignment, Plan
+from tunekit.protocol.uplink import Uplink
 
 # Validation need not come in every epoch, but a wrong name must not cost a whole trial.
 _MOST_EPOCHS, _SECONDS_FOR_MORE_EPOCHS = 10, 60.0
@@ -49,12 +50,12 @@ class DryRun:
 
     @property
     def command_line(self) -> Sequence[str]:
-        return self._single.supervisor.attempt.command_line
+        return self._single.supervisor.loop.running.attempt.command_line
 
     @property
     def sources(self) -> dict[Position, str]:
         """The line or row that gave each score."""
-        return self._single.supervisor.loop.progress.sources
+        return self._single.supervisor.loop.running.progress.sources
 
     def train(self) -> Timing | None:
         """Usually up to its first score. `None` if it reported nothing."""
@@ -70,13 +71,13 @@ class DryRun:
         again.pruned_at, again.incidents = again.checkpoints[-1].position, self._trial.incidents
         self._single.assignment = replace(self._single.assignment, record=again)
         self._run()
-        return self._single.supervisor.loop.progress.began_at
+        return self._single.supervisor.loop.running.progress.began_at
 
     def close(self) -> None:
         self._single.close()
 
     def _run(self) -> None:
-        self._single.run(judge=lambda report: not self._has_seen_enough())
+        self._single.run(judge=lambda report: Decision.PRUNE if self._has_seen_enough() else Decision.GO)
         if self._uplink.interrupt:
             raise KeyboardInterrupt
 
@@ -95,7 +96,7 @@ class DryRun:
         # With no score, the time of the whole attempt is all that is known.
         ends = [(report.position, report.seconds) for report in trial.history.values() if report.seconds]
         (first_at, first), *later = ends or [(trial.position, trial.seconds)]
-        startup = loop.observer.watch.spans.get("startup", 0.0)
+        startup = loop.running.watch.spans.get("startup", 0.0)
         loading = loop.imported.seconds if loop.imported and loop.imported.server else 0.0
         imported = loop.imported.seconds if loop.imported else 0.0
         before = max(loop.resumed_at or 0.0, imported, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
@@ -105,4 +106,6 @@ class DryRun:
         overhead = max(trial.seconds - unit * trial.position - saving, 0.0)
         interval = trial.scores[-1].position / len(trial.scores) if trial.scores else 1
         own = max(overhead - loading, 0.0) if before or later else None
-        return Timing(unit, own, interval, loading, trial.import_seconds - loading if trial.import_seconds else 0.0)
+        import_seconds = trial.attempt_log.import_seconds
+        shareable = import_seconds - loading if import_seconds else 0.0
+        return Timing(unit, own, interval, loading, shareable)

@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
+from tunekit.basics.units import count, format_size
+from tunekit.experiment.experiment import MOST_TRIALS_COUNTED, Experiment
+from tunekit.integrations.ray.trainables import Bundles
 from tunekit.local.dry_run import Timing
+from tunekit.protocol.plan import Plan
 from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS
-from tunekit.spec.experiment import MOST_TRIALS_COUNTED, Experiment
-from tunekit.spec.units import count, format_size
-from tunekit.supervision.plan import Plan
 from tunekit.system import machine
-from tunekit.training.integrations.ray_forms import Bundles
 
 _SHARE_AFTER_ONE_SCORE = 0.3
 _CONFIGS_REPEATED = 3

@@ -7,15 +7,17 @@ from typing import Any
 
 import cloudpickle
 
+from tunekit.basics.secrets import from_the_environment
+from tunekit.experiment.settings import Watchdog
 from tunekit.local.single_trial import SingleTrial
+from tunekit.model.events import Event
+from tunekit.model.origin import Origin
+from tunekit.model.trial_record import TrialRecord
 from tunekit.planning import build, recorded
-from tunekit.review.view import SearchView
-from tunekit.spec.events import Event
-from tunekit.spec.secrets import from_the_environment
-from tunekit.spec.settings import Watchdog
-from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.plan import Assignment, Uplink
-from tunekit.supervision.working_folder import with_a_survey
+from tunekit.protocol.plan import Assignment
+from tunekit.protocol.uplink import Uplink
+from tunekit.store.view import SearchView
+from tunekit.supervision.folder.working_folder import with_a_survey
 
 _A_WEEK = 7 * 86400.0
 
@@ -27,7 +29,8 @@ def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Cal
     limits: dict[str, Any] = dict.fromkeys(("startup", "hang", "stale", "shutdown"), _A_WEEK)
     watchdog = Watchdog(retries=0, nan_grace=view.record.experiment["watchdog"]["nan_grace"], **limits)
     record = TrialRecord(trial.id, trial.objective, trial.config, trial.draws, trial.seed, trial.unit)
-    record.proposal, record.length, record.repeat = trial.proposal, trial.length, trial.repeat
+    record.proposal, record.length = trial.proposal, trial.length
+    record.origin = Origin(repeat=trial.origin.repeat)
     record.pruned_at = trial.position if trial.status == "pruned" else None
     plan = plan.with_rules(watchdog=watchdog, interval=None).with_placement(echo=True)
     config = {} if view.record.suggested else from_the_environment(trial.exact_config)

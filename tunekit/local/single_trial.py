@@ -6,14 +6,15 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from tunekit.attempts.foreground import Foreground
+from tunekit.attempts.launcher import Hosts, Launcher
+from tunekit.model.events import Decision, Event, Reported
+from tunekit.protocol.plan import Assignment, Plan
+from tunekit.protocol.uplink import Uplink
 from tunekit.ray_backend.environment import ray_environment
-from tunekit.spec.events import Event, Reported
 from tunekit.store.folder import SearchFolder
-from tunekit.supervision.plan import Assignment, Plan, Uplink
-from tunekit.supervision.process.foreground import Foreground
-from tunekit.supervision.process.launcher import Hosts, Launcher
+from tunekit.supervision.folder.working_folder import temporary_search_folder
 from tunekit.supervision.supervisor import Supervisor
-from tunekit.supervision.working_folder import temporary_search_folder
 from tunekit.system import gpus, machine
 from tunekit.system.processes import python_command
 
@@ -37,7 +38,7 @@ class SingleTrial:
     def run(
         self,
         on_event: Callable[[Event], None] = lambda event: None,
-        judge: Callable[[Reported], bool] = lambda report: True,
+        judge: Callable[[Reported], Decision] = lambda report: Decision.GO,
     ) -> None:
         """A second call goes on from the first one's checkpoints, as a retry would."""
         with closing(self._hosts()) as hosts:
@@ -52,15 +53,15 @@ class SingleTrial:
         if placement.nested:
             return Foreground(placement, python_command(__name__), ray_environment(None))
         if placement.echo:
-            return Foreground(placement, python_command("tunekit.training.attempt"), {})
+            return Foreground(placement, python_command("tunekit.entry.main"), {})
         return Launcher.of(placement)
 
 
 def main() -> None:
     """The attempt of code that uses Ray itself, beside a private Ray."""
+    from tunekit.entry.main import run_attempt
+    from tunekit.protocol.attempt import ATTEMPT_VARIABLE
     from tunekit.ray_backend.ray_start import start_ray
-    from tunekit.training import attempt
-    from tunekit.training.protocol import ATTEMPT_VARIABLE
 
     start_ray(Path(os.environ[ATTEMPT_VARIABLE]).parent)
-    attempt.main()
+    run_attempt()

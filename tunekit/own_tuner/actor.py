@@ -6,7 +6,6 @@ import pickle
 import secrets
 import shutil
 import sys
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,23 +14,24 @@ from typing import Any, ClassVar
 import cloudpickle
 from ray import tune
 
+from tunekit.analysis import wording
+from tunekit.attempts.launcher import Hosts
+from tunekit.basics.errors import TunekitError
+from tunekit.basics.values import derive_seed
 from tunekit.control.client import DriverUplink
-from tunekit.control.messages import Ticket
-from tunekit.own_tuner.stepper import Stepper
+from tunekit.integrations.ray.tune_session import bundles_of
+from tunekit.model.events import CheckpointSaved, Event, Incident, Position, Reported, Warned
+from tunekit.model.trial_record import TrialRecord
+from tunekit.own_tuner.stepper import Judge, Stepper
+from tunekit.protocol.driver import Ticket
+from tunekit.protocol.plan import Assignment, Plan
+from tunekit.protocol.uplink import Interrupt, Uplink
 from tunekit.ray_backend import ray_private
 from tunekit.ray_backend.nested import hosts_for
 from tunekit.ray_backend.user_callbacks import tune_result
-from tunekit.review import wording
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import CheckpointSaved, Event, Incident, Position, Reported, Warned
-from tunekit.spec.values import derive_seed
 from tunekit.store.checkpoints import position_of, remove_checkpoint, write_checkpoint
 from tunekit.store.folder import SearchFolder
-from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.plan import Assignment, Interrupt, Plan, Uplink
-from tunekit.supervision.process.launcher import Hosts
 from tunekit.supervision.supervisor import Supervisor
-from tunekit.training.integrations.ray_session import bundles_of
 
 
 class TrialFailed(TunekitError):
@@ -143,7 +143,7 @@ class WrappedActor(tune.Trainable):
         self._stepper = self._stepper or Stepper(self._supervise, lambda: self._uplink.heartbeat())
         return self._stepper
 
-    def _supervise(self, judge: Callable[[Reported], bool]) -> None:
+    def _supervise(self, judge: Judge) -> None:
         self._earlier_copies = list(self._copies.parent.glob("copies-*"))  # An actor that was killed leaves its own.
         reserved, code = self.trial_resources.bundles[0], self.plan.code
         # On another node, Ray has put the user's `working_dir` on the path.
@@ -189,7 +189,7 @@ class WrappedActor(tune.Trainable):
         is_new = self._handover is not None and self._handover[0] == report.position != self._handed_over
         # A Trainable class is saved when the user's CheckpointConfig says so, and a function when it reports one.
         return (
-            self._supervisor.loop.progress.others
+            self._supervisor.loop.running.progress.others
             | tune_result(report)
             | {"should_checkpoint": is_new and not self.is_class}
         )

@@ -6,24 +6,27 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import tune
 
+from tunekit.analysis.wording import shown_path
+from tunekit.basics.errors import TunekitError
+from tunekit.basics.units import count
+from tunekit.basics.values import derive_seed, plain
+from tunekit.driver.live_status import LiveStatus
+from tunekit.driver.supervisors import WAIT_ON_A_CLUSTER, Slot, Supervisors, nothing_placed
+from tunekit.experiment.validation import build_experiment
+from tunekit.model.events import TrialCreated, TrialEnded
+from tunekit.model.trial_record import TrialRecord
 from tunekit.own_tuner.actor import WrappedActor
 from tunekit.planning import build
 from tunekit.ray_backend import ray_private
-from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER, Supervisors, nothing_placed
-from tunekit.review.wording import shown_path
 from tunekit.scheduling.endings import Ending, disk_ending
-from tunekit.scheduling.losses import record_loss
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import TrialCreated, TrialEnded
-from tunekit.spec.units import count
-from tunekit.spec.validation import build_experiment
-from tunekit.spec.values import derive_seed, plain
+from tunekit.scheduling.lost_supervisors import record_loss
 from tunekit.store.checkpoints import position_of
 from tunekit.store.folder import SearchFolder
 from tunekit.store.recorder import Recorder
-from tunekit.store.trial_record import TrialRecord
+from tunekit.system.clock import WatchClock
 from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target
 
@@ -104,7 +107,10 @@ class _Session:
         self._sync = Sync(folder, target, _say) if target else None
         if self._sync:
             self._sync.follow()
-        self._supervisors = Supervisors(self._recorder)
+        self._supervisors = Supervisors(self._recorder, ray.util.get_node_ip_address(), plan.rules.limits)
+        self._live_status, self._clock = LiveStatus(folder), WatchClock(longest_gap=30.0)
+        self._running: dict[Any, Slot] = {}
+        """The slot of each of Tune's trials that is running."""
         self._seed = wrapped.seed
         self._wait = wait
         self._last_running = 0.0
@@ -127,22 +133,22 @@ class _Session:
             self._recorder.append(created)
             self._abort_for(disk_ending(self._recorder.failure))
             record = self._records[trial.trial_id] = self._recorder.record.trials[number]
-        slot = self._supervisors.add(trial.trial_id, record)
-        slot.tune_trial = trial
+        self._stop_watching(trial)
+        slot = self._running[trial] = self._supervisors.add(record)
         with self._recorder.lock:
-            ticket = self._supervisors.lease(slot).ticket
+            ticket = self._supervisors.lease(slot)
             ray_private.actor_of(trial).attach.remote(self._recorder.folder, record, ticket, bool(self._sync))
 
     def complete(self, trial: Any) -> None:
-        # Its lease stays, for the events of its way out.
-        self._supervisors.slots.pop(trial.trial_id, None)
+        self._stop_watching(trial)
         if record := self._records.get(trial.trial_id):
             self._stopped_by_tune.append(record)
         if actor := ray_private.actor_of(trial):
             actor.finish.remote()
 
     def lose(self, trial: Any, is_final: bool) -> None:
-        slot = self._supervisors.remove(trial.trial_id)
+        if slot := self._running.pop(trial, None):
+            self._supervisors.remove(slot)
         if slot and not slot.trial.is_final:
             outcome = "failed; FailureConfig(max_failures=...) would retry it" if is_final else "Tune retries it"
             record_loss(self._recorder, slot.trial, "node_lost", slot.loss_message(), is_final, outcome)
@@ -150,12 +156,15 @@ class _Session:
                 self._recorder.append(TrialEnded(slot.trial.id, "interrupted"))
 
     def watch(self, tune_trials: list[Any]) -> None:
-        slots, now = self._supervisors.slots, self._supervisors.search_clock.now()
-        for tune_id in [tune_id for tune_id, slot in slots.items() if slot.tune_trial.status != "RUNNING"]:
-            del slots[tune_id]  # It is paused, so its silence means nothing.
+        for paused in [trial for trial in self._running if trial.status != "RUNNING"]:
+            self._stop_watching(paused)
+        slots, now = self._supervisors.slots, self._clock.now()
         # A stopper's `stop_all` and `time_budget_s` end trials with no callback. Ctrl-C does so only after this call.
         self._has_ended_all = not slots and all(trial.is_finished() for trial in tune_trials)
-        self._supervisors.watch()
+        actors = {slot: ray_private.actor_of(trial) for trial, slot in self._running.items()}
+        for slot in self._supervisors.give_up_frozen_ones(lambda slot: actors[slot] is not None):
+            ray.kill(actors[slot])
+        self._live_status.update(self._supervisors.server.vitals())
         if self._sync:
             self._sync.tend()
         self._abort_for(disk_ending(self._recorder.failure))
@@ -167,6 +176,7 @@ class _Session:
 
     def close(self) -> None:
         self._supervisors.close()
+        self._live_status.remove()
         record = self._recorder.record
         for trial in record.trials.values() if self._has_ended_all else self._stopped_by_tune:
             if not trial.is_final:
@@ -179,6 +189,11 @@ class _Session:
             if self._sync:
                 self._sync.finish()
         _say(f"tunekit status {shown_path(self._recorder.folder.path)} shows this search")
+
+    def _stop_watching(self, trial: Any) -> None:
+        """Its silence means nothing any more. Its lease stays, for the events of its way out."""
+        if slot := self._running.pop(trial, None):
+            del self._supervisors.slots[slot.trial.id]
 
     def _abort_for(self, ending: Ending | None) -> None:
         """An error from a callback ends the Tuner, which calls `on_experiment_end` on its way out."""

@@ -5,18 +5,20 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from tunekit.spec.events import Reported
+from tunekit.model.events import Decision, Reported
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import WireClosed
 
 _PATIENCE_WITH_TUNE = 3600.0
 _HEARTBEAT_SECONDS = 1.0
 
+Judge = Callable[[Reported], Decision]
+
 
 class Stepper:
     """Runs `supervise` on a thread, and holds it before its start and after each epoch until Tune's next step."""
 
-    def __init__(self, supervise: Callable[[Callable[[Reported], bool]], None], heartbeat: Callable[[], None]) -> None:
+    def __init__(self, supervise: Callable[[Judge], None], heartbeat: Callable[[], None]) -> None:
         self.has_begun = self._is_over = False
         self._heartbeat = heartbeat
         self._verdicts: queue.Queue[bool] = queue.Queue()
@@ -44,7 +46,7 @@ class Stepper:
         self._verdicts.put(False)
         self._thread.join(timeout=30)
 
-    def _run(self, supervise: Callable[[Callable[[Reported], bool]], None]) -> None:
+    def _run(self, supervise: Callable[[Judge], None]) -> None:
         try:
             if self._await_verdict():
                 supervise(self._judge)
@@ -53,9 +55,9 @@ class Stepper:
             self._outcomes.put(error)
         self._await_verdict()  # Tune may still be moving the last checkpoint.
 
-    def _judge(self, report: Reported) -> bool:
+    def _judge(self, report: Reported) -> Decision:
         self._outcomes.put(report)
-        return self._await_verdict()
+        return Decision.GO if self._await_verdict() else Decision.PRUNE
 
     def _await_verdict(self) -> bool:
         """Tune may be busy with other trials. If it stays away, the heartbeats end, and a Monitor kills this actor."""

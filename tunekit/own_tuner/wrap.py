@@ -4,14 +4,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tunekit.basics.errors import refusal, suggest
+from tunekit.experiment.validation import build_experiment
+from tunekit.integrations.ray.trainables import is_rllib, is_trainable_class, registered
+from tunekit.model.objective import Objective
 from tunekit.own_tuner.actor import WrappedActor
 from tunekit.planning import build
-from tunekit.spec.errors import refusal, suggest
-from tunekit.spec.objective import Objective
-from tunekit.spec.validation import build_experiment
 from tunekit.store.folder import SearchFolder
-from tunekit.supervision.working_folder import with_a_survey
-from tunekit.training.integrations.ray_forms import is_rllib, is_trainable_class, registered
+from tunekit.supervision.folder.working_folder import with_a_survey
 
 _OF_A_TRIAL = ("steps", "score", "watchdog", "checkpoints", "patience", "seed", "ranks", "isolation", "import_once")
 _SETTINGS = (*_OF_A_TRIAL, "workdir", "root", "shared", "ignore", "inputs")

@@ -10,33 +10,31 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from tunekit.basics.errors import InputError, refusal
+from tunekit.basics.secrets import by_reference
+from tunekit.entry import preload
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.optuna_objective import is_objective
+from tunekit.experiment.ray_private import refers_to_ray
+from tunekit.experiment.settings import Bundle, Resources
+from tunekit.importers.optuna_history import GivenStudy, configs_in_database
+from tunekit.integrations.ray import tune_session
+from tunekit.integrations.ray.trainables import Bundles
+from tunekit.model.events import Draws
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning import provenance
 from tunekit.planning.closures import texts_in, unpicklable_part
-from tunekit.review.view import SearchView
+from tunekit.protocol.attempt import Code, Loaded
+from tunekit.protocol.plan import Placement, Plan, Rules
 from tunekit.sampling.warm_start import best_configs, leading_configs
-from tunekit.scheduling import forks, racing
-from tunekit.scheduling.endings import budget_ending
 from tunekit.scheduling.packing import MOST_ON_A_GPU
-from tunekit.spec.errors import InputError, refusal
-from tunekit.spec.events import Draws
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.optuna_history import GivenStudy, configs_in_database
-from tunekit.spec.optuna_objective import is_objective
-from tunekit.spec.ray_private import refers_to_ray
-from tunekit.spec.secrets import by_reference
-from tunekit.spec.settings import Bundle, Resources
 from tunekit.store.folder import SearchFolder
-from tunekit.store.records import SearchRecord
 from tunekit.store.remote import place
-from tunekit.supervision.plan import Placement, Plan, Rules
-from tunekit.supervision.process import preload
-from tunekit.supervision.working_folder import with_a_survey
+from tunekit.store.view import SearchView
+from tunekit.supervision.folder.working_folder import with_a_survey
 from tunekit.system import gpus, pickling
 from tunekit.system.version import VERSION
 from tunekit.tracking.target import default_uri, resolve_uri
-from tunekit.training.integrations import ray_session
-from tunekit.training.integrations.ray_forms import Bundles
-from tunekit.training.protocol import Code, Loaded
 from tunekit.workspace.experiment_project import project_of
 from tunekit.workspace.sources import Sources, read_sources, write_snapshot
 
@@ -154,7 +152,7 @@ def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
         libraries = preload.for_reference(trainable, code.directory)
         if not experiment.search_space.params and is_objective(trainable, code.directory):
             # Its `trial` is Optuna's, though its file need not import that.
-            libraries += ["optuna", "tunekit.training.integrations.optuna_trial"]
+            libraries += ["optuna", "tunekit.integrations.optuna"]
         return replace(code, reference=trainable), libraries, preload.uses_ray(trainable, code.directory)
     data = pickled(trainable, "trainable")
     return replace(code, pickled=data, argv=tuple(sys.argv)), preload.for_this_process(), refers_to_ray(data)
@@ -163,7 +161,7 @@ def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
 def resolve_registered(trainable: Any) -> Any:
     """A name that this process has given to `tune.register_trainable` becomes the code itself."""
     if isinstance(trainable, str) and ":" not in trainable and "ray.tune" in sys.modules:
-        return ray_session.registered_here(trainable) or trainable
+        return tune_session.registered_here(trainable) or trainable
     return trainable
 
 
@@ -229,28 +227,3 @@ def _earlier_configs(source: str, root: Path) -> list[dict[str, Any]]:
     return (
         configs_in_database(source, root) if "://" in source else leading_configs(SearchView.read(root / source).record)
     )
-
-
-def has_work(experiment: Experiment, described: dict[str, Any], record: SearchRecord, retry_failed: bool) -> bool:
-    """False for a finished search whose budget has not grown, and whose standing no edit can change."""
-    keys = ("epochs", "steps", "require", "constraints", "tradeoff", "repeats")
-    if record.state != "finished" or any(record.experiment[key] != described[key] for key in keys):
-        return True
-    if record.code != described["source"]["snapshot"] or forks.confirmation_due(experiment, record):
-        return True
-    if budget_ending(experiment, record.best.settled_score if record.best else None, record.spent):
-        return False
-    if record.queue or forks.longer_trainings(experiment, record) or forks.wrongly_pruned(record):
-        return True
-    if racing.further_seeds(experiment, record, record.spent, has_new_configs=False):
-        return True
-    allowed = [trial for trial in record.trials.values() if not trial.is_forbidden]
-    if any(
-        (not trial.is_final and (trial.confirms is None or trial.is_raced)) or (retry_failed and trial.can_be_retried)
-        for trial in allowed
-    ):
-        return True
-    is_same_space = record.experiment["space"] == described["space"]
-    if record.reason == "space" and is_same_space and not record.has_lost_lines:
-        return False
-    return not experiment.trials or record.trials_used < experiment.trials

@@ -13,8 +13,8 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from tunekit.spec.values import label
-from tunekit.supervision.process.stacks import is_users_file
+from tunekit.attempts.stacks import is_users_file
+from tunekit.basics.values import label
 from tunekit.system import pickling
 
 _DEEPEST = 12

@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunekit.basics.errors import refusal
+from tunekit.basics.secrets import MASK, masked
+from tunekit.basics.units import count
+from tunekit.basics.values import label, printable
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.trainable import Reference
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning.closures import fingerprint
-from tunekit.spec.errors import refusal
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.secrets import MASK, masked
-from tunekit.spec.trainable import Reference
-from tunekit.spec.units import count
-from tunekit.spec.values import label, printable
 from tunekit.store.folder import SearchFolder
-from tunekit.store.records import SearchRecord
 from tunekit.workspace.leftovers import no_longer_seen
 from tunekit.workspace.project import Project
 from tunekit.workspace.sources import Sources, digest, listed, named_files

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tunekit.review.view import SearchView
-from tunekit.review.wording import is_in_its_folder
-from tunekit.scheduling.forks import Fork, confirmation_due, repeats
-from tunekit.spec.errors import refusal, suggest
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.reader import assigned
-from tunekit.spec.schema import as_written
-from tunekit.spec.secrets import from_the_environment
-from tunekit.spec.validation import build_experiment, validated
-from tunekit.store.trial_record import TrialRecord
+from tunekit.analysis.wording import is_in_its_folder
+from tunekit.basics.errors import refusal, suggest
+from tunekit.basics.secrets import from_the_environment
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.reader import assigned
+from tunekit.experiment.schema import as_written
+from tunekit.experiment.validation import build_experiment, validated
+from tunekit.model.trial_record import TrialRecord
+from tunekit.scheduling.forks import Fork, confirmation_due, missing_confirmations
+from tunekit.store.view import SearchView
 
 _OF_A_TRIAL = ("name", "metric", "mode", "score", "epochs", "steps", "patience", "ranks", "resources", "command")
 _OF_ITS_FILES = ("workdir", "root", "shared", "ignore", "inputs", "import_once")
@@ -53,7 +53,7 @@ def to_confirm(view: SearchView, top: int, seeds: int, trainable: Any = None) ->
     asked = {key: record.experiment[key] for key in ("constraints", "tradeoff")}
     experiment = validated(written | asked | {"confirm": {"top": top, "seeds": seeds}}, root)
     due = confirmation_due(experiment, record)
-    for fork in [Fork(record.trials[number]) for number in due.finalists] if due else repeats(record):
+    for fork in [Fork(record.trials[number]) for number in due.finalists] if due else missing_confirmations(record):
         _require_an_exact_config(fork.parent if isinstance(fork, Fork) else fork)
     return experiment
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from tunekit.spec.units import format_size
+from tunekit.basics.units import format_size
 from tunekit.store.remote import Place
 from tunekit.workspace.listing import is_a_search, is_an_environment, signs_in
 from tunekit.workspace.project import Project

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 from typing import Any, Literal
 
+from tunekit.basics.errors import TunekitError, refusal
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build
 from tunekit.planning.provenance import code_edits
-from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.experiment import Experiment
 from tunekit.store.folder import SearchFolder
-from tunekit.store.records import SearchRecord
 from tunekit.workspace.project import UP
 from tunekit.workspace.sources import Sources
 

@@ -1,6 +1,5 @@
 """The Tune actor: a supervisor that is reused from trial to trial, and never imports the user's code."""
 
-import os
 import secrets
 import tempfile
 import time
@@ -13,15 +12,15 @@ from typing import Any, cast
 import ray
 from ray import tune
 
+from tunekit.attempts.launcher import Hosts
+from tunekit.basics.errors import TunekitError
 from tunekit.control.client import DriverUplink
-from tunekit.control.messages import Ticket
+from tunekit.protocol.driver import Ticket
+from tunekit.protocol.plan import Assignment, Plan
 from tunekit.ray_backend.cluster import read_answer
 from tunekit.ray_backend.nested import hosts_for
 from tunekit.ray_backend.node_check import NodeSetup
 from tunekit.ray_backend.worker_folder import WorkerFolder
-from tunekit.spec.errors import TunekitError
-from tunekit.supervision.plan import Assignment, Plan
-from tunekit.supervision.process.launcher import Hosts
 from tunekit.supervision.supervisor import Supervisor
 from tunekit.system import gpus
 from tunekit.system.clock import Deadline
@@ -88,7 +87,8 @@ class SupervisorActor(tune.Trainable):
         local_copy = self._local_copy = self._local_copy or Path(
             tempfile.gettempdir(), f"tunekit-{secrets.token_hex(8)}"
         )
-        plan = _with_its_gpu(setup.adapt(self._plan, local_copy), assignment.has_gpu)
+        plan = setup.adapt(self._plan, local_copy)
+        plan = plan.with_its_gpus(*_surroundings()) if assignment.has_gpu else plan.on_a_node({}, has_gpu=False)
         uplink.rules = uplink.rules or plan.rules
         with ExitStack() as cleanup:
             if not setup.sees_folder:
@@ -99,18 +99,6 @@ class SupervisorActor(tune.Trainable):
             Supervisor(plan, assignment, self._hosts, uplink).run()
 
 
-def _with_its_gpu(plan: Plan, has_gpu: bool) -> Plan:
-    if not has_gpu:
-        return plan.on_a_node({}, has_gpu)
-    node, offer, reserved = _surroundings()
-    plan, placement = plan.on_a_node(offer, has_gpu), plan.placement
-    if not 0 < placement.gpu * placement.ranks < 1:
-        return plan
-    # Ray would fill one GPU before it uses the next. Only on a Ray of the search's own may it be overruled.
-    own = os.environ.get(gpus.OF_THE_NODE) if placement.gpu_rule == "pack" else None
-    return plan.with_placement(node=node, shared_gpus=tuple(own.split(",")) if own else reserved)
-
-
 @cache
 def _surroundings() -> tuple[str, Mapping[str, float], tuple[str, ...]]:
     """This actor's node, that node's resources, and the GPUs that Ray has given the actor."""
@@ -119,7 +107,7 @@ def _surroundings() -> tuple[str, Mapping[str, float], tuple[str, ...]]:
 
 
 def _await_the_end(uplink: DriverUplink, seconds: float) -> None:
-    """Or Tune would give this actor the next trial."""
+    """Wait here after a preemption. Otherwise Tune would give this actor the next trial."""
     deadline = Deadline(seconds)
     while not (uplink.is_search_ending or deadline.passed):
         uplink.listen(0.5)

@@ -1,7 +1,7 @@
 """The driver's view of a Ray with other nodes: which nodes there are, and whether each can run trials."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,27 +10,39 @@ import ray
 from ray.exceptions import NodeDiedError, RayError, TaskUnschedulableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tunekit.ray_backend import node_check
-from tunekit.ray_backend.capacity import Capacity
+from tunekit.basics.errors import InputError, Problem
+from tunekit.driver.backend import Node
+from tunekit.ray_backend import node_check, ray_start
 from tunekit.ray_backend.node_check import NodeCheck, NodeSetup
-from tunekit.spec.errors import InputError, Problem
 from tunekit.system import machine
 from tunekit.system.clock import Deadline
 from tunekit.system.wire import listen_at
 
 _SECONDS_FOR_ANSWERS = 120.0
+_SECONDS_BETWEEN_CENSUSES = 2.0
 
 
 class Cluster:
-    def __init__(self, check: NodeCheck, capacity: Capacity) -> None:
+    def __init__(self, check: NodeCheck, own_bundle: Mapping[str, float]) -> None:
+        """`own_bundle` is what a trial needs on the node of its supervisor."""
         self.answers: dict[str, Any] = {}
         """By node, a reference to its `NodeSetup` or to what is wrong with it."""
         # Each node connects to this socket once, to prove that its supervisors will be able to reach the driver.
         self._listener = listen_at(ray.util.get_node_ip_address())
         self._check = ray.put(cloudpickle.dumps(replace(check, driver=self._listener.getsockname()[:2])))
-        self._capacity = capacity
+        self._own_bundle = own_bundle
         self._ask = ray.remote(num_cpus=0, max_retries=3)(_portable_question())
         self._awaited: dict[Any, str] = {}
+        self.take_census()
+
+    @property
+    def nodes(self) -> list[Node]:
+        if self._next_census.passed:
+            self.take_census()
+        return self._nodes
+
+    def take_census(self) -> None:
+        self._nodes, self._next_census = ray_start.living_nodes(), Deadline(_SECONDS_BETWEEN_CENSUSES)
 
     def check_nodes(self, keep_waiting: Callable[[], bool]) -> None:
         """Raises `InputError` for an unfit node. A node that misses the deadline runs nothing until it answers."""
@@ -51,14 +63,14 @@ class Cluster:
 
     def ask_new_nodes(self) -> None:
         home = ray.get_runtime_context().get_node_id()
-        for node in self._capacity.nodes:
-            holds = machine.fits(self._capacity.request.bundles[0], node["Resources"])
-            if holds and node["NodeID"] not in self.answers:
-                there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        for node in self.nodes:
+            holds = machine.fits(self._own_bundle, node.resources)
+            if holds and node.id not in self.answers:
+                there = NodeAffinitySchedulingStrategy(node.id, soft=False)
                 ask = self._ask.options(scheduling_strategy=there)
-                answer = ask.remote(node_check.build(), self._check, node["NodeID"], node["NodeID"] == home, holds)
-                self.answers[node["NodeID"]] = answer
-                self._awaited[answer] = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+                answer = ask.remote(node_check.build(), self._check, node.id, node.id == home, holds)
+                self.answers[node.id] = answer
+                self._awaited[answer] = f"{node.name} ({node.address})"
 
 
 def read_answer(reference: Any) -> NodeSetup | Problem | None:

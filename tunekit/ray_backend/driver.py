@@ -6,7 +6,6 @@ and ends its own process when the head is lost. The parent stays clean, and aliv
 
 import faulthandler
 import os
-import pickle
 import queue
 import shutil
 import sys
@@ -15,37 +14,31 @@ import time
 import traceback
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
 
-from tunekit.planning import build
+from tunekit.basics.errors import InputError, TunekitError, refusal
+from tunekit.driver.messages import Alive, Done, Failed, StartSearch
+from tunekit.driver.search import run_search, storage_of
+from tunekit.experiment.experiment import Experiment
 from tunekit.planning.shipping import Shipment, pack
+from tunekit.protocol.attempt import STACK_SIGNAL
 from tunekit.ray_backend import node_check, ray_start
-from tunekit.ray_backend.capacity import Capacity
 from tunekit.ray_backend.cluster import Cluster
-from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
-from tunekit.ray_backend.node_check import NodeCheck, marked
+from tunekit.ray_backend.node_check import NodeCheck
 from tunekit.ray_backend.ray_private import has_tokens
-from tunekit.ray_backend.supervisors import WAIT_ON_A_CLUSTER
-from tunekit.ray_backend.tuner import TuneLoop
-from tunekit.scheduling.coordinator import Coordinator
+from tunekit.ray_backend.tuner import TuneBackend
 from tunekit.scheduling.endings import Ending
-from tunekit.spec.errors import InputError, TunekitError, refusal
-from tunekit.spec.events import Warned
-from tunekit.spec.experiment import Experiment
 from tunekit.store.invitation import Invitation, inviting
-from tunekit.store.recorder import Recorder
-from tunekit.store.remote import place
-from tunekit.store.storage import home_in_storage
+from tunekit.store.remote import Place
 from tunekit.system import processes
 from tunekit.system.files import DISK
 from tunekit.system.wire import Wire
-from tunekit.training.protocol import STACK_SIGNAL
 
-_WAIT_ON_A_PRIVATE_RAY = 180.0
 _TOKENS = "install 'ray[tune]>=2.52', which has tokens"
 _OPEN_TO_OTHER_USERS = f"other users of this machine can run code in this search's Ray; to keep them out, {_TOKENS}"
 
@@ -109,64 +102,46 @@ class Driver:
     def _search(self, order: StartSearch) -> None:
         if self._host and not has_tokens():
             raise refusal(f"Ray {ray.__version__} would let anyone in", _TOKENS, ("ray", "workers"))
-        sys.path[:0] = [path for path in order.plan.code.sys_path if path not in sys.path]
-        experiment: Experiment
-        experiment, callbacks = pickle.loads(order.pickled)
-        storage = place(order.described["storage"], Path()) if order.described["storage"] else None
-        shipment, project = Shipment(), order.plan.code.project
-        assert project
-        if self._address:
-            shipment = pack(project, self._scratch / "code.zip", storage)
-            ray_start.join_ray(self._address, shipment.archive)
-        is_alone = not (self._address or self._host)
-        capacity = Capacity(order.bundles, order.plan.placement, experiment.concurrency, is_alone)
-        capacity.queues_for_nodes = bool(self._address and experiment.ray.wait)
-        if not (capacity.queues_for_nodes or self._host):
-            capacity.refuse_what_never_fits()
+        if not (self._address or has_tokens()):
+            order = replace(order, warnings=[*order.warnings, _OPEN_TO_OTHER_USERS])
         with ExitStack() as cleanup:
-            folder, cluster = order.plan.placement.folder, None
-            mark = cleanup.enter_context(marked(storage if experiment.checkpoints else None))
-            check = NodeCheck(order.plan, order.configs, shipment, folder.holder(), mark)
-            if self._host:
-                address, token = ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
-                invitation = Invitation(address, token, node_check.build(), experiment.watchdog.sigterm)
-                snapshot = cleanup.enter_context(inviting(folder, invitation, project.snapshot))
-                cluster = Cluster(replace(check, snapshot=snapshot), capacity)
-            elif self._address:
-                cluster = Cluster(check, capacity)
-                cluster.check_nodes(lambda: not self._check_in())
-            self._run_trials(order, experiment, callbacks, capacity, cluster)
+            run_search(order, partial(self._make_backend, order, cleanup), self._check_in)
         self._owner.try_send(Done())
+
+    def _make_backend(
+        self, order: StartSearch, cleanup: ExitStack, experiment: Experiment, callbacks: list[Any], mark: Place | None
+    ) -> TuneBackend:
+        check = NodeCheck(order.plan, order.configs, Shipment(), order.plan.placement.folder.holder(), mark)
+        cluster = None
+        if self._host:
+            cluster = self._invite_workers(order, check, experiment, cleanup)
+        elif self._address:
+            cluster = self._join_the_cluster(order, check, self._address)
+        return TuneBackend(self._scratch / "tune", order.bundles, cluster, callbacks)
+
+    def _invite_workers(
+        self, order: StartSearch, check: NodeCheck, experiment: Experiment, cleanup: ExitStack
+    ) -> Cluster:
+        assert order.plan.code.project
+        address, token = ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
+        invitation = Invitation(address, token, node_check.build(), experiment.watchdog.sigterm)
+        folder, own_snapshot = order.plan.placement.folder, order.plan.code.project.snapshot
+        snapshot = cleanup.enter_context(inviting(folder, invitation, own_snapshot))
+        return Cluster(replace(check, snapshot=snapshot), order.bundles[0])
+
+    def _join_the_cluster(self, order: StartSearch, check: NodeCheck, address: str) -> Cluster:
+        """Send the project there, and refuse the search if a node cannot run it."""
+        assert order.plan.code.project
+        shipment = pack(order.plan.code.project, self._scratch / "code.zip", storage_of(order))
+        ray_start.join_ray(address, shipment.archive)
+        cluster = Cluster(replace(check, shipment=shipment), order.bundles[0])
+        cluster.check_nodes(lambda: not self._check_in())
+        return cluster
 
     def _start_private_ray(self) -> None:
         ray_start.start_ray(self._scratch, self._host if has_tokens() else None)
         named = {processes.name_of(child): child for child in psutil.Process().children()}
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
-
-    def _run_trials(
-        self,
-        order: StartSearch,
-        experiment: Experiment,
-        callbacks: list[Any],
-        capacity: Capacity,
-        cluster: Cluster | None,
-    ) -> None:
-        recorder = Recorder.start_search(
-            order.plan.placement.folder, experiment.checkpoints, order.described, build.versions()
-        )
-        is_open = not (self._address or has_tokens())
-        for change in [*order.changes, _OPEN_TO_OTHER_USERS] if is_open else order.changes:
-            recorder.append(Warned(None, change, change))
-        if (experiment.concurrency or 0) > capacity.trials and not self._host:
-            message = f"concurrency is {experiment.concurrency}, but the resources allow {capacity.trials}"
-            recorder.append(Warned(None, "concurrency", f"{message}; lower resources.cpu to run more"))
-        room = sys.maxsize if cluster else capacity.fit  # A cluster's nodes each say what they hold.
-        plan = order.plan.with_placement(room=room, storage=home_in_storage(recorder.record))
-        coordinator = Coordinator(experiment, recorder, order.retry_failed, order.only_confirms)
-        wait = experiment.ray.wait or (WAIT_ON_A_CLUSTER if cluster else _WAIT_ON_A_PRIVATE_RAY)
-        TuneLoop(coordinator, recorder, plan, capacity, cluster, wait, self._check_in, callbacks).run(
-            self._scratch / "tune"
-        )
 
     def _check_in(self) -> Ending | None:
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.

@@ -13,19 +13,19 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from tunekit.attempts.launcher import Hosts, Launcher, trial_environment
+from tunekit.basics.errors import TunekitError
+from tunekit.basics.units import format_amounts
+from tunekit.entry.launch import Exited, Launch, enter
+from tunekit.entry.main import run_attempt
+from tunekit.protocol.attempt import Code
+from tunekit.protocol.plan import Plan
 from tunekit.ray_backend import ray_private
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.units import format_amounts
-from tunekit.supervision.plan import Plan
-from tunekit.supervision.process.launch import Exited, Launch, enter
-from tunekit.supervision.process.launcher import Hosts, Launcher, trial_environment
+from tunekit.standalone.sandbox import START_IN
 from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.files import make_scratch
 from tunekit.system.wire import Readable
-from tunekit.training import attempt
-from tunekit.training.protocol import Code
-from tunekit.training.standalone.sandbox import START_IN
 from tunekit.workspace.namespace import command_inside
 
 _START_SECONDS = 600.0
@@ -45,7 +45,7 @@ class _Attempt:
         atexit._clear()  # Ray's own exit handlers would wait for this very call.
         atexit.register(processes.kill_descendants)
         enter(launch)
-        attempt.main()
+        run_attempt()
 
 
 class NestedHost:

@@ -3,24 +3,21 @@
 import hashlib
 import os
 import pickle
-import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from tunekit.basics.errors import InputError, Problem, TunekitError, refusal
 from tunekit.planning.shipping import SNAPSHOT, Shipment
+from tunekit.protocol.plan import Plan
 from tunekit.ray_backend.worker_folder import WorkerFolder
-from tunekit.spec.errors import InputError, Problem, TunekitError, refusal
 from tunekit.store.folder import SearchFolder
 from tunekit.store.remote import Place
-from tunekit.supervision.plan import Plan
+from tunekit.supervision.folder.working_folder import with_a_survey
 from tunekit.supervision.probe import probe
-from tunekit.supervision.working_folder import with_a_survey
 from tunekit.system.background import call_within
 from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file
@@ -29,7 +26,6 @@ from tunekit.workspace.project import Project
 
 _SECONDS_FOR_A_NETWORK_FOLDER = 3.0
 _SECONDS_FOR_AN_ANSWER = 30.0
-_MARK = b"A running search uses this file to see that its nodes share this storage.\n"
 
 
 @cache
@@ -143,29 +139,3 @@ def _try_storage(mark: Place) -> None:
         reason = "it does not see what the driver wrote there" if isinstance(error, FileNotFoundError) else error
         fix = "use a folder that every node mounts at that path, or give every node the store's credentials"
         raise refusal(f"it cannot use the storage: {reason}", fix, ("storage",)) from None
-
-
-@contextmanager
-def marked(storage: Place | None) -> Iterator[Place | None]:
-    """The driver's own trial of the storage, which leaves a file for the nodes to look for."""
-    if storage is None:
-        yield None
-        return
-    mark = storage / f".tunekit-{secrets.token_hex(8)}"
-    try:
-        if isinstance(storage, Path):
-            storage.mkdir(parents=True, exist_ok=True)
-        call_within(_SECONDS_FOR_AN_ANSWER, lambda: mark.write_bytes(_MARK))
-    except (OSError, ValueError) as error:
-        is_folder = isinstance(storage, Path)
-        fix = (
-            "name a folder that may be written to"
-            if is_folder
-            else "check the URI, and the credentials in the environment"
-        )
-        raise refusal(f"cannot write to {storage}: {error}", fix, ("storage",)) from None
-    try:
-        yield mark
-    finally:
-        with suppress(OSError):  # An outage has been reported by now, and the file does no harm.
-            call_within(2.0, mark.unlink)

@@ -9,11 +9,10 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import DEFAULT, patch
 
 import ray
 
-from tunekit.training.integrations.ray_names import require
+from tunekit.integrations.ray.private_names import replaced, require
 
 NO_NEW_RESULT = "__duplicate__"
 """A result with this key ends a Tune trial, and repeats its last result."""
@@ -38,17 +37,22 @@ def without_api_server() -> Iterator[None]:
     The autoscaler, the log monitor and the metrics agent go too. They have nothing to do, and would each import Ray.
     """
     node, start = require("ray._private.node", "Node"), require("ray._private.services", "start_ray_process")
-    require(node, "start_api_server")
 
     def without_agent(command: list[str], *arguments: Any, **keywords: Any) -> Any:
         has_one = any(word.startswith("--dashboard_agent_command=") for word in command)
         return start([*command, *_NO_AGENT] if has_one else command, *arguments, **keywords)
 
     with (
-        patch.multiple(node, create=True, start_api_server=DEFAULT, start_monitor=DEFAULT, start_log_monitor=DEFAULT),
-        patch("ray._private.services.start_ray_process", without_agent),
+        replaced(node, "start_api_server", _do_nothing),
+        replaced(node, "start_monitor", _do_nothing, is_required=False),
+        replaced(node, "start_log_monitor", _do_nothing, is_required=False),
+        replaced("ray._private.services", "start_ray_process", without_agent),
     ):
         yield
+
+
+def _do_nothing(*arguments: object, **keywords: object) -> None:
+    pass
 
 
 def start_worker_node(**settings: Any) -> None:
@@ -65,8 +69,8 @@ def without_tunes_overhead() -> Iterator[None]:
     """
     classes = require("ray.tune.execution.class_cache", "_ActorClassCache")
     with (
-        patch.object(classes, "get", staticmethod(cache(ray.remote))),
-        patch("ray.air._internal.usage.tag_callbacks", create=True),
+        replaced(classes, "get", staticmethod(cache(ray.remote))),
+        replaced("ray.air._internal.usage", "tag_callbacks", _do_nothing, is_required=False),
     ):
         yield
 
@@ -81,7 +85,7 @@ def keeping_idle_actors(resources: Any, count: int) -> Iterator[None]:
         require(actors := make_cache(**options), "increase_max")(resources, count)
         return actors
 
-    with patch(f"{controller}._ObjectCache", larger_cache):
+    with replaced(controller, "_ObjectCache", larger_cache):
         yield
 
 

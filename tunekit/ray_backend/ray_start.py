@@ -8,9 +8,10 @@ from typing import Any
 
 import ray
 
+from tunekit.basics.errors import TunekitError
+from tunekit.driver.backend import Node
 from tunekit.ray_backend.environment import ray_folder
 from tunekit.ray_backend.ray_private import start_worker_node, without_api_server
-from tunekit.spec.errors import TunekitError
 from tunekit.system import gpus, machine
 from tunekit.system.clock import wait_until
 
@@ -65,5 +66,9 @@ def _wait_for_head(address: str) -> None:
         raise TunekitError(f"nothing answers at {address}; check ray.address or RAY_ADDRESS, and that the head runs")
 
 
-def living_nodes() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
+def living_nodes() -> list[Node]:
+    return [
+        Node(node["NodeID"], node["NodeManagerHostname"], node["NodeManagerAddress"], node["Resources"])
+        for node in ray.nodes()
+        if node["Alive"]
+    ]

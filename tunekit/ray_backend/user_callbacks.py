@@ -6,8 +6,8 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from tunekit.spec.events import Position, Reported
-from tunekit.store.trial_record import TrialRecord
+from tunekit.model.events import Position, Reported
+from tunekit.model.trial_record import TrialRecord
 from tunekit.system.background import BackgroundCalls
 from tunekit.system.clock import wait_until
 

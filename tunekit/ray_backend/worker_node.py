@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from tunekit.driver.messages import Alive
 from tunekit.ray_backend import ray_start
-from tunekit.ray_backend.messages import Alive
 from tunekit.system import processes
 
 

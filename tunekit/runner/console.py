@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, cast
 
-from tunekit.review.display import Display, TerminalDisplay
-from tunekit.review.notebook import NotebookDisplay, is_in_notebook
 from tunekit.system.streams import NonBlockingStream
+from tunekit.views.display import Display, TerminalDisplay
+from tunekit.views.notebook import NotebookDisplay, is_in_notebook
 
 
 @contextmanager

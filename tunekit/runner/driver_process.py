@@ -5,15 +5,15 @@ import shutil
 import time
 from pathlib import Path
 
+from tunekit.basics.errors import InputError
+from tunekit.driver.messages import Alive, Done, Failed, StartSearch
+from tunekit.protocol.attempt import STACK_SIGNAL
 from tunekit.ray_backend.environment import PRELOADING_SUPERVISORS, ray_environment, ray_folder
-from tunekit.ray_backend.messages import Alive, Done, Failed, StartSearch
 from tunekit.scheduling.endings import Ending
-from tunekit.spec.errors import InputError
 from tunekit.system import processes
 from tunekit.system.clock import WatchClock
 from tunekit.system.files import make_scratch
 from tunekit.system.machine import reachable_address
-from tunekit.training.protocol import STACK_SIGNAL
 
 _START_SECONDS = 120.0
 _LOOP_SECONDS = 90.0

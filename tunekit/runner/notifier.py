@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tunekit.review import wording
-from tunekit.review.summary import state_line
-from tunekit.review.view import SearchView
-from tunekit.spec.events import Event, Incident
-from tunekit.spec.secrets import masked, masked_text
-from tunekit.spec.settings import Notify
-from tunekit.spec.values import json_text
+from tunekit.analysis import wording
+from tunekit.basics.secrets import masked, masked_text
+from tunekit.basics.values import json_text
+from tunekit.experiment.settings import Notify
+from tunekit.model.events import Event, Incident
+from tunekit.store.view import SearchView
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 from tunekit.system.version import VERSION
+from tunekit.views.summary import state_line
 
 _SECONDS_FOR_ONE, _SECONDS_AT_THE_END = 30.0, 5.0
 _LONGEST_TEXT = 2000  # Discord's limit, which is the lowest.

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Sequence
 from typing import ClassVar
 
+from tunekit.attempts.launcher import ForkServer
+from tunekit.protocol.plan import Plan
 from tunekit.runner.driver_process import DriverProcess
-from tunekit.supervision.plan import Plan
-from tunekit.supervision.process.launcher import ForkServer
 from tunekit.system import gpus, machine
 
 _WARM_SECONDS = 1800.0

@@ -10,34 +10,35 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from tunekit.analysis.wording import shown_path
+from tunekit.basics.errors import InputError, TunekitError
+from tunekit.basics.units import count, format_duration
+from tunekit.basics.values import label, value_at
+from tunekit.driver.messages import Done, Failed, StartSearch
+from tunekit.experiment.changes import unsound_changes
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.settings import Confirm, Scheduler
+from tunekit.experiment.validation import doubts
+from tunekit.model.events import Event, SearchEnded, SearchStarted
+from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build, provenance, stored_code
+from tunekit.planning.remaining_work import has_work
 from tunekit.planning.stored_code import CodeChoice
-from tunekit.ray_backend.messages import Done, Failed, StartSearch
-from tunekit.review.display import Display
-from tunekit.review.view import SearchView
-from tunekit.review.wording import shown_path
 from tunekit.runner.driver_process import DriverProcess
 from tunekit.runner.notifier import Notifier
 from tunekit.runner.processes import SearchProcesses
 from tunekit.scheduling import steering
 from tunekit.scheduling.endings import Ending
-from tunekit.spec.changes import unsound_changes
-from tunekit.spec.errors import InputError, TunekitError
-from tunekit.spec.events import Event, SearchEnded, SearchStarted
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.settings import Confirm, Scheduler
-from tunekit.spec.units import count, format_duration
-from tunekit.spec.validation import doubts
-from tunekit.spec.values import label, value_at
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalReader, JournalWriter, keep_spare_head
-from tunekit.store.records import SearchRecord
+from tunekit.store.view import SearchView
 from tunekit.supervision.probe import probe
 from tunekit.system import machine
 from tunekit.system.background import BackgroundCalls
 from tunekit.system.clock import WatchClock
 from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target
+from tunekit.views.display import Display
 from tunekit.workspace.sources import Sources
 
 _NOTHING_LEFT = "Nothing is left to run. A larger `trials` or `time_budget` extends this search; --fresh starts anew."
@@ -144,7 +145,7 @@ class Search:
         sync = Sync(self.folder, target, self._warn, self._display.say_for_now) if target else None
         if sync:
             cleanup.callback(sync.close)
-        if not self._only_confirms and not build.has_work(experiment, described, self._record, self._retry_failed):
+        if not self._only_confirms and not has_work(experiment, described, self._record, self._retry_failed):
             for change in changes:
                 self._warn(change)
             self._display.say(_NOTHING_LEFT)
@@ -198,7 +199,7 @@ class Search:
             self._stopped_at = self._clock.now()  # The trials' time to save is not taken from MLflow's.
         if sync:
             if self._record.state == "finished":
-                import_module("tunekit.review.advice")  # For the summary, while MLflow takes the rest.
+                import_module("tunekit.analysis.advice")  # For the summary, while MLflow takes the rest.
             sync.finish(lambda: not self._overdue(_SECONDS_FOR_MLFLOW))
             self._record.cache |= sync.cache
 

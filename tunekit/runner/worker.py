@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from tunekit.analysis.wording import shown_path
+from tunekit.basics.errors import InputError, Problem, TunekitError, refusal
+from tunekit.basics.units import count, format_duration
 from tunekit.ray_backend import worker_folder
 from tunekit.ray_backend.environment import ray_environment
 from tunekit.ray_backend.node_check import build
 from tunekit.ray_backend.worker_folder import WorkerFolder
-from tunekit.review.wording import shown_path
-from tunekit.spec.errors import InputError, Problem, TunekitError, refusal
-from tunekit.spec.units import count, format_duration
 from tunekit.store.folder import SearchFolder
 from tunekit.store.invitation import Invitation, read_invitation
 from tunekit.system import gpus, processes

@@ -6,12 +6,12 @@ from itertools import combinations
 
 import numpy as np
 
+from tunekit.basics.values import derive_seed
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.events import Draws
 from tunekit.sampling.cube import Array, Cube
 from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales, usual_scales
 from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, scalarised
-from tunekit.spec.events import Draws
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.values import derive_seed
 
 _REMEMBERED = 96
 _REFIT_EVERY = 8

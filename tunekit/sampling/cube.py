@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tunekit.spec.events import Draws
-from tunekit.spec.quantiles import cell_of, draw_at, edges_of, quantile
-from tunekit.spec.space import Choice, Domain, Space
+from tunekit.experiment.space.domains import Choice, Domain, Space
+from tunekit.experiment.space.quantiles import cell_of, draw_at, edges_of, quantile
+from tunekit.model.events import Draws
 
 Array = NDArray[np.float64]
 

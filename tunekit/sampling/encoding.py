@@ -5,8 +5,8 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tunekit.spec.quantiles import MARGIN, draw_at, quantile
-from tunekit.spec.space import Choice, Domain, Range
+from tunekit.experiment.space.domains import Choice, Domain, Range
+from tunekit.experiment.space.quantiles import MARGIN, draw_at, quantile
 
 
 def distribution(domain: Domain) -> BaseDistribution:

@@ -7,11 +7,11 @@ the space has grown, the sampler is built anew and told every result again.
 from collections.abc import Iterable
 from typing import Any
 
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.events import Draws
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 from tunekit.sampling.sampler import WARM_START_TRIALS, Sampler
-from tunekit.spec.events import Draws
-from tunekit.spec.experiment import Experiment
-from tunekit.store.records import SearchRecord
-from tunekit.store.trial_record import TrialRecord
 
 
 class GrowingSampler:

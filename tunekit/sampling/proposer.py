@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tunekit.spec.events import Draws
-from tunekit.store.trial_record import TrialRecord
+from tunekit.model.events import Draws
+from tunekit.model.trial_record import TrialRecord
 
 _INFEASIBLE = 1e100
 
@@ -43,7 +43,7 @@ class Outcome:
         curve: list[float] = []
         loss, is_completed = trial.objective.loss, trial.status == "completed"
         for score in list(trial.scores):
-            curve += [loss(score.standing)] * (bisect.bisect(milestones, score.position) - len(curve))
+            curve += [loss(score.so_far)] * (bisect.bisect(milestones, score.position) - len(curve))
         final = math.inf if trial.score is None else loss(fmean(trial.repeat_scores[:seeds]))
         is_partial = trial.objective.rule != "best" and not is_completed
         if is_completed:  # Its score is its loss at the end, and at any milestone that it did not reach.

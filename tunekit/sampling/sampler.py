@@ -11,15 +11,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
+from tunekit.basics.values import derive_seed
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.objects import SamplerObject
+from tunekit.experiment.space.quantiles import random_draws
+from tunekit.model.events import Draws
+from tunekit.model.trial_record import TrialRecord
 from tunekit.sampling.auto import Auto
 from tunekit.sampling.proposer import Outcome, Proposer
 from tunekit.sampling.simple import CmaEs, Random, Sobol
-from tunekit.spec.events import Draws
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.objects import SamplerObject
-from tunekit.spec.quantiles import random_draws
-from tunekit.spec.values import derive_seed
-from tunekit.store.trial_record import TrialRecord
 
 _RANDOM_TRIES, _RANDOM_TRIES_UNDER_A_RULE = 50, 10_000
 WARM_START_TRIALS = 5
@@ -78,7 +78,7 @@ class Sampler:
         if trial.id not in self._running:
             return  # Its config is outside the space as that now stands.
         self._running.remove(trial.id)
-        is_to_blame = trial.cause in _FAULTS_OF_A_CONFIG and not any(i.is_crowded_out for i in trial.incidents[-1:])
+        is_to_blame = trial.cause in _FAULTS_OF_A_CONFIG and not any(incident.need for incident in trial.incidents[-1:])
         if is_to_blame or trial.status == "pruned" or (trial.status != "failed" and trial.score is not None):
             self._proposer.learn(Outcome.of(trial, self._milestones, seeds=1))
         else:

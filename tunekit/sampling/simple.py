@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tunekit.basics.values import derive_seed
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.events import Draws
 from tunekit.sampling.cube import Array, Cube
 from tunekit.sampling.proposer import Outcome, Proposer, ranked_losses
-from tunekit.spec.events import Draws
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.values import derive_seed
 
 
 class Random(Proposer):

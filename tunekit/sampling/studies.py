@@ -15,11 +15,11 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.samplers import BaseSampler, GPSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
+from tunekit.basics.values import derive_seed
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.events import Draws
 from tunekit.sampling.encoding import decode, distribution, encode
 from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, finite, ranked_losses, scalarised
-from tunekit.spec.events import Draws
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.values import derive_seed
 
 _REMEMBERED = 150
 

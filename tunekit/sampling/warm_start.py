@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import chain, zip_longest
 from typing import Any
 
-from tunekit.spec.events import Draws
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.optuna_history import MOST_CONFIGS
-from tunekit.spec.space import Choice, Param
-from tunekit.spec.space_forms import draw_for
-from tunekit.spec.values import value_at
-from tunekit.store.records import SearchRecord
+from tunekit.basics.values import value_at
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.space.domains import Choice, Param
+from tunekit.experiment.space.forms import draw_for
+from tunekit.importers.optuna_history import MOST_CONFIGS
+from tunekit.model.events import Draws
+from tunekit.model.search_record import SearchRecord
 
 _ABSENT = object()
 

@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, islice
 
+from tunekit.model.curve import Score
+from tunekit.model.events import Decision, Position
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.schedulers import Scheduler
-from tunekit.spec.events import Decision, Position
-from tunekit.store.trial_record import Score, TrialRecord
 
 LONG_RUN = 4
 """The age from which a trial shows what its first score was worth."""
@@ -81,7 +82,7 @@ class Auto(Scheduler):
         if trial.is_final:
             return None  # A resume is showing its old scores.
         is_a_pilot = age < LONG_RUN and self._is_one_of_the_first(trial)
-        return "go" if is_a_pilot or self._is_promising(trial, score.position, age) else "stop"
+        return Decision.GO if is_a_pilot or self._is_promising(trial, score.position, age) else Decision.PRUNE
 
     def finish(self, trial: TrialRecord) -> None:
         self._running.pop(trial.id, None)
@@ -209,7 +210,7 @@ def _can_win(trial: TrialRecord) -> bool:
 def loss_at(trial: TrialRecord, position: Position) -> float:
     """Its score by then, as a loss. Infinite if it had none."""
     count = bisect.bisect(trial.scores, position, key=_position)
-    return trial.objective.loss(trial.scores[count - 1].standing) if count else math.inf
+    return trial.objective.loss(trial.scores[count - 1].so_far) if count else math.inf
 
 
 def _latest_loss(trial: TrialRecord) -> float:

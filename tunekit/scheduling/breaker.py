@@ -5,16 +5,14 @@ in the order of their starts: one that began before a data file vanished proves 
 """
 
 import math
-import re
 
+from tunekit.model.events import Incident
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.endings import Ending
-from tunekit.spec.events import Incident
-from tunekit.store.records import SearchRecord
-from tunekit.store.trial_record import TrialRecord
 
 _SHORT_RUN, _LONG_RUN = 5, 10
 _CHANCE_OF_A_FALSE_STOP = 0.01
-_FROM_THE_ENVIRONMENT = re.compile(r"\b(FileNotFound|Permission|OS|ModuleNotFound|Connection\w*)Error\b|No such file")
 
 
 class Breaker:
@@ -48,7 +46,7 @@ class Breaker:
         if len(run) >= _SHORT_RUN and not passed:
             return Ending("aborted", "same_failure", f"{len(run)} trials failed alike and none succeeded: {error}")
         if len(run) >= _SHORT_RUN and has_work and not _share_an_unproven_value(run, list(passed.values())):
-            is_sudden = not earlier and _FROM_THE_ENVIRONMENT.search(incident.message)
+            is_sudden = not earlier and incident.is_from_the_environment
             if is_sudden or (len(run) >= _LONG_RUN and _is_no_chance(len(run), earlier, len(passed))):
                 return Ending("aborted", "same_failure", f"the last {len(run)} trials failed alike: {error}")
         self._suspect = None

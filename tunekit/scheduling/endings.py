@@ -3,10 +3,10 @@
 import errno
 from typing import NamedTuple
 
-from tunekit.spec.events import Incident, State
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.units import count, format_duration
-from tunekit.store.records import SearchRecord
+from tunekit.basics.units import count, format_duration
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.events import Incident, State
+from tunekit.model.search_record import SearchRecord
 
 
 class Ending(NamedTuple):
@@ -34,7 +34,7 @@ def disk_ending(failure: OSError | None) -> Ending | None:
     return Ending("aborted", reason, f"cannot write to the search folder: {failure.strerror}")
 
 
-def storage_ending(incident: Incident) -> Ending | None:
+def incident_ending(incident: Incident) -> Ending | None:
     """For an incident that any other trial would have too."""
     if incident.ends_search == "misread":
         return Ending("aborted", "misread", f"trial {incident.trial}'s score would be wrong: {incident.message}")

@@ -7,30 +7,41 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from tunekit.spec.events import ConfirmationStarted, Position, TrialCreated
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.values import derive_seed
-from tunekit.store.records import SearchRecord
-from tunekit.store.trial_record import TrialRecord
+from tunekit.basics.values import derive_seed
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.events import ConfirmationStarted, Position, TrialCreated
+from tunekit.model.origin import Kind
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 
 _LEADERS_WITHOUT_CHECKPOINTS = 3
 
 
 class Fork(NamedTuple):
+    """A trial that is planned from another, and not yet created."""
+
     parent: TrialRecord
+    kind: Kind = Kind.CONTINUATION
     seed: int | None = None
-    """Another seed than the parent's makes it a repeat."""
+    """A repeat or a confirmation has a seed of its own."""
     repeat: int = 0
-    is_raced: bool = False
 
     def creation(self, record: SearchRecord) -> TrialCreated:
         parent = self.parent
-        event = TrialCreated(record.next_trial, parent.config, parent.draws, parent.seed, parent.proposal)
-        event.parent, event.literal, event.fixed = parent.id, parent.literal, parent.fixed
-        event.repeat, event.is_raced = self.repeat, self.is_raced
-        event.length = parent.length if self.is_raced else record.axis.end
-        if self.seed is not None:
-            event.seed, event.confirms = self.seed, parent.id
+        event = TrialCreated(
+            trial=record.next_trial,
+            config=parent.config,
+            draws=parent.draws,
+            seed=parent.seed if self.seed is None else self.seed,
+            proposal=parent.proposal,
+            length=parent.length if self.kind is Kind.REPEAT else record.axis.end,
+            parent=parent.id,
+            literal=parent.literal,
+            fixed=parent.fixed,
+            repeat=self.repeat,
+        )
+        if self.kind is not Kind.CONTINUATION:
+            event.confirms, event.is_raced = parent.id, self.kind is Kind.REPEAT
         elif _can_go_on_from(parent, record):
             event.start = parent.position
         return event
@@ -40,7 +51,7 @@ def _can_go_on_from(parent: TrialRecord, record: SearchRecord) -> bool:
     """Only where that is the same as having trained so long from the start."""
     is_saved = any(saved.position == parent.position for saved in parent.restart_points)
     fits_the_length = parent.length == record.axis.end or parent.depends_on_length is False
-    return is_saved and fits_the_length and set(parent.code.values()) == {record.code}
+    return is_saved and fits_the_length and set(parent.attempt_log.code.values()) == {record.code}
 
 
 def longer_trainings(experiment: Experiment, record: SearchRecord) -> list[Fork]:
@@ -62,14 +73,14 @@ def longer_trainings(experiment: Experiment, record: SearchRecord) -> list[Fork]
 def _forks_of(trial: TrialRecord, record: SearchRecord) -> Iterator[TrialRecord]:
     """Those that train its config at the present length."""
     for fork in record.forks:
-        if (fork.lineage, fork.length, fork.confirms) == (trial.lineage, record.axis.end, None):
+        if fork.lineage == trial.lineage and fork.length == record.axis.end and not fork.is_repeat:
             yield fork
 
 
 def _deserves_the_new_code(fork: TrialRecord, parent: TrialRecord, record: SearchRecord) -> bool:
     """As when the code had a length of its own, and has been edited since."""
     gained_nothing = fork.status == "failed" or (fork.status == "completed" and fork.position <= parent.position)
-    return gained_nothing and fork.last_code != record.code
+    return gained_nothing and fork.attempt_log.last_code != record.code
 
 
 def wrongly_pruned(record: SearchRecord) -> list[Fork]:
@@ -96,7 +107,7 @@ def _was_ahead(other: TrialRecord, trial: TrialRecord, position: Position) -> li
     if not (own and others):
         return [not own]
     loss = trial.objective.loss
-    return [loss(others[-1].standing) <= loss(own[-1].standing), loss(others[-1].current) <= loss(own[-1].current)]
+    return [loss(others[-1].so_far) <= loss(own[-1].so_far), loss(others[-1].compared) <= loss(own[-1].compared)]
 
 
 def confirmation_due(experiment: Experiment, record: SearchRecord) -> ConfirmationStarted | None:
@@ -116,10 +127,10 @@ def confirmation_due(experiment: Experiment, record: SearchRecord) -> Confirmati
     return None if is_the_same or not finalists else ConfirmationStarted([each.id for each in finalists], seeds)
 
 
-def repeats(record: SearchRecord) -> list[Fork | TrialRecord]:
+def missing_confirmations(record: SearchRecord) -> list[Fork | TrialRecord]:
     """What the latest confirmation still has to run."""
     return [
-        repeat or Fork(finalist, seed, index % record.objective.repeats)
+        repeat or Fork(finalist, Kind.CONFIRMATION, seed, index % record.objective.repeats)
         for confirmation in record.confirmations[-1:]
         if confirmation.code == record.code
         for (index, seed), finalist in product(enumerate(confirmation.seeds), confirmation.finalists)

@@ -1,6 +1,6 @@
 """Which trials get a GPU under `gpu: auto`."""
 
-from tunekit.store.trial_record import TrialRecord
+from tunekit.model.trial_record import TrialRecord
 
 
 class GpuNeed:
@@ -18,8 +18,8 @@ class GpuNeed:
         return not self._is_used and self._choices_without is not None
 
     def note(self, trial: TrialRecord) -> None:
-        self._is_used |= bool(trial.gpu_memory) or trial.has_missed_a_gpu
-        if trial.gpu_memory == 0:
+        self._is_used |= bool(trial.attempt_log.gpu_memory) or trial.has_needed("gpu")
+        if trial.attempt_log.gpu_memory == 0:
             self._choices_without = (self._choices_without or set()) | _named_choices(trial)
 
     def is_needed_by(self, trial: TrialRecord) -> bool:

@@ -6,14 +6,14 @@ A selection is a pure function of the journal's record, and a resume can take up
 import random
 from collections.abc import Iterator, Sequence
 
-from tunekit.spec.axis import ends_an_interval
-from tunekit.spec.events import Decided, Draws, Event, TrialCreated, TrialEnded
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.quantiles import draw_at, quantile, random_draws
-from tunekit.spec.space import Choice
-from tunekit.spec.values import as_literal, derive_seed, plain
-from tunekit.store.records import SearchRecord
-from tunekit.store.trial_record import TrialRecord
+from tunekit.basics.values import as_literal, derive_seed, plain
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.space.domains import Choice
+from tunekit.experiment.space.quantiles import draw_at, quantile, random_draws
+from tunekit.model.axis import ends_an_interval
+from tunekit.model.events import Decided, Decision, Draws, Event, TrialCreated, TrialEnded
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 
 _SHARE_REPLACED = 0.25
 _CHANCE_OF_A_NEW_DRAW = 0.25
@@ -37,14 +37,14 @@ def select(experiment: Experiment, record: SearchRecord, paused: Sequence[TrialR
         _replayed(experiment, first) if experiment.scheduler.replay else _mutated(experiment, record, generation, due)
     )
     for loser, parent, draws, config in forks:
-        if all(fork.replaces != loser.id for fork in record.forks):
+        if all(fork.origin.replaces != loser.id for fork in record.forks):
             event = TrialCreated(record.next_trial, plain(config), draws, parent.seed, literal=as_literal(config))
             event.parent, event.start, event.length = parent.id, parent.restart_points[-1].position, parent.length
             event.replaces = loser.id
             yield event
         if not loser.is_final:
             yield TrialEnded(loser.id, "pruned")
-    yield from (Decided(trial.id, trial.position, "go") for trial in due if not trial.is_final)
+    yield from (Decided(trial.id, trial.position, Decision.GO) for trial in due if not trial.is_final)
 
 
 _Replacement = tuple[TrialRecord, TrialRecord, Draws, dict[str, object]]
@@ -62,7 +62,7 @@ def _mutated(
     interval, waiting = experiment.interval or 1, {trial.id for trial in due}
     members = [trial for trial in record.own_trials if trial.length == due[0].length]
     losses = {
-        trial.id: (trial.is_infeasible, trial.objective.loss(score.current), trial.id)
+        trial.id: (trial.is_infeasible, trial.objective.loss(score.compared), trial.id)
         for trial in members
         for score in reversed(trial.scores)
         if score.position > trial.start and score.position // interval == generation

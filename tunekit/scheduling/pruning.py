@@ -3,15 +3,15 @@
 import math
 from functools import partial
 
+from tunekit.basics.values import value_at
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.objects import SchedulerObject
+from tunekit.model.events import Decision, Position
+from tunekit.model.objective import dominates
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.auto import Auto, Weights, loss_at
 from tunekit.scheduling.ray_scheduler import RayScheduler
 from tunekit.scheduling.schedulers import Asha, MedianRule, Scheduler
-from tunekit.spec.events import Decision, Position
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.objective import dominates
-from tunekit.spec.objects import SchedulerObject
-from tunekit.spec.values import value_at
-from tunekit.store.trial_record import TrialRecord
 
 
 class _SweptLengths:
@@ -68,16 +68,18 @@ class Pruner:
         if self._is_shorter(trial):
             return None  # A shorter schedule gains sooner, so its curve is no measure for the others'.
         self._trials[trial.id] = trial
-        if self._shown.setdefault(trial.id, (trial.generation, 0))[0] != trial.generation:
+        if self._shown.setdefault(trial.id, (trial.rewinds, 0))[0] != trial.rewinds:
             self._show_all_again(trial)
         decisions = self._show(trial, len(trial.scores) if scores is None else scores)
         if trial.position >= (trial.length or self._end) or trial.parent is not None:
             return None  # At its end a trial is complete, not pruned. A fork was made to get there.
         if self._doubts_first_scores and trial.may_begin_with_a_baseline and trial.best_position == 1:
             return None
-        if "stop" in decisions and not (trial.objective.tradeoff and self._may_be_on_the_front(trial)):
-            return "stop"
-        return "pause" if "pause" in decisions else "go" if decisions - {None} else None
+        if Decision.PRUNE in decisions and not (trial.objective.tradeoff and self._may_be_on_the_front(trial)):
+            return Decision.PRUNE
+        if Decision.PAUSE in decisions:
+            return Decision.PAUSE
+        return Decision.GO if decisions - {None} else None
 
     def finish(self, trial: TrialRecord) -> None:
         self.judge(trial)
@@ -92,7 +94,7 @@ class Pruner:
 
     def _show(self, trial: TrialRecord, count: int) -> set[Decision | None]:
         unseen = trial.scores[self._shown[trial.id][1] : count]
-        self._shown[trial.id] = trial.generation, self._shown[trial.id][1] + len(unseen)
+        self._shown[trial.id] = trial.rewinds, self._shown[trial.id][1] + len(unseen)
         return {self._scheduler.judge(trial, score) for score in unseen}
 
     def _show_all_again(self, rewound: TrialRecord | None) -> None:
@@ -100,7 +102,7 @@ class Pruner:
         self._scheduler = self._new_scheduler()
         for trial in self._trials.values():
             count = len(trial.scores) - 1 if trial is rewound else self._shown[trial.id][1]
-            self._shown[trial.id] = trial.generation, 0
+            self._shown[trial.id] = trial.rewinds, 0
             self._show(trial, count)
             if trial.id in self._finished:
                 self._scheduler.finish(trial)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from itertools import combinations
 from statistics import fmean
 
+from tunekit.basics.values import derive_seed
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.origin import Kind
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.standing import Standing
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.forks import Fork
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.values import derive_seed
-from tunekit.store.records import SearchRecord
-from tunekit.store.standing import Standing
-from tunekit.store.trial_record import TrialRecord
 
 _DEVIATIONS = 1.0
 """How far behind the leader a config can still win."""
@@ -45,7 +46,7 @@ def further_seeds(experiment: Experiment, record: SearchRecord, spent: float, ha
 
 
 def _repeat(trial: TrialRecord, number: int) -> Fork:
-    return Fork(trial, derive_seed(trial.seed, number), number, is_raced=True)
+    return Fork(trial, Kind.REPEAT, derive_seed(trial.seed, number), number)
 
 
 def _has_lost_a_seed(trial: TrialRecord) -> bool:
@@ -54,7 +55,10 @@ def _has_lost_a_seed(trial: TrialRecord) -> bool:
 
 def _can_afford_one(record: SearchRecord, length: int) -> bool:
     trained = sum(trial.position for trial in record.own_trials if trial.is_final)
-    return sum(fork.length for fork in record.forks if fork.is_raced) + length <= _SHARE_WHILE_SEARCHING * trained
+    return (
+        sum(fork.length for fork in record.forks if fork.origin.kind is Kind.REPEAT) + length
+        <= _SHARE_WHILE_SEARCHING * trained
+    )
 
 
 def _losses(trial: TrialRecord) -> list[float]:

@@ -3,11 +3,12 @@
 from types import SimpleNamespace
 from typing import Any
 
+from tunekit.experiment.objects import SchedulerObject
+from tunekit.model.curve import Score
+from tunekit.model.events import Decision
+from tunekit.model.objective import Objective
+from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.schedulers import Scheduler
-from tunekit.spec.events import Decision
-from tunekit.spec.objective import Objective
-from tunekit.spec.objects import SchedulerObject
-from tunekit.store.trial_record import Score, TrialRecord
 
 # With no other live trial in sight, Ray's median rule never pauses a trial to let another run.
 _CONTROLLER = SimpleNamespace(get_live_trials=list)
@@ -35,11 +36,11 @@ class RayScheduler(Scheduler):
         own = {
             "training_iteration": score.position,
             "time_total_s": seconds,
-            str(trial.objective.metric): score.current,
+            str(trial.objective.metric): score.compared,
         }
         known.last_result = {trial.unit: score.position, **report.metrics, **own}
         decision = self._scheduler.on_trial_result(_CONTROLLER, known, known.last_result)
-        return "stop" if decision == "STOP" else "pause" if decision == "PAUSE" else "go"
+        return {"STOP": Decision.PRUNE, "PAUSE": Decision.PAUSE}.get(decision, Decision.GO)
 
     def finish(self, trial: TrialRecord) -> None:
         known = self._tune_trial(trial)

@@ -8,8 +8,9 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tunekit.spec.events import Decision, Position
-from tunekit.store.trial_record import Score, TrialRecord
+from tunekit.model.curve import Score
+from tunekit.model.events import Decision, Position
+from tunekit.model.trial_record import TrialRecord
 
 _FEWEST_FOR_A_MEDIAN = 3
 
@@ -66,7 +67,7 @@ class Asha(Scheduler):
         self._passed: defaultdict[int, int] = defaultdict(int)
 
     def judge(self, trial: TrialRecord, score: Score) -> Decision | None:
-        reward, reached = -trial.objective.loss(score.current), bisect.bisect(self._rungs, score.position)
+        reward, reached = -trial.objective.loss(score.compared), bisect.bisect(self._rungs, score.position)
         self._curves.add(trial.id, score.position, reward)
         if reached == self._passed[trial.id]:
             return None
@@ -74,7 +75,7 @@ class Asha(Scheduler):
         others = self._rewards[top] if self._curves.are_aligned else self._curves.at(score.position, self._members[top])
         below = range(top) if self._look_back else ()
         # A score that has got worse is not held against the trial's own earlier ones.
-        standing = -trial.objective.loss(score.standing)
+        standing = -trial.objective.loss(score.so_far)
         best_so_far = max(standing, *(each for _, each in self._curves.by_trial[trial.id]))
         is_behind = reward < self._cutoff(others, 1) or any(
             best_so_far < self._cutoff(self._rewards[rung], reached - rung) for rung in below
@@ -82,7 +83,7 @@ class Asha(Scheduler):
         if not trial.violation:  # A trial that may be unable to win must not set the bar.
             self._members[top][trial.id] = reward
             bisect.insort(self._rewards[top], reward)
-        return "stop" if is_behind else "go"
+        return Decision.PRUNE if is_behind else Decision.GO
 
     def finish(self, trial: TrialRecord) -> None:
         for members, rewards in zip(self._members, self._rewards, strict=True) if trial.violation else ():
@@ -109,7 +110,7 @@ class MedianRule(Scheduler):
         self._totals[trial.id] -= loss(score.value)
         mean = self._totals[trial.id] / (len(curves.by_trial[trial.id]) + 1)
         # Under `score: mean` and `recent` the standing includes the scores before the grace, so the others' must too.
-        mean = -loss(score.standing) if trial.objective.is_a_mean else mean
+        mean = -loss(score.so_far) if trial.objective.is_a_mean else mean
         curves.add(trial.id, score.position, mean)
         others = self._aligned[score.position]
         if not curves.are_aligned:
@@ -117,9 +118,9 @@ class MedianRule(Scheduler):
                 key for key, curve in curves.by_trial.items() if key != trial.id and curve[-1][0] >= score.position
             )
             others = curves.at(score.position, as_far)
-        is_behind = len(others) >= _FEWEST_FOR_A_MEDIAN and -loss(score.standing) < _percentile(others, 50)
+        is_behind = len(others) >= _FEWEST_FOR_A_MEDIAN and -loss(score.so_far) < _percentile(others, 50)
         bisect.insort(self._aligned[score.position], mean)
-        return "stop" if is_behind else "go"
+        return Decision.PRUNE if is_behind else Decision.GO
 
 
 def _percentile(ordered: Sequence[float], percent: float) -> float:

@@ -4,14 +4,14 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-from tunekit.spec.errors import InputError, refusal, suggest
-from tunekit.spec.events import Draws
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.quantiles import random_draws
-from tunekit.spec.settings import Watchdog
-from tunekit.spec.validation import budget_problems, validated
-from tunekit.spec.values import flatten
-from tunekit.store.records import SearchRecord
+from tunekit.basics.errors import InputError, refusal, suggest
+from tunekit.basics.values import flatten
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.settings import Watchdog
+from tunekit.experiment.space.quantiles import random_draws
+from tunekit.experiment.validation import budget_problems, validated
+from tunekit.model.events import Draws
+from tunekit.model.search_record import SearchRecord
 
 _BUDGETS = ("trials", "time_budget", "target", "max_failed_trials", "concurrency")
 _SETTABLE = (*_BUDGETS, *(f"watchdog.{name}" for name in Watchdog.model_fields))

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import Position, Unit
+from tunekit.basics.errors import TunekitError
+from tunekit.model.events import Position, Unit
 from tunekit.system.files import FileLock, sync_folder
 
 MANIFEST = ".tunekit-manifest.json"

@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from tunekit.spec.units import format_size
+from tunekit.basics.units import format_size
+from tunekit.model.retention import trials_whose_files_stay
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 from tunekit.store.folder import SearchFolder
-from tunekit.store.records import SearchRecord
-from tunekit.store.retention import better_than_the_winner
 from tunekit.store.storage import below_home
-from tunekit.store.trial_record import TrialRecord
 from tunekit.workspace.format3 import MIRROR
 from tunekit.workspace.workdir import ABOVE, WORK
 
@@ -19,7 +19,7 @@ _OWN_FILES = ("files", WORK, ABOVE, f"{MIRROR}*", "earlier-*")
 
 def spare_folders(folder: SearchFolder, record: SearchRecord, keep: int) -> dict[int, list[Path]]:
     """By trial. Logs, config files and what MLflow has yet to get stay, and so does `storage`."""
-    kept = _kept_trials(record, keep)
+    kept = trials_whose_files_stay(record, keep)
     needed = {below_home(saved.path) for number in kept for saved in record.trials[number].checkpoints}
     spare = {}
     for number in sorted(record.trials.keys() - kept):
@@ -28,18 +28,6 @@ def spare_folders(folder: SearchFolder, record: SearchRecord, keep: int) -> dict
         )
         spare[number] = [*_own_folders(folder, number), *checkpoints]
     return {number: [path for path in paths if size_of([path])] for number, paths in spare.items() if size_of(paths)}
-
-
-def _kept_trials(record: SearchRecord, keep: int) -> set[int]:
-    """The best, and all that a resume goes on with or may make the winner."""
-    standing, trials = record.standing, record.trials.values()
-    ended = [trial for trial in standing.ranking if trial.is_final]
-    finalists = [trial for confirmation in record.confirmations[-2:] for trial in confirmation.finalists]
-    open_ = [trial for trial in trials if not trial.is_final or (trial.has_completed and trial.can_be_retried)]
-    better = [trial for trial in trials if trial.status == "failed" and better_than_the_winner(trial, record.best)]
-    kept = (*standing.ranking[:keep], *ended[:keep], *standing.front, *standing.contenders, *standing.challengers)
-    parents = {trial.parent for trial in open_ if trial.parent is not None}
-    return {trial.id for trial in (*kept, *finalists, *open_, *better)} | parents
 
 
 def _own_folders(folder: SearchFolder, trial: int) -> list[Path]:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tunekit.spec.events import ConfirmationStarted, Event, SearchCreated, SearchStarted, TrialCreated, Warned
-from tunekit.store.records import JOURNAL_FLAW, JOURNAL_LOSS
+from tunekit.model.events import ConfirmationStarted, Event, SearchCreated, SearchStarted, TrialCreated, Warned
+from tunekit.model.search_record import JOURNAL_FLAW, JOURNAL_LOSS
 
 _MOST_LISTED = 8
 _HEAD = SearchCreated, SearchStarted

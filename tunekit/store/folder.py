@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from tunekit.spec.errors import refusal
-from tunekit.spec.events import CheckpointRemoved
+from tunekit.basics.errors import refusal
+from tunekit.model.events import CheckpointRemoved
+from tunekit.model.search_record import SearchRecord
 from tunekit.store.journal import JournalReader
-from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote, place
 from tunekit.store.spool import Spool
 from tunekit.system.files import FileLock, copy_entry, entries_below, has_locks

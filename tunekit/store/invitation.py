@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tunekit.spec.errors import refusal
+from tunekit.basics.errors import refusal
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import HintFile
 from tunekit.system.files import FileLock

@@ -13,8 +13,8 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.events import Event, SearchCreated, SearchStarted
+from tunekit.basics.errors import TunekitError, refusal
+from tunekit.model.events import Event, SearchCreated, SearchStarted
 from tunekit.store.damage import Repair
 from tunekit.store.upgrade import Upgrade
 from tunekit.system.files import FileLock, replace_file, sync_folder

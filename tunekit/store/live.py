@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from tunekit.spec.events import Phase, Position
+from tunekit.model.events import Phase, Position
 from tunekit.system.files import replace_file
 
 T = TypeVar("T")

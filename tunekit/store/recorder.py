@@ -9,7 +9,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, get_args
 
-from tunekit.spec.events import (
+from tunekit.basics.secrets import by_reference, masked_text
+from tunekit.basics.values import from_literal
+from tunekit.experiment.settings import Checkpoints
+from tunekit.model.events import (
     AttemptStarted,
     CheckpointRemoved,
     CheckpointSaved,
@@ -25,17 +28,14 @@ from tunekit.spec.events import (
     Unit,
     Warned,
 )
-from tunekit.spec.secrets import by_reference, masked_text
-from tunekit.spec.settings import Checkpoints
-from tunekit.spec.values import from_literal
+from tunekit.model.retention import surplus
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 from tunekit.store.checkpoints import remove_checkpoint
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import FORMAT, JournalWriter
-from tunekit.store.records import SearchRecord
 from tunekit.store.remote import Place, Remote
-from tunekit.store.retention import surplus
 from tunekit.store.storage import below_home, home_in_storage, listed_checkpoints, sweep_remote
-from tunekit.store.trial_record import TrialRecord
 from tunekit.system.background import BackgroundCalls, call_within
 from tunekit.system.files import DISK
 from tunekit.workspace.format3 import remove_aliases

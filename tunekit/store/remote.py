@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from tunekit.spec.events import Position, Unit
+from tunekit.model.events import Position, Unit
 from tunekit.store.checkpoints import MANIFEST, CheckpointError, open_checkpoint, write_checkpoint
 from tunekit.system.background import call_within
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tunekit.spec.errors import InputError, Problem, TunekitError, refusal
+from tunekit.basics.errors import InputError, Problem, TunekitError, refusal
 from tunekit.store.folder import SearchFolder
 from tunekit.system.clock import wait_until
 from tunekit.system.files import replace_file

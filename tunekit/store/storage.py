@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from tunekit.store.records import SearchRecord
+from tunekit.model.search_record import SearchRecord
 from tunekit.store.remote import Place, Remote, place
 
 

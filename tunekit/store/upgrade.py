@@ -77,8 +77,10 @@ class Upgrade:
                 self._trials[line["trial"]]["length"] = self._length
             case "report" | "checkpoint_saved":
                 line.setdefault("position", line["epoch"])
-            case "incident" if line.get("position") is None:  # Its `epoch` may not have been completed.
-                line["position"] = max(line["epoch"] - (line["phase"] in ("startup", "first_epoch", "epoch")), 0)
+            case "incident":
+                if line.get("position") is None:  # Its `epoch` may not have been completed.
+                    line["position"] = max(line["epoch"] - (line["phase"] in ("startup", "first_epoch", "epoch")), 0)
+                line.setdefault("need", _need_in(line.get("evidence", {})))
 
     def _number(self, line: Line, text: bytes) -> None:
         """Format 1 has no serial numbers. One is left out where a line must be missing, so that the loss shows."""
@@ -94,6 +96,15 @@ class Upgrade:
     @property
     def _length(self) -> int:
         return int(self._experiment.get("steps") or self._experiment.get("epochs") or 0)
+
+
+def _need_in(evidence: dict[str, float]) -> str | None:
+    """Format 3 noted what an attempt lacked among its evidence."""
+    if "room" in evidence:
+        return "gpu_memory" if evidence.get("room_on_gpu") else "memory"
+    if "needs_whole_gpu" in evidence:
+        return "whole_gpu"
+    return "gpu" if "needs_gpu" in evidence else None
 
 
 def _experiment(old: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,11 @@
-"""Where an attempt stands between its launch and its exit."""
+"""The stages between an attempt's launch and its exit, and the ways in which it can end."""
 
-import math
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Literal
 
-from tunekit.spec.events import Phase, Position
-from tunekit.supervision.findings import Finding
+from tunekit.model.events import Phase, Position
+from tunekit.watchdog.finding import Finding
 
 Outcome = Literal["completed", "pruned", "interrupted"]
 
@@ -29,23 +28,10 @@ class Stage(IntEnum):
 
 @dataclass(frozen=True)
 class Failure:
+    """A finding, with how far the attempt had come when it was made."""
+
     finding: Finding
     epoch: int
     position: Position
     phase: Phase
     log_tail: str
-
-
-@dataclass
-class AttemptState:
-    stage: Stage = Stage.TRAINING
-    since: float = 0.0
-    """When it entered that stage."""
-    outcome: Outcome | None = None
-    failure: Failure | None = None
-    """The first one. With an outcome too, it came after the last epoch."""
-    kill_at: float = math.inf
-
-    def advance(self, stage: Stage, now: float) -> None:
-        if stage > self.stage:
-            self.stage, self.since = stage, now

@@ -2,15 +2,17 @@
 
 import math
 
-from tunekit.spec.axis import ends_an_interval
-from tunekit.spec.events import CheckpointSaved, Position
-from tunekit.supervision.reports.progress import Progress
-from tunekit.training.protocol import AskToSave, Saved
+from tunekit.model.axis import ends_an_interval
+from tunekit.model.events import CheckpointSaved, Position
+from tunekit.protocol.attempt import AskToSave, Saved
+from tunekit.reports.progress import Progress
+from tunekit.supervision.saving import SavePolicy
 
 
 class Checkpointing:
     def __init__(self, progress: Progress, now: float) -> None:
-        self._progress, self._record, self._saves = progress, progress.record, progress.saves
+        self.policy = SavePolicy(progress.rules.checkpoints, progress.rules.axis, now)
+        self._progress, self._record = progress, progress.record
         self._save_began = now
         self._saves_final = False
         self._told_to_pause_at: Position = math.inf
@@ -27,9 +29,9 @@ class Checkpointing:
         if question.offered or last_chance or self._ends_an_interval:
             return True
         # An automatic save is left out where it would have to wait for the one in flight.
-        if self._saves.is_due(progress.position, now, is_scored) and not (is_saving and is_automatic):
+        if self.policy.is_due(progress.position, now, is_scored) and not (is_saving and is_automatic):
             return True
-        if is_best and self._saves.takes_most_of_the_time(now):
+        if is_best and self.policy.takes_most_of_the_time(now):
             fix = "evaluate less often, or set `checkpoints.every`"
             progress.warn_once("slow_saving", f"saving each new best takes most of its time; {fix}")
         return is_best and is_automatic
@@ -38,7 +40,7 @@ class Checkpointing:
         """If the score from after the loop is the last report's, so is the state, and it is saved already."""
         record, position = self._record, self._record.best_position
         self._save_began = now
-        self._saves_final = bool(position and record.own_score != record.score_at(position))
+        self._saves_final = bool(position and record.curve.score != record.score_at(position))
         return self._saves_final
 
     def saved(self, saved: Saved, path: str, now: float) -> CheckpointSaved:
@@ -50,7 +52,7 @@ class Checkpointing:
             return CheckpointSaved(
                 record.id, position, path, saved.size, round(seconds, 4), scored=True, resumable=False
             )
-        self._saves.saved(position if saved.resumable else None, seconds, now)
+        self.policy.saved(position if saved.resumable else None, seconds, now)
         self._progress.has_news = True
         scored = saved.score is not None and saved.score == record.score_at(position)
         return CheckpointSaved(
@@ -63,7 +65,7 @@ class Checkpointing:
         if not (interval and self._record.is_pausing):
             return False
         self._told_to_pause_at = min(self._told_to_pause_at, progress.position)
-        is_overdue = progress.position > max(self._saves.position, self._told_to_pause_at + interval)
+        is_overdue = progress.position > max(self.policy.position, self._told_to_pause_at + interval)
         return is_overdue or not progress.can_resume
 
     @property

@@ -2,19 +2,20 @@
 
 import re
 import signal
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from tunekit.spec.errors import suggest
-from tunekit.spec.events import Action, Cause, Incident, SearchFault, Unit
-from tunekit.spec.units import count, format_duration, format_size
-from tunekit.spec.values import printable
-from tunekit.store.trial_record import TrialRecord
-from tunekit.supervision.process.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
-from tunekit.supervision.process.usage import MemoryUse, Usage
+from tunekit.attempts.stacks import Stacks, ThreadStack, frames_in, is_users, traceback_frames
+from tunekit.attempts.usage import MemoryUse, Usage
+from tunekit.basics.errors import suggest
+from tunekit.basics.units import count, format_duration, format_size
+from tunekit.basics.values import printable
+from tunekit.model.events import Incident, Unit
+from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.attempt import Raised
 from tunekit.system.processes import describe_exit
-from tunekit.training.protocol import Raised
-from tunekit.watchdog.diagnoses import DISK_FULL, NATIVE_CRASH, Diagnosis, diagnose
+from tunekit.watchdog.diagnoses import DISK_FULL, NATIVE_CRASH, diagnose
+from tunekit.watchdog.finding import Finding
 from tunekit.watchdog.watch import Reading, Watch
 from tunekit.workspace.paths import with_original_paths
 
@@ -22,32 +23,10 @@ _LONGEST_STACK = 30_000
 _NATIVE_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL)
 
 
-@dataclass(frozen=True)
-class Finding:
-    cause: Cause
-    message: str
-    fix: str = ""
-    location: str = ""
-    stack: str = ""
-    evidence: dict[str, float] = field(default_factory=dict)
-    action: Action | None = None
-    """Set if the action is not the usual one for the cause."""
-    kind: str = ""
-    """What trials must share, besides cause and line, to have failed alike."""
-    ends_search: SearchFault | None = None
-    is_unfinished: bool = False
-    """It cut short the work after the loop."""
-
-    def at(self, stacks: Stacks) -> "Finding":
-        message = "; ".join(filter(None, [self.message, stacks.remark]))
-        return replace(self, message=message, location=stacks.location(), stack=stacks.text()[:_LONGEST_STACK])
-
-    def diagnosed(self, known: Diagnosis | None) -> "Finding":
-        if known is None:
-            return self
-        return replace(
-            self, cause=known.cause or self.cause, fix=known.fix, action=known.action, ends_search=known.ends_search
-        )
+def located(finding: Finding, stacks: Stacks) -> Finding:
+    """Add where the attempt was."""
+    message = "; ".join(filter(None, [finding.message, stacks.remark]))
+    return replace(finding, message=message, location=stacks.location(), stack=stacks.text()[:_LONGEST_STACK])
 
 
 def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float, unit: Unit) -> Finding:
@@ -104,6 +83,7 @@ def raised(error: Raised, root: Path) -> Finding:
         return Finding("crashed", message, "", own.location(), stack, kind=summary)
     # Numbers in a message, such as shapes, vary with the config.
     finding = Finding("exception", summary, "", own.location(), stack, kind=re.sub(r"[\d.]+(e-?\d+)?", "N", summary))
+    finding = replace(finding, error_type=summary.partition(":")[0])
     # The unindented lines are the messages of the whole chain: torch hides a killed worker in a cause.
     messages = "\n".join([error.summary, *re.findall(r"^\S.*", error.text, re.MULTILINE)])
     return finding.diagnosed(error.explanation.diagnosis or diagnose("exception", messages))
@@ -115,7 +95,7 @@ def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool
     message = f"{who} {describe_exit(code)}" + (" before the training code returned" if code == 0 else "")
     finding = Finding("crashed", message, kind=str(code))
     if frames := frames_in(log_tail.partition("Current thread")[2].partition("\n\n")[0]):
-        finding = finding.at(Stacks([ThreadStack("", "the thread that crashed", frames)], root))
+        finding = located(finding, Stacks([ThreadStack("", "the thread that crashed", frames)], root))
     return finding.diagnosed(NATIVE_CRASH if code in _NATIVE_CRASHES else None)
 
 
@@ -175,4 +155,4 @@ def out_of_memory(used: MemoryUse, limit: int, rate: float | None, unit: Unit) -
     if used.in_children > used.total / 2:
         message += f"; {format_size(used.in_children)} is in its worker processes, with shared pages counted once"
         fix = _WORKER_FIX
-    return Finding("oom", message, fix, evidence={"limit": limit})
+    return Finding("oom", message, fix, evidence={"limit": limit}, is_over_its_own_limit=True)

@@ -5,20 +5,20 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 
-from tunekit.spec.events import Event, Measured, Position, SilenceEnded, Warned
+from tunekit.attempts.activity import ActivityMeter
+from tunekit.attempts.attempt import Attempt, Beats
+from tunekit.attempts.step_profile import StepProfile
+from tunekit.attempts.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
+from tunekit.model.events import Event, Measured, Position, SilenceEnded, Warned
+from tunekit.model.timings import LearnedTimings
+from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.attempt import NO_MORE_TURNS
+from tunekit.protocol.plan import Plan
 from tunekit.store.live import Vitals
-from tunekit.store.records import LearnedTimings
-from tunekit.store.trial_record import TrialRecord
 from tunekit.supervision import findings
-from tunekit.supervision.findings import Finding
-from tunekit.supervision.plan import Plan
-from tunekit.supervision.process.activity import ActivityMeter
-from tunekit.supervision.process.attempt import Attempt, Beats
-from tunekit.supervision.process.step_profile import StepProfile
-from tunekit.supervision.process.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
 from tunekit.system import gpus, machine
-from tunekit.training.protocol import NO_MORE_TURNS
 from tunekit.watchdog.diagnoses import STOPPED
+from tunekit.watchdog.finding import Finding
 from tunekit.watchdog.limits import Pace
 from tunekit.watchdog.memory import LeakWatch
 from tunekit.watchdog.watch import WARN_AT, Reading, Watch
@@ -36,7 +36,7 @@ class Observer:
         self, plan: Plan, record: TrialRecord, attempt: Attempt, emit: Callable[[Event], None], now: float
     ) -> None:
         self.watch = Watch(
-            plan.rules.watchdog, Pace.of(record, LearnedTimings()), now, record.retries_used, record.seconds
+            plan.rules.watchdog, Pace.of(record, LearnedTimings()), now, record.attempt_log.retries_used, record.seconds
         )
         self.leak = LeakWatch()
         self.usage = Usage()
@@ -105,7 +105,7 @@ class Observer:
     def judge(self, now: float) -> Finding | None:
         """A finding if a limit is passed; before that, a warning with the stack."""
         if finding := self._judge_memory():
-            return finding.at(self._attempt.stacks())
+            return findings.located(finding, self._attempt.stacks())
         watch = self.watch
         reading, interval = watch.reading(now), watch.seconds_between_stacks
         if interval and (now - max(watch.silence.began, self._located_at) >= interval or reading.fraction >= 1):
@@ -114,7 +114,7 @@ class Observer:
         if reading.fraction < 1 and not self._deserves_a_warning(reading, now):
             return None
         stacks = self._attempt.stacks()
-        finding = findings.over_limit(reading, self.watch, self.usage, now, self._record.unit).at(stacks)
+        finding = findings.located(findings.over_limit(reading, watch, self.usage, now, self._record.unit), stacks)
         if needs := self._attempt.host.unmet_needs():
             fix = "Reserve them under `resources.extra`, or in a Tuner's PlacementGroupFactory."
             finding = replace(finding, message=f"{finding.message}; {needs}", fix=fix, action="fail")

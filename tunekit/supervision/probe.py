@@ -6,24 +6,24 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from tunekit.spec.errors import refusal
+from tunekit.attempts.attempt import Attempt
+from tunekit.attempts.launcher import Launcher
+from tunekit.attempts.log import TrialLog
+from tunekit.attempts.stacks import is_users
+from tunekit.basics.errors import refusal
+from tunekit.entry.launch import Exited
+from tunekit.protocol.attempt import Job, Loaded, Raised
+from tunekit.protocol.plan import Plan
 from tunekit.supervision import findings
-from tunekit.supervision.plan import Plan
-from tunekit.supervision.process.attempt import Attempt
-from tunekit.supervision.process.launch import Exited
-from tunekit.supervision.process.launcher import Launcher
-from tunekit.supervision.process.log import TrialLog
-from tunekit.supervision.process.stacks import is_users
-from tunekit.supervision.working_folder import WorkingFolder, temporary_search_folder
+from tunekit.supervision.folder.working_folder import WorkingFolder, temporary_search_folder
 from tunekit.system.clock import Deadline
 from tunekit.system.processes import describe_exit
-from tunekit.training import protocol
 from tunekit.workspace.workdir import Workdir
 
 _LONGEST_IMPORT = 600.0
 
 
-def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> protocol.Loaded | None:
+def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> Loaded | None:
     """Raises `InputError` if the import fails. One that hangs is left to the watchdog, which shows where."""
     with ExitStack() as cleanup:
         search_folder = Path(cleanup.enter_context(temporary_search_folder(plan)))
@@ -33,7 +33,7 @@ def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> proto
         reaper = cleanup.enter_context(closing(Launcher.of(plan.placement))).host(keep_waiting)
         if reaper is None:
             return None
-        job = protocol.Job(plan.code, configs, threads=plan.placement.threads, supervisor=os.getpid(), only_load=True)
+        job = Job(plan.code, configs, threads=plan.placement.threads, supervisor=os.getpid(), only_load=True)
         attempt = Attempt(reaper, job, TrialLog(None), plan.placement.spawn)
         try:
             return (loaded := _await_load(attempt, plan, folder, keep_waiting))
@@ -41,15 +41,13 @@ def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> proto
             attempt.destroy()
 
 
-def _await_load(
-    attempt: Attempt, plan: Plan, folder: WorkingFolder, keep_waiting: Callable[[], bool]
-) -> protocol.Loaded | None:
+def _await_load(attempt: Attempt, plan: Plan, folder: WorkingFolder, keep_waiting: Callable[[], bool]) -> Loaded | None:
     deadline = Deadline(plan.rules.watchdog.startup or _LONGEST_IMPORT)
     while keep_waiting() and not deadline.passed:
         for message in attempt.poll(0.1):
-            if isinstance(message, protocol.Loaded):
+            if isinstance(message, Loaded):
                 return message
-            if isinstance(message, protocol.Raised):
+            if isinstance(message, Raised):
                 finding = folder.explained(findings.raised(message, plan.code.directory))
                 if plan.placement.nested and message.explanation.needs_ray:
                     return None  # Only a real attempt has a Ray.
@@ -58,7 +56,7 @@ def _await_load(
                 if message.is_refusal:
                     raise refusal(finding.message.removeprefix("TunekitError: "), key=("trainable",))
                 where = f" at {finding.location}" if any(map(is_users, message.frames)) else ""
-                is_missing = finding.message.startswith("ModuleNotFoundError")
+                is_missing = finding.error_type == "ModuleNotFoundError"
                 fix = "install that package, or correct its name" if is_missing else finding.fix or "correct that line"
                 raise refusal(f"importing it failed{where}: {finding.message}", fix, ("trainable",))
             if isinstance(message, Exited):

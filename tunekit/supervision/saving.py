@@ -2,10 +2,10 @@
 
 import math
 
-from tunekit.spec.axis import Axis
-from tunekit.spec.events import Position
-from tunekit.spec.settings import Checkpoints
-from tunekit.spec.units import parse_duration
+from tunekit.basics.units import parse_duration
+from tunekit.experiment.settings import Checkpoints
+from tunekit.model.axis import Axis
+from tunekit.model.events import Position
 
 # For `every: auto`.
 _SHARE_OF_THE_TIME = 0.1

@@ -7,9 +7,9 @@ import json
 import struct
 from urllib.parse import quote, urlencode
 
-from tunekit.review.wording import ranked_by
-from tunekit.store.records import SearchRecord
-from tunekit.store.standing import Row
+from tunekit.analysis.wording import ranked_by
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.standing import Row
 
 MOST_COLUMNS = 8
 _DEFAULTS: dict[str, object] = {"startTime": "ALL", "lifecycleFilter": "Active", "modelVersionFilter": "All Runs"}

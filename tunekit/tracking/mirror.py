@@ -12,15 +12,15 @@ from importlib import import_module
 
 from mlflow.entities import Metric
 
-from tunekit.review import wording
-from tunekit.review.importances import FEWEST_TRIALS
-from tunekit.spec.events import Event, Measured, Reported, Suggested, Summarized, TrialCreated
-from tunekit.spec.secrets import masked, masked_text, masked_uri
+from tunekit.analysis import wording
+from tunekit.analysis.importances import FEWEST_TRIALS
+from tunekit.basics.secrets import masked, masked_text, masked_uri
+from tunekit.model.events import Event, Measured, Reported, Suggested, Summarized, TrialCreated
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.standing import Row
+from tunekit.model.trial_record import TrialRecord
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Tracking
-from tunekit.store.records import SearchRecord
-from tunekit.store.standing import Row
-from tunekit.store.trial_record import TrialRecord
 from tunekit.tracking import notes
 from tunekit.tracking.leaderboard import links, order_tag
 from tunekit.tracking.names import Names
@@ -63,8 +63,8 @@ class Mirror:
         if isinstance(event, TrialCreated | Suggested):
             self._params(trial)  # Names are given out in the journal's order.
         told = [event]
-        if self._generations.get(number) != trial.generation:  # A new run gets the reports that it has inherited.
-            self._generations[number], self._unsent[number] = trial.generation, []
+        if self._generations.get(number) != trial.rewinds:  # A new run gets the reports that it has inherited.
+            self._generations[number], self._unsent[number] = trial.rewinds, []
             told = [*trial.history.values(), Summarized(number, trial.summary, time=event.time)]
         for each in told:
             for name, value, step in self._metrics_of(each, trial):
@@ -110,7 +110,7 @@ class Mirror:
         """Import what the report needs while the trials run, as the search's end would wait a second for it."""
         if sum(trial.is_final for trial in self.record.own_trials) >= FEWEST_TRIALS:
             import_module("sklearn.ensemble")
-            import_module("tunekit.review.pages")
+            import_module("tunekit.views.pages")
 
     def _note_open_trials(self) -> None:
         self._changed.update(trial.id for trial in self.record.trials.values() if not trial.is_final)
@@ -148,21 +148,21 @@ class Mirror:
             return
         tags = {
             "tunekit.trial": str(trial.id),
-            "tunekit.redone": str(trial.generation or ""),
+            "tunekit.redone": str(trial.rewinds or ""),
             "tunekit.status": trial.status,
             "tunekit.cause": trial.cause or "",
             "tunekit.restarts": notes.restarts(trial),
-            "tunekit.confirms": "" if trial.confirms is None else str(trial.confirms),
+            "tunekit.confirms": "" if not trial.is_repeat else str(trial.parent),
             "tunekit.parent": "" if trial.parent is None else str(trial.parent),
-            "tunekit.repeat": str(trial.repeat) if trial.objective.repeats > 1 else "",
+            "tunekit.repeat": str(trial.origin.repeat) if trial.objective.repeats > 1 else "",
             "tunekit.seeds": str(len(trial.repeat_scores)) if trial.repeats else "",
-            "tunekit.replaces": "" if trial.replaces is None else str(trial.replaces),
+            "tunekit.replaces": "" if trial.origin.replaces is None else str(trial.origin.replaces),
             "tunekit.length": str(trial.length),
             "tunekit.role": row.role or "",
             "tunekit.order": order_tag(row),
             "tunekit.stopped_by_hand": "true" if trial.is_told_to_stop else "",
             "tunekit.infeasible": "true" if trial.is_infeasible or row.role == "infeasible" else "",
-            "tunekit.code": trial.last_code or "",
+            "tunekit.code": trial.attempt_log.last_code or "",
             "tunekit.command": wording.command_line(self.record, trial),
             "mlflow.parentRunId": parent.id,
         }

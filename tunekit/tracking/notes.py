@@ -2,16 +2,16 @@
 
 import re
 
-from tunekit.review import wording
-from tunekit.review.advice import advice_for
-from tunekit.review.confirmation import confirmation_lines
-from tunekit.review.explanation import incident_details
-from tunekit.review.noise import luck_notes
-from tunekit.review.summary import repeat_and_schedule_rows, state_line, steering_rows
-from tunekit.review.view import SearchView
-from tunekit.spec.secrets import masked
-from tunekit.spec.values import flatten, label
-from tunekit.store.trial_record import TrialRecord
+from tunekit.analysis import wording
+from tunekit.analysis.advice import advice_for
+from tunekit.analysis.confirmation import confirmation_lines
+from tunekit.analysis.noise import luck_notes
+from tunekit.basics.secrets import masked
+from tunekit.basics.values import flatten, label
+from tunekit.model.trial_record import TrialRecord
+from tunekit.store.view import SearchView
+from tunekit.views.explanation import incident_details
+from tunekit.views.summary import repeat_and_schedule_rows, state_line, steering_rows
 
 
 def param_texts(trial: TrialRecord) -> dict[str, str]:

@@ -7,19 +7,19 @@ from typing import get_args
 
 from mlflow.entities import Metric
 
-from tunekit.review import wording
-from tunekit.review.columns import chosen_names
-from tunekit.review.view import SearchView
-from tunekit.spec.events import Status
-from tunekit.spec.secrets import masked, masked_source
+from tunekit.analysis import wording
+from tunekit.basics.secrets import masked, masked_source
+from tunekit.model.events import Status
+from tunekit.model.search_record import SearchRecord
 from tunekit.store.checkpoints import CheckpointError
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Live, Tracking
-from tunekit.store.records import SearchRecord
 from tunekit.store.remote import reading
+from tunekit.store.view import SearchView
 from tunekit.tracking import leaderboard, notes
 from tunekit.tracking.names import Names
 from tunekit.tracking.runs import Run, Runs, milliseconds
+from tunekit.views.columns import chosen_names
 
 LARGEST_CHECKPOINT = 100_000_000
 
@@ -73,7 +73,7 @@ class Overview:
         is_hurried = record.state == "interrupted" and self._folder.is_held
         if record.state == "running" or is_hurried or parent.tags.get("tunekit.files") == str(record.lines):
             return
-        from tunekit.review.pages import report_html
+        from tunekit.views.pages import report_html
 
         experiment = dict(record.experiment)
         source = experiment.pop("source", {})

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from tunekit.spec.units import format_size
+from tunekit.basics.units import format_size
 from tunekit.tracking.store import open_store
 from tunekit.tracking.sync import Progress
 from tunekit.tracking.target import Target
@@ -21,6 +20,7 @@ from tunekit.tracking.target import Target
 LONGEST_PARAM, _LONGEST_TAG = 6000, 8000
 _METRICS_PER_BATCH = 800
 _REQUESTS_PER_SECOND = 10
+_TRACKING_URI = "MLFLOW_TRACKING_URI"
 _SKIPPED = "tunekit.skipped_files"
 _SECONDS_TO_CREATE_A_DATABASE = 120.0
 _SLOWEST_BYTES_PER_SECOND = 500_000
@@ -162,8 +162,15 @@ class Runs:
                 run.uploaded.clear()
 
     def _artifacts(self, run: Run) -> Any:
-        with patch.dict(os.environ, MLFLOW_TRACKING_URI=self._uri):  # A server's own artifacts are found by it.
+        """MLflow finds a server's own artifacts through a variable, which must not stay set in a user's process."""
+        earlier = os.environ.get(_TRACKING_URI)
+        os.environ[_TRACKING_URI] = self._uri
+        try:
             return get_artifact_repository(run.artifact_uri)
+        finally:
+            del os.environ[_TRACKING_URI]
+            if earlier is not None:
+                os.environ[_TRACKING_URI] = earlier
 
     def _upload_file(self, run: Run, file: Path, place: str) -> None:
         try:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from tunekit.spec.errors import TunekitError, refusal
-from tunekit.spec.secrets import masked_uri
+from tunekit.basics.errors import TunekitError, refusal
+from tunekit.basics.secrets import masked_uri
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 

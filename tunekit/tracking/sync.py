@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tunekit.spec.secrets import masked_uri
+from tunekit.basics.secrets import masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import TRACKING, Tracking
 from tunekit.system.clock import WatchClock, wait_until

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from tunekit.review.view import SearchView
-from tunekit.spec.secrets import from_the_environment, masked_uri
+from tunekit.basics.secrets import from_the_environment, masked_uri
 from tunekit.store.folder import SearchFolder
+from tunekit.store.view import SearchView
 
 _SQLITE = "sqlite:///"
 

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from tunekit.spec.secrets import masked_uri
+from tunekit.basics.secrets import masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.journal import JournalReader
 from tunekit.store.live import TRACKING

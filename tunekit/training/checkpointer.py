@@ -21,9 +21,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tunekit.spec.errors import TunekitError
-from tunekit.spec.events import Position
-from tunekit.spec.values import flatten
+from tunekit.basics.errors import TunekitError
+from tunekit.basics.values import flatten
+from tunekit.model.events import Position
+from tunekit.protocol.attempt import AskToSave, Drafted, Loading, Resumed, SaveAnswer, Saved, Sealed
 from tunekit.store.checkpoints import (
     CheckpointError,
     complete_checkpoint,
@@ -32,7 +33,6 @@ from tunekit.store.checkpoints import (
     seal_checkpoint,
 )
 from tunekit.store.remote import Remote
-from tunekit.training import protocol
 from tunekit.training.background_save import SMALL_BYTES, BackgroundSave
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.state import sharded
@@ -111,7 +111,7 @@ class Checkpointer:
         """Give the newest whole checkpoint to `load`, or load the objects. Returns its position, or 0 for none."""
         resumed: Position = 0
         for position, place in self._job.resume_from if load or self.objects else ():
-            self._link.tell(protocol.Loading())
+            self._link.tell(Loading())
             try:
                 folder = place.fetch_checkpoint(self._staging) if isinstance(place, Remote) else place
                 # Kept for the life of the process, as the code may read the folder at any time.
@@ -135,7 +135,7 @@ class Checkpointer:
             self.restore_random_state(folder)
             resumed = position
             break
-        self._link.tell(protocol.Resumed(resumed))
+        self._link.tell(Resumed(resumed))
         return resumed
 
     def _load_objects(self, folder: Path) -> None:
@@ -184,7 +184,7 @@ class Checkpointer:
             copy = copied(states, [])
         rest, self._rest, shards = self._rest, None, sharded.checksum(self.collective)
         self._draft = _Draft(folder, score, time.monotonic() - began, shards, copy.get if copy else None, rest)
-        self._link.tell(protocol.Drafted())
+        self._link.tell(Drafted())
 
     def drop_draft(self) -> None:
         draft, self._draft = self._draft, None
@@ -199,13 +199,17 @@ class Checkpointer:
             save_states(folder, states, objects)
         return copy
 
-    def save_objects(self, position: Position, is_complete: bool) -> None:
-        """At the end of a turn. Every rank must call it. Unless the state `is_complete`, only a score's is saved."""
+    def save_objects(self, position: Position, is_complete: bool, is_the_last: bool = False) -> None:
+        """Save at the end of a turn. Every rank must call this.
+
+        Unless the state `is_complete`, it is saved only if it is a score's, or the last of the training.
+        """
         draft, self._draft = self._draft, None
         if draft and draft.shards != sharded.checksum(self.collective):
             raise self._unsaved_score("changed between the report and the end of the turn", "report after training")
         self.can_restart = is_complete and self.passes.can_restart
-        if self._ask(offered=draft is not None, possible=self.can_restart or bool(draft), position=position) is None:
+        is_needed = draft is not None or is_the_last
+        if self._ask(offered=is_needed, possible=self.can_restart or is_needed, position=position) is None:
             return
         states = states_of(self.objects)
         if self._rank:
@@ -259,8 +263,8 @@ class Checkpointer:
             self._add_own_part({})
 
     def _ask(self, *, offered: bool = False, possible: bool = True, **details: Any) -> Position | None:
-        question = protocol.AskToSave(offered, possible and self._job.checkpoints is not None, **details)
-        answer: protocol.SaveAnswer = self._link.ask(question)
+        question = AskToSave(offered, possible and self._job.checkpoints is not None, **details)
+        answer: SaveAnswer = self._link.ask(question)
         if answer.position is not None:
             self.background.wait()
             self.background.headroom = answer.headroom
@@ -283,7 +287,7 @@ class Checkpointer:
             if not resumable:
                 (folder / _NOT_RESUMABLE).touch()
 
-        saved = partial(protocol.Saved, score=score, resumable=resumable, extendable=extendable)
+        saved = partial(Saved, score=score, resumable=resumable, extendable=extendable)
         saved = partial(saved, draft_seconds=draft.seconds if draft else 0.0)
         if isinstance(parent, Remote):
             self._link.tell(saved(*parent.write_checkpoint(self._staging, position, fill, unit)))
@@ -302,9 +306,9 @@ class Checkpointer:
     def _complete(self, folder: Path, position: Position, rest: Writer | None) -> None:
         """In the background."""
         try:
-            outcome = protocol.Sealed(complete_checkpoint(folder, position, rest or (lambda folder: None)))
+            outcome = Sealed(complete_checkpoint(folder, position, rest or (lambda folder: None)))
         except Exception as error:  # noqa: BLE001 - becomes the trial's incident
-            outcome = protocol.Sealed(0, error if isinstance(error, OSError) else RuntimeError(str(error)))
+            outcome = Sealed(0, error if isinstance(error, OSError) else RuntimeError(str(error)))
         with suppress(StopTrial):  # The supervisor is gone, which the training thread sees too.
             self._link.tell(outcome)
 

@@ -5,10 +5,12 @@ import os
 import sys
 from types import TracebackType
 
-from tunekit.spec.errors import TunekitError
-from tunekit.training import attempt, protocol
+from tunekit.basics.errors import TunekitError
+from tunekit.protocol.attempt import ATTEMPT_VARIABLE, Returned
+from tunekit.training.ending import describe, exit_quickly
 from tunekit.training.link import Link, StopTrial
 from tunekit.training.session import Session
+from tunekit.training.setup import begin_session
 from tunekit.training.trial import Trial, trial_of
 
 
@@ -21,17 +23,17 @@ def current_session() -> Session:
     if Session.current:
         Session.current.is_used = True
         return Session.current
-    if protocol.ATTEMPT_VARIABLE not in os.environ:
+    if ATTEMPT_VARIABLE not in os.environ:
         raise TunekitError("no trial is running in this process; start this code with `tunekit search`")
     link = Link()
-    session = attempt.begin_session(link)
+    session = begin_session(link)
 
     def on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         atexit.unregister(session.finish)
         link.stopping = True
         stopped = isinstance(error, StopTrial)
-        link.tell(protocol.Returned() if stopped else attempt.describe(error))
-        attempt.exit_quickly(int(not stopped))
+        link.tell(Returned() if stopped else describe(error))
+        exit_quickly(int(not stopped))
 
     sys.excepthook = on_uncaught
     atexit.register(session.finish)

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tunekit.protocol.attempt import ATTEMPT_VARIABLE, STOP_SIGNAL, AttemptFolder, Hello, Job, Meet, Notice, Stopping
+from tunekit.standalone.heartbeats import Heartbeats
 from tunekit.system.wire import Wire, WireClosed
-from tunekit.training.protocol import ATTEMPT_VARIABLE, STOP_SIGNAL, AttemptFolder, Hello, Job, Meet, Notice, Stopping
-from tunekit.training.standalone.heartbeats import Heartbeats
 
 
 class StopTrial(BaseException):
@@ -60,11 +60,13 @@ class Link:
             raise StopTrial
         return answer.folder
 
-    def notice(self, kind: str, message: str) -> None:
-        """Send a warning, once for each kind."""
-        if kind not in self._noticed:
-            self._noticed.add(kind)
-            self.tell(Notice(kind, message))
+    def notice(self, kind: str, message: str) -> bool:
+        """Send a warning, once for each kind. Return whether this was the first."""
+        if kind in self._noticed:
+            return False
+        self._noticed.add(kind)
+        self.tell(Notice(kind, message))
+        return True
 
     @contextmanager
     def _uninterrupted(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from tunekit.spec.values import flatten, plain, printable
+from tunekit.basics.values import flatten, plain, printable
 
 
 def split_metrics(reported: Mapping[Any, Any]) -> tuple[dict[str, float], dict[str, Any]]:

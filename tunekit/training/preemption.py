@@ -8,11 +8,11 @@ import signal
 import threading
 from pathlib import Path
 
+from tunekit.protocol.attempt import ATTEMPT_VARIABLE, AttemptFolder
+from tunekit.standalone.imports import when_imported
 from tunekit.system.clock import wait_until
 from tunekit.system.processes import SIGTERM
 from tunekit.training import torch_private
-from tunekit.training.protocol import ATTEMPT_VARIABLE, AttemptFolder
-from tunekit.training.standalone.imports import when_imported
 
 _SECONDS_TO_HEAR = 3.0
 _forking = threading.local()

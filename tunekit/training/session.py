@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from tunekit.spec.units import parse_duration
-from tunekit.training import protocol
+from tunekit.basics.units import parse_duration
+from tunekit.protocol.attempt import ATTEMPT_VARIABLE, Allow, Report
 from tunekit.training.checkpointer import Checkpointer, Writer
 from tunekit.training.link import Link
 from tunekit.training.loops.given_loop import GivenLoop
@@ -39,7 +39,7 @@ class Session:
 
     def join_another_attempt(self) -> None:
         """Call this in a fork of a process that has only imported the code. The libraries' hooks keep this session."""
-        self.link.heartbeats.attach(os.environ[protocol.ATTEMPT_VARIABLE])
+        self.link.heartbeats.attach(os.environ[ATTEMPT_VARIABLE])
         self.link.connect()
         self._begin_the_job(self.checkpointer.passes)
 
@@ -53,11 +53,11 @@ class Session:
     def allow(self, duration: str | float) -> Iterator[None]:
         self._allowances.append(parse_duration(duration))
         try:
-            self.link.tell(protocol.Allow(max(self._allowances)))
+            self.link.tell(Allow(max(self._allowances)))
             yield
         finally:
             self._allowances.pop()
-            self.link.tell(protocol.Allow(max(self._allowances, default=None)))
+            self.link.tell(Allow(max(self._allowances, default=None)))
 
     def begin_loop(self, loop: GivenLoop) -> None:
         self.own_loop.send_held_reports_as_a_baseline()
@@ -75,7 +75,7 @@ class Session:
         """`checkpoint` and `is_written` are those of `OwnLoop.report`. A loop of tunekit's saves by itself."""
         metrics, others = split_metrics(values)
         is_done = bool(metrics.pop("done", False))
-        report = protocol.Report(metrics, None, others, is_done, source, is_returned)
+        report = Report(metrics, None, others, is_done, source, is_returned)
         if self.loop and self.loop.has_begun:
             self.loop.report(report)
         else:

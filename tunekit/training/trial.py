@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunekit.spec.errors import TunekitError
+from tunekit.basics.errors import TunekitError
+from tunekit.protocol.attempt import Explanation
 from tunekit.training.loops.plain_loop import PlainLoop
-from tunekit.training.protocol import Explanation
 from tunekit.training.pytorch.devices import device_of
 from tunekit.training.session import Session
 from tunekit.training.state.objects import check_objects

@@ -6,7 +6,7 @@ tunekit's own code picks a diagnosis by its name. Only the errors of other libra
 import re
 from dataclasses import dataclass
 
-from tunekit.spec.events import Action, Cause, SearchFault
+from tunekit.model.events import Action, Cause, SearchFault
 
 CURABLE: tuple[Cause, ...] = ("hung", "stale", "crashed")
 
@@ -125,3 +125,8 @@ DIAGNOSES = {
 def diagnose(cause: Cause, text: str) -> Diagnosis | None:
     matches = (diagnosis for pattern, diagnosis in DIAGNOSES.items() if re.search(pattern, text))
     return next(matches, None) if cause == "exception" else None
+
+
+def is_from_the_environment(message: str) -> bool:
+    """Tell whether an error is of a kind that a config rarely causes, such as a missing file."""
+    return bool(re.search(r"\b(FileNotFound|Permission|OS|ModuleNotFound|Connection\w*)Error\b|No such file", message))

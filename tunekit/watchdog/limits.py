@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from statistics import fmean
 
-from tunekit.spec.events import Phase
-from tunekit.store.records import LearnedTimings
-from tunekit.store.trial_record import TrialRecord
+from tunekit.model.events import Phase
+from tunekit.model.timings import LearnedTimings
+from tunekit.model.trial_record import TrialRecord
 
 MINUTE, HOUR = 60.0, 3600.0
 IDLE_FLOOR, IDLE_EPOCHS = 25.0, 8
@@ -57,7 +57,7 @@ class Pace:
         later = tuple(new.seconds for new, old in pairwise(latest) if new.attempt == old.attempt)
         hang = next((incident for incident in reversed(trial.incidents) if incident.cause == "hung"), None)
         evidence = hang.evidence if hang and trial.position <= (hang.position or 0) else {}
-        return cls(trial.warm_up, later, timings, evidence.get("limit", 0.0), "step" in evidence)
+        return cls(trial.curve.warm_up, later, timings, evidence.get("limit", 0.0), "step" in evidence)
 
     @property
     def usual(self) -> float | None:

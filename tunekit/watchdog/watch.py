@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tunekit.spec.events import Phase
-from tunekit.spec.settings import Watchdog
+from tunekit.experiment.settings import Watchdog
+from tunekit.model.events import Phase
 from tunekit.watchdog.limits import ACTIVE_FLOOR, MARGIN, MINUTE, Limits, Pace, limits_by_epoch, limits_by_usual
 from tunekit.watchdog.silence import Silence, StepPace
 

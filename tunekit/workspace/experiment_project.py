@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tunekit.spec.errors import InputError, Problem
-from tunekit.spec.experiment import Experiment
+from tunekit.basics.errors import InputError, Problem
+from tunekit.experiment.experiment import Experiment
 from tunekit.workspace.named_paths import (
     folder_marked_as_root,
     is_in_a_search,

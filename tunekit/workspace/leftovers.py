@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from tunekit.spec.values import printable
+from tunekit.basics.values import printable
 from tunekit.workspace.listing import Listing
 from tunekit.workspace.paths import first_journal_line
 from tunekit.workspace.project import Project, pattern_for

@@ -18,7 +18,7 @@ from typing import ClassVar, NamedTuple
 
 import psutil
 
-from tunekit.spec.errors import TunekitError
+from tunekit.basics.errors import TunekitError
 from tunekit.system.files import remove_tree
 from tunekit.system.processes import sigterm_blocked
 from tunekit.system.wire import wait_readable

@@ -15,12 +15,12 @@ from contextlib import suppress
 from itertools import islice, pairwise
 from pathlib import Path
 
-from tunekit.spec.document import decode, parse_document
-from tunekit.spec.errors import InputError, TunekitError
-from tunekit.spec.experiment import Experiment
-from tunekit.spec.trainable import Reference
-from tunekit.spec.units import count
-from tunekit.spec.values import label, printable
+from tunekit.basics.errors import InputError, TunekitError
+from tunekit.basics.units import count
+from tunekit.basics.values import label, printable
+from tunekit.experiment.document import decode, parse_document
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.trainable import Reference
 from tunekit.system.files import is_library
 from tunekit.workspace.listing import is_a_search, is_an_environment
 from tunekit.workspace.named_paths import named_above

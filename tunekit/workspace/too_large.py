@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tunekit.spec.errors import InputError, refusal
-from tunekit.spec.units import count, format_size
-from tunekit.spec.values import printable
+from tunekit.basics.errors import InputError, refusal
+from tunekit.basics.units import count, format_size
+from tunekit.basics.values import printable
 from tunekit.workspace.listing import ProjectListing, scan
 from tunekit.workspace.project import Project, is_within, parents, pattern_for
 

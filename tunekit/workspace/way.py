@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from tunekit.spec.units import count, format_size
+from tunekit.basics.units import count, format_size
 from tunekit.system.files import is_real_folder
 from tunekit.workspace.listing import Listing, ProjectListing, ignored_below
 from tunekit.workspace.namespace import why_no_overlay

@@ -21,7 +21,7 @@ _Function = tuple[CodeType, Mapping[str, Any]]
 
 def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """From this one outwards, up to where tunekit called the training code."""
-    while frame and frame.f_globals.get("__name__") != "tunekit.training.forms":
+    while frame and frame.f_globals.get("__name__") != "tunekit.entry.forms":
         if _is_users(frame.f_code, frame.f_globals):
             yield frame
         frame = frame.f_back

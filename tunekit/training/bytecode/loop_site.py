@@ -16,9 +16,7 @@ class LoopSite:
     """Where an epoch was asked for. `frame` is the caller of the iterator."""
 
     def __init__(self, frame: FrameType) -> None:
-        while (
-            _is_wrapper(frame) and frame.f_back and frame.f_back.f_globals.get("__name__") != "tunekit.training.forms"
-        ):
+        while _is_wrapper(frame) and frame.f_back and frame.f_back.f_globals.get("__name__") != "tunekit.entry.forms":
             frame = frame.f_back
         self._lines = _loop_lines(frame.f_code, frame.f_lasti)
         self._thread = threading.get_ident()

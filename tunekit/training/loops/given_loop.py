@@ -6,11 +6,10 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
-from tunekit.spec.events import Position
-from tunekit.training import protocol
+from tunekit.model.events import Position
+from tunekit.protocol.attempt import ATTENTION, CHECK_IN, NO_MORE_TURNS, TURNS, AskToProceed, LeftLoop, Report, Summary
 from tunekit.training.checkpointer import Writer
 from tunekit.training.loops.reporter import Reporter, callers_line
-from tunekit.training.protocol import ATTENTION, CHECK_IN, TURNS
 
 
 class GivenLoop(ABC):
@@ -31,7 +30,7 @@ class GivenLoop(ABC):
     def has_begun(self) -> bool:
         return self.position is not None or self.is_over
 
-    def report(self, report: protocol.Report) -> None:
+    def report(self, report: Report) -> None:
         is_a_score = self._job.metric in report.metrics
         # Finding the line takes time, and only a message about a score names it.
         if not report.source and (is_a_score or self.position is None):
@@ -65,7 +64,7 @@ class GivenLoop(ABC):
         else:
             self._save_only_the_score()
         self._checkpointer.background.wait()
-        self._link.tell(protocol.LeftLoop())
+        self._link.tell(LeftLoop())
 
     @abstractmethod
     def _save(self, position: Position, score: float | None) -> None:
@@ -82,7 +81,7 @@ class GivenLoop(ABC):
     def _is_past_the_loop(self, is_a_score: bool) -> bool:
         return self.is_over
 
-    def _position_of(self, report: protocol.Report) -> Position | None:
+    def _position_of(self, report: Report) -> Position | None:
         return self.position
 
     def _take_a_score(self, score: float, position: Position) -> None:
@@ -93,8 +92,8 @@ class GivenLoop(ABC):
     def _counts_as_the_turns_score(self) -> bool:
         return self._score is None or self._job.rule == "last"
 
-    def _send_a_summary(self, report: protocol.Report) -> None:
-        self._link.tell(protocol.Summary(report.metrics, source=report.source))
+    def _send_a_summary(self, report: Report) -> None:
+        self._link.tell(Summary(report.metrics, source=report.source))
         score = report.metrics.get(self._job.metric or "", math.nan)
         if self._job.rule == "last" and self.position is None and math.isfinite(score):
             self._save_the_final_state(score)
@@ -125,7 +124,7 @@ class GivenLoop(ABC):
             self._link.meet(self._job.files)
         is_a_whole_epoch = self._job.axis.is_whole_epoch(position)
         if is_a_whole_epoch and self._reported_at != position:
-            self._send(protocol.Report({}, position))
+            self._send(Report({}, position))
         if self._reporter.guard and (is_a_whole_epoch or self._score is not None):
             self._reporter.guard.begin_interval()
         self._save_the_turn(position)
@@ -135,13 +134,13 @@ class GivenLoop(ABC):
         score, self._score = self._score, None
         self._save(position, score)
 
-    def _send(self, report: protocol.Report) -> float | None:
+    def _send(self, report: Report) -> float | None:
         score = self._reporter.send(report)
         self._reported_at = report.position
         return score
 
     def _ask_to_go_on(self) -> bool:
-        question = protocol.AskToProceed(in_loop=True, polls_interrupt_flag=self._turns_are_steps, can_save=True)
+        question = AskToProceed(in_loop=True, polls_interrupt_flag=self._turns_are_steps, can_save=True)
         answer = self._reporter.ask(question, save=lambda: self._save_the_turn(self.position or 0))
         self._next_check_in = answer.next_stop
         if answer.verdict == "end":
@@ -153,4 +152,4 @@ class GivenLoop(ABC):
         self._checkpointer.passes.turn = None
         self._link.heartbeats.stop_tracing()
         if not self._link.rank:
-            self._link.beats[TURNS] = protocol.NO_MORE_TURNS
+            self._link.beats[TURNS] = NO_MORE_TURNS

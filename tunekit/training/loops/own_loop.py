@@ -3,8 +3,8 @@
 import sys
 from dataclasses import replace
 
-from tunekit.spec.events import Position
-from tunekit.training import protocol
+from tunekit.model.events import Position
+from tunekit.protocol.attempt import AskToProceed, Report
 from tunekit.training.bytecode import look_ahead
 from tunekit.training.checkpointer import Writer
 from tunekit.training.loops.reporter import Reporter, callers_line
@@ -16,14 +16,14 @@ class OwnLoop:
         """Whether the code has reported its last epoch or step."""
         self._reporter, self._checkpointer = reporter, reporter.checkpointer
         self._has_reported = False
-        self._held: list[protocol.Report] = []
+        self._held: list[Report] = []
         """These reports are a baseline if a loop of tunekit's follows, and otherwise the first epochs."""
 
     def resume(self, load: Writer | None) -> Position:
         """Return the restored position, or 0. Code that asks only after it has reported starts over."""
         return 0 if self._has_reported else self._checkpointer.resume(load)
 
-    def report(self, report: protocol.Report, checkpoint: Writer | None = None, is_written: bool = True) -> None:
+    def report(self, report: Report, checkpoint: Writer | None = None, is_written: bool = True) -> None:
         """`checkpoint` fills the folder of this report's checkpoint.
 
         If the code has written it already, it is always kept. Otherwise it is called only when a save is due.
@@ -44,19 +44,19 @@ class OwnLoop:
         while self._held:
             self._reporter.link.tell(replace(self._held.pop(0), position=0))
 
-    def _may_be_a_baseline(self, report: protocol.Report) -> bool:
+    def _may_be_a_baseline(self, report: Report) -> bool:
         """A name that comes twice shows that the code has a loop of its own."""
         repeats_a_name = any(report.metrics.keys() & held.metrics.keys() for held in self._held)
         if self._has_reported or repeats_a_name:
             return False
         return bool(self._held) or look_ahead.has_a_loop(sys._getframe())
 
-    def _check_in(self, report: protocol.Report, checkpoint: Writer | None, is_written: bool) -> None:
+    def _check_in(self, report: Report, checkpoint: Writer | None, is_written: bool) -> None:
         score = self._reporter.send(report)
         self._has_reported |= report.metrics.get("step") != 0
         if self._reporter.guard:
             self._reporter.guard.begin_interval()
         self._checkpointer.save_with(checkpoint, score, offered=is_written)
-        question = protocol.AskToProceed(in_loop=False, can_save=checkpoint is not None and not is_written)
+        question = AskToProceed(in_loop=False, can_save=checkpoint is not None and not is_written)
         answer = self._reporter.ask(question, save=lambda: self._checkpointer.save_with(checkpoint, score))
         self.is_at_its_end = answer.verdict == "end"

@@ -4,9 +4,9 @@ import math
 import sys
 from collections.abc import Iterator
 
-from tunekit.spec.axis import as_position
-from tunekit.spec.events import Position
-from tunekit.training import protocol
+from tunekit.model.axis import as_position
+from tunekit.model.events import Position
+from tunekit.protocol.attempt import Report
 from tunekit.training.bytecode.loop_site import LoopSite, is_leaving_on_purpose
 from tunekit.training.loops.given_loop import GivenLoop
 from tunekit.training.loops.reporter import Reporter
@@ -71,7 +71,7 @@ class PlainLoop(GivenLoop):
             return False
         return self._site is not None and self._site.is_left()
 
-    def _position_of(self, report: protocol.Report) -> Position | None:
+    def _position_of(self, report: Report) -> Position | None:
         """A report can name a fractional `epoch` inside the current one."""
         turn, named = self.position, report.metrics.get("epoch", math.nan)
         if turn and not self._turns_are_steps and turn - 1 < named < turn:
@@ -103,8 +103,9 @@ class PlainLoop(GivenLoop):
         has_moved = self._restartability.has_moved
         if not has_moved:
             self._checkpointer.drop_draft()
+        is_the_result = has_left_the_loop and has_moved and self._job.rule != "best"
         can_restart = has_moved and not has_left_the_loop and self._restartability.is_complete()
-        self._checkpointer.save_objects(position, can_restart)
+        self._checkpointer.save_objects(position, can_restart, is_the_last=is_the_result)
 
     def _save_only_the_score(self) -> None:
         if not self._restartability.has_moved:

@@ -9,7 +9,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
-from tunekit.training import protocol
+from tunekit.protocol.attempt import AskToProceed, ProceedAnswer, Report
 from tunekit.training.bytecode.look_ahead import users_frames
 from tunekit.training.checkpointer import Checkpointer
 from tunekit.training.link import Link, StopTrial
@@ -23,7 +23,7 @@ class Reporter:
         self.guard: Any = None
         """The guard of `trial.guard`, which adds its own metrics to each report."""
 
-    def send(self, report: protocol.Report) -> float | None:
+    def send(self, report: Report) -> float | None:
         """Send the report, and return the value of the objective in it."""
         if self.link.stopping:
             raise StopTrial
@@ -35,9 +35,9 @@ class Reporter:
         self.link.tell(report)
         return metrics.get(objective) if objective else None
 
-    def ask(self, question: protocol.AskToProceed, save: Callable[[], None] | None = None) -> protocol.ProceedAnswer:
+    def ask(self, question: AskToProceed, save: Callable[[], None] | None = None) -> ProceedAnswer:
         """Return an answer whose verdict is `go` or `end`. Raise `StopTrial` if the attempt is to abort."""
-        answer: protocol.ProceedAnswer = self.link.ask(question)
+        answer: ProceedAnswer = self.link.ask(question)
         if answer.verdict == "save" and save:
             save()
             question = replace(question, can_save=False)
@@ -50,7 +50,7 @@ class Reporter:
             raise StopTrial
         return answer
 
-    def _must_have_trained(self, report: protocol.Report) -> bool:
+    def _must_have_trained(self, report: Report) -> bool:
         """A score must follow an optimizer step, unless it is a baseline or comes in the first step."""
         job = self.link.job
         is_a_score = job.metric in report.metrics if job.metric else bool(report.metrics)

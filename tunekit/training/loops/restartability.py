@@ -1,6 +1,6 @@
 """Decide for each checkpoint of a plain loop whether a restart could go on from it, and say once why not."""
 
-from tunekit.spec.events import UNSAVED_STATE
+from tunekit.model.events import UnsavedStateFound
 from tunekit.training.bytecode.loop_site import LoopSite
 from tunekit.training.checkpointer import Checkpointer
 from tunekit.training.link import Link
@@ -72,12 +72,17 @@ class Restartability:
     def _warn(self, problem: str, fix: str) -> None:
         job = self._link.job
         if job.checkpoints and job.axis.end > 1:
-            self._link.notice(UNSAVED_STATE, f"a restart would start over, as {problem}; {fix}")
+            _report_unsaved_state(self._link, f"a restart would start over, as {problem}; {fix}")
 
 
 def warn_of_new_groups(link: Link) -> None:
     problem = "a restart would go back to before its optimizer gained a parameter group"
-    link.notice(UNSAVED_STATE, f"{problem}; build all groups at the start, and freeze those that wait")
+    _report_unsaved_state(link, f"{problem}; build all groups at the start, and freeze those that wait")
+
+
+def _report_unsaved_state(link: Link, warning: str) -> None:
+    if link.notice("unsaved_state", warning):
+        link.tell(UnsavedStateFound(link.job.trial))
 
 
 def _listed(names: list[str]) -> str:

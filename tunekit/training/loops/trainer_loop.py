@@ -1,6 +1,6 @@
 """The loop of a framework, such as Lightning, which saves and loads checkpoints in its own format."""
 
-from tunekit.spec.events import Position
+from tunekit.model.events import Position
 from tunekit.training.checkpointer import Writer
 from tunekit.training.loops.given_loop import GivenLoop
 from tunekit.training.loops.reporter import Reporter

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tunekit.spec.errors import TunekitError
+from tunekit.basics.errors import TunekitError
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:

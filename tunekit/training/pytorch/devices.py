@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tunekit.spec.errors import TunekitError
+from tunekit.basics.errors import TunekitError
+from tunekit.protocol.attempt import Job
 from tunekit.system import gpus
-from tunekit.training.protocol import Job
 
 
 def device_of(job: Job, rank: int) -> Any:

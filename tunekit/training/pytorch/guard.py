@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from tunekit.spec.errors import TunekitError
-from tunekit.training.protocol import Explanation
+from tunekit.basics.errors import TunekitError
+from tunekit.protocol.attempt import Explanation
 from tunekit.training.pytorch import replay
 from tunekit.training.pytorch.batches import copied_to_cpu, defect_of, tensors_in
 from tunekit.training.pytorch.gradients import is_finite, with_bad_gradients

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from tunekit.spec.errors import TunekitError, suggest
-from tunekit.spec.values import flatten
+from tunekit.basics.errors import TunekitError, suggest
+from tunekit.basics.values import flatten
 from tunekit.training.metrics import split_metrics
 from tunekit.training.pytorch.batches import defect_of, moved
 from tunekit.training.pytorch.managed import TorchTrainable

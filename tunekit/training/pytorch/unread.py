@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from tunekit.spec.errors import TunekitError
-from tunekit.training.protocol import Explanation
+from tunekit.basics.errors import TunekitError
+from tunekit.protocol.attempt import Explanation
 from tunekit.training.pytorch.managed import TorchTrainable
 from tunekit.watchdog.diagnoses import UNREAD_HYPERPARAMETER
 

@@ -15,7 +15,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
-from tunekit.spec.events import Unit
+from tunekit.model.events import Unit
 from tunekit.system.files import is_library
 from tunekit.training.bytecode.look_ahead import may_call
 from tunekit.training.bytecode.loop_variables import loop_variables

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tunekit.spec.errors import TunekitError
+from tunekit.basics.errors import TunekitError
 from tunekit.training.state.objects import load_objects
 
 LIGHTNING = "lightning"

@@ -10,7 +10,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from tunekit.training.standalone.imports import when_imported
+from tunekit.standalone.imports import when_imported
 from tunekit.training.state.loaders import generators_of
 from tunekit.training.state.randomness import as_text, as_torch_state
 

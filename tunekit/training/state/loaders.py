@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from tunekit.training.standalone.imports import when_imported
+from tunekit.standalone.imports import when_imported
 from tunekit.training.state.randomness import as_text, as_torch_state, random_state, set_random_state
 from tunekit.training.torch_private import has_waiting_workers, stop_waiting_workers
 

@@ -13,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
-from tunekit.spec.errors import TunekitError
+from tunekit.basics.errors import TunekitError
 from tunekit.training.state.snapshots import PLAIN, are_equal, is_dense, like
 from tunekit.training.torch_private import is_stateful_loader, unwrapped
 from tunekit.workspace.paths import in_this_trial

@@ -4,7 +4,7 @@ import random
 import sys
 from typing import Any
 
-from tunekit.training.standalone.imports import when_imported
+from tunekit.standalone.imports import when_imported
 
 
 def seed_everything(seed: int) -> None:

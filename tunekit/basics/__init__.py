@@ -1,0 +1,1 @@
+"""Errors, units, config values and secrets, which nearly every package uses."""

@@ -1,0 +1,111 @@
+"""Import the user's training code."""
+
+import ast
+import gc
+import importlib
+import importlib.util
+import os
+import pickle
+import re
+import sys
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from tunekit.basics.errors import TunekitError, suggest
+from tunekit.experiment.optuna_objective import is_objective
+from tunekit.experiment.trainable import Reference
+from tunekit.integrations.ray.trainables import registered
+from tunekit.protocol.attempt import Code
+from tunekit.standalone import sandbox
+from tunekit.standalone.imports import when_imported
+
+_RELATIVE_IMPORT = re.compile(rb"from[\s\\]*\.")
+
+
+def load_code(code: Code) -> Any:
+    os.chdir(code.directory)
+    sys.path[:0] = [path for path in code.search_path if path not in sys.path]
+    sandbox.begin_inside()
+    importlib.invalidate_caches()
+    if code.pickled is not None:
+        sys.argv = list(code.argv) or sys.argv[:1]
+        return load_pickled(code.pickled.read_bytes() if isinstance(code.pickled, Path) else code.pickled)
+    reference = Reference.parse(code.reference or "")
+    if not reference.home:
+        return registered(reference.name)
+    # Arguments that the module parses at import must not be tunekit's own.
+    sys.argv = [reference.home]
+    if reference.is_file and is_objective(code.reference, code.directory):
+        when_imported("optuna", _stop_at_optimize)
+    module = (
+        _import_file(code.directory / reference.home) if reference.is_file else importlib.import_module(reference.home)
+    )
+    try:
+        return reduce(getattr, reference.name.split("."), module)
+    except AttributeError:
+        known = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
+        raise TunekitError(f"{reference.home} has no `{reference.name}`; {suggest(reference.name, known)}") from None
+
+
+def load_pickled(data: bytes) -> Any:
+    """Unpickle, and put the functions and classes of the user's script or notebook back into `__main__`.
+
+    The standard `pickle` looks for them there by name, as in `torch.save(model)` or a `multiprocessing.Pool`.
+    """
+    value = pickle.loads(data)
+    if b"__main__" not in data:
+        return value
+    main = sys.modules["__main__"]
+    for rebuilt in gc.get_objects():
+        if issubclass(type(rebuilt), FunctionType | type) and getattr(rebuilt, "__module__", None) == "__main__":
+            if rebuilt.__qualname__.isidentifier():
+                setattr(main, rebuilt.__qualname__, rebuilt)
+            if isinstance(rebuilt, FunctionType) and (script := rebuilt.__globals__.get("__file__")):
+                # A spawned worker imports the script again, and `__file__` must lead to the trial's own folder.
+                main.__file__ = rebuilt.__globals__["__file__"] = sandbox.own_version(script)
+    return value
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.resolve()
+    # A file named like a module that is already loaded, such as `code.py`, must not replace it.
+    name = _name_in_its_package(path) or (f"{path.stem}_" if path.stem in sys.modules else path.stem)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    if spec.parent:
+        importlib.import_module(spec.parent)
+    if name not in sys.modules:  # Its package may have imported it.
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        with suppress(_RunsItsOwnStudy):
+            spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _name_in_its_package(path: Path) -> str | None:
+    """Only for a file with relative imports. Its top package becomes importable."""
+    nodes = ast.walk(ast.parse(source)) if _RELATIVE_IMPORT.search(source := path.read_bytes()) else ()
+    levels = [node.level for node in nodes if isinstance(node, ast.ImportFrom)]
+    if not (depth := max(levels, default=0)):
+        return None
+    while (path.parents[depth] / "__init__.py").exists():
+        depth += 1
+    sys.path.append(str(path.parents[depth]))
+    return ".".join(path.with_suffix("").parts[-depth - 1 :])
+
+
+class _RunsItsOwnStudy(BaseException):
+    """Ends the import of an Optuna script that has no main guard. Its objective is defined by then."""
+
+
+def _stop_at_optimize() -> None:
+    def optimize(*arguments: object, **keywords: object) -> None:
+        if sys._getframe(1).f_code.co_name == "<module>":
+            raise _RunsItsOwnStudy
+        real(*arguments, **keywords)
+
+    study: Any = sys.modules["optuna"].Study
+    real, study.optimize = study.optimize, optimize

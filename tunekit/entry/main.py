@@ -1,0 +1,69 @@
+"""An attempt's process, from its first line to its exit."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tunekit.basics.errors import nearest
+from tunekit.basics.values import flatten
+from tunekit.entry.forms import runner_for
+from tunekit.entry.loading import load_code, load_pickled
+from tunekit.integrations.ray import trainables
+from tunekit.protocol.attempt import Explanation, Loaded, Raised, Returned
+from tunekit.training.ending import describe, exit_quickly
+from tunekit.training.link import Link, StopTrial
+from tunekit.training.session import Session
+from tunekit.training.setup import begin_session
+from tunekit.training.state.randomness import seed_everything
+from tunekit.watchdog.diagnoses import Diagnosis
+
+
+def run_attempt(load: Callable[[Session], Any] = lambda session: load_code(session.job.code)) -> NoReturn:
+    link = Link()
+    try:
+        outcome = _train(link, load)
+        link.stopping = True
+        # A process that the training code forked can get here too, and must not report the trial's outcome.
+        if os.getpid() == link.pid:
+            link.tell(outcome)
+    except StopTrial:
+        outcome = Returned()
+    exit_quickly(int(isinstance(outcome, Raised)))
+
+
+def _train(link: Link, load: Callable[[Session], Any]) -> Returned | Raised:
+    try:
+        session = begin_session(link)
+        trainable = load(session)
+        config = load_pickled(link.job.config)
+        has_a_config = any(config) if link.job.only_load else bool(config)
+        parameters = load_pickled(link.job.parameters) if link.job.parameters else {}
+        run = runner_for(trainable, parameters, not has_a_config and link.job.rule == "last")
+        if link.job.only_load:
+            link.tell(Loaded(trainables.is_rllib(trainable), trainables.largest_request(trainable, config)))
+        else:
+            seed_everything(link.job.seed)
+            try:
+                run(config, session)
+            except KeyError as error:
+                _suggest_a_key(error, config)
+                raise
+    except StopTrial:
+        pass
+    except SystemExit as error:
+        if error.code not in (0, None):
+            return describe(error)
+    except BaseException as error:  # noqa: BLE001 - becomes the trial's incident
+        return describe(error)
+    return Returned()
+
+
+def _suggest_a_key(error: KeyError, config: dict[str, Any]) -> None:
+    names = {name for dotted in flatten(config) for name in dotted.split(".")}
+    key = str(error.args[0]) if error.args else ""
+    if key not in names and (match := nearest(key, names)):
+        Explanation(Diagnosis(f"This trial's config has no `{key}`: did you mean `{match}`?")).on(error)
+
+
+main = run_attempt
+"""A spawned attempt begins here, as `python_command` calls each module's `main`."""

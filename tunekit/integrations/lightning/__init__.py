@@ -1,0 +1,1 @@
+"""Run a Lightning Trainer as a trial."""

@@ -1,0 +1,42 @@
+"""Find out whether resuming a search would do anything, so that a finished one need not start Ray."""
+
+from typing import Any
+
+from tunekit.experiment.experiment import Experiment
+from tunekit.model.events import ConfirmationStarted, Event, SearchStarted
+from tunekit.model.search_record import SearchRecord
+from tunekit.store.folder import SearchFolder
+
+_KEYS_THAT_BEAR_ON_THE_STANDING = ("epochs", "steps", "require", "constraints", "tradeoff", "repeats")
+
+
+class _ScratchJournal:
+    """Applies events to a record, and writes nothing."""
+
+    def __init__(self, record: SearchRecord) -> None:
+        self.record = record
+        self.has_begun_a_confirmation = False
+
+    def append(self, event: Event) -> None:
+        event.time = self.record.updated
+        self.record.apply(event)
+        self.has_begun_a_confirmation |= isinstance(event, ConfirmationStarted)
+
+
+def has_work(experiment: Experiment, described: dict[str, Any], record: SearchRecord, retry_failed: bool) -> bool:
+    """An edit that bears on the standing is work too, as it must be written to the journal."""
+    if record.state != "finished" or record.code != described["source"]["snapshot"]:
+        return True
+    if any(record.experiment[key] != described[key] for key in _KEYS_THAT_BEAR_ON_THE_STANDING):
+        return True
+    return _would_a_coordinator_act(experiment, described, retry_failed)
+
+
+def _would_a_coordinator_act(experiment: Experiment, described: dict[str, Any], retry_failed: bool) -> bool:
+    """Let one rehearse the resume on a copy of the record."""
+    from tunekit.scheduling.coordinator import Coordinator  # Its samplers are slow to import.
+
+    journal = _ScratchJournal(SearchFolder(experiment.folder).read())
+    journal.append(SearchStarted(described))
+    coordinator = Coordinator(experiment, journal, retry_failed)
+    return bool(coordinator.next_trial() or coordinator.begin_next_phase() or journal.has_begun_a_confirmation)

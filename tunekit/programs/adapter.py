@@ -1,0 +1,149 @@
+"""Reports that are parsed from a program's output or files, and so may not be what they seem."""
+
+from collections.abc import Callable
+
+from tunekit.model.events import Position
+from tunekit.model.timings import LearnedTimings
+from tunekit.protocol.attempt import Report
+from tunekit.reports.adapter import Doubt, Stray
+from tunekit.reports.counter import counts_in
+from tunekit.reports.own_loop import OwnLoopAdapter
+from tunekit.reports.progress import Advance, Progress
+
+_AN_ASIDE = Stray(
+    "second_report", "the lines around it show their count", "report each score once", Doubt.MAY_BE_A_FINAL_TEST
+)
+
+
+class ProgramAdapter(OwnLoopAdapter):
+    def __init__(self, progress: Progress, learned: Callable[[], LearnedTimings]) -> None:
+        super().__init__(progress)
+        self._learned = learned
+        self._latest: Report | None = None
+        self._has_baseline = self._has_passed_the_end = False
+        self._one_too_many: Report | None = None
+        """A report one epoch past the end. If the program ends with it, its epoch 0 was a baseline."""
+        self._uncounted: list[Report] = []
+        """Lines without a count after ones with it. They are reports only if no counted one follows."""
+        self._asides: set[str] = set()
+        """The origins of those that were none, such as "saved the model with loss=0.5"."""
+
+    def take(self, report: Report, now: float) -> Advance:
+        if self._lacks_the_count(report):
+            self._uncounted.append(report)
+            return "none"
+        for aside in self._uncounted:
+            self._asides.add(aside.origin)
+            self._drop(aside, _AN_ASIDE)
+        self._uncounted.clear()
+        return self._take_a_line(report, now)
+
+    def take_after_the_end(self, report: Report) -> bool:
+        if report.origin in self._asides:
+            return False
+        if not self._has_passed_the_end and self._is_one_epoch_too_many(report):
+            self._one_too_many, self._has_passed_the_end = report, True
+            return False
+        self._one_too_many = None
+        return super().take_after_the_end(report)
+
+    def end(self, is_by_itself: bool, now: float) -> None:
+        if not is_by_itself:
+            return
+        if self._one_too_many:
+            self.take(self._one_too_many, now)
+        for report in self._uncounted if self._progress.position else ():
+            if report.origin not in self._asides:
+                self._take_a_line(report, now)
+        super().end(is_by_itself, now)
+        if self._has_only_the_last_frame:
+            problem = "its only score is the last frame of a progress bar, which cannot stand for its best one"
+            fix = "name the program's own log in `command`'s `metrics`, or set `score: last`"
+            self._progress.refuse(problem, fix)
+        if self._has_too_few_reports_to_be_steps:
+            reports, steps = self._progress.position, self._axis.end
+            problem = f"its {reports:,} reports show no `step`, and are not one for each of {steps:,}"
+            self._refuse(problem, "count in `epochs`, if they are epochs")
+
+    def reveals_a_baseline(self, report: Report) -> bool:
+        if (first := self._doubtful_count) is None:
+            return False
+        own = _counts(report.metrics)
+        is_counted_otherwise = bool(own.keys() - first.keys()) or 0 < own.get("epoch", 0) < 1
+        if self._progress.position == 1 and is_counted_otherwise:
+            return True
+        return bool(first) and self._learned().has_epoch_0_baseline
+
+    def _take_a_line(self, report: Report, now: float) -> Advance:
+        self._latest = report
+        if self.reveals_a_baseline(report) or self._is_one_epoch_too_many(report):
+            self._progress.make_the_first_report_a_baseline()
+            self._has_baseline, self._counter = True, self._new_counter()
+        advance = super().take(report, now)
+        self._has_baseline |= not self._progress.position
+        return advance
+
+    def _place(self, report: Report) -> Position | None:
+        is_the_first = not (self._progress.position or self._has_baseline)
+        if is_the_first and self._learned().has_epoch_0_baseline and _counts(report.metrics) == {"epoch": 0}:
+            return 0
+        return super()._place(report)
+
+    def _take_past_the_end(self, report: Report) -> bool:
+        """The first such report is let pass, as a program that counts from 0 to the end itself is about to save."""
+        self._drop(report, self._past_the_end(report))
+        had_passed_the_end, self._has_passed_the_end = self._has_passed_the_end, True
+        is_its_test = self._progress.rules.objective.rule == "last" and self._counter.has_restarted(report.metrics)
+        return had_passed_the_end and not is_its_test
+
+    def _past_the_end(self, report: Report) -> Stray:
+        """A line past the end that shows no count cannot be what it was taken for."""
+        stray = super()._past_the_end(report)
+        if stray.kind == "later_fold":
+            return stray._replace(doubt=Doubt.MAY_BE_A_FINAL_TEST)
+        return stray if self._counter.is_counted(report.metrics) else stray._replace(doubt=Doubt.BEARS_ON_THE_SCORE)
+
+    def _refuse(self, problem: str, fix: str) -> None:
+        other = f"Let the reports show their `{self._axis.unit}`, or give `command` a `pattern` or `metrics`"
+        super()._refuse(problem, f"{fix}. {other} that reads only the scores")
+
+    def _source_of(self, report: Report) -> str:
+        return report.origin
+
+    def _lacks_the_count(self, report: Report) -> bool:
+        latest = self._record.history.get(self._record.position or -1)
+        is_another_line = report.origin != self._source_of_the_score
+        return bool(is_another_line and latest and counts_in(latest.metrics) and not counts_in(report.metrics))
+
+    def _is_one_epoch_too_many(self, report: Report) -> bool:
+        is_the_last = self._axis.unit == "epoch" and report.metrics.get("epoch") == self._axis.end
+        return is_the_last and bool(self._doubtful_count)
+
+    @property
+    def _doubtful_count(self) -> dict[str, float] | None:
+        """The count of a first report that may or may not be of the first epoch. Only a later report tells."""
+        is_open = self._progress.position and not self._has_baseline and self._record.may_begin_with_a_baseline
+        return _counts(self._record.history[1].metrics) if is_open else None
+
+    @property
+    def _has_only_the_last_frame(self) -> bool:
+        """Through a pipe, some bars print nothing but their last state."""
+        scores, end = self._record.scores, self._axis.end
+        is_from_a_bar = self._latest is not None and self._latest.is_from_a_bar
+        if not is_from_a_bar or len(scores) != 1 or end == 1 or self._progress.rules.objective.rule == "last":
+            return False
+        position = scores[0].position
+        return position > 1 or self._record.history[position].metrics.get("epoch") == end - 1
+
+    @property
+    def _has_too_few_reports_to_be_steps(self) -> bool:
+        """Once any trial has reported each step, one that ends early has only stopped early."""
+        position = self._progress.position
+        last = self._record.history.get(position)
+        if not (self._latest and self._axis.unit == "step" and last and "step" not in last.metrics):
+            return False
+        return position > 1 and max(position, self._learned().furthest) < self._axis.end
+
+
+def _counts(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: metrics[name] for name in ("epoch", "step") if name in metrics}

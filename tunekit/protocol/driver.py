@@ -1,0 +1,72 @@
+"""What travels between a supervisor and the driver, besides journal events and file chunks."""
+
+import socket
+from dataclasses import dataclass
+
+import psutil
+
+from tunekit.model.events import Decision
+from tunekit.store.live import Vitals
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Lets one supervisor write about one trial, until the driver revokes it."""
+
+    address: tuple[str, int]
+    key: bytes
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Which process the supervisor is. The start time tells it from one with the same pid in another container."""
+
+    host: str
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, process: psutil.Process) -> "Hello":
+        return cls(socket.gethostname(), process.pid, process.create_time())
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """The driver answers it with what the other trials have taught the watchdog."""
+
+    vitals: Vitals | None
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What the trial does next. The `Answer` also confirms that the journal has every earlier event."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    decision: Decision
+
+
+@dataclass(frozen=True)
+class AskForRetries:
+    """How many more times the trial may be retried."""
+
+
+@dataclass(frozen=True)
+class RetriesAnswer:
+    left: int
+
+
+@dataclass(frozen=True)
+class AskForGpu:
+    """For an attempt that shares one. It holds the `GpuAnswer`'s device until it ends."""
+
+    node: str
+    devices: tuple[str, ...]
+    alone: bool
+
+
+@dataclass(frozen=True)
+class GpuAnswer:
+    device: str | None
+    """`None`: ask again."""

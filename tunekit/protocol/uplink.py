@@ -1,0 +1,62 @@
+"""A supervisor's connection to whoever decides about its trial."""
+
+from dataclasses import dataclass
+
+from tunekit.model.events import Decision, Event
+from tunekit.model.limits import TrialLimits
+from tunekit.model.timings import LearnedTimings
+from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.plan import Rules
+from tunekit.store.live import Vitals
+from tunekit.system.wire import Readable
+
+INTERRUPT_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    seconds: float = INTERRUPT_SECONDS
+    """How long the trial may take to end."""
+    seconds_to_save: float = 0.0
+    """How long it may take if it is on its way to a checkpoint."""
+    prunes: bool = False
+    """Whether only this trial is to stop, for good."""
+
+
+class Uplink:
+    """This class serves a trial that runs without a driver, as in `tunekit check`. `DriverUplink` serves a search's."""
+
+    def __init__(self) -> None:
+        self.timings = LearnedTimings()
+        self.interrupt: Interrupt | None = None
+        self.rules: Rules | None = None
+        """The driver's latest rules, which take the place of the plan's."""
+        self.is_preempted = False
+        """Whether the supervisor itself got SIGTERM, as then the trial's processes probably did too."""
+
+    def sources(self) -> list[Readable]:
+        """Return what becomes readable when `listen` has something to do."""
+        return []
+
+    def listen(self) -> None:
+        """Bring `timings`, `rules` and `interrupt` up to date, without waiting."""
+
+    def send(self, event: Event) -> None:
+        """Have the event written to the journal, without waiting."""
+
+    def heartbeat(self, vitals: Vitals | None = None) -> None:
+        """Show that the supervisor is alive, and `listen`."""
+
+    def ask(self, trial: TrialRecord, limits: TrialLimits) -> Decision:
+        """Return what the trial does next, once the journal has all events. Without a driver, `limits` decide."""
+        return limits.decide(trial)
+
+    def retries_left(self, trial: TrialRecord, limits: TrialLimits) -> int:
+        return limits.retries_left(trial)
+
+    def ask_for_gpu(self, node: str, devices: tuple[str, ...], alone: bool) -> str | None:
+        """Return one of these devices for the next attempt, or `None` if it must wait."""
+        return devices[0]
+
+    def close(self) -> None:
+        """End the connection."""

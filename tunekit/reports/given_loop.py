@@ -1,0 +1,25 @@
+"""Reports from `trial.epochs`, `trial.steps` or a framework's callback. Each comes with its position."""
+
+from tunekit.model.events import Position
+from tunekit.protocol.attempt import Report
+from tunekit.reports.adapter import Adapter, Doubt, Stray
+
+
+class GivenLoopAdapter(Adapter):
+    def take_after_the_end(self, report: Report) -> bool:
+        """A Trainer may run one more pass, as weight averaging does for its batch norms. It ends by itself."""
+        return False
+
+    def _place(self, report: Report) -> Position | None:
+        assert report.position is not None
+        has_gone_back = 0 < report.position < self._progress.position
+        return None if has_gone_back else report.position
+
+    def _second_value(self, report: Report) -> Stray:
+        unit = self._axis.unit
+        if unit == "step":
+            other_way = "give the second value another name"
+        else:
+            other_way = "count in `steps`, or give each evaluation its place, like trial.report(..., epoch=2.5)"
+        fix = f"report once per {unit}, or {other_way}"
+        return Stray("second_report", f"it is a second value in one {unit}", fix, Doubt.BEARS_ON_THE_SCORE)

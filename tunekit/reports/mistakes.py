@@ -1,0 +1,29 @@
+"""Signs in a trial's reports that its code does not do what its author meant."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tunekit.basics.errors import nearest
+from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.plan import Rules
+
+_SCORES_OF_A_FLAT_CURVE = 5
+
+
+def mistakes_in(
+    metrics: Mapping[str, float], others: Mapping[str, Any], record: TrialRecord, rules: Rules
+) -> Iterator[tuple[str, str]]:
+    """Return the kind and the message of each warning, for a report that has just been recorded."""
+    metric = rules.objective.metric
+    if others and rules.warns_of_text:
+        yield "not_a_number", f"only numbers are recorded, so these are left out: {', '.join(list(others)[:5])}"
+    if metric and record.epochs == 1 and metric not in metrics:
+        near = nearest(metric, metrics)
+        if near and abs(len(near) - len(metric)) <= 1:
+            yield "misspelt", f"it reported `{near}`, but the objective is `{metric}`"
+    scores = record.scores
+    is_time = len(scores) == _SCORES_OF_A_FLAT_CURVE or (record.position == rules.axis.end and len(scores) > 2)
+    if is_time and all(score.value == scores[0].value for score in scores):
+        every = "epoch" if rules.axis.unit == "epoch" else "report"
+        problem = f"{metric} has been {scores[0].value:.6g} in every {every}"
+        yield "flat", f"{problem}; check that the optimizer steps, and holds this model's parameters"

@@ -1,0 +1,142 @@
+"""Reports of code that runs its own loop.
+
+A report is placed by its `step` or `epoch`. Without one, the next epoch begins when a name is reported again.
+"""
+
+from tunekit.basics.units import count
+from tunekit.model.events import Position
+from tunekit.protocol.attempt import Report
+from tunekit.reports.adapter import FOR_FOLDS, Adapter, Doubt, Stray
+from tunekit.reports.counter import OwnCounter
+from tunekit.reports.progress import Advance, Progress
+
+_LONGEST_OVERRUN = 1.25
+"""A rollout may end past the last step. Up to this multiple of the length, its report is taken for the last one."""
+
+
+class OwnLoopAdapter(Adapter):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__(progress)
+        self._counter = self._new_counter()
+        self._names: set[str] = set()
+        """Those that have been reported at this position."""
+        self._sources_of_the_loop: set[str] = set()
+        self._source_of_the_score: str | None = None
+        self._held_refusal: tuple[str, str] | None = None
+        """It is for several values at one count. If that count never moves on, the trial is only stale."""
+
+    def take_after_the_end(self, report: Report) -> bool:
+        is_counted = self._counter.is_counted(report.metrics)
+        if report.is_returned or not (is_counted or self._source_of(report) in self._sources_of_the_loop):
+            self.take_a_summary(report)
+            return False
+        value, has_the_last_count = self._value_in(report), self._counter.is_unchanged(report.metrics)
+        is_of_the_last_epoch = has_the_last_count if is_counted else not self._begins_an_epoch(report)
+        if value is None and is_of_the_last_epoch:
+            self._names.update(report.metrics)
+            self._progress.add_metrics(report.metrics, report.others)
+            return False
+        if value is not None and has_the_last_count and self._counts_as_a_further_value(report):
+            self._progress.add_a_further_value(value)
+            return False
+        return self._take_past_the_end(report)
+
+    def end(self, is_by_itself: bool, now: float) -> None:
+        if is_by_itself:
+            self._refuse_if_held()
+
+    def _take_past_the_end(self, report: Report) -> bool:
+        """A function may simply loop for ever, so only a later fold is remarked on. Under `last`, that is its test."""
+        if not self._counter.has_restarted(report.metrics):
+            self._refuse_a_counted_baseline()
+            self._warn_if_batches_were_counted()
+            return True
+        self._drop(report, self._past_the_end(report))
+        return self._progress.rules.objective.rule != "last"
+
+    def _refuse_a_counted_baseline(self) -> None:
+        """A first score from a line of its own may be a baseline, in the place of the epoch that is now cut off."""
+        sources = dict(self._progress.sources)
+        first = sources.pop(1, None)
+        has_seen_a_loop = len(sources) > 1
+        if first is None or first in sources.values() or not has_seen_a_loop:
+            return
+        if self._record.history[1].metrics.get(self._axis.unit, 0) < 1:
+            problem = f"its first score ({first}) may be a baseline, but was counted as a part of the training"
+            self._refuse(problem, f"add step=0 to that report if it is one, and otherwise {self._axis.unit}=1")
+
+    def _warn_if_batches_were_counted(self) -> None:
+        scores = len(self._record.scores)
+        if self._axis.unit == "epoch" and not self._counter.is_in_use and 0 < scores <= self._axis.end / 2:
+            problem = f"it was stopped after {count(scores, 'score')}, as each repeated report counted as an epoch"
+            self._progress.warn_once("counted_reports", f"{problem}; if some were of batches, add `epoch` to each")
+
+    def _place(self, report: Report) -> Position | None:
+        progress, end = self._progress, self._axis.end
+        if not progress.position and not self._counter.is_in_use:
+            progress.resumed_by_itself(self._counter.resumed_at(report.metrics))
+        position = self._counter.place(report.metrics, progress.position, self._begins_an_epoch(report))
+        progress.score_may_follow = self._counter.has_placed
+        ends_a_rollout = progress.position < end < (position or 0) <= end * _LONGEST_OVERRUN
+        return end if ends_a_rollout and self._axis.unit == "step" else position
+
+    def _take_at(self, position: Position | None, report: Report, now: float) -> Advance:
+        progress = self._progress
+        if self._value_in(report) is not None and (position != progress.position or progress.value is None):
+            self._source_of_the_score = self._source_of(report)
+        if position and position <= self._axis.end:
+            if position > progress.position:
+                self._refuse_if_held()
+                self._names.clear()
+            self._names.update(report.metrics)
+            self._sources_of_the_loop.add(self._source_of(report))
+        return super()._take_at(position, report, now)
+
+    def _begins_an_epoch(self, report: Report) -> bool:
+        """Tell this of a report without a count."""
+        if self._progress.rules.objective.metric is None:
+            return True  # In a Tuner that names no objective, any report may be what its scheduler wants.
+        is_the_first, is_empty = not self._names, not report.metrics
+        return is_the_first or is_empty or not self._names.isdisjoint(report.metrics)
+
+    def _counts_as_a_further_value(self, report: Report) -> bool:
+        """Under `best`, the values from one place in the code at one step count too, as of parallel episodes."""
+        is_at_a_counted_step = self._axis.unit == "step" and self._counter.is_in_use
+        is_an_episode = is_at_a_counted_step and self._source_of(report) == self._source_of_the_score
+        return super()._counts_as_a_further_value(report) or (is_an_episode and not report.is_returned)
+
+    def _second_value(self, report: Report) -> Stray:
+        unit = self._axis.unit
+        if self._follows_a_baseline(report):
+            fix = "add step=0 to the report before it, if that is a baseline"
+            return Stray("second_report", f"it is a second value in the first {unit}", fix, Doubt.BEARS_ON_THE_SCORE)
+        other_ways = f"let the reported `{unit}` advance, or set `score: recent` if these are episodes"
+        fix = f"report once per {unit}, or {other_ways}"
+        return Stray("second_report", f"it is a second value in one {unit}", fix, Doubt.MAY_BE_A_FINAL_TEST)
+
+    def _follows_a_baseline(self, report: Report) -> bool:
+        """Code may give its baseline the same count as its first epoch."""
+        return self._progress.position == 1 and not report.origin and report.source != self._source_of_the_score
+
+    def _past_the_end(self, report: Report) -> Stray:
+        stray = super()._past_the_end(report)
+        if self._counter.has_restarted(report.metrics) and self._progress.rules.objective.rule != "last":
+            fix = f"{stray.fix} to the length of all folds together; {FOR_FOLDS}"
+            return Stray("later_fold", stray.reason, fix, Doubt.BEARS_ON_THE_SCORE)
+        return stray
+
+    def _refuse_a_stray(self, problem: str, stray: Stray) -> None:
+        if stray.kind == "second_report" and self._counter.is_in_use:
+            self._held_refusal = self._held_refusal or (problem, stray.fix)
+        else:
+            self._refuse(problem, stray.fix)
+
+    def _refuse_if_held(self) -> None:
+        if self._held_refusal and not self._progress.misreading:
+            self._refuse(*self._held_refusal)
+
+    def _source_of(self, report: Report) -> str:
+        return report.source
+
+    def _new_counter(self) -> OwnCounter:
+        return OwnCounter(self._axis, self._record, self._progress.warn_once, self._refuse)

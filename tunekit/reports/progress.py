@@ -1,0 +1,247 @@
+"""How far one attempt has come. It records the reports that the adapters have placed, and tells when the trial is over.
+
+The history is always that of one training. An earlier attempt's reports count only while this one repeats their scores.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from tunekit.model.events import Event, Position, Reported, Rewound, Summarized, Warned
+from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.plan import Rules
+from tunekit.reports.mistakes import mistakes_in
+from tunekit.watchdog.finding import Finding
+
+_POINTS_OF_A_THINNED_METRIC = 1000
+
+Advance = Literal["interval", "position", "none", "summary"]
+"""What a report has completed. An interval ends at a score or at a whole epoch, and sets the watchdog's pace."""
+
+
+class Placed(NamedTuple):
+    """A report of the training's progress."""
+
+    position: Position
+    metrics: dict[str, float]
+    others: dict[str, Any]
+    """Its values that are not numbers."""
+    source: str
+    is_the_last: bool
+    is_further: bool
+    """Whether its objective counts beside the one that this position has already. Otherwise the first stands."""
+
+
+class Progress:
+    def __init__(self, rules: Rules, record: TrialRecord, emit: Callable[[Event], None], now: float) -> None:
+        self.rules, self.record = rules, record
+        self.position: Position = 0
+        """The furthest that this attempt has done or restored."""
+        self.began_at: Position = 0
+        self.checked_in_at: Position = 0
+        self.value: float | None = None
+        """The objective as this attempt has reported it at this position."""
+        self.others: dict[str, Any] = {}
+        """The values at this position that are not numbers."""
+        self.sources: dict[Position, str] = {}
+        """Where the objective came from at each position."""
+        self.can_resume = False
+        """Whether the code asks for checkpoints, so that a restart would not start over."""
+        self.has_unchecked_progress = False
+        """Whether it has moved or reported since it last asked to go on."""
+        self.has_news = False
+        """Whether it has recorded anything that the driver has not been asked about."""
+        self.score_may_follow = False
+        """Whether the code may report other metrics at its last position first, and only then its score."""
+        self.awaits_result = False
+        """Whether the code ends only by returning its score, or by giving up."""
+        self.misreading: Finding | None = None
+        """Set once the reports' positions cannot be right."""
+        self.final_divergence: float | None = None
+        """A score from after the loop that is not finite."""
+        self._axis, self._send = rules.axis, emit
+        self._is_done = False
+        self._further_values = 0
+        self._windows: dict[str, int] = {}
+        self._interval_began = now
+        self._last_scored: Position = 0
+        """Up to here, the recorded scores are this training's."""
+        self._overlap = record.position
+        """Up to here, earlier attempts have reported."""
+
+    @property
+    def is_at_the_end(self) -> bool:
+        return self.position >= self._axis.end and not self._is_done
+
+    @property
+    def is_at_a_boundary(self) -> bool:
+        """Whether its use of memory can be compared with that of the time before."""
+        return self._axis.is_whole_epoch(self.position) if self._axis.unit == "epoch" else self.value is not None
+
+    @property
+    def intervals_left(self) -> float:
+        interval = 1 if self._axis.unit == "epoch" else self.position / max(len(self.record.scores), 1)
+        return (self._axis.end - self.position) / interval
+
+    @property
+    def diverged(self) -> float | None:
+        """The objective, if it is not finite and the grace is over."""
+        is_past_the_grace = self.position > self.rules.watchdog.nan_grace and not self.awaits_result
+        return self.value if is_past_the_grace and self.value is not None and not math.isfinite(self.value) else None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the code has said that it is done, or has reached its length and given its score there."""
+        awaits_the_score = self.score_may_follow and self.value is None and self.rules.objective.metric is not None
+        return self._is_done or (self.position >= self._axis.end and not awaits_the_score)
+
+    def resumed(self, position: Position) -> None:
+        """The code has restored the checkpoint at this position, or none at 0."""
+        if self.sources:
+            self.refuse("a score before its loop was counted as a part of the training", "add step=0 to that report")
+        self.resumed_by_itself(position)
+        self.can_resume, self.value = True, None
+
+    def resumed_by_itself(self, position: Position) -> None:
+        self.position = self.began_at = self._last_scored = position
+
+    def arrive(self, position: Position) -> None:
+        """The attempt has trained up to here."""
+        if position > self.position:
+            self.position, self.value, self.others = position, None, {}
+            self.has_unchecked_progress = True
+
+    def finish(self) -> None:
+        self._is_done = self.has_unchecked_progress = True
+
+    def take_a_baseline(self, metrics: dict[str, float]) -> None:
+        record = self.record
+        known = record.history[0].metrics if 0 in record.history else {}
+        added = {name: value for name, value in metrics.items() if name not in known}
+        if added and not record.position:
+            self._emit(Reported(record.id, record.attempts, 0, added))
+
+    def take(self, report: Placed, now: float) -> Advance:
+        is_new = report.position > self.position
+        self.arrive(report.position)
+        self.others |= report.others
+        value = self.rules.objective.value(report.metrics)
+        is_the_score = value is not None and self.value is None
+        self._drop_another_trainings_reports(value if is_the_score else None)
+        if is_the_score:
+            self.value, self._further_values, self.sources[self.position] = value, 0, report.source
+        elif value is not None and report.is_further:
+            self.add_a_further_value(value)
+        if self._axis.is_whole_epoch(self.position):
+            ends_an_interval = is_new
+        else:
+            ends_an_interval = is_the_score or self.rules.objective.metric is None
+        self.add_metrics(report.metrics, report.others, round(now - self._interval_began, 4) if ends_an_interval else 0)
+        if report.is_the_last:
+            self.finish()
+        if ends_an_interval:
+            self._interval_began = now
+            return "interval"
+        return "position" if is_new else "none"
+
+    def add_metrics(self, metrics: dict[str, float], others: dict[str, Any], seconds: float = 0.0) -> None:
+        """Record them at the present position, where the first value of each name stands."""
+        record, position = self.record, self.position
+        if position < record.position or self.misreading:
+            return
+        first = record.history.get(position)
+        added = {
+            name: value for name, value in self._thinned(metrics).items() if not first or name not in first.metrics
+        }
+        marks_the_position = not first and (self._axis.is_whole_epoch(position) or not metrics)
+        if added or marks_the_position:
+            seconds = 0.0 if first and first.seconds else float(seconds)
+            self._emit(Reported(record.id, record.attempts, position, added, seconds))
+            self.has_unchecked_progress = True
+            for kind, message in mistakes_in(metrics, others, record, self.rules):
+                self.warn_once(kind, message)
+
+    def add_a_further_value(self, value: float) -> None:
+        """It is left out if an earlier attempt has recorded it."""
+        record = self.record
+        self._further_values += 1
+        is_open = self.position == record.position and record.score_at(self.position) is not None
+        if not math.isfinite(value):
+            self.value = value
+        elif is_open and self._further_values > len(record.history[self.position].further):
+            self._emit(Reported(record.id, record.attempts, self.position, {}, further=(value,)))
+
+    def take_a_summary(self, metrics: dict[str, float], source: str) -> None:
+        self._emit(Summarized(self.record.id, metrics))
+        self.check_final_value(metrics, source)
+
+    def check_final_value(self, metrics: dict[str, float], source: str) -> None:
+        """A value of the objective from after the loop is probably meant to be the score."""
+        objective, score = self.rules.objective, self.record.score
+        value = objective.value(metrics)
+        if value is not None and score is not None and not math.isclose(value, score, rel_tol=1e-6):
+            message = f"{objective.metric} is {value:.6g} after the loop ({source}), but the score is {score:.6g}"
+            fix = "set `score: last` to use the final value"
+            self.warn_once("final_value", f"{message}, the {objective.rule} of its reports; {fix}")
+
+    def make_the_first_report_a_baseline(self) -> None:
+        """Move each report back by one position."""
+        reports = [report for position, report in self.record.history.items() if 0 < position <= self.position]
+        self._rewind(0)
+        for report in reports:
+            self._emit(replace(report, position=report.position - 1))
+        self.position -= 1
+        self.sources = {position - 1: source for position, source in self.sources.items()}
+
+    def drop_later_reports(self) -> None:
+        """Call this when the training has ended. What an earlier attempt reported beyond that end is not its own."""
+        if self.record.position > self.position and (self.position or self.can_resume):
+            self._rewind(self.position)
+
+    def refuse(self, problem: str, fix: str) -> None:
+        """Stop the search, and drop the trial's reports, as its score would be wrong."""
+        fix = f"{fix[0].upper()}{fix[1:]}."
+        self.misreading = Finding("bad_report", problem, fix, action="stop_search", ends_search="misread")
+        self._rewind(0)
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if not any(warning.kind == kind for warning in self.record.warnings):
+            self._emit(Warned(self.record.id, kind, message))
+
+    def _emit(self, event: Event) -> None:
+        self.has_news = True
+        self._send(event)
+
+    def _drop_another_trainings_reports(self, value: float | None) -> None:
+        """Rewind the history to where this attempt's scores first differ from an earlier attempt's."""
+        record, position = self.record, self.position
+        if self._last_scored >= self._overlap:
+            return
+        has_started_over = not self.began_at and (self.can_resume or not record.restart_points)
+        if has_started_over:
+            self._rewind(0)
+        elif value is not None:
+            since_the_last = (each for each in record.scores if self._last_scored < each.position <= position)
+            recorded = [(each.position, each.value) for each in since_the_last]
+            contradicts_nothing = not recorded and (position >= record.position or not math.isfinite(value))
+            if not contradicts_nothing and recorded != [(position, value)]:
+                known = [*record.history, *(saved.position for saved in record.checkpoints)]
+                differs_at = recorded[0][0] if recorded else position
+                self._rewind(max((at for at in known if at < differs_at), default=0))
+            self._last_scored = position
+
+    def _rewind(self, position: Position) -> None:
+        self._overlap = 0
+        self._emit(Rewound(self.record.id, position))
+
+    def _thinned(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Between scores and whole epochs, a metric is kept once in each thousandth of the axis."""
+        objective, position = self.rules.objective.metric, self.position
+        is_a_landmark = position == self._axis.end or self._axis.is_whole_epoch(position)
+        if objective is None or objective in metrics or is_a_landmark:
+            return metrics
+        window = math.ceil(position * _POINTS_OF_A_THINNED_METRIC / self._axis.end)
+        kept = {name: value for name, value in metrics.items() if self._windows.get(name) != window}
+        self._windows |= dict.fromkeys(kept, window)
+        return kept and kept | {name: metrics[name] for name in ("epoch", "step") if name in metrics}

@@ -1,1 +1,0 @@
-"""Results, tables and displays, all read from the journal."""

@@ -1,1 +1,0 @@
-"""Launch, inspect and kill an attempt's processes."""

@@ -1,1 +1,0 @@
-"""Adapters for Lightning, Hugging Face, Ray Tune and MLflow inside an attempt."""

@@ -1,0 +1,254 @@
+"""What `tunekit.search` and `tunekit.load` return."""
+
+import copy
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunekit.analysis.confirmation import confirmed_json
+from tunekit.basics.errors import InputError, TunekitError, refusal
+from tunekit.basics.secrets import from_the_environment, masked
+from tunekit.experiment.space.domains import Space
+from tunekit.model.events import Cause, CheckpointSaved, Position, State, Status
+from tunekit.model.standing import Role
+from tunekit.store.folder import pickle_file
+from tunekit.store.remote import reading
+from tunekit.store.view import SearchView
+from tunekit.system.files import replace_file
+from tunekit.training.state.framework_weights import load_framework_weights
+from tunekit.training.state.objects import load_objects
+from tunekit.views.rows import fields_of
+from tunekit.views.summary import summary_text
+
+if TYPE_CHECKING:
+    import optuna
+    import pandas as pd
+
+    from tunekit.views.plots import Plots
+
+
+class TrialResult:
+    """One trial. `score`, `position`, `epoch` and `checkpoint` all belong to the report that gave its score."""
+
+    id: int
+    status: Status
+    cause: Cause | None
+    score: float | None
+    position: Position | None
+    epoch: int | None
+    epochs: int
+    parent: int | None
+    length: int
+    rank: int | None
+    role: Role | None
+    dir: Path
+    workdir: Path
+    checkpoint: Path | str | None
+    """A folder, or with `storage` its URI."""
+
+    def __init__(self, view: SearchView, trial: int, space: Space | None = None) -> None:
+        """`space` is known in the process that has searched, which alone loads the trial's pickles."""
+        self._folder, self._space = view.folder, space
+        self._record = record = view.trial(trial)
+        vars(self).update(fields_of(view.record.standing.rows[trial]) | view.places_of(record))
+        self.mlflow_run_id = view.tracking.runs.get(trial)
+        self._config_seed = view.record.config_seed(record)
+        self.repeats = record.repeat_scores
+        self.schedule = [{"position": at, "config": each.exact_config} for at, each in view.record.ancestry(record)]
+        self.seed = record.seed
+        self.summary = dict(record.summary)
+        self.tradeoff = {name: record.curve.metric(name) for name, _ in record.objective.tradeoff}
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        record = self._record
+        if self._space and self._space.template and record.literal is None:
+            return self._space.config(record.draws, record.exact_config, self._config_seed)
+        if record.literal is None:
+            warnings.warn(
+                f"outside the process that searched, objects in trial {self.id}'s config are text", stacklevel=3
+            )
+        config = record.exact_config
+        with suppress(InputError):  # Where its variable is not set, a secret stays `<env:NAME>`.
+            config = from_the_environment(config)
+        return self._with_objects("config", config)
+
+    @cached_property
+    def user_attrs(self) -> dict[str, Any]:
+        return self._with_objects("attr", copy.deepcopy(self._record.user_attrs))
+
+    def _with_objects(self, kind: str, values: dict[str, Any]) -> dict[str, Any]:
+        for name in values:
+            if (file := pickle_file(self.dir, f"{kind}.{name}")).exists() and self._space:
+                values[name] = pickle.loads(file.read_bytes())
+            elif file.exists():
+                warnings.warn(f"`{name}` is text here; the object is pickled in {file}", stacklevel=4)
+        return values
+
+    def restore(self, *, epoch: int | None = None, **objects: Any) -> None:
+        """Load the best epoch, or a saved `epoch`, into objects named as in `trial.epochs`.
+
+        A trial that used the Lightning or Hugging Face callback has one such object, `model`.
+        """
+        with reading(self._folder.locate(self._saved(epoch).path)) as folder:
+            if "model" in objects and load_framework_weights(folder, objects["model"]):
+                del objects["model"]
+            load_objects(folder, objects)
+
+    def _saved(self, epoch: int | None) -> CheckpointSaved:
+        record = self._record
+        if epoch is None and record.best_checkpoint:
+            return record.best_checkpoint
+        by_epoch = {
+            record.epoch_at(each.position): each for each in sorted(record.checkpoints, key=lambda each: each.scored)
+        }
+        if epoch in by_epoch:
+            return by_epoch[epoch]
+        if not by_epoch:
+            raise TunekitError(
+                f"trial {self.id} has no checkpoint: it saved none, or is not among the `checkpoints.keep` best"
+            )
+        wanted = epoch or self.epoch or record.epochs
+        closest = min(by_epoch, key=lambda saved: abs(saved - wanted))
+        raise TunekitError(
+            f"trial {self.id} has no checkpoint from the run that scored epoch {wanted}; "
+            f"the nearest saved epoch is {closest}, which restore(epoch={closest}, ...) loads"
+        )
+
+    def __repr__(self) -> str:
+        config = masked(self._record.config)
+        return f"TrialResult(id={self.id}, {self.status}, score={self.score}, epoch={self.epoch}, config={config})"
+
+
+class Result:
+    """A search as it stood when it was loaded."""
+
+    def __init__(
+        self,
+        view: SearchView,
+        confirm: "Callable[[Any, int, int, bool], Result] | None" = None,
+        space: Space | None = None,
+    ) -> None:
+        self._view, self._confirm, self._space = view, confirm, space
+        self._record = record = view.record
+        self.name = record.name
+        self.folder: Path = view.folder.path
+        self.state: State = record.state
+        self.reason = record.reason
+        self.message = record.message
+
+    @cached_property
+    def best(self) -> TrialResult | None:
+        """The winner."""
+        best = self._record.best
+        return self.trial(best.id) if best else None
+
+    def trial(self, trial: int) -> TrialResult:
+        return TrialResult(self._view, trial, self._space)
+
+    def confirm(self, trainable: Any = None, *, top: int = 3, seeds: int = 5, quiet: bool = False) -> "Result":
+        """Run the finalists again on fresh seeds, and return the result after that.
+
+        A result from `load` needs `trainable` if that is a function from a notebook or script.
+        """
+        assert self._confirm
+        return self._confirm(trainable, top, seeds, quiet)
+
+    @cached_property
+    def trials(self) -> "pd.DataFrame":
+        """A row per trial, with its config under `config.` and its summary metrics under `summary.`."""
+        from tunekit.views import tables
+
+        return tables.trials(self._record)
+
+    @cached_property
+    def history(self) -> "pd.DataFrame":
+        """A row per epoch of each trial, with a column per metric."""
+        from tunekit.views import tables
+
+        return tables.history(self._record)
+
+    @cached_property
+    def incidents(self) -> "pd.DataFrame":
+        """A row per incident."""
+        from tunekit.views import tables
+
+        return tables.incidents(self._record)
+
+    @cached_property
+    def confirmed(self) -> list[dict[str, Any]]:
+        """After a confirmation, best first: each finalist's `trial`, `config`, `scores`, `mean` and `interval`."""
+        return confirmed_json(self._record)
+
+    @cached_property
+    def front(self) -> list[TrialResult]:
+        """With `tradeoff`: the trials that no other beats in every way, best score first."""
+        return [self.trial(trial.id) for trial in self._record.standing.front]
+
+    @cached_property
+    def importances(self) -> "pd.Series[float]":
+        """The share of the scores' variance that each hyperparameter explains. Empty if the data cannot tell."""
+        import pandas as pd
+
+        from tunekit.analysis.importances import importances_of
+
+        return pd.Series(importances_of(self._record).shares, dtype=float, name="importance")
+
+    @cached_property
+    def advice(self) -> list[str]:
+        """What to try next, with the evidence."""
+        from tunekit.analysis.advice import advice_for
+
+        return advice_for(self._view)
+
+    @cached_property
+    def plot(self) -> "Plots":
+        """`curves()`, `progress()`, `parallel()`, `slices()`, `importances()` and `timeline()`."""
+        from tunekit.views.plots import Plots
+
+        return Plots(self._record)
+
+    def to_optuna(self) -> "optuna.Study":
+        """A study in memory, with the same trial numbers."""
+        from tunekit.views.study import to_study
+
+        return to_study(self._record)
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write the HTML report, by default as `report.html` in the search folder."""
+        from tunekit.views.pages import report_html
+
+        file = Path(path).expanduser() if path else self.folder
+        file = file / "report.html" if file.is_dir() else file
+        with _writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(file, report_html(self._view).encode())
+        return file
+
+    def export(self, folder: str | os.PathLike[str], format: str = "csv") -> list[Path]:
+        """Write `trials`, `history` and `incidents` into a folder, as `csv` or `parquet`."""
+        from tunekit.views.export import export
+
+        with _writing(Path(folder)):
+            return export(self._record, Path(folder).expanduser(), format)
+
+    def __repr__(self) -> str:
+        return summary_text(self._view)
+
+    def _repr_html_(self) -> str:
+        from tunekit.views.pages import panel_html
+
+        return panel_html(self._view)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise refusal(f"cannot write {path}: {error.strerror or error}", "choose another place") from None
