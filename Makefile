@@ -10,7 +10,7 @@ NEED_NEWER := fsdp or sharded_model or logged_models or model_loads or (hugging 
 NEED_NEWER += or (divergence_alone and tpe) or keeps_to_loopback or ui_opens
 MEET_DEPENDENCIES := experiment store sampling views tracking training ray_backend forms/test_contract.py commands/test_search.py
 
-.PHONY: demo setup tour test test-quick test-lowest lint docs
+.PHONY: demo setup tour test test-quick test-lowest soak lint docs
 
 demo: $(READY)
 	$(BIN)/tunekit search experiments/digits/exp.yaml
@@ -27,6 +27,11 @@ test: lint
 
 test-quick: $(READY)
 	$(BIN)/pytest -n 6 --dist worksteal -m "not ray and not slow" $(addprefix --ignore=tests/,$(NEED_HEAVY_LIBRARIES))
+
+soak: $(READY)
+	TUNEKIT_TRUTH_CASES=2000 TUNEKIT_HABIT_SEEDS=0:1000 $(BIN)/pytest -n 4 tests/truth
+	TUNEKIT_CHAOS_ROUNDS=50 $(BIN)/pytest tests/commands/test_chaos.py
+	TUNEKIT_TEST_SPAWN=1 $(BIN)/pytest -n 4 tests/forms/test_contract.py
 
 # On Linux this downloads a CUDA build of torch, of several GB.
 test-lowest: $(READY)

@@ -72,7 +72,7 @@ def test_a_lucky_winner_is_found_out_and_the_true_one_is_retrained_and_taught(pr
     assert tunekit.load(folder.parent / "next").trial(0).config["x"] == 1.5
 
 
-def test_a_longer_training_goes_on_from_its_parents_checkpoint_and_files(project):
+def test_a_longer_training_goes_on_from_its_parents_checkpoint_and_files(project, warm_server):
     code = (
         LUCKY
         + """            with open(trial.dir / "log", "a") as log:

@@ -61,8 +61,7 @@ def test_the_summary_says_when_one_report_decides_and_recent_mends_it(project):
     assert (project.status()["best"]["id"], project.status()["best"]["score"]) == (1, -200)
 
 
-@pytest.mark.ray
-def test_a_program_is_repeated_on_its_folds(project, mlflow_store):
+def test_a_program_is_repeated_on_its_folds(project, mlflow_store, warm_server):
     code = "import sys\nprint('loss=', {'--x=a': [1, 9, 8], '--x=b': [3, 5, 4]}[sys.argv[2]][int(sys.argv[1])])"
     space = {"x": {"grid": ["a", "b"]}}
     project.write(code, trainable=None, command="python train.py {repeat}", space=space, epochs=1, repeats=3)

@@ -25,7 +25,7 @@ def receiver():
         server.shutdown()
 
 
-def test_the_first_incident_of_a_cause_and_the_abort_are_posted_without_secrets(project, receiver):
+def test_the_first_incident_of_a_cause_and_the_abort_are_posted_without_secrets(project, receiver, warm_server):
     code = "def train(config):\n    raise ValueError(f'refused {config[\"api_token\"]}')\n"
     url = f"http://127.0.0.1:{receiver.server_port}/hooks/private-path"
     space = {"x": {"uniform": [0, 1]}, "api_token": "private-token"}

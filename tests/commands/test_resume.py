@@ -121,7 +121,7 @@ def test_time_already_spent_counts_even_after_a_kill_and_a_larger_time_budget_ex
 
 
 @pytest.mark.usefixtures("mlflow_store")
-def test_a_finished_search_is_left_alone_extended_or_started_afresh(project):
+def test_a_finished_search_is_left_alone_extended_or_started_afresh(project, warm_server):
     write_gated(project, mlflow=None).search()
     first = assert_whole(project)
     journal = project.folder.journal.read_bytes()
@@ -161,7 +161,7 @@ def test_a_finished_search_is_left_alone_extended_or_started_afresh(project):
     project.assert_mlflow_matches(aside)
 
 
-def test_a_search_folder_that_was_moved_loads_and_resumes(project):
+def test_a_search_folder_that_was_moved_loads_and_resumes(project, warm_server):
     command = start_to_gate(write_gated(project, mlflow=None))
     command.terminate()
     assert command.wait(10) == 128 + signal.SIGTERM
@@ -205,7 +205,7 @@ FLAWED_CODE = """
 
 
 @pytest.mark.usefixtures("mlflow_store")
-def test_retry_failed_runs_only_the_failed_trials_with_the_fixed_code(project):
+def test_retry_failed_runs_only_the_failed_trials_with_the_fixed_code(project, warm_server):
     write_gated(project, FLAWED_CODE.replace("FLAWED", "True"), mlflow=None).search()
     status = project.status()
     assert [trial["cause"] for trial in status["trials"]] == [None, "exception", "diverged"]

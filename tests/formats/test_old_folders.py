@@ -75,8 +75,7 @@ def test_its_checkpoints_load(folder):
     assert (best, earlier) == ({"distance": 1}, {"distance": 4})
 
 
-@pytest.mark.ray
-def test_it_resumes_to_the_end(folder, project):
+def test_it_resumes_to_the_end(folder, project, warm_server):
     journal = (folder / "journal.jsonl").read_bytes()
 
     project.search()

@@ -193,7 +193,7 @@ def ray_replaced():
 
     def stop_the_driver_too(command, reason, message):
         stop(command, reason, message)
-        Run.current.interrupt = command._stop
+        Run.current.interrupt = command.interrupt.ending
 
     def counted_write(recorder, event):
         if is_written := write(recorder, event):

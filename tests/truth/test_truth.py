@@ -17,7 +17,7 @@ from truth.user import User
 from tunekit.views import pages
 
 FIRST = int(os.environ.get("TUNEKIT_TRUTH_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("TUNEKIT_TRUTH_CASES", "200")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("TUNEKIT_TRUTH_CASES", "120")))
 
 
 @pytest.fixture(scope="module")

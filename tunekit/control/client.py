@@ -37,7 +37,7 @@ _SECONDS_BETWEEN_SIGNS = 5.0
 
 
 class DriverUplink(Uplink):
-    """Raises `WireClosed` once the driver is gone or has revoked the ticket, which ends the trial's processes."""
+    """Its methods raise `WireClosed` once the driver is gone or has revoked the ticket, which ends the trial."""
 
     def __init__(self, ticket: Ticket) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class DriverUplink(Uplink):
         threading.Thread(target=self._show_life, name="tunekit-heartbeat", daemon=True).start()
 
     def start_file_sender(self, local_copy: SearchFolder, trial: int) -> None:
-        """For a node that cannot see the search folder. Returns once the files of earlier attempts are here."""
+        """Call this on a node that cannot see the search folder. It returns once earlier attempts' files are here."""
         self._sender = FileSender(local_copy, trial, self._wire.send)
         self._wire.send(RequestFiles())
         self.wait_for_the_driver()
@@ -64,13 +64,11 @@ class DriverUplink(Uplink):
     def listen(self, seconds: float = 0.0) -> None:
         if processes.take_blocked_sigterm():
             self.is_preempted = True
-            self.interrupt = self.interrupt or Interrupt(
-                seconds_to_save=self.rules.watchdog.sigterm if self.rules else 0
-            )
+            seconds_to_save = self.rules.watchdog.sigterm if self.rules else 0
+            self.interrupt = self.interrupt or Interrupt(seconds_to_save=seconds_to_save)
         for message in self._wire.drain(seconds):
             if isinstance(message, Interrupt):
-                self.is_search_ending |= not message.prunes
-                self.interrupt = (self.interrupt or message) if message.prunes else message
+                self._on_interrupt(message)
             elif isinstance(message, Rules):
                 self.rules = message
             elif isinstance(message, Answer | GpuAnswer | RetriesAnswer):
@@ -81,6 +79,13 @@ class DriverUplink(Uplink):
                 self.timings = message
         if self._wire.closed:
             raise WireClosed("the driver is gone")
+
+    def _on_interrupt(self, interrupt: Interrupt) -> None:
+        """The end of the search overrules a stop of this one trial, and not the other way round."""
+        if not interrupt.prunes:
+            self.is_search_ending, self.interrupt = True, interrupt
+        elif self.interrupt is None:
+            self.interrupt = interrupt
 
     def send(self, event: Event) -> None:
         if self._sender and isinstance(event, AttemptEnded):
@@ -125,6 +130,7 @@ class DriverUplink(Uplink):
         self._wire.close()
 
     def _show_life(self) -> None:
+        """Send heartbeats from a thread while the supervisor is held up, as by a slow disk, but not for ever."""
         while not self._closing.wait(_SECONDS_BETWEEN_SIGNS):
             if _SECONDS_BETWEEN_SIGNS < time.monotonic() - self._last_heartbeat < _LONGEST_WAIT:
                 self._wire.try_send(Heartbeat(None))

@@ -30,11 +30,11 @@ class Chunk:
 
 @dataclass(frozen=True)
 class RequestFiles:
-    """Asks the driver for the files of earlier attempts."""
+    """This asks the driver for the files of earlier attempts."""
 
 
 class TrialFiles:
-    """One trial's folder, at either end."""
+    """One trial's folder, on the driver's machine or on the node."""
 
     def __init__(self, folder: SearchFolder, trial: int) -> None:
         self._folder = folder
@@ -58,6 +58,7 @@ class TrialFiles:
             yield from chunks_of(name, path)
 
     def _receive_a_file(self, chunk: Chunk) -> None:
+        """A file takes its place only once it is whole, so a lost node leaves the earlier version."""
         path = self._folder.trial(self._trial) / chunk.name
         draft = self._folder.trial(self._trial) / ".arriving"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,16 +72,17 @@ class TrialFiles:
 
     def _receive_another_entry(self, chunk: Chunk) -> None:
         path = self._folder.trial(self._trial) / chunk.name
-        if chunk.kind != "folder":
-            remove_tree(path)
-        if chunk.kind != "removed":
-            (path if chunk.kind == "folder" else path.parent).mkdir(parents=True, exist_ok=True)
+        if chunk.kind == "folder":
+            path.mkdir(parents=True, exist_ok=True)
+            return
+        remove_tree(path)
         if chunk.kind == "link":
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(os.fsdecode(chunk.data))
 
 
 def chunks_of(name: str, path: Path) -> Iterator[Chunk]:
-    """Pipes and sockets are left out."""
+    """Return the messages that carry this entry of a folder. Pipes and sockets have none."""
     if path.is_symlink():
         yield Chunk("link", os.fsencode(os.readlink(path)), name)
     elif path.is_dir():
@@ -100,6 +102,7 @@ class FileSender(TrialFiles):
         super().__init__(folder, trial)
         self._send = send
         self._log_at = (0, 0)
+        """The inode of the log, and how much of it has been sent."""
         self._calls_at = 0
         self._sent: dict[str, _Version] = {}
         self._next_files = time.monotonic() + _FILE_SECONDS
@@ -110,6 +113,7 @@ class FileSender(TrialFiles):
             self._sent[chunk.name] = _version(self._folder.trial(self._trial) / chunk.name)
 
     def send_changes(self, with_files: bool = False) -> None:
+        """Send the new output and MLflow calls. Files follow less often, and take a tenth of the time at most."""
         self._send_log()
         lines = self._folder.spool(self._trial).lines(self._calls_at)
         if lines.strip():
@@ -120,6 +124,7 @@ class FileSender(TrialFiles):
             self._next_files = began + max(_FILE_SECONDS, 10 * (time.monotonic() - began))
 
     def _send_log(self) -> None:
+        """Send what is new in the log. If that has been replaced or cut since, all of it is new."""
         if not (path := self._folder.log(self._trial)).exists():
             return
         with path.open("rb") as file:
@@ -127,7 +132,7 @@ class FileSender(TrialFiles):
             inode, offset = self._log_at
             start = offset if inode == status.st_ino and offset <= status.st_size else 0
             file.seek(max(start, status.st_size - _MOST_LOG_BYTES))
-            gap = b"\n[tunekit: output was left out here]\n" * (file.tell() > start)
+            gap = b"\n[tunekit: output was left out here]\n" if file.tell() > start else b""
             data = gap + file.read()
             self._log_at = (status.st_ino, file.tell())
         if data:
@@ -138,7 +143,7 @@ class FileSender(TrialFiles):
         entries = self._folder.entries_of(self._trial)
         entries |= {str(path.relative_to(self._folder.trial(self._trial))): path for path in artifacts}
         folders = {str(folder) for name in entries for folder in Path(name).parents}
-        # First what is gone or has become another kind of entry, so that nothing is written through an old link.
+        # What is gone or has changed its kind is removed first, so that nothing is written through an old link.
         for name in sorted(self._sent, reverse=True):
             if not _is_still(self._sent[name].kind, entries.get(name), name in folders):
                 self._send(Chunk("removed", b"", name))
@@ -171,6 +176,7 @@ def _version(path: Path) -> _Version:
 
 
 def _is_still(kind: int, path: Path | None, has_entries: bool) -> bool:
+    """Tell whether an entry is still of this kind. A folder that has entries is not listed itself, so has no path."""
     if path is None:
         return has_entries and kind == stat.S_IFDIR
     try:

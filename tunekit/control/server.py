@@ -50,7 +50,7 @@ class Lease:
         self.vitals: Vitals | None = None
         self.wire: Wire | None = None
         self.suspension: processes.SuspensionWatch | None = None
-        """Only for a supervisor on the driver's machine."""
+        """This notices a supervisor that is stopped by a signal. Only one on the driver's machine has it."""
         self.revoked = False
         self.is_fetching = False
         """Whether its socket is busy with files, so that another message would block the sender."""
@@ -100,7 +100,7 @@ class ControlServer:
         self._brief_all()
 
     def resume(self) -> None:
-        """Later supervisors are not interrupted."""
+        """Take back the interrupt, so that later supervisors do not get it."""
         self._interrupt = None
 
     def close(self) -> None:
@@ -128,6 +128,7 @@ class ControlServer:
             threading.Thread(target=self._serve, args=(connection,), name="tunekit-lease", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
+        """Take one supervisor's messages, until it leaves or its ticket is revoked."""
         with connection:
             if lease := self._admit(connection):
                 wire = Wire(connection)
@@ -141,7 +142,7 @@ class ControlServer:
                         self._take(lease, wire, message)
 
     def _admit(self, connection: socket.socket) -> Lease | None:
-        """Nothing is unpickled before the key has been checked."""
+        """Return the lease whose key the connection sends, if any. Nothing is unpickled before that."""
         key = b""
         try:
             connection.settimeout(30)
@@ -203,6 +204,7 @@ class ControlServer:
             self.failure = error
 
     def _send_files(self, lease: Lease, wire: Wire, files: TrialFiles) -> None:
+        """Send the files of earlier attempts to a node that cannot see the search folder."""
         with self._recorder.lock:
             lease.is_fetching = True
         try:

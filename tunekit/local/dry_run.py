@@ -54,11 +54,11 @@ class DryRun:
 
     @property
     def sources(self) -> dict[Position, str]:
-        """The line or row that gave each score."""
+        """The line or row that gave each score, by position."""
         return self._single.supervisor.loop.running.progress.sources
 
     def train(self) -> Timing | None:
-        """Usually up to its first score. `None` if it reported nothing."""
+        """Train, usually up to the first score. Return the timing, or `None` if the trial has reported nothing."""
         self._run()
         return self._timing() if self._trial.position else None
 
@@ -66,7 +66,7 @@ class DryRun:
         return sum(file.stat().st_size for file in self._single.folder.made_by(self._trial.id))
 
     def restore(self) -> Position:
-        """Start the code again, as a retry would. Returns the position that it took up, or 0 if it started over."""
+        """Start the code again, as a retry would. Return the position that it took up, or 0 if it started over."""
         again = copy.deepcopy(self._trial)  # If it starts over, the first attempt's reports are dropped.
         again.pruned_at, again.incidents = again.checkpoints[-1].position, self._trial.incidents
         self._single.assignment = replace(self._single.assignment, record=again)
@@ -82,6 +82,7 @@ class DryRun:
             raise KeyboardInterrupt
 
     def _has_seen_enough(self) -> bool:
+        """Tell whether the trial has shown a score, and enough to tell its start-up from its epochs."""
         trial = self._trial
         is_long = trial.seconds > _SECONDS_FOR_MORE_EPOCHS
         if self.command_line:  # Only several reports show whether a program is read rightly.
@@ -92,20 +93,37 @@ class DryRun:
         return trial.score is not None and not may_be_mostly_startup
 
     def _timing(self) -> Timing:
-        trial, loop = self._trial, self._single.supervisor.loop
-        # With no score, the time of the whole attempt is all that is known.
-        ends = [(report.position, report.seconds) for report in trial.history.values() if report.seconds]
-        (first_at, first), *later = ends or [(trial.position, trial.seconds)]
-        startup = loop.running.watch.spans.get("startup", 0.0)
-        loading = loop.imported.seconds if loop.imported and loop.imported.server else 0.0
-        imported = loop.imported.seconds if loop.imported else 0.0
-        before = max(loop.resumed_at or 0.0, imported, startup if first - startup > _SHORTEST_SEEN_EPOCH else 0.0)
-        since_the_first = sum(seconds for _, seconds in later)
-        unit = since_the_first / (later[-1][0] - first_at) if later else max(first - before, 0.0) / first_at
-        saving = sum(saved.seconds for saved in trial.checkpoints)
-        overhead = max(trial.seconds - unit * trial.position - saving, 0.0)
+        trial, imported = self._trial, self._single.supervisor.loop.imported
+        unit = self._seconds_per_unit()
+        # An import that has left a server is paid once, and not by each trial.
+        loading = imported.seconds if imported and imported.server else 0.0
+        overhead = None
+        if self._known_startup() or len(self._intervals()) > 1:
+            saving = sum(saved.seconds for saved in trial.checkpoints)
+            overhead = max(trial.seconds - unit * trial.position - saving - loading, 0.0)
         interval = trial.scores[-1].position / len(trial.scores) if trial.scores else 1
-        own = max(overhead - loading, 0.0) if before or later else None
         import_seconds = trial.attempt_log.import_seconds
-        shareable = import_seconds - loading if import_seconds else 0.0
-        return Timing(unit, own, interval, loading, shareable)
+        return Timing(unit, overhead, interval, loading, import_seconds - loading if import_seconds else 0.0)
+
+    def _intervals(self) -> list[tuple[Position, float]]:
+        """Return where each timed stretch ended, and its seconds. Without a score, only the whole attempt is one."""
+        trial = self._trial
+        timed = [(report.position, report.seconds) for report in trial.history.values() if report.seconds]
+        return timed or [(trial.position, trial.seconds)]
+
+    def _seconds_per_unit(self) -> float:
+        """The first stretch includes the start-up, so it is used only if there is no other."""
+        (first_position, first_seconds), *later = self._intervals()
+        if later:
+            last_position = later[-1][0]
+            return sum(seconds for _, seconds in later) / (last_position - first_position)
+        return max(first_seconds - self._known_startup(), 0.0) / first_position
+
+    def _known_startup(self) -> float:
+        """Return the seconds that are known to have passed before the first epoch began."""
+        loop, first_seconds = self._single.supervisor.loop, self._intervals()[0][1]
+        known = [loop.resumed_at or 0.0, loop.imported.seconds if loop.imported else 0.0]
+        watched = loop.running.watch.spans.get("startup", 0.0)
+        if first_seconds - watched > _SHORTEST_SEEN_EPOCH:
+            known.append(watched)
+        return max(known)

@@ -1,4 +1,4 @@
-"""What a search will take: its trials, training, time and disk."""
+"""Estimate from one short trial what a search will take: its trials, training, time and disk."""
 
 import math
 from collections import Counter
@@ -35,7 +35,7 @@ def needs(bundles: Bundles) -> dict[str, float]:
 
 
 def gpu_plan(plan: Plan, cards: int, held: int | None, by_cpus: int) -> tuple[int, str]:
-    """How many trials run at once here, and why. `held` is the first trial's GPU memory, if that is known."""
+    """Return how many trials run at once here, and why. `held` is the first trial's GPU memory, if known."""
     placement = plan.placement
     if placement.gpu_rule == "hide" or cards < placement.ranks:
         return by_cpus, f"trials will not see the {count(cards, 'GPU')} here"
@@ -50,7 +50,7 @@ def gpu_plan(plan: Plan, cards: int, held: int | None, by_cpus: int) -> tuple[in
 
 
 def mean_length(experiment: Experiment, trials: int | None, interval: float = 1) -> float:
-    """The epochs or steps per trial, if scores come at this interval.
+    """Return the mean epochs or steps of a trial, if scores come at this interval.
 
     ASHA lets a rung's first trial through, and then at most one in `reduction`. What `auto` does depends on the
     curves, so its figure can be off by half or double. Other schedulers are taken to prune none.
@@ -71,27 +71,30 @@ def mean_length(experiment: Experiment, trials: int | None, interval: float = 1)
 
 
 def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency: int) -> Forecast:
-    """`saving` is the seconds that one checkpoint takes."""
+    """Estimate the search's length and time. `saving` is the seconds that one checkpoint takes."""
     trials, budget = experiment.planned_trials, experiment.time_budget or math.inf
     every = experiment.checkpoints and experiment.checkpoints.every
-    unit = timing.unit + saving / (every if isinstance(every, int) else timing.interval)
+    between_saves = every if isinstance(every, int) else timing.interval
+    seconds_per_unit, overhead = timing.unit + saving / between_saves, timing.overhead or 0.0
     mean = mean_length(experiment, trials, timing.interval)
-    usual, longest = ((timing.overhead or 0.0) + unit * length for length in (mean, experiment.axis.end))
-    started = math.ceil(min(trials or math.inf, budget * concurrency / max(usual, 0.01)))
-    rounds = max(started / concurrency, 1)
+    usual_trial = overhead + seconds_per_unit * mean
+    full_trial = overhead + seconds_per_unit * experiment.axis.end
+    started = math.ceil(min(trials or math.inf, budget * concurrency / max(usual_trial, 0.01)))
     repeats = min(started, _CONFIGS_REPEATED) * (experiment.repeats - 1)
-    seconds = min(max(rounds * usual, longest) + repeats * longest / concurrency + timing.loading, budget)
-    rounds += repeats / concurrency
+    rounds, rounds_of_repeats = max(started / concurrency, 1), repeats / concurrency
+    # However many are pruned, the search lasts as long as one full trial.
+    pruned = max(rounds * usual_trial, full_trial) + rounds_of_repeats * full_trial
+    unpruned = math.ceil(rounds + rounds_of_repeats) * full_trial
     return Forecast(
-        started,
-        round(started * mean) + repeats * experiment.axis.end,
-        seconds,
-        min(math.ceil(rounds) * longest + timing.loading, budget),
+        trials=started,
+        length=round(started * mean) + repeats * experiment.axis.end,
+        seconds=min(pruned + timing.loading, budget),
+        seconds_unpruned=min(unpruned + timing.loading, budget),
     )
 
 
 def checkpoint_bytes(experiment: Experiment, size: int, trials: int, concurrency: int) -> int:
-    """At the peak, while trials run."""
+    """Return the most that checkpoints of this size take at once, which is while trials run."""
     running = trials if experiment.interval else min(concurrency, trials)
     ended = min(experiment.checkpoints.keep if experiment.checkpoints else 0, trials - running)
     return size * (ended + running * min(_KEPT_WHILE_RUNNING, experiment.axis.end))

@@ -23,7 +23,7 @@ _A_WEEK = 7 * 86400.0
 
 
 def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Callable[[Event], None]) -> TrialRecord:
-    """`root` is the experiment file's folder, if that was named. Returns what the trial did this time."""
+    """Return what the trial did this time. `root` is the experiment file's folder, if that was named."""
     experiment = recorded.of_one_trial(view, trial, root=root, checkpoints=True, storage=None, mlflow=True)
     plan = build.with_first_seed(with_a_survey(build.make_plan(experiment)), view.record)
     limits: dict[str, Any] = dict.fromkeys(("startup", "hang", "stale", "shutdown"), _A_WEEK)

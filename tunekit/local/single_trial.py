@@ -25,7 +25,7 @@ class SingleTrial:
     def __init__(self, plan: Plan, assignment: Assignment, uplink: Uplink) -> None:
         self._folder = temporary_search_folder(plan)
         spawn = plan.placement.spawn and not (plan.placement.nested or plan.placement.echo)
-        plan = plan.with_rules(tracking_uri=None)  # It has no run.
+        plan = plan.with_rules(tracking_uri=None)  # It has no MLflow run.
         cards, needed = gpus.count(), math.ceil(plan.placement.gpu * plan.placement.ranks)
         plan = plan.on_a_node({"CPU": machine.cpus(), "GPU": cards}, has_gpu=cards >= needed)
         if plan.placement.gpu:
@@ -49,6 +49,7 @@ class SingleTrial:
         self._folder.cleanup()
 
     def _hosts(self) -> Hosts:
+        """Return what starts the attempts. One that needs Ray or this terminal cannot come from a fork server."""
         placement = self._plan.placement
         if placement.nested:
             return Foreground(placement, python_command(__name__), ray_environment(None))
@@ -58,7 +59,7 @@ class SingleTrial:
 
 
 def main() -> None:
-    """The attempt of code that uses Ray itself, beside a private Ray."""
+    """Start a private Ray, and then run the attempt in this process. Code that uses Ray itself needs that."""
     from tunekit.entry.main import run_attempt
     from tunekit.protocol.attempt import ATTEMPT_VARIABLE
     from tunekit.ray_backend.ray_start import start_ray

@@ -62,6 +62,7 @@ class WrappedActor(tune.Trainable):
         return True
 
     def _begin_trial(self) -> None:
+        """Start with a clean slate, as Tune may reuse this actor for another trial."""
         suffix = self.trial_id.rpartition("_")[2]
         number = int(suffix) if "_" in self.trial_id and suffix.isdigit() else derive_seed(self.trial_id)
         self._record = TrialRecord(
@@ -75,12 +76,15 @@ class WrappedActor(tune.Trainable):
         self._earlier_copies: list[Path] = []
         self._spools = False
         self._borrowed: tuple[Position, Path] | None = None
+        """The checkpoint that Tune has restored, which may be another trial's."""
         self._handover: tuple[Position, Path] | None = None
+        """The checkpoint that Tune gets if it asks for one."""
         self._given: Position = 0
+        """The position of the last result that Tune has been given."""
         self._handed_over: Position = 0
 
     def attach(self, folder: SearchFolder, record: TrialRecord, ticket: Ticket, spools: bool) -> None:
-        """Called by a `Monitor`, before the first step."""
+        """Record this trial in a search folder. A `Monitor` calls this before the first step."""
         self._spools = spools
         self._folder, self._record, self._ticket, self._given = folder, record, ticket, record.position
 
@@ -89,22 +93,31 @@ class WrappedActor(tune.Trainable):
         self._end_attempt(is_pruned=True)
 
     def step(self) -> dict[str, Any]:
+        """Let the trial run to its next result, and return that to Tune."""
         while report := self._connect().step():
             # The last report waits for the summary, and Tune aborts on a result that lacks its metric.
             if report.position < self.plan.rules.axis.end and self._is_a_result(report.position):
                 return self._result(report)
+        self._raise_if_failed()
+        return self._last_result()
+
+    def _raise_if_failed(self) -> None:
         record = self._record
         if record.status == "failed" or (record.incidents and record.incidents[-1].action == "stop_search"):
             incident = record.incidents[-1]
             lines = [f"{incident.cause}: {wording.headline(incident)}", wording.location_line(incident), incident.fix]
             raise TrialFailed("\n".join(filter(None, [*lines, f"log: {self._folder.log(record.id)}", incident.stack])))
+
+    def _last_result(self) -> dict[str, Any]:
+        """Return the result that ends the trial. A report that Tune already has is repeated only to add a summary."""
+        record = self._record
         last = next(filter(self._is_a_result, reversed(record.history)), 0)
         if last > self._given or (last and record.summary):
             return record.summary | self._result(record.history[last]) | {"done": True}
         return {ray_private.NO_NEW_RESULT: True}
 
     def save(self, checkpoint_dir: str | None = None) -> Any:
-        """Tune copies the latest checkpoint into its own storage."""
+        """Hand the latest checkpoint to Tune, which copies it into its own storage."""
         is_repeat_at_end = self._record.is_final and self._handover and self._handover[0] == self._handed_over
         if self._handover is None or is_repeat_at_end:
             return ray_private.no_checkpoint()
@@ -115,7 +128,7 @@ class WrappedActor(tune.Trainable):
         """`save` passes a folder that is already filled."""
 
     def restore(self, checkpoint_path: Any) -> None:
-        """Takes a copy, as Tune may delete its own before the training code has read it."""
+        """Take a copy, as Tune may delete its own before the training code has read it."""
         self._connect()
         checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
         checkpoint = tune.Checkpoint.from_directory(checkpoint) if isinstance(checkpoint, str) else checkpoint
@@ -133,17 +146,18 @@ class WrappedActor(tune.Trainable):
 
     @property
     def _copies(self) -> Path:
-        """For copies of checkpoints. After a pause, a trial's next actor can begin before its last one has ended."""
+        """This actor's own folder for checkpoints. After a pause, the next can begin before this one has ended."""
         return self._folder.trial(self._record.id) / f"copies-{self._suffix}"
 
     def _connect(self) -> Stepper:
-        """Not in `attach`, whose errors nobody would see."""
+        """Connect to the Monitor and start the supervisor, once. In `attach`, nobody would see an error of that."""
         if self._ticket and not isinstance(self._uplink, DriverUplink):
             self._uplink = DriverUplink(self._ticket)
         self._stepper = self._stepper or Stepper(self._supervise, lambda: self._uplink.heartbeat())
         return self._stepper
 
     def _supervise(self, judge: Judge) -> None:
+        """Run the trial with the resources that Tune has reserved. This runs on the stepper's thread."""
         self._earlier_copies = list(self._copies.parent.glob("copies-*"))  # An actor that was killed leaves its own.
         reserved, code = self.trial_resources.bundles[0], self.plan.code
         # On another node, Ray has put the user's `working_dir` on the path.
@@ -168,6 +182,7 @@ class WrappedActor(tune.Trainable):
         self._supervisor.run()
 
     def _end_attempt(self, is_pruned: bool = False) -> None:
+        """Stop the supervisor, as Tune takes the trial away. A paused trial is interrupted, and any other pruned."""
         stepper, self._stepper = self._stepper, None
         # Without a Monitor a pause cannot be told from a stop.
         is_pause = bool(stepper and stepper.has_begun and self._ticket and not is_pruned)
@@ -180,9 +195,10 @@ class WrappedActor(tune.Trainable):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _is_a_result(self, position: Position) -> bool:
-        return (position > 0 and self.plan.rules.objective.metric is None) or self._record.score_at(
-            position
-        ) is not None
+        """Without an objective, every report but a baseline is one for Tune. With one, only those that have it are."""
+        if self.plan.rules.objective.metric is None:
+            return position > 0
+        return self._record.score_at(position) is not None
 
     def _result(self, report: Reported) -> dict[str, Any]:
         self._given = report.position
@@ -195,14 +211,16 @@ class WrappedActor(tune.Trainable):
         )
 
     def _on_event(self, event: Event) -> None:
+        """Keep each new checkpoint ready for Tune, and print incidents and warnings into the trial's output."""
         if isinstance(event, CheckpointSaved):
-            # Links, so that it outlasts the original for as long as Tune may ask for it.
+            # It is linked, so that it outlasts the original for as long as Tune may ask for it.
             handover = self._copies / "handover"
             shutil.rmtree(handover, ignore_errors=True)
             shutil.copytree(self._folder.path / event.path, handover, copy_function=_link_or_copy)
             self._handover = (event.position, handover)
-            for saved in [] if self._ticket else self._record.checkpoints[-4:-2]:
-                remove_checkpoint(self._folder.path / saved.path)
+            if not self._ticket:  # Without a Monitor, nobody else deletes old checkpoints.
+                for saved in self._record.checkpoints[-4:-2]:
+                    remove_checkpoint(self._folder.path / saved.path)
         elif isinstance(event, Incident):
             print(wording.headline(event), wording.location_line(event), event.outcome, sep="\n  ", file=sys.stderr)
         elif isinstance(event, Warned):

@@ -44,10 +44,10 @@ class Monitor(tune.Callback):
             written | {"output": output, "mlflow": mlflow, "ray": {"wait": wait}}, Path.cwd()
         )
         self.folder: Path | None = None
-        self._session: _Session | None = None
+        self._tuner: _MonitoredTuner | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None}
+        return vars(self) | {"_tuner": None}
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         if trials:
@@ -66,12 +66,13 @@ class Monitor(tune.Callback):
         self._open(trial).lose(trial, is_final=False)
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
-        session, self._session = self._session, None
-        if session:
-            session.close()
+        tuner, self._tuner = self._tuner, None
+        if tuner:
+            tuner.close()
 
-    def _open(self, trial: Any) -> "_Session":
-        if self._session is None:
+    def _open(self, trial: Any) -> "_MonitoredTuner":
+        """Return the record of this Tuner, which can only be opened once a trial shows its name and trainable."""
+        if self._tuner is None:
             wrapped = trial.get_trainable_cls()
             if not issubclass(wrapped, WrappedActor):
                 raise TunekitError(
@@ -80,13 +81,15 @@ class Monitor(tune.Callback):
             experiment = self._settings.model_copy(update={"name": ray_private.tuner_name(trial)})
             described = {"name": experiment.name, "mlflow": build.describe(experiment)["mlflow"]}
             self.folder = experiment.folder
-            self._session = _Session(
+            self._tuner = _MonitoredTuner(
                 SearchFolder(self.folder), wrapped, described, experiment.ray.wait or WAIT_ON_A_CLUSTER
             )
-        return self._session
+        return self._tuner
 
 
-class _Session:
+class _MonitoredTuner:
+    """One Tuner's search folder, while the Tuner runs."""
+
     def __init__(
         self, folder: SearchFolder, wrapped: type[WrappedActor], described: dict[str, Any], wait: float
     ) -> None:
@@ -120,6 +123,7 @@ class _Session:
         self._abort: Ending | None = None
 
     def start(self, trial: Any) -> None:
+        """Give Tune's trial a record in the journal, and tell its actor where to send its events."""
         record, config = self._records.get(trial.trial_id), plain(trial.config)
         # PBT goes on under the same Tune trial with another config and another trial's weights.
         if record is None or record.config != config or record.is_final:
@@ -156,6 +160,7 @@ class _Session:
                 self._recorder.append(TrialEnded(slot.trial.id, "interrupted"))
 
     def watch(self, tune_trials: list[Any]) -> None:
+        """Kill frozen supervisors, and end the Tuner if the disk fails or no trial gets its resources."""
         for paused in [trial for trial in self._running if trial.status != "RUNNING"]:
             self._stop_watching(paused)
         slots, now = self._supervisors.slots, self._clock.now()
@@ -175,6 +180,7 @@ class _Session:
             self._abort_for(Ending("aborted", "unschedulable", message))
 
     def close(self) -> None:
+        """Record the trials that Tune has stopped as pruned, and then the end of the search."""
         self._supervisors.close()
         self._live_status.remove()
         record = self._recorder.record

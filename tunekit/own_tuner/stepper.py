@@ -16,7 +16,7 @@ Judge = Callable[[Reported], Decision]
 
 
 class Stepper:
-    """Runs `supervise` on a thread, and holds it before its start and after each epoch until Tune's next step."""
+    """This runs `supervise` on a thread, and holds it before its start and after each epoch until Tune's next step."""
 
     def __init__(self, supervise: Callable[[Judge], None], heartbeat: Callable[[], None]) -> None:
         self.has_begun = self._is_over = False
@@ -27,7 +27,7 @@ class Stepper:
         self._thread.start()
 
     def step(self, may_go_on: bool = True) -> Reported | None:
-        """The next epoch's report, or `None` once the trial is over. The watchdog bounds this wait."""
+        """Return the next epoch's report, or `None` once the trial is over. The watchdog bounds this wait."""
         if self._is_over:
             return None
         self.has_begun = True
@@ -60,7 +60,10 @@ class Stepper:
         return Decision.GO if self._await_verdict() else Decision.PRUNE
 
     def _await_verdict(self) -> bool:
-        """Tune may be busy with other trials. If it stays away, the heartbeats end, and a Monitor kills this actor."""
+        """Wait for Tune's next step, and return whether the trial may go on.
+
+        Tune may be busy with other trials. If it stays away, the heartbeats end, and a Monitor kills this actor.
+        """
         patience = Deadline(_PATIENCE_WITH_TUNE)
         while True:
             with suppress(queue.Empty):

@@ -41,7 +41,7 @@ from tunekit.workspace.sources import Sources, read_sources, write_snapshot
 
 @contextmanager
 def placing_problems(experiment: Experiment) -> Iterator[None]:
-    """Gives each refusal the file and line of its key."""
+    """Give each refusal the file and line of its key."""
     try:
         yield
     except InputError as error:
@@ -71,11 +71,7 @@ def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
     sources = sources_of(experiment) if sources is None else sources
     project = project_of(experiment, sources, texts_in(experiment.trainable))
     code = replace(code, project=project, seed=experiment.seed % 2**32)
-    isolation = experiment.isolation
-    if isolation == "auto":
-        can_nest = experiment.ranks == 1 and not experiment.command
-        is_nested = can_nest and (uses_ray or bool(experiment.resources.extra))
-        isolation = "ray" if is_nested else "fork" if sys.platform == "linux" else "spawn"
+    isolation = _isolation(experiment, uses_ray)
     rules = Rules(
         experiment.objective,
         experiment.axis,
@@ -104,6 +100,16 @@ def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
     return Plan(code, rules, placement)
 
 
+def _isolation(experiment: Experiment, uses_ray: bool) -> str:
+    """Return how attempts start. Code that uses Ray must run as a Ray actor, and forking is safe only on Linux."""
+    if experiment.isolation != "auto":
+        return experiment.isolation
+    can_be_an_actor = experiment.ranks == 1 and not experiment.command
+    if can_be_an_actor and (uses_ray or experiment.resources.extra):
+        return "ray"
+    return "fork" if sys.platform == "linux" else "spawn"
+
+
 def _tracking_uri(experiment: Experiment) -> str | None:
     if not experiment.mlflow:
         return None
@@ -111,22 +117,30 @@ def _tracking_uri(experiment: Experiment) -> str | None:
 
 
 def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) -> tuple[Plan, Bundles]:
-    """What a trial surely reserves: the experiment's `resources`, or else what the training code asks Ray for."""
-    resources, extra = experiment.resources, [*filter(None, map(_bundle, experiment.resources.extra))]
-    if not (loaded and loaded.bundles) or (resources.model_fields_set and not loaded.needs_ray):
-        share = 0 if resources.gpu == "auto" else plan.placement.gpu
-        main = Bundle(cpu=resources.cpu or 1, gpu=share, memory=resources.memory)
-        return plan, [_bundle(main, experiment.ranks), *extra]
-    own, *others = loaded.bundles
-    is_nested = plan.placement.nested or (experiment.isolation == "auto" and (loaded.needs_ray or bool(others)))
+    """Return the plan, and what a trial reserves: the experiment's `resources`, or what its code asks Ray for."""
+    resources = experiment.resources
+    extra = [bundle for bundle in map(_bundle, resources.extra) if bundle]
+    # RLlib knows what its workers need. Any other code's request gives way to the experiment's.
+    if loaded and loaded.bundles and (loaded.needs_ray or not resources.model_fields_set):
+        return _with_the_codes_request(experiment, plan, loaded.bundles, loaded.needs_ray), [*loaded.bundles, *extra]
+    gpu = 0 if resources.gpu == "auto" else plan.placement.gpu  # Under `auto`, the driver decides for each trial.
+    own = Bundle(cpu=resources.cpu or 1, gpu=gpu, memory=resources.memory)
+    return plan, [_bundle(own, experiment.ranks), *extra]
+
+
+def _with_the_codes_request(experiment: Experiment, plan: Plan, bundles: Bundles, needs_ray: bool) -> Plan:
+    own, *of_its_actors = bundles
+    starts_actors = needs_ray or bool(of_its_actors)
+    is_nested = plan.placement.nested or (experiment.isolation == "auto" and starts_actors)
     threads = max(1, int(own.get("CPU", 1) / experiment.ranks))
     plan = plan.with_placement(threads=threads, has_default_cpu=False, nested=is_nested)
-    if loaded.needs_ray or others or own.get("GPU"):
+    if starts_actors or own.get("GPU"):
         plan = plan.with_placement(gpu=own.get("GPU", 0) / experiment.ranks, gpu_rule=None)
-    return plan.with_rules(warns_of_text=not loaded.needs_ray), [*loaded.bundles, *extra]
+    return plan.with_rules(warns_of_text=not needs_ray)  # RLlib's results are full of text.
 
 
 def _gpu_placement(resources: Resources) -> dict[str, Any]:
+    """Return the fields of `Placement` that say how a trial gets its GPUs."""
     # Apple's GPU lacks float64, and cannot show that it is unused. Actors with GPUs of their own do the trial's work.
     if resources.gpu == "auto" and (gpus.is_apple_silicon() or any(bundle.gpu for bundle in resources.extra)):
         return {}
@@ -141,7 +155,7 @@ def _bundle(wanted: Bundle, times: int = 1) -> dict[str, float]:
 
 
 def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
-    """The code, the libraries to preload for it, and whether it seems to use Ray itself."""
+    """Return the code, the libraries to preload for it, and whether it seems to use Ray itself."""
     code = Code(
         experiment.directory, sys_path=tuple(os.path.abspath(path) for path in sys.path), command=experiment.command
     )
@@ -171,6 +185,7 @@ def versions() -> dict[str, str]:
 
 
 def pickled(value: object, key: str) -> bytes:
+    """Pickle it, or refuse this key of the experiment and name the part that cannot be pickled."""
     try:
         return pickling.dumps(value)
     except Exception as error:  # noqa: BLE001 - an object's own reducer can raise anything
@@ -181,6 +196,7 @@ def pickled(value: object, key: str) -> bytes:
 
 
 def describe(experiment: Experiment, sources: Sources | None = None) -> dict[str, Any]:
+    """Return the experiment as the journal records it: as plain values, with its code's digests and no secrets."""
     described: dict[str, Any] = experiment.describe() | {
         "source": provenance.source(experiment, sources_of(experiment) if sources is None else sources),
         "planned_trials": experiment.planned_trials,
@@ -193,7 +209,7 @@ def describe(experiment: Experiment, sources: Sources | None = None) -> dict[str
 
 
 def ray_address(experiment: Experiment) -> str | None:
-    """`None` for a private Ray."""
+    """Return the address of the Ray to join, or `None` if the search starts a private one."""
     if experiment.ray.workers:
         return None
     address = experiment.ray.address or os.environ.get("RAY_ADDRESS")
@@ -206,7 +222,7 @@ def ray_address(experiment: Experiment) -> str | None:
 
 
 def warm_start_configs(experiment: Experiment, record: SearchRecord) -> list[Draws]:
-    """Of `warm_start`. A resume has them in its journal, as the earlier searches may have gone on, or gone."""
+    """Return the configs of `warm_start`. A resume reads them from its journal, as their sources may have changed."""
     if record.experiment.get("warm_start") == experiment.warm_start:
         return list(record.experiment.get("warm_start_configs", []))
     sources = []
@@ -224,6 +240,6 @@ def warm_start_configs(experiment: Experiment, record: SearchRecord) -> list[Dra
 def _earlier_configs(source: str, root: Path) -> list[dict[str, Any]]:
     if isinstance(source, GivenStudy):
         return source.configs
-    return (
-        configs_in_database(source, root) if "://" in source else leading_configs(SearchView.read(root / source).record)
-    )
+    if "://" in source:
+        return configs_in_database(source, root)
+    return leading_configs(SearchView.read(root / source).record)

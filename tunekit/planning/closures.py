@@ -1,11 +1,15 @@
-"""What a function or class carries with it: to tell when it has changed, and which part cannot be pickled."""
+"""Look into what a function or class carries with it: its code, defaults, closure and the globals that it names.
+
+Training code from a script or a notebook is pickled with all of that. So that is what must stay the same over a resume,
+and where a part that cannot be pickled is found.
+"""
 
 import dis
 import hashlib
 import inspect
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -22,7 +26,7 @@ _MOST_VALUES, _MOST_PARTS, _LONGEST_PATH = 20_000, 500, 300
 
 
 def fingerprint(trainable: Any) -> str:
-    """The same in every kernel for the same code and data, whatever their cells, lines and comments."""
+    """Return a digest that is equal in every kernel for the same code and data, whatever their lines and comments."""
     digest = hashlib.sha256()
 
     def add(value: Any, path: tuple[int, ...]) -> None:
@@ -54,16 +58,21 @@ def texts_in(trainable: Any) -> list[str]:
 
 
 def unpicklable_part(value: Any) -> str | None:
-    """The innermost variable that stands in the way, such as "`loader.lock`, a lock"."""
-    names: list[str] = []
-    seen = {id(value)}
-    while found := next(((name, part) for name, part in _parts(value) if _is_culprit(part, seen)), None):
-        name, value = found
-        names = [*names, name] if name[0] in ".[" else [name]
-    return f"`{''.join(names).lstrip('.')}`, a {type(value).__name__}," if names else None
+    """Return the innermost variable that cannot be pickled, in words such as "`loader.lock`, a lock,"."""
+    path, seen = "", {id(value)}
+    while culprit := _first_unpicklable_part(value, seen):
+        name, value = culprit
+        is_an_attribute_or_item = name[0] in ".["
+        path = path + name if is_an_attribute_or_item else name
+    return f"`{path.lstrip('.')}`, a {type(value).__name__}," if path else None
+
+
+def _first_unpicklable_part(value: Any, seen: set[int]) -> tuple[str, Any] | None:
+    return next(((name, part) for name, part in _parts(value) if _is_culprit(part, seen)), None)
 
 
 def _is_culprit(value: Any, seen: set[int]) -> bool:
+    """Tell whether it cannot be pickled. What has been seen already is no culprit, or a cycle would never end."""
     if id(value) in seen or isinstance(value, CodeType):
         return False
     seen.add(id(value))
@@ -74,45 +83,59 @@ def _is_culprit(value: Any, seen: set[int]) -> bool:
     return False
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _parts(value: Any) -> Iterable[tuple[str, Any]]:
+    """Return the values that it holds, each with a name. A library's functions and classes count as having none."""
     if isinstance(value, FunctionType):
-        if is_users_file(value.__code__.co_filename) or "<locals>" in value.__qualname__:
-            yield from _function_parts(value)
-    elif isinstance(value, CodeType):
-        yield from {"code": value.co_code, "names": value.co_names, "constants": value.co_consts}.items()
-    elif isinstance(value, partial):
-        yield from {"function": value.func, "arguments": value.args, **value.keywords}.items()
-    elif isinstance(value, MethodType | staticmethod | classmethod):
-        yield from {"function": value.__func__, "self": getattr(value, "__self__", None)}.items()
-    elif isinstance(value, property):
-        yield "getter", value.fget
-    elif isinstance(value, type):
-        if _is_users_class(value):
-            yield "bases", value.__bases__
-            yield from ((f".{name}", part) for name, part in vars(value).items() if _is_member(name, part))
-    elif isinstance(value, Mapping):
-        yield from ((f"[{key!r}]" if isinstance(key, str) else f"[{label(key)}]", part) for key, part in value.items())
+        is_pickled_by_value = is_users_file(value.__code__.co_filename) or "<locals>" in value.__qualname__
+        return _function_parts(value) if is_pickled_by_value else ()
+    if isinstance(value, type):
+        return _class_parts(value) if _is_users_class(value) else ()
+    if isinstance(value, CodeType):
+        return {"code": value.co_code, "names": value.co_names, "constants": value.co_consts}.items()
+    if isinstance(value, partial):
+        return {"function": value.func, "arguments": value.args, **value.keywords}.items()
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return {"function": value.__func__, "self": getattr(value, "__self__", None)}.items()
+    if isinstance(value, property):
+        return [("getter", value.fget)]
+    return _data_parts(value)
+
+
+def _data_parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield f"[{repr(key) if isinstance(key, str) else label(key)}]", part
     elif isinstance(value, list | tuple):
         yield from ((f"[{index}]", part) for index, part in enumerate(value))
-    elif hasattr(value, "__dict__") and not isinstance(value, ModuleType) and not hasattr(type(value), "__array__"):
+    elif hasattr(value, "__dict__") and not isinstance(value, ModuleType) and not _is_an_array(value):
         yield "class", type(value)
         yield from ((f".{name}", part) for name, part in vars(value).items())
 
 
-def _function_parts(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    def names(code: CodeType) -> Iterator[str]:
-        yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-        for constant in code.co_consts:
-            yield from names(constant) if isinstance(constant, CodeType) else ()
+def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
+    yield "bases", kind.__bases__
+    for name, part in vars(kind).items():
+        if not name.startswith("_") or inspect.isfunction(part):
+            yield f".{name}", part
 
+
+def _function_parts(function: FunctionType) -> Iterator[tuple[str, Any]]:
     code = function.__code__
     yield from {"code": code, "defaults": function.__defaults__, **(function.__kwdefaults__ or {})}.items()
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Not assigned yet.
+        with suppress(ValueError):  # The variable has not been assigned yet.
             yield name, cell.cell_contents
     if is_users_file(code.co_filename):
         known = function.__globals__
-        yield from ((name, known[name]) for name in dict.fromkeys(names(code)) if name in known)
+        yield from ((name, known[name]) for name in dict.fromkeys(_global_names(code)) if name in known)
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Return those that the code and its inner functions read."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
 
 
 def _is_users_class(kind: type) -> bool:
@@ -120,18 +143,23 @@ def _is_users_class(kind: type) -> bool:
     return is_users_file(file) and kind.__module__ not in sys.builtin_module_names
 
 
-def _is_member(name: str, value: Any) -> bool:
-    return not name.startswith("_") or inspect.isfunction(value)
+def _is_an_array(value: Any) -> bool:
+    return hasattr(type(value), "__array__")
 
 
 def _is_private_state(owner: Any, name: str, part: Any) -> bool:
-    """Such as caches and iterators, which use changes. A torch module keeps its layers and weights this way."""
-    if (isinstance(part, int | float | str) or hasattr(type(part), "__array__")) and _is_users_class(type(owner)):
+    """Tell whether it is a private attribute that mere use changes, such as a cache or an iterator.
+
+    The user's own numbers, texts and arrays are not, and neither are the layers and weights of a torch module.
+    """
+    if isinstance(owner, type) or not name.startswith("._") or name in ("._modules", "._parameters"):
         return False
-    return not isinstance(owner, type) and name.startswith("._") and name not in ("._modules", "._parameters")
+    is_plain_data = isinstance(part, int | float | str) or _is_an_array(part)
+    return not (is_plain_data and _is_users_class(type(owner)))
 
 
 def _content(value: Any) -> str:
+    """Return a text that stands for a value without parts."""
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, ModuleType):

@@ -24,6 +24,7 @@ from tunekit.workspace.sources import Sources, digest, listed, named_files
 
 
 def source(experiment: Experiment, sources: Sources) -> dict[str, Any]:
+    """Return what the journal records of the experiment's file and code."""
     file, code = experiment.file, _code_digest(experiment)
     return {
         "root": printable(os.path.relpath(experiment.directory.resolve(), experiment.folder)),
@@ -37,11 +38,12 @@ def source(experiment: Experiment, sources: Sources) -> dict[str, Any]:
 
 
 def without_the_webhook(text: str, experiment: Experiment) -> str:
+    """Mask the webhook's URL in the experiment's text, since whoever knows it can post to it."""
     return text.replace(experiment.notify.url, MASK) if experiment.notify and experiment.notify.url else text
 
 
 def _code_of(experiment: Experiment, sources: Sources, named_digest: str | None) -> dict[str, Any]:
-    """The digest of each source file, by its path from the experiment's folder, and one of all the code."""
+    """Return the digest of each source file, by its path from the experiment's folder, and one of all the code."""
     root, is_object = experiment.directory.resolve(), callable(experiment.trainable)
     # The script that calls `tunekit.search` holds the experiment too, and is edited to extend the search.
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "").resolve()
@@ -56,16 +58,25 @@ def _code_of(experiment: Experiment, sources: Sources, named_digest: str | None)
 
 
 def code_edits(record: SearchRecord, described: dict[str, Any], experiment: Experiment) -> str:
-    """What differs from the code of the latest start, if anything. A new file matters only once another imports it."""
-    if not record.trials or not (before := record.experiment.get("source")):
+    """Return in words what differs from the code of the latest start, or an empty text if nothing does."""
+    before, now = record.experiment.get("source"), described["source"]
+    if not (record.trials and before):
         return ""
-    now = described["source"]["files"]
-    digests = {name: now.get(name) or digest(experiment.directory.resolve() / name) for name in before.get("files", {})}
-    files = [name for name, new in digests.items() if new != before["files"][name] and (new or name.endswith(".py"))]
-    files = _that_trials_have_used(files, record, experiment)
-    if files or not before["code"] or before["code"] == described["source"]["code"]:
+    if files := _that_trials_have_used(_edited_files(before, now, experiment), record, experiment):
         return listed(files)
+    if not before["code"] or before["code"] == now["code"]:
+        return ""
     return "the function, or data that it refers to" if before["is_object"] else "the named file"
+
+
+def _edited_files(before: dict[str, Any], now: dict[str, Any], experiment: Experiment) -> list[str]:
+    """A new file is no edit, as it matters only once another imports it. Of deleted files, only modules count."""
+    edited = []
+    for name, old in before.get("files", {}).items():
+        new = now["files"].get(name) or digest(experiment.directory.resolve() / name)
+        if new != old and (new or name.endswith(".py")):
+            edited.append(name)
+    return edited
 
 
 def _that_trials_have_used(files: list[str], record: SearchRecord, experiment: Experiment) -> list[str]:
@@ -76,7 +87,8 @@ def _that_trials_have_used(files: list[str], record: SearchRecord, experiment: E
     used = {os.path.relpath(path, directory) for path in named_files(experiment)}
     for number, trial in record.trials.items():
         if trial.scores:
-            if (read := folder.workdir(number).notes().read) is None:
+            read = folder.workdir(number).notes().read
+            if read is None:  # Its reads were not watched, so it may have used any.
                 return files
             used.update(map(printable, read))
     return [name for name in files if name in used or name.endswith((".py", ".sh"))]
@@ -93,6 +105,7 @@ def refuse_to_hide_what_was_read(record: SearchRecord, project: Project, folder:
 
 
 def range_edits(record: SearchRecord, described: dict[str, Any]) -> Iterator[str]:
+    """Return a warning for each hyperparameter whose range or choices have changed since trials ran."""
     before = record.experiment["space"]["searched"] if record.trials else {}
     for name, form in described["space"]["searched"].items():
         if before.get(name, form) != form:
@@ -102,18 +115,21 @@ def range_edits(record: SearchRecord, described: dict[str, Any]) -> Iterator[str
 
 
 def _code_digest(experiment: Experiment) -> str | None:
+    """Return a digest of the training function or of the file that is named. Comments and layout do not change it."""
     if callable(experiment.trainable):
         return fingerprint(experiment.trainable)
     words = experiment.command.run if experiment.command else [Reference.parse(experiment.trainable).home]
     file = next((experiment.directory / word for word in words if word.endswith(".py")), None)
+    if file is None:
+        return None
     try:
-        return hashlib.sha256(ast.dump(ast.parse(file.read_bytes())).encode()).hexdigest()[:16] if file else None
+        return hashlib.sha256(ast.dump(ast.parse(file.read_bytes())).encode()).hexdigest()[:16]
     except (OSError, SyntaxError, ValueError):
         return None  # Running it says what is wrong.
 
 
 def _commit(root: Path) -> str | None:
-    """`git describe --dirty` would say the same, but it rewrites the user's index."""
+    """Return the project's commit. `git describe --dirty` would do too, but it rewrites the user's index."""
 
     def git(*words: str) -> str:
         command = ["git", "--no-optional-locks", *words]

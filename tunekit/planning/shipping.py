@@ -33,13 +33,13 @@ class Shipment:
     folder: str = ""
     """The folder whose files the archive has."""
     obstacle: str = ""
-    """Why it has none."""
+    """Why there is no archive."""
     executables: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
-    """To folders, which are often data that all nodes have mounted."""
+    """The targets of links to folders. Those are often data that all nodes have mounted."""
 
     def finish_unpacking(self, copy: Path) -> None:
-        """What Ray does not restore from an archive."""
+        """Restore what Ray's unpacking leaves out: the modes of files, and links."""
         if (copy / SNAPSHOT).exists():
             (copy / SNAPSHOT).chmod(0o700)
         for name in self.executables:
@@ -78,13 +78,13 @@ def pack(project: Project, archive: Path, storage: Place | None = None) -> Shipm
 
 
 def _folder(root: Path, project: Project, storage: Place | None) -> tuple[Shipment, dict[str, Path]]:
+    """Return a shipment of this folder, and its files by their names. If it is too large, the shipment says so."""
     shipment, size = Shipment(folder=str(root)), 0
     files: dict[str, Path] = {}
     for path in _wanted(root, _rules_above(root), project, storage):
         name = str(path.relative_to(root))
         if path.is_dir():
-            target = os.path.relpath(path.resolve(), path.parent) if _is_in(path, root) else str(path.resolve())
-            shipment.links[name] = target
+            shipment.links[name] = _target_in_a_copy(path, root)
             continue
         files[name] = path
         size += files[name].stat().st_size
@@ -94,12 +94,14 @@ def _folder(root: Path, project: Project, storage: Place | None) -> tuple[Shipme
     return shipment, files
 
 
-def _is_in(link: Path, root: Path) -> bool:
-    return link.resolve().is_relative_to(root)
+def _target_in_a_copy(link: Path, root: Path) -> str:
+    """A link into the project must lead into the copy. Any other keeps its target."""
+    target = link.resolve()
+    return os.path.relpath(target, link.parent) if target.is_relative_to(root) else str(target)
 
 
 def _wanted(folder: Path, rules: _Rules, project: Project, storage: Place | None) -> Iterator[Path]:
-    """Files, and links to folders."""
+    """Return the files and the links to folders that trials may need, leaving out what is ignored."""
     rules = [*rules, *_rules_in(folder)]
     for path in sorted(folder.iterdir()):
         if _is_ignored(path, rules) or path == storage or project.ignored.match(str(path), path.is_dir()):
@@ -111,6 +113,7 @@ def _wanted(folder: Path, rules: _Rules, project: Project, storage: Place | None
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
+    """As in git, the rules of the nearest folder that says anything about the path decide."""
     slash = "/" if path.is_dir() and not path.is_symlink() else ""
     verdicts = (spec.check_file(f"{path.relative_to(base)}{slash}").include for base, spec in reversed(rules))
     return _NEVER.match_file(path.name) or next((verdict for verdict in verdicts if verdict is not None), False)
@@ -122,7 +125,7 @@ def _rules_in(folder: Path) -> _Rules:
 
 
 def _rules_above(root: Path) -> _Rules:
-    """Those of the repository around it, unless they ignore the whole experiment."""
+    """Return the ignore rules of the repository around the root, unless they ignore the whole experiment."""
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     rules = [rule for folder in reversed(root.parents) if folder.is_relative_to(top) for rule in _rules_in(folder)]
     return [] if _is_ignored(root, rules) else rules

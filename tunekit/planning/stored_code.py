@@ -16,6 +16,8 @@ from tunekit.workspace.sources import Sources
 
 CodeChoice = Literal["old", "new"]
 
+_GO_ON = "`--code new` (code='new') goes on with the edit, and ranks old and new scores together; --fresh starts anew"
+
 
 def check_the_choice(code: str | None) -> None:
     if code not in (None, "old", "new"):
@@ -23,7 +25,7 @@ def check_the_choice(code: str | None) -> None:
 
 
 def store(sources: Sources, root: Path, place: Path) -> None:
-    """Whole or not at all, and only for the owner, as settings files may hold secrets."""
+    """Write the code whole or not at all. Only the owner may read it, as settings files may hold secrets."""
     draft = place.with_name(f".{place.name}")
     try:
         place.parent.mkdir(mode=0o700, exist_ok=True)
@@ -34,19 +36,21 @@ def store(sources: Sources, root: Path, place: Path) -> None:
             copy = draft.joinpath(*(UP if part == ".." else part for part in parts))
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
-        shutil.rmtree(place, ignore_errors=True)  # The same code, perhaps with other comments.
+        shutil.rmtree(place, ignore_errors=True)  # What is there is the same code, but for its comments.
         draft.rename(place)
     except OSError as error:
         raise TunekitError(f"cannot store the code in {place}: {error.strerror}; make room there") from None
 
 
 def load(record: SearchRecord, folder: SearchFolder, root: Path) -> Sources | None:
-    """The code of the latest start, by the paths of the originals. `None` if the folder lacks it."""
+    """Return the code of the latest start, by the paths of the originals, or `None` if the folder lacks it."""
     if not record.code or not (place := folder.code(record.code)).is_dir():
         return None
-    copies = (path for path in place.rglob("*") if path.is_file())
-    names = {copy: (".." if part == UP else part for part in copy.relative_to(place).parts) for copy in copies}
-    return {Path(os.path.normpath(root.resolve().joinpath(*parts))): copy.read_bytes() for copy, parts in names.items()}
+    sources = {}
+    for copy in filter(Path.is_file, place.rglob("*")):
+        parts = (".." if part == UP else part for part in copy.relative_to(place).parts)
+        sources[Path(os.path.normpath(root.resolve().joinpath(*parts)))] = copy.read_bytes()
+    return sources
 
 
 def for_a_retraining(record: SearchRecord, folder: SearchFolder, experiment: Experiment) -> Sources | None:
@@ -54,32 +58,37 @@ def for_a_retraining(record: SearchRecord, folder: SearchFolder, experiment: Exp
     of_the_search = experiment.model_copy(update={"output": str(folder.path)})
     if not (edits := code_edits(record, build.describe(experiment), of_the_search)):
         return None
-    if experiment.workdir == "project" or not (stored := load(record, folder, experiment.directory)):
-        key = ("command" if experiment.command else "trainable",)
-        fix = "undo that, or add `--code new` to train with the edit"
-        raise refusal(f"the code has changed ({edits}), and the old cannot be run", fix, key)
-    return stored
+    if stored := _runnable_stored_code(record, folder, experiment):
+        return stored
+    fix = "undo that, or add `--code new` to train with the edit"
+    raise refusal(f"the code has changed ({edits}), and the old cannot be run", fix, _key_of_the_code(experiment))
 
 
 def resolve_edits(
     record: SearchRecord, experiment: Experiment, described: dict[str, Any], choice: CodeChoice | None
 ) -> Sources | None:
-    """The stored code if that is to run, and else `None`. Refuses to mix scores of two versions unasked."""
-    key = ("command" if experiment.command else "trainable",)
-    if not (edits := code_edits(record, described, experiment)) or choice == "new":
+    """Return the stored code if that is to run in place of edited files. Refuse to mix two versions' scores unasked."""
+    edits = code_edits(record, described, experiment)
+    if not edits or choice == "new":
         return None
-    stored = load(record, SearchFolder(experiment.folder), experiment.directory)
-    is_another_function = (
-        callable(experiment.trainable) and record.experiment["source"]["code"] != described["source"]["code"]
-    )
-    anew = "`--code new` (code='new') goes on with the edit, and ranks old and new scores together; --fresh starts anew"
-    stored = None if experiment.workdir == "project" else stored  # There, trials run the files themselves.
-    if choice == "old" and (stored is None or is_another_function):
-        raise refusal(f"the code has changed ({edits}), and the old cannot be run", f"undo that; or {anew}", key)
-    if choice is None and any(trial.score is not None for trial in record.trials.values()):
-        message = f"the code has changed since this search's scores were made ({edits})"
-        can_go_back = stored is not None and not is_another_function
-        raise refusal(
-            message, f"`--code old` (code='old') goes on with the stored code; {anew}" if can_go_back else anew, key
-        )
-    return stored if choice == "old" else None
+    stored = _runnable_stored_code(record, SearchFolder(experiment.folder), experiment)
+    if callable(experiment.trainable) and record.experiment["source"]["code"] != described["source"]["code"]:
+        stored = None  # The function itself has changed, and the folder holds only files.
+    key = _key_of_the_code(experiment)
+    if choice == "old":
+        if stored is None:
+            raise refusal(f"the code has changed ({edits}), and the old cannot be run", f"undo that; or {_GO_ON}", key)
+        return stored
+    if any(trial.score is not None for trial in record.trials.values()):
+        fix = _GO_ON if stored is None else f"`--code old` (code='old') goes on with the stored code; {_GO_ON}"
+        raise refusal(f"the code has changed since this search's scores were made ({edits})", fix, key)
+    return None
+
+
+def _runnable_stored_code(record: SearchRecord, folder: SearchFolder, experiment: Experiment) -> Sources | None:
+    """Under `workdir: project` trials run the project's own files, so no stored code can take their place."""
+    return None if experiment.workdir == "project" else load(record, folder, experiment.directory)
+
+
+def _key_of_the_code(experiment: Experiment) -> tuple[str]:
+    return ("command",) if experiment.command else ("trainable",)

@@ -32,9 +32,10 @@ _LARGEST_CODE_IN_A_CALL = 50_000  # Ray moves an argument of twice that size to 
 
 
 def packed(plan: Plan) -> list[Any]:
-    """Large code goes through the object store, so that it reaches each actor only once.
+    """Return the plan as it is sent to actors.
 
-    Other code does not: Ray fetches an object from any node that has a copy, and waits long for one that is frozen.
+    Large code goes through the object store, so that it reaches each actor only once. Other code does not:
+    Ray fetches an object from any node that has a copy, and waits long for one that is frozen.
     In a list, a reference is not fetched before the call, when the supervisor could not show that it is alive.
     """
     is_large = isinstance(plan.code.pickled, bytes) and len(plan.code.pickled) > _LARGEST_CODE_IN_A_CALL
@@ -101,7 +102,7 @@ class SupervisorActor(tune.Trainable):
 
 @cache
 def _surroundings() -> tuple[str, Mapping[str, float], tuple[str, ...]]:
-    """This actor's node, that node's resources, and the GPUs that Ray has given the actor."""
+    """Return this actor's node, that node's resources, and the GPUs that Ray has given the actor."""
     node = ray.get_runtime_context().get_node_id()
     return node, next(each["Resources"] for each in ray.nodes() if each["NodeID"] == node), tuple(gpus.visible() or ())
 
@@ -114,7 +115,7 @@ def _await_the_end(uplink: DriverUplink, seconds: float) -> None:
 
 
 def _await_setup(answers: Mapping[str, Any], uplink: DriverUplink) -> NodeSetup | None:
-    """`None` if the search is ended first, as it is for an unfit node."""
+    """Wait for the check of this node. Return `None` if the search is ended first, as it is for an unfit node."""
     if not answers:
         return NodeSetup()
     answer = answers[ray.get_runtime_context().get_node_id()]
@@ -124,7 +125,7 @@ def _await_setup(answers: Mapping[str, Any], uplink: DriverUplink) -> NodeSetup 
 
 
 def _arrives(reference: Any, what: str, uplink: DriverUplink, is_good: Callable[[], bool] = lambda: True) -> bool:
-    """Sends heartbeats while it waits. False if the search is ended first."""
+    """Wait for a Ray object that `is_good`, sending heartbeats meanwhile. Return false if the search is ended first."""
     deadline = Deadline(_SECONDS_TO_ARRIVE)
     while not uplink.interrupt:
         if ray.wait([reference], timeout=0.5)[0]:

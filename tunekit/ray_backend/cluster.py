@@ -45,7 +45,7 @@ class Cluster:
         self._nodes, self._next_census = ray_start.living_nodes(), Deadline(_SECONDS_BETWEEN_CENSUSES)
 
     def check_nodes(self, keep_waiting: Callable[[], bool]) -> None:
-        """Raises `InputError` for an unfit node. A node that misses the deadline runs nothing until it answers."""
+        """Wait for the nodes' checks, and refuse an unfit one. A node that is late runs nothing until it answers."""
         deadline = Deadline(_SECONDS_FOR_ANSWERS)
         while not (problem := self.problem()) and self._awaited and keep_waiting() and not deadline.passed:
             time.sleep(0.05)
@@ -53,7 +53,7 @@ class Cluster:
             raise InputError(problem)
 
     def problem(self) -> Problem | None:
-        """What is wrong with a node that has answered since the last call."""
+        """Return what is wrong with a node that has answered since the last call."""
         self.ask_new_nodes()
         for reference in ray.wait(list(self._awaited), num_returns=len(self._awaited) or 1, timeout=0)[0]:
             name = self._awaited.pop(reference)
@@ -62,6 +62,7 @@ class Cluster:
         return None
 
     def ask_new_nodes(self) -> None:
+        """Start the check of each node that could run a trial, and has not been checked."""
         home = ray.get_runtime_context().get_node_id()
         for node in self.nodes:
             holds = machine.fits(self._own_bundle, node.resources)
@@ -74,7 +75,7 @@ class Cluster:
 
 
 def read_answer(reference: Any) -> NodeSetup | Problem | None:
-    """`None` if the node was lost meanwhile."""
+    """Return the result of a node's check, or `None` if the node was lost meanwhile."""
     try:
         answer = ray.get(reference, timeout=30)
     except (NodeDiedError, TaskUnschedulableError):
@@ -89,7 +90,7 @@ def read_answer(reference: Any) -> NodeSetup | Problem | None:
 
 
 def _portable_question() -> Callable[[str, bytes, str, bool, int], object]:
-    """An inner function is pickled by value, so it runs where tunekit is missing or different."""
+    """Return the task that checks a node. As an inner function it is pickled by value, and runs without tunekit."""
 
     def ask(build: str, check: bytes, node: str, is_home: bool, holds: int) -> object:
         try:

@@ -64,6 +64,7 @@ class Driver:
         self._next_check_in = 0.0
 
     def serve(self) -> None:
+        """Run each search that the command orders. A notebook may order several."""
         listener = threading.Thread(target=self._listen, name="tunekit-orders", daemon=True)
         listener.start()
         while True:
@@ -82,6 +83,7 @@ class Driver:
                 listener.join()  # The next order may already be here, and must not be carried out.
 
     def _listen(self) -> None:
+        """Take the command's orders and watch Ray's head. Once the command is gone, end everything."""
         while not self._owner.closed:
             for order in self._owner.drain(0.5):
                 if isinstance(order, StartSearch):
@@ -144,6 +146,7 @@ class Driver:
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
 
     def _check_in(self) -> Ending | None:
+        """Tell the command that the search's loop is alive, and return its interrupt if it has sent one."""
         # After Ctrl-Z the owner reads nothing, and that must not block Tune's loop.
         if time.monotonic() >= self._next_check_in and self._owner.has_room:
             self._next_check_in = time.monotonic() + 0.5

@@ -30,7 +30,7 @@ _SECONDS_FOR_AN_ANSWER = 30.0
 
 @cache
 def build() -> str:
-    """Two installs from git can have one version, and the messages between them are not stable."""
+    """Return the version and a digest of the source. Two installs of one version may have other messages."""
     digest = hashlib.sha256()
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
@@ -43,7 +43,7 @@ class NodeCheck:
     configs: bytes
     shipment: Shipment
     holder: str
-    """Of the search folder, which tells it from another folder with the same path."""
+    """Who holds the search folder. That tells it from another folder with the same path."""
     mark: Place | None
     """A file that the driver has put in `storage`."""
     snapshot: Path | None = None
@@ -65,7 +65,7 @@ class NodeSetup:
     node: str = ""
 
     def adapt(self, plan: Plan, local_copy: Path) -> Plan:
-        """`local_copy` takes the place of a search folder that cannot be seen from here."""
+        """Return the plan for this node. `local_copy` takes the place of a search folder that it cannot see."""
         plan = plan.with_placement(room=min(plan.placement.room, self.holds), node=self.node)
         if self.is_home:
             return plan
@@ -76,7 +76,7 @@ class NodeSetup:
 
 
 def answer(pickled: bytes, node: str, is_home: bool, holds: int) -> NodeSetup | Problem:
-    """Runs as a Ray task, and so in the copy of the experiment's folder."""
+    """Return how trials run on this node, or why they cannot. This Ray task runs in Ray's copy of the project."""
     check: NodeCheck = pickle.loads(pickled)
     try:
         return replace(NodeSetup() if is_home else _examine(check, node), holds=holds, node=node)
@@ -90,45 +90,53 @@ def answer(pickled: bytes, node: str, is_home: bool, holds: int) -> NodeSetup | 
 
 
 def _examine(check: NodeCheck, node: str) -> NodeSetup:
-    plan, shipment = check.plan, check.shipment
-    try:
-        socket.create_connection(check.driver, timeout=_SECONDS_FOR_AN_ANSWER).close()
-    except OSError as error:
-        fix = "let the nodes reach every TCP port of the driver's node"
-        raise refusal(f"the driver at {check.driver[0]} cannot be reached: {error}", fix) from None
-    sees_folder = plan.placement.folder.holder() == check.holder and os.access(plan.placement.folder.path, os.W_OK)
-    if plan.placement.takes_workers and not (sees_folder and plan.code.directory.is_dir()):
-        unseen = plan.code.directory if sees_folder else plan.placement.folder.path
+    """Try whatever a trial will need here, down to importing the training code."""
+    plan, folder = check.plan, check.plan.placement.folder
+    _try_the_driver(check.driver)
+    sees_folder = folder.holder() == check.holder and os.access(folder.path, os.W_OK)
+    sees_project = sees_folder and plan.code.directory.is_dir()
+    if plan.placement.takes_workers and not sees_project:
+        unseen = plan.code.directory if sees_folder else folder.path
         raise refusal(f"the worker does not see {unseen}", "mount the project and the search folder at the same paths")
     if check.mark:
         _try_storage(check.mark)
     elif plan.rules.checkpoints and not sees_folder:
+        problem = f"it cannot write to {folder.path}, so a trial there could not keep checkpoints"
         fix = "set `storage` to a folder or URI that all nodes share, or put `output` on a shared disk"
-        raise refusal(
-            f"it cannot write to {plan.placement.folder.path}, so a trial there could not keep checkpoints",
-            fix,
-            ("storage",),
-        )
-    if shipment.archive:
-        shipment.finish_unpacking(Path.cwd())
-    if shipment.obstacle and not (sees_folder and plan.code.directory.is_dir()):
-        fix = "list what trials do not need in a .rayignore file, and keep data on shared storage"
-        raise refusal(f"{plan.code.directory} cannot be sent there: {shipment.obstacle}", fix, ("trainable",))
-    assert plan.code.project
-    snapshot = Path.cwd() / SNAPSHOT if shipment.archive and plan.code.project.snapshot else check.snapshot
-    # A node that sees the project reads it there, with the data that is not sent.
-    sees_project = sees_folder and plan.code.directory.is_dir()
-    shipped = None if sees_project else (shipment.folder, str(Path.cwd()))
-    project = replace(plan.code.project, snapshot=snapshot, shipped=shipped)
-    setup = NodeSetup(False, project, sees_folder, node=node)
+        raise refusal(problem, fix, ("storage",))
+    setup = NodeSetup(False, _project_on_this_node(check, sees_project), sees_folder, node=node)
     here = with_a_survey(setup.adapt(plan, Path(tempfile.gettempdir())).with_placement(preload=[]))
-    setup = replace(setup, project=here.code.project)
     if not plan.code.command:
         probe(here, check.configs, lambda: True)
-    return setup
+    return replace(setup, project=here.code.project)
+
+
+def _try_the_driver(address: tuple[str, int]) -> None:
+    try:
+        socket.create_connection(address, timeout=_SECONDS_FOR_AN_ANSWER).close()
+    except OSError as error:
+        fix = "let the nodes reach every TCP port of the driver's node"
+        raise refusal(f"the driver at {address[0]} cannot be reached: {error}", fix) from None
+
+
+def _project_on_this_node(check: NodeCheck, sees_project: bool) -> Project:
+    """A node that sees the project reads it there, with the data that is not sent. Any other reads Ray's copy."""
+    shipment, code, snapshot = check.shipment, check.plan.code, check.snapshot
+    assert code.project
+    if shipment.obstacle and not sees_project:
+        fix = "list what trials do not need in a .rayignore file, and keep data on shared storage"
+        raise refusal(f"{code.directory} cannot be sent there: {shipment.obstacle}", fix, ("trainable",))
+    if shipment.archive:
+        shipment.finish_unpacking(Path.cwd())
+        if code.project.snapshot:
+            snapshot = Path.cwd() / SNAPSHOT
+    shipped = None if sees_project else (shipment.folder, str(Path.cwd()))
+    return replace(code.project, snapshot=snapshot, shipped=shipped)
 
 
 def _try_storage(mark: Place) -> None:
+    """Read the file that the driver has left in `storage`, and write it back."""
+
     def is_there() -> bool:
         return not isinstance(mark, Path) or mark.exists()
 

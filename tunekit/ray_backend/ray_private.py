@@ -26,13 +26,13 @@ _NO_AGENT = [
 
 
 def has_tokens() -> bool:
-    """Before 2.52, Ray lets in whoever can reach its ports."""
+    """Tell whether this Ray can demand a token. Before 2.52, Ray lets in whoever can reach its ports."""
     return find_spec("ray._private.authentication") is not None
 
 
 @contextmanager
 def without_api_server() -> Iterator[None]:
-    """Ray starts this process even with the dashboard off, and it asks cloud metadata addresses about the host.
+    """Keep Ray from starting its API server, which asks cloud metadata addresses even with the dashboard off.
 
     The autoscaler, the log monitor and the metrics agent go too. They have nothing to do, and would each import Ray.
     """
@@ -56,16 +56,16 @@ def _do_nothing(*arguments: object, **keywords: object) -> None:
 
 
 def start_worker_node(**settings: Any) -> None:
-    """What `ray start` does, which would also name this Ray as the machine's default."""
+    """Do what `ray start` does, but without naming this Ray as the machine's default."""
     parameters = require("ray._private.parameter", "RayParams")(**settings)
     require("ray._private.node", "Node")(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
 
 
 @contextmanager
 def without_tunes_overhead() -> Iterator[None]:
-    """Tune gives its actors a `runtime_env` with the driver's AWS credentials, which would replace each node's own.
+    """Keep Tune from giving its actors the driver's AWS credentials, which would replace each node's own.
 
-    It also imports MLflow and other trackers to classify its callbacks, even with usage statistics off.
+    Tune also imports MLflow and other trackers to classify its callbacks, even with usage statistics off.
     """
     classes = require("ray.tune.execution.class_cache", "_ActorClassCache")
     with (
@@ -77,7 +77,7 @@ def without_tunes_overhead() -> Iterator[None]:
 
 @contextmanager
 def keeping_idle_actors(resources: Any, count: int) -> Iterator[None]:
-    """Tune keeps only one actor that no trial waits for, and a new one takes seconds to start."""
+    """Let Tune keep so many idle actors. By itself it keeps one, and a new one takes seconds to start."""
     controller = "ray.tune.execution.tune_controller"
     make_cache = require(controller, "_ObjectCache")
 
@@ -98,19 +98,19 @@ def tuner_name(tune_trial: Any) -> Any:
 
 
 def actor_of(tune_trial: Any) -> Any:
-    """The handle of the actor that runs a Tune trial, or `None` while it has none."""
+    """Return the handle of the actor that runs a Tune trial, or `None` while it has none."""
     return require(require(tune_trial, "temporary_state"), "ray_actor")
 
 
 def trial_folder(trainable: Any) -> Path:
-    """Beside the trial's results if those are on a local disk, or else its working folder."""
+    """Return the folder of a Tune trial's results if that is on a local disk, or else its working folder."""
     storage = require(trainable, "_storage")
     is_local = require(storage, "storage_filesystem").type_name == "local"
     return Path(require(storage, "trial_fs_path") if is_local else trainable.logdir)
 
 
 def no_checkpoint() -> Any:
-    """What `Trainable.save` returns when there is nothing to save."""
+    """Return what `Trainable.save` gives when there is nothing to save."""
     return require("ray.train._internal.session", "_TrainingResult")(checkpoint=None, metrics={})
 
 
@@ -120,11 +120,13 @@ class OwnedActor:
     resources: dict[str, float]
     is_pending: bool
     pid: int | None
-    """If it runs on this node."""
+    """It is known only for an actor that runs on this node."""
 
 
 def actors_owned_by(actor_id: str) -> list[OwnedActor]:
-    """From the head's table, as `ray.util.state` needs the dashboard."""
+    """Return the actors that this one has started. They come from the head's table, as `ray.util.state` needs the
+    dashboard.
+    """
     parse = require("ray.core.generated.gcs_pb2", "ActorTableData").FromString
     table = require(require("ray._private.state", "state"), "_connect_and_get_accessor")()
     owner = parse(require(table, "get_actor_info")(ray.ActorID(bytes.fromhex(actor_id)))).address

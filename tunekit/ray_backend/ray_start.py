@@ -25,14 +25,14 @@ def join_ray(address: str, code: Path | None) -> None:
 
 
 def start_ray(scratch: Path, host: str | None = None) -> None:
-    """Without a `host` to listen at, `ray_environment` keeps it on loopback."""
+    """Start a private Ray. Without a `host` to listen at, `ray_environment` keeps it on loopback."""
     place = {"_temp_dir": str(ray_folder(scratch))} | ({"_node_ip_address": host} if host else {})
     with without_api_server():
         ray.init(address="local", include_dashboard=False, **_prepare_node(machine.cpus()), **place, **_QUIET)
 
 
 def start_node(scratch: Path, address: str, host: str, cpus: int) -> None:
-    """Of the Ray at `address`, on ports that are free."""
+    """Add this machine to the Ray at `address`, on ports that are free."""
     with without_api_server():
         start_worker_node(
             gcs_address=address, node_ip_address=host, temp_dir=str(ray_folder(scratch)), **_prepare_node(cpus)
@@ -40,6 +40,7 @@ def start_node(scratch: Path, address: str, host: str, cpus: int) -> None:
 
 
 def _prepare_node(cpus: int) -> dict[str, Any]:
+    """Return the resources that this machine offers, and note its GPUs for the supervisors."""
     os.environ[gpus.OF_THE_NODE] = ",".join(gpus.device_names())
     return {
         "num_cpus": cpus,
@@ -50,7 +51,7 @@ def _prepare_node(cpus: int) -> dict[str, Any]:
 
 
 def _wait_for_head(address: str) -> None:
-    """Ray's own retries take minutes, and end in an error that does not say what to check."""
+    """Fail early if nothing listens. Ray's own retries take minutes, and end in an unclear error."""
     host, _, port = address.rpartition(":")
     if not port.isdigit():
         return  # Such as `auto`.

@@ -34,8 +34,10 @@ class UserCallbacks:
     def give_results(
         self, record: TrialRecord, after: Position, through: Position, trial: Any, **arguments: Any
     ) -> None:
-        """Tune gets one result for a whole trial, so those of its reports are made here from the journal."""
-        reports = list(record.history.values()) if self._queues and through > after else []
+        """Make a result for each report between these positions, since Tune itself gets only one for a whole trial."""
+        if not self._queues:
+            return
+        reports = list(record.history.values())
         for report in (report for report in reports if after < report.position <= through):
             result = tune_result(report) | {"training_iteration": math.ceil(report.position)}  # Loggers need an int.
             result |= {"trial_id": trial.trial_id, "config": trial.config, "done": False}

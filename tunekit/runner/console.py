@@ -1,4 +1,4 @@
-"""The display for wherever a search was started from."""
+"""Choose the display for wherever a search was started from. A terminal that takes no output must not block it."""
 
 import sys
 from collections.abc import Iterator
@@ -15,10 +15,13 @@ def console_display() -> Iterator[Display]:
     if is_in_notebook():
         yield NotebookDisplay()
         return
-    errors = NonBlockingStream(sys.stderr, "standard error", lambda message: None)  # There is nowhere left to say it.
-    output = NonBlockingStream(
-        sys.stdout, "standard output", lambda message: errors.writelines([f"warning: {message}\n"])
-    )
+    # A problem with standard error cannot be reported anywhere.
+    errors = NonBlockingStream(sys.stderr, "standard error", warn=lambda message: None)
+
+    def warn(message: str) -> None:
+        errors.writelines([f"warning: {message}\n"])
+
+    output = NonBlockingStream(sys.stdout, "standard output", warn)
     try:
         yield TerminalDisplay(cast(IO[str], output))
     finally:

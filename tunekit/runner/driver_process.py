@@ -1,4 +1,4 @@
-"""Start the driver process, and watch it."""
+"""Start the driver process, and watch it. If it dies, freezes or never gets Ray started, the command says so."""
 
 import os
 import shutil
@@ -17,10 +17,12 @@ from tunekit.system.machine import reachable_address
 
 _START_SECONDS = 120.0
 _LOOP_SECONDS = 90.0
+_BYTES_KEPT_OF_A_LOG = 50_000
 
 
 class DriverProcess:
     def __init__(self, address: str | None, takes_workers: bool = False, preloads: bool = False) -> None:
+        """With `preloads`, Ray's workers import a supervisor's code before they are needed."""
         self._scratch = make_scratch()
         self._log = self._scratch / "driver.log"
         with self._log.open("ab") as log:
@@ -42,7 +44,7 @@ class DriverProcess:
 
     @property
     def is_well(self) -> bool:
-        """Between searches."""
+        """Whether it can run another search. Ask this only between two searches."""
         has_failed = any(isinstance(message, Failed) for message in self._helper.wire.drain())
         return not (has_failed or self._helper.wire.closed or self._helper.is_stopped)
 
@@ -54,38 +56,50 @@ class DriverProcess:
         self._helper.wire.try_send(ending)
 
     def poll(self, seconds: float) -> Done | Failed | None:
-        """Raises `InputError` if the driver refuses the search."""
-        wire = self._helper.wire
-        for message in wire.drain(seconds):
+        """Return how the search has ended, or `None` while it runs. Raise `InputError` if the driver refuses it."""
+        for message in self._helper.wire.drain(seconds):
             if isinstance(message, InputError):
                 raise message
-            if not isinstance(message, Alive):
-                assert isinstance(message, Done | Failed)
+            if isinstance(message, Done | Failed):
                 return message
+            assert isinstance(message, Alive)
             self._heard, self.is_searching = self._clock.now(), True
+        return self._death() or self._standstill()
+
+    def _death(self) -> Failed | None:
+        code = self._helper.exit_code
+        if code is None:
+            if self._helper.wire.closed:
+                time.sleep(0.01)  # It is about to exit, and a closed wire makes `poll` return at once.
+            return None
+        message = f"the driver {processes.describe_exit(code)}"
+        last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2][-300:]
+        has_an_error = code > 0 and last_line
+        return Failed(f"{message}: {last_line}" if has_an_error else message)
+
+    def _standstill(self) -> Failed | None:
         now = self._clock.now()
-        if (code := self._helper.exit_code) is not None:
-            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2][-300:] if code > 0 else ""
-            return Failed(f"the driver {processes.describe_exit(code)}{f': {last_words}' if last_words else ''}")
-        if wire.closed:
-            time.sleep(0.01)
         if self._suspension.is_overdue(now):
             return Failed("the driver was stopped by a signal, and not continued")
-        if now - self._heard > (_LOOP_SECONDS if self.is_searching else _START_SECONDS):
-            processes.send([self._helper.process], STACK_SIGNAL)
-            time.sleep(0.2)
-            if self.is_searching:
-                return Failed(f"the driver's loop has stood still for {_LOOP_SECONDS:.0f} s; Ray may be frozen or lost")
-            return Failed(f"Ray did not start, or could not be reached, within {_START_SECONDS:.0f} s")
-        return None
+        if self.is_searching:
+            limit = _LOOP_SECONDS
+            message = f"the driver's loop has stood still for {limit:.0f} s; Ray may be frozen or lost"
+        else:
+            limit = _START_SECONDS
+            message = f"Ray did not start, or could not be reached, within {limit:.0f} s"
+        if now - self._heard <= limit:
+            return None
+        processes.send([self._helper.process], STACK_SIGNAL)  # It then writes its stacks to its log.
+        time.sleep(0.2)
+        return Failed(message)
 
     def save_logs(self, path: Path) -> None:
-        """The ends of the driver's and Ray's logs, which are otherwise deleted."""
+        """Keep the ends of the driver's and Ray's logs, which are otherwise deleted."""
         logs = ray_folder(self._scratch) / "session_latest" / "logs"
         with path.open("wb") as saved:
             for log in [self._log, *logs.glob("gcs_server.*"), *logs.glob("raylet.*")]:
                 with log.open("rb") as file:
-                    file.seek(max(0, os.fstat(file.fileno()).st_size - 50_000))
+                    file.seek(max(0, os.fstat(file.fileno()).st_size - _BYTES_KEPT_OF_A_LOG))
                     saved.write(f"===== {log.name}\n".encode() + file.read())
 
     def close(self) -> None:

@@ -1,34 +1,25 @@
 """Tell a program or a URL of a search's end, and of the first incident of each kind, without waiting."""
 
-import html
 import os
-import re
 import subprocess
 import threading
-import urllib.request
 from collections.abc import Callable, Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from tunekit.analysis import wording
 from tunekit.basics.secrets import masked, masked_text
 from tunekit.basics.values import json_text
 from tunekit.experiment.settings import Notify
 from tunekit.model.events import Event, Incident
+from tunekit.runner import webhooks
 from tunekit.store.view import SearchView
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
-from tunekit.system.version import VERSION
 from tunekit.views.summary import state_line
 
 _SECONDS_FOR_ONE, _SECONDS_AT_THE_END = 30.0, 5.0
-_LONGEST_TEXT = 2000  # Discord's limit, which is the lowest.
-_HEADERS = {
-    "Content-Type": "application/json; charset=UTF-8",
-    "User-Agent": f"tunekit/{VERSION}",
-}  # Discord bars urllib's.
 
 
 class Notifier:
@@ -47,10 +38,12 @@ class Notifier:
                 self._send(view, text, event="incident", trial=event.trial, cause=event.cause)
 
     def finish(self, view: SearchView) -> None:
-        record, best = view.record, view.record.best
-        result = f"; best is trial {best.id}, {record.objective.metric} {wording.number(best.score)}" if best else ""
-        leader = best and {"id": best.id, "score": best.score, "config": masked(best.config)}
-        self._send(view, state_line(view) + result, event="end", reason=record.reason, best=leader)
+        """Tell of the search's end, and give all deliveries a few seconds to finish."""
+        record, text, leader = view.record, state_line(view), None
+        if best := record.best:
+            text += f"; best is trial {best.id}, {record.objective.metric} {wording.number(best.score)}"
+            leader = {"id": best.id, "score": best.score, "config": masked(best.config)}
+        self._send(view, text, event="end", reason=record.reason, best=leader)
         if not wait_until(lambda: not any(thread.is_alive() for thread in self._threads), _SECONDS_AT_THE_END):
             self._fail(f"no answer within {_SECONDS_AT_THE_END:g} s of the search's end")
         for program in self._programs:
@@ -60,14 +53,18 @@ class Notifier:
         record = view.record
         about = {"search": record.name, "folder": str(view.folder.path), "state": record.state}
         message = {"text": wording.harmless(masked_text(text, record.secrets)), **about, **facts}
-        for deliver, is_wanted in (self._run, self._settings.command), (self._post, self._settings.url):
-            if is_wanted:
-                self._threads.append(
-                    threading.Thread(target=deliver, args=(message,), name="tunekit-notify", daemon=True)
-                )
-                self._threads[-1].start()
+        if self._settings.command:
+            self._in_the_background(self._run_the_command, message)
+        if self._settings.url:
+            self._in_the_background(self._post, message)
 
-    def _run(self, message: dict[str, Any]) -> None:
+    def _in_the_background(self, deliver: Callable[[dict[str, Any]], None], message: dict[str, Any]) -> None:
+        thread = threading.Thread(target=deliver, args=(message,), name="tunekit-notify", daemon=True)
+        self._threads.append(thread)
+        thread.start()
+
+    def _run_the_command(self, message: dict[str, Any]) -> None:
+        """Give it the message as JSON on its standard input."""
         assert self._settings.command
         try:
             quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "process_group": 0}
@@ -85,35 +82,18 @@ class Notifier:
 
     def _post(self, message: dict[str, Any]) -> None:
         try:
-            url = os.path.expandvars(self._settings.url or "")
-            data = json_text(_body(urlsplit(url).path, message)).encode()
-            urllib.request.urlopen(urllib.request.Request(url, data, _HEADERS), timeout=_SECONDS_FOR_ONE).close()
+            webhooks.post(os.path.expandvars(self._settings.url or ""), message, _SECONDS_FOR_ONE)
         except OSError as error:
             self._fail(str(error))
         except (ValueError, HTTPException) as error:
-            self._fail(type(error).__name__)  # Its message may have the URL.
+            self._fail(type(error).__name__)  # Its message may have the URL, which is a secret.
 
     def _kill(self, program: "subprocess.Popen[bytes]") -> None:
         if program.poll() is None and (process := processes.find(program.pid)):
             processes.kill_all(lambda: processes.with_descendants([process]), 2)
 
     def _fail(self, reason: str) -> None:
+        """Warn of the first failure only. A lost notification never harms the search."""
         if not self._has_warned:
             self._has_warned = True
             self._warn(f"a notification was not delivered ({reason})")
-
-
-def _body(path: str, message: dict[str, Any]) -> dict[str, Any]:
-    """As the chat service takes it whose webhooks have such a path. None of them may mention anybody."""
-    text = message["text"][:_LONGEST_TEXT]
-    if re.match(r"/api/(v\d+/)?webhooks/", path):  # Discord
-        return message | {"content": text, "allowed_mentions": {"parse": []}}
-    if path.startswith("/v1/spaces/"):  # Google Chat, which refuses any other field
-        return {"text": text.replace("<users/", "< users/")}
-    if re.search("/(workflows|webhookb2)/", path):  # Teams
-        block = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": text}]}
-        card = {"type": "AdaptiveCard", "version": "1.2", "body": [block]}
-        card["$schema"] = "http://adaptivecards.io/schemas/adaptive-card.json"
-        attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "contentUrl": None, "content": card}
-        return message | {"type": "message", "attachments": [attachment]}
-    return message | {"text": html.escape(text, quote=False)} if path.startswith("/services/") else message  # Slack

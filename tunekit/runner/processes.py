@@ -1,4 +1,4 @@
-"""The processes that run a search. A notebook keeps them warm for its next one."""
+"""The driver and the fork server of a search. A notebook keeps them for its next search, which then starts sooner."""
 
 import atexit
 import os
@@ -31,16 +31,17 @@ class SearchProcesses:
 
     @classmethod
     def acquire(cls, plan: Plan, address: str | None) -> "SearchProcesses":
-        """The spare one, unless it was started in another environment or has lost a process."""
+        """Return the idle ones, or new ones if those were started in another environment or have lost a process."""
         processes = cls._swap(None)
         if processes and processes._surroundings == _surroundings(plan, address) and processes.driver.is_well:
-            processes._preload(plan)
+            processes._renew_the_fork_server_if_needed(plan)
             return processes
         if processes:
             processes.close()
         return cls(plan, address)
 
     def keep_warm(self) -> None:
+        """Leave them idle for the next search, and close them if none comes for a while."""
         self._expiry = threading.Timer(_WARM_SECONDS, self.close_idle)
         self._expiry.daemon = True
         self._expiry.start()
@@ -58,7 +59,7 @@ class SearchProcesses:
         finally:
             self.fork_server.close()
 
-    def _preload(self, plan: Plan) -> None:
+    def _renew_the_fork_server_if_needed(self, plan: Plan) -> None:
         libraries, threads = self._libraries
         missing = _packages(plan.placement.preload) - _packages(libraries)
         if missing or threads != plan.placement.threads or self.fork_server.helper.exit_code is not None:
@@ -68,6 +69,7 @@ class SearchProcesses:
 
     @classmethod
     def _swap(cls, new: "SearchProcesses | None") -> "SearchProcesses | None":
+        """Make these the idle ones, and return those that were."""
         with cls._lock:
             old, cls._idle = cls._idle, new
         if old and old._expiry:
@@ -76,6 +78,7 @@ class SearchProcesses:
 
 
 def _has_a_trial_on_each_cpu(plan: Plan) -> bool:
+    """Ray starts a worker for each CPU. Preloading them pays only if each is going to be a supervisor."""
     placement, cpus = plan.placement, machine.cpus()
     takes_one_cpu = placement.threads == placement.ranks == 1 and not placement.nested
     is_limited_by_gpus = placement.gpu > 0 and gpus.count() > 0
@@ -83,11 +86,15 @@ def _has_a_trial_on_each_cpu(plan: Plan) -> bool:
 
 
 def _surroundings(plan: Plan, address: str | None) -> object:
+    """Return what the processes took on at their start, and cannot change."""
     return address, plan.placement.takes_workers, os.getcwd(), dict(os.environ)
 
 
 def _packages(modules: Sequence[str]) -> set[str]:
-    """Without those that looking at a result imports, and that are quick to import in a trial that wants them."""
+    """Return the packages that are worth a new fork server.
+
+    Looking at a result imports the ones left out, so a notebook gains them between any two searches.
+    """
     return {name.partition(".")[0] for name in modules} - {"numpy", "optuna", "pandas", "scipy"}
 
 

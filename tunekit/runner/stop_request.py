@@ -1,0 +1,31 @@
+"""The request to interrupt a search, and the time since it was made."""
+
+from tunekit.scheduling.endings import Ending
+from tunekit.system.clock import WatchClock
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.ending: Ending | None = None
+        """This is `None` until the search is told to stop."""
+        self._clock = WatchClock()
+        self._noticed_at: float | None = None
+
+    def make(self, reason: str, message: str, seconds_to_save: float) -> None:
+        """A signal handler or another thread may call this. A second request takes back the time to save."""
+        if self.ending is None:
+            self.ending = Ending("interrupted", reason, message, seconds_to_save)
+        elif self.ending.seconds_to_save:
+            self.ending, self._noticed_at = self.ending._replace(seconds_to_save=0.0), None
+
+    def is_older_than(self, seconds: float) -> bool:
+        """The time counts from the first call after the request, since a signal handler must not touch the clock."""
+        now = self._clock.now()
+        if self.ending is None:
+            return False
+        if self._noticed_at is None:
+            self._noticed_at = now
+        return now - self._noticed_at >= seconds
+
+    def count_from_now(self) -> None:
+        self._noticed_at = self._clock.now()
