@@ -1,1 +1,1 @@
-"""What a search's results show, in numbers and in sentences. Every view takes its statements from here."""
+"""Work out what a search's results show, in numbers and in sentences. Every view takes its statements from here."""

@@ -1,273 +1,381 @@
-"""What to try next. Each sentence has its evidence, and the YAML or command that acts on it."""
+"""Say what to try next. Each sentence gives its evidence, and ends with a snippet or command that acts on it.
 
-import json
-import math
-import re
-import shlex
+Each kind of advice is a generator, which yields nothing if the search gives no reason for it.
+"""
+
 from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
 from tunekit.analysis import wording
-from tunekit.analysis.axes import ParamAxis, axes_of
-from tunekit.analysis.failures import Region, failing_regions
+from tunekit.analysis.axes import ParamAxis, axes_of, hashable
+from tunekit.analysis.failures import INFEASIBLE, Region, Side, failing_regions
 from tunekit.analysis.import_advice import import_once_advice, is_worth_importing_once
 from tunekit.analysis.importances import Importances, importances_of
-from tunekit.analysis.noise import noise_of
+from tunekit.analysis.noise import noise_of, score_gap
+from tunekit.analysis.searched import searched_values
+from tunekit.analysis.snippets import range_snippet, setting_snippet, space_snippet
+from tunekit.analysis.thinning import thinned
 from tunekit.analysis.wording import number
 from tunekit.basics.secrets import masked, masked_text
 from tunekit.basics.values import label
-from tunekit.experiment.settings import sections
+from tunekit.model.events import Position
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
 
 _LEADERS = 3
-_SHARE_THAT_MATTERS, _SHARE_OF_NO_DIFFERENCE = 0.15, 0.01
+_MOST_LEADERS = 10
+_SHARE_THAT_MATTERS = 0.15
 _NEAR_A_BOUND = 0.15
-_UNBOUNDED = {"normal", "scipy"}
+_SHARE_OF_NO_DIFFERENCE = 0.01
+_EXPLAINED_TO_CALL_ONE_IDLE = 0.7
+_FEWEST_TRIALS_TO_CALL_ONE_IDLE = 20
+_MOST_IDLE_NAMED = 3
 _FEWEST_FOR_A_CORRELATION = 8
-_OPPOSITES = {"=": "!=", "of at least": "<", "of at most": ">"}
+_MISLEADING_AGREEMENT = 0.1
+_GOOD_AGREEMENT = 0.6
+_MOST_POSITIONS_TESTED = 50
+_UNBOUNDED_KINDS = {"normal", "scipy"}
+_OPERATOR_FOR_OUTSIDE = {Side.EQUAL: "!=", Side.AT_LEAST: "<", Side.AT_MOST: ">"}
 
 
 def advice_for(view: SearchView) -> list[str]:
+    """Return all the advice for a search, with secrets masked."""
     return [masked_text(sentence, view.record.secrets) for sentence in _sentences(view)]
 
 
 def _sentences(view: SearchView) -> list[str]:
     record = view.record
-    if any(trial.origin.replaces is not None for trial in record.trials.values()):
-        return [
-            *_still_improving(record),
-            *_slow_import(record),
-        ]  # The rest is about configs that hold for a whole training.
-    axes, found = {axis.name: axis for axis in axes_of(record)}, importances_of(record)
+    has_mutated_configs = any(trial.origin.replaces is not None for trial in record.trials.values())
+    if has_mutated_configs:
+        # The other advice assumes that a config holds for a whole training, which under PBT it does not.
+        return [*_train_longer(record), *_import_once(record)]
+    importances = importances_of(record)
     regions = failing_regions(record)
     return [
-        *_bounds(record, axes, found),
-        *(_leave_out(record, region) for region in regions),
-        *_best_was_pruned(view),
-        *_still_improving(record),
-        *_misleading_start(record),
-        *_worth_confirming(view),
-        *_idle_hyperparameters(record, found, regions),
-        *_slow_import(record),
+        *_widen_ranges(record, importances),
+        *_leave_out_regions(record, regions),
+        *_give_more_time(record),
+        *_train_longer(record),
+        *_prune_later(record),
+        *_confirm_a_challenger(view),
+        *_confirm_close_leaders(view),
+        *_hold_idle_hyperparameters_constant(record, importances, regions),
+        *_import_once(record),
     ]
 
 
-def _slow_import(record: SearchRecord) -> Iterator[str]:
-    imports = [trial.attempt_log.import_seconds for trial in record.trials.values() if trial.attempt_log.import_seconds]
-    if record.experiment.get("import_once", True) or not imports or not record.spent:
+# Widen a range
+
+
+def _widen_ranges(record: SearchRecord, importances: Importances) -> Iterator[str]:
+    """Advise a wider range for each hyperparameter that matters, and whose best values lie at one of its bounds."""
+    axes = {axis.name: axis for axis in axes_of(record)}
+    best_tenth = min(importances.trials // 10, _MOST_LEADERS)
+    leaders = record.standing.leaders(max(best_tenth, _LEADERS))
+    for name, share in importances.shares.items():
+        if share >= _SHARE_THAT_MATTERS and _has_bounds(record, axes[name]):
+            yield from _widen_one_range(record, axes[name], share, leaders)
+
+
+def _has_bounds(record: SearchRecord, axis: ParamAxis) -> bool:
+    """Tell whether the space gives this hyperparameter a range with two ends."""
+    form = record.searched.get(axis.name)
+    if not form or axis.choices:
+        return False
+    return _UNBOUNDED_KINDS.isdisjoint(form)
+
+
+def _widen_one_range(record: SearchRecord, axis: ParamAxis, share: float, leaders: list[TrialRecord]) -> Iterator[str]:
+    """Advise moving the bound at which the leaders crowd, if they crowd at one and it can be moved."""
+    values = [axis.values[trial.id] for trial in leaders if trial.id in axis.values]
+    if len(values) < _LEADERS:
         return
-    at_once = max(round(sum(trial.seconds for trial in record.trials.values()) / record.spent), 1)
-    saved = sum(imports) / at_once - median(imports)
-    if is_worth_importing_once(saved, record.spent):
-        yield import_once_advice(_setting(record, "import_once", True), median(imports), saved)
-
-
-def _bounds(record: SearchRecord, axes: dict[str, ParamAxis], found: Importances) -> Iterator[str]:
-    leaders = record.standing.leaders(max(_LEADERS, min(found.trials // 10, 10)))
-    for name, share in found.shares.items():
-        axis, form = axes[name], record.searched.get(name, {})
-        values = [axis.values[trial.id] for trial in leaders if trial.id in axis.values]
-        if (
-            share < _SHARE_THAT_MATTERS
-            or axis.choices
-            or form.keys() & _UNBOUNDED
-            or not form
-            or len(values) < _LEADERS
-        ):
-            continue
-        place = median(map(axis.share, values))
-        if min(place, 1 - place) < _NEAR_A_BOUND and (wider := _widened(axis, is_upper=place > 0.5)):
-            side, bound = ("upper", axis.high) if place > 0.5 else ("lower", axis.low)
-            yield (
-                f"The best {len(values)} trials crowd at the {side} bound of {name}, {number(bound)}: their median is "
-                f"{number(median(values))}, and it explains {share:.0%} of the scores. "
-                f"Widen it to {_entry(record, name, next(iter(form)), wider)}."
-            )
-
-
-def _widened(axis: ParamAxis, is_upper: bool) -> list[float] | None:
-    """`None` at a bound that is probably the hyperparameter's own, such as a dropout of 0."""
-    low, high, is_whole = axis.low, axis.high, isinstance(axis.low, int)
-    if is_upper:
-        wider = high * (2 if is_whole else 10) if axis.log else 2 * high - low
-        return None if high == 1 and not axis.log else [low, min(wider, (1 + high) / 2) if 0.1 < high < 1 else wider]
-    lower = low / 10 if axis.log else max(2 * low - high, 0 if low > 0 else -math.inf)
-    lower = max(int(lower), 1) if is_whole and low > 0 else lower
-    return None if low == 0 or lower == low else [lower, high]
-
-
-def _idle_hyperparameters(record: SearchRecord, found: Importances, regions: list[Region]) -> Iterator[str]:
-    """Only where the score is all that counts, and of those that can be constants."""
-    is_simple = not (record.objective.constraints or record.objective.tradeoff)
-    values = wording.searched_values(record, record.best) if record.best and is_simple else {}
-    bound = {other for name, form in record.searched.items() if "when" in form for other in (name, *form["when"])}
-    free = values.keys() - bound - {region.axis.name for region in regions}
-    idle = [name for name, share in found.shares.items() if share < _SHARE_OF_NO_DIFFERENCE and name in free]
-    if idle and found.explained >= 0.7 and found.trials >= max(20, 2 * len(found.shares)):
-        named = ", ".join(idle[-3:]) + (f" and {len(idle) - 3} more" if idle[3:] else "")
+    place = median(map(axis.fraction, values))
+    if place < _NEAR_A_BOUND:
+        side, bound, wider = "lower", axis.low, _extended_downwards(axis)
+    elif 1 - place < _NEAR_A_BOUND:
+        side, bound, wider = "upper", axis.high, _extended_upwards(axis)
+    else:
+        return
+    if wider:
+        kind = next(iter(record.searched[axis.name]))
         yield (
-            f"{named} made no difference, with under 1% of the scores' variance {'each ' if idle[1:] else ''}over "
-            f"{found.trials} trials. The next search can fix {'them' if idle[1:] else 'it'}: "
-            f"{_keyed(record, idle[-1], values[idle[-1]])}."
+            f"The best {len(values)} trials crowd at the {side} bound of {axis.name}, {number(bound)}: their median is "
+            f"{number(median(values))}, and it explains {share:.0%} of the scores. "
+            f"Widen it to {range_snippet(record, axis.name, kind, wider)}."
         )
 
 
-def _best_was_pruned(view: SearchView) -> Iterator[str]:
-    best, axis = view.record.best, view.record.axis
-    if best and best.pruned_at and view.record.reason == "time_budget":
+def _extended_upwards(axis: ParamAxis) -> list[float] | None:
+    """Return the range with a higher upper bound, or `None` if it ends at 1, which is probably a natural limit."""
+    low, high = axis.low, axis.high
+    if high == 1 and not axis.log:
+        return None
+    if not axis.log:
+        higher = 2 * high - low
+    elif isinstance(low, int):
+        higher = 2 * high
+    else:
+        higher = 10 * high
+    if 0.1 < high < 1:  # It is probably a fraction, such as a momentum, so it goes only halfway to 1.
+        higher = min(higher, (1 + high) / 2)
+    return [low, higher]
+
+
+def _extended_downwards(axis: ParamAxis) -> list[float] | None:
+    """Return the range with a smaller lower bound, or `None` at what is probably a natural limit, like a dropout of 0.
+
+    A positive bound never becomes negative, and a positive whole one stays at least 1.
+    """
+    low, high = axis.low, axis.high
+    lower = low / 10 if axis.log else 2 * low - high
+    if low > 0 and isinstance(low, int):
+        lower = max(int(lower), 1)
+    elif low > 0:
+        lower = max(lower, 0)
+    if low == 0 or lower == low:
+        return None
+    return [lower, high]
+
+
+# Leave out a region
+
+
+def _leave_out_regions(record: SearchRecord, regions: list[Region]) -> Iterator[str]:
+    """Advise leaving out the values with which trials fail, or break the constraints."""
+    for region in regions:
+        inside, failed = region.inside, region.failed
+        verb = "broke the constraints" if region.cause == INFEASIBLE else f"failed as `{region.cause}`"
+        yield (
+            f"{len(inside & failed)} of the {len(inside)} trials with {region.axis.name} {region.where} {verb}, "
+            f"against {len(failed - inside)} of the other {region.trials - len(inside)}. "
+            f"Leave that out: {_snippet_without(record, region)}."
+        )
+
+
+def _snippet_without(record: SearchRecord, region: Region) -> str:
+    """Return the change that keeps trials out of the region: a rule in `require`, fewer choices or a narrower range."""
+    axis = region.axis
+    is_in_a_condition = any(axis.name in form.get("when", ()) for form in record.searched.values())
+    if is_in_a_condition:  # A `when` may name the very value, which must then stay in the space.
+        rule = f"{axis.name} {_OPERATOR_FOR_OUTSIDE[region.side]} {region.edge!r}"
+        return setting_snippet(record, "require", [*record.experiment["require"], rule])
+
+    form = record.searched.get(axis.name, {"choice": region.values_outside})
+    kind = next(iter(form))
+    if axis.choices:
+        return range_snippet(record, axis.name, kind, _choices_outside(region, form[kind]))
+    if kind in _UNBOUNDED_KINDS:
+        kind = "uniform"
+    if region.side is Side.AT_LEAST:
+        return range_snippet(record, axis.name, kind, [axis.low, max(region.values_outside)])
+    return range_snippet(record, axis.name, kind, [min(region.values_outside), axis.high])
+
+
+def _choices_outside(region: Region, choices: list[Any]) -> list[Any]:
+    """Return the space's choices that trials have run outside the region, in the order and form that the space has."""
+    shown = [masked(choice, region.axis.name) for choice in choices]
+    kept = [choice for choice in shown if hashable(choice) in region.values_outside]
+    return kept or region.values_outside
+
+
+# Spend more
+
+
+def _give_more_time(record: SearchRecord) -> Iterator[str]:
+    """Advise twice the time budget if the time ran out before the winner, a pruned trial, could be trained in full."""
+    best, axis = record.best, record.axis
+    if best and best.pruned_at and record.reason == "time_budget":
         yield (
             f"The best trial was pruned at {axis.name(best.pruned_at)} of {axis.end:,}, and the time is spent. "
-            f"Give the search more, with {_setting(view.record, 'time_budget', 2 * round(view.record.spent))}."
+            f"Give the search more, with {setting_snippet(record, 'time_budget', 2 * round(record.spent))}."
         )
 
 
-def _setting(record: SearchRecord, key: str, value: Any) -> str:
-    """As this search was given its settings."""
-    if _has_a_file(record):
-        return f"`--set {shlex.quote(f'{key}={_written(value, in_yaml=True)}')}`"
-    section, _, option = key.partition(".")
-    if option:
-        given = record.experiment[section].items()
-        value = {name: old for name, old in given if old != getattr(sections()[section](), name)} | {option: value}
-    return f"`{section}={_written(value, in_yaml=False)}`"
+def _train_longer(record: SearchRecord) -> Iterator[str]:
+    """Advise twice the length if most of the leaders that ran to the end were still improving there."""
+    axis = record.axis
+    leaders = record.standing.leaders(_LEADERS)
+    leaders = [trial for trial in leaders if trial.position >= axis.end and len(trial.scores) > 2]
+    if record.best not in leaders or record.objective.rule == "mean":
+        return
+    gains = [gain for gain in map(_late_gain, leaders) if gain]
+    if 2 * len(gains) <= len(leaders):
+        return
+    sentence = (
+        f"The leaders were still improving at the end: {record.objective.metric} gained {median(gains):.2g} in the "
+        f"last quarter of the training. Train them longer, with {setting_snippet(record, axis.key, 2 * axis.end)}"
+    )
+    command, placeholder = record.experiment.get("command"), "{" + axis.key + "}"
+    if command and placeholder not in label(command):  # Without it, a program would stop at its own length.
+        sentence += f", and pass the program {placeholder}"
+    yield f"{sentence}."
 
 
-def _entry(record: SearchRecord, name: str, kind: str, values: list[Any]) -> str:
-    """A hyperparameter with other values, and with its options."""
-    form = record.searched.get(name, {})
-    options = {"step": form["step"]} if "step" in form else {}
-    if name in record.suggested:
-        method = "categorical" if kind == "choice" else "int" if kind.endswith("int") else "float"
-        words = [_written(each, in_yaml=False) for each in (name, *([values] if kind == "choice" else values))]
-        words += [f"{key}={value}" for key, value in (options | ({"log": True} if "log" in kind else {})).items()]
-        return f"`trial.suggest_{method}({', '.join(words)})`"
-    for other, draws in form.get("when", {}).items():
-        wanted = [json.loads(draw) if isinstance(draw, str) and "#" not in draw[-4:] else draw for draw in draws]
-        options.setdefault("when", {})[other] = wanted if wanted[1:] else wanted[0]
-    return _keyed(record, name, {kind: values} | options)
+def _late_gain(trial: TrialRecord) -> float:
+    """Return how much the trial improved in its last quarter, or 0 if that is within its noise or 1% of its gain."""
+    losses = [trial.objective.loss(score.value) for score in trial.scores]
+    last_quarter = len(losses) * 3 // 4
+    late_gain = min(losses[:last_quarter]) - min(losses[last_quarter:])
+    whole_gain = losses[0] - min(losses)
+    if late_gain > max(0.01 * whole_gain, 2 * noise_of(trial)):
+        return late_gain
+    return 0.0
 
 
-def _keyed(record: SearchRecord, name: str, value: Any) -> str:
-    """An entry of the space, which for a nested one says where it goes."""
-    is_nested = "." in name and not any(name in trial.config for trial in record.own_trials)
-    if is_nested and _has_a_file(record):
-        return _setting(record, f"space.{name}", value)
-    if is_nested:
-        keys = "".join(f"[{key if key.isdigit() else label(key)}]" for key in name.split("."))
-        return f"`space{keys} = {_written(value, in_yaml=False)}`"
-    return f"`{_written({name: value}, _has_a_file(record))[1:-1]}`"
+# Prune later
 
 
-def _has_a_file(record: SearchRecord) -> bool:
-    return bool(record.experiment.get("source", {}).get("file"))
-
-
-def _written(value: Any, in_yaml: bool) -> str:
-    """Floats get four digits."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_written(k, in_yaml)}: {_written(v, in_yaml)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(_written(item, in_yaml) for item in value)}]"
-    if isinstance(value, float):
-        return repr(float(f"{value:.4g}"))
-    is_plain = in_yaml and re.fullmatch(r"(?!(true|false|null|yes|no|on|off)$)[a-z][\w.]*", str(value), re.IGNORECASE)
-    return (
-        value
-        if isinstance(value, str) and is_plain
-        else label(value)
-        if in_yaml or isinstance(value, str)
-        else repr(value)
+def _prune_later(record: SearchRecord) -> Iterator[str]:
+    """Advise a longer grace if trials were pruned at a position whose scores did not predict the later ones."""
+    ended = [trial for trial in record.standing.ranking if trial.is_final and trial.scores and trial.parent is None]
+    if not record.experiment.get("scheduler", {}).get("grace") or len(ended) < _FEWEST_FOR_A_CORRELATION:
+        return
+    late, survivors = _furthest_trials(ended)
+    misleading = _last_misleading_cut(ended, survivors, late)
+    if misleading is None:
+        return
+    grace = _first_reliable_position(survivors, misleading, late)
+    yield (
+        f"Trials were pruned at {record.axis.name(misleading)}, whose scores did not predict those at "
+        f"{record.axis.name(late)}: their ranks correlate {_rank_agreement(survivors, misleading, late):.2f} "
+        f"over {len(survivors)} trials. Prune later, with {setting_snippet(record, 'scheduler.grace', grace)}."
     )
 
 
-def _still_improving(record: SearchRecord) -> Iterator[str]:
-    axis, loss, gains = record.axis, record.objective.loss, []
-    leaders = [trial for trial in record.standing.leaders(_LEADERS) if trial.position >= axis.end and trial.scores[2:]]
-    for trial in leaders:
-        losses = [loss(score.value) for score in trial.scores]
-        split = len(losses) * 3 // 4
-        gain = min(losses[:split]) - min(losses[split:])
-        if gain > max(0.01 * (losses[0] - min(losses)), 2 * noise_of(trial)):
-            gains.append(gain)
-    command = record.experiment.get("command")
-    has_its_own_length = command and f"{{{axis.key}}}" not in label(command)
-    if 2 * len(gains) > len(leaders) and record.best in leaders and record.objective.rule != "mean":
-        yield (
-            f"The leaders were still improving at the end: {record.objective.metric} gained {median(gains):.2g} in the "
-            f"last quarter of the training. Train them longer, with {_setting(record, axis.key, 2 * axis.end)}"
-            + (f", and pass the program {{{axis.key}}}." if has_its_own_length else ".")
-        )
+def _furthest_trials(trials: list[TrialRecord]) -> tuple[Position, list[TrialRecord]]:
+    """Return the latest position that enough trials have reached for a correlation, and those trials."""
+    furthest_first = sorted((trial.scores[-1].position for trial in trials), reverse=True)
+    late = furthest_first[_FEWEST_FOR_A_CORRELATION - 1]
+    return late, [trial for trial in trials if trial.scores[-1].position >= late]
 
 
-def _misleading_start(record: SearchRecord) -> Iterator[str]:
-    """Only if trials were pruned where the scores misled."""
-    axis = record.axis
-    ended = [trial for trial in record.standing.ranking if trial.is_final and trial.scores and trial.parent is None]
-    reached = sorted((trial.scores[-1].position for trial in ended), reverse=True)
-    if not record.experiment.get("scheduler", {}).get("grace") or len(reached) < _FEWEST_FOR_A_CORRELATION:
-        return
-    late = reached[_FEWEST_FOR_A_CORRELATION - 1]
-    far = [trial for trial in ended if trial.scores[-1].position >= late]
-    cuts = sorted({trial.pruned_at for trial in ended if trial.pruned_at and trial.pruned_at < late})
-    if misleading := [at for at in cuts[:: 1 + len(cuts) // 50] if rank_agreement(far, at, late) < 0.1]:
-        later = [score.position for score in far[0].scores if misleading[-1] < score.position < late]
-        better = next((at for at in later[:: 1 + len(later) // 50] if rank_agreement(far, at, late) > 0.6), late)
-        yield (
-            f"Trials were pruned at {axis.name(misleading[-1])}, whose scores did not predict those at "
-            f"{axis.name(late)}: their ranks correlate {rank_agreement(far, misleading[-1], late):.2f} "
-            f"over {len(far)} trials. Prune later, with {_setting(record, 'scheduler.grace', better)}."
-        )
+def _last_misleading_cut(trials: list[TrialRecord], survivors: list[TrialRecord], late: Position) -> Position | None:
+    """Return the last position where a trial was pruned although the survivors' order there said nothing of `late`."""
+    cuts = sorted({trial.pruned_at for trial in trials if trial.pruned_at and trial.pruned_at < late})
+    for cut in reversed(thinned(cuts, _MOST_POSITIONS_TESTED)):
+        if _rank_agreement(survivors, cut, late) < _MISLEADING_AGREEMENT:
+            return cut
+    return None
 
 
-def rank_agreement(trials: Sequence[TrialRecord], early: float, late: float) -> float:
-    """Spearman's correlation of the trials' scores at two positions. 1 if the later ones are all equal."""
+def _first_reliable_position(survivors: list[TrialRecord], after: Position, late: Position) -> Position:
+    """Return the first position past `after` whose scores predict those at `late` well, or else `late` itself."""
+    between = [score.position for score in survivors[0].scores if after < score.position < late]
+    for position in thinned(between, _MOST_POSITIONS_TESTED):
+        if _rank_agreement(survivors, position, late) > _GOOD_AGREEMENT:
+            return position
+    return late
 
+
+def _rank_agreement(trials: Sequence[TrialRecord], early: Position, late: Position) -> float:
+    """Return Spearman's correlation of the trials' scores at two positions."""
     from scipy.stats import spearmanr  # type: ignore[import-untyped]
 
-    before, after = (
-        [next(each.so_far for each in trial.scores if each.position >= position) for trial in trials]
-        for position in (early, late)
-    )
-    return 1.0 if len(set(after)) == 1 else 0.0 if len(set(before)) == 1 else float(spearmanr(before, after)[0])
+    early_scores = [_score_on_reaching(trial, early) for trial in trials]
+    late_scores = [_score_on_reaching(trial, late) for trial in trials]
+    if len(set(late_scores)) == 1:
+        return 1.0  # All end alike, so no early order can have misled.
+    if len(set(early_scores)) == 1:
+        return 0.0
+    return float(spearmanr(early_scores, late_scores).statistic)
 
 
-def _worth_confirming(view: SearchView) -> Iterator[str]:
-    standing = view.record.standing
-    is_a_command = wording.is_in_its_folder(view.record) and all(each.literal is not None for each in standing.eligible)
-    confirm = f"`tunekit confirm {wording.shown_path(view.folder.path)}`" if is_a_command else "`result.confirm()`"
-    if standing.challengers:
-        yield f"Trial {standing.challengers[0].id} has not been confirmed. Try it on fresh seeds, with {confirm}."
-    leaders = [trial for trial in standing.leaders(_LEADERS) if trial.status == "completed"]
-    if len(leaders) < 2 or view.record.confirmations or leaders[0].repeats or "space" not in view.record.experiment:
+def _score_on_reaching(trial: TrialRecord, position: Position) -> float:
+    """Return the score that the trial had at its first report at or past this position."""
+    return next(score.so_far for score in trial.scores if score.position >= position)
+
+
+# Confirm
+
+
+def _confirm_a_challenger(view: SearchView) -> Iterator[str]:
+    """Advise another confirmation if a trial that ran after the last one might beat its winner."""
+    if challengers := view.record.standing.challengers:
+        yield f"Trial {challengers[0].id} has not been confirmed. Try it on fresh seeds, with {_how_to_confirm(view)}."
+
+
+def _confirm_close_leaders(view: SearchView) -> Iterator[str]:
+    """Advise a first confirmation if the two best trials are closer than the noise in the leaders' curves."""
+    record = view.record
+    is_a_users_tuner = "space" not in record.experiment
+    if record.confirmations or is_a_users_tuner:
         return
-    gap, noise = abs((leaders[0].score or 0.0) - (leaders[1].score or 0.0)), median(map(noise_of, leaders))
+    leaders = [trial for trial in record.standing.leaders(_LEADERS) if trial.status == "completed"]
+    if len(leaders) < 2 or leaders[0].repeats:
+        return
+    first, second = leaders[:2]
+    gap = score_gap(first, second)
+    noise = median(map(noise_of, leaders))
     if gap < noise:
-        how = f"differ by {gap:.2g}, less than" if gap else "tie, within"
+        comparison = f"differ by {gap:.2g}, less than" if gap else "tie, within"
         yield (
-            f"Trials {leaders[0].id} and {leaders[1].id} {how} the noise in their curves, "
-            f"{noise:.2g}. Run them on fresh seeds, with {confirm}."
+            f"Trials {first.id} and {second.id} {comparison} the noise in their curves, "
+            f"{noise:.2g}. Run them on fresh seeds, with {_how_to_confirm(view)}."
         )
 
 
-def _leave_out(record: SearchRecord, region: Region) -> str:
-    axis, inside, failed = region.axis, region.inside, region.failed
-    form = record.searched.get(axis.name, {"choice": region.others})
-    kind = next(iter(form))
-    if any(axis.name in each.get("when", ()) for each in record.searched.values()):  # A condition may name the value.
-        rule = f"{axis.name} {_OPPOSITES[region.side]} {region.edge!r}"
-        rest = _setting(record, "require", [*record.experiment["require"], rule])
-    elif axis.choices:
-        shown = (masked(each, axis.name) for each in form[kind])
-        kept = [each for each in shown if (label(each) if isinstance(each, list | dict) else each) in region.others]
-        rest = _entry(record, axis.name, kind, kept or region.others)
-    else:
-        ends = [axis.low, max(region.others)] if region.side == "of at least" else [min(region.others), axis.high]
-        rest = _entry(record, axis.name, "uniform" if kind in _UNBOUNDED else kind, ends)
-    verb = "broke the constraints" if region.cause == "infeasible" else f"failed as `{region.cause}`"
-    return (
-        f"{len(inside & failed)} of the {len(inside)} trials with {axis.name} {region.where} {verb}, against "
-        f"{len(failed - inside)} of the other {region.trials - len(inside)}. Leave that out: {rest}."
-    )
+def _how_to_confirm(view: SearchView) -> str:
+    """Return the command, or the Python call if the code or a config's objects exist only in the user's process."""
+    configs_are_recorded = all(trial.literal is not None for trial in view.record.standing.eligible)
+    if wording.is_in_its_folder(view.record) and configs_are_recorded:
+        return f"`tunekit confirm {wording.shown_path(view.folder.path)}`"
+    return "`result.confirm()`"
+
+
+# Spend less
+
+
+def _hold_idle_hyperparameters_constant(
+    record: SearchRecord, importances: Importances, regions: list[Region]
+) -> Iterator[str]:
+    """Advise giving the winner's value to the hyperparameters that made no difference to the score."""
+    has_other_aims = record.objective.constraints or record.objective.tradeoff  # They might matter for those.
+    if not record.best or has_other_aims or not _can_rule_out(importances):
+        return
+    values = searched_values(record, record.best)
+    removable = values.keys() - _names_in_conditions(record) - {region.axis.name for region in regions}
+    idle = [name for name, share in importances.shares.items() if share < _SHARE_OF_NO_DIFFERENCE and name in removable]
+    if idle:
+        idlest = idle[-1]
+        yield _idle_sentence(idle, importances.trials, example=space_snippet(record, idlest, values[idlest]))
+
+
+def _can_rule_out(importances: Importances) -> bool:
+    """Tell whether enough trials have been explained well enough for a tiny share to mean "no difference"."""
+    trials_needed = max(_FEWEST_TRIALS_TO_CALL_ONE_IDLE, 2 * len(importances.shares))
+    return importances.explained >= _EXPLAINED_TO_CALL_ONE_IDLE and importances.trials >= trials_needed
+
+
+def _names_in_conditions(record: SearchRecord) -> set[str]:
+    """Return the hyperparameters that have a `when` or are named in one. They cannot simply become constants."""
+    names: set[str] = set()
+    for name, form in record.searched.items():
+        if "when" in form:
+            names.update([name, *form["when"]])
+    return names
+
+
+def _idle_sentence(idle: list[str], trials: int, example: str) -> str:
+    named = ", ".join(idle[-_MOST_IDLE_NAMED:])
+    if len(idle) > _MOST_IDLE_NAMED:
+        named += f" and {len(idle) - _MOST_IDLE_NAMED} more"
+    finding = f"{named} made no difference, with under 1% of the scores' variance"
+    if len(idle) == 1:
+        return f"{finding} over {trials} trials. The next search can fix it: {example}."
+    return f"{finding} each over {trials} trials. The next search can fix them: {example}."
+
+
+def _import_once(record: SearchRecord) -> Iterator[str]:
+    """Advise `import_once` if the trials spent much of the search's time on importing the code."""
+    trials = record.trials.values()
+    import_times = [trial.attempt_log.import_seconds for trial in trials if trial.attempt_log.import_seconds]
+    if record.experiment.get("import_once", True) or not import_times or not record.spent:
+        return
+    concurrency = max(round(sum(trial.seconds for trial in trials) / record.spent), 1)
+    one_import = median(import_times)
+    saved = sum(import_times) / concurrency - one_import
+    if is_worth_importing_once(saved, record.spent):
+        yield import_once_advice(setting_snippet(record, "import_once", True), one_import, saved)
