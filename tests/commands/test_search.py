@@ -14,11 +14,11 @@ import pytest
 import tunekit
 from support.network_guard import NetworkGuard
 from support.project import shared_project
-from tunekit.analysis import wording
 from tunekit.experiment.reader import read_experiment
 from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build
 from tunekit.system.processes import name_of
+from tunekit.views.progress import progress_line
 
 DIGITS = Path(__file__).parents[2] / "experiments" / "digits"
 HEAVY = {"ray", "torch", "mlflow", "optuna", "pandas", "numpy"}
@@ -316,4 +316,4 @@ def test_a_grid_without_a_budget_knows_how_far_it_has_come(project):
 
     record = SearchRecord(experiment=build.describe(read_experiment(project.root / "exp.yaml")))
 
-    assert wording.progress_line(record).startswith("0/6 trials")
+    assert progress_line(record).startswith("0/6 trials")

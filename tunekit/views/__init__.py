@@ -1,1 +1,1 @@
-"""Show a search: in the terminal, in a notebook, as a report, as JSON and as tables. All are read from the journal."""
+"""Show a search in the terminal, in a notebook, as a report, as JSON and as tables. All are read from the journal."""

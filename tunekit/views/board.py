@@ -1,4 +1,4 @@
-"""The tables of the terminal. Every cell is a `Text`, so that users' text is never read as markup."""
+"""Build the tables of the terminal. Every cell is a `Text`, so that users' text is never read as Rich's markup."""
 
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
@@ -6,13 +6,16 @@ from rich.table import Table
 from rich.text import Text
 
 from tunekit.analysis import wording
-from tunekit.analysis.wording import number
+from tunekit.analysis.searched import searched_names, searched_values
 from tunekit.model.axis import format_position
 from tunekit.model.search_record import SearchRecord
 from tunekit.store.view import SearchView
+from tunekit.views import progress
 from tunekit.views.columns import by_importance, short_names
 
+_LEADERS = 5
 _ROOM_FOR_A_CONFIG = 80
+_ROOM_FOR_A_VALUE = 8
 _COLOURS = {
     "completed": "green",
     "running": "cyan",
@@ -23,23 +26,30 @@ _COLOURS = {
 
 
 def cell(text: object, style: str = "") -> Text:
+    """Return the text in a form that neither Rich nor the terminal will take for a command."""
     return Text(wording.harmless(str(text)), style=style)
 
 
 def live_board(view: SearchView) -> RenderableType:
+    """Return what is redrawn while a search runs: a progress bar above the tables."""
     record = view.record
     head = Table.grid(padding=(0, 1))
-    bar = ProgressBar(total=1.0, completed=wording.fraction_done(record) or 0.0, width=24)
-    head.add_row(cell(record.name, "bold"), bar, cell(wording.progress_line(record)))
-    return Group("", head, *tables(view, leaders=5))
+    bar = ProgressBar(total=1.0, completed=progress.fraction_done(record), width=24)
+    head.add_row(cell(record.name, "bold"), bar, cell(progress.progress_line(record)))
+    return Group("", head, *tables(view))
 
 
-def tables(view: SearchView, leaders: int) -> list[RenderableType]:
-    filled = [table for table in (_leaderboard(view.record, leaders), _running(view), _machines(view)) if table.rows]
-    return [part for table in filled for part in ("", table)]
+def tables(view: SearchView, leaders: int = _LEADERS, failures: int = 0) -> list[RenderableType]:
+    """Return the leaderboard, the running trials and the machines, each after a blank line and only if it has rows."""
+    parts: list[RenderableType] = []
+    for table in (_leaderboard(view.record, leaders, failures), _running_trials(view), _machines(view)):
+        if table.rows:
+            parts += ["", table]
+    return parts
 
 
 def _table(*columns: str) -> Table:
+    """Return an empty table whose rows never wrap. Its last column takes the width that is left."""
     table = Table(box=None, pad_edge=False, header_style="bold dim", expand=True)
     for name in columns[:-1]:
         table.add_column(cell(name), no_wrap=True, max_width=24)
@@ -47,32 +57,50 @@ def _table(*columns: str) -> Table:
     return table
 
 
-def _leaderboard(record: SearchRecord, leaders: int) -> Table:
+def _leaderboard(record: SearchRecord, leaders: int, failures: int) -> Table:
+    """Return a table of so many of the best trials, followed by so many of the latest that failed."""
     table = _table("trial", record.objective.metric or "score", record.axis.key, "status", "config")
-    if (order := wording.ranked_by(record)) != "score":
-        table.caption, table.caption_justify = cell(f"Ordered by {order}.", "dim"), "left"
-    labels = short_names(names := wording.searched_names(record))
-    if sum(len(label) + 8 for label in labels.values()) > _ROOM_FOR_A_CONFIG:
-        names = by_importance(record)
-    failed = [trial for trial in record.own_trials if trial.status == "failed"]
-    for trial in [*record.standing.ranking[:leaders], *(failed[-leaders:] if leaders > 5 else [])]:
-        status = cell(wording.standing_word(record.standing.rows[trial.id]), _COLOURS.get(trial.status, ""))
-        values = wording.searched_values(record, trial)
-        config = cell(wording.pairs({labels[name]: values[name] for name in names if name in values}))
-        table.add_row(cell(trial.id), cell(number(trial.score)), cell(format_position(trial.position)), status, config)
+    if not wording.is_ranked_by_score_alone(record):
+        table.caption = cell(f"Ordered by {wording.ranked_by(record)}.", "dim")
+        table.caption_justify = "left"
+    trials = record.standing.ranking[:leaders]
+    if failures:
+        failed = [trial for trial in record.own_trials if trial.status == "failed"]
+        trials += failed[-failures:]
+    labels = _config_labels(record)
+    for trial in trials:
+        values = searched_values(record, trial)
+        config = {label: values[name] for name, label in labels.items() if name in values}
+        table.add_row(
+            cell(trial.id),
+            cell(wording.number(trial.score)),
+            cell(format_position(trial.position)),
+            cell(wording.standing_word(record.standing.rows[trial.id]), _COLOURS.get(trial.status, "")),
+            cell(wording.pairs(config)),
+        )
     return table
 
 
-def _running(view: SearchView) -> Table:
-    table = _table(*wording.running_columns(view.record))
-    for row in wording.running_rows(view):
-        table.add_row(*(cell(text, "yellow" if text.startswith("silent") else "") for text in row))
+def _config_labels(record: SearchRecord) -> dict[str, str]:
+    """Return each hyperparameter's short name. If the line will be cut off, those that matter most come first."""
+    labels = short_names(searched_names(record))
+    width = sum(len(label) + _ROOM_FOR_A_VALUE for label in labels.values())
+    if width > _ROOM_FOR_A_CONFIG:
+        return {name: labels[name] for name in by_importance(record) if name in labels}
+    return labels
+
+
+def _running_trials(view: SearchView) -> Table:
+    table = _table(*progress.running_columns(view.record))
+    for row in progress.running_rows(view):
+        table.add_row(*map(cell, row.cells), cell(row.note, "yellow" if row.is_silent else ""))
     return table
 
 
 def _machines(view: SearchView) -> Table:
     table = _table("machine", "address", "CPUs", "GPUs", "trials")
-    for each in view.machines:
-        trials = ", ".join(map(str, each.trials)) or "none"
-        table.add_row(*map(cell, (each.name, each.address, f"{each.cpus:g}", f"{each.gpus:g}", trials)))
+    for machine in view.machines:
+        trials = ", ".join(map(str, machine.trials)) or "none"
+        texts = [machine.name, machine.address, f"{machine.cpus:g}", f"{machine.gpus:g}", trials]
+        table.add_row(*map(cell, texts))
     return table

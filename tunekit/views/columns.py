@@ -1,38 +1,42 @@
-"""Which hyperparameters a view shows if they do not all fit, and under which names."""
+"""Choose which hyperparameters a view shows if they do not all fit, and under which names."""
 
 from collections.abc import Collection
-from typing import Any
 
-from tunekit.analysis.wording import searched_names
+from tunekit.analysis.searched import searched_names
 from tunekit.model.search_record import SearchRecord
+
+_LONGEST_WHOLE_NAME = 24
 
 
 def chosen_names(record: SearchRecord, most: int) -> list[str]:
-    """All of them in the space's order, or else those that matter most."""
+    """Return all hyperparameters in the space's order if there are at most `most`, and else those that matter most."""
     names = searched_names(record)
-    return names if len(names) <= most else by_importance(record)[:most]
+    if len(names) <= most:
+        return names
+    return by_importance(record)[:most]
 
 
 def by_importance(record: SearchRecord) -> list[str]:
-    from tunekit.analysis.importances import importances_of  # It needs NumPy, which a narrow search's views do not.
+    """Return all hyperparameters, the most important first. Those with no known importance keep the space's order."""
+    # This imports NumPy, which the views of a search with few hyperparameters can do without.
+    from tunekit.analysis.importances import importances_of
 
     return list(dict.fromkeys([*importances_of(record).shares, *searched_names(record)]))
 
 
 def short_names(names: Collection[str]) -> dict[str, str]:
-    """A long dotted name loses as many of its first parts as leaves it distinct."""
-
-    def shortened(name: str) -> str:
-        parts = name.split(".")
-        tails = (".".join(parts[start:]) for start in reversed(range(len(parts))))
-        fitting = (tail for tail in tails if sum(f".{other}".endswith(f".{tail}") for other in names) == 1)
-        return next((tail for tail in fitting if not tail[:1].isdigit()), name) if len(name) > 24 else name
-
-    return {name: shortened(name) for name in names}
+    """Return a label for each dotted name. A long name loses as many of its first parts as still leaves it distinct."""
+    return {name: _shortened(name, names) for name in names}
 
 
-def range_text(form: dict[str, Any]) -> str:
-    """As the experiment file would have it."""
-    kind, values = next(iter(form.items()))
-    listed = ", ".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values)
-    return f"{{{kind}: [{listed}]}}"
+def _shortened(name: str, names: Collection[str]) -> str:
+    """Return the shortest tail of a long name with which no other name ends. It must not begin with a list's index."""
+    if len(name) <= _LONGEST_WHOLE_NAME:
+        return name
+    parts = name.split(".")
+    for length in range(1, len(parts)):
+        tail = ".".join(parts[-length:])
+        names_with_this_tail = sum(f".{other}".endswith(f".{tail}") for other in names)
+        if names_with_this_tail == 1 and not tail[:1].isdigit():
+            return tail
+    return name

@@ -1,4 +1,4 @@
-"""Show a running search in a terminal, or as plain lines when the output is piped."""
+"""Show a running search: as a live board in a terminal, or as plain lines when the output is piped."""
 
 import time
 from collections import Counter
@@ -12,58 +12,48 @@ from tunekit.analysis import wording
 from tunekit.basics.units import count
 from tunekit.model.events import Event, Incident, SearchStarted, TrialEnded, Warned
 from tunekit.store.view import SearchView
-from tunekit.views import board
+from tunekit.views import board, progress
 from tunekit.views.summary import summary_text
 
 _SIGN_OF_LIFE_SECONDS = 30.0
+_TRIALS_IN_A_SIGN_OF_LIFE = 4
 _MOST_ALIKE = 5
 
 
 class Display:
-    """This one shows nothing."""
+    """The base of all displays. It shows nothing itself, and so it is also the display of a quiet search."""
 
     def update(self, view: SearchView, events: Sequence[Event]) -> None:
-        pass
+        """Show the search as it stands. `events` are those since the last update."""
 
     def say(self, text: str) -> None:
-        pass
+        """Show a remark, such as a warning, that should stay visible."""
 
     def say_for_now(self, text: str) -> None:
-        """What is no longer true once the search has ended."""
+        """Show a remark that stops being true when the search ends. A display that cannot erase it lets it stay."""
         self.say(text)
 
     def finish(self, view: SearchView | None) -> None:
-        pass
+        """End the display, with the search's summary if there is a view."""
 
 
 class TerminalDisplay(Display):
     def __init__(self, stream: IO[str]) -> None:
         self._console = Console(file=stream, soft_wrap=False, highlight=False, markup=False, force_jupyter=False)
         self._live: Live | None = None
-        self._told: Counter[str] = Counter()
-        self._last_line = time.monotonic()
+        self._occurrences: Counter[str] = Counter()
+        """How often each incident's signature and each kind of warning has come, so that none floods the screen."""
+        self._last_printed_at = time.monotonic()
 
     def update(self, view: SearchView, events: Sequence[Event]) -> None:
-        record = view.record
         for event in events:
-            self._tell(view, event)
-        if record.state != "running":
+            self._print_event(view, event)
+        if view.record.state != "running":
             return
         if self._console.is_interactive:
-            if self._live is None:
-                self._live = Live(
-                    console=self._console,
-                    auto_refresh=False,
-                    transient=True,
-                    redirect_stdout=False,
-                    redirect_stderr=False,
-                )
-                self._live.start()
-            self._live.update(board.live_board(view), refresh=True)
-        elif time.monotonic() - self._last_line > _SIGN_OF_LIFE_SECONDS:
-            running = [trial for trial in record.trials.values() if trial.status == "running"]
-            places = "".join(f" · trial {trial.id} {wording.current_place(view, trial)}" for trial in running[:4])
-            self._print(f"still running: {wording.progress_line(record)}{places}")
+            self._redraw_the_board(view)
+        elif time.monotonic() - self._last_printed_at > _SIGN_OF_LIFE_SECONDS:
+            self._print_a_sign_of_life(view)
 
     def say(self, text: str) -> None:
         self._print(text, "yellow")
@@ -71,31 +61,68 @@ class TerminalDisplay(Display):
     def finish(self, view: SearchView | None) -> None:
         if self._live:
             self._live.stop()
-        if view:
-            for part in board.tables(view, leaders=5) if self._console.is_interactive else []:
+        if not view:
+            return
+        if self._console.is_interactive:  # The live board has just vanished, so its tables are printed for good.
+            for part in board.tables(view):
                 self._console.print(part)
-            self._print(f"\n{summary_text(view)}")
+        self._print(f"\n{summary_text(view)}")
 
-    def _tell(self, view: SearchView, event: Event) -> None:
-        """`_told` keeps the same trouble from flooding the view."""
-        record = view.record
-        if isinstance(event, SearchStarted):
-            earlier = sum(trial.created < event.time for trial in record.trials.values())
-            start = f"resuming {record.name} after {count(earlier, 'trial')}" if earlier else f"search {record.name}"
-            self._print(f"{start} in {wording.shown_path(view.folder.path)}", "bold")
-        elif isinstance(event, Incident):
-            self._told[event.signature] += 1
-            if self._told[event.signature] <= _MOST_ALIKE:
-                style = "red" if event.action == "fail" else "yellow"
-                self._print(wording.incident_text(event, view.folder.path), style)
-        elif isinstance(event, Warned):
-            self._told[event.kind] += 1
-            if self._told[event.kind] <= (_MOST_ALIKE if event.kind.startswith("nearly_") else 1):
-                self.say(wording.warning_text(event))
-        elif isinstance(event, TrialEnded) and not self._console.is_interactive:
-            self._print(wording.ended_line(record, record.trials[event.trial]))
+    def _redraw_the_board(self, view: SearchView) -> None:
+        if self._live is None:
+            self._live = Live(
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        self._live.update(board.live_board(view), refresh=True)
+
+    def _print_a_sign_of_life(self, view: SearchView) -> None:
+        """Print the progress on one line, so that the reader of a log can tell a slow search from a dead one."""
+        running = [trial for trial in view.record.trials.values() if trial.status == "running"]
+        parts = [f"still running: {progress.progress_line(view.record)}"]
+        for trial in running[:_TRIALS_IN_A_SIGN_OF_LIFE]:
+            parts.append(f"trial {trial.id} {progress.current_place(view, trial)}")
+        self._print(" · ".join(parts))
+
+    def _print_event(self, view: SearchView, event: Event) -> None:
+        """Print the events that deserve a line. A trial's end gets one only where there is no board to show it."""
+        match event:
+            case SearchStarted():
+                self._print_start(view, event)
+            case Incident():
+                self._print_incident(view, event)
+            case Warned():
+                self._print_warning(event)
+            case TrialEnded() if not self._console.is_interactive:
+                self._print(wording.ended_line(view.record, view.record.trials[event.trial]))
+
+    def _print_start(self, view: SearchView, start: SearchStarted) -> None:
+        record, folder = view.record, wording.shown_path(view.folder.path)
+        earlier_trials = sum(trial.created < start.time for trial in record.trials.values())
+        if earlier_trials:
+            self._print(f"resuming {record.name} after {count(earlier_trials, 'trial')} in {folder}", "bold")
+        else:
+            self._print(f"search {record.name} in {folder}", "bold")
+
+    def _print_incident(self, view: SearchView, incident: Incident) -> None:
+        """Print the incident, unless several like it have been printed."""
+        self._occurrences[incident.signature] += 1
+        if self._occurrences[incident.signature] <= _MOST_ALIKE:
+            style = "red" if incident.action == "fail" else "yellow"
+            self._print(wording.incident_text(incident, view.folder.path), style)
+
+    def _print_warning(self, warning: Warned) -> None:
+        """Print each kind of warning once. A near miss is printed as often as the incident that it may turn into."""
+        self._occurrences[warning.kind] += 1
+        most = _MOST_ALIKE if wording.is_a_near_miss(warning) else 1
+        if self._occurrences[warning.kind] <= most:
+            self.say(wording.warning_text(warning))
 
     def _print(self, text: str, style: str = "") -> None:
-        # Unwrapped, so that paths and commands can be copied.
+        """Print the text without wrapping it, so that paths and commands can be copied."""
         self._console.print(board.cell(text, style), soft_wrap=True)
-        self._last_line = time.monotonic()
+        self._last_printed_at = time.monotonic()

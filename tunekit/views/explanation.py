@@ -1,4 +1,4 @@
-"""The text of `tunekit explain`."""
+"""Write the text of `tunekit explain`, which says why trials have failed or are silent now."""
 
 import textwrap
 from collections import defaultdict
@@ -6,21 +6,22 @@ from collections.abc import Callable, Iterator
 
 from tunekit.analysis import wording
 from tunekit.basics.units import format_duration, format_size
-from tunekit.model.events import Incident
+from tunekit.model.events import Incident, Warned
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.live import Vitals
 from tunekit.store.view import SearchView
+from tunekit.views.progress import current_place
 from tunekit.views.summary import state_line
 
 StackReader = Callable[[Vitals], tuple[str, str]]
-"""Gives a live trial's own line, and all its stacks."""
+"""A function that returns the user's line at which a running trial is now, and the text of all its stacks."""
 
 _SILENT_SECONDS = 3.0
 
 
 def incident_groups(record: SearchRecord) -> list[list[Incident]]:
-    """Incidents that are alike, the commonest first."""
+    """Return the incidents in groups of like ones, the largest group first."""
     groups: defaultdict[str, list[Incident]] = defaultdict(list)
     for trial in record.trials.values():
         for incident in trial.incidents:
@@ -29,31 +30,34 @@ def incident_groups(record: SearchRecord) -> list[list[Incident]]:
 
 
 def explain_search(view: SearchView, read_stacks: StackReader) -> str:
+    """Return the search's state, where its silent trials are now, and one example of each kind of incident."""
     record = view.record
-    sections = [state_line(view)]
-    for number, vitals in view.live.trials.items():
-        if number in record.trials and vitals.silent_for >= _SILENT_SECONDS:
-            sections.append("\n".join(_live(view, record.trials[number], vitals, read_stacks, full=False)))
-    sections += ["\n".join(_group(view, group)) for group in incident_groups(record)]
-    if len(sections) == 1:
-        sections.append("No trial has had an incident" + (", and none is silent." if view.live.trials else "."))
+    troubles = list(_silent_trials(view, read_stacks))
+    troubles += [_group_text(view, group) for group in incident_groups(record)]
+    sections = [state_line(view), *troubles]
+    if not troubles:
+        ending = ", and none is silent." if view.live.trials else "."
+        sections.append(f"No trial has had an incident{ending}")
     if failed := [trial.id for trial in record.trials.values() if trial.status == "failed"]:
         rerun = f"tunekit rerun {wording.shown_path(view.folder.path)} {failed[0]}"
         sections.append(f"To debug one: {rerun}. After a fix, search again with --retry-failed.")
-    warnings = wording.lasting_warnings(record)
-    sections += ["\n".join(map(wording.warning_text, warnings))] if warnings else []
+    if warnings := wording.lasting_warnings(record):
+        sections.append(_warnings_text(warnings))
     return wording.harmless("\n\n".join(sections))
 
 
 def explain_trial(view: SearchView, number: int, read_stacks: StackReader) -> str:
+    """Return one trial in full: its stacks if it is running, every incident and warning, its command and its log."""
     record, trial = view.record, view.trial(number)
     sections = [wording.ended_line(record, trial)]
-    if trial.status == "running" and (vitals := view.live.trials.get(number)):
-        sections.append("\n".join(_live(view, trial, vitals, read_stacks, full=True)))
-    sections += ["\n".join(incident_details(incident)) for incident in trial.incidents]
-    sections += ["It has had no incident."] if not trial.incidents else []
-    warnings = [*record.damage, *trial.warnings]
-    sections += ["\n".join(map(wording.warning_text, warnings))] if warnings else []
+    vitals = view.live.trials.get(number)
+    if trial.status == "running" and vitals:
+        sections.append(_running_trial_text(view, trial, vitals, read_stacks, always_with_stacks=True))
+    sections += map(incident_details, trial.incidents)
+    if not trial.incidents:
+        sections.append("It has had no incident.")
+    if warnings := [*record.damage, *trial.warnings]:
+        sections.append(_warnings_text(warnings))
     if trial.attempt_log.command:
         sections.append(f"command: {wording.command_line(record, trial)}")
     if view.folder.log(number).exists():
@@ -61,52 +65,77 @@ def explain_trial(view: SearchView, number: int, read_stacks: StackReader) -> st
     return wording.harmless("\n\n".join(sections))
 
 
-def _group(view: SearchView, incidents: list[Incident]) -> Iterator[str]:
-    example = incidents[-1]
-    if alike := wording.alike_line(incidents):
-        yield f"{alike}. For example:"
-    yield wording.incident_text(example, view.folder.path)
-    if example.action == "fail" and (status := view.record.trials[example.trial].status) != "failed":
-        yield f"  since then it was run again, and is now {status}"
-    else:
-        yield from _labelled("fix", example.fix)
-
-
-def incident_details(incident: Incident) -> Iterator[str]:
-    yield wording.headline(incident)
+def incident_details(incident: Incident) -> str:
+    """Return the long account of an incident, with its fix and all its evidence."""
+    lines = [wording.headline(incident)]
     if incident.location:
-        yield f"  {wording.location_line(incident)}"
-    yield f"  attempt {incident.attempt}: {incident.outcome}"
-    yield from _labelled("fix", incident.fix)
-    evidence = incident.evidence
-    if evidence.get("memory"):
-        gpu = f", {evidence['gpu']:.0%} GPU" if "gpu" in evidence else ""
-        use = f"{evidence['cpu']:.0%} CPU{gpu}, {format_size(evidence['memory'])}, I/O {evidence['io']:,.0f} B/s"
-        yield from _labelled("use", use)
-    yield from _block("stacks (> marks your code; innermost first)", incident.stack)
-    yield from _block("end of its log", incident.log_tail)
+        lines.append(f"  {wording.location_line(incident)}")
+    lines.append(f"  attempt {incident.attempt}: {incident.outcome}")
+    if incident.fix:
+        lines.append(f"  fix: {incident.fix}")
+    if incident.evidence.get("memory"):
+        lines.append(f"  use: {_usage_text(incident.evidence)}")
+    if incident.stack:
+        lines.append(_block("stacks (> marks your code; innermost first)", incident.stack))
+    if incident.log_tail:
+        lines.append(_block("end of its log", incident.log_tail))
+    return "\n".join(lines)
 
 
-def _live(view: SearchView, trial: TrialRecord, vitals: Vitals, read_stacks: StackReader, full: bool) -> Iterator[str]:
+def _usage_text(evidence: dict[str, float]) -> str:
+    parts = [f"{evidence['cpu']:.0%} CPU"]
+    if "gpu" in evidence:
+        parts.append(f"{evidence['gpu']:.0%} GPU")
+    parts += [format_size(evidence["memory"]), f"I/O {evidence['io']:,.0f} B/s"]
+    return ", ".join(parts)
+
+
+def _group_text(view: SearchView, incidents: list[Incident]) -> str:
+    """Describe like incidents by the last of them. Its fix is left out if that trial has since been run again."""
+    example = incidents[-1]
+    lines = []
+    if alike := wording.alike_line(incidents):
+        lines.append(f"{alike}. For example:")
+    lines.append(wording.incident_text(example, view.folder.path))
+    status = view.record.trials[example.trial].status
+    if example.action == "fail" and status != "failed":
+        lines.append(f"  since then it was run again, and is now {status}")
+    elif example.fix:
+        lines.append(f"  fix: {example.fix}")
+    return "\n".join(lines)
+
+
+def _silent_trials(view: SearchView, read_stacks: StackReader) -> Iterator[str]:
+    """Yield a text for each running trial that has made no progress for a few seconds."""
+    for number, vitals in view.live.trials.items():
+        trial = view.record.trials.get(number)
+        if trial and vitals.silent_for >= _SILENT_SECONDS:
+            yield _running_trial_text(view, trial, vitals, read_stacks, always_with_stacks=False)
+
+
+def _running_trial_text(
+    view: SearchView, trial: TrialRecord, vitals: Vitals, read_stacks: StackReader, always_with_stacks: bool
+) -> str:
+    """Say what a running trial is doing right now. The stacks stand in for the user's line if that is not known."""
     age = view.report_age(trial)
     reported = "no report yet" if age is None else f"last report {format_duration(age)} ago"
-    place = f"epoch {vitals.epoch}" if trial.unit == "epoch" else wording.current_place(view, trial)
-    yield (
+    place = f"epoch {vitals.epoch}" if trial.unit == "epoch" else current_place(view, trial)
+    lines = [
         f"trial {trial.id} is running {place}: no progress for {format_duration(vitals.silent_for)} "
         f"(limit {format_duration(vitals.limit)}), {reported}, {vitals.cpu:.0%} CPU, {format_size(vitals.memory)}"
-    )
+    ]
     location, stacks = read_stacks(vitals)
     if location:
-        yield f"  now at {location}"
-    if full or not location:
-        yield from _block("stacks", stacks)
+        lines.append(f"  now at {location}")
+    if stacks and (always_with_stacks or not location):
+        lines.append(_block("stacks", stacks))
+    return "\n".join(lines)
 
 
-def _labelled(label: str, text: str) -> Iterator[str]:
-    if text:
-        yield f"  {label}: {text}"
+def _warnings_text(warnings: list[Warned]) -> str:
+    return "\n".join(map(wording.warning_text, warnings))
 
 
-def _block(title: str, text: str) -> Iterator[str]:
-    if text:
-        yield f"  {title}:\n{textwrap.indent(text.rstrip(), '    ')}"
+def _block(title: str, text: str) -> str:
+    """Return the text indented under a title."""
+    return f"  {title}:\n{textwrap.indent(text.rstrip(), '    ')}"

@@ -1,314 +1,416 @@
-"""The plots, as Plotly's JSON. Building them as plain data keeps a report of thousands of trials quick.
+"""Build each plot of a search as Plotly's JSON. A plot with nothing to show has an empty `data`."""
 
-Plotly reads its labels as HTML, so users' text is escaped.
-"""
-
-import html
 import math
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunekit.analysis import wording
-from tunekit.analysis.axes import ParamAxis, axes_of
+from tunekit.analysis.axes import ParamAxis, axes_of, suits_a_log_scale
 from tunekit.analysis.importances import importances_of
+from tunekit.model.curve import Score
 from tunekit.model.events import Position
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.views.columns import by_importance, short_names
-
-Figure = dict[str, Any]
+from tunekit.views.figure_parts import (
+    AXIS,
+    GAP,
+    LOG_SCALE,
+    FigureJson,
+    Point,
+    TimeAxis,
+    Trace,
+    escaped,
+    figure,
+    hyperparameter_axis,
+    parallel_dimension,
+    scatter,
+    score_axis,
+    subplot_grid,
+    subplot_suffix,
+    titled_axis,
+)
 
 _COLOURS = {
-    "completed": "#1f6feb",
     "pruned": "#a8b1bd",
     "failed": "#d1242f",
     "infeasible": "#e8833a",
     "interrupted": "#d4a72c",
     "paused": "#8250df",
     "running": "#1b9aaa",
+    "completed": "#1f6feb",
 }
-_BEST = "#1a7f37"
-_AXIS = {"gridcolor": "#e9ecf0", "linecolor": "#c8ced6", "zeroline": False, "automargin": True}
-_LOG = {"type": "log", "tickformat": ".3~g"}  # Without a format, 0.02 and 0.05 read 2 and 5.
-_MOST_BARS, _MOST_SLICES, _MOST_PARALLEL_AXES = 20, 6, 6
-_MOST_POINTS = 1000
+"""Trials are drawn in this order, so that the completed ones lie on top."""
+_COLOUR_OF_THE_BEST = "#1a7f37"
+_MOST_BARS = 20
+_MOST_SUBPLOTS = 6
+_MOST_PARALLEL_AXES = 6
+_MOST_POINTS_PER_CURVE = 1000
+_ROOM_FOR_LEVEL_LABELS = 140
+_TOO_MANY_BARS_TO_OUTLINE = 400
 
 
-def curves(record: SearchRecord) -> Figure:
-    traces, best = [], record.best
-    for status, trials in _by_status(record):
-        points = [point for trial in trials for point in (*_curve(trial), (None, None, None))]
-        width = 1.5 if status == "completed" else 1
-        traces.append(_scatter(points, status, mode="lines", line={"color": _COLOURS[status], "width": width}))
-        if status != "completed":
-            ends = [curve[-1] for trial in trials if (curve := _curve(trial))]
-            marker = {"symbol": "x-thin", "size": 6, "line": {"width": 1.5, "color": _COLOURS[status]}}
-            traces.append(_scatter(ends, status, marker=marker, showlegend=False))
-    if best:
-        line = {"color": _BEST, "width": 3}
-        traces.append(_scatter(_curve(best), f"best: trial {best.id}", mode="lines+markers", line=line))
-    scores = [score for trial in record.own_trials for _, score, _ in _curve(trial)]
-    return _figure(traces, xaxis=_titled(record.axis.unit), yaxis=_score_axis(record, scores))
+# Learning curves
 
 
-def progress(record: SearchRecord) -> Figure:
-    def point(trial: TrialRecord, position: Position, score: float | None) -> tuple[float, Any, int]:
-        report = trial.history.get(position)
-        return record.running_time(report.time if report else record.updated) / unit, score, trial.id
+def curves(record: SearchRecord) -> FigureJson:
+    """Plot each trial's objective over its training, with the winner's curve on top."""
+    curve_of = {trial.id: _curve(trial) for trial in record.own_trials}
+    traces = []
+    for status, trials in _by_status(record).items():
+        traces += _curve_traces(status, [curve_of[trial.id] for trial in trials])
+    if best := record.best:
+        line = {"color": _COLOUR_OF_THE_BEST, "width": 3}
+        traces.append(scatter(curve_of[best.id], f"best: trial {best.id}", mode="lines+markers", line=line))
+    values = [point.y for curve in curve_of.values() for point in curve]
+    return figure(traces, xaxis=titled_axis(record.axis.unit), yaxis=score_axis(record, values))
 
-    unit, axis = _time_axis(record)
-    traces = [
-        _scatter(
-            [point(trial, trial.best_position, trial.score) for trial in trials if trial.best_position is not None],
-            status,
-            **_dots(status),
-        )
-        for status, trials in _by_status(record)
+
+def _curve_traces(status: str, curves: list[list[Point]]) -> list[Trace]:
+    """Return the curves of one status as a single trace. Unless they are complete, another puts a cross at each end."""
+    colour = _COLOURS[status]
+    points = [point for curve in curves for point in (*curve, GAP)]
+    if status == "completed":
+        return [scatter(points, status, mode="lines", line={"color": colour, "width": 1.5})]
+    ends = [curve[-1] for curve in curves if curve]
+    cross = {"symbol": "x-thin", "size": 6, "line": {"width": 1.5, "color": colour}}
+    return [
+        scatter(points, status, mode="lines", line={"color": colour, "width": 1}),
+        scatter(ends, status, marker=cross, showlegend=False),
     ]
-    records: list[tuple[float, Any, int]] = []
-    loss = record.objective.loss
-    if record.objective.rule == "best":
-        reached = [
-            point(trial, score.position, score.value) for trial in record.standing.eligible for score in trial.scores
+
+
+def _curve(trial: TrialRecord) -> list[Point]:
+    """Return the trial's values of the objective, beginning with its baseline if it has one."""
+    points = [Point(score.position, score.value, trial.id) for score in _downsampled(trial.scores)]
+    if 0 in trial.history:
+        baseline = trial.objective.score(trial.history[0].metrics)
+        if baseline is not None:
+            points.insert(0, Point(0, baseline, trial.id))
+    return points
+
+
+def _downsampled(scores: list[Score]) -> list[Score]:
+    """Shorten a long curve to its ends and the lowest and highest score of each stretch, so that no spike is lost."""
+    if len(scores) <= _MOST_POINTS_PER_CURVE:
+        return scores
+    size = math.ceil(2 * len(scores) / _MOST_POINTS_PER_CURVE)
+    kept = {scores[0], scores[-1]}
+    for start in range(0, len(scores), size):
+        stretch = scores[start : start + size]
+        kept.add(min(stretch, key=lambda score: score.value))
+        kept.add(max(stretch, key=lambda score: score.value))
+    return sorted(kept)
+
+
+# The best score over time
+
+
+def progress(record: SearchRecord) -> FigureJson:
+    """Plot each trial's score at the time when it was reached, and a staircase of the best so far."""
+    time_axis = TimeAxis.of(record)
+    traces = []
+    for status, trials in _by_status(record).items():
+        points = [
+            _point_in_time(time_axis, trial, trial.best_position, trial.score)
+            for trial in trials
+            if trial.best_position is not None
         ]
-    else:
-        ended = (trial for trial in record.standing.eligible if trial.final_score is not None)
-        reached = [point(trial, trial.position, trial.score) for trial in ended]
-    for found in sorted(reached):
-        if not records or loss(found[1]) < loss(records[-1][1]):
-            records.append(found)
-    records += [(max(record.spent / unit, time), score, trial) for time, score, trial in records[-1:]]
-    traces.append(_scatter(records, "best so far", mode="lines", line={"color": _BEST, "width": 2.5, "shape": "hv"}))
-    return _figure(traces, xaxis=axis, yaxis=_score_axis(record, _scores(record)))
+        traces.append(_dots(points, status))
+    line = {"color": _COLOUR_OF_THE_BEST, "width": 2.5, "shape": "hv"}
+    traces.append(scatter(_best_so_far(record, time_axis), "best so far", mode="lines", line=line))
+    return figure(traces, xaxis=time_axis.layout, yaxis=score_axis(record, _ranked_scores(record)))
 
 
-def parallel(record: SearchRecord) -> Figure:
-    trials = [trial for trial in record.standing.ranking[::-1] if math.isfinite(trial.score or 0)]
-    axes = _chosen_axes(record, _MOST_PARALLEL_AXES)
-    if not trials or not axes:
-        return _figure([])
-    scores = {trial.id: trial.score for trial in trials}
-    low, high = min(_scores(record)), max(_scores(record))
-    objective = ParamAxis(record.objective.metric or "", scores, [], low, high, log=0 < 100 * low < high)
-    # Coloured by rank, so that one wild score does not wash out the rest.
-    line = {"color": list(range(len(trials))), "colorscale": [[0, "#e1e6ec"], [0.7, "#8fb8f5"], [1, "#0a3069"]]}
-    dimensions = [_dimension(axis, trials) for axis in (*axes, objective)]
-    trace: dict[str, Any] = {"type": "parcoords", "line": line, "dimensions": dimensions, "tickfont": {"size": 11}}
-    is_crowded = max(len(axis.name) for axis in axes) * len(dimensions) > 140
-    trace |= {"labelangle": -12} if is_crowded else {}
-    return _figure([trace], margin={"l": 70 + 40 * is_crowded, "r": 60, "t": 70 + 25 * is_crowded, "b": 25})
+def _best_so_far(record: SearchRecord, time_axis: TimeAxis) -> list[Point]:
+    """Return each score that beat all before it. The last is repeated, to carry the line to the end of the search."""
+    loss = record.objective.loss
+    improvements: list[Point] = []
+    for point in sorted(_scores_that_could_win(record, time_axis)):
+        if not improvements or loss(point.y) < loss(improvements[-1].y):
+            improvements.append(point)
+    if improvements:
+        last = improvements[-1]
+        improvements.append(last._replace(x=max(time_axis.end, last.x)))
+    return improvements
 
 
-def slices(record: SearchRecord) -> Figure:
-    axes = _chosen_axes(record, _MOST_SLICES)
-    columns = 2 if len(axes) == 4 else min(len(axes), 3) or 1
-    rows = math.ceil(len(axes) / columns) or 1
-    traces, layout, score_axis = [], {}, _score_axis(record, _scores(record))
+def _scores_that_could_win(record: SearchRecord, time_axis: TimeAxis) -> list[Point]:
+    """Return every report of the eligible trials under `score: best`, and under any other rule their final scores."""
+    points = []
+    for trial in record.standing.eligible:
+        if record.objective.rule == "best":
+            points += [_point_in_time(time_axis, trial, score.position, score.value) for score in trial.scores]
+        elif trial.final_score is not None:
+            points.append(_point_in_time(time_axis, trial, trial.position, trial.score))
+    return points
+
+
+def _point_in_time(time_axis: TimeAxis, trial: TrialRecord, position: Position, score: float | None) -> Point:
+    """Place a score at the time of the trial's report at this position, or at the end if it has no such report."""
+    report = trial.history.get(position)
+    time = report.time if report else time_axis.record.updated
+    return Point(time_axis.place_of(time), score, trial.id)
+
+
+# The hyperparameters
+
+
+def parallel(record: SearchRecord) -> FigureJson:
+    """Plot each ranked trial as a line through its most important hyperparameters and its score."""
+    scores = _ranked_scores_by_id(record)
+    axes = _most_important_axes(record, _MOST_PARALLEL_AXES)
+    if not scores or not axes:
+        return figure([])
+    low, high = min(scores.values()), max(scores.values())
+    objective = ParamAxis(record.objective.metric or "", scores, low=low, high=high, log=suits_a_log_scale(low, high))
+    worst_first = list(reversed(scores))
+    # The lines are coloured by rank, so that one wild score does not wash out the rest.
+    line = {"color": list(range(len(scores))), "colorscale": [[0, "#e1e6ec"], [0.7, "#8fb8f5"], [1, "#0a3069"]]}
+    dimensions = [parallel_dimension(axis, worst_first) for axis in (*axes, objective)]
+    trace: Trace = {"type": "parcoords", "line": line, "dimensions": dimensions, "tickfont": {"size": 11}}
+    margin = {"l": 70, "r": 60, "t": 70, "b": 25}
+    if max(len(axis.name) for axis in axes) * len(dimensions) > _ROOM_FOR_LEVEL_LABELS:
+        trace["labelangle"] = -12
+        margin |= {"l": 110, "t": 95}
+    return figure([trace], margin=margin)
+
+
+def slices(record: SearchRecord) -> FigureJson:
+    """Plot the score against each of the most important hyperparameters, in a grid of subplots."""
+    axes = _most_important_axes(record, _MOST_SUBPLOTS)
+    rows, columns = _grid_shape(len(axes))
+    by_status = _by_status(record)
+    y_axis = score_axis(record, _ranked_scores(record))
+    traces = []
+    layout = {}
     for index, axis in enumerate(axes):
-        suffix = str(index + 1) if index else ""
-        for status, trials in _by_status(record):
-            points = [
-                (_text(value) if axis.choices else value, trial.score, trial.id)
-                for trial in trials
-                if trial.score is not None and (value := axis.values.get(trial.id, axes)) is not axes
-            ]
-            place = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}", "showlegend": not index}
-            traces.append(_scatter(points, status, **_dots(status), **place))
-        scale = _LOG | {"dtick": 1 if axis.high > 30 * axis.low else "D2"}
-        categories = {"type": "category", "categoryarray": list(map(_text, axis.choices))}
-        layout[f"xaxis{suffix}"] = _titled(axis.name) | (categories if axis.choices else scale if axis.log else {})
-        layout[f"yaxis{suffix}"] = score_axis | ({"title": None} if index % columns else {})
-    grid = {"rows": rows, "columns": columns, "pattern": "independent", "ygap": 0.3}
-    return _figure(traces, grid=grid, height=70 + 260 * rows, **layout)
+        suffix = subplot_suffix(index)
+        for status, trials in by_status.items():
+            points = _slice_points(axis, trials)
+            traces.append(_dots(points, status, xaxis=f"x{suffix}", yaxis=f"y{suffix}", showlegend=index == 0))
+        layout[f"xaxis{suffix}"] = hyperparameter_axis(axis)
+        layout[f"yaxis{suffix}"] = dict(y_axis)
+        if index % columns > 0:  # Only the first subplot of each row names the score.
+            layout[f"yaxis{suffix}"]["title"] = None
+    return figure(traces, grid=subplot_grid(rows, columns), height=70 + 260 * rows, **layout)
 
 
-def schedule(record: SearchRecord) -> Figure:
-    """Each value that changed along the winner's ancestry."""
-    best, traces, layout = record.best, [], {}
-    steps = [*record.ancestry(best), (best.position, best)] if best else []
-    changing = [axis for axis in axes_of(record) if len({axis.values.get(trial.id) for _, trial in steps}) > 1]
-    for index, axis in enumerate(changing := changing[:_MOST_SLICES]):
-        suffix, line = str(index + 1) if index else "", {"color": _BEST, "shape": "hv"}
-        values = ((at, axis.values.get(trial.id), trial.id) for at, trial in steps)
-        points = [(at, value if axis.is_numeric else _text(value), trial) for at, value, trial in values]
-        traces.append(_scatter(points, "", mode="lines+markers", line=line, xaxis=f"x{suffix}", yaxis=f"y{suffix}"))
-        layout[f"xaxis{suffix}"] = _titled(record.axis.unit)
-        layout[f"yaxis{suffix}"] = _titled(axis.name) | (_LOG if axis.log else {})
-    grid = {"rows": len(changing) or 1, "columns": 1, "pattern": "independent", "ygap": 0.3}
-    return _figure(traces, grid=grid, height=70 + 200 * len(changing), showlegend=False, **layout)
+def _grid_shape(subplots: int) -> tuple[int, int]:
+    """Return the rows and columns for so many subplots. A row has up to three, except that four make a square."""
+    if subplots == 0:
+        return 1, 1
+    if subplots == 4:
+        return 2, 2
+    return math.ceil(subplots / 3), min(subplots, 3)
 
 
-def importances(record: SearchRecord) -> Figure:
-    shares = dict(reversed(list(importances_of(record).shares.items())[:_MOST_BARS]))
-    bars: dict[str, Any] = {
+def _slice_points(axis: ParamAxis, trials: list[TrialRecord]) -> list[Point]:
+    """Return the value and the score of each trial that has both. A choice is given by its label."""
+    points = []
+    for trial in trials:
+        if trial.score is not None and trial.id in axis.values:
+            value = axis.values[trial.id]
+            points.append(Point(escaped(value) if axis.choices else value, trial.score, trial.id))
+    return points
+
+
+def schedule(record: SearchRecord) -> FigureJson:
+    """Plot each hyperparameter that PBT has changed along the winner's ancestry, in a subplot of its own."""
+    stages = []
+    if best := record.best:
+        stages = [*record.ancestry(best), (best.position, best)]
+    changed = [axis for axis in axes_of(record) if len({axis.values.get(trial.id) for _, trial in stages}) > 1]
+    changed = changed[:_MOST_SUBPLOTS]
+    line = {"color": _COLOUR_OF_THE_BEST, "shape": "hv"}
+    traces = []
+    layout = {}
+    for index, axis in enumerate(changed):
+        suffix = subplot_suffix(index)
+        points = _schedule_points(axis, stages)
+        traces.append(scatter(points, "", mode="lines+markers", line=line, xaxis=f"x{suffix}", yaxis=f"y{suffix}"))
+        layout[f"xaxis{suffix}"] = titled_axis(record.axis.unit)
+        layout[f"yaxis{suffix}"] = titled_axis(axis.name)
+        if axis.log:
+            layout[f"yaxis{suffix}"] |= LOG_SCALE
+    grid = subplot_grid(rows=max(len(changed), 1), columns=1)
+    return figure(traces, grid=grid, height=70 + 200 * len(changed), showlegend=False, **layout)
+
+
+def _schedule_points(axis: ParamAxis, stages: list[tuple[Position, TrialRecord]]) -> list[Point]:
+    """Return the hyperparameter's value at each position at which a trial took over the training."""
+    points = []
+    for position, trial in stages:
+        value = axis.values.get(trial.id)
+        points.append(Point(position, value if axis.is_numeric else escaped(value), trial.id))
+    return points
+
+
+def importances(record: SearchRecord) -> FigureJson:
+    """Plot a bar for each hyperparameter's share of the scores' variance, with the largest on top."""
+    largest = list(importances_of(record).shares.items())[:_MOST_BARS]
+    shares = dict(reversed(largest))  # Plotly draws the first bar at the bottom.
+    bars = {
         "type": "bar",
         "orientation": "h",
         "x": list(shares.values()),
-        "y": [_text(name) for name in short_names(shares).values()],
+        "y": [escaped(name) for name in short_names(shares).values()],
+        "marker": {"color": _COLOURS["completed"]},
+        "hovertemplate": "%{x:.0%}<extra></extra>",
     }
-    bars |= {"marker": {"color": _COLOURS["completed"]}, "hovertemplate": "%{x:.0%}<extra></extra>"}
-    return _figure(
-        [bars] if shares else [],
-        xaxis=_titled("share of the scores' variance") | {"tickformat": ".0%"},
-        yaxis=_AXIS | {"type": "category", "ticksuffix": " "},
+    return figure(
+        [bars],
+        xaxis=titled_axis("share of the scores' variance") | {"tickformat": ".0%"},
+        yaxis=AXIS | {"type": "category", "ticksuffix": " "},
         height=110 + 30 * len(shares),
         showlegend=False,
     )
 
 
-def front(record: SearchRecord, name: str = "") -> Figure:
-    """The score against one of the other metrics, by default the first, with its limits and the Pareto front."""
-    if not (name := name or next(iter(wording.other_metrics(record)), "")):
-        return _figure([])
-
-    def points(trials: list[TrialRecord]) -> list[tuple[Any, Any, int]]:
-        known = ((trial.curve.metric(name), trial.score, trial.id) for trial in trials)
-        return sorted(point for point in known if None not in point)
-
-    traces = [_scatter(points(trials), status, **_dots(status)) for status, trials in _by_status(record)]
-    line = {"color": _BEST, "width": 2}
-    traces.append(_scatter(points(record.standing.front), "front", mode="lines+markers", line=line))
-    scores = _scores(record)
-    limits = [end for each, *ends in record.objective.constraints if each == name for end in ends if end is not None]
-    for limit in limits if scores else ():
-        style = {"mode": "lines", "line": {"color": _COLOURS["failed"], "dash": "dash"}, "hovertemplate": "%{x}"}
-        traces.append(_scatter([(limit, min(scores), None), (limit, max(scores), None)], f"limit {limit:g}", **style))
-    return _figure(traces, xaxis=_titled(name), yaxis=_score_axis(record, _scores(record)))
-
-
-def timeline(record: SearchRecord) -> Figure:
-    unit, axis = _time_axis(record)
-    lane_ends: list[float] = []
-    bars: dict[str, list[tuple[float, float, int, str]]] = {}
-    marks = []
-    spans = [
-        (span, number, trial) for trial in record.trials.values() for number, span in trial.attempt_log.spans.items()
-    ]
-    for (start, end), attempt, trial in sorted(spans, key=lambda item: item[0][0]):
-        lane = next((lane for lane, free in enumerate(lane_ends) if free <= start), len(lane_ends))
-        lane_ends[lane : lane + 1] = [end := end or trial.ended or record.updated]
-        start, end = record.running_time(start) / unit, record.running_time(end) / unit
-        status = trial.status if trial.status in _COLOURS else "running"
-        bars.setdefault(status, []).append((start, end - start, lane + 1, f"trial {trial.id}, attempt {attempt}"))
-        marks += [(end, lane + 1, f"{trial.id}: {item.cause}") for item in trial.incidents if item.attempt == attempt]
-    traces: list[dict[str, Any]] = [
-        dict(zip(("base", "x", "y", "hovertext"), zip(*rows, strict=True), strict=True))
-        | {"type": "bar", "orientation": "h", "name": status, "hoverinfo": "text", "width": 0.6}
-        | {"marker": {"color": _COLOURS[status], "line": {"color": "white", "width": 0.5 * (len(spans) < 400)}}}
-        for status, rows in bars.items()
-    ]
-    if marks:
-        marker = {"symbol": "diamond", "size": 11, "color": "#1f2328", "line": {"color": "white", "width": 1}}
-        traces.append(_scatter(marks, "incident", marker=marker, hovertemplate="trial %{customdata}<extra></extra>"))
-    lanes = _titled("slot") | {"autorange": "reversed", "dtick": 1 + len(lane_ends) // 16, "showgrid": False}
-    return _figure(traces, xaxis=axis, yaxis=lanes, barmode="overlay", height=min(130 + 40 * len(lane_ends), 600))
-
-
-def _chosen_axes(record: SearchRecord, most: int) -> list[ParamAxis]:
-    """Those that matter most come first."""
+def _most_important_axes(record: SearchRecord, most: int) -> list[ParamAxis]:
+    """Return the axes of the hyperparameters that matter most, in that order and under their short names."""
     axes = {axis.name: axis for axis in axes_of(record)}
     labels = short_names(axes)
-    return [replace(axes[name], name=labels[name]) for name in by_importance(record) if name in axes][:most]
+    names = [name for name in by_importance(record) if name in axes]
+    return [replace(axes[name], name=labels[name]) for name in names[:most]]
 
 
-def _figure(traces: list[dict[str, Any]], **layout: Any) -> Figure:
-    common = {
-        "template": {},
-        "height": 380,
-        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1f2328"},
-        "margin": {"l": 60, "r": 20, "t": 35, "b": 45},
-        "legend": {"orientation": "h", "yref": "container", "y": 1, "yanchor": "top"},
-        "hovermode": "closest",
-    }
-    return {"data": [trace for trace in traces if trace.get("x", True)], "layout": common | layout}
+# The score against another metric
 
 
-def _scatter(points: Sequence[tuple[Any, Any, Any]], name: str, **style: Any) -> dict[str, Any]:
-    columns = {key: [point[index] for point in points] for index, key in enumerate(("x", "y", "customdata"))}
-    hover = "trial %{customdata}: %{y:.4g}<extra></extra>"
-    return {"type": "scatter", "mode": "markers", "name": name, "legendgroup": name, "hovertemplate": hover} | {
-        **columns,
-        **style,
-    }
+def front(record: SearchRecord, metric: str = "") -> FigureJson:
+    """Plot the score against another metric, with that metric's limits and the Pareto front.
+
+    By default, the metric is the first of the `tradeoff` or the `constraints`.
+    """
+    metric = metric or next(iter(wording.other_metrics(record)), "")
+    if not metric:
+        return figure([])
+    traces = [_dots(_front_points(trials, metric), status) for status, trials in _by_status(record).items()]
+    line = {"color": _COLOUR_OF_THE_BEST, "width": 2}
+    traces.append(scatter(_front_points(record.standing.front, metric), "front", mode="lines+markers", line=line))
+    scores = _ranked_scores(record)
+    if scores:
+        traces += [_limit_line(limit, min(scores), max(scores)) for limit in _limits_of(record, metric)]
+    return figure(traces, xaxis=titled_axis(metric), yaxis=score_axis(record, scores))
 
 
-def _dots(status: str) -> dict[str, Any]:
-    return {"marker": {"color": _COLOURS[status], "size": 7, "opacity": 0.8}}
+def _front_points(trials: list[TrialRecord], metric: str) -> list[Point]:
+    """Return the metric and the score of each trial that has both, from left to right."""
+    points = [Point(trial.curve.metric(metric), trial.score, trial.id) for trial in trials]
+    return sorted(point for point in points if point.x is not None and point.y is not None)
 
 
-def _by_status(record: SearchRecord) -> list[tuple[str, list[TrialRecord]]]:
-    order = ("pruned", "failed", "infeasible", "interrupted", "paused", "running", "completed")
-    rows = record.standing.rows
-    kinds = [
-        ("infeasible" if rows[each.id].role == "infeasible" and not each.cause else each.status, each)
-        for each in record.own_trials
-    ]
-    return [(status, [trial for kind, trial in kinds if kind == status]) for status in order]
+def _limits_of(record: SearchRecord, metric: str) -> list[float]:
+    """Return the bounds that the `constraints` put on this metric."""
+    for name, low, high in record.objective.constraints:
+        if name == metric:
+            return [bound for bound in (low, high) if bound is not None]
+    return []
 
 
-def _curve(trial: TrialRecord) -> list[tuple[Position, float, int]]:
-    """From its baseline, if it has one. A long curve keeps the lowest and the highest value of each stretch."""
-    start = trial.objective.score(trial.history[0].metrics) if 0 in trial.history else None
-    scores, size = trial.scores, math.ceil(2 * len(trial.scores) / _MOST_POINTS)
-    if size > 2:
-        stretches = (scores[index : index + size] for index in range(0, len(scores), size))
-        extremes = {pick(part, key=lambda score: score.value) for part in stretches for pick in (min, max)}
-        scores = sorted({scores[0], *extremes, scores[-1]})
-    return [
-        *([] if start is None else [(0, start, trial.id)]),
-        *((each.position, each.value, trial.id) for each in scores),
-    ]
+def _limit_line(limit: float, bottom: float, top: float) -> Trace:
+    """Return a dashed vertical line at a constraint's bound."""
+    ends = [Point(limit, bottom, None), Point(limit, top, None)]
+    line = {"color": _COLOURS["failed"], "dash": "dash"}
+    return scatter(ends, f"limit {limit:g}", mode="lines", line=line, hovertemplate="%{x}")
 
 
-def _scores(record: SearchRecord) -> list[float]:
-    return [trial.score for trial in record.standing.ranking if trial.score is not None and math.isfinite(trial.score)]
+# The timeline
 
 
-def _score_axis(record: SearchRecord, scores: list[float]) -> dict[str, Any]:
-    """Scores that have blown up are left outside, where zooming out finds them."""
-    axis, ordered = _titled(record.objective.metric or "score"), sorted(scores)
-    if not ordered or record.objective.mode == "max":
-        return axis
-    low, high = ordered[0], min(ordered[-1], ordered[0] + 5 * (ordered[len(ordered) * 9 // 10] - ordered[0]))
-    if 0 < 20 * low < high:
-        return axis | _LOG | {"range": [math.log10(low / 1.3), math.log10(high * 1.3)], "dtick": "D2"}
-    margin = (high - low) / 20
-    return axis | ({"range": [low - margin, high + margin]} if low < high < ordered[-1] else {})
+class _AttemptBar(NamedTuple):
+    trial: TrialRecord
+    attempt: int
+    start: float
+    end: float
+    lane: int
+    """The row in which it is drawn, from 1."""
 
 
-def _time_axis(record: SearchRecord) -> tuple[float, dict[str, Any]]:
-    unit, name = (3600, "hours") if record.spent > 7200 else (60, "minutes") if record.spent > 300 else (1, "seconds")
-    return unit, _titled(f"{name} of searching") | {"rangemode": "tozero"}
+def timeline(record: SearchRecord) -> FigureJson:
+    """Plot each attempt as a bar over time, with a diamond at the end of each that had an incident."""
+    time_axis = TimeAxis.of(record)
+    bars = _attempt_bars(record, time_axis)
+    by_status = defaultdict(list)
+    for bar in bars:
+        status = "running" if bar.trial.status == "pending" else bar.trial.status
+        by_status[status].append(bar)
+    outline = 0.5 if len(bars) < _TOO_MANY_BARS_TO_OUTLINE else 0.0
+    traces = [_bar_trace(status, group, outline) for status, group in by_status.items()]
+    traces.append(_incident_marks(bars))
+    lanes = max((bar.lane for bar in bars), default=0)
+    y_axis = titled_axis("slot") | {"autorange": "reversed", "dtick": 1 + lanes // 16, "showgrid": False}
+    return figure(traces, xaxis=time_axis.layout, yaxis=y_axis, barmode="overlay", height=min(130 + 40 * lanes, 600))
 
 
-def _dimension(axis: ParamAxis, trials: list[TrialRecord]) -> dict[str, Any]:
-    def position(value: Any) -> float:
-        return axis.choices.index(value) if axis.choices else math.log10(value) if axis.log else value
+def _attempt_bars(record: SearchRecord, time_axis: TimeAxis) -> list[_AttemptBar]:
+    """Return a bar for each attempt, in the order of their starts. Each is put into the first lane that is free."""
+    attempts = []
+    for trial in record.trials.values():
+        for attempt, (start, end) in trial.attempt_log.spans.items():
+            attempts.append(_AttemptBar(trial, attempt, start, end or trial.ended or record.updated, lane=0))
+    busy_until: dict[int, float] = {}
+    bars = []
+    for bar in sorted(attempts, key=lambda bar: bar.start):
+        free_lanes = (lane for lane, end in busy_until.items() if end <= bar.start)
+        lane = next(free_lanes, len(busy_until) + 1)
+        busy_until[lane] = bar.end
+        bars.append(bar._replace(start=time_axis.place_of(bar.start), end=time_axis.place_of(bar.end), lane=lane))
+    return bars
 
-    low, high = (0, len(axis.choices) - 1) if axis.choices else (position(axis.low), position(axis.high))
-    if axis.choices:
-        ticks = {float(index): _text(choice) for index, choice in enumerate(axis.choices)}
-    else:
-        places = [low + (high - low) * part / 4 for part in range(5)]
-        places = list(map(round, places)) if isinstance(axis.low, int) and not axis.log else places
-        ticks = {place: f"{10**place:.2g}" if axis.log else f"{place:.3g}" for place in places}
-    absent = low - ((high - low) or 1) / 6
-    values = [position(axis.values[trial.id]) if trial.id in axis.values else absent for trial in trials]
-    ticks |= {absent: "unused"} if absent in values else {}
-    ends = [min(ticks), max(ticks)] if len(ticks) > 1 else [low - 1, high + 1]
+
+def _bar_trace(status: str, bars: list[_AttemptBar], outline: float) -> Trace:
     return {
-        "label": _text(axis.name),
-        "values": values,
-        "range": ends,
-        "tickvals": [*ticks],
-        "ticktext": [*ticks.values()],
+        "type": "bar",
+        "orientation": "h",
+        "name": status,
+        "base": [bar.start for bar in bars],
+        "x": [bar.end - bar.start for bar in bars],
+        "y": [bar.lane for bar in bars],
+        "hovertext": [f"trial {bar.trial.id}, attempt {bar.attempt}" for bar in bars],
+        "hoverinfo": "text",
+        "width": 0.6,
+        "marker": {"color": _COLOURS[status], "line": {"color": "white", "width": outline}},
     }
 
 
-def _titled(title: str) -> dict[str, Any]:
-    return _AXIS | {"title": {"text": _text(title), "standoff": 8}}
+def _incident_marks(bars: list[_AttemptBar]) -> Trace:
+    """Return a diamond for each incident, at the end of its attempt's bar."""
+    points = []
+    for bar in bars:
+        for incident in bar.trial.incidents:
+            if incident.attempt == bar.attempt:
+                points.append(Point(bar.end, bar.lane, f"{bar.trial.id}: {incident.cause}"))
+    diamond = {"symbol": "diamond", "size": 11, "color": "#1f2328", "line": {"color": "white", "width": 1}}
+    return scatter(points, "incident", marker=diamond, hovertemplate="trial %{customdata}<extra></extra>")
 
 
-def _text(value: Any) -> str:
-    return html.escape(wording.harmless(str(value))[:150], quote=False)
+# What several plots share
+
+
+def _by_status(record: SearchRecord) -> dict[str, list[TrialRecord]]:
+    """Group the trials by their colour's status. An infeasible trial counts as that, and a pending one is left out."""
+    groups: dict[str, list[TrialRecord]] = {status: [] for status in _COLOURS}
+    rows = record.standing.rows
+    for trial in record.own_trials:
+        if rows[trial.id].role == "infeasible" and not trial.cause:
+            groups["infeasible"].append(trial)
+        elif trial.status != "pending":
+            groups[trial.status].append(trial)
+    return groups
+
+
+def _dots(points: list[Point], status: str, **style: Any) -> Trace:
+    return scatter(points, status, marker={"color": _COLOURS[status], "size": 7, "opacity": 0.8}, **style)
+
+
+def _ranked_scores_by_id(record: SearchRecord) -> dict[int, float]:
+    """Return the scores of the ranked trials, best first. An infinite one is left out, as no axis can show it."""
+    ranking = record.standing.ranking
+    return {trial.id: trial.score for trial in ranking if trial.score is not None and math.isfinite(trial.score)}
+
+
+def _ranked_scores(record: SearchRecord) -> list[float]:
+    return list(_ranked_scores_by_id(record).values())

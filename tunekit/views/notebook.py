@@ -13,8 +13,9 @@ _REFRESH_SECONDS = 1.0
 
 
 def is_in_notebook() -> bool:
+    """Tell whether this process is a Jupyter kernel. A kernel has already imported IPython, so this imports nothing."""
     ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 class NotebookDisplay(Display):
@@ -23,33 +24,36 @@ class NotebookDisplay(Display):
     def __init__(self) -> None:
         from IPython.display import display
 
-        self._handle = display({"text/plain": "Starting the search..."}, raw=True, display_id=True)
+        self._output = display({"text/plain": "Starting the search..."}, raw=True, display_id=True)
         self._remarks: list[str] = []
         self._next_refresh = 0.0
-        self._view: SearchView | None = None
+        self._latest_view: SearchView | None = None
 
     def update(self, view: SearchView, events: Sequence[Event]) -> None:
-        self._view = view
+        """Redraw a running search, at most once a second."""
+        self._latest_view = view
         if view.record.state == "running" and time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + _REFRESH_SECONDS
-            self._show(view)
+            self._show(view, self._remarks)
 
     def say(self, text: str) -> None:
+        """Keep the remark, to be shown from the next redraw on."""
         self._remarks.append(text)
 
     def say_for_now(self, text: str) -> None:
-        if self._view:
-            self._show(self._view, text)
+        """Show the remark at once, and only until the next redraw."""
+        if self._latest_view:
+            self._show(self._latest_view, [*self._remarks, text])
 
     def finish(self, view: SearchView | None) -> None:
         if view:
-            self._show(view)
+            self._show(view, self._remarks)
         else:
-            self._handle.update({"text/plain": "\n".join([*self._remarks, "The search did not run."])}, raw=True)
+            self._output.update({"text/plain": "\n".join([*self._remarks, "The search did not run."])}, raw=True)
 
-    def _show(self, view: SearchView, *passing: str) -> None:
+    def _show(self, view: SearchView, remarks: list[str]) -> None:
+        """Replace the output with the search's panel, and with a text for front ends that show no HTML."""
         from tunekit.views.pages import panel_html
 
-        remarks = [*self._remarks, *passing]
         text = "\n".join([summary_text(view), *remarks])
-        self._handle.update({"text/html": panel_html(view, remarks), "text/plain": text}, raw=True)
+        self._output.update({"text/html": panel_html(view, remarks), "text/plain": text}, raw=True)

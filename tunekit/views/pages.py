@@ -1,101 +1,158 @@
-"""A search as HTML: the panel of a notebook, and the report. Jinja escapes every value."""
+"""Render a search as HTML: the panel of a notebook, and the report. Jinja escapes every value.
 
+The templates call functions of the modules in `_MODULES`. No linter sees those calls, so a test checks their names.
+"""
+
+from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
-from tunekit.analysis import wording
+from tunekit.analysis import searched, wording
 from tunekit.analysis.early_scores import early_score_facts
 from tunekit.analysis.failures import failing_regions
 from tunekit.analysis.importances import importances_of
 from tunekit.basics.secrets import masked
-from tunekit.basics.units import format_duration
 from tunekit.basics.values import flatten
 from tunekit.model.axis import format_position
+from tunekit.model.search_record import SearchRecord
 from tunekit.store.view import SearchView
-from tunekit.views import figures, summary
-from tunekit.views.columns import by_importance, chosen_names, range_text, short_names
+from tunekit.views import figures, progress, summary
+from tunekit.views.columns import by_importance, chosen_names, short_names
 from tunekit.views.explanation import incident_groups
+from tunekit.views.figure_parts import FigureJson
+
+
+class _PlotSection(NamedTuple):
+    title: str
+    caption: str
+    draw: Callable[[SearchRecord], FigureJson]
+
 
 _MOST_COLUMNS = 6
+_MODULES = {"progress": progress, "searched": searched, "wording": wording}
 _PLOTS = [
-    ("The winner's schedule", "Each dot is a fork along its ancestry.", figures.schedule),
-    ("What mattered", "The share of the scores' variance that each hyperparameter explains.", figures.importances),
-    ("Slices", "The score against the hyperparameters that matter most. Pruned trials trained less.", figures.slices),
-    ("Best score over time", "Each dot is a trial's score.", figures.progress),
-    ("Learning curves", "A cross marks where a trial was pruned or failed.", figures.curves),
-    ("Parallel coordinates", "Darker is better. Drag along an axis to select trials.", figures.parallel),
-    ("Timeline", "Each bar is an attempt.", figures.timeline),
+    _PlotSection("The winner's schedule", "Each dot is a fork along its ancestry.", figures.schedule),
+    _PlotSection(
+        "What mattered", "The share of the scores' variance that each hyperparameter explains.", figures.importances
+    ),
+    _PlotSection(
+        "Slices", "The score against the hyperparameters that matter most. Pruned trials trained less.", figures.slices
+    ),
+    _PlotSection("Best score over time", "Each dot is a trial's score.", figures.progress),
+    _PlotSection("Learning curves", "A cross marks where a trial was pruned or failed.", figures.curves),
+    _PlotSection("Parallel coordinates", "Darker is better. Drag along an axis to select trials.", figures.parallel),
+    _PlotSection("Timeline", "Each bar is an attempt.", figures.timeline),
 ]
 
 
 def panel_html(view: SearchView, remarks: list[str] | None = None) -> str:
-    """Without scripts, so that it reads the same in a saved notebook."""
+    """Return the panel that a notebook shows. It has no scripts, so that it reads the same in a saved notebook."""
     return _render("panel.html", view, remarks=remarks or [])
 
 
 def report_html(view: SearchView) -> str:
-    """One file that needs no network."""
-    record, plotly = view.record, find_spec("plotly")
-    assert plotly
-    assert plotly.origin
-    others: list[tuple[str, str, Any]] = [
-        (f"The score and {name}", "Each dot is a trial.", partial(figures.front, name=name))
-        for name in wording.other_metrics(record)
-    ]
-    plots = [
-        (title, caption, figure) for title, caption, draw in [*others, *_PLOTS] if (figure := draw(record))["data"]
-    ]
+    """Return the report as one page. It holds Plotly's own script, so that it needs no network."""
+    record = view.record
+    best_values, best_config = {}, {}
+    if best := record.best:
+        best_values = searched.searched_values(record, best)
+        best_config = flatten(masked(best.config))
     return _render(
         "report.html",
         view,
-        plots=plots if record.standing.ranking else [],
+        score_heading=_score_heading(record),
+        best_values=best_values,
+        best_config=best_config,
+        names_by_importance=by_importance(record),
+        ranges={name: _range_text(masked(form, name)) for name, form in record.searched.items() if name in best_values},
         shares=importances_of(record).shares,
-        searched=wording.searched_values(record, record.best) if record.best else {},
-        order=by_importance(record),
         regions=failing_regions(record),
-        range_text=range_text,
-        masked=masked,
-        best_config=flatten(masked(record.best.config)) if record.best else {},
+        plots=_plots(record),
         early_scores=early_score_facts(record),
-        plotly=Path(plotly.origin).with_name("package_data").joinpath("plotly.min.js").read_text(encoding="utf-8"),
+        plotly_script=_plotly_script(),
     )
 
 
-def _render(template: str, view: SearchView, **extra: Any) -> str:
+def _score_heading(record: SearchRecord) -> str:
+    """Return the words above the winner's score, such as "lowest val_loss" or "highest mean reward"."""
+    objective = record.objective
+    if record.standing.confirmed:
+        whose = "the confirmed winner's"
+    elif objective.mode == "min":
+        whose = "lowest"
+    else:
+        whose = "highest"
+    if objective.rule == "best":
+        return f"{whose} {objective.metric}"
+    return f"{whose} {objective.rule} {objective.metric}"
+
+
+def _range_text(form: dict[str, Any]) -> str:
+    """Return a hyperparameter's range without its options, such as "uniform: [0, 1]"."""
+    kind, values = next(iter(form.items()))
+    listed = ", ".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values)
+    return f"{kind}: [{listed}]"
+
+
+def _plots(record: SearchRecord) -> list[dict[str, Any]]:
+    """Return each plot that has something to show, with its title and caption. Without a ranked trial there is none."""
+    if not record.standing.ranking:
+        return []
+    fronts = [
+        _PlotSection(f"The score and {metric}", "Each dot is a trial.", partial(figures.front, metric=metric))
+        for metric in wording.other_metrics(record)
+    ]
+    plots = []
+    for section in [*fronts, *_PLOTS]:
+        figure = section.draw(record)
+        if figure["data"]:
+            plots.append({"title": section.title, "caption": section.caption, "figure": figure})
+    return plots
+
+
+def _plotly_script() -> str:
+    """Read Plotly's JavaScript from its package, without spending the time to import that."""
+    plotly = find_spec("plotly")
+    assert plotly
+    assert plotly.origin
+    return (Path(plotly.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+
+
+def _render(template_name: str, view: SearchView, **own_values: Any) -> str:
+    """Render a template with its own values, and with those that both pages and their shared macros use."""
     record = view.record
-    return (
-        _environment()
-        .get_template(template)
-        .render(
-            view=view,
-            record=record,
-            state_line=summary.state_line(view),
-            rows=list(summary.summary_rows(view)),
-            groups=incident_groups(record),
-            wording=wording,
-            names=chosen_names(record, _MOST_COLUMNS),
-            labels=short_names(wording.searched_names(record)),
-            duration=format_duration,
-            position=format_position,
-            **extra,
-        )
+    template = _environment().get_template(template_name)
+    return template.render(
+        view=view,
+        record=record,
+        state_line=summary.state_line(view),
+        summary_facts=list(summary.summary_facts(view)),
+        incident_groups=incident_groups(record),
+        leaderboard_names=chosen_names(record, _MOST_COLUMNS),
+        short_names=short_names(searched.searched_names(record)),
+        format_position=format_position,
+        **_MODULES,
+        **own_values,
     )
 
 
 @cache
 def _environment() -> jinja2.Environment:
-    def harmless(value: Any) -> Any:
-        return wording.harmless(value) if type(value) is str else value
-
+    """Return Jinja, set up to escape every value and to raise for a name that a template gets wrong."""
     return jinja2.Environment(
         loader=jinja2.PackageLoader("tunekit.views"),
         autoescape=True,
-        finalize=harmless,
+        finalize=_without_terminal_codes,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def _without_terminal_codes(value: Any) -> Any:
+    """Clean a plain text. Jinja's `Markup` is a subclass of `str`, and is left alone so that it stays markup."""
+    return wording.harmless(value) if type(value) is str else value

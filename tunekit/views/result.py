@@ -1,4 +1,7 @@
-"""What `tunekit.search` and `tunekit.load` return."""
+"""Define the results that `tunekit.search` and `tunekit.load` return.
+
+A table, plot or analysis imports its libraries only when it is first asked for, so that loading a result is quick.
+"""
 
 import copy
 import os
@@ -52,12 +55,16 @@ class TrialResult:
     """A folder, or with `storage` its URI."""
 
     def __init__(self, view: SearchView, trial: int, space: Space | None = None) -> None:
-        """`space` is known in the process that has searched, which alone loads the trial's pickles."""
-        self._folder, self._space = view.folder, space
-        self._record = record = view.trial(trial)
-        vars(self).update(fields_of(view.record.standing.rows[trial]) | view.places_of(record))
-        self.mlflow_run_id = view.tracking.runs.get(trial)
+        """Only the process that has searched passes a `space`. It alone gives a config's objects and loads pickles."""
+        record = view.trial(trial)
+        self._record = record
+        self._folder = view.folder
+        self._space = space
         self._config_seed = view.record.config_seed(record)
+        # These two lines set the attributes that are declared above, to the values that `status --json` has.
+        vars(self).update(fields_of(view.record.standing.rows[trial]))
+        vars(self).update(view.places_of(record))
+        self.mlflow_run_id = view.tracking.runs.get(trial)
         self.repeats = record.repeat_scores
         self.schedule = [{"position": at, "config": each.exact_config} for at, each in view.record.ancestry(record)]
         self.seed = record.seed
@@ -66,27 +73,36 @@ class TrialResult:
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The config as the training code got it, with its secrets and, in the process that searched, its objects."""
         record = self._record
-        if self._space and self._space.template and record.literal is None:
+        holds_objects = record.literal is None  # The journal has those only as text.
+        if holds_objects and self._space and self._space.template:
             return self._space.config(record.draws, record.exact_config, self._config_seed)
-        if record.literal is None:
-            warnings.warn(
-                f"outside the process that searched, objects in trial {self.id}'s config are text", stacklevel=3
-            )
+        if holds_objects:
+            message = f"outside the process that searched, objects in trial {self.id}'s config are text"
+            warnings.warn(message, stacklevel=3)
         config = record.exact_config
         with suppress(InputError):  # Where its variable is not set, a secret stays `<env:NAME>`.
             config = from_the_environment(config)
-        return self._with_objects("config", config)
+        return self._with_pickled_objects("config", config)
 
     @cached_property
     def user_attrs(self) -> dict[str, Any]:
-        return self._with_objects("attr", copy.deepcopy(self._record.user_attrs))
+        """What an Optuna objective has set with `trial.set_user_attr`."""
+        return self._with_pickled_objects("attr", copy.deepcopy(self._record.user_attrs))
 
-    def _with_objects(self, kind: str, values: dict[str, Any]) -> dict[str, Any]:
+    def _with_pickled_objects(self, kind: str, values: dict[str, Any]) -> dict[str, Any]:
+        """Replace each value that an Optuna objective's trial has pickled with the object itself.
+
+        A pickle can run any code. So only the process that has searched loads it, and any other warns.
+        """
         for name in values:
-            if (file := pickle_file(self.dir, f"{kind}.{name}")).exists() and self._space:
+            file = pickle_file(self.dir, f"{kind}.{name}")
+            if not file.exists():
+                continue
+            if self._space:
                 values[name] = pickle.loads(file.read_bytes())
-            elif file.exists():
+            else:
                 warnings.warn(f"`{name}` is text here; the object is pickled in {file}", stacklevel=4)
         return values
 
@@ -95,18 +111,19 @@ class TrialResult:
 
         A trial that used the Lightning or Hugging Face callback has one such object, `model`.
         """
-        with reading(self._folder.locate(self._saved(epoch).path)) as folder:
+        with reading(self._folder.locate(self._checkpoint_of(epoch).path)) as folder:
             if "model" in objects and load_framework_weights(folder, objects["model"]):
                 del objects["model"]
             load_objects(folder, objects)
 
-    def _saved(self, epoch: int | None) -> CheckpointSaved:
+    def _checkpoint_of(self, epoch: int | None) -> CheckpointSaved:
+        """Return the checkpoint of this epoch, or by default of the score. If it is missing, name the nearest one."""
         record = self._record
         if epoch is None and record.best_checkpoint:
             return record.best_checkpoint
-        by_epoch = {
-            record.epoch_at(each.position): each for each in sorted(record.checkpoints, key=lambda each: each.scored)
-        }
+        # Of several checkpoints in one epoch, one that holds a score's state is sorted last, and so is taken.
+        scored_last = sorted(record.checkpoints, key=lambda saved: saved.scored)
+        by_epoch = {record.epoch_at(saved.position): saved for saved in scored_last}
         if epoch in by_epoch:
             return by_epoch[epoch]
         if not by_epoch:
@@ -114,10 +131,10 @@ class TrialResult:
                 f"trial {self.id} has no checkpoint: it saved none, or is not among the `checkpoints.keep` best"
             )
         wanted = epoch or self.epoch or record.epochs
-        closest = min(by_epoch, key=lambda saved: abs(saved - wanted))
+        nearest = min(by_epoch, key=lambda saved_epoch: abs(saved_epoch - wanted))
         raise TunekitError(
             f"trial {self.id} has no checkpoint from the run that scored epoch {wanted}; "
-            f"the nearest saved epoch is {closest}, which restore(epoch={closest}, ...) loads"
+            f"the nearest saved epoch is {nearest}, which restore(epoch={nearest}, ...) loads"
         )
 
     def __repr__(self) -> str:
@@ -134,8 +151,12 @@ class Result:
         confirm: "Callable[[Any, int, int, bool], Result] | None" = None,
         space: Space | None = None,
     ) -> None:
-        self._view, self._confirm, self._space = view, confirm, space
-        self._record = record = view.record
+        """`confirm` runs a confirmation. It is passed in, since views know nothing of how a search is run."""
+        record = view.record
+        self._view = view
+        self._record = record
+        self._confirm = confirm
+        self._space = space
         self.name = record.name
         self.folder: Path = view.folder.path
         self.state: State = record.state
@@ -144,11 +165,12 @@ class Result:
 
     @cached_property
     def best(self) -> TrialResult | None:
-        """The winner."""
+        """The winner, or `None` if no trial has a usable score and meets the constraints."""
         best = self._record.best
         return self.trial(best.id) if best else None
 
     def trial(self, trial: int) -> TrialResult:
+        """Return the trial with this id."""
         return TrialResult(self._view, trial, self._space)
 
     def confirm(self, trainable: Any = None, *, top: int = 3, seeds: int = 5, quiet: bool = False) -> "Result":
@@ -168,7 +190,7 @@ class Result:
 
     @cached_property
     def history(self) -> "pd.DataFrame":
-        """A row per epoch of each trial, with a column per metric."""
+        """A row per report of each trial, with a column per metric."""
         from tunekit.views import tables
 
         return tables.history(self._record)
@@ -182,17 +204,17 @@ class Result:
 
     @cached_property
     def confirmed(self) -> list[dict[str, Any]]:
-        """After a confirmation, best first: each finalist's `trial`, `config`, `scores`, `mean` and `interval`."""
+        """The confirmed finalists, best first, each with its `trial`, `config`, `scores`, `mean` and `interval`."""
         return confirmed_json(self._record)
 
     @cached_property
     def front(self) -> list[TrialResult]:
-        """With `tradeoff`: the trials that no other beats in every way, best score first."""
+        """The trials that no other beats on the objective and on every `tradeoff` metric, best score first."""
         return [self.trial(trial.id) for trial in self._record.standing.front]
 
     @cached_property
     def importances(self) -> "pd.Series[float]":
-        """The share of the scores' variance that each hyperparameter explains. Empty if the data cannot tell."""
+        """The share of the scores' variance that each hyperparameter explains, if the data can tell."""
         import pandas as pd
 
         from tunekit.analysis.importances import importances_of
@@ -208,24 +230,25 @@ class Result:
 
     @cached_property
     def plot(self) -> "Plots":
-        """`curves()`, `progress()`, `parallel()`, `slices()`, `importances()` and `timeline()`."""
+        """The plots, such as `curves()`, `progress()`, `parallel()`, `slices()`, `importances()` and `timeline()`."""
         from tunekit.views.plots import Plots
 
         return Plots(self._record)
 
     def to_optuna(self) -> "optuna.Study":
-        """A study in memory, with the same trial numbers."""
+        """Return the search as an Optuna study in memory, with the same trial numbers."""
         from tunekit.views.study import to_study
 
         return to_study(self._record)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
-        """Write the HTML report, by default as `report.html` in the search folder."""
+        """Write the HTML report, by default as `report.html` in the search folder, and return its path."""
         from tunekit.views.pages import report_html
 
         file = Path(path).expanduser() if path else self.folder
-        file = file / "report.html" if file.is_dir() else file
-        with _writing(file):
+        if file.is_dir():
+            file /= "report.html"
+        with _refusing_if_unwritable(file):
             file.parent.mkdir(parents=True, exist_ok=True)
             replace_file(file, report_html(self._view).encode())
         return file
@@ -234,7 +257,7 @@ class Result:
         """Write `trials`, `history` and `incidents` into a folder, as `csv` or `parquet`."""
         from tunekit.views.export import export
 
-        with _writing(Path(folder)):
+        with _refusing_if_unwritable(Path(folder)):
             return export(self._record, Path(folder).expanduser(), format)
 
     def __repr__(self) -> str:
@@ -247,7 +270,8 @@ class Result:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _refusing_if_unwritable(path: Path) -> Iterator[None]:
+    """Turn an error of the disk into one that tells the user to choose another place."""
     try:
         yield
     except OSError as error:

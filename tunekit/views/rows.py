@@ -1,31 +1,46 @@
-"""A trial's fields, as the JSON, the tables, `TrialResult`, Optuna and MLflow all give them."""
+"""Name a trial's public fields once, so that the JSON, the tables, `TrialResult` and the Optuna study all agree."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from tunekit.model.standing import Row
+from tunekit.model.events import Cause, Position, Status
+from tunekit.model.standing import Role, Row
 
-FIELDS = {
-    "id": "id",
-    "status": "status",
-    "cause": "cause",
-    "score": "score",
-    "epoch": "best_epoch",
-    "epochs": "epochs",
-    "attempts": "attempts",
-    "seconds": "seconds",
-    "position": "best_position",
-    "parent": "parent",
-    "length": "length",
-}
-"""By its public name, each attribute of the record."""
+
+class TrialFields(NamedTuple):
+    id: int
+    status: Status
+    cause: Cause | None
+    score: float | None
+    epoch: int | None
+    epochs: int
+    attempts: int
+    seconds: float
+    position: Position | None
+    parent: int | None
+    length: int
+    rank: int | None
+    role: Role | None
+    feasible: bool
 
 
 def fields_of(row: Row) -> dict[str, Any]:
-    fields = {name: getattr(row.trial, attribute) for name, attribute in FIELDS.items()}
-    is_feasible = not row.trial.violation and row.role != "infeasible"
-    return fields | {
-        "seconds": round(row.trial.seconds, 3),
-        "rank": row.rank,
-        "role": row.role,
-        "feasible": is_feasible,
-    }
+    """Return the trial's public fields by name. `epoch` and `position` say where it reached its score."""
+    trial = row.trial
+    fields = TrialFields(
+        id=trial.id,
+        status=trial.status,
+        cause=trial.cause,
+        score=trial.score,
+        epoch=trial.best_epoch,
+        epochs=trial.epochs,
+        attempts=trial.attempts,
+        seconds=round(trial.seconds, 3),
+        position=trial.best_position,
+        parent=trial.parent,
+        length=trial.length,
+        rank=row.rank,
+        role=row.role,
+        # The role also knows whether the config broke a constraint on another seed.
+        feasible=not trial.violation and row.role != "infeasible",
+    )
+    return fields._asdict()
