@@ -123,14 +123,15 @@ def _check_mlflow(truth, ranked):
 
 
 def _catch_up(folder):
-    from tunekit.tracking.mirror import Mirror
+    from tunekit.tracking.pusher import JournalPusher
     from tunekit.tracking.target import Target
 
-    mirror = Mirror(folder, Target.of(folder.read().experiment, folder), TRACKING.read(folder.tracking), lambda _: None)
+    target = Target.of(folder.read().experiment, folder)
+    pusher = JournalPusher(folder, target, TRACKING.read(folder.tracking), lambda _: None)
     for event in JournalReader(folder.journal).read():
-        mirror.add(event)
-    if mirror.record.state == "running":
-        mirror.note_driver_death()
-    mirror.push()
-    TRACKING.write(folder.tracking, mirror.tracking)
-    return mirror.tracking
+        pusher.add(event)
+    if pusher.record.state == "running":
+        pusher.note_driver_death()
+    pusher.push()
+    TRACKING.write(folder.tracking, pusher.tracking)
+    return pusher.tracking

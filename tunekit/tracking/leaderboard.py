@@ -1,10 +1,11 @@
-"""A ready view of one search in the MLflow UI.
+"""Prepare a view of one search for the MLflow UI, which lists its trials with the winner on top.
 
-Its format is MLflow's own and undocumented, so there is a plain link too, with only a filter and an order.
+The format of a shared view is MLflow's own and undocumented. So there is a plain link too, with a filter and an order.
 """
 
 import json
 import struct
+from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from tunekit.analysis.wording import ranked_by
@@ -12,45 +13,78 @@ from tunekit.model.search_record import SearchRecord
 from tunekit.model.standing import Row
 
 MOST_COLUMNS = 8
-_DEFAULTS: dict[str, object] = {"startTime": "ALL", "lifecycleFilter": "Active", "modelVersionFilter": "All Runs"}
-_DEFAULTS |= {"datasetsFilter": [], "runsPinned": [], "runsHidden": [], "runsExpanded": {}, "groupsExpanded": {}}
+_TAG_COLUMNS = ("tunekit.role", "tunekit.status", "tunekit.cause", "tunekit.restarts")
+_SIGN_BIT = 1 << 63
+_ALL_BITS = (1 << 64) - 1
+_DEFAULT_STATE: dict[str, object] = {
+    "startTime": "ALL",
+    "lifecycleFilter": "Active",
+    "modelVersionFilter": "All Runs",
+    "datasetsFilter": [],
+    "runsPinned": [],
+    "runsHidden": [],
+    "runsExpanded": {},
+    "groupsExpanded": {},
+}
 
 
-def tag(record: SearchRecord) -> str:
+class LeaderboardLinks(NamedTuple):
+    """These cannot be one link, as MLflow ignores a shared view beside a filter."""
+
+    shared_view: str
+    plain_list: str
+
+
+def view_tag_name(record: SearchRecord) -> str:
+    """Return the name of the experiment's tag in which MLflow looks for this search's shared view."""
     return f"mlflow.sharedViewState.{record.uid}"
 
 
 def order_tag(row: Row) -> str:
-    """A text that sorts as the standing does. A rank would have to be written again whenever another trial ends."""
-    bits = (int.from_bytes(struct.pack(">d", number + 0.0)) for number in row.order)
-    return "".join(f"{word ^ (2**64 - 1 if word >> 63 else 2**63):016x}" for word in bits)
+    """Return a text that sorts as the standing does. A rank would have to be rewritten whenever another trial ends."""
+    return "".join(map(_sortable_hex, row.order))
 
 
-def view(record: SearchRecord, score: str, params: list[str], in_the_chart: list[str]) -> str:
+def _sortable_hex(number: float) -> str:
+    """Return 16 hex digits whose order as text is the order of the numbers.
+
+    A float's bits sort like its magnitude. So positive numbers get the top bit set, and negative ones are inverted.
+    """
+    bits = int.from_bytes(struct.pack(">d", number + 0.0))  # Adding 0.0 turns -0.0 into 0.0.
+    flipped = _ALL_BITS if bits & _SIGN_BIT else _SIGN_BIT
+    return f"{bits ^ flipped:016x}"
+
+
+def shared_view(record: SearchRecord, score_metric: str, table_params: list[str], chart_params: list[str]) -> str:
+    """Return the JSON of a view that has a table of the trials and a parallel-coordinates chart."""
     chart = {
         "uuid": "parallel",
         "type": "PARALLEL",
-        "selectedParams": in_the_chart,
-        "selectedMetrics": [score],
+        "selectedParams": chart_params,
+        "selectedMetrics": [score_metric],
         "metricSectionId": "search",
         "deleted": False,
         "isGenerated": False,
         "runsCountToCompare": 1000,
     }
-    columns = [f"metrics.`{score}`", *(f"params.`{name}`" for name in params)]
+    section = {"uuid": "search", "name": "Search", "display": True, "isReordered": False, "columns": 1}
     state = {
-        **_selection(record),
-        "selectedColumns": [*columns, *(f"tags.`tunekit.{name}`" for name in ("role", "status", "cause", "restarts"))],
-        "runsHiddenMode": "SHOWALL",
-        "compareRunSections": [
-            {"uuid": "search", "name": "Search", "display": True, "isReordered": False, "columns": 1}
+        **_filter_and_order(record),
+        "selectedColumns": [
+            f"metrics.`{score_metric}`",
+            *(f"params.`{name}`" for name in table_params),
+            *(f"tags.`{name}`" for name in _TAG_COLUMNS),
         ],
-        "isAccordionReordered": True,  # Or MLflow would sort its own sections above this one.
+        "runsHiddenMode": "SHOWALL",
+        "compareRunSections": [section],
+        "isAccordionReordered": True,  # Otherwise MLflow would sort its own sections above this one.
         "compareRunCharts": [chart],
     }
     return json.dumps(
         {
-            **_DEFAULTS | state,  # Older releases of MLflow look for it here, and fill in nothing.
+            # Older releases of MLflow look for the state at the top level, and fill in no defaults.
+            **_DEFAULT_STATE,
+            **state,
             "name": f"{record.name}, by {ranked_by(record)}",
             "createdAt": round(record.created * 1000),
             "state": json.dumps(state),
@@ -58,16 +92,20 @@ def view(record: SearchRecord, score: str, params: list[str], in_the_chart: list
     )
 
 
-def links(server: str, experiment_id: str, record: SearchRecord) -> tuple[str, str]:
-    """To the view, and the plain one. They cannot be one link, as MLflow ignores a view beside a filter."""
-    runs = f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
-    selection = _selection(record)
-    plain = urlencode(selection | {"orderByAsc": json.dumps(selection["orderByAsc"])}, quote_via=quote)
-    return f"{runs}&viewStateShareKey={record.uid}", f"{runs}&{plain}"
+def links(server: str, experiment_id: str, record: SearchRecord) -> LeaderboardLinks:
+    """Return the two links to the search's trials on this server."""
+    runs_page = f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+    query = urlencode(_filter_and_order(record) | {"orderByAsc": "true"}, quote_via=quote)
+    return LeaderboardLinks(f"{runs_page}&viewStateShareKey={record.uid}", f"{runs_page}&{query}")
 
 
-def _selection(record: SearchRecord) -> dict[str, object]:
-    """Without the parent run, under which MLflow would fold the trials away."""
+def link_within_the_ui(experiment_id: str, record: SearchRecord) -> str:
+    """Return the link to the shared view from another page of the UI. It holds wherever the UI is served."""
+    return links("", experiment_id, record).shared_view.removeprefix("/")
+
+
+def _filter_and_order(record: SearchRecord) -> dict[str, object]:
+    """Select the trials' runs, best first. The parent run is left out, as MLflow would fold them away under it."""
     return {
         "searchFilter": f"tags.`tunekit.search` = '{record.uid}' and tags.`tunekit.trial` != ''",
         "orderByKey": "tags.`tunekit.order`",

@@ -1,66 +1,76 @@
-"""The texts that MLflow shows. Users' text goes into code spans, where Markdown leaves it alone."""
+"""Write the Markdown that MLflow shows as a run's description.
+
+Users' text always goes into a code span, where Markdown leaves it alone.
+"""
 
 import re
 
 from tunekit.analysis import wording
 from tunekit.analysis.advice import advice_for
-from tunekit.analysis.confirmation import confirmation_lines
-from tunekit.analysis.noise import luck_notes
-from tunekit.basics.secrets import masked
-from tunekit.basics.values import flatten, label
+from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
-from tunekit.views.explanation import incident_details
-from tunekit.views.summary import repeat_and_schedule_rows, state_line, steering_rows
+from tunekit.views import summary
+
+_LINE_BREAK = "  \n"
+_LONGEST_CODE_SPAN = 1500
 
 
-def param_texts(trial: TrialRecord) -> dict[str, str]:
-    values = flatten(masked(trial.config))
-    return {name: label(value) if isinstance(value, list | dict) else str(value) for name, value in values.items()}
-
-
-def trial_note(trial: TrialRecord, leaderboard: str) -> str:
-    """Short, as MLflow folds a note after four lines."""
-    back = f"[The leaderboard]({leaderboard})"
+def trial_note(trial: TrialRecord, leaderboard_link: str) -> str:
+    """Return a link to the leaderboard, and the latest incident if any. MLflow shows only four lines of it."""
+    link = f"[The leaderboard]({leaderboard_link})"
     if not trial.incidents:
-        return back
+        return link
     incident = trial.incidents[-1]
     lead = f"**Failed: {trial.cause}.**" if trial.cause else f"**Incident: {incident.cause}.**"
-    lines = [f"{lead} {_code(wording.headline(incident))} · {back}"]
-    lines += [_code(text) for text in (wording.location_line(incident), incident.fix, incident.outcome) if text]
-    return "  \n".join([*lines, "The stacks are in the artifact `incidents.txt`."])
-
-
-def restarts(trial: TrialRecord) -> str:
-    """Such as "2: hung, crashed", or nothing."""
-    causes = [incident.cause for incident in trial.incidents if incident.action in ("retry", "restart")]
-    return f"{len(causes)}: {', '.join(dict.fromkeys(causes))}" if causes else ""
-
-
-def incidents_text(trial: TrialRecord) -> str:
-    return "\n\n".join("\n".join(incident_details(incident)) for incident in trial.incidents)
+    details = [wording.location_line(incident), incident.fix, incident.outcome]
+    lines = [
+        f"{lead} {_code_span(wording.headline(incident))} · {link}",
+        *(_code_span(text) for text in details if text),
+        "The stacks are in the artifact `incidents.txt`.",
+    ]
+    return _LINE_BREAK.join(lines)
 
 
 def search_note(view: SearchView) -> str:
+    """Return the parent run's description, which is a shorter form of the summary with the winner first."""
     record, best = view.record, view.record.best
-    is_over = record.state in ("finished", "aborted")  # An interrupt must be quick.
-    lines = [] if record.state == "running" else [_code(state_line(view))]
+    lines = []
     if best:
-        score = _code(f"{record.objective.metric} {wording.number(best.score)}")
-        lines.insert(0, f"**Best: trial {best.id}**, {score} {wording.score_place(record, best)}")
-        lines[1:1] = [_code(config) for config in [wording.config_line(record, best)] if config]
-        lines += [f"Files: {_code(str(folder))}" for folder in view.filled_folders(best)]
-    rows = (*(("confirmed", line) for line in confirmation_lines(record)), *steering_rows(record))
+        lines += _winner_lines(record, best)
+    if record.state != "running":
+        lines.append(_code_span(summary.state_line(view)))
     if best:
-        rows += (*repeat_and_schedule_rows(record, best), *(("note", text) for text in luck_notes(record, best)))
-    decisions = [f"{label.title()}: {_code(text)}" for label, text in rows]
-    advice = [f"**Advice:** {_code(sentence)}" for sentence in advice_for(view)] if is_over else []
-    if (order := wording.ranked_by(record)) != "score":
-        decisions.insert(0, f"The leaderboard is ordered by {order}.")
-    return "  \n".join([*lines, f"Trials: {wording.status_counts(record)}", *decisions, *advice])
+        lines += [f"Files: {_code_span(str(folder))}" for folder in view.filled_folders(best)]
+    lines.append(f"Trials: {wording.status_counts(record)}")
+    lines += _lines_on_the_ranking(record)
+    if summary.is_due_for_advice(record):
+        lines += [f"**Advice:** {_code_span(sentence)}" for sentence in advice_for(view)]
+    return _LINE_BREAK.join(lines)
 
 
-def _code(text: str) -> str:
-    text = " ".join(wording.harmless(text).split())[:1500]
-    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+def _winner_lines(record: SearchRecord, best: TrialRecord) -> list[str]:
+    score = _code_span(f"{record.objective.metric} {wording.number(best.score)}")
+    lines = [f"**Best: trial {best.id}**, {score} {wording.score_place(record, best)}"]
+    if config := wording.config_line(record, best):
+        lines.append(_code_span(config))
+    return lines
+
+
+def _lines_on_the_ranking(record: SearchRecord) -> list[str]:
+    """Return what has decided the order besides the score, and the summary's facts that bear on the winner."""
+    lines = []
+    if not wording.is_ranked_by_score_alone(record):
+        lines.append(f"The leaderboard is ordered by {wording.ranked_by(record)}.")
+    facts = [*summary.confirmation_facts(record), *summary.limit_facts(record), *summary.steering_facts(record)]
+    if best := record.best:
+        facts += [*summary.repeat_and_schedule_facts(record, best), *summary.luck_facts(record, best)]
+    return lines + [f"{fact.label.title()}: {_code_span(fact.text)}" for fact in facts]
+
+
+def _code_span(text: str) -> str:
+    """Return the text on one line, between more backticks than it has in a row, so that it cannot end the span."""
+    text = " ".join(wording.harmless(text).split())[:_LONGEST_CODE_SPAN]
+    most_backticks = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (most_backticks + 1)
     return f"{fence} {text} {fence}"

@@ -1,4 +1,7 @@
-"""One search's runs in an MLflow store. Each write sends only what the run lacks, so it can be repeated."""
+"""Read and write one search's runs in an MLflow store.
+
+Each write sends only what the run lacks, so it can be repeated. A team's server is asked at a modest rate.
+"""
 
 import os
 import tempfile
@@ -7,21 +10,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from tunekit.basics.units import format_size
 from tunekit.tracking.store import open_store
-from tunekit.tracking.sync import Progress
+from tunekit.tracking.sync import SyncProgress
 from tunekit.tracking.target import Target
 
-LONGEST_PARAM, _LONGEST_TAG = 6000, 8000
+PARENT: Final = None
+"""The parent run has this key, where a trial's run has the trial's id."""
+LONGEST_PARAM = 6000
+_LONGEST_TAG = 8000
+_CUT_MARK = " [cut]"
 _METRICS_PER_BATCH = 800
 _REQUESTS_PER_SECOND = 10
 _TRACKING_URI = "MLFLOW_TRACKING_URI"
-_SKIPPED = "tunekit.skipped_files"
+_SKIPPED_TAG = "tunekit.skipped_files"
 _SECONDS_TO_CREATE_A_DATABASE = 120.0
 _SLOWEST_BYTES_PER_SECOND = 500_000
 
@@ -41,7 +48,7 @@ _RUN_STATUS = {
 
 @dataclass
 class Run:
-    """A run as MLflow has it."""
+    """What MLflow is known to hold of a run."""
 
     id: str
     artifact_uri: str
@@ -49,149 +56,199 @@ class Run:
     tags: dict[str, str]
     params: dict[str, str]
     metrics: dict[str, float]
-    """The latest of each."""
+    """The latest value of each metric."""
     spool_offset: int = 0
+    """How far the trial's own MLflow calls have been sent."""
     uploaded: set[tuple[Path, int]] = field(default_factory=set)
+    """The files that have been uploaded, each with the time at which it had last been modified."""
 
     @classmethod
-    def of(cls, run: Any) -> "Run":
-        info, data = run.info, run.data
+    def of(cls, mlflow_run: Any) -> "Run":
+        info, data = mlflow_run.info, mlflow_run.data
         return cls(info.run_id, info.artifact_uri, info.status, dict(data.tags), dict(data.params), dict(data.metrics))
 
 
 class Runs:
-    """`tell` is called between requests."""
-
-    def __init__(self, target: Target, search: str, tell: Callable[[Progress], object]) -> None:
+    def __init__(self, target: Target, search_uid: str, tell: Callable[[SyncProgress], object]) -> None:
+        """Open the store and list the search's runs. `tell` is called before each request, as a sign of life."""
         if target.database and not target.database.exists():
-            tell(Progress(needs=_SECONDS_TO_CREATE_A_DATABASE))
-        self.unsent = 0
+            tell(SyncProgress(extra_seconds=_SECONDS_TO_CREATE_A_DATABASE))
         self._mlflow, self.experiment_id = open_store(target)
-        self._uri, self._is_server = target.uri, target.uri.startswith(("http", "databricks"))
-        self._search = search
-        self._tell = tell
-        self._next_request = 0.0
         self.known: dict[int | None, Run] = {}
-        """By trial; the parent run is under `None`."""
-        self._list()
-
-    @property
-    def _client(self) -> Any:
-        """For one request."""
-        self._take_turn()
-        return self._mlflow
+        """The runs by trial, with the parent run under `PARENT`."""
+        self.unsent = 0
+        """How many metrics the current push has still to send. This is only for the user to see."""
+        self._uri = target.uri
+        self._is_server = target.uri.startswith(("http", "databricks"))
+        self._search_uid = search_uid
+        self._tell = tell
+        self._next_request_at = 0.0
+        self._load_runs()
 
     def remove_duplicates(self) -> None:
-        """A request to create a run may have been retried although it took effect."""
+        """Delete runs that were created twice, as happens if a request to a server is retried after it took effect."""
         if self._is_server:
-            self._list()
+            self._load_runs()
 
-    def _list(self) -> None:
-        token = None
-        found: list[Any] = []
-        while token or not found:
-            query = f"tags.`tunekit.search` = '{self._search}'"
-            found.append(self._client.search_runs([self.experiment_id], query, page_token=token))
-            token = found[-1].token
-        for run in sorted((run for page in found for run in page), key=lambda run: -len(run.data.params)):
-            number = run.data.tags.get("tunekit.trial")
-            kept = self.known.setdefault(None if number is None else int(number), Run.of(run))
-            if kept.id != run.info.run_id and not run.data.metrics:
-                self._client.delete_run(run.info.run_id)
-
-    def _take_turn(self, needs: float = 0.0) -> None:
-        """A team's server is asked at a modest rate."""
-        if self._is_server:
-            time.sleep(max(self._next_request - time.monotonic(), 0))
-            self._next_request = time.monotonic() + 1 / _REQUESTS_PER_SECOND
-        self._tell(Progress(needs=needs, unsent=max(self.unsent, 0)))
-
-    def create(self, key: int | None, name: str, start: float, tags: Mapping[str, str]) -> Run:
-        tags = {"tunekit.search": self._search} | {name: cut(text, _LONGEST_TAG) for name, text in tags.items() if text}
-        run = self.known[key] = Run.of(self._client.create_run(self.experiment_id, milliseconds(start), tags, name))
+    def create(self, trial: int | None, name: str, start: float, tags: Mapping[str, str]) -> Run:
+        """Create the run of a trial, or the `PARENT`. It has its tags from the start, so a later sync can find it."""
+        tags = {tag: cut(text, _LONGEST_TAG) for tag, text in tags.items() if text}
+        tags = {"tunekit.search": self._search_uid, **tags}
+        run = Run.of(self._request().create_run(self.experiment_id, milliseconds(start), tags, name))
+        self.known[trial] = run
         return run
 
-    def delete(self, key: int) -> None:
-        self._client.delete_run(self.known.pop(key).id)
+    def delete(self, trial: int) -> None:
+        self._request().delete_run(self.known.pop(trial).id)
 
     def write(
         self, run: Run, tags: Mapping[str, str], params: Mapping[str, str], metrics: Sequence[Metric] = ()
     ) -> None:
-        """An empty tag is an absent one."""
+        """Send the metrics, the tags that have changed and the params that are new. An empty tag is deleted."""
         tags = {name: cut(text, _LONGEST_TAG) for name, text in tags.items()}
-        new_tags = [RunTag(name, text) for name, text in tags.items() if text and run.tags.get(name) != text]
-        new_params = [Param(name, cut(text, LONGEST_PARAM)) for name, text in params.items() if name not in run.params]
-        metrics = sorted(metrics, key=lambda metric: metric.key)  # A batch costs by its names, more than its values.
-        for start in range(0, max(len(metrics), bool(new_tags or new_params)), _METRICS_PER_BATCH):
-            extras = ([], []) if start else (new_params, new_tags)
-            self._client.log_batch(run.id, metrics[start : start + _METRICS_PER_BATCH], *extras, synchronous=True)
-            self.unsent -= min(len(metrics) - start, _METRICS_PER_BATCH)
-        for name in [name for name, text in tags.items() if not text and run.tags.get(name)]:
-            self._client.delete_tag(run.id, name)
+        changed_tags = {name: text for name, text in tags.items() if run.tags.get(name, "") != text}
+        new_params = {name: cut(text, LONGEST_PARAM) for name, text in params.items() if name not in run.params}
+        # A batch costs by its names more than by its values, so those of one name are sent together.
+        metrics = sorted(metrics, key=lambda metric: metric.key)
+        self._log_in_batches(run, changed_tags, new_params, metrics)
+        for name, text in changed_tags.items():
+            if not text:
+                self._request().delete_tag(run.id, name)
         run.tags |= tags
-        run.params |= {param.key: param.value for param in new_params}
+        run.params |= new_params
         run.metrics |= {metric.key: metric.value for metric in metrics}
 
     def set_status(self, run: Run, status: str, ended: float) -> None:
+        """Give the run MLflow's status for that of a trial or a search. `ended` counts only if the run is over."""
         wanted = _RUN_STATUS[status]
-        if run.status != wanted and wanted in ("RUNNING", "SCHEDULED"):
-            self._client.update_run(run.id, wanted)
-        elif run.status != wanted:
-            self._client.set_terminated(run.id, wanted, milliseconds(ended))
+        if run.status == wanted:
+            return
+        if wanted in ("RUNNING", "SCHEDULED"):
+            self._request().update_run(run.id, wanted)
+        else:
+            self._request().set_terminated(run.id, wanted, milliseconds(ended))
         run.status = wanted
 
     def tag_experiment(self, name: str, text: str) -> None:
-        self._client.set_experiment_tag(self.experiment_id, name, text)
+        self._request().set_experiment_tag(self.experiment_id, name, text)
 
     def upload(self, run: Run, folder: Path, to: str = "") -> None:
-        """Every file under `folder` that is new or has changed."""
-        for file in sorted(path for path in folder.rglob("[!.]*") if path.is_file()):
+        """Upload each file under `folder` that is new or has changed, except hidden ones, to the artifact path `to`."""
+        files = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
+        for file in files:
             stat = file.stat()
-            if (file, stat.st_mtime_ns) not in run.uploaded:
-                self._take_turn(stat.st_size / _SLOWEST_BYTES_PER_SECOND)
-                self._upload_file(run, file, "/".join(Path(to, file.parent.relative_to(folder)).parts))
-                run.uploaded.add((file, stat.st_mtime_ns))
-
-    def delete_files(self, run: Run, prefix: str | tuple[str, ...]) -> None:
-        """Those at the top of its artifacts whose names begin so."""
-        self._take_turn()
-        for entry in self._artifacts(run).list_artifacts():
-            if entry.path.startswith(prefix):
-                self._take_turn()
-                self._artifacts(run).delete_artifacts(entry.path)
-                run.uploaded.clear()
-
-    def _artifacts(self, run: Run) -> Any:
-        """MLflow finds a server's own artifacts through a variable, which must not stay set in a user's process."""
-        earlier = os.environ.get(_TRACKING_URI)
-        os.environ[_TRACKING_URI] = self._uri
-        try:
-            return get_artifact_repository(run.artifact_uri)
-        finally:
-            del os.environ[_TRACKING_URI]
-            if earlier is not None:
-                os.environ[_TRACKING_URI] = earlier
-
-    def _upload_file(self, run: Run, file: Path, place: str) -> None:
-        try:
-            self._artifacts(run).log_artifact(str(file), place or None)
-        except OSError as error:
-            if getattr(getattr(error, "response", None), "status_code", None) != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
-                raise
-            skipped = {*run.tags.get(_SKIPPED, "").split(", "), file.name} - {""}
-            self.write(run, {_SKIPPED: ", ".join(sorted(skipped))}, {})
-            message = f"MLflow's server refused {file.name} ({format_size(file.stat().st_size)}) as too large (413)"
-            self._tell(Progress(warning=f"{message}; such files are skipped, and named in the run's tag {_SKIPPED}"))
+            version = file, stat.st_mtime_ns
+            if version in run.uploaded:
+                continue
+            self._wait_for_a_turn(extra_seconds=stat.st_size / _SLOWEST_BYTES_PER_SECOND)
+            self._upload_file(run, file, "/".join(Path(to, file.parent.relative_to(folder)).parts))
+            run.uploaded.add(version)
 
     def upload_texts(self, run: Run, texts: Mapping[str, str]) -> None:
+        """Upload each text as a file, whose name is its key."""
         with tempfile.TemporaryDirectory() as folder:
             for name, text in texts.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
             self.upload(run, Path(folder))
 
+    def delete_files(self, run: Run, prefixes: Sequence[str]) -> None:
+        """Delete each file or folder at the top of the run's artifacts whose name begins with one of the prefixes."""
+        self._wait_for_a_turn()
+        for entry in self._artifacts(run).list_artifacts():
+            if entry.path.startswith(tuple(prefixes)):
+                self._wait_for_a_turn()
+                self._artifacts(run).delete_artifacts(entry.path)
+                run.uploaded.clear()  # What was deleted may have to be uploaded again.
+
+    def _request(self) -> Any:
+        """Wait for a turn, and return MLflow's client for one request."""
+        self._wait_for_a_turn()
+        return self._mlflow
+
+    def _wait_for_a_turn(self, extra_seconds: float = 0.0) -> None:
+        """Keep to a server's rate, and tell the owner that a request follows, which may take `extra_seconds` longer."""
+        if self._is_server:
+            time.sleep(max(self._next_request_at - time.monotonic(), 0))
+            self._next_request_at = time.monotonic() + 1 / _REQUESTS_PER_SECOND
+        self._tell(SyncProgress(extra_seconds=extra_seconds, unsent=max(self.unsent, 0)))
+
+    def _load_runs(self) -> None:
+        """Add the store's runs of this search to `known`, and delete any duplicate that holds no metric.
+
+        Of two runs of one trial, the one that is known already is kept, or else the one with more params.
+        """
+        for mlflow_run in sorted(self._list_runs(), key=lambda each: -len(each.data.params)):
+            tags = mlflow_run.data.tags
+            key = int(tags["tunekit.trial"]) if "tunekit.trial" in tags else PARENT
+            kept = self.known.setdefault(key, Run.of(mlflow_run))
+            if kept.id != mlflow_run.info.run_id and not mlflow_run.data.metrics:
+                self._request().delete_run(mlflow_run.info.run_id)
+
+    def _list_runs(self) -> list[Any]:
+        """Return MLflow's runs of this search, from all pages of the answer."""
+        query = f"tags.`tunekit.search` = '{self._search_uid}'"
+        found = []
+        page_token = None
+        while True:
+            page = self._request().search_runs([self.experiment_id], query, page_token=page_token)
+            found += page
+            page_token = page.token
+            if not page_token:
+                return found
+
+    def _log_in_batches(self, run: Run, tags: dict[str, str], params: dict[str, str], metrics: list[Metric]) -> None:
+        """Send the metrics in batches that MLflow accepts. The params and the non-empty tags go with the first."""
+        unsent_tags = [RunTag(name, text) for name, text in tags.items() if text]
+        unsent_params = [Param(name, text) for name, text in params.items()]
+        start = 0
+        while start < len(metrics) or unsent_tags or unsent_params:
+            batch = metrics[start : start + _METRICS_PER_BATCH]
+            self._request().log_batch(run.id, batch, unsent_params, unsent_tags, synchronous=True)
+            self.unsent -= len(batch)
+            start += len(batch)
+            unsent_tags, unsent_params = [], []
+
+    def _artifacts(self, run: Run) -> Any:
+        """Return MLflow's repository of the run's files.
+
+        MLflow finds a server's own artifacts through a variable. That must not stay set in a user's process.
+        """
+        earlier = os.environ.get(_TRACKING_URI)
+        os.environ[_TRACKING_URI] = self._uri
+        try:
+            return get_artifact_repository(run.artifact_uri)
+        finally:
+            if earlier is None:
+                del os.environ[_TRACKING_URI]
+            else:
+                os.environ[_TRACKING_URI] = earlier
+
+    def _upload_file(self, run: Run, file: Path, artifact_path: str) -> None:
+        """Upload one file. If the server refuses it as too large, skip it, since trying again would never help."""
+        try:
+            self._artifacts(run).log_artifact(str(file), artifact_path or None)
+        except OSError as error:
+            response = getattr(error, "response", None)
+            if getattr(response, "status_code", None) != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+                raise
+            self._note_a_skipped_file(run, file)
+
+    def _note_a_skipped_file(self, run: Run, file: Path) -> None:
+        """Add the file's name to a tag of the run, and warn the user."""
+        skipped = {*run.tags.get(_SKIPPED_TAG, "").split(", "), file.name} - {""}
+        self.write(run, {_SKIPPED_TAG: ", ".join(sorted(skipped))}, params={})
+        warning = (
+            f"MLflow's server refused {file.name} ({format_size(file.stat().st_size)}) as too large (413); "
+            f"such files are skipped, and named in the run's tag {_SKIPPED_TAG}"
+        )
+        self._tell(SyncProgress(warning=warning))
+
 
 def cut(text: str, longest: int) -> str:
-    return text if len(text) <= longest else text[: longest - 6] + " [cut]"
+    """Return the text with at most `longest` characters. If it had more, it ends in a mark that says so."""
+    if len(text) <= longest:
+        return text
+    return text[: longest - len(_CUT_MARK)] + _CUT_MARK
 
 
 def milliseconds(seconds: float) -> int:

@@ -1,4 +1,4 @@
-"""MLflow's web app, with one script added to its page.
+"""Serve MLflow's web app with one script added to its page.
 
 MLflow forgets a shared view at Back or a reload, and falls back to the view that the browser has saved. So the script
 saves the view of a leaderboard's link there.
@@ -11,7 +11,7 @@ from typing import Any
 from flask import request
 from mlflow.server import app
 
-_WRAPPER = "mlflow.server.fastapi_app"  # Where MLflow has this, it serves that around the Flask app.
+_FASTAPI_APP = "mlflow.server.fastapi_app"
 _SCRIPT = b"""<script>
 (function saveSharedView() {
   addEventListener("hashchange", saveSharedView, { once: true });
@@ -28,12 +28,16 @@ _SCRIPT = b"""<script>
 
 
 def create_app() -> Any:
+    """Return the app for `mlflow server`. Newer releases of MLflow serve their Flask app from within a FastAPI one."""
     app.after_request(_with_script)
-    return import_module(_WRAPPER).app if find_spec(_WRAPPER) else app
+    if find_spec(_FASTAPI_APP):
+        return import_module(_FASTAPI_APP).app
+    return app
 
 
 def _with_script(response: Any) -> Any:
+    """Add the script to the UI's one page, and leave every other response as it is."""
     if request.path == "/" and response.status_code == 200:
-        response.direct_passthrough = False
+        response.direct_passthrough = False  # Flask streams a static file, and would not let it be read.
         response.set_data(response.get_data().replace(b"</head>", _SCRIPT + b"</head>", 1))
     return response

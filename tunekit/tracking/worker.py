@@ -1,4 +1,8 @@
-"""The sync process: follow the journal, and push it to MLflow in batches."""
+"""Run the sync process, which follows the journal and pushes it to MLflow in batches.
+
+Its owner first sends the search folder and the target. Any further message means that the journal is complete. The
+process then makes one last push and exits, as it also does if its owner dies.
+"""
 
 import gc
 import os
@@ -15,72 +19,93 @@ from tunekit.system.clock import Deadline
 from tunekit.system.files import FileLock
 from tunekit.system.processes import wire_to_parent
 from tunekit.system.wire import Wire
-from tunekit.tracking.mirror import Mirror
-from tunekit.tracking.sync import Progress
+from tunekit.tracking.pusher import JournalPusher
+from tunekit.tracking.sync import EXIT_BEHIND, EXIT_UP_TO_DATE, SyncProgress
 from tunekit.tracking.target import Target
 
 _BATCH_SECONDS = 2.0
 _RETRY_SECONDS = 5.0
 _SECONDS_AS_AN_ORPHAN = 20.0
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Most of MLflow is imported on first use, and stays.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main() -> None:
+    # Most of MLflow is imported on first use and then stays, so frequent collections would only cost time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     owner = wire_to_parent()
     path, target = owner.receive(None)
     finishing = threading.Event()
     threading.Thread(target=_listen, args=(owner, finishing), daemon=True).start()
-    status = _follow(SearchFolder(Path(path)), target, owner, finishing)
-    os._exit(status)  # MLflow's exit handlers can wait for a server that is down.
+    folder = SearchFolder(Path(path))
+    is_up_to_date = _take_the_lock(folder, owner) and _follow(folder, target, owner, finishing)
+    # This skips MLflow's exit handlers, which can wait for a server that is down.
+    os._exit(EXIT_UP_TO_DATE if is_up_to_date else EXIT_BEHIND)
 
 
 def _listen(owner: Wire, finishing: threading.Event) -> None:
+    """Set `finishing` when the owner says so or dies. After its death, give the last push a little time, then exit."""
     while not owner.closed:
         if owner.drain(1.0):
             finishing.set()
-    # The search was killed. Close its runs, but do not linger.
     finishing.set()
     deadline = Deadline(_SECONDS_AS_AN_ORPHAN)
     while not deadline.passed:
         time.sleep(0.5)
-    os._exit(1)
+    os._exit(EXIT_BEHIND)
 
 
-def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: threading.Event) -> int:
+def _take_the_lock(folder: SearchFolder, owner: Wire) -> bool:
+    """Become the folder's only sync process, for as long as this one lives. Return `False` if the owner dies first."""
     while not FileLock.acquire(folder.sync_lock, seconds=1.0):
         if owner.closed:
-            return 1
-        owner.try_send(Progress())  # An orphaned sync still has the lock, and its time is limited.
+            return False
+        owner.try_send(SyncProgress())  # The orphan of a killed search has the lock, but only for a limited time.
+    return True
+
+
+def _follow(folder: SearchFolder, target: Target, owner: Wire, finishing: threading.Event) -> bool:
+    """Push the journal's new lines every few seconds until it is complete, and tell whether MLflow has them all."""
     journal = JournalReader(folder.journal)
-    mirror = Mirror(folder, target, TRACKING.read(folder.tracking), owner.try_send)
+    pusher = JournalPusher(folder, target, TRACKING.read(folder.tracking), owner.try_send)
     while True:
+        # Both are looked at before the journal is read, so that no line which is written in between can be missed.
         is_last = finishing.is_set()
-        is_abandoned = owner.closed or (is_last and not folder.is_held)
+        is_driver_gone = is_last and (owner.closed or not folder.is_held)
         for event in journal.read():
-            mirror.add(event)
-        if is_last and is_abandoned and mirror.record.state == "running":
-            mirror.note_driver_death()
-        try:
-            mirror.push()
-        except Exception as error:  # noqa: BLE001 - MLflow's stores raise anything; it is reported and retried
-            mirror.tracking.error = reason(error)
-        error_text = mirror.tracking.error
-        if mirror.record.experiment:
-            TRACKING.write(folder.tracking, mirror.tracking)
-        owner.try_send(Progress(error_text, cache=mirror.record.cache if is_last else None))
+            pusher.add(event)
+        if is_driver_gone and pusher.record.state == "running":
+            pusher.note_driver_death()
+        error = _try_to_push(pusher, folder)
         if is_last:
-            return int(bool(error_text))
+            owner.try_send(SyncProgress(error, cache=pusher.record.cache))
+            return not error
+        owner.try_send(SyncProgress(error))
         if not finishing.is_set():
-            mirror.prepare_for_the_end()
-        finishing.wait(_RETRY_SECONDS if error_text else _BATCH_SECONDS)
+            pusher.prepare_for_the_end()
+        finishing.wait(_RETRY_SECONDS if error else _BATCH_SECONDS)
 
 
-def reason(error: BaseException) -> str:
-    """A refused connection or a locked database lies under several wrappers, whose text would bury it."""
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, OSError | sqlite3.Error):
-            error = cause
-        cause = cause.__cause__ or cause.__context__
-    return masked_uri(f"{type(error).__name__}: {' '.join(str(error).split())}")[:300]
+def _try_to_push(pusher: JournalPusher, folder: SearchFolder) -> str | None:
+    """Push, write down for `tunekit status` how far MLflow has come, and return the error if there was one."""
+    try:
+        pusher.push()
+    except Exception as error:  # noqa: BLE001 - MLflow's stores raise anything; it is reported and retried
+        pusher.tracking.error = root_cause_text(error)
+    if pusher.record.experiment:
+        TRACKING.write(folder.tracking, pusher.tracking)
+    return pusher.tracking.error
+
+
+def root_cause_text(error: BaseException) -> str:
+    """Return the innermost error of the system or of SQLite on one line, or the error itself if there is none.
+
+    A refused connection or a locked database lies under several wrappers, whose text would bury it.
+    """
+    root = error
+    link: BaseException | None = error
+    while link:
+        if isinstance(link, OSError | sqlite3.Error):
+            root = link
+        link = link.__cause__ or link.__context__
+    message = " ".join(str(root).split())
+    return masked_uri(f"{type(root).__name__}: {message}")[:300]
