@@ -1,4 +1,4 @@
-"""`tunekit explain`."""
+"""Carry out `tunekit explain`. For a trial that is running on this machine, it reads the stacks as they are now."""
 
 import socket
 from pathlib import Path
@@ -17,15 +17,17 @@ def show_explanation(path: Path, trial: str | None) -> None:
 
 
 def _live_stacks(vitals: Vitals) -> tuple[str, str]:
+    """Return the user's line at which a running attempt is, and its stacks; or no line, and why they cannot be read."""
     from tunekit.attempts.stacks import read_stacks
     from tunekit.protocol.attempt import AttemptFolder
     from tunekit.system import processes
 
-    folder = AttemptFolder(Path(vitals.scratch))
     if vitals.host != socket.gethostname():
         return "", f"It runs on {vitals.host}; run this command there to see its stacks."
-    # The attempt's folder goes when the attempt does, so its pids have not passed to other processes.
+    # The attempt's folder goes when the attempt does. So while it exists, the pids have not passed to other processes.
+    folder = AttemptFolder(Path(vitals.scratch))
     if not folder.path.exists():
         return "", "Its attempt has just ended, or belongs to another user."
-    stacks = read_stacks([process for pid in vitals.pids if (process := processes.find(pid))], folder, Path.cwd())
+    alive = [process for process in map(processes.find, vitals.pids) if process]
+    stacks = read_stacks(alive, folder, Path.cwd())
     return stacks.location(), stacks.text()

@@ -1,9 +1,13 @@
-"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+"""Declare the commands and their options. A command's docstring is its help text.
+
+Each command imports what it needs only when it runs, so that `--help` is quick.
+"""
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -28,6 +32,7 @@ Assignments = Annotated[
 
 
 def _show_version(wanted: bool) -> None:
+    """Print the version and exit, if `--version` was given. Typer calls this either way."""
     if wanted:
         print(f"tunekit {tunekit.__version__}")
         raise typer.Exit
@@ -37,7 +42,7 @@ def _show_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    pass  # This function exists only to declare the options that come before a command.
 
 
 @app.command()
@@ -89,7 +94,10 @@ def status(
     """Show the state and leaderboard of a live or ended search."""
     from tunekit.cli.status import show_status, watch_status
 
-    (watch_status if watch else show_status)(folder, as_json)
+    if watch:
+        watch_status(folder, as_json)
+    else:
+        show_status(folder, as_json)
 
 
 @app.command()
@@ -118,7 +126,7 @@ def report(
     """Write one HTML file with the result, plots and incidents."""
     from tunekit.cli.report import write_report
 
-    write_report(folder, output, [kind for kind, is_wanted in (("csv", csv), ("parquet", parquet)) if is_wanted])
+    write_report(folder, output, csv, parquet)
 
 
 @app.command()
@@ -127,7 +135,7 @@ def ui(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or any free one.")] = None,
 ) -> None:
     """Serve the MLflow UI on loopback, and print the link to this search's leaderboard."""
-    from tunekit.cli.sync import serve_ui
+    from tunekit.cli.ui import serve_ui
 
     serve_ui(folder, port)
 
@@ -137,7 +145,10 @@ def stop(folder: Folder, trial: Annotated[int | None, typer.Argument(help="End o
     """Stop a running search gracefully, so that it can be resumed; or end one trial, which counts as pruned."""
     from tunekit.cli.steer import stop_search, stop_trial
 
-    stop_search(folder) if trial is None else stop_trial(folder, trial)
+    if trial is None:
+        stop_search(folder)
+    else:
+        stop_trial(folder, trial)
 
 
 @app.command()
@@ -217,7 +228,7 @@ def clean(
     """Free the files of all but the best trials, and those that a resume needs."""
     from tunekit.cli.clean import clean_search
 
-    clean_search(folder, keep, yes)
+    clean_search(folder, keep, removes=yes)
 
 
 @app.command()
@@ -252,21 +263,32 @@ def schema() -> None:
     print(schema_text(), end="")
 
 
-def _fill_closed_streams() -> None:
-    """Or a socket would get one of their numbers, and lose it to a helper's own output."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-
-
 def main() -> None:
+    """Run the command. An error that the user can act on is printed without a traceback, and bad input exits with 2."""
     _fill_closed_streams()
     try:
         app(prog_name="tunekit")
+    except InputError as error:
+        _exit_with_errors(error.problems, status=2)
     except TunekitError as error:
-        from tunekit.analysis.wording import harmless
+        _exit_with_errors([error], status=1)
 
-        problems = error.problems if isinstance(error, InputError) else [error]
-        for problem in problems:
-            print(harmless(f"error: {problem}"), file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+
+def _fill_closed_streams() -> None:
+    """Open /dev/null in place of any standard stream that is closed.
+
+    Otherwise a socket could get the descriptor 0, 1 or 2, and a child process would replace it with its own stream.
+    """
+    descriptor = os.open(os.devnull, os.O_RDWR)  # This always takes the lowest number that is free.
+    while descriptor <= 2:
+        os.set_inheritable(descriptor, True)
+        descriptor = os.open(os.devnull, os.O_RDWR)
+    os.close(descriptor)
+
+
+def _exit_with_errors(problems: Iterable[object], status: int) -> NoReturn:
+    from tunekit.analysis.wording import harmless
+
+    for problem in problems:
+        print(harmless(f"error: {problem}"), file=sys.stderr)
+    sys.exit(status)

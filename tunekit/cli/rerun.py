@@ -1,42 +1,63 @@
-"""`tunekit rerun`."""
+"""Carry out `tunekit rerun`, which repeats one trial in the foreground and leaves the search's record as it is."""
 
 import signal
-import sys
+from functools import partial
 from pathlib import Path
 
 from tunekit.analysis import wording
+from tunekit.cli.output import say
+from tunekit.cli.signals import exit_on, exit_status_after
 from tunekit.local.rerun import rerun
 from tunekit.model.events import Event, Incident, Reported, Summarized, Warned
+from tunekit.model.search_record import SearchRecord
+from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
 
 
 def rerun_trial(path: Path, which: str) -> int:
-    """Returns the exit status."""
+    """Repeat the trial `which`, which is a number or `best`, and return the exit status."""
     view = SearchView.read(path)
-    record, trial = view.record, view.trial(view.number_of(which))
-
-    def show(event: Event) -> None:
-        if isinstance(event, Reported):
-            before, now = trial.score_at(event.position), record.objective.score(event.metrics)
-            remark = "" if before in (None, now) or now is None else f" (the search recorded {wording.number(before)})"
-            _say(f"{record.axis.name(event.position)}: {wording.pairs(event.metrics)}{remark}")
-        elif isinstance(event, Summarized):
-            _say(f"summary: {wording.pairs(event.metrics)}")
-        elif isinstance(event, Incident):
-            _say("\n  ".join(filter(None, [wording.headline(event), wording.location_line(event), event.fix])))
-        elif isinstance(event, Warned):
-            _say(wording.warning_text(event))
-
-    # Ctrl-C reaches the trial too, where it prints the line that it was at, or wakes the debugger.
+    record = view.record
+    trial = view.trial(view.number_of(which))
+    # Ctrl-C is only noted here. It reaches the trial too, which prints the line that it was at, or wakes its debugger.
     interrupts: list[int] = []
     signal.signal(signal.SIGINT, lambda received, frame: interrupts.append(received))
-    signal.signal(signal.SIGTERM, lambda received, frame: sys.exit(128 + received))
-    _say(f"trial {trial.id} again, with seed {trial.seed}: {wording.config_line(record, trial)}")
+    exit_on(signal.SIGTERM)
+
+    say(f"trial {trial.id} again, with seed {trial.seed}: {wording.config_line(record, trial)}")
+    repeated = rerun(view, trial, _project_named_by(path, view), partial(_print_event, record, trial))
+    say(f"{wording.ended_line(record, repeated)}\nThe search's record is unchanged.")
+    if repeated.status != "failed":
+        return 0
+    if interrupts:
+        return exit_status_after(signal.SIGINT)
+    return 1
+
+
+def _project_named_by(path: Path, view: SearchView) -> Path | None:
+    """Return the project's folder if the user has named the experiment file, which is how a moved project is found."""
     is_experiment_file = path.is_file() and path.name != view.folder.journal.name
-    again = rerun(view, trial, path.absolute().parent if is_experiment_file else None, show)
-    _say(f"{wording.ended_line(record, again)}\nThe search's record is unchanged.")
-    return 0 if again.status != "failed" else 128 + interrupts[0] if interrupts else 1
+    return path.absolute().parent if is_experiment_file else None
 
 
-def _say(text: str) -> None:
-    print(wording.harmless(text), flush=True)
+def _print_event(record: SearchRecord, original: TrialRecord, event: Event) -> None:
+    match event:
+        case Reported():
+            say(_report_line(record, original, event))
+        case Summarized():
+            say(f"summary: {wording.pairs(event.metrics)}")
+        case Incident():
+            lines = [wording.headline(event), wording.location_line(event), event.fix]
+            say("\n  ".join(filter(None, lines)))
+        case Warned():
+            say(wording.warning_text(event))
+
+
+def _report_line(record: SearchRecord, original: TrialRecord, report: Reported) -> str:
+    """Return a report's metrics, with the score that the original trial had at this position if that differs."""
+    line = f"{record.axis.name(report.position)}: {wording.pairs(report.metrics)}"
+    recorded = original.score_at(report.position)
+    repeated = record.objective.score(report.metrics)
+    if recorded is not None and repeated is not None and recorded != repeated:
+        line += f" (the search recorded {wording.number(recorded)})"
+    return line

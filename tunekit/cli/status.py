@@ -1,4 +1,4 @@
-"""`tunekit status`."""
+"""Carry out `tunekit status`. Each form of its output imports only what it needs, as people run it often."""
 
 import gc
 import json
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from tunekit.basics.values import json_text
+from tunekit.cli.signals import exit_status_after
 from tunekit.model.search_record import SearchRecord
 from tunekit.store.journal import JournalReader
 from tunekit.store.view import SearchView, find_folder
@@ -21,11 +22,48 @@ def show_status(path: Path, as_json: bool) -> None:
     gc.disable()  # All that is read stays in use, so looking for garbage only takes time.
     view = SearchView.read(path)
     if as_json:
-        from tunekit.views.status import status_json
+        _print_json(view)
+    else:
+        _print_summary_and_tables(view)
 
-        has_infinity = any(trial.score in (math.inf, -math.inf) for trial in view.record.trials.values())
-        print(json_text(status_json(view)) if has_infinity else json.dumps(status_json(view), allow_nan=False))
-        return
+
+def watch_status(path: Path, as_json: bool) -> None:
+    """Follow a running search until it ends, and then show its status. With `as_json`, nothing is shown before that."""
+    from tunekit.views.display import Display, TerminalDisplay
+
+    folder = find_folder(path)
+    journal = JournalReader(folder.journal)
+    record = SearchRecord()
+    display = Display() if as_json else TerminalDisplay(sys.stdout)
+    try:
+        while folder.is_held:  # This wait needs no deadline, as the search that holds the folder has its own.
+            is_first_read = not record.lines
+            events = journal.read()
+            for event in events:
+                record.apply(event)
+            if record.experiment:
+                news = [] if is_first_read else events  # What happened before the watch began is not printed.
+                display.update(SearchView.of(folder, record), news)
+            time.sleep(_WATCH_SECONDS)
+    except KeyboardInterrupt:
+        sys.exit(exit_status_after(signal.SIGINT))
+    finally:
+        display.finish(None)
+    show_status(path, as_json)
+
+
+def _print_json(view: SearchView) -> None:
+    """Print strict JSON. Only an infinite score needs `json_text`, which makes a second pass over the whole text."""
+    from tunekit.views.status import status_json
+
+    has_an_infinite_score = any(trial.score in (math.inf, -math.inf) for trial in view.record.trials.values())
+    if has_an_infinite_score:
+        print(json_text(status_json(view)))
+    else:
+        print(json.dumps(status_json(view), allow_nan=False))
+
+
+def _print_summary_and_tables(view: SearchView) -> None:
     from rich.console import Console
 
     from tunekit.views import board
@@ -33,28 +71,8 @@ def show_status(path: Path, as_json: bool) -> None:
 
     console = Console(highlight=False)
     console.print(board.cell(summary_text(view)), soft_wrap=True)
-    for part in board.tables(view, leaders=_LEADERS):
+    for part in board.tables(view, leaders=_LEADERS, failures=_LEADERS):
         console.print(part)
-    if (ranked := len(view.record.standing.ranking)) > _LEADERS:
+    ranked = len(view.record.standing.ranking)
+    if ranked > _LEADERS:
         console.print(f"The best {_LEADERS} of {ranked:,}; --json and `tunekit report` have more.", style="dim")
-
-
-def watch_status(path: Path, as_json: bool) -> None:
-    """With `as_json`, the one object is printed once the search has ended."""
-    from tunekit.views.display import Display, TerminalDisplay
-
-    folder, record = find_folder(path), SearchRecord()
-    journal, display = JournalReader(folder.journal), Display() if as_json else TerminalDisplay(sys.stdout)
-    try:
-        while folder.is_held:  # Its holder has deadlines of its own.
-            is_catching_up = not record.lines
-            for event in (events := journal.read()):
-                record.apply(event)
-            if record.experiment:
-                display.update(SearchView.of(folder, record), [] if is_catching_up else events)
-            time.sleep(_WATCH_SECONDS)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    finally:
-        display.finish(None)
-    show_status(path, as_json)

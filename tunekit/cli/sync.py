@@ -1,8 +1,7 @@
-"""`tunekit sync` and `ui`."""
+"""Carry out `tunekit sync`, which sends MLflow whatever it lacks of a search that has ended."""
 
-import re
-import signal
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,69 +11,45 @@ from tunekit.basics.secrets import masked_uri
 from tunekit.basics.units import format_duration
 from tunekit.store.live import TRACKING
 from tunekit.store.view import SearchView
-from tunekit.tracking import leaderboard
-from tunekit.tracking.server import serving
 from tunekit.tracking.sync import Sync
 from tunekit.tracking.target import Target, resolve_uri
 
 
 def sync_search(path: Path, uri: str | None) -> None:
+    """Bring the search's own store up to date, or copy the search to the store at `uri`."""
     view = SearchView.read(path)
-    experiment = view.record.experiment
     print_damage(view.record)
-    if experiment.get("is_lost"):
+    if view.record.experiment.get("is_lost"):
         raise refusal("the journal no longer says what was searched", "run the search's own command again first")
     if view.record.state == "running":
         if uri or not view.uses_mlflow:
             raise refusal("the search is still running", "sync it once it has ended")
         print(f"The running search syncs by itself; MLflow lags by {format_duration(view.mlflow_lag)}.")
         return
-    target = Target.of(experiment | {"mlflow": experiment["mlflow"] or {"uri": None, "experiment": None}}, view.folder)
+
+    target = _target(view, uri)
+    shown_uri = masked_uri(target.uri)
+    with closing(Sync(view.folder, target, _warn)) as sync:
+        is_up_to_date = sync.finish()
+    if is_up_to_date:
+        print(f"MLflow at {shown_uri} is up to date.")
+        return
+    was_in_another_store = view.tracking.uri not in ("", shown_uri)
+    if uri and was_in_another_store:
+        TRACKING.write(view.folder.tracking, view.tracking)  # After half a copy, `status` must still name the old one.
+    raise TunekitError(f"MLflow at {shown_uri} is not up to date; try again when it answers")
+
+
+def _target(view: SearchView, uri: str | None) -> Target:
+    """Return where to sync to. A search that ran with `mlflow: false` gets the defaults that it would have had."""
+    experiment = view.record.experiment
+    settings = experiment["mlflow"] or {"uri": None, "experiment": None}
+    target = Target.of(experiment | {"mlflow": settings}, view.folder)
     assert target
     if uri or not view.uses_mlflow:
-        target = replace(target, uri=resolve_uri(uri, Path.cwd()) or target.uri)
-    sync = Sync(view.folder, target, lambda message: print(harmless(f"warning: {message}"), file=sys.stderr))
-    try:
-        if not sync.finish():
-            if uri and view.tracking.uri not in ("", masked_uri(target.uri)):
-                TRACKING.write(view.folder.tracking, view.tracking)  # Half a copy does not replace its store.
-            raise TunekitError(f"MLflow at {masked_uri(target.uri)} is not up to date; try again when it answers")
-    finally:
-        sync.close()
-    print(f"MLflow at {masked_uri(target.uri)} is up to date.")
+        return replace(target, uri=resolve_uri(uri, Path.cwd()) or target.uri)
+    return target
 
 
-def serve_ui(path: Path, port: int | None) -> None:
-
-    view = SearchView.read(path)
-    record, target = view.record, Target.of(view.record.experiment, view.folder)
-    if target is None:
-        raise refusal("this search ran with `mlflow: false`", "use `tunekit report`, or run it again with MLflow on")
-    if record.state != "running" and not (record.state == "finished" and target.holds(view)):
-        sync_search(path, None)
-    experiment_id = SearchView.read(path).tracking.experiment_id
-    if experiment_id is None:
-        raise TunekitError("MLflow has nothing of this search yet; try again in a moment")
-
-    def show_links(server: str) -> None:
-        ready, plain = leaderboard.links(server, experiment_id, record)
-        print(
-            f"The leaderboard:\n\n  {ready}\n\nThe same runs, if your MLflow lacks that view:\n\n  {plain}\n",
-            flush=True,
-        )
-
-    if target.uri.startswith("http"):
-        show_links(re.sub(r"://[^/]*@", "://", target.uri))
-        return
-    if target.uri.startswith("databricks"):
-        print(f"Open experiment {experiment_id} in your workspace.")
-        return
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, frame: sys.exit(128 + received))
-    print("Starting MLflow's server...", flush=True)
-    with serving(target.uri, port) as (address, server):
-        show_links(address)
-        print("Ctrl-C ends the server.", flush=True)
-        while not server.wire.closed:
-            server.wire.drain(1.0)
-    raise TunekitError("MLflow's server has died; run this command again")
+def _warn(message: str) -> None:
+    print(harmless(f"warning: {message}"), file=sys.stderr)

@@ -1,25 +1,34 @@
-"""`tunekit worker`."""
+"""Carry out `tunekit worker`, which lends this machine to a search that runs elsewhere."""
 
 import signal
+from functools import partial
 from pathlib import Path
 
 from tunekit.basics.errors import refusal
 from tunekit.basics.units import count, parse_duration
+from tunekit.cli.signals import exit_status_after
 from tunekit.runner.worker import Worker
 from tunekit.store.view import named_folder
 from tunekit.system import gpus, machine
 
 
-def run_worker(path: Path, cpus: int | None, cards: int | None, wait: str) -> int:
-    """Returns the exit status."""
-    if cards is not None and cards > gpus.count():
-        raise refusal(f"--gpus is {cards}, but this machine offers {count(gpus.count(), 'GPU')}", "ask for fewer")
-    if cards is not None and gpus.count():
-        gpus.make_visible(*gpus.device_names()[:cards])
-    worker = Worker(
-        named_folder(path), cpus or machine.cpus(), parse_duration(wait), lambda text: print(text, flush=True)
-    )
+def run_worker(path: Path, cpus: int | None, gpu_count: int | None, wait: str) -> int:
+    """Run trials until the search ends or a signal comes, and return the exit status."""
+    if gpu_count is not None:
+        _offer_only_the_first_gpus(gpu_count)
+    worker = Worker(named_folder(path), cpus or machine.cpus(), parse_duration(wait), partial(print, flush=True))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, frame: worker.signals.append(received))
     worker.run()
-    return 128 + worker.signals[0] if worker.signals else 0
+    if worker.signals:
+        return exit_status_after(worker.signals[0])
+    return 0
+
+
+def _offer_only_the_first_gpus(wanted: int) -> None:
+    """Hide all but so many GPUs from this process and from the trials that it starts."""
+    available = gpus.count()
+    if wanted > available:
+        raise refusal(f"--gpus is {wanted}, but this machine offers {count(available, 'GPU')}", "ask for fewer")
+    if available:
+        gpus.make_visible(*gpus.device_names()[:wanted])
