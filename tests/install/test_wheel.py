@@ -62,7 +62,7 @@ def test_it_holds_every_file_of_the_package_and_nothing_else(wheel):
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
 
     assert held == {name for name in tracked() if name.startswith("tunekit/")}
-    assert {"tunekit/py.typed", "tunekit/cli/templates/exp.yaml", "tunekit/review/templates/report.html"} <= held
+    assert {"tunekit/py.typed", "tunekit/cli/templates/exp.yaml", "tunekit/views/templates/report.html"} <= held
 
 
 @pytest.mark.ray
