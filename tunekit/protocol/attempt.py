@@ -31,7 +31,7 @@ TURNS = heartbeats.BACKGROUND_BEATS + 1
 CHECK_IN = TURNS + 1
 """The latest turn after which rank 0 checks in. The other ranks do so too."""
 ATTENTION = CHECK_IN + 1
-"""Set by the supervisor, to make the loop check in after its current step."""
+"""The supervisor sets this to make the loop check in after its current step."""
 COUNTERS = ATTENTION + 1
 NO_MORE_TURNS = 2**63
 
@@ -67,13 +67,13 @@ class Code:
     project: Project | None = None
     """Without one, it runs in `directory` itself."""
     config_file: Path | None = None
-    """A program's, with one trial's values."""
+    """A program's config file, with one trial's values."""
     env: dict[str, str] = field(default_factory=dict)
     """What its processes need to find their sandbox."""
     holder: int | None = None
     """The process whose mount namespace they join, if the sandbox has mounts."""
     seed: int = 0
-    """For its import. It is the same in all trials, so that a split of the data is too."""
+    """The seed of its import. It is the same in all trials, so that a split of the data is too."""
 
     @property
     def search_path(self) -> list[str]:
@@ -86,7 +86,7 @@ class Code:
         return self.project.as_at_the_start(name) if self.project else self.directory / name
 
     def on_a_node(self, project: Project | None) -> "Code":
-        """The node's own libraries come first."""
+        """Return the code for another machine, which imports its libraries from its own Python."""
         paths = (path for path in self.sys_path if not path.endswith("-packages") and not _is_pythons(Path(path)))
         return replace(self, project=project, sys_path=tuple(paths))
 
@@ -99,7 +99,7 @@ def _is_pythons(path: Path) -> bool:
 class Job:
     code: Code
     config: bytes = b""
-    """Pickled, so that the supervisor never loads the user's classes."""
+    """It is pickled, so that the supervisor never loads the user's classes."""
     trial: int = 0
     attempt: int = 1
     seed: int = 0
@@ -114,7 +114,7 @@ class Job:
     resume_from: tuple[tuple[Position, Place], ...] = ()
     """Positions and their checkpoints, in order of preference."""
     staging: Path | None = None
-    """For checkpoints on their way to or from a URI."""
+    """The folder for checkpoints on their way to or from a URI."""
     spool: Path | None = None
     tracking: tuple[str, Path] | None = None
     """The search's MLflow store, and the file that names each trial's run there."""
@@ -135,7 +135,7 @@ class Job:
     rule: str = "best"
     mode: str = "min"
     only_load: bool = False
-    """Then `config` is a list of configs, for which the code is asked what it needs."""
+    """Whether the code is only imported and asked what it needs. Then `config` is a list of configs."""
     may_leave_a_server: bool = False
     """Whether the attempt is to leave a copy of its process after the import, which forks later attempts."""
 
@@ -177,7 +177,7 @@ class Imported:
 class Report:
     metrics: dict[str, float]
     position: Position | None = None
-    """Given by a loop or a framework; otherwise the supervisor counts."""
+    """A loop of tunekit's or a framework gives it. Otherwise the supervisor counts."""
     others: dict[str, Any] = field(default_factory=dict)
     """The values that are not numbers."""
     done: bool = False
@@ -190,7 +190,7 @@ class Report:
     is_from_a_bar: bool = False
     """Whether it was read from a program's progress bar."""
     is_optunas: bool = False
-    """Then only the returned one is the score, and the others serve pruning."""
+    """Whether an Optuna objective made it. Only its returned value is the score, and the others serve pruning."""
 
 
 @dataclass(frozen=True)
@@ -255,7 +255,7 @@ class Saved:
     resumable: bool = True
     extendable: bool = False
     sealed_by: Literal["attempt", "supervisor", "background"] = "attempt"
-    """The last two do so while the training goes on."""
+    """Who makes it whole on the disk. The supervisor and the background do so while the training goes on."""
     has_a_copy: bool = False
     """Whether the attempt holds the state twice."""
 
@@ -291,7 +291,7 @@ class ProceedAnswer:
 
 @dataclass(frozen=True)
 class LeftLoop:
-    """By `break` or `return`."""
+    """The code has left its loop by `break` or `return`."""
 
     is_pruned: bool = False
 
@@ -337,9 +337,9 @@ class Raised:
     text: str
     """The whole traceback."""
     frames: list[Frame]
-    """Innermost first."""
+    """The frames of the traceback, innermost first."""
     exit_status: int | None = None
-    """Set for `sys.exit`."""
+    """This is set if the code called `sys.exit`."""
     rank: int | None = None
     explanation: Explanation = Explanation()
     is_refusal: bool = False

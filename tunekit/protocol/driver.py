@@ -11,7 +11,7 @@ from tunekit.store.live import Vitals
 
 @dataclass(frozen=True)
 class Ticket:
-    """Lets one supervisor write about one trial, until the driver revokes it."""
+    """This lets one supervisor write about one trial, until the driver revokes it."""
 
     address: tuple[str, int]
     key: bytes
@@ -39,7 +39,7 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Ask:
-    """What the trial does next. The `Answer` also confirms that the journal has every earlier event."""
+    """This asks what the trial does next. The `Answer` also confirms that the journal has every earlier event."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class AskForRetries:
-    """How many more times the trial may be retried."""
+    """This asks how many more times the trial may be retried."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class RetriesAnswer:
 
 @dataclass(frozen=True)
 class AskForGpu:
-    """For an attempt that shares one. It holds the `GpuAnswer`'s device until it ends."""
+    """This asks for a share of a GPU. The attempt holds the `GpuAnswer`'s device until it ends."""
 
     node: str
     devices: tuple[str, ...]
@@ -69,4 +69,4 @@ class AskForGpu:
 @dataclass(frozen=True)
 class GpuAnswer:
     device: str | None
-    """`None`: ask again."""
+    """`None` means that the supervisor must ask again."""

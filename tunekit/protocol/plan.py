@@ -31,7 +31,7 @@ class Rules:
     target: float | None = None
     concurrency: int | None = None
     interval: int | None = None
-    """Between two selections of its population, each of which needs a checkpoint."""
+    """The epochs or steps between two selections of its population. Each selection needs a checkpoint."""
     judges_checkpoints: bool = False
     """Whether a verdict needs the checkpoint of its report, as Tune does in a user's own Tuner."""
     warns_of_text: bool = True
@@ -45,7 +45,7 @@ class Rules:
         return TrialLimits(self.patience, self.target, self.watchdog.retries)
 
     def as_set_in(self, experiment: Experiment) -> "Rules":
-        """With all that `tunekit set` can change."""
+        """Return these rules with the experiment's values of all that `tunekit set` can change."""
         return replace(self, watchdog=experiment.watchdog, target=experiment.target, concurrency=experiment.concurrency)
 
 
@@ -55,7 +55,7 @@ class Placement:
 
     folder: SearchFolder
     storage: Place | None = None
-    """Takes the checkpoints, instead of `folder`."""
+    """If it is set, checkpoints go here and not into `folder`."""
     lends_files: bool = False
     """Whether this machine may be given up for lost, and later write to `folder` again."""
     echo: bool = False
@@ -63,7 +63,7 @@ class Placement:
     threads: int = 1
     has_default_cpu: bool = False
     gpu: float = 0.0
-    """For each rank."""
+    """The GPUs of each rank."""
     gpu_rule: Literal["auto", "pack", "hide"] | None = None
     node: str = ""
     shared_gpus: tuple[str, ...] = ()
@@ -83,7 +83,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Plan:
-    """The same for every trial of a search."""
+    """What is the same for every trial of a search."""
 
     code: Code
     rules: Rules
@@ -95,12 +95,12 @@ class Plan:
         return min(self.placement.room, self.rules.concurrency or self.placement.room)
 
     def for_trial(self, trial: TrialRecord, rules: Rules | None) -> "Plan":
-        """With the trial's own length, and with the driver's latest rules if it has sent any."""
+        """Return the plan with the trial's own length, and with the driver's latest rules if it has sent any."""
         axis = replace(self.rules.axis, end=trial.length or self.rules.axis.end)
         return replace(self, rules=replace(rules or self.rules, axis=axis))
 
     def on_a_node(self, offer: Mapping[str, float], has_gpu: bool) -> "Plan":
-        """For a trial on a node with these resources. Where its GPUs limit the trials, those share its cores."""
+        """Return the plan for a node with these resources. Where its GPUs limit the trials, those share its cores."""
         placement = self.placement
         if not (has_gpu and placement.gpu):
             return self.with_placement(gpu=0)

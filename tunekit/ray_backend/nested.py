@@ -71,7 +71,7 @@ class NestedHost:
         return [Exited(self._launch.folder, None)] if self._launch and not processes.is_alive(self._process) else []
 
     def processes(self) -> list[psutil.Process]:
-        """With the actors that it has started on this machine: while they work, the trial is not idle."""
+        """Include the actors that it has started on this machine, since the trial is not idle while they work."""
         if time.monotonic() >= self._next_census:
             self._next_census = time.monotonic() + _CENSUS_SECONDS
             self._helpers = ray_private.actors_owned_by(self._actor_id)
@@ -80,6 +80,7 @@ class NestedHost:
         return self._known
 
     def unmet_needs(self) -> str:
+        """Say so if the attempt waits for actors that need more than the trial has reserved for them."""
         waiting = [helper for helper in self._helpers if helper.is_pending]
         reserved = _total(ray.util.get_current_placement_group().bundle_specs[1:])
         wanted = _total([helper.resources for helper in self._helpers])
@@ -101,8 +102,9 @@ class NestedHosts:
         self._plan = plan
 
     def host(self, keep_waiting: Callable[[], bool], code: Code) -> NestedHost | None:
+        """Start the actor for one attempt. Return `None` if the trial is interrupted first."""
         plan = self._plan
-        # In the supervisor's own bundle, which puts both on one machine.
+        # It runs in the supervisor's own bundle, which puts both on one machine.
         strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 0, True)
         # The actors and tasks that the trial starts inherit this, and with it the trial's working folder.
         env = trial_environment(plan.placement.threads) | code.env | {START_IN: str(code.directory)}

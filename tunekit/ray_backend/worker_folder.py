@@ -20,6 +20,7 @@ class WorkerFolder:
 
     @contextmanager
     def supervising(self) -> Iterator[None]:
+        """Mark this process as busy with a trial, so that the worker waits for it to save after SIGTERM."""
         mark = self.path / f"{os.getpid()}.supervisor"
         mark.touch()
         try:
@@ -28,5 +29,5 @@ class WorkerFolder:
             mark.unlink(missing_ok=True)
 
     def supervisors(self) -> set[int]:
-        """The process ids of those that have a trial, or died with one."""
+        """Return the process ids of the supervisors that have a trial, or died with one."""
         return {int(mark.stem) for mark in self.path.glob("*.supervisor")}

@@ -27,7 +27,7 @@ class Doubt(Enum):
 
 class Stray(NamedTuple):
     kind: str
-    """That of its warning."""
+    """The kind of its warning."""
     reason: str
     fix: str
     doubt: Doubt
@@ -51,6 +51,7 @@ class Adapter(ABC):
         return advance
 
     def take_a_summary(self, report: Report) -> None:
+        """Take a report from after the loop. Under `score: last`, a score that is not finite there is divergence."""
         objective = self._progress.rules.objective
         value = objective.value(report.metrics)
         if objective.rule == "last" and value is not None and not math.isfinite(value):
@@ -82,15 +83,16 @@ class Adapter(ABC):
         return Stray("past_the_end", reason, f"raise `{self._axis.key}`", Doubt.NOT_ASKED_FOR)
 
     def _counts_as_a_further_value(self, report: Report) -> bool:
-        """All values at one position count in a mean, and the last of them under `last`."""
+        """Tell whether a second value at one position counts. All do in a mean, and the last does under `last`."""
         return not report.is_returned and self._progress.rules.objective.rule != "best"
 
     def _sums_up_the_training(self, report: Report) -> bool:
-        """A returned value does, except where it can be one more epoch's score."""
+        """Tell whether it is a summary. A returned value is, except where it can be one more epoch's score."""
         is_one_more = self._axis.unit == "epoch" and self._progress.rules.objective.rule == "best"
         return report.is_returned and not is_one_more and bool(self._record.scores)
 
     def _take_at(self, position: Position | None, report: Report, now: float) -> Advance:
+        """Record the report at this position, and deal with a value of the objective that has no place there."""
         progress = self._progress
         is_scored_already = position == progress.position and progress.value is not None
         if position is None or (self._has_gone_back and is_scored_already):
@@ -115,6 +117,7 @@ class Adapter(ABC):
         return self._progress.rules.objective.value(report.metrics)
 
     def _drop(self, report: Report, stray: Stray) -> None:
+        """Leave out the report's value of the objective: with a warning, or with a refusal if it might be the score."""
         if (value := self._value_in(report)) is None:
             return
         repeats_a_score = any(math.isclose(each.value, value, rel_tol=1e-6) for each in self._record.scores)

@@ -9,22 +9,29 @@ from tunekit.model.events import Position
 from tunekit.model.trial_record import TrialRecord
 
 _COUNTS = ("epoch", "step", "global_step")
-"""The last is the step of a log that is not in the search's unit."""
+"""A program's log has `global_step` for a step that is not in the search's unit."""
+_NOT_GIVEN = -1
 
 
 def counts_in(metrics: Mapping[str, float]) -> tuple[float, ...]:
+    """Return the counts that a report carries, in an order in which later reports compare as greater."""
     return tuple(metrics[name] for name in _COUNTS if name in metrics)
 
 
 class _Count(NamedTuple):
-    """What the code itself has counted. -1 stands for a count that it did not give."""
+    """What the code itself has counted."""
 
-    epoch: float = -1
-    step: float = -1
+    epoch: float = _NOT_GIVEN
+    step: float = _NOT_GIVEN
 
     @classmethod
     def of(cls, metrics: Mapping[str, float]) -> "_Count":
-        return cls(*(value if 0 <= (value := metrics.get(name, -1)) < math.inf else -1 for name in cls._fields))
+        return cls(_count_in(metrics, "epoch"), _count_in(metrics, "step"))
+
+
+def _count_in(metrics: Mapping[str, float], name: str) -> float:
+    value = metrics.get(name, _NOT_GIVEN)
+    return value if 0 <= value < math.inf else _NOT_GIVEN
 
 
 class OwnCounter:
@@ -42,38 +49,37 @@ class OwnCounter:
 
     @property
     def is_in_use(self) -> bool:
-        """Then several reports can share a position."""
+        """Whether the code gives its count. Then several reports can share a position."""
         return self._last is not None and self._own(self._last) >= 0
 
     def resumed_at(self, metrics: Mapping[str, float]) -> Position:
-        """For an attempt's first report: code that resumed from files of its own shows it by its count."""
-        name = next((name for name in (self._axis.unit, *_COUNTS) if 0 <= metrics.get(name, -1) < math.inf), "")
-        history = self._record.history.items()
-        earlier = (at for at, report in history if 0 <= report.metrics.get(name, -1) < metrics.get(name, -1))
-        return max(earlier, default=0)
+        """Return where code has resumed from files of its own, judged by the count of the attempt's first report."""
+        given = [name for name in (self._axis.unit, *_COUNTS) if _count_in(metrics, name) != _NOT_GIVEN]
+        if not given:
+            return 0
+        name, history = given[0], self._record.history.items()
+        return max((at for at, report in history if 0 <= _count_in(report.metrics, name) < metrics[name]), default=0)
 
     def place(self, metrics: Mapping[str, float], current: Position, repeats_a_name: bool) -> Position | None:
-        """0 for a baseline. `None` for a count that has gone back, unless the score takes in every fold.
+        """Return the report's position: 0 for a baseline, and `None` if its count has gone back without being a fold.
 
         Without a count, the next epoch begins when the report `repeats_a_name` of the present one.
         """
-        count, is_first = _Count.of(metrics), self._last is None
-        if not self.is_in_use and (recorded := self._record.history.get(current)) and current:
-            self._last = _Count.of(recorded.metrics)
-        last = self._last or _Count()
-        own, before = self._own(count), self._own(last)
-        if count.step == 0 and (self._axis.unit == "step" or (is_first and not current and count.epoch <= 1)):
-            is_a_new_fold = current and self._axis.unit == "step" and self._record.objective.rule != "best"
-            self._last = count if is_a_new_fold else last
+        count, is_the_first = _Count.of(metrics), self._last is None
+        self._last = last = self._last_count(current)
+        if self._is_a_baseline(count, is_the_very_first=is_the_first and not current):
+            if current and self._axis.unit == "step" and self._takes_folds:
+                self._last = count  # A new fold begins with it.
             return 0
-        if own < 0:
-            self._last = last
-            is_in_a_counted_step = last.step >= 0 and self._axis.unit == "step"
-            return current if is_in_a_counted_step or not repeats_a_name else self._next(current)
-        if own > before or (is_first and self._axis.unit == "epoch") or self._continues_after_a_restart(own, before):
+        own, before = self._own(count), self._own(last)
+        if own == _NOT_GIVEN:
+            is_in_a_counted_step = last.step != _NOT_GIVEN and self._axis.unit == "step"
+            return self._next(current) if repeats_a_name and not is_in_a_counted_step else current
+        if own > before >= 0:
             self._last = count
-            if own > before >= 0:
-                return self._moved(count, current, distance=own - before)
+            return self._moved(count, current, distance=own - before)
+        if self._begins_to_count(own, before, is_the_first):
+            self._last = count
             return self._moved(count, current, distance=None if current else own)
         if self._axis.unit == "epoch" and count.step > last.step >= 0:
             problem = "only `step` advanced between two reports, so each would use up an epoch"
@@ -87,25 +93,45 @@ class OwnCounter:
         return self._last is not None and 0 <= self._own(_Count.of(metrics)) == self._own(self._last)
 
     def has_restarted(self, metrics: Mapping[str, float]) -> bool:
+        """Tell whether the report's count is no further than the last, as in a new fold."""
         return self._last is not None and 0 <= self._own(_Count.of(metrics)) <= self._own(self._last)
 
     def _own(self, count: _Count) -> float:
-        """The count that decides whether a report is new."""
+        """Return the count that decides whether a report is new."""
         return count.step if self._axis.unit == "step" and count.step >= 0 else count.epoch
 
-    def _continues_after_a_restart(self, own: float, before: float) -> bool:
-        return own < before and self._record.objective.rule != "best"
+    def _last_count(self, current: Position) -> _Count:
+        """After a restart, the count goes on from that of the recorded report at the restored position."""
+        if not self.is_in_use and current and current in self._record.history:
+            return _Count.of(self._record.history[current].metrics)
+        return self._last or _Count()
+
+    def _is_a_baseline(self, count: _Count, is_the_very_first: bool) -> bool:
+        """Step 0 comes before any training. Under `epochs`, code may count its steps from 0 in each epoch."""
+        return count.step == 0 and (self._axis.unit == "step" or (is_the_very_first and count.epoch <= 1))
+
+    def _begins_to_count(self, own: float, before: float, is_the_first: bool) -> bool:
+        """Tell whether this is the code's first count, the first epoch of this attempt, or the start of a new fold."""
+        begins_a_fold = own < before and self._takes_folds
+        return before == _NOT_GIVEN or (is_the_first and self._axis.unit == "epoch") or begins_a_fold
+
+    @property
+    def _takes_folds(self) -> bool:
+        """Under `score: best`, the luckiest fold would be the score. Any other rule takes them one after the other."""
+        return self._record.objective.rule != "best"
 
     def _moved(self, count: _Count, current: Position, distance: float | None) -> Position:
+        """Return the position that lies this far on. Without a `distance`, the count has begun anew."""
         own = getattr(count, self._axis.unit)
         if own < 0 or self._began_past_the_end(own):
             return self._next(current)
-        if distance is None:  # The count has started again, as in a new fold.
-            distance = own if self._axis.unit == "step" or 0 < own < 1 else 1
+        if distance is None:
+            is_from_zero = self._axis.unit == "step" or 0 < own < 1  # Whole epochs may be counted from 0 or from 1.
+            distance = own if is_from_zero else 1
         return as_position(current + distance) if distance else self._next(current)
 
     def _began_past_the_end(self, own: float) -> bool:
-        """Such a count is not the search's, as when training goes on from a pretrained model's epoch 100."""
+        """Tell whether it did, and warn. Such a count is not the search's, as from a pretrained model's epoch 100."""
         unit = self._axis.unit
         first = next((report.metrics.get(unit, 0) for at, report in self._record.history.items() if at), own)
         if unit == "step" or first <= self._axis.end:

@@ -17,13 +17,22 @@ def mistakes_in(
     metric = rules.objective.metric
     if others and rules.warns_of_text:
         yield "not_a_number", f"only numbers are recorded, so these are left out: {', '.join(list(others)[:5])}"
-    if metric and record.epochs == 1 and metric not in metrics:
-        near = nearest(metric, metrics)
-        if near and abs(len(near) - len(metric)) <= 1:
-            yield "misspelt", f"it reported `{near}`, but the objective is `{metric}`"
+    if metric and record.epochs == 1 and (misspelt := _misspelling_of(metric, metrics)):
+        yield "misspelt", f"it reported `{misspelt}`, but the objective is `{metric}`"
+    if _has_proved_flat(record, rules):
+        every = "epoch" if rules.axis.unit == "epoch" else "report"
+        problem = f"{metric} has been {record.scores[0].value:.6g} in every {every}"
+        yield "flat", f"{problem}; check that the optimizer steps, and holds this model's parameters"
+
+
+def _misspelling_of(metric: str, metrics: Mapping[str, float]) -> str | None:
+    """A name of about the same length is a typo. `val_loss` beside `loss` is another metric."""
+    near = None if metric in metrics else nearest(metric, metrics)
+    return near if near and abs(len(near) - len(metric)) <= 1 else None
+
+
+def _has_proved_flat(record: TrialRecord, rules: Rules) -> bool:
+    """The curve is looked at once, after a few scores or at the end of a shorter training."""
     scores = record.scores
     is_time = len(scores) == _SCORES_OF_A_FLAT_CURVE or (record.position == rules.axis.end and len(scores) > 2)
-    if is_time and all(score.value == scores[0].value for score in scores):
-        every = "epoch" if rules.axis.unit == "epoch" else "report"
-        problem = f"{metric} has been {scores[0].value:.6g} in every {every}"
-        yield "flat", f"{problem}; check that the optimizer steps, and holds this model's parameters"
+    return is_time and all(score.value == scores[0].value for score in scores)

@@ -23,9 +23,10 @@ class OwnLoopAdapter(Adapter):
         self._sources_of_the_loop: set[str] = set()
         self._source_of_the_score: str | None = None
         self._held_refusal: tuple[str, str] | None = None
-        """It is for several values at one count. If that count never moves on, the trial is only stale."""
+        """A refusal of several values at one count waits until that moves on. Otherwise the trial is only stale."""
 
     def take_after_the_end(self, report: Report) -> bool:
+        """It is a summary if it comes from after the loop, more of the last epoch, or else past the end."""
         is_counted = self._counter.is_counted(report.metrics)
         if report.is_returned or not (is_counted or self._source_of(report) in self._sources_of_the_loop):
             self.take_a_summary(report)
@@ -42,11 +43,15 @@ class OwnLoopAdapter(Adapter):
         return self._take_past_the_end(report)
 
     def end(self, is_by_itself: bool, now: float) -> None:
+        """Settle what was waiting for further reports. Code that was stopped might have made those."""
         if is_by_itself:
             self._refuse_if_held()
 
     def _take_past_the_end(self, report: Report) -> bool:
-        """A function may simply loop for ever, so only a later fold is remarked on. Under `last`, that is its test."""
+        """Return whether the code must be stopped. It may simply loop for ever, so only a later fold is remarked on.
+
+        Under `score: last`, a count that starts again after the end is taken for the final test, which may run on.
+        """
         if not self._counter.has_restarted(report.metrics):
             self._refuse_a_counted_baseline()
             self._warn_if_batches_were_counted()
@@ -66,12 +71,14 @@ class OwnLoopAdapter(Adapter):
             self._refuse(problem, f"add step=0 to that report if it is one, and otherwise {self._axis.unit}=1")
 
     def _warn_if_batches_were_counted(self) -> None:
+        """Few scores in many epochs suggest that reports of single batches have used the epochs up."""
         scores = len(self._record.scores)
         if self._axis.unit == "epoch" and not self._counter.is_in_use and 0 < scores <= self._axis.end / 2:
             problem = f"it was stopped after {count(scores, 'score')}, as each repeated report counted as an epoch"
             self._progress.warn_once("counted_reports", f"{problem}; if some were of batches, add `epoch` to each")
 
     def _place(self, report: Report) -> Position | None:
+        """Place it by its own count. The first report also shows whether the code has resumed by itself."""
         progress, end = self._progress, self._axis.end
         if not progress.position and not self._counter.is_in_use:
             progress.resumed_by_itself(self._counter.resumed_at(report.metrics))
@@ -81,6 +88,7 @@ class OwnLoopAdapter(Adapter):
         return end if ends_a_rollout and self._axis.unit == "step" else position
 
     def _take_at(self, position: Position | None, report: Report, now: float) -> Advance:
+        """Also remember the names and the lines of this position's reports, by which later ones are placed."""
         progress = self._progress
         if self._value_in(report) is not None and (position != progress.position or progress.value is None):
             self._source_of_the_score = self._source_of(report)
@@ -93,7 +101,7 @@ class OwnLoopAdapter(Adapter):
         return super()._take_at(position, report, now)
 
     def _begins_an_epoch(self, report: Report) -> bool:
-        """Tell this of a report without a count."""
+        """Tell whether a report without a count begins an epoch, which it does by repeating a name of the last."""
         if self._progress.rules.objective.metric is None:
             return True  # In a Tuner that names no objective, any report may be what its scheduler wants.
         is_the_first, is_empty = not self._names, not report.metrics

@@ -57,7 +57,7 @@ class Progress:
         self.awaits_result = False
         """Whether the code ends only by returning its score, or by giving up."""
         self.misreading: Finding | None = None
-        """Set once the reports' positions cannot be right."""
+        """This is set once the reports' positions cannot be right."""
         self.final_divergence: float | None = None
         """A score from after the loop that is not finite."""
         self._axis, self._send = rules.axis, emit
@@ -97,25 +97,28 @@ class Progress:
         return self._is_done or (self.position >= self._axis.end and not awaits_the_score)
 
     def resumed(self, position: Position) -> None:
-        """The code has restored the checkpoint at this position, or none at 0."""
+        """Take note that the code has restored the checkpoint at this position, or none at 0."""
         if self.sources:
             self.refuse("a score before its loop was counted as a part of the training", "add step=0 to that report")
         self.resumed_by_itself(position)
         self.can_resume, self.value = True, None
 
     def resumed_by_itself(self, position: Position) -> None:
+        """Take note that the attempt goes on from this position, whoever has restored it."""
         self.position = self.began_at = self._last_scored = position
 
     def arrive(self, position: Position) -> None:
-        """The attempt has trained up to here."""
+        """Take note that the attempt has trained up to here."""
         if position > self.position:
             self.position, self.value, self.others = position, None, {}
             self.has_unchecked_progress = True
 
     def finish(self) -> None:
+        """Take note that the training is complete, whatever its position."""
         self._is_done = self.has_unchecked_progress = True
 
     def take_a_baseline(self, metrics: dict[str, float]) -> None:
+        """Record it only before any training, so that the baseline of a restart does not replace the first."""
         record = self.record
         known = record.history[0].metrics if 0 in record.history else {}
         added = {name: value for name, value in metrics.items() if name not in known}
@@ -123,6 +126,7 @@ class Progress:
             self._emit(Reported(record.id, record.attempts, 0, added))
 
     def take(self, report: Placed, now: float) -> Advance:
+        """Record a report of the training's progress, and return what it has completed."""
         is_new = report.position > self.position
         self.arrive(report.position)
         self.others |= report.others
@@ -133,11 +137,9 @@ class Progress:
             self.value, self._further_values, self.sources[self.position] = value, 0, report.source
         elif value is not None and report.is_further:
             self.add_a_further_value(value)
-        if self._axis.is_whole_epoch(self.position):
-            ends_an_interval = is_new
-        else:
-            ends_an_interval = is_the_score or self.rules.objective.metric is None
-        self.add_metrics(report.metrics, report.others, round(now - self._interval_began, 4) if ends_an_interval else 0)
+        ends_an_interval = self._ends_an_interval(is_new, is_the_score)
+        seconds = round(now - self._interval_began, 4) if ends_an_interval else 0.0
+        self.add_metrics(report.metrics, report.others, seconds)
         if report.is_the_last:
             self.finish()
         if ends_an_interval:
@@ -150,20 +152,21 @@ class Progress:
         record, position = self.record, self.position
         if position < record.position or self.misreading:
             return
-        first = record.history.get(position)
-        added = {
-            name: value for name, value in self._thinned(metrics).items() if not first or name not in first.metrics
-        }
-        marks_the_position = not first and (self._axis.is_whole_epoch(position) or not metrics)
-        if added or marks_the_position:
-            seconds = 0.0 if first and first.seconds else float(seconds)
-            self._emit(Reported(record.id, record.attempts, position, added, seconds))
-            self.has_unchecked_progress = True
-            for kind, message in mistakes_in(metrics, others, record, self.rules):
-                self.warn_once(kind, message)
+        added = self._thinned(metrics)
+        if first := record.history.get(position):
+            added = {name: value for name, value in added.items() if name not in first.metrics}
+            if not added:
+                return
+            seconds = 0.0 if first.seconds else seconds
+        elif metrics and not added and not self._axis.is_whole_epoch(position):
+            return  # All of it was thinned out.
+        self._emit(Reported(record.id, record.attempts, position, added, seconds))
+        self.has_unchecked_progress = True
+        for kind, message in mistakes_in(metrics, others, record, self.rules):
+            self.warn_once(kind, message)
 
     def add_a_further_value(self, value: float) -> None:
-        """It is left out if an earlier attempt has recorded it."""
+        """Record one more value of the objective at this position, unless an earlier attempt has done so."""
         record = self.record
         self._further_values += 1
         is_open = self.position == record.position and record.score_at(self.position) is not None
@@ -177,7 +180,7 @@ class Progress:
         self.check_final_value(metrics, source)
 
     def check_final_value(self, metrics: dict[str, float], source: str) -> None:
-        """A value of the objective from after the loop is probably meant to be the score."""
+        """Warn of a value of the objective from after the loop that is not the score, as it may be meant as that."""
         objective, score = self.rules.objective, self.record.score
         value = objective.value(metrics)
         if value is not None and score is not None and not math.isclose(value, score, rel_tol=1e-6):
@@ -213,30 +216,42 @@ class Progress:
         self.has_news = True
         self._send(event)
 
-    def _drop_another_trainings_reports(self, value: float | None) -> None:
+    def _ends_an_interval(self, is_new: bool, is_the_score: bool) -> bool:
+        if self._axis.is_whole_epoch(self.position):
+            return is_new
+        return is_the_score or self.rules.objective.metric is None
+
+    def _drop_another_trainings_reports(self, score: float | None) -> None:
         """Rewind the history to where this attempt's scores first differ from an earlier attempt's."""
-        record, position = self.record, self.position
         if self._last_scored >= self._overlap:
             return
-        has_started_over = not self.began_at and (self.can_resume or not record.restart_points)
+        has_started_over = not self.began_at and (self.can_resume or not self.record.restart_points)
         if has_started_over:
             self._rewind(0)
-        elif value is not None:
-            since_the_last = (each for each in record.scores if self._last_scored < each.position <= position)
-            recorded = [(each.position, each.value) for each in since_the_last]
-            contradicts_nothing = not recorded and (position >= record.position or not math.isfinite(value))
-            if not contradicts_nothing and recorded != [(position, value)]:
-                known = [*record.history, *(saved.position for saved in record.checkpoints)]
-                differs_at = recorded[0][0] if recorded else position
+        elif score is not None:
+            if (differs_at := self._first_difference(score)) is not None:
+                known = [*self.record.history, *(saved.position for saved in self.record.checkpoints)]
                 self._rewind(max((at for at in known if at < differs_at), default=0))
-            self._last_scored = position
+            self._last_scored = self.position
+
+    def _first_difference(self, score: float) -> Position | None:
+        """Return where the recorded scores since this attempt's last one are not just this score at this position."""
+        record, position = self.record, self.position
+        recorded = [
+            (each.position, each.value) for each in record.scores if self._last_scored < each.position <= position
+        ]
+        if recorded:
+            first_position, _ = recorded[0]
+            return None if recorded == [(position, score)] else first_position
+        # The earlier attempt has no score here. That is a difference only if it came further without one.
+        return position if position < record.position and math.isfinite(score) else None
 
     def _rewind(self, position: Position) -> None:
         self._overlap = 0
         self._emit(Rewound(self.record.id, position))
 
     def _thinned(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Between scores and whole epochs, a metric is kept once in each thousandth of the axis."""
+        """Return the metrics to record. Between scores and whole epochs, each is kept 1,000 times at most."""
         objective, position = self.rules.objective.metric, self.position
         is_a_landmark = position == self._axis.end or self._axis.is_whole_epoch(position)
         if objective is None or objective in metrics or is_a_landmark:
@@ -244,4 +259,6 @@ class Progress:
         window = math.ceil(position * _POINTS_OF_A_THINNED_METRIC / self._axis.end)
         kept = {name: value for name, value in metrics.items() if self._windows.get(name) != window}
         self._windows |= dict.fromkeys(kept, window)
-        return kept and kept | {name: metrics[name] for name in ("epoch", "step") if name in metrics}
+        if not kept:
+            return {}
+        return kept | {name: metrics[name] for name in ("epoch", "step") if name in metrics}

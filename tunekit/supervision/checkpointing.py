@@ -18,26 +18,30 @@ class Checkpointing:
         self._told_to_pause_at: Position = math.inf
 
     def should_save(self, question: AskToSave, now: float, last_chance: bool, is_saving: bool = False) -> bool:
+        """With `last_chance` the attempt is about to end, and with `is_saving` an earlier save is still under way."""
         progress, settings = self._progress, self._progress.rules.checkpoints
         if not (question.possible and progress.has_unchecked_progress and settings):
             return False
         self._save_began = now
-        is_scored, is_automatic = progress.value is not None, settings.every is None
-        is_best = is_scored and self._gives_the_score
-        if question.only_for_the_score and not is_best:
+        is_scored = progress.value is not None
+        gives_the_score = is_scored and self._gives_the_score
+        if question.only_for_the_score and not gives_the_score:
             return False
         if question.offered or last_chance or self._ends_an_interval:
             return True
-        # An automatic save is left out where it would have to wait for the one in flight.
-        if self.policy.is_due(progress.position, now, is_scored) and not (is_saving and is_automatic):
+        is_due, is_automatic = self.policy.is_due(progress.position, now, is_scored), settings.every is None
+        # An automatic save is left out where it would have to wait for the one under way.
+        if is_due and not (is_saving and is_automatic):
             return True
-        if is_best and self.policy.takes_most_of_the_time(now):
-            fix = "evaluate less often, or set `checkpoints.every`"
-            progress.warn_once("slow_saving", f"saving each new best takes most of its time; {fix}")
-        return is_best and is_automatic
+        if gives_the_score:
+            self._warn_if_saving_is_slow(now)
+        return gives_the_score and is_automatic
 
     def should_save_final(self, now: float) -> bool:
-        """If the score from after the loop is the last report's, so is the state, and it is saved already."""
+        """Tell whether to save the state behind a score from after the loop.
+
+        If that score is the last report's, so is the state, and it is saved already.
+        """
         record, position = self._record, self._record.best_position
         self._save_began = now
         self._saves_final = bool(position and record.curve.score != record.score_at(position))
@@ -60,7 +64,7 @@ class Checkpointing:
         )
 
     def lacks_checkpoints_for_pbt(self) -> bool:
-        """Ask this at each verdict. A pause may wait one more interval for a state that can be saved."""
+        """Tell whether a member of a population cannot pause. It may take one more interval to reach a checkpoint."""
         progress, interval = self._progress, self._progress.rules.interval
         if not (interval and self._record.is_pausing):
             return False
@@ -68,12 +72,24 @@ class Checkpointing:
         is_overdue = progress.position > max(self.policy.position, self._told_to_pause_at + interval)
         return is_overdue or not progress.can_resume
 
+    def _warn_if_saving_is_slow(self, now: float) -> None:
+        if self.policy.takes_most_of_the_time(now):
+            fix = "evaluate less often, or set `checkpoints.every`"
+            self._progress.warn_once("slow_saving", f"saving each new best takes most of its time; {fix}")
+
     @property
     def _ends_an_interval(self) -> bool:
         """Whether its population selects on this score."""
         interval = self._progress.rules.interval
-        before, last = [0, 0, *(score.position for score in self._record.scores[-2:])][-2:]
-        return bool(interval and last == self._progress.position and ends_an_interval(before, last, interval))
+        scores, position = self._record.scores, self._progress.position
+        if not (interval and scores and scores[-1].position == position):
+            return False
+        return ends_an_interval(self._position_of_the_score_before, position, interval)
+
+    @property
+    def _position_of_the_score_before(self) -> Position:
+        scores = self._record.scores
+        return scores[-2].position if len(scores) > 1 else 0
 
     @property
     def _gives_the_score(self) -> bool:
@@ -81,5 +97,5 @@ class Checkpointing:
         record, position, rules = self._record, self._progress.position, self._progress.rules
         if rules.objective.rule == "best" or position != record.best_position:
             return position == record.best_position
-        before = record.scores[-2].position if record.scores[1:] else 0
-        return 2 * position - before > rules.axis.end  # At this pace, no later one will come.
+        # The last score counts. This is the last if, at the present pace, the next would come after the end.
+        return position + (position - self._position_of_the_score_before) > rules.axis.end

@@ -30,33 +30,60 @@ def located(finding: Finding, stacks: Stacks) -> Finding:
 
 
 def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float, unit: Unit) -> Finding:
-    usual = watch.pace.usual
-    limit = f"limit {format_duration(reading.limit)}" + (f" by {reading.setting}" if reading.setting else "")
+    """Describe an attempt that has passed a limit of the watchdog, or is near one."""
+    limit = f"limit {format_duration(reading.limit)}"
+    if reading.setting:
+        limit += f" by {reading.setting}"
     if reading.cause == "timeout":
         message = f"it has run for {format_duration(reading.elapsed)} ({limit})"
         return Finding("timeout", message, f"Raise watchdog.timeout, or lower `{unit}s`.", evidence=_time(reading))
-    if reading.step is not None:
-        limit += f"; its steps take about {format_duration(reading.step)}" if reading.step >= 0.01 else "; in a step"
-    elif usual is not None and watch.phase not in ("startup", "shutdown"):
-        pace = "its epochs take about" if unit == "epoch" else "it scores about every"
-        limit += f"; {pace} {format_duration(usual)}" if usual >= 0.01 else ""
+    if pace := _usual_pace(reading, watch, unit):
+        limit += f"; {pace}"
     if reading.cause == "stale":
-        work = [count(watch.steps, "optimizer step")] * bool(watch.steps)
-        work += [count(watch.repeats, "repeated report")] * bool(watch.repeats)
-        message = (
-            f"no new {unit} for {format_duration(reading.elapsed)} ({limit}), "
-            f"despite {' and '.join(work) or 'heartbeats'} since the last report"
-        )
-        fix = f"Check that the loop reaches its report, and that a reported `{unit}` advances. "
-        fix += f"If {unit}s really take this long, raise watchdog.stale."
-        return Finding("stale", message, fix, evidence=_time(reading) | {"steps": watch.steps})
+        return _stale(reading, watch, limit, unit)
+    return _hung(reading, watch, usage, limit, now)
+
+
+def _usual_pace(reading: Reading, watch: Watch, unit: Unit) -> str:
+    """Say what the limit was learned from, unless that is too short to show."""
+    if reading.step is not None:
+        return f"its steps take about {format_duration(reading.step)}" if reading.step >= 0.01 else "in a step"
+    usual = watch.pace.usual
+    if usual is None or usual < 0.01 or watch.phase in ("startup", "shutdown"):
+        return ""
+    if unit == "epoch":
+        return f"its epochs take about {format_duration(usual)}"
+    return f"it scores about every {format_duration(usual)}"
+
+
+def _stale(reading: Reading, watch: Watch, limit: str, unit: Unit) -> Finding:
+    work = []
+    if watch.steps:
+        work.append(count(watch.steps, "optimizer step"))
+    if watch.repeats:
+        work.append(count(watch.repeats, "repeated report"))
+    message = (
+        f"no new {unit} for {format_duration(reading.elapsed)} ({limit}), "
+        f"despite {' and '.join(work) or 'heartbeats'} since the last report"
+    )
+    fix = (
+        f"Check that the loop reaches its report, and that a reported `{unit}` advances. "
+        f"If {unit}s really take this long, raise watchdog.stale."
+    )
+    return Finding("stale", message, fix, evidence=_time(reading) | {"steps": watch.steps})
+
+
+def _hung(reading: Reading, watch: Watch, usage: Usage, limit: str, now: float) -> Finding:
     silence = format_duration(max(watch.silent_for(now), reading.elapsed))
     state = "stopped by a signal" if usage.stopped else f"{usage.cpu:.0%} CPU"
-    state += "" if usage.gpu is None else f", {usage.gpu:.0%} GPU"
+    if usage.gpu is not None:
+        state += f", {usage.gpu:.0%} GPU"
     if watch.phase == "shutdown":
         fix = "Look for a `finally` block, an exit handler or a thread that never ends."
         return Finding("hung", f"it did not exit within {silence} ({limit}), {state}", fix, evidence=_time(reading))
-    state += ", despite signs of life" if 2 * (now - watch.silence.alive) < watch.silent_for(now) else ""
+    was_alive_in_the_second_half = now - watch.silence.alive < watch.silent_for(now) / 2
+    if was_alive_in_the_second_half:
+        state += ", despite signs of life"
     fix = "Look at the stuck line. If it is only slow, "
     fix += 'wrap it in `with trial.allow("20m"):` or call trial.heartbeat() in it'
     fix += f", or raise {reading.setting}." if reading.setting else "."
@@ -69,6 +96,7 @@ def _time(reading: Reading) -> dict[str, float]:
 
 
 def raised(error: Raised, root: Path) -> Finding:
+    """Describe an exception, at the user's own line and with the fix if it is a known one."""
     # An error from a DataLoader worker has the worker's traceback inside its message.
     nested = traceback_frames(error.summary)
     frames = traceback_frames(error.explanation.blamed) or [*nested, *error.frames]
@@ -90,6 +118,7 @@ def raised(error: Raised, root: Path) -> Finding:
 
 
 def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool, who: str = "the process") -> Finding:
+    """Describe a process that died without an exception. After a native crash, faulthandler's stack is in the log."""
     if killed_for_memory:
         return Finding("oom", f"the kernel killed {who} for lack of memory", _MEMORY_FIX)
     message = f"{who} {describe_exit(code)}" + (" before the training code returned" if code == 0 else "")
@@ -105,6 +134,7 @@ def diverged(metric: str | None, value: float) -> Finding:
 
 
 def no_room_for_its_folder(record: TrialRecord, error: OSError) -> Incident:
+    """Return the incident for a disk that was too full for the attempt even to start."""
     return Incident(
         record.id,
         record.attempts,
@@ -122,6 +152,7 @@ def no_room_for_its_folder(record: TrialRecord, error: OSError) -> Incident:
 
 
 def never_scored(record: TrialRecord, others: dict[str, object]) -> Finding:
+    """Describe a trial that has ended without a score, by what it reported instead."""
     metric = record.objective.metric or ""
     names = list(dict.fromkeys(name for report in record.history.values() for name in report.metrics))
     if [at for at, report in record.history.items() if metric in report.metrics] == [0]:
@@ -149,6 +180,7 @@ _WORKER_FIX = (
 
 
 def out_of_memory(used: MemoryUse, limit: int, rate: float | None, unit: Unit) -> Finding:
+    """Describe an attempt at its memory limit. `rate` is its growth, if it leaks."""
     message = f"it uses {format_size(used.total)} (limit {format_size(limit)})"
     message += f" and grows by {format_size(rate)} per {'epoch' if unit == 'epoch' else 'score'}" if rate else ""
     fix = _LEAK_FIX if rate else _MEMORY_FIX

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tunekit.attempts.activity import ActivityMeter
 from tunekit.attempts.attempt import Attempt, Beats
+from tunekit.attempts.stacks import Stacks
 from tunekit.attempts.step_profile import StepProfile
 from tunekit.attempts.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
 from tunekit.model.events import Event, Measured, Position, SilenceEnded, Warned
@@ -42,7 +43,7 @@ class Observer:
         self.usage = Usage()
         self.memory = MemoryUse()
         self.turns = 0
-        """Of the attempt's loop."""
+        """The turns that the attempt's loop has finished."""
         self._plan = plan
         self._record = record
         self._attempt = attempt
@@ -68,6 +69,7 @@ class Observer:
         self._plan, self.watch.settings = plan, plan.rules.watchdog
 
     def count_beats(self, now: float) -> None:
+        """Tell the watchdog of the steps, turns and lines of output since the last call."""
         watch, before, self._beats = self.watch, self._beats, self._attempt.beats()
         new = Beats(*(max(count - earlier, 0) for count, earlier in zip(self._beats, before, strict=True)))
         if new.steps or new.forward_calls or new.heartbeats:
@@ -85,7 +87,7 @@ class Observer:
             self._emit(SilenceEnded(self._record.id, *watch.observed_silences.pop()))
 
     def sample(self, now: float) -> bool:
-        """Whether it was time for a new sample."""
+        """Measure the attempt's processes, and return true, if it is time for that."""
         if now < self._next_sample:
             return False
         self._next_sample = now + _SAMPLE_SECONDS
@@ -103,7 +105,7 @@ class Observer:
         return True
 
     def judge(self, now: float) -> Finding | None:
-        """A finding if a limit is passed; before that, a warning with the stack."""
+        """Return a finding if a limit is passed. Before that, warn once with the stack."""
         if finding := self._judge_memory():
             return findings.located(finding, self._attempt.stacks())
         watch = self.watch
@@ -118,30 +120,38 @@ class Observer:
         if needs := self._attempt.host.unmet_needs():
             fix = "Reserve them under `resources.extra`, or in a Tuner's PlacementGroupFactory."
             finding = replace(finding, message=f"{finding.message}; {needs}", fix=fix, action="fail")
-            if reading.fraction >= 1:
-                return finding
-        if reading.fraction >= 1:
-            known = STOPPED if self.usage.stopped else stacks.diagnosis()
-            if watch.phase == "finishing" and not stacks.is_in_a_finally_block:
-                finding = replace(finding, is_unfinished=True)
-            return finding.diagnosed(known if finding.cause == "hung" else None)
+        if reading.fraction < 1:
+            self._warn_of(finding, now)
+            return None
+        return finding if needs else self._diagnosed(finding, stacks)
+
+    def _warn_of(self, finding: Finding, now: float) -> None:
         self._warned_at, self._warnings = now, self._warnings + 1
         where = f", at {finding.location}" if finding.location else ""
         self._emit(Warned(self._record.id, f"nearly_{finding.cause}", finding.message + where, finding.stack))
-        return None
+
+    def _diagnosed(self, finding: Finding, stacks: Stacks) -> Finding:
+        """Add what the stacks show: that real work after the loop is cut short, and a known reason for a hang."""
+        if self.watch.phase == "finishing" and not stacks.is_in_a_finally_block:
+            finding = replace(finding, is_unfinished=True)
+        if finding.cause != "hung":
+            return finding
+        return finding.diagnosed(STOPPED if self.usage.stopped else stacks.diagnosis())
 
     @property
     def gpu_is_idle(self) -> bool:
+        """Whether a GPU that the trial has asked for, or holds memory on, has long done nothing."""
         is_wanted = self._gpu_peak or self._plan.placement.gpu_rule != "auto"
         return bool(is_wanted) and not self._gpu_was_used and self._samples >= _SAMPLES_OF_AN_IDLE_GPU
 
     def note_score(self, now: float) -> None:
-        """By its first, a trial has shown whether it uses its GPU."""
+        """Look at the GPU at the first score, by when a trial has shown whether it uses it."""
         if self._plan.placement.gpu and not self._has_scored:
             self._has_scored, self._pids = True, [process.pid for process in self._attempt.processes()]
             self._read_gpu(now)
 
     def measure_at_boundary(self, now: float) -> None:
+        """Measure the memory between two epochs, where a leak shows without the noise of a step."""
         tree = self._attempt.processes()
         self.memory = self._memory_meter.sample(tree, self._memory_limit)
         self.leak.boundary(self.memory.total)
@@ -150,7 +160,7 @@ class Observer:
             self._record_usage(now)
 
     def memory_limit(self) -> int:
-        """The user's limit, or else what the trial has plus what is still free."""
+        """Return the user's limit, or else what the trial has plus what is still free."""
         if limit := self.watch.settings.memory or self._plan.placement.memory:
             return limit
         memory = machine.memory()
@@ -159,13 +169,14 @@ class Observer:
         return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.neighbours + 1)))
 
     def headroom(self) -> int:
-        """What the trial can add to its peak, and still keep within its limit and its share of what is free."""
+        """Return what the trial can add to its peak within its limit and its share of what is free."""
         memory = machine.memory()
         share = (memory.free - _MEMORY_RESERVE * memory.total) / self._plan.neighbours
         peak = max(self._peak, self.memory.total)
         return int(min(self.memory_limit() - peak, share - (peak - self.memory.total)))
 
     def vitals(self, epoch: int, position: Position, now: float) -> Vitals:
+        """Return how the attempt is right now, for the displays and for sharing out GPUs."""
         return Vitals(
             self.watch.phase,
             epoch,
@@ -191,6 +202,7 @@ class Observer:
         return findings.out_of_memory(self.memory, limit, self.leak.rate, self._record.unit)
 
     def _look_for_life(self, now: float) -> None:
+        """Tell the watchdog of work that is no step: traffic, growing files, a compilation, or only a busy CPU."""
         watch, silence = self.watch, self.watch.silence
         expects_chatter = silence.is_in_a_step or self._plan.placement.nested or self._plan.placement.ranks > 1
         is_at_work = self._located_at > silence.began and (self._is_storing or (self._is_compiling and self.usage.busy))
@@ -213,7 +225,7 @@ class Observer:
         watch.silence.locate(stacks.location() + " (compiling)" * stacks.is_compiling, is_in_a_step, now)
 
     def _deserves_a_warning(self, reading: Reading, now: float) -> bool:
-        """Once in a silence, or for a stale trial once in all."""
+        """A trial is warned of once in each silence, and a stale one once in all."""
         is_new = self._warned_at < (self.watch.silence.began if reading.cause == "hung" else now - reading.elapsed)
         is_near = reading.fraction >= WARN_AT or self.watch.is_unusual(now)
         return is_new and is_near and self._warnings < _MOST_WARNINGS and reading.setting != "trial.allow"
@@ -225,7 +237,7 @@ class Observer:
             self._emit(Measured(self._record.id, *use))
 
     def _read_gpu(self, now: float) -> float | None:
-        """Returns its utilization."""
+        """Return the GPU's utilization. The first sight of whether the trial uses it is recorded at once."""
         self._gpu = gpu = gpus.use_by(self._pids) if self._plan.placement.gpu else None
         if gpu and (gpu.memory or self._has_scored):
             before, self._gpu_peak = self._gpu_peak, max(self._gpu_peak or 0, gpu.memory)
@@ -235,6 +247,7 @@ class Observer:
         return gpu.utilization if gpu else None
 
     def _judge_memory(self) -> Finding | None:
+        """The usual sample is only an estimate, so a trial is stopped only after an exact one."""
         if self.memory.total <= self._memory_limit:
             return None
         self.memory = self._memory_meter.sample(self._attempt.processes(), self._memory_limit, exact=True)

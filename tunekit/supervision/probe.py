@@ -24,7 +24,7 @@ _LONGEST_IMPORT = 600.0
 
 
 def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> Loaded | None:
-    """Raises `InputError` if the import fails. One that hangs is left to the watchdog, which shows where."""
+    """Return what the code asks for, or refuse it if its import fails. A hang is left to the trial's watchdog."""
     with ExitStack() as cleanup:
         search_folder = Path(cleanup.enter_context(temporary_search_folder(plan)))
         folder, loaded = WorkingFolder(plan.code, plan.placement, Workdir(search_folder / "trials" / "0")), None
@@ -48,19 +48,24 @@ def _await_load(attempt: Attempt, plan: Plan, folder: WorkingFolder, keep_waitin
             if isinstance(message, Loaded):
                 return message
             if isinstance(message, Raised):
-                finding = folder.explained(findings.raised(message, plan.code.directory))
-                if plan.placement.nested and message.explanation.needs_ray:
-                    return None  # Only a real attempt has a Ray.
-                if folder.would_work_in_a_copy(finding):
-                    return None  # A real attempt restarts in one.
-                if message.is_refusal:
-                    raise refusal(finding.message.removeprefix("TunekitError: "), key=("trainable",))
-                where = f" at {finding.location}" if any(map(is_users, message.frames)) else ""
-                is_missing = finding.error_type == "ModuleNotFoundError"
-                fix = "install that package, or correct its name" if is_missing else finding.fix or "correct that line"
-                raise refusal(f"importing it failed{where}: {finding.message}", fix, ("trainable",))
+                _refuse_unless_a_trial_would_work(message, plan, folder)
+                return None
             if isinstance(message, Exited):
                 problem = f"the process {describe_exit(message.code)} while importing it"
                 fix = 'put code that should run only as a script under `if __name__ == "__main__":`'
                 raise refusal(f"{problem}\n{attempt.log.tail(10)}".strip(), fix, ("trainable",))
     return None
+
+
+def _refuse_unless_a_trial_would_work(error: Raised, plan: Plan, folder: WorkingFolder) -> None:
+    """A real attempt has a Ray if it needs one, and restarts in a copy if an overlay is in its way."""
+    finding = folder.explained(findings.raised(error, plan.code.directory))
+    if (plan.placement.nested and error.explanation.needs_ray) or folder.would_work_in_a_copy(finding):
+        return
+    if error.is_refusal:
+        raise refusal(finding.message.removeprefix("TunekitError: "), key=("trainable",))
+    fix = finding.fix or "correct that line"
+    if finding.error_type == "ModuleNotFoundError":
+        fix = "install that package, or correct its name"
+    where = f" at {finding.location}" if any(map(is_users, error.frames)) else ""
+    raise refusal(f"importing it failed{where}: {finding.message}", fix, ("trainable",))

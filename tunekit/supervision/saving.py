@@ -1,4 +1,4 @@
-"""When an attempt saves a checkpoint."""
+"""When a checkpoint is due: as `checkpoints.every` says, or by default as often as its cost allows."""
 
 import math
 
@@ -7,7 +7,7 @@ from tunekit.experiment.settings import Checkpoints
 from tunekit.model.axis import Axis
 from tunekit.model.events import Position
 
-# For `every: auto`.
+# These apply under `every: auto`.
 _SHARE_OF_THE_TIME = 0.1
 _CHEAP_SECONDS = 0.5
 _LONGEST_UNSAVED = 600.0
@@ -16,11 +16,12 @@ _LONGEST_UNSAVED = 600.0
 class SavePolicy:
     def __init__(self, settings: Checkpoints | None, axis: Axis, now: float) -> None:
         self.position: Position = 0
-        """Of the latest checkpoint."""
+        """The position of the latest checkpoint from which a restart can go on."""
         self._settings = settings
         self._axis = axis
         self._began = self._last_saved = now
         self._cost = self._total_cost = 0.0
+        """The seconds that the last save took, and that all have taken."""
 
     @property
     def next_position(self) -> Position:
@@ -32,11 +33,12 @@ class SavePolicy:
         if self._settings is None or isinstance(every := self._settings.every, int):
             return False
         since = now - self._last_saved
-        return (
-            since >= parse_duration(every) if every else since >= _LONGEST_UNSAVED and self._can_afford(now, self._cost)
-        )
+        if every:
+            return since >= parse_duration(every)
+        return since >= _LONGEST_UNSAVED and self._can_afford(now, self._cost)
 
     def is_due(self, position: Position, now: float, is_scored: bool) -> bool:
+        """By default, an epoch is saved if that is cheap. Between epochs, a score is saved if that is affordable."""
         if self._settings is None or self._settings.every is not None:
             return position >= self.next_position or self.is_due_by_time(now)
         if self._axis.is_whole_epoch(position):
@@ -53,10 +55,10 @@ class SavePolicy:
             self.position, self._cost, self._last_saved = position, seconds, now
 
     def sealed(self, seconds: float) -> None:
-        """This counts too, as on a slow disk the attempt's next report waits for it."""
+        """Add the time that sealing took. It counts too, as on a slow disk the next report waits for it."""
         self._total_cost += seconds
         self._cost += seconds
 
     def _can_afford(self, now: float, cost: float) -> bool:
-        """The first second is free, so that a short run is saved at every score."""
+        """Tell whether saving stays within its share of the time. The first second is free, for short trainings."""
         return self._total_cost + cost <= max(2 * _CHEAP_SECONDS, _SHARE_OF_THE_TIME * (now - self._began + cost))
