@@ -108,7 +108,7 @@ class Case:
     def configs(self, x):
         """Each config with this `x` that the space has, as the ledger writes it."""
         if self.form_name == "objective":
-            others = [{"clip": clip} for clip in (math.inf, 1)]
+            others = [{"clip": clip} for clip in (math.inf, 99)]
         elif self.form.metrics:
             others = [{"clip": math.inf}]
         else:

@@ -87,11 +87,19 @@ def _held_a_checkpoint_at(truth, fork):
     """Whether the parent still had one when this fork was made. Until then it need not have been a leader."""
     [created] = (event["serial"] for event in read_journal(truth.folder, "trial_created") if event["trial"] == fork.id)
 
-    def paths(kind):
+    def earlier(kind):
         events = read_journal(truth.folder, kind)
-        return {each["path"] for each in events if each["trial"] == fork.parent.id and each["serial"] < created}
+        return [each for each in events if each["trial"] == fork.parent.id and each["serial"] < created]
 
-    return paths("checkpoint_saved") - paths("checkpoint_removed")
+    def is_gone(saved):
+        is_removed = any(each["path"] == saved["path"] for each in earlier("checkpoint_removed"))
+        later = [each for each in earlier("rewind") + earlier("trial_reopened") if each["serial"] > saved["serial"]]
+        is_rewound = any(
+            each.get("from_scratch") or each.get("position", math.inf) < saved["position"] for each in later
+        )
+        return is_removed or is_rewound
+
+    return not all(map(is_gone, earlier("checkpoint_saved")))
 
 
 def _was_killed_before_saving(truth, trial):

@@ -41,7 +41,8 @@ def has_failed_repeats(record: SearchRecord) -> bool:
     """Tell whether a seed of the latest confirmation has failed for a reason that says nothing about its config."""
     if not record.confirmations:
         return False
-    return any(repeat.is_failure_of_the_code for repeat in record.confirmations[-1].repeats.values())
+    latest = record.confirmations[-1]
+    return any(repeat.is_failure_of_the_code for each in latest.finalists for repeat in latest.repeats_of(each))
 
 
 def confirmation_lines(record: SearchRecord) -> Iterator[str]:

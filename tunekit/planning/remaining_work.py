@@ -37,6 +37,10 @@ def _would_a_coordinator_act(experiment: Experiment, described: dict[str, Any], 
     from tunekit.scheduling.coordinator import Coordinator  # Its samplers are slow to import.
 
     journal = _ScratchJournal(SearchFolder(experiment.folder).read())
+    reason_before = journal.record.reason
     journal.append(SearchStarted(described))
     coordinator = Coordinator(experiment, journal, retry_failed)
-    return bool(coordinator.next_trial() or coordinator.begin_next_phase() or journal.has_begun_a_confirmation)
+    if coordinator.next_trial() or coordinator.begin_next_phase() or journal.has_begun_a_confirmation:
+        return True
+    # A larger budget may only show that the space is used up, which the search must then give as its reason.
+    return coordinator.ending.reason == "space" and reason_before == "trials"

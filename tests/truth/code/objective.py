@@ -13,7 +13,7 @@ def train(trial):
     own = tunekit.current_trial()
     config = {
         "x": trial.suggest_int("x", LOWEST_X, LOWEST_X + 11),
-        "clip": trial.suggest_categorical("clip", [math.inf, 1]),
+        "clip": trial.suggest_categorical("clip", [math.inf, 99]),
     }
     model = Model(config, own.seed, own.dir, VERSION, lambda: own.length)
     trial.set_user_attr("cost", model.cost)
