@@ -17,7 +17,7 @@ from support.sources import experiment, held, write
 from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build, provenance, shipping
 from tunekit.planning.closures import fingerprint
-from tunekit.workspace import sources
+from tunekit.workspace import source_collector, sources
 
 CODE = {
     "train.py": """
@@ -275,7 +275,7 @@ def test_what_a_search_puts_into_mlflow_is_no_code(root):
 
 
 def test_a_large_folder_is_bounded_and_gives_what_is_imported_first(root, monkeypatch):
-    monkeypatch.setattr(sources, "MOST_FILES", 10)
+    monkeypatch.setattr(source_collector, "MOST_FILES", 10)
     clutter = {f"a{number}.py": "" for number in range(20)} | {"env/pyvenv.cfg": "", "env/tool.py": ""}
     write(root, {"train.py": "import z\ndef train(): pass", "z/__init__.py": ""} | clutter)
 

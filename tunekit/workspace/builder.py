@@ -7,55 +7,68 @@ import stat
 from collections.abc import Collection
 from contextlib import suppress
 
+from tunekit.workspace.manifest import PlacedEntry
 from tunekit.workspace.namespace import OPAQUE
 from tunekit.workspace.project import Project, parents
-from tunekit.workspace.workdir import Placed
 
 _FICLONE = 0x40049409
 _SMALLEST_CLONED = 65_536
 
 
 class Builder:
-    """Each method takes the user's path of an entry. The first entry for a path stays, and none is placed at a path
-    that the trial has deleted or replaced."""
+    """Builds one sandbox, entry by entry. Each method takes the user's path of an entry.
+
+    The first entry for a path stays, and none is placed at a path that the trial has deleted or replaced.
+    """
 
     def __init__(self, project: Project, sandbox: str, deleted: Collection[str]) -> None:
-        self.placed: dict[str, Placed] = {}
-        self._project, self._sandbox, self._deleted = project, sandbox, frozenset(deleted)
+        self.placed: dict[str, PlacedEntry] = {}
+        self._project = project
+        self._sandbox = sandbox
+        self._deleted = frozenset(deleted)
         self._folder_times: dict[str, tuple[int, int]] = {}
         os.mkdir(sandbox, 0o700)  # The stored code may hold secrets.
-        self.placed["/"] = Placed("folder")
+        self.placed["/"] = PlacedEntry("folder")
 
     def is_deleted(self, path: str) -> bool:
+        """Tell whether the path, or a folder above it, is to be left out of the sandbox."""
         return bool(self._deleted) and not self._deleted.isdisjoint([path, *parents(path)])
 
     def folder(self, path: str) -> bool:
-        """Return whether there is a folder at the path afterwards."""
+        """Place a folder without its entries if there is room, and tell whether a plain folder is at the path now."""
         if self._has_room_for(path):
-            try:
-                status = os.stat(self._project.source(path))
-                self._folder_times[path] = status.st_atime_ns, status.st_mtime_ns
-                mode = stat.S_IMODE(status.st_mode) | stat.S_IRWXU
-            except (FileNotFoundError, NotADirectoryError, PermissionError):
-                mode = 0o777  # Only the stored code still has it, or this node lacks it.
-            os.mkdir(self._sandbox + path, mode)
-            self.placed[path] = Placed("folder")
+            self._make_folder(path)
         return path in self.placed and self.placed[path].kind == "folder"
 
+    def _make_folder(self, path: str) -> None:
+        """Make it with the mode of the project's folder, but writable, and note that folder's times for `finish`."""
+        try:
+            status = os.stat(self._project.source(path))
+            self._folder_times[path] = status.st_atime_ns, status.st_mtime_ns
+            mode = stat.S_IMODE(status.st_mode) | stat.S_IRWXU
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            mode = 0o777  # Only the stored code still has it, or this node lacks it.
+        os.mkdir(self._sandbox + path, mode)
+        self.placed[path] = PlacedEntry("folder")
+
     def copy(self, path: str, source: str | None = None) -> None:
-        """The copy has the mode and the times of its source, which is the project's file unless another is given."""
+        """Place a copy of `source`, or by default of the project's file, with the same mode and times."""
         if self._has_room_for(path):
             with suppress(FileNotFoundError):  # It has just been removed.
                 _copy(source or self._project.source(path), self._sandbox + path)
-                self.placed[path] = Placed.file(os.lstat(self._sandbox + path))
+                self.placed[path] = PlacedEntry.file(os.lstat(self._sandbox + path))
 
     def link(self, path: str, text: str) -> None:
+        """Place a symbolic link that leads to `text`."""
         if self._has_room_for(path):
             os.symlink(text, self._sandbox + path)
-            self.placed[path] = Placed("link", text)
+            self.placed[path] = PlacedEntry("link", text)
 
     def hard_link(self, path: str, source: str) -> None:
-        """Across disks, or to another user's file, only a symbolic link is possible."""
+        """Place a hard link to `source`, so that the trial reads and writes the project's own file.
+
+        Across disks, or to another user's file, no hard link is possible, and a symbolic one takes its place.
+        """
         if not self._has_room_for(path):
             return
         try:
@@ -63,35 +76,48 @@ class Builder:
         except OSError:
             self.link(path, source)
         else:
-            self.placed[path] = Placed.shared_file(os.lstat(self._sandbox + path))
+            self.placed[path] = PlacedEntry.shared_file(os.lstat(self._sandbox + path))
 
     def hide(self, path: str) -> None:
-        """Under an overlay, keep the project's entry from showing. What has been placed at the path still shows."""
-        is_there = self._project.has(path)
-        if is_there and path in self.placed and self.placed[path].kind == "folder":
-            os.setxattr(self._sandbox + path, OPAQUE, b"y")
-            self.placed[path] = Placed("opaque folder")
-        elif is_there and path not in self.placed and self._shows_the_project(os.path.dirname(path)):
+        """Keep an overlay from showing the project's entry at the path. What has been placed there still shows."""
+        if not self._project.has(path):
+            return
+        if path in self.placed:
+            if self.placed[path].kind == "folder":  # A file or a link covers the project's entry by itself.
+                os.setxattr(self._sandbox + path, OPAQUE, b"y")
+                self.placed[path] = PlacedEntry("opaque folder")
+        elif self._make_room_for_a_whiteout(os.path.dirname(path)):
             os.mknod(self._sandbox + path, stat.S_IFCHR, 0)
-            self.placed[path] = Placed("whiteout")
+            self.placed[path] = PlacedEntry("whiteout")
 
     def finish(self) -> None:
-        """Scripts choose the newest of several folders, and placing their entries has changed their times."""
+        """Give each folder the times that it has in the project, since placing its entries has changed them.
+
+        The times matter because scripts choose the newest of several folders.
+        """
         for path, times in self._folder_times.items():
             os.utime(self._sandbox + path, ns=times)
 
-    def _shows_the_project(self, folder: str) -> bool:
+    def _make_room_for_a_whiteout(self, folder: str) -> bool:
+        """Place the folder, and tell whether an overlay shows the project's entries in it.
+
+        It shows none if the folder, or one above it, is already hidden or replaced. Then no whiteout is needed.
+        """
         kinds = (self.placed[path].kind for path in (folder, *parents(folder)) if path in self.placed)
         return all(kind == "folder" for kind in kinds) and self.folder(folder)
 
     def _has_room_for(self, path: str) -> bool:
+        """Tell whether an entry may be placed at the path, and place any missing folders above it."""
         if path in self.placed or path in self._deleted:
             return False
         parent = os.path.dirname(path)
-        return self.placed[parent].is_a_folder if parent in self.placed else self.folder(parent)
+        if parent in self.placed:
+            return self.placed[parent].is_a_folder
+        return self.folder(parent)
 
 
 def _copy(source: str, target: str) -> None:
+    """Copy a file to a new one with the same mode and times. One that may not be read becomes an empty file."""
     status = os.stat(source)
     writing = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
@@ -108,6 +134,7 @@ def _copy(source: str, target: str) -> None:
 
 
 def _copy_contents(source: str, writing: int, size: int) -> None:
+    """Write the source's bytes to the descriptor. A large file is cloned where the disk can, which takes no room."""
     with open(source, "rb", buffering=0) as reading, open(writing, "wb", closefd=False) as target:
         if size >= _SMALLEST_CLONED:
             with suppress(OSError):  # The disk has no reflinks.

@@ -13,39 +13,53 @@ from tunekit.system.files import entries_below, move_into, remove_tree
 
 MIRROR = "mirror"
 _PLACING, _PLACED = ".placing", ".placed"
-"""The manifest in a mirror, while that was being built and once it was whole."""
+"""The names of a mirror's manifest, while the mirror was being built and once it was whole."""
 _LINK_TO_THE_PROJECT = "/./"
+"""The text of a link that tunekit made into the project began with this."""
 
 
 def clear_mirrors(trial_folder: Path, work: Path) -> None:
-    """Finish what a kill has interrupted. What the trial has made above the project stays in the mirror."""
+    """Move the trial's files to `work` from any mirror that a kill has left.
+
+    What the trial has made above the project stays in the mirror.
+    """
     for mirror in list(trial_folder.glob(f"{MIRROR}*")):
         if mirror.is_symlink():
             _take_back_from_its_alias(mirror)
         for manifest in filter(Path.exists, [mirror / _PLACING, mirror / _PLACED]):
-            contents = json.loads(manifest.read_text())
-            _remove_what_was_placed(str(mirror), contents, was_whole=manifest.name == _PLACED)
-            if work.is_symlink():
-                work.unlink()
-            project = Path(f"{mirror}{contents['root']}")
-            if project.resolve() == Path(f"{mirror.resolve()}{contents['root']}"):
-                move_into(project, work)
-            manifest.unlink()
-            for folder in (project, *project.parents)[: len(project.parts) - len(trial_folder.parts)]:
-                with suppress(OSError):  # It has files of the trial's.
-                    folder.rmdir()
+            _clear_mirror(mirror, manifest, work)
     if work.is_symlink() and os.readlink(work).startswith(MIRROR):
         work.unlink()
 
 
+def _clear_mirror(mirror: Path, manifest: Path, work: Path) -> None:
+    """Remove what the manifest lists, move the rest of the project's folder to `work`, and remove emptied folders."""
+    contents = json.loads(manifest.read_text())
+    _remove_what_was_placed(str(mirror), contents, was_whole=manifest.name == _PLACED)
+    if work.is_symlink():
+        work.unlink()
+    project = Path(f"{mirror}{contents['root']}")
+    is_behind_a_link = project.resolve() != Path(f"{mirror.resolve()}{contents['root']}")
+    if not is_behind_a_link:
+        move_into(project, work)
+    manifest.unlink()
+    depth_in_the_trial = len(project.parts) - len(mirror.parent.parts)
+    for folder in (project, *project.parents)[:depth_in_the_trial]:
+        _remove_if_empty(folder)
+
+
 def remove_aliases(search_folder: Path) -> None:
-    """These links led to the mirror of whichever trial shared an import."""
+    """Remove format 3's `.import-` links, each of which led to the mirror of a trial that shared an import."""
     for alias in filter(Path.is_symlink, search_folder.glob(".import-*")):
         alias.unlink(missing_ok=True)
 
 
 def _take_back_from_its_alias(mirror: Path) -> None:
-    """During an import, the mirror lay in the search folder. The link to it may name that folder before a copy."""
+    """Replace the link that stands for a mirror with the mirror itself.
+
+    During an import, the mirror lay in the search folder. Only the link's last name is used, since the search folder
+    may have been copied, and the link then leads into the original.
+    """
     alias = mirror.parents[2] / mirror.readlink().name
     mirror.unlink()
     if alias.is_dir() and not alias.is_symlink():
@@ -53,7 +67,10 @@ def _take_back_from_its_alias(mirror: Path) -> None:
 
 
 def _remove_what_was_placed(mirror: str, contents: dict[str, Any], was_whole: bool) -> None:
-    links, folders, copies = set(contents["links"]), set(contents["folders"]), contents["copies"]
+    """Remove the links, copies and folders that tunekit put in the mirror, so that only the trial's own files stay."""
+    links = set(contents["links"])
+    folders = set(contents["folders"])
+    copies = contents["copies"]
     for entry in reversed(list(entries_below(mirror))):  # Each folder comes after its entries.
         path = entry.path.removeprefix(mirror)
         if entry.is_symlink():
@@ -63,8 +80,19 @@ def _remove_what_was_placed(mirror: str, contents: dict[str, Any], was_whole: bo
         elif entry.name == "__pycache__":
             remove_tree(entry.path)
         elif entry.is_dir():
-            with suppress(OSError):  # It has files of the trial's.
-                if path in folders:
-                    os.rmdir(entry.path)
-        elif path in copies and (not was_whole or [entry.stat().st_size, int(entry.stat().st_mtime)] == copies[path]):
+            if path in folders:
+                _remove_if_empty(entry.path)
+        elif path in copies and _is_unchanged(entry, copies[path], was_whole):
             os.unlink(entry.path)
+
+
+def _is_unchanged(copy: os.DirEntry[str], size_and_time: list[int], was_whole: bool) -> bool:
+    """Tell whether the trial has left a copy as it was placed."""
+    if not was_whole:
+        return True  # No trial has run in a mirror that was still being built.
+    return [copy.stat().st_size, int(copy.stat().st_mtime)] == size_and_time
+
+
+def _remove_if_empty(folder: str | Path) -> None:
+    with suppress(OSError):  # It has files of the trial's.
+        os.rmdir(folder)

@@ -18,7 +18,10 @@ _TRUST_COPIES = b"\n[core]\n\tcheckStat = minimal\n\ttrustctime = false\n"
 
 
 def place_repository(builder: Builder, sandbox: str, path: str) -> None:
-    """`path` is a `.git` folder, or the file that stands for one in a worktree or a submodule."""
+    """Give the sandbox its own version of the repository at `path`.
+
+    `path` is a `.git` folder, or the file that stands for one in a worktree or a submodule.
+    """
     folders = _folders_of(Path(path))
     if not folders or not builder.folder(path):
         return
@@ -33,22 +36,32 @@ def place_repository(builder: Builder, sandbox: str, path: str) -> None:
 
 
 def _folders_of(entry: Path) -> list[Path]:
-    """A worktree has two: the main repository's, and its own, whose files take precedence."""
+    """Return the folders that hold the repository of a `.git` entry, or none if it leads nowhere.
+
+    A worktree has two: the main repository's, and then its own, whose files take precedence.
+    """
     if entry.is_dir():
         return [entry]
     own = entry.parent / os.fsdecode(entry.read_bytes()).removeprefix("gitdir:").strip()
     if not own.is_dir():
         return []
     common = own / "commondir"
-    return [own / common.read_text().strip(), own] if common.exists() else [own]
+    if common.exists():
+        return [own / common.read_text().strip(), own]
+    return [own]
 
 
 def _copy_without_objects(repository: Path, target: Path) -> None:
-    """A submodule's repository lies in `modules`, and is placed with its own `.git` entry."""
+    """Copy the repository's small files, and let the copy borrow the original's objects.
+
+    `modules` is left out too, as each submodule's repository is placed with its own `.git` entry.
+    """
 
     def left_out(folder: str, names: list[str]) -> set[str]:
         useless = {name for name in names if name.endswith((".sample", ".lock"))}
-        return useless | _NOT_COPIED if Path(folder) == repository else useless
+        if Path(folder) == repository:
+            return useless | _NOT_COPIED
+        return useless
 
     shutil.copytree(repository, target, ignore=left_out, copy_function=_copy_if_there, dirs_exist_ok=True)
     if (objects := repository / "objects").is_dir():
@@ -57,7 +70,10 @@ def _copy_without_objects(repository: Path, target: Path) -> None:
 
 
 def _copy_if_there(source: str, target: str) -> None:
-    """The user may be running git meanwhile, and one of its daemons may have a socket here."""
+    """Copy a regular file, unless it has vanished.
+
+    The user may be running git meanwhile, and one of its daemons may have a socket here.
+    """
     with suppress(FileNotFoundError):
         if os.path.isfile(source):
             shutil.copy2(source, target)

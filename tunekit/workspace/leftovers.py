@@ -25,6 +25,8 @@ _MOST_NAMED = 3
 
 
 class Question(NamedTuple):
+    """What the search asks the user when it stops: what the trial did, and the settings that would answer it."""
+
     problem: str
     answers: str
 
@@ -40,17 +42,22 @@ class LeftoverWatch:
     """Follows one attempt. What the trial has read is kept in its notes, and so counts over its restarts."""
 
     def __init__(self, project: Project, workdir: Workdir, files: dict[str, str], shared: Listing) -> None:
-        """`files` maps the paths to watch to where the supervisor sees the trial's version of each."""
-        self._project, self._workdir, self._shared = project, workdir, shared
+        """Start watching. `files` maps the user's paths to where the supervisor sees the trial's version of each."""
+        self._project = project
+        self._workdir = workdir
+        self._shared = shared
         self._watch = ReadWatch(files)
         self._scores = 0
         self._noted_counts: tuple[int, int] | None = None
         self._late_reads: list[str] = []
-        self._read = set(map(project.path_of, workdir.notes().read_before_a_score))
+        self._read_before_a_score = set(map(project.path_of, workdir.notes().read_before_a_score))
         self._keep_notes(self._watch.unwatched)  # What cannot be watched may have been read.
 
     def scores_come_through(self, pipe: Path) -> None:
-        """A program that prints its scores does not wait for them to be taken, so their order must be watched."""
+        """Count a read only once the program has written to this pipe after it.
+
+        A program that prints a score does not wait for it to be taken, so it may have read more by then.
+        """
         self._watch.wait_for_output(pipe)
 
     def note_a_score(self) -> None:
@@ -67,105 +74,149 @@ class LeftoverWatch:
             self._late_reads = self._watch.new_reads()
 
     def note_the_import(self) -> None:
-        """What a shared import has read counts for every trial that is forked from it."""
+        """Count what a shared import has read, since that holds for every trial that is forked from it."""
         self._keep_notes(self._watch.new_reads())
 
     @property
     def is_time_to_look(self) -> bool:
-        """A look lists the sandbox, so it comes at the 1st, 2nd, 4th, 8th... score, and at the attempt's end."""
+        """Whether `question` is due. It lists the sandbox, so it is due only at the 1st, 2nd, 4th, 8th... score."""
         return self._scores.bit_count() == 1
 
     def question(self) -> Question | None:
-        """Call this while the sandbox is open."""
-        project = self._project
-        read = {path for path in self._read if not self._has_an_answer(path)}
+        """Return what to ask if the trial seems to have gone on from an earlier file. The sandbox must be open."""
+        read = {path for path in self._read_before_a_score if not self._has_an_answer(path)}
         if not read:
             return None
-        written = {project.path_of(name) for name, path in self._workdir.entries().items() if not path.is_dir()}
+        written = self._written_to_the_sandbox()
         if not read.isdisjoint(self._shared.files):
             written |= self._written_to_shared_paths()
             read -= self._shared_files_from_before_the_search()
-        is_new = {path for path in written if not self._was_there_before(path)}
-        continued = [Continued(path, path) for path in sorted(read & written)] + _series(sorted(read), is_new)
-        return self._ask_about(continued) if continued else None
+        new = {path for path in written if not self._was_there_before(path)}
+        overwritten = [Continued(path, path) for path in sorted(read & written)]
+        continued = overwritten + _series(sorted(read), new)
+        if not continued:
+            return None
+        return Question(self._problem(continued[0]), self._answers(continued))
 
     def close(self) -> None:
+        """Note the last reads, which came before no score, and stop watching."""
         self._watch.new_reads()
         self._keep_notes([])
         self._watch.close()
 
     def _keep_notes(self, read_before_a_score: Iterable[str]) -> None:
-        self._read.update(read_before_a_score)
-        counts = len(self._read), len(self._watch.read)
-        if counts != self._noted_counts:
-            self._noted_counts, notes = counts, self._workdir.notes()
-            notes.read_before_a_score = sorted(map(self._project.name_of, self._read))
-            notes.read = sorted({*(notes.read or ()), *map(self._project.name_of, self._read | self._watch.read)})
-            self._workdir.keep_notes(notes)
+        """Add these paths to those that were read before a score, and save all reads if there are new ones."""
+        self._read_before_a_score.update(read_before_a_score)
+        counts = len(self._read_before_a_score), len(self._watch.read)
+        if counts == self._noted_counts:
+            return
+        self._noted_counts = counts
+        name_of = self._project.name_of
+        notes = self._workdir.notes()
+        notes.read_before_a_score = sorted(map(name_of, self._read_before_a_score))
+        notes.read = sorted({*(notes.read or ()), *map(name_of, self._read_before_a_score | self._watch.read)})
+        self._workdir.keep_notes(notes)
 
     def _has_an_answer(self, path: str) -> bool:
-        """The experiment has listed the file under `inputs`, or under `shared` by its own name."""
-        name, project = self._project.name_of(path), self._project
-        return project.given_inputs.match(path) or any(fnmatch(name, os.path.normpath(line)) for line in project.shared)
+        """Tell whether the experiment allows this read, by listing the file under `inputs`, or by name in `shared`."""
+        if self._project.given_inputs.match(path):
+            return True
+        name = self._project.name_of(path)
+        return any(fnmatch(name, os.path.normpath(line)) for line in self._project.shared)
 
     def _was_there_before(self, path: str) -> bool:
+        """Tell whether the file existed when the attempt began.
+
+        Trials write shared files in the project itself, so for those only the listing from that time can tell.
+        """
         if self._project.is_shared(path):
             return path in self._shared.files
         return self._project.has(path)
 
+    def _written_to_the_sandbox(self) -> set[str]:
+        """Return the user's paths of the files that the trial has made or changed."""
+        entries = self._workdir.entries()
+        return {self._project.path_of(name) for name, place in entries.items() if not place.is_dir()}
+
     def _written_to_shared_paths(self) -> set[str]:
-        before, now = self._shared.files, list_shared(self._project).files
-        return {
-            path for path, status in now.items() if path not in before or _version(status) != _version(before[path])
-        }
+        """Return the shared files that are new or changed since the attempt began, whoever has written them."""
+        before = {path: _version(status) for path, status in self._shared.files.items()}
+        now = list_shared(self._project).files
+        return {path for path, status in now.items() if before.get(path) != _version(status)}
 
     def _shared_files_from_before_the_search(self) -> set[str]:
-        """Whether a trial or another process writes to a shared file cannot be seen, and data may be updated."""
+        """Return the shared files that were last written before the search began, and so by none of its trials.
+
+        They are not asked about. Who writes to a shared file cannot be seen, and the user's data may be updated.
+        """
         first_line = first_journal_line(str(self._workdir.trial_folder.parents[1]))
         time = re.search(rb'"time": ?([\d.]+)', first_line)
         began = float(time[1]) if time else 0.0
         return {path for path, status in self._shared.files.items() if status.st_mtime < began}
 
-    def _ask_about(self, continued: list[Continued]) -> Question:
-        project, first = self._project, continued[0]
-        read, written = (printable(project.name_of(path)) for path in first)
-        did = "may have read" if first.read in self._watch.unwatched else "read"
-        if project.is_shared(first.read):
-            problem = f"it {did} the shared {read}, which was written earlier in this search, and then "
-            problem += "that was written again" if read == written else f"{written} was written"
-            problem += ", so it may have gone on from another trial's training"
-        else:
-            problem = f"it {did} {read}, which was there before the search, and then "
-            problem += "wrote over its own copy" if read == written else f"wrote {written}"
-            problem += ", so it may have gone on from an earlier run"
+    def _problem(self, continued: Continued) -> str:
+        """Tell the user what the trial read and then wrote, and why that is suspect."""
+        read = printable(self._project.name_of(continued.read))
+        written = printable(self._project.name_of(continued.written))
+        did = "may have read" if continued.read in self._watch.unwatched else "read"
+        if self._project.is_shared(continued.read):
+            then = "that was written again" if read == written else f"{written} was written"
+            return (
+                f"it {did} the shared {read}, which was written earlier in this search, and then {then}, "
+                "so it may have gone on from another trial's training"
+            )
+        then = "wrote over its own copy" if read == written else f"wrote {written}"
+        return (
+            f"it {did} {read}, which was there before the search, and then {then}, "
+            "so it may have gone on from an earlier run"
+        )
+
+    def _answers(self, continued: list[Continued]) -> str:
+        """Offer a setting to paste for each thing that the user may have meant by these files."""
+        project = self._project
         patterns = list(dict.fromkeys(map(self._pattern, continued)))
         ignore = project.setting("ignore", [*project.ignore, *patterns])
         inputs = project.setting("inputs", [*project.inputs, *patterns])
         answers = f"If trials are to start without it, add {ignore}. If each is meant to start from it, add {inputs}."
-        if project.is_shared(first.read):
+        if project.is_shared(continued[0].read):
             shared = project.setting("shared", [*project.shared, *patterns])
             answers += f" If they are meant to add to it, add {shared}."
-        return Question(problem, f"{answers} Then run the search again.")
+        return f"{answers} Then run the search again."
 
     def _pattern(self, continued: Continued) -> str:
-        """Cover the whole series, or the script would go on from an earlier one of it."""
-        read, written = (self._project.name_of(path).split("/") for path in continued)
+        """Return a line for `ignore` or `inputs` that matches the file, or its whole series, like `out/step-[0-9]*`.
+
+        If only one file of a series were hidden, the script would go on from an earlier one.
+        """
+        read = self._project.name_of(continued.read).split("/")
+        written = self._project.name_of(continued.written).split("/")
         if read == written:
             return pattern_for("/".join(read))
-        depth = next(index for index, pair in enumerate(zip(read, written, strict=True)) if pair[0] != pair[1])
-        folder, _, name = pattern_for("/".join(read[: depth + 1])).rpartition("/")
+        differs = [old != new for old, new in zip(read, written, strict=True)]
+        up_to_the_difference = read[: differs.index(True) + 1]
+        folder, _, name = pattern_for("/".join(up_to_the_difference)).rpartition("/")
         return f"{folder}/{_NUMBER.sub('[0-9]*', name)}"
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
+    """Return values of which at least one changes when the file is written or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _series(read: list[str], new: set[str]) -> list[Continued]:
     """Pair each file that was read with a new one whose path differs only in its numbers, which are higher."""
-    highest = {_NUMBER.sub("0", path): path for path in sorted(new, key=_numbers)}
-    pairs = (Continued(path, highest.get(_NUMBER.sub("0", path), path)) for path in read)
-    return [pair for pair in pairs if _numbers(pair.written) > _numbers(pair.read)]
+    last_of_each_series = {_without_numbers(path): path for path in sorted(new, key=_numbers)}
+    continued = []
+    for path in read:
+        last = last_of_each_series.get(_without_numbers(path))
+        if last and _numbers(last) > _numbers(path):
+            continued.append(Continued(path, last))
+    return continued
+
+
+def _without_numbers(path: str) -> str:
+    """Return what all paths of a series have in common."""
+    return _NUMBER.sub("0", path)
 
 
 def _numbers(path: str) -> list[int]:
@@ -178,6 +229,12 @@ def no_longer_seen(project: Project, workdir: Workdir) -> list[str]:
 
 
 def has_lost_what_it_read(project: Project, workdir: Workdir) -> bool:
-    """Tell whether such a file is now ignored, or has been moved out of the project."""
-    paths = map(project.path_of, workdir.notes().read_before_a_score)
-    return any(project.ignored.match(path) or not (project.has_stored(path) or project.has(path)) for path in paths)
+    """Tell whether a file that the trial read before a score is now ignored, or is gone from the project.
+
+    Such a trial may have gone on from a file that later trials do not get.
+    """
+    for path in map(project.path_of, workdir.notes().read_before_a_score):
+        is_there = project.has_stored(path) or project.has(path)
+        if project.ignored.match(path) or not is_there:
+            return True
+    return False

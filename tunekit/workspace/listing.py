@@ -28,17 +28,17 @@ _DEVICE = re.compile(r"/(proc|sys|dev(?!/shm/))/")
 
 
 def is_an_environment(names: Collection[str]) -> bool:
-    """Tell by the names of a folder's entries."""
+    """Tell whether a folder whose entries have these names is a virtual or conda environment."""
     return "pyvenv.cfg" in names or "conda-meta" in names
 
 
 def is_a_search(names: Collection[str]) -> bool:
-    """Tell by the names of a folder's entries. The results of a Ray Tuner count too."""
+    """Tell whether a folder whose entries have these names holds a search, or the results of a Ray Tuner."""
     return "search.lock" in names or "tuner.pkl" in names or ("journal.jsonl" in names and "trials" in names)
 
 
 def signs_in(folder: str) -> list[str]:
-    """Return the names that the two tests above need, without listing the folder."""
+    """Return those of the folder's names that `is_an_environment` and `is_a_search` look for, without listing it."""
     return [name for name in _SIGNS if os.path.lexists(os.path.join(folder, name))]
 
 
@@ -57,9 +57,12 @@ class Listing:
         self.weights: dict[str, float] = {}
         """How late each folder gets its turn. One of 1,000 class folders weighs 1,000 times as much as its parent."""
         self.is_whole = True
-        self._project, self._most, self._entries = project, most, 0
+        self._project = project
+        self._most = most
+        self._entries = 0
         self._output_folders = {os.path.dirname(path) for path in project.outputs}
         self._waiting: list[tuple[float, str]] = []
+        """A heap of the folders that are still to be listed, each after its weight."""
 
     @property
     def size(self) -> int:
@@ -82,29 +85,38 @@ class Listing:
         self._add_waiting_folders()
 
     def _add_waiting_folders(self) -> None:
+        """List the waiting folders, lightest first, until none is left or the limit on entries is reached."""
         while self._waiting and self._entries < self._most:
             self._add_folder(*heapq.heappop(self._waiting))
         self.is_whole &= not self._waiting
 
     def _add_folder(self, weight: float, folder: str) -> None:
+        """List one folder, unless it is a search, which is hidden, or an environment, which is only noted."""
+        source = self._project.source(folder)
         # One folder may take only a quarter of what is left, so that the others get their turn.
         share = max((self._most - self._entries) / 4, _FEWEST_ENTRIES_OF_A_FOLDER)
-        entries = scan(self._project.source(folder), share + 1)
+        entries = scan(source, share + 1)
         is_cut_short = len(entries) > share
-        names = signs_in(self._project.source(folder)) if is_cut_short else {entry.name for entry in entries}
+        names: Collection[str] = {entry.name for entry in entries}
+        if is_cut_short:  # The names that mark a search or an environment may be among those that were not listed.
+            names = signs_in(source)
         holds_the_experiment = is_within(self._project.directory, folder)
         is_asked_for = weight == _ASKED_FOR or holds_the_experiment
         if not is_asked_for and (is_a_search(names) or self._holds_only_searches(folder, names)):
             self.hidden.append(folder)
-            return
-        if not holds_the_experiment and is_an_environment(names):
+        elif not holds_the_experiment and is_an_environment(names):
             self.environments.append(folder)
-            return
+        else:
+            self.is_whole &= not is_cut_short
+            self._add_contents(folder, entries, max(weight, 1))
+
+    def _add_contents(self, folder: str, entries: list[os.DirEntry[str]], weight: float) -> None:
+        """Add the folder and its entries, except for caches and for the MLflow store that lies beside the search."""
         self.folders.append(folder)
-        self.is_whole &= not is_cut_short
+        self.weights[folder] = weight
         self._entries += len(entries)
-        self.weights[folder] = max(weight, 1)
-        inner_weight = max(weight, 1) * max(sum(entry.is_dir(follow_symlinks=False) for entry in entries), 1)
+        subfolders = sum(entry.is_dir(follow_symlinks=False) for entry in entries)
+        inner_weight = weight * max(subfolders, 1)
         for entry in entries:
             path = f"{folder.rstrip('/')}/{entry.name}"
             if folder in self._output_folders and _MLFLOW_STORE.fullmatch(entry.name):
@@ -113,19 +125,26 @@ class Listing:
                 self._add_entry(path, inner_weight)
 
     def _holds_only_searches(self, folder: str, names: Collection[str]) -> bool:
-        """Such a folder, which is usually `runs`, was made by tunekit and is no part of the project."""
+        """Tell whether the folder holds this search's output, and nothing but searches and their MLflow store.
+
+        Such a folder, which is usually `runs`, was made by tunekit and is no part of the project.
+        """
         if folder not in self._output_folders:
             return False
         others = (f"{folder}/{name}" for name in names if not _MLFLOW_STORE.fullmatch(name))
         return all(path in self._project.outputs or is_a_search(signs_in(path)) for path in others)
 
     def _add_entry(self, path: str, weight: float) -> None:
+        """Add the entry without following a link. A `shared` path is left to `add_shared`."""
         if path not in self._project.shared_paths:
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # A trial would not get it either.
                 self._classify(path, os.lstat(self._project.source(path)), weight)
 
     def _classify(self, path: str, status: os.stat_result, weight: float) -> None:
-        """Sockets, pipes and devices are left out, as they cannot be copied."""
+        """File the entry under its kind, or queue it if it is a folder.
+
+        Sockets, pipes and devices are left out, as they cannot be copied.
+        """
         is_folder = stat.S_ISDIR(status.st_mode)
         if path.endswith("/.git"):
             self.repositories.append(path)
@@ -152,13 +171,17 @@ class ProjectListing(Listing):
         self.redirected_links: dict[str, Redirect] = {}
         self.add(self.trees)
         followed: set[str] = set()
-        while links := self.links.keys() - followed:
+        while links := self.links.keys() - followed:  # The target of a link may hold further links.
             followed |= links
-            known = set(self.trees)
-            targets = outermost(filter(None, map(self._redirect, links)))
-            new = [target for target in targets if not (project.is_an_output(target) or self._is_given(target, known))]
-            self.trees += new
-            self.add(new)
+            self._add_targets_of(links)
+
+    def _add_targets_of(self, links: set[str]) -> None:
+        """List what the links lead to as further trees, unless the sandbox has it already or must not have it."""
+        known = set(self.trees)
+        targets = outermost(filter(None, map(self._follow, links)))
+        new = [path for path in targets if not (self._project.is_an_output(path) or self._is_given(path, known))]
+        self.trees += new
+        self.add(new)
 
     def _is_given(self, path: str, trees: set[str]) -> bool:
         """Tell whether the path lies in one of the trees, and not in a search there, which is hidden."""
@@ -169,11 +192,15 @@ class ProjectListing(Listing):
             below_a_tree.append(folder)
         return False
 
-    def _redirect(self, link: str) -> str | None:
-        """Return what the sandbox must have for the link to work, if anything."""
-        folder, text = os.path.dirname(link), self.links[link]
-        written = os.path.normpath(os.path.join(folder, text))
-        target = written if self._project.is_shared(written) else without_linked_folders(os.path.join(folder, text))
+    def _follow(self, link: str) -> str | None:
+        """Return what the sandbox must have for the link to work, if anything.
+
+        A link whose own text would lead to the wrong place from inside a sandbox is noted in `redirected_links`.
+        """
+        text = self.links[link]
+        joined = os.path.join(os.path.dirname(link), text)
+        written = os.path.normpath(joined)
+        target = written if self._project.is_shared(written) else without_linked_folders(joined)
         if self._belongs_to_the_system(target):
             self.redirected_links[link] = Redirect(target, is_in_the_sandbox=False)
             return None
@@ -184,20 +211,31 @@ class ProjectListing(Listing):
         if self.is_whole or link in self.redirected_links:
             return target
         # The links that were not listed would dangle, and they probably lead into the same folder as this one.
-        return next((path for path in reversed((target, *parents(target))) if not is_within(link, path)), target)
+        return _largest_tree_beside(link, target)
 
     def _belongs_to_the_system(self, path: str) -> bool:
-        """Devices and installed programs work only from their own place."""
+        """Tell whether the path is a device or is installed software, which work only from their own place."""
         if _INSTALLED.match(path) and not is_within(path, self._project.root):
             return True
+        if _DEVICE.match(path) or is_library(path):
+            return True
         near = (folder for folder in (path, *parents(path)[:2]) if not is_within(self._project.directory, folder))
-        return bool(_DEVICE.match(path)) or is_library(path) or any(is_an_environment(signs_in(up)) for up in near)
+        return any(is_an_environment(signs_in(folder)) for folder in near)
+
+
+def _largest_tree_beside(link: str, target: str) -> str:
+    """Return the topmost folder that holds the target and not the link, or else the target itself."""
+    for path in reversed((target, *parents(target))):
+        if not is_within(link, path):
+            return path
+    return target
 
 
 def ignored_below(project: Project, folder: str) -> Iterator[str]:
     """Find all that `ignore` matches below the folder, however many files that takes."""
     for entry in scan(project.source(folder)):
-        path, is_folder = f"{folder}/{entry.name}", entry.is_dir(follow_symlinks=False)
+        path = f"{folder}/{entry.name}"
+        is_folder = entry.is_dir(follow_symlinks=False)
         if path in project.shared_paths or path in project.outputs or entry.name == ".git":
             continue
         if project.ignored.match(path, is_folder):
@@ -207,9 +245,10 @@ def ignored_below(project: Project, folder: str) -> Iterator[str]:
 
 
 def scan(folder: str, most: float = math.inf) -> list[os.DirEntry[str]]:
-    """A folder that has just been removed, or that may not be listed, counts as empty."""
+    """Return up to `most` entries of the folder. One that is gone, or that may not be listed, counts as empty."""
+    limit = None if most == math.inf else int(most)
     try:
         with os.scandir(folder) as entries:
-            return list(islice(entries, None if most == math.inf else int(most)))
+            return list(islice(entries, limit))
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []

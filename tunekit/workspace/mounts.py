@@ -28,13 +28,18 @@ def enter(holder: int) -> None:
 
 
 def _set_namespace(path: str) -> None:
+    """Move this process into the namespace that a file in `/proc/<pid>/ns` stands for."""
     with open(path, "rb") as namespace:
         _call("setns", namespace.fileno(), 0)
 
 
 def _use_capabilities(are_used: bool) -> None:
-    """A user namespace grants capabilities, with which training code could write to a read-only file."""
-    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    """Switch on all the capabilities that this process is permitted, or switch them all off.
+
+    Joining a namespace needs them. Afterwards they would let training code write to a read-only file.
+    """
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
+    sets = (ctypes.c_uint32 * 6)()
     _call("capget", header, sets)
     for effective in (0, 3):  # Each is followed by the permitted ones, and then by the inheritable ones.
         sets[effective] = sets[effective + 1] if are_used else 0
@@ -42,22 +47,32 @@ def _use_capabilities(are_used: bool) -> None:
 
 
 def _make_namespace(user_namespace: int | None) -> None:
+    """Move this process into a new mount namespace, inside the user namespace of this descriptor if one is given."""
     if user_namespace is not None:
         _call("setns", user_namespace, 0)
     try:
         _call("unshare", _CLONE_NEWNS)
     except PermissionError:
-        user, group = os.geteuid(), os.getegid()
-        _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
-        for name, text in ("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1"):
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
+        _make_namespace_without_privileges()
     # Later mounts of the machine still arrive here, and none of ours gets out.
     _call("mount", None, b"/", None, _MS_REC | _MS_SLAVE, None)
 
 
+def _make_namespace_without_privileges() -> None:
+    """Make the mount namespace inside a new user namespace, in which the user keeps their own ids."""
+    user, group = os.geteuid(), os.getegid()
+    _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
+    settings = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    for name, text in settings.items():
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+
+
 def _mount(source: str, target: str, work_folder: str | None) -> None:
-    """With a work folder it is an overlay, whose upper layer is the target itself. Otherwise it is a bind mount."""
+    """Mount `source` at `target`: as an overlay if there is a work folder, and otherwise as a bind mount.
+
+    The overlay's upper layer is the target itself, so what the trial writes lands in its sandbox.
+    """
     if work_folder is None:
         _call("mount", os.fsencode(source), os.fsencode(target), None, _MS_BIND | _MS_REC, None)
         return
@@ -71,15 +86,21 @@ def _mount(source: str, target: str, work_folder: str | None) -> None:
 
 
 def _call(name: str, *arguments: object) -> None:
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
-        number = ctypes.get_errno()
-        is_at_a_limit = (name, number) == ("unshare", errno.ENOSPC)
-        raise OSError(
-            number, f"{name}: {'the limit on namespaces is reached' if is_at_a_limit else os.strerror(number)}"
-        )
+    """Call a function of the C library, and raise an `OSError` that names it if it fails."""
+    function = getattr(ctypes.CDLL(None, use_errno=True), name)
+    if function(*arguments) == 0:
+        return
+    number = ctypes.get_errno()
+    if name == "unshare" and number == errno.ENOSPC:  # The usual text for this would speak of a full disk.
+        raise OSError(number, f"{name}: the limit on namespaces is reached")
+    raise OSError(number, f"{name}: {os.strerror(number)}")
 
 
 def _hold(user_namespace: int | None) -> None:
+    """Make a namespace with the mounts that standard input lists, and keep it alive until that input ends.
+
+    The supervisor is answered with "ready", or with the reason for a failure.
+    """
     try:
         _make_namespace(user_namespace)
         for mount in marshal.load(sys.stdin.buffer):
@@ -96,6 +117,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "hold":
         _hold(int(sys.argv[2]) if sys.argv[2:] else None)
     else:
-        enter(int(sys.argv[2]))
-        os.chdir(sys.argv[3])
-        os.execvp(sys.argv[4], sys.argv[4:])
+        holder, directory, *command = sys.argv[2:]
+        enter(int(holder))
+        os.chdir(directory)
+        os.execvp(command[0], command)

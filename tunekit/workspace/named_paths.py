@@ -28,10 +28,12 @@ _IN_A_SEARCH = re.compile(r"[\w./-]+/trials/\d+/[\w./=-]+")
 
 def named_above(text: str, directory: str, script_folders: list[str]) -> list[str]:
     """Return the entries of the folders above `directory` that the text names."""
-    starts = list(dict.fromkeys([directory, *script_folders]))
-    found = {path for start in starts for path in _after_dots(text, start)}
-    above = parents(directory)[:-1]
-    within_reach = above if _CLIMBS.search(text) else above[:_LEVELS_ABOVE]
+    found: set[str] = set()
+    for start in {directory, *script_folders}:
+        found.update(_after_dots(text, start))
+    within_reach = parents(directory)[:-1]  # The entries of `/` are the system's.
+    if not _CLIMBS.search(text):  # Only a loop over the parents goes further up.
+        within_reach = within_reach[:_LEVELS_ABOVE]
     found.update(_joined_to_a_parent(_lines_that_go_up(text), directory, within_reach))
     on_the_way = {directory, *parents(directory)}
     return sorted(found - on_the_way)
@@ -42,7 +44,9 @@ def markers_above(text: str, root: str) -> list[str]:
 
     A sandbox usually lies inside the project. Without them, such a walk would leave it, and find the user's own folder.
     """
-    quoted = set(_QUOTED_NAME.findall(text)) if _CLIMBS.search(text) or "indicator" in text else set()
+    quoted: set[str] = set()
+    if _CLIMBS.search(text) or "indicator" in text:  # Then the code may look for a marker of its own choice.
+        quoted = set(_QUOTED_NAME.findall(text))
     found: dict[str, str] = {}
     for folder in (root, *parents(root)):
         for entry in scan(folder, _MOST_ENTRIES):
@@ -52,14 +56,25 @@ def markers_above(text: str, root: str) -> list[str]:
 
 
 def folder_marked_as_root(text: str, markers: list[str]) -> list[str]:
-    """Code that finds its project by a marker goes on to use the files beside that."""
-    named = (path for path in markers if (name := os.path.basename(path)) in _MARKERS_OF_A_ROOT and name in text)
-    return [os.path.dirname(path) for path in named][:1]
+    """Return the folder of the nearest marker of a root that the text names, as a list of one, or an empty list.
+
+    Code that finds its project by a marker goes on to use the files beside that.
+    """
+    for path in markers:
+        folder, name = os.path.split(path)
+        if name in _MARKERS_OF_A_ROOT and name in text:
+            return [folder]
+    return []
 
 
 def named_in_other_searches(text: str, directory: str) -> list[str]:
-    """Return such paths as an earlier winner's model. Search folders are otherwise hidden from trials."""
-    names = _IN_A_SEARCH.findall(text) if "/trials/" in text else []
+    """Return the files in search folders that the text names by a relative path, such as an earlier winner's model.
+
+    Search folders are otherwise hidden from trials.
+    """
+    if "/trials/" not in text:
+        return []
+    names = _IN_A_SEARCH.findall(text)
     paths = {os.path.normpath(os.path.join(directory, name)) for name in names if not os.path.isabs(name)}
     return sorted(path for path in paths if os.path.exists(path) and is_in_a_search(path))
 
@@ -69,20 +84,26 @@ def is_in_a_search(path: str) -> bool:
 
 
 def _after_dots(text: str, start: str) -> Iterator[str]:
-    """Handle `../corpus`, `../my corpus/a.txt` and `../corpus_{language}`."""
+    """Yield the existing paths that the text names as in `../corpus`, seen from the folder `start`.
+
+    A name may have a blank, as in `../my corpus`, or end at one. A variable, as in `../corpus_{language}`, matches
+    anything.
+    """
     for dots, rest in set(_AFTER_DOTS.findall(text)):
         first_word = re.split(r"[\s,;)\]]", rest)[0]
         patterns = {_VARIABLE.sub("*", name) for name in (rest, first_word)} - {"*"}
         folder = os.path.normpath(os.path.join(start, dots))
         names = _names_in(folder)
-        yield from (os.path.join(folder, name) for pattern in patterns for name in fnmatch.filter(names, pattern))
+        for pattern in patterns:
+            yield from (os.path.join(folder, name) for name in fnmatch.filter(names, pattern))
 
 
 def _lines_that_go_up(text: str) -> str:
     """Return the lines that work out a parent folder, or that join a name to a variable which such a line has set."""
     lines = text.splitlines()
     found = [line for line in lines if _GOES_UP.search(line)]
-    variables = {assigned[1] for line in found if (assigned := _ASSIGNED.match(line))}
+    assignments = filter(None, map(_ASSIGNED.match, found))
+    variables = {assignment[1] for assignment in assignments}
     if variables:
         joins = re.compile(rf"""\b(?:{"|".join(variables)})(?:\s*[/+,]\s*f?["']|\}}/|/\w)""")
         found += filter(joins.search, lines)
@@ -90,7 +111,10 @@ def _lines_that_go_up(text: str) -> str:
 
 
 def _joined_to_a_parent(text: str, directory: str, above: list[str]) -> Iterator[str]:
-    """Handle `HERE.parent / "corpus"` and `join("..", "corpus")`. The nearest entry of that name is taken."""
+    """Yield the paths that the text names as in `HERE.parent / "corpus"` or `join("..", "corpus")`.
+
+    Each name is taken from the nearest of the folders `above` that has it, unless `directory` itself has it.
+    """
     wanted = set(_JOINED_NAME.findall(text)) - set(_names_in(directory))
     for folder in above:
         found = wanted.intersection(_names_in(folder))

@@ -43,10 +43,13 @@ class MountError(TunekitError):
 
 
 class Namespace:
+    """A mount namespace with the wanted mounts, which a holder process keeps alive until it is closed."""
+
     _user_namespace: ClassVar[int | None] = None
     """All holders of this process share one, as a process cannot go from one user namespace to its sibling."""
 
     def __init__(self, wanted: Sequence[Mount]) -> None:
+        """Start the holder and wait for its mounts. Raise a `MountError` if the kernel refuses them."""
         shared = [] if Namespace._user_namespace is None else [Namespace._user_namespace]
         with sigterm_blocked():
             self._holder = subprocess.Popen(
@@ -59,18 +62,26 @@ class Namespace:
                 process_group=0,  # Ctrl-C must not end it before the trial.
             )
         self.holder = self._holder.pid
-        if (answer := self._ask_for(wanted)) != "ready":
+        answer = self._ask_for(wanted)
+        if answer != "ready":
             self.close()
             raise MountError(answer)
-        if not shared and not os.path.samefile("/proc/self/ns/user", f"/proc/{self.holder}/ns/user"):
-            Namespace._user_namespace = os.open(f"/proc/{self.holder}/ns/user", os.O_RDONLY)
+        if not shared:
+            self._keep_the_user_namespace()
+
+    def _keep_the_user_namespace(self) -> None:
+        """Keep the holder's user namespace open for later holders, if it has had to make one."""
+        path = f"/proc/{self.holder}/ns/user"
+        if not os.path.samefile("/proc/self/ns/user", path):
+            Namespace._user_namespace = os.open(path, os.O_RDONLY)
 
     def close(self) -> None:
-        """The kernel takes some milliseconds to undo the mounts, for which the next trial need not wait."""
+        """Kill the holder, and collect it on a thread, so that the next trial need not wait for the unmounting."""
         self._holder.kill()
         threading.Thread(target=self._holder.communicate, name="tunekit-unmount", daemon=True).start()
 
     def _ask_for(self, wanted: Sequence[Mount]) -> str:
+        """Send the mounts to the holder, and return its answer: "ready", or why it has failed."""
         assert self._holder.stdin
         assert self._holder.stdout
         with suppress(BrokenPipeError):  # It has failed already, and its output says why.
@@ -82,17 +93,24 @@ class Namespace:
 
 def seen_from_outside(holder: int | None, path: str | Path) -> str:
     """Return a path by which any process sees what the attempt sees at this path."""
-    return f"/proc/{holder}/root{path}" if holder else str(path)
+    if not holder:
+        return str(path)  # The attempt has no mounts.
+    return f"/proc/{holder}/root{path}"
 
 
 def command_inside(holder: int | None, directory: Path, command: Sequence[str]) -> list[str]:
     """Return a command that joins the namespace and then runs this one."""
-    return [*_SCRIPT, "run", str(holder), str(directory), *command] if holder else list(command)
+    if not holder:
+        return list(command)  # The attempt has no mounts.
+    return [*_SCRIPT, "run", str(holder), str(directory), *command]
 
 
 @cache
 def why_no_mounts() -> str | None:
-    """Find out by making a namespace, as the reasons for a refusal are many."""
+    """Return why this user cannot make a mount namespace here, or `None` if they can.
+
+    This is found out by making one, as the reasons for a refusal are many.
+    """
     if sys.platform != "linux":
         return "this is not Linux"
     try:
@@ -103,20 +121,30 @@ def why_no_mounts() -> str | None:
 
 
 def why_no_overlay(project: Project, trees: Sequence[str], place: Path) -> str | None:
-    """Tell why these folders cannot have overlays in a sandbox on the disk of `place`, if they cannot."""
+    """Return why these folders cannot have overlays in a sandbox on the disk of `place`, or `None` if they can."""
     if reason := why_no_mounts():
         return reason
+    if path := _mount_point_inside(project, trees):
+        return f"an overlay would not show the disk that is mounted at {path}"
+    one_for_each_disk = {os.stat(source).st_dev: source for source in map(project.source, trees)}
+    nearest_existing = next(filter(os.path.isdir, [place, *place.parents]))
+    return _try_overlays(tuple(one_for_each_disk.values()), nearest_existing)
+
+
+def _mount_point_inside(project: Project, trees: Sequence[str]) -> str | None:
+    """Return a path inside one of the trees at which a disk is mounted that a trial would need from the overlay."""
     for mount in psutil.disk_partitions(all=True):
         path = mount.mountpoint
-        is_unseen = project.is_shared(path) or project.ignored.match(path, is_folder=True) or path in project.outputs
-        if not is_unseen and any(path != tree and is_within(path, tree) for tree in trees):
-            return f"an overlay would not show the disk that is mounted at {path}"
-    one_for_each_disk = {os.stat(source).st_dev: source for source in map(project.source, trees)}
-    return _try_overlays(tuple(one_for_each_disk.values()), next(filter(os.path.isdir, [place, *place.parents])))
+        if project.is_shared(path) or project.ignored.match(path, is_folder=True) or path in project.outputs:
+            continue
+        if any(path != tree and is_within(path, tree) for tree in trees):
+            return path
+    return None
 
 
 @cache
 def _try_overlays(sources: tuple[str, ...], place: Path) -> str | None:
+    """Mount an overlay of each source in a scratch folder in `place`, and return why that fails, if it does."""
     scratch = tempfile.mkdtemp(prefix=".tunekit-", dir=place)
     try:
         os.setxattr(scratch, OPAQUE, b"y")

@@ -20,6 +20,7 @@ def original(path: str) -> str:
 
 
 def with_original_paths(traceback: str) -> str:
+    """Return the traceback with the user's own files in place of their copies in a sandbox."""
     return re.sub(f'(?<=File "){_IN_A_SANDBOX.pattern}', "", traceback)
 
 
@@ -35,7 +36,8 @@ def in_this_trial(text: str) -> str:
     if found := _IN_A_SANDBOX.match(text):
         path = _after_a_move(text[found.end() :], found["search"], search)
         return os.environ.get(SANDBOX_VARIABLE, "") + path
-    if (found := _IN_A_TRIALS_FILES.match(text)) and not _is_another_search(found["search"], search):
+    found = _IN_A_TRIALS_FILES.match(text)
+    if found and not _is_another_search(found["search"], search):
         return f"{trial_folder}/files{text[found.end() :]}"
     return text
 
@@ -54,11 +56,15 @@ def _after_a_move(path: str, earlier_search: str, search: str) -> str:
 
 
 def _is_another_search(folder: str, search: str) -> bool:
-    """A copy of this search begins its journal with the same line, which has the search's id."""
+    """Tell whether the folder holds a different search, rather than this one, a copy of it, or none at all.
+
+    A copy of this search begins its journal with the same line, which has the search's id.
+    """
     return folder != search and first_journal_line(folder) not in (b"", first_journal_line(search))
 
 
 def first_journal_line(search: str) -> bytes:
+    """Return the line that has the search's id and the time of its creation. It is empty without a journal."""
     try:
         with open(os.path.join(search, "journal.jsonl"), "rb") as journal:
             return journal.readline()

@@ -52,6 +52,8 @@ class Survey:
 
 @dataclass(frozen=True)
 class Project:
+    """The user's files as the trials of one search see them."""
+
     directory: str
     """The experiment's folder, in which a trial starts."""
     root: str
@@ -82,6 +84,7 @@ class Project:
         return path
 
     def has(self, path: str) -> bool:
+        """Tell whether the project has an entry at the path, be it only a link that leads nowhere."""
         return os.path.lexists(self.source(path))
 
     def has_stored(self, path: str) -> bool:
@@ -89,9 +92,11 @@ class Project:
         return self.snapshot is not None and os.path.lexists(f"{self.snapshot}{path}")
 
     def name_of(self, path: str) -> str:
+        """Return the path relative to the experiment's folder."""
         return name_of(path, self.directory)
 
     def path_of(self, name: str) -> str:
+        """Return the absolute path for a name that is relative to the experiment's folder."""
         return os.path.normpath(os.path.join(self.directory, name))
 
     def locate(self, name: str) -> str:
@@ -100,57 +105,71 @@ class Project:
 
     @cached_property
     def shared_paths(self) -> list[str]:
+        """The absolute paths of `shared`, less any that lies within another."""
         return outermost(map(self.locate, self.shared))
 
     def is_shared(self, path: str) -> bool:
         return any(is_within(path, shared) for shared in self.shared_paths)
 
     def is_an_output(self, path: str) -> bool:
+        """Tell whether the path lies in a folder that the search itself writes."""
         return any(is_within(path, output) for output in self.outputs)
 
     @cached_property
     def ignored(self) -> "Patterns":
-        """A file that is listed under `inputs` is never ignored."""
+        """The patterns of `ignore`. They never match a file that is listed under `inputs`."""
         return Patterns(self.directory, self.ignore, exceptions=self.inputs)
 
     @cached_property
     def given_inputs(self) -> "Patterns":
+        """The patterns of `inputs`, which name the files from which each trial is meant to start."""
         return Patterns(self.directory, self.inputs)
 
     def stored_files(self) -> dict[str, str]:
         """Map the path of each file in the snapshot to its copy there."""
         if not self.snapshot:
             return {}
-        copies = (f"{folder}/{name}" for folder, _, names in os.walk(self.snapshot) for name in names)
-        return {copy.removeprefix(str(self.snapshot)): copy for copy in copies}
+        stored = {}
+        for folder, _, names in os.walk(self.snapshot):
+            for name in names:
+                copy = f"{folder}/{name}"
+                stored[copy.removeprefix(str(self.snapshot))] = copy
+        return stored
 
     def stored_code_in_shared_paths(self) -> list[str]:
-        """A package may be named `data`. Its modules are code all the same, and so are not shared."""
+        """Return the stored scripts that lie in a `shared` path, of which each trial still gets its own copy.
+
+        A package may be named `data`, and its modules are code all the same.
+        """
         return [path for path in self.stored_files() if path.endswith((".py", ".sh")) and self.is_shared(path)]
 
     def as_at_the_start(self, name: str) -> Path:
+        """Return where to read the file as it was at the search's start: in the snapshot, or else in the project."""
         path = self.locate(name)
         return Path(self.stored_files().get(path) or self.source(path))
 
     def setting(self, key: str, value: str | Sequence[str]) -> str:
         """Write a setting so that it can be pasted where this search got its settings."""
         text = json.dumps(value, ensure_ascii=False)
-        return f"`{key}: {text}`" if self.has_a_file else f"`{key}={text}`"
+        if self.has_a_file:
+            return f"`{key}: {text}`"
+        return f"`{key}={text}`"
 
 
 class Patterns:
     """Lines as in a .gitignore file that lies beside the experiment file. A line may also begin with `../`."""
 
     def __init__(self, directory: str, lines: Sequence[str], exceptions: Sequence[str] = ()) -> None:
-        """Neither the `exceptions` match, nor the folders that they name on their way."""
+        """Match what `lines` match, except for the `exceptions` and the folders that lead to them or to `directory`."""
         self._directory = directory
-        self._lines = [*lines, *(f"!{line}" for line in exceptions)] if lines else []
+        self._lines = list(lines)
+        if lines:
+            self._lines += [f"!{line}" for line in exceptions]
         self._spec = GitIgnoreSpec.from_lines(map(_without_dots, self._lines))
-        ways = [
-            directory,
-            *(self._path_of(os.path.dirname(_WILDCARD.split(line.rstrip("/"))[0])) for line in exceptions),
-        ]
-        self._open_folders = {folder for path in ways for folder in (path, *parents(path))}
+        self._open_folders: set[str] = set()
+        """These never match, as hiding one would hide something in it that must be seen."""
+        for folder in (directory, *map(self._folder_named_by, exceptions)):
+            self._open_folders.update([folder, *parents(folder)])
 
     def match(self, path: str, is_folder: bool = False) -> bool:
         return bool(self._lines) and path not in self._open_folders and self._matches_a_line(path, is_folder)
@@ -163,16 +182,24 @@ class Patterns:
 
     @property
     def are_all_literal(self) -> bool:
-        """Whether they can match nothing but `literal_paths`. A line without a slash matches at any depth."""
+        """Whether the lines can match nothing but `literal_paths`. A line without a slash matches at any depth."""
         lines = (line for line in self._lines if not line.startswith("!"))
         is_anchored = all("/" in line.rstrip("/") and not _WILDCARD.search(line) for line in lines)
         return is_anchored and self._open_folders.isdisjoint(self.literal_paths)
 
     def _matches_a_line(self, path: str, is_folder: bool) -> bool:
         name = name_of(path, self._directory).replace("../", f"{UP}/")
-        return self._spec.match_file(name + "/" * is_folder)
+        if is_folder:
+            name += "/"  # A line that ends in a slash matches only folders.
+        return self._spec.match_file(name)
+
+    def _folder_named_by(self, line: str) -> str:
+        """Return the deepest folder that the line spells out before its last name or its first wildcard."""
+        before_any_wildcard = _WILDCARD.split(line.rstrip("/"))[0]
+        return self._path_of(os.path.dirname(before_any_wildcard))
 
     def _path_of(self, line: str) -> str:
+        """Return the absolute path that a line without wildcards names, with its backslash escapes undone."""
         name = re.sub(r"\\(.)", r"\1", line).lstrip("/")
         return os.path.normpath(os.path.join(self._directory, name))
 
@@ -185,17 +212,19 @@ def pattern_for(name: str) -> str:
 
 
 def _without_dots(line: str) -> str:
+    """Rewrite a line's `./` as a leading slash and its `../` as `UP`, since .gitignore patterns know neither."""
     return re.sub(r"^(!?)\./", r"\1/", line).replace("../", f"{UP}/")
 
 
 def name_of(path: str, directory: str) -> str:
+    """Return the path relative to the directory. A path inside it is only cut, as `relpath` is slow."""
     if path.startswith(directory + "/"):
         return path[len(directory) + 1 :]
     return os.path.relpath(path, directory)
 
 
 def is_within(path: str, folder: str) -> bool:
-    """A folder counts as within itself."""
+    """Tell whether the path is the folder or lies below it."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
@@ -211,10 +240,13 @@ def outermost(paths: Iterable[str]) -> list[str]:
 def parents(path: str) -> list[str]:
     """Return the folders above an absolute path, nearest first."""
     parent = os.path.dirname(path)
-    return [] if parent == path else [parent, *parents(parent)]
+    if parent == path:
+        return []
+    return [parent, *parents(parent)]
 
 
 def without_linked_folders(path: str) -> str:
+    """Resolve the links among the path's folders, but not a link at the path itself."""
     folder, name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
 

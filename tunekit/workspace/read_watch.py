@@ -18,8 +18,10 @@ _FIRST_USE = _READ | flags.MODIFY | flags.DELETE_SELF | flags.ONESHOT
 
 
 class ReadWatch:
+    """Watches some files, each for whether its first use is a read."""
+
     def __init__(self, files: Mapping[str, str]) -> None:
-        """`files` maps a key of the caller's to the path that is watched."""
+        """Start watching. `files` maps a key of the caller's to the path that is watched."""
         self.unwatched = set(files)
         """The keys about which nothing is known, as when the user has used up the kernel's watches."""
         self.read: set[str] = set()
@@ -28,36 +30,45 @@ class ReadWatch:
         self._output: int | None = None
         self._unconfirmed: list[str] = []
         self._inotify: INotify | None = None
-        with suppress(OSError):
-            self._inotify = INotify() if files and sys.platform == "linux" else None
-        for key, path in files.items() if self._inotify else ():
+        if not files or sys.platform != "linux":
+            return
+        try:
+            self._inotify = INotify()
+        except OSError:
+            return  # All files then count as unwatched.
+        for key, path in files.items():
             self._watch(key, path)
 
     def wait_for_output(self, pipe: Path) -> None:
-        """From now on, give a read only once the trial has written to this pipe after it."""
+        """Make `new_reads` hold back each read until the trial has written to this pipe after it."""
         if self._inotify:
             with suppress(OSError):  # Then every read is given at once.
                 self._output = self._inotify.add_watch(pipe, flags.MODIFY)
 
     def new_reads(self) -> list[str]:
         """Return the keys of the files whose first use has turned out to be a read since the last call."""
+        if not self._inotify:
+            return []
         reads = []
-        for event in self._inotify.read(timeout=0) if self._inotify else ():
+        for event in self._inotify.read(timeout=0):
             if event.mask & _READ and event.wd in self._keys:
-                self.read.add(self._keys[event.wd])
-                self._unconfirmed.append(self._keys[event.wd])
-            if self._output is None or (event.wd == self._output and event.mask & flags.MODIFY):
+                key = self._keys[event.wd]
+                self.read.add(key)
+                self._unconfirmed.append(key)
+            is_output = event.wd == self._output and event.mask & flags.MODIFY
+            if is_output or self._output is None:
                 reads += self._unconfirmed
                 self._unconfirmed = []
         return reads
 
     def close(self) -> None:
-        """The kernel takes some milliseconds to drop the watches, for which the next trial need not wait."""
+        """Drop the watches on a thread, since that takes some milliseconds for which the next trial need not wait."""
         if self._inotify:
             threading.Thread(target=self._inotify.close, name="tunekit-unwatch", daemon=True).start()
         self._inotify = None
 
     def _watch(self, key: str, path: str) -> None:
+        """Watch one file. If the kernel refuses the watch, its key stays in `unwatched`."""
         assert self._inotify
         try:
             self._keys[self._inotify.add_watch(path, _FIRST_USE)] = key

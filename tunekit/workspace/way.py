@@ -27,41 +27,51 @@ _latest_surveys: dict[Project, Survey] = {}
 
 @dataclass(frozen=True)
 class Way:
+    """How a sandbox gets the project, and why."""
+
     overlays: tuple[str, ...]
     """The folders that get an overlay. Without any, the whole project is copied."""
     reason: str
 
     def __str__(self) -> str:
-        return f"each trial gets {'an overlay on' if self.overlays else 'a copy of'} the project, as {self.reason}"
+        what = "an overlay on" if self.overlays else "a copy of"
+        return f"each trial gets {what} the project, as {self.reason}"
 
 
 def surveyed(project: Project, place: Path, obstacle: str | None = None) -> Project:
-    """Look at the project. This raises what `choose_way` does."""
+    """Return the project with a new survey of its files. Like `choose_way`, this refuses one that is too large."""
     if project.workdir == "project":
         return project
-    listing = ProjectListing(project, trees_of(project), _MOST_ENTRIES_SURVEYED)
-    survey = Survey(
-        tuple(listing.trees),
-        _small_trees(project, listing.trees),
-        listing.count,
-        listing.size,
-        listing.is_whole,
-        _has_other_owners(listing),
-        tuple(listing.hidden),
-        listing.redirected_links,
-        tuple(path for path in listing.repositories if os.path.isfile(path)),
-        _likely_leftovers(listing),
-        _times_of(project, listing.folders[:_MOST_FOLDERS_WATCHED]),
-    )
+    survey = _survey(project)
     project = replace(project, survey=survey)
     way = choose_way(project, place, obstacle)
-    if not survey.is_whole:
+    if not survey.is_whole:  # An overlay must also hide the ignored files that the listing has not reached.
         survey = replace(survey, hidden=(*survey.hidden, *_all_that_is_ignored(project, way)))
     return replace(project, survey=survey)
 
 
+def _survey(project: Project) -> Survey:
+    listing = ProjectListing(project, trees_of(project), _MOST_ENTRIES_SURVEYED)
+    return Survey(
+        trees=tuple(listing.trees),
+        small_trees=_small_trees(project, listing.trees),
+        files=listing.count,
+        size=listing.size,
+        is_whole=listing.is_whole,
+        has_other_owners=_has_other_owners(listing),
+        hidden=tuple(listing.hidden),
+        redirected_links=listing.redirected_links,
+        git_files=tuple(path for path in listing.repositories if os.path.isfile(path)),
+        likely_leftovers=_likely_leftovers(listing),
+        folder_times=_times_of(project, listing.folders[:_MOST_FOLDERS_WATCHED]),
+    )
+
+
 def with_a_current_survey(project: Project, place: Path, obstacle: str | None) -> Project:
-    """Look again if the project has changed, since an overlay would show a new link or ignored file as it is."""
+    """Return the project with its latest survey, or with a new one if its top folders have changed since.
+
+    With an old survey, an overlay would show a new link or a new ignored file just as it is in the project.
+    """
     survey = _latest_surveys.get(project, project.survey)
     if survey and survey.folder_times == _times_of(project, survey.folder_times):
         return replace(project, survey=survey)
@@ -73,6 +83,7 @@ def with_a_current_survey(project: Project, place: Path, obstacle: str | None) -
 
 
 def _times_of(project: Project, folders: Iterable[str]) -> dict[str, int]:
+    """Return when each folder last gained or lost an entry."""
     times = {}
     for folder in folders:
         with suppress(OSError):  # It has been removed.
@@ -81,72 +92,111 @@ def _times_of(project: Project, folders: Iterable[str]) -> dict[str, int]:
 
 
 def trees_of(project: Project) -> list[str]:
-    """The named paths that lie in the root are inside other searches, which the root's own listing leaves out."""
+    """Return the paths from which a listing of the project starts: its root, and the named paths.
+
+    A named path that lies in the root is inside another search, which the root's own listing leaves out.
+    """
     return list(dict.fromkeys([project.root, *outermost(project.named)]))
 
 
 def choose_way(project: Project, place: Path, obstacle: str | None = None) -> Way:
-    """Choose for a sandbox on the disk of `place`. `obstacle` is a reason of the caller's to use no overlay."""
+    """Choose a copy or overlays for a sandbox on the disk of `place`, or raise if neither is possible.
+
+    `obstacle` is a reason of the caller's to use no overlay.
+    """
     survey = project.survey
     assert survey
-    extent = f"{count(survey.files, 'file')} and {format_size(survey.size)}"
-    fits = survey.is_whole and survey.files <= MOST_FILES and survey.size <= MOST_BYTES
-    if survey.is_whole and survey.files <= SMALL_FILES and survey.size <= SMALL_BYTES:
-        return Way((), f"it is small: {extent}")
+    if _fits(survey, SMALL_FILES, SMALL_BYTES):
+        return Way((), f"it is small: {_extent(survey)}")
+    can_be_copied = _fits(survey, MOST_FILES, MOST_BYTES)
     if project.workdir == "copy":
         obstacle = "`workdir` is `copy`"
-    elif fits and survey.has_other_owners:
+    elif can_be_copied and survey.has_other_owners:
         obstacle = "an overlay cannot change files of another owner or group"
-    trees = [tree for tree in outermost(survey.trees) if tree not in survey.small_trees]
-    folders = tuple(tree for tree in trees if is_real_folder(project.source(tree)))
+    folders = _folders_to_overlay(project, survey)
     obstacle = obstacle or _too_much_beside(project, folders) or why_no_overlay(project, folders, place)
     if not obstacle:
-        return Way(folders, f"it has {'' if survey.is_whole else 'over '}{extent}")
-    if not fits:
+        return Way(folders, f"it has {_extent(survey)}")
+    if not can_be_copied:
         raise too_large(project, obstacle)
-    return Way((), f"{obstacle}; it has {extent}")
+    return Way((), f"{obstacle}; it has {_extent(survey)}")
+
+
+def _fits(survey: Survey, most_files: int, most_bytes: int) -> bool:
+    return survey.is_whole and survey.files <= most_files and survey.size <= most_bytes
+
+
+def _extent(survey: Survey) -> str:
+    extent = f"{count(survey.files, 'file')} and {format_size(survey.size)}"
+    return extent if survey.is_whole else f"over {extent}"
+
+
+def _folders_to_overlay(project: Project, survey: Survey) -> tuple[str, ...]:
+    """Return the trees that would each get an overlay. Single files and small trees are copied in any case."""
+    trees = [tree for tree in outermost(survey.trees) if tree not in survey.small_trees]
+    return tuple(tree for tree in trees if is_real_folder(project.source(tree)))
 
 
 def _small_trees(project: Project, trees: list[str]) -> tuple[str, ...]:
-    small, files_left, bytes_left = [], _MOST_FILES_OF_SMALL_TREES, SMALL_BYTES
+    """Return the folders outside the root that are copied even beside an overlay, as together they are small."""
+    small = []
+    files_left, bytes_left = _MOST_FILES_OF_SMALL_TREES, SMALL_BYTES
     outside = (tree for tree in outermost(trees) if not is_within(project.root, tree) and os.path.isdir(tree))
     for tree in islice(outside, _MOST_FILES_OF_SMALL_TREES):
         listing = Listing(project, files_left)
         listing.add([tree])
         if listing.is_whole and listing.count <= files_left and listing.size <= bytes_left:
             small.append(tree)
-            files_left, bytes_left = files_left - listing.count, bytes_left - listing.size
+            files_left -= listing.count
+            bytes_left -= listing.size
     return tuple(small)
 
 
 def _too_much_beside(project: Project, overlays: tuple[str, ...]) -> str | None:
-    """Only a folder can have an overlay. Single files outside the root are copied in any case."""
+    """Return an obstacle if what must be copied beside these overlays is too large.
+
+    Only a folder can have an overlay, so single files outside the root are copied in any case.
+    """
     assert project.survey
     listing = Listing(project, _MOST_ENTRIES_SURVEYED)
     listing.add(set(outermost(project.survey.trees)) - set(overlays))
-    fits = listing.count <= MOST_FILES and listing.size <= MOST_BYTES
-    return None if fits else "an overlay cannot give the single files that lie outside its root"
+    if listing.count > MOST_FILES or listing.size > MOST_BYTES:
+        return "an overlay cannot give the single files that lie outside its root"
+    return None
 
 
 def _all_that_is_ignored(project: Project, way: Way) -> list[str]:
+    """Return every path that `ignore` matches. The overlaid folders are walked only if a line may match anywhere."""
     if project.ignored.are_all_literal:
         return [path for path in project.ignored.literal_paths if project.ignored.match(path, os.path.isdir(path))]
-    return [path for tree in way.overlays for path in ignored_below(project, tree)]
+    ignored: list[str] = []
+    for tree in way.overlays:
+        ignored += ignored_below(project, tree)
+    return ignored
 
 
 def _has_other_owners(listing: Listing) -> bool:
-    """A user namespace knows only the user's own id and main group. Root needs no such namespace."""
-    own = os.geteuid(), os.getegid()
-    strangers = (path for path, status in listing.files.items() if (status.st_uid, status.st_gid) != own)
-    return own[0] != 0 and any(os.access(os.path.dirname(path), os.W_OK) for path in strangers)
+    """Tell whether a folder that the user may write to has a file of another owner or group.
+
+    An overlay could not change that file, since a user namespace knows only the user's own id and main group.
+    """
+    user, group = os.geteuid(), os.getegid()
+    if user == 0:
+        return False  # Root needs no user namespace.
+    foreign = (path for path, status in listing.files.items() if (status.st_uid, status.st_gid) != (user, group))
+    return any(os.access(os.path.dirname(path), os.W_OK) for path in foreign)
 
 
 def _likely_leftovers(listing: Listing) -> tuple[str, ...]:
-    """Take the newest files of each folder first, and more of them from a folder that is not one of many alike."""
+    """Return the files that an earlier run is likeliest to have left, as not all of an overlay can be watched.
+
+    The newest files of each folder come first. A folder that is one of many alike, as in a data set, gives fewer.
+    """
     taken = dict.fromkeys(listing.weights, 0)
     unlikeliness = {}
     for path in sorted(listing.files, key=lambda path: -listing.files[path].st_mtime_ns):
-        if (folder := os.path.dirname(path)) in taken and not path.endswith(".py"):
+        folder = os.path.dirname(path)
+        if folder in taken and not path.endswith(".py"):
             taken[folder] += 1
             unlikeliness[path] = taken[folder] * listing.weights[folder]
     return tuple(sorted(unlikeliness, key=unlikeliness.__getitem__)[:_MOST_LIKELY_LEFTOVERS])

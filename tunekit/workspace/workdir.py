@@ -10,54 +10,37 @@ there. The manifest's name says how far the attempt's supervisor has come, so `t
 any kill. Nothing here follows a link in a sandbox or among the trial's files.
 """
 
-import filecmp
 import json
 import os
-import stat
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from tunekit.system.files import copy_entry, entries_below, is_real_folder, move_into, remove_tree, replace_file
 from tunekit.workspace import format3
-from tunekit.workspace.listing import CACHES
-from tunekit.workspace.namespace import OPAQUE, ORIGIN
+from tunekit.workspace.manifest import Changes, Manifest, PlacedEntry, changes_in
 from tunekit.workspace.paths import original
 from tunekit.workspace.project import UP, name_of, outermost, parents
 
 WORK, ABOVE, NOTES = "work", "above", "workdir.json"
-OVERLAY_WORK = ".overlay-work"
-"""A folder at the top of a sandbox, for the kernel's own use."""
-_BUILDING, _OPEN, _CLOSING = ".sandbox-building", ".sandbox-open", ".sandbox-closing"
 
 
-class Placed(NamedTuple):
-    """How to recognise an entry that tunekit has placed, for as long as the trial has not changed it."""
+class _SandboxStage(StrEnum):
+    """How far a trial's sandbox has come. Each value is the name that its manifest has in that stage."""
 
-    kind: Literal["file", "shared file", "link", "folder", "opaque folder", "whiteout"]
-    identity: str | int = 0
-    """A file's `st_ctime`, a shared file's inode, or a link's text."""
-    size: int = 0
-    modified: int = 0
-
-    @classmethod
-    def file(cls, status: os.stat_result) -> "Placed":
-        """Any change of a file sets its `st_ctime`, which no program can set back."""
-        return cls("file", status.st_ctime_ns, status.st_size, status.st_mtime_ns)
-
-    @classmethod
-    def shared_file(cls, status: os.stat_result) -> "Placed":
-        """A hard link stays the project's file, whatever is written to it."""
-        return cls("shared file", status.st_ino, status.st_size, status.st_mtime_ns)
-
-    @property
-    def is_a_folder(self) -> bool:
-        return self.kind in ("folder", "opaque folder")
+    BUILDING = ".sandbox-building"
+    """It holds nothing of the trial's, and so may simply be removed."""
+    OPEN = ".sandbox-open"
+    """It holds the trial's files, and the notes do not yet say what the trial has deleted."""
+    CLOSING = ".sandbox-closing"
+    """The notes are up to date, and the trial's files are being moved out."""
 
 
 @dataclass
 class Notes:
+    """What must be remembered of a trial's working folder beside its files. This is kept in `workdir.json`."""
+
     deleted: list[str] = field(default_factory=list)
     """The project's entries that the trial no longer sees, as it has deleted them or has its own in their place."""
     read: list[str] | None = None
@@ -69,34 +52,10 @@ class Notes:
     """The sandbox in the search folder that it must have again, as its files may hold paths into that."""
 
 
-@dataclass
-class Manifest:
-    sandbox: str
-    """From the trial's folder."""
-    directory: str
-    project: str
-    """The experiment's folder as seen from the trial's folder, which still holds after both have been copied."""
-    inode: int = 0
-    """The sandbox's, which changes if the search folder is copied."""
-    placed: dict[str, Placed] = field(default_factory=dict)
-
-
-@dataclass
-class Changes:
-    """What a sandbox holds, by the user's paths."""
-
-    made: list[str] = field(default_factory=list)
-    """The trial's files, links and new folders. Each folder comes before its entries."""
-    absolute_links: list[str] = field(default_factory=list)
-    deleted: list[str] = field(default_factory=list)
-    not_its_own: list[str] = field(default_factory=list)
-    """What goes away with the sandbox."""
-    project_folders: list[str] = field(default_factory=list)
-    """These go away too, unless the trial has files in them. Each comes after the folders in it."""
-
-
 @dataclass(frozen=True)
 class Workdir:
+    """A trial's own part of its working folder, during and between its attempts."""
+
     trial_folder: Path
 
     @property
@@ -106,28 +65,30 @@ class Workdir:
     def place_of(self, name: str) -> Path:
         """Return where the trial's own entry of this name lies between attempts."""
         if name == ".." or name.startswith("../"):
-            return self.trial_folder.joinpath(ABOVE, *(UP if part == ".." else part for part in name.split("/")))
+            parts = [UP if part == ".." else part for part in name.split("/")]
+            return self.trial_folder.joinpath(ABOVE, *parts)
         return self.path / name
 
     def entries(self) -> dict[str, Path]:
         """Map the name of each of the trial's files, links and folders to where it is now."""
-        if manifest := self._manifest(_OPEN):
-            sandbox, made = self._sandbox(manifest), _Comparison(self.trial_folder, manifest).changes.made
+        if manifest := self._manifest(_SandboxStage.OPEN):
+            sandbox = self._sandbox(manifest)
+            made = changes_in(self.trial_folder, manifest).made
             return {name_of(path, manifest.directory): Path(sandbox + path) for path in made}
-        entries = {}
-        for top in filter(is_real_folder, [self.path, self.trial_folder / ABOVE]):
-            for entry in entries_below(top):
-                name = name_of(entry.path, str(top))
-                entries[name if top == self.path else name.replace(UP, "..")] = Path(entry.path)
+        entries = _entries_by_name(self.path)
+        for name, place in _entries_by_name(self.trial_folder / ABOVE).items():
+            entries[name.replace(UP, "..")] = place
         return entries
 
     def made(self) -> list[Path]:
         """Return the files that the trial has made or changed in the experiment's folder."""
-        return [self.path / name for name, path in self.entries().items() if _is_a_file(path) and name[:3] != "../"]
+        names = (name for name, place in self.entries().items() if _is_a_file(place))
+        return [self.path / name for name in names if not name.startswith("../")]
 
     def made_above(self) -> list[Path]:
-        """Return its files outside that folder. During an attempt there are none."""
-        return [path for entry in entries_below(self.trial_folder / ABOVE) if _is_a_file(path := Path(entry.path))]
+        """Return the files that the trial has made outside the experiment's folder. Call this between attempts."""
+        places = (Path(entry.path) for entry in entries_below(self.trial_folder / ABOVE))
+        return list(filter(_is_a_file, places))
 
     def copy_to(self, other: "Workdir") -> None:
         """Give another trial all that this one has made and deleted so far."""
@@ -137,8 +98,8 @@ class Workdir:
         for entry in entries_below(self.trial_folder / format3.MIRROR):
             copy_entry(Path(entry.path), other.trial_folder / os.path.relpath(entry.path, self.trial_folder))
         notes = self.notes()
-        if manifest := self._manifest(_OPEN):
-            notes = _with_changes(notes, manifest, _Comparison(self.trial_folder, manifest).changes)
+        if manifest := self._manifest(_SandboxStage.OPEN):
+            notes = _with_changes(notes, manifest, changes_in(self.trial_folder, manifest))
         other.keep_notes(replace(notes, sandbox=None))
 
     def notes(self) -> Notes:
@@ -151,54 +112,59 @@ class Workdir:
         replace_file(self.trial_folder / NOTES, json.dumps(asdict(notes)).encode())
 
     def begin_building(self, manifest: Manifest) -> None:
-        """Call this before the sandbox is made."""
+        """Note where the sandbox will lie before it is made, so that it is found and removed after a kill."""
         self.trial_folder.mkdir(parents=True, exist_ok=True)
-        replace_file(self.trial_folder / _BUILDING, json.dumps(vars(manifest)).encode())
+        self._write_manifest(_SandboxStage.BUILDING, manifest)
 
     def move_in(self, manifest: Manifest) -> None:
-        """Add the trial's own files to a sandbox that has the project's."""
+        """Add the trial's own files to a sandbox that has the project's, and make `work` a link to them."""
         sandbox = self._sandbox(manifest)
         manifest.inode = os.stat(sandbox).st_ino
-        replace_file(self.trial_folder / _OPEN, json.dumps(vars(manifest)).encode())
-        (self.trial_folder / _BUILDING).unlink()
+        self._write_manifest(_SandboxStage.OPEN, manifest)
+        (self.trial_folder / _SandboxStage.BUILDING).unlink()
         for folder, place in reversed(self._levels(manifest.directory)):
             move_into(place, Path(sandbox + folder))
         remove_tree(self.trial_folder / ABOVE)
         for name in self.notes().absolute_links:
-            if os.path.islink(link := os.path.normpath(f"{sandbox}{manifest.directory}/{name}")):
-                _relink(link, os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link))))
+            _make_link_absolute(os.path.normpath(f"{sandbox}{manifest.directory}/{name}"))
         self.path.symlink_to(manifest.sandbox + manifest.directory)
 
     def take_files_out(self) -> None:
-        """Keep what the trial has made, and remove its sandbox. This is safe after any kill, also one in this call."""
+        """Keep what the trial has made, and remove its sandbox. This is safe after any kill, also one in this call.
+
+        The sandbox goes from stage to stage, starting at whichever it is in.
+        """
         format3.clear_mirrors(self.trial_folder, self.path)
         changes = None
-        if manifest := self._manifest(_OPEN):
-            changes = _Comparison(self.trial_folder, manifest).changes
+        if manifest := self._manifest(_SandboxStage.OPEN):
+            changes = changes_in(self.trial_folder, manifest)
             self.keep_notes(_with_changes(self.notes(), manifest, changes))
-            (self.trial_folder / _OPEN).rename(self.trial_folder / _CLOSING)
-        if manifest := self._manifest(_CLOSING):
-            self._move_out(manifest, changes or _Comparison(self.trial_folder, manifest).changes)
+            self._change_stage(_SandboxStage.OPEN, _SandboxStage.CLOSING)
+        if manifest := self._manifest(_SandboxStage.CLOSING):
+            self._move_out(manifest, changes or changes_in(self.trial_folder, manifest))
             # Like a half-built sandbox, it now holds nothing of the trial's.
-            (self.trial_folder / _CLOSING).rename(self.trial_folder / _BUILDING)
-        if manifest := self._manifest(_BUILDING):
+            self._change_stage(_SandboxStage.CLOSING, _SandboxStage.BUILDING)
+        if manifest := self._manifest(_SandboxStage.BUILDING):
             remove_tree(self._sandbox(manifest))
-            (self.trial_folder / _BUILDING).unlink()
+            (self.trial_folder / _SandboxStage.BUILDING).unlink()
 
     def _move_out(self, manifest: Manifest, changes: Changes) -> None:
+        """Remove from the sandbox all that is not the trial's own, and move the rest to `work` and `above`."""
         sandbox = self._sandbox(manifest)
         for path in changes.not_its_own:
             remove_tree(sandbox + path)
         for path in changes.project_folders:
             with suppress(OSError):  # The trial has files in it.
                 os.rmdir(sandbox + path)
-        for path in changes.absolute_links:
-            _relink(sandbox + path, os.path.relpath(original(os.readlink(sandbox + path)), os.path.dirname(path)))
+        for path in changes.absolute_links:  # They become relative, as the sandbox is about to go.
+            target = original(os.readlink(sandbox + path))
+            _relink(sandbox + path, os.path.relpath(target, os.path.dirname(path)))
         if self.path.is_symlink():
             self.path.unlink()
-        # Entry by entry, so that a process on a node that was given up for lost has no folder left to write to.
+        # The entries move one by one, so that a process on a node that was given up for lost has no folder to write to.
         for folder, place in self._levels(manifest.directory):
-            if os.path.realpath(sandbox + folder) == os.path.realpath(sandbox) + folder.rstrip("/"):
+            is_behind_a_link = os.path.realpath(sandbox + folder) != os.path.realpath(sandbox) + folder.rstrip("/")
+            if not is_behind_a_link:
                 move_into(Path(sandbox + folder), place)
 
     def _levels(self, directory: str) -> list[tuple[str, Path]]:
@@ -208,118 +174,50 @@ class Workdir:
     def _sandbox(self, manifest: Manifest) -> str:
         return os.path.normpath(self.trial_folder / manifest.sandbox)
 
-    def _manifest(self, stage: str) -> Manifest | None:
+    def _manifest(self, stage: _SandboxStage) -> Manifest | None:
+        """Return the manifest of the trial's sandbox, if it has a sandbox in this stage."""
         try:
             manifest = Manifest(**json.loads((self.trial_folder / stage).read_text()))
         except FileNotFoundError:
             return None
-        manifest.placed = {path: Placed(*fields) for path, fields in manifest.placed.items()}
+        manifest.placed = {path: PlacedEntry(*fields) for path, fields in manifest.placed.items()}
         return manifest
 
+    def _write_manifest(self, stage: _SandboxStage, manifest: Manifest) -> None:
+        replace_file(self.trial_folder / stage, json.dumps(vars(manifest)).encode())
 
-class _Comparison:
-    """Compares a sandbox with its manifest. From outside an overlay, the sandbox shows its upper layer."""
-
-    def __init__(self, trial_folder: Path, manifest: Manifest) -> None:
-        self.changes = Changes()
-        self._manifest, self._sandbox = manifest, os.path.normpath(trial_folder / manifest.sandbox)
-        self._project = trial_folder / manifest.project
-        if not os.path.isdir(self._sandbox):
-            return
-        self._was_copied = os.stat(self._sandbox).st_ino != manifest.inode
-        self._unchanged = {"/"}
-        self._compare_entries("")
-        self.changes.deleted += filter(_stays_deleted, manifest.placed.keys() - self._unchanged)
-
-    def _compare_entries(self, folder: str) -> None:
-        for entry in _entries(self._sandbox + folder):
-            path = f"{folder}/{entry.name}"
-            with suppress(FileNotFoundError):  # A trial that still runs has just removed it.
-                self._compare(path, entry)
-
-    def _compare(self, path: str, entry: os.DirEntry[str]) -> None:
-        placed = self._manifest.placed.get(path)
-        if _is_never_kept(path, entry, placed) or (placed and self._is_unchanged(path, entry, placed)):
-            self._unchanged.add(path)
-            self.changes.not_its_own.append(path)
-        elif entry.is_dir(follow_symlinks=False):
-            self._compare_a_folder(path, _marks_of(entry.path), placed)
-        elif is_a_whiteout(entry.stat(follow_symlinks=False)):
-            self.changes.deleted.append(path)
-            self.changes.not_its_own.append(path)
-        else:
-            self.changes.made.append(path)
-            if entry.is_symlink() and original(text := os.readlink(entry.path)) != text:
-                self.changes.absolute_links.append(path)
-
-    def _compare_a_folder(self, path: str, marks: list[str], placed: Placed | None) -> None:
-        is_made_anew = OPAQUE in marks and not (placed and placed.kind == "opaque folder")
-        is_the_projects = not is_made_anew and (ORIGIN in marks or (placed and placed.is_a_folder))
-        if is_made_anew:
-            self.changes.deleted.append(path)
-        if is_the_projects:
-            self._compare_entries(path)
-            self._unchanged.add(path)
-            self.changes.project_folders.append(path)
-        else:
-            self.changes.made.append(path)
-            self._compare_entries(path)
-
-    def _is_unchanged(self, path: str, entry: os.DirEntry[str], placed: Placed) -> bool:
-        status = entry.stat(follow_symlinks=False)
-        if placed.kind == "link":
-            return entry.is_symlink() and os.readlink(entry.path) == placed.identity
-        if placed.kind == "whiteout":
-            return is_a_whiteout(status)
-        if placed.is_a_folder or not stat.S_ISREG(status.st_mode):
-            return False
-        if not self._was_copied:
-            return placed == Placed.file(status) or (placed.kind, placed.identity) == ("shared file", status.st_ino)
-        in_the_project = self._project / name_of(path, self._manifest.directory)
-        has_its_time = (status.st_size, status.st_mtime_ns) == (placed.size, placed.modified)
-        return has_its_time or (in_the_project.is_file() and filecmp.cmp(entry.path, in_the_project, shallow=False))
+    def _change_stage(self, old: _SandboxStage, new: _SandboxStage) -> None:
+        """Rename the manifest, so that a kill leaves the sandbox in one stage or the other."""
+        (self.trial_folder / old).rename(self.trial_folder / new)
 
 
-def is_a_whiteout(status: os.stat_result) -> bool:
-    """An overlay marks a deleted entry with this device."""
-    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+def _entries_by_name(top: Path) -> dict[str, Path]:
+    """Map the relative name of each entry below the folder to its path. A link in the folder's place has none."""
+    if not is_real_folder(top):
+        return {}
+    return {name_of(entry.path, str(top)): Path(entry.path) for entry in entries_below(top)}
 
 
 def _with_changes(notes: Notes, manifest: Manifest, changes: Changes) -> Notes:
+    """Return the notes with what the trial has deleted in this sandbox, and with its absolute links there."""
     deleted = {name_of(path, manifest.directory) for path in changes.deleted} - {".", ".."}
     links = [name_of(path, manifest.directory) for path in changes.absolute_links]
     return replace(notes, deleted=outermost(deleted.union(notes.deleted)), absolute_links=links)
 
 
-def _is_never_kept(path: str, entry: os.DirEntry[str], placed: Placed | None) -> bool:
-    """Caches are not kept, and neither is what git has written to the trial's version of the project's repository."""
-    if entry.name == ".git":
-        return entry.is_dir(follow_symlinks=False) and (placed is not None or ORIGIN in _marks_of(entry.path))
-    return entry.name in CACHES or path == f"/{OVERLAY_WORK}"
-
-
-def _stays_deleted(path: str) -> bool:
-    return set(CACHES).isdisjoint(path.split("/"))
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):  # The trial has locked a folder of its own.
-        os.chmod(folder, stat.S_IMODE(os.lstat(folder).st_mode) | stat.S_IRWXU)
-    with os.scandir(folder) as entries:
-        return list(entries)
-
-
-def _marks_of(folder: str) -> list[str]:
-    try:
-        return os.listxattr(folder, follow_symlinks=False)
-    except (OSError, AttributeError):
-        return []  # This disk or system has no such attributes, and so no overlay.
-
-
 def _is_a_file(path: Path) -> bool:
+    """Tell whether the path is a regular file, and not a link to one."""
     return path.is_file() and not path.is_symlink()
 
 
+def _make_link_absolute(link: str) -> None:
+    """Give a link back the absolute form that the trial gave it, now leading into the present sandbox."""
+    if os.path.islink(link):
+        _relink(link, os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link))))
+
+
 def _relink(link: str, text: str) -> None:
-    os.symlink(text, draft := f"{link}.{os.urandom(4).hex()}")
+    """Change where a link leads, in one step, so that a kill cannot lose the link."""
+    draft = f"{link}.{os.urandom(4).hex()}"
+    os.symlink(text, draft)
     os.replace(draft, link)
