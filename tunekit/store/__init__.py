@@ -1,1 +1,1 @@
-"""The search folder: journal, checkpoints and locks."""
+"""This package reads and writes the search folder: its journal, its checkpoints and its locks."""

@@ -1,4 +1,4 @@
-"""Checkpoint folders that are whole or absent.
+"""Write, open and remove checkpoint folders, so that each is either whole or absent.
 
 A checkpoint is written into a hidden draft folder, synced, and renamed. Its manifest lists each file's size
 and checksum, so later damage is noticed too. Readers hold a shared lock on the manifest, and removal needs
@@ -28,14 +28,17 @@ class CheckpointError(TunekitError):
 def write_checkpoint(
     parent: Path, position: Position, fill: Callable[[Path], object], unit: Unit = "epoch"
 ) -> tuple[Path, int]:
-    """Let `fill` write into a new checkpoint. Returns its folder and size."""
+    """Let `fill` write a new checkpoint in `parent`, seal it, and return its folder and size."""
     folder, size = fill_checkpoint(parent, position, fill, unit)
     seal_checkpoint(folder, position)
     return folder, size
 
 
 def fill_checkpoint(parent: Path, position: Position, fill: Callable[[Path], object], unit: Unit) -> tuple[Path, int]:
-    """The first half of `write_checkpoint`. The folder that it returns exists only once it is sealed."""
+    """Let `fill` write the draft of a new checkpoint, and return the checkpoint's folder and size.
+
+    That folder exists only once `seal_checkpoint` has been called for it.
+    """
     # The suffix keeps an attempt that was given up for dead from writing over its successor.
     folder = parent / f"{unit}-{position:04}-{secrets.token_hex(3)}"
     with _draft_of(folder) as draft:
@@ -45,7 +48,7 @@ def fill_checkpoint(parent: Path, position: Position, fill: Callable[[Path], obj
 
 
 def complete_checkpoint(folder: Path, position: Position, fill: Callable[[Path], object]) -> int:
-    """Add to a checkpoint that is not yet sealed, and seal it. Returns its size."""
+    """Let `fill` add to a checkpoint that is not yet sealed, seal it, and return its size."""
     with _draft_of(folder) as draft:
         fill(draft)
         size = _size(draft)
@@ -54,9 +57,12 @@ def complete_checkpoint(folder: Path, position: Position, fill: Callable[[Path],
 
 
 def seal_checkpoint(folder: Path, position: Position) -> None:
-    """The second half, which another process may do. When it returns, the checkpoint outlasts a power cut."""
+    """Sync a checkpoint's draft, add its manifest, and give it its name. Afterwards it outlasts a power cut.
+
+    The process that seals it need not be the one that has written it.
+    """
     with _draft_of(folder) as draft:
-        files = _survey(draft, sync=True)
+        files = _checksums(draft, sync=True)
         with (draft / MANIFEST).open("w") as manifest:
             manifest.write(json.dumps({"epoch": position, "files": files}))
             manifest.flush()
@@ -67,16 +73,16 @@ def seal_checkpoint(folder: Path, position: Position) -> None:
 
 
 def open_checkpoint(folder: Path) -> FileLock:
-    """Check that a checkpoint is whole, and protect it from removal until the lock is released."""
+    """Check that a checkpoint is whole, and protect it from removal until the returned lock is released."""
     lock = None
     try:
         lock = FileLock.acquire(folder / MANIFEST, shared=True, seconds=5.0)
-        expected = json.loads((folder / MANIFEST).read_text())["files"]
-        found = _survey(folder, sync=False)
-        damaged = [name for name in expected if found.get(name) != expected[name]]
-        if lock and not damaged:
+        if damaged := _damaged_files(folder):
+            reason = f"{damaged[0]} is not as it was written"
+        elif lock is None:
+            reason = "it is being removed"
+        else:
             return lock
-        reason = f"{damaged[0]} is not as it was written" if damaged else "it is being removed"
     except (OSError, ValueError, KeyError, TypeError) as error:
         reason = f"its manifest is unreadable ({error})" if folder.exists() else "it is gone"
     if lock:
@@ -84,14 +90,27 @@ def open_checkpoint(folder: Path) -> FileLock:
     raise CheckpointError(f"cannot use the checkpoint {folder}: {reason}")
 
 
+def _damaged_files(folder: Path) -> list[str]:
+    """Return the names of the checkpoint's files that are missing, or that differ from what its manifest says."""
+    expected = json.loads((folder / MANIFEST).read_text())["files"]
+    found = _checksums(folder, sync=False)
+    return [name for name in expected if found.get(name) != expected[name]]
+
+
 def position_of(folder: Path) -> Position | None:
-    """`None` for a checkpoint that tunekit did not write."""
+    """Return the position at which the checkpoint was saved, or `None` if tunekit did not write it."""
     manifest = folder / MANIFEST
-    return json.loads(manifest.read_text())["epoch"] if manifest.exists() else None
+    if not manifest.exists():
+        return None
+    position: Position = json.loads(manifest.read_text())["epoch"]
+    return position
 
 
 def remove_checkpoint(folder: Path) -> bool:
-    """False if somebody is reading it."""
+    """Delete the checkpoint unless somebody is reading it, and tell whether it is gone.
+
+    It is renamed first, so that a kill leaves no half of it under its own name.
+    """
     try:
         lock = FileLock.acquire(folder / MANIFEST)
     except FileNotFoundError:
@@ -108,7 +127,7 @@ def remove_checkpoint(folder: Path) -> bool:
 
 @contextmanager
 def _draft_of(folder: Path) -> Iterator[Path]:
-    """It is removed after an error."""
+    """Give the hidden folder in which the checkpoint is written, and remove that if the block raises."""
     draft = folder.with_name(f".{folder.name}")
     try:
         yield draft
@@ -118,25 +137,32 @@ def _draft_of(folder: Path) -> Iterator[Path]:
 
 
 def _size(folder: Path) -> int:
-    walk = os.walk(folder)
-    return sum(os.path.getsize(f"{top}/{name}") for top, _, names in walk for name in names if name != MANIFEST)
+    """Return the bytes in the checkpoint's files, without its manifest."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        size += sum(os.path.getsize(f"{parent}/{name}") for name in names if name != MANIFEST)
+    return size
 
 
-def _survey(folder: Path, sync: bool) -> dict[str, list[int]]:
-    """The size and CRC-32 of every file."""
+def _checksums(folder: Path, sync: bool) -> dict[str, list[int]]:
+    """Map each file's name to its size and CRC-32. With `sync`, also flush the files and subfolders to the disk."""
     files = {}
     for parent, subfolders, names in os.walk(folder):
         for name in names:
-            path = Path(parent, name)
-            if name == MANIFEST:
-                continue
-            with path.open("rb", buffering=0) as file:
-                checksum = 0
-                while block := file.read(1 << 20):
-                    checksum = zlib.crc32(block, checksum)
-                files[str(path.relative_to(folder))] = [file.tell(), checksum]
-                if sync:
-                    os.fsync(file.fileno())
-        for name in subfolders if sync else []:
-            sync_folder(Path(parent, name))
+            if name != MANIFEST:
+                path = Path(parent, name)
+                files[str(path.relative_to(folder))] = _size_and_checksum(path, sync)
+        if sync:
+            for name in subfolders:
+                sync_folder(Path(parent, name))
     return files
+
+
+def _size_and_checksum(path: Path, sync: bool) -> list[int]:
+    with path.open("rb", buffering=0) as file:
+        checksum = 0
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+        if sync:
+            os.fsync(file.fileno())
+        return [file.tell(), checksum]

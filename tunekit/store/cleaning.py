@@ -1,4 +1,4 @@
-"""What `tunekit clean` can free, and whether a running search is about to need that."""
+"""Find and free what `tunekit clean` may delete, and foresee when a running search will need that."""
 
 import os
 import shutil
@@ -18,42 +18,62 @@ _OWN_FILES = ("files", WORK, ABOVE, f"{MIRROR}*", "earlier-*")
 
 
 def spare_folders(folder: SearchFolder, record: SearchRecord, keep: int) -> dict[int, list[Path]]:
-    """By trial. Logs, config files and what MLflow has yet to get stay, and so does `storage`."""
+    """Return, by trial, the folders that can be freed: the files and checkpoints of the trials that are not kept.
+
+    Logs, config files and what MLflow has yet to get stay, and so does `storage`.
+    """
     kept = trials_whose_files_stay(record, keep)
-    needed = {below_home(saved.path) for number in kept for saved in record.trials[number].checkpoints}
+    needed: set[str] = set()  # A kept fork may use a checkpoint in its parent's folder.
+    for number in kept:
+        needed.update(below_home(saved.path) for saved in record.trials[number].checkpoints)
     spare = {}
     for number in sorted(record.trials.keys() - kept):
-        checkpoints = (
-            each for each in folder.trial(number).glob("checkpoints/*") if below_home(str(each)) not in needed
-        )
-        spare[number] = [*_own_folders(folder, number), *checkpoints]
-    return {number: [path for path in paths if size_of([path])] for number, paths in spare.items() if size_of(paths)}
+        checkpoints = folder.trial(number).glob("checkpoints/*")
+        unneeded = [path for path in checkpoints if below_home(str(path)) not in needed]
+        paths = [path for path in [*_own_folders(folder, number), *unneeded] if size_of([path])]
+        if paths:
+            spare[number] = paths
+    return spare
 
 
 def _own_folders(folder: SearchFolder, trial: int) -> list[Path]:
-    return [path for pattern in _OWN_FILES for path in folder.trial(trial).glob(pattern) if not path.is_symlink()]
+    """Return the folders that hold what the trial itself has written, apart from its checkpoints."""
+    found: list[Path] = []
+    for pattern in _OWN_FILES:
+        found += folder.trial(trial).glob(pattern)
+    return [path for path in found if not path.is_symlink()]
 
 
 def size_of(folders: Iterable[Path]) -> int:
-    """Links are not followed."""
-    walks = (os.walk(folder) for folder in folders)
-    return sum(os.lstat(os.path.join(top, name)).st_size for walk in walks for top, _, names in walk for name in names)
+    """Return the bytes in all files below the folders. Links are not followed."""
+    size = 0
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
+    return size
 
 
 def free(folder: SearchFolder, trial: int, paths: Iterable[Path]) -> None:
+    """Delete these folders of the trial's. It is marked first, so that readers know why its checkpoints are gone."""
     folder.cleaned(trial).touch()
     for path in paths:
         shutil.rmtree(path)
 
 
 class DiskForecast:
-    """Measures the 1st, 2nd, 4th, 8th... trial that ends, as a trial may have very many files."""
+    """Foresees whether the files that trials leave will fill the disk.
+
+    It measures only the 1st, 2nd, 4th, 8th... trial that ends, as a trial may have very many files.
+    """
 
     def __init__(self, folder: SearchFolder) -> None:
-        self._folder, self._ended, self._has_warned = folder, 0, False
+        self._folder = folder
+        self._ended = 0
+        self._has_warned = False
         self._sizes: list[int] = []
 
     def warning_after(self, trial: TrialRecord, trials_left: float) -> str | None:
+        """Count a trial that has ended, and return a warning, once, if the trials that are left will not fit."""
         self._ended += 1
         try:
             if self._ended.bit_count() == 1:

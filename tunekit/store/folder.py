@@ -1,4 +1,4 @@
-"""The layout of a search folder, and who may use it."""
+"""Lay out a search folder, and lock it so that only one search uses it at a time."""
 
 import json
 import os
@@ -22,6 +22,8 @@ from tunekit.workspace.workdir import NOTES, Workdir
 
 
 class SearchFolder:
+    """Knows where each file of a search lies, and who holds the folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal = path / "journal.jsonl"
@@ -36,6 +38,7 @@ class SearchFolder:
         self.reserve = path / ".reserve"
 
     def code(self, version: str) -> Path:
+        """Return the folder in which this version of the code is stored."""
         return self.path / "code" / version
 
     def trial(self, trial: int) -> Path:
@@ -45,15 +48,19 @@ class SearchFolder:
         return self.trial(trial) / "output.log"
 
     def files(self, trial: int) -> Path:
+        """Return the folder that training code knows as `trial.dir`."""
         return self.trial(trial) / "files"
 
     def workdir(self, trial: int) -> Workdir:
         return Workdir(self.trial(trial))
 
     def made_by(self, trial: int) -> list[Path]:
-        """Its files, in `trial.dir` and in its working folder."""
-        in_its_dir = (Path(folder, name) for folder, _, names in os.walk(self.files(trial)) for name in names)
-        return [*filter(Path.is_file, in_its_dir), *self.workdir(trial).made(), *self.workdir(trial).made_above()]
+        """Return the files that the trial has made, in `trial.dir` and in its working folder."""
+        in_its_dir = []
+        for folder, _, names in os.walk(self.files(trial)):
+            in_its_dir += [Path(folder, name) for name in names]
+        workdir = self.workdir(trial)
+        return [*filter(Path.is_file, in_its_dir), *workdir.made(), *workdir.made_above()]
 
     def entries_of(self, trial: int) -> dict[str, Path]:
         """Map all that a restart needs of the trial's files, by its place in the trial's folder, to where it is now."""
@@ -65,39 +72,58 @@ class SearchFolder:
         return {str(place.relative_to(folder)): path for place, path in places.items()}
 
     def cleaned(self, trial: int) -> Path:
-        """`tunekit clean` leaves this mark, as it does not write to the journal."""
+        """Return the file with which `tunekit clean` marks a trial, since it does not write to the journal."""
         return self.trial(trial) / "cleaned"
 
     def cleaned_checkpoints(self, record: SearchRecord) -> list[CheckpointRemoved]:
-        holders = (trial for trial in record.trials.values() if trial.checkpoints and self.cleaned(trial.id).exists())
-        listed = ((trial.id, saved.path) for trial in holders for saved in trial.checkpoints)
-        return [
-            CheckpointRemoved(*each)
-            for each in listed
-            if each[1].startswith("trials/") and not (self.path / each[1]).exists()
-        ]
+        """Return an event for each checkpoint that `tunekit clean` has deleted, and that the record still lists."""
+        removed = []
+        for trial in record.trials.values():
+            if not (trial.checkpoints and self.cleaned(trial.id).exists()):
+                continue
+            for saved in trial.checkpoints:
+                lies_in_this_folder = saved.path.startswith("trials/")
+                if lies_in_this_folder and not (self.path / saved.path).exists():
+                    removed.append(CheckpointRemoved(trial.id, saved.path))
+        return removed
 
     def spool(self, trial: int) -> Spool:
+        """Return the spool in which the trial's own MLflow calls wait to be sent."""
         return Spool(self.trial(trial) / "mlflow")
 
     def locate(self, recorded: str) -> Place:
-        """A checkpoint, from its path in the journal."""
+        """Return where a checkpoint is now, given its path in the journal."""
         found = place(recorded, self.path)
         if isinstance(found, Remote) or not Path(recorded).is_absolute() or os.path.exists(found):
             return found
-        # A `storage` folder may have moved along with this one. The last five parts name the search, so no other fits.
-        tails = [found.parts[start:] for start in range(1, len(found.parts) - 4)]
-        moved = (parent.joinpath(*tail) for parent in self.path.parents for tail in tails)
-        return next(filter(os.path.exists, moved), found)
+        return self._after_a_move(found)
+
+    def _after_a_move(self, missing: Path) -> Path:
+        """Look for a missing checkpoint near this folder, since a `storage` folder may have moved along with it.
+
+        At least the path's last five parts must fit. They name the search, so no other search's checkpoint does.
+        """
+        tails = [missing.parts[start:] for start in range(1, len(missing.parts) - 4)]
+        for parent in self.path.parents:
+            for tail in tails:
+                moved = parent.joinpath(*tail)
+                if os.path.exists(moved):
+                    return moved
+        return missing
 
     def as_recorded(self, checkpoint: Place) -> str:
-        """Relative if it lies in this folder, which can then be moved."""
-        is_inside = isinstance(checkpoint, Path) and checkpoint.is_relative_to(self.path)
-        return os.path.relpath(str(checkpoint), self.path) if is_inside else str(checkpoint)
+        """Return a checkpoint's path for the journal. One in this folder is relative, so that the folder can move."""
+        if isinstance(checkpoint, Path) and checkpoint.is_relative_to(self.path):
+            return os.path.relpath(checkpoint, self.path)
+        return str(checkpoint)
 
     def copy_files(self, parent: int, fork: int) -> None:
-        """Only once, and before either goes on, so that they belong to the checkpoint from which the fork starts."""
-        if (done := self.trial(fork) / ".copied").exists():
+        """Give a fork a copy of its parent's files, unless it has got one already.
+
+        This must happen before either goes on, so that the files belong to the checkpoint from which the fork starts.
+        """
+        done = self.trial(fork) / ".copied"
+        if done.exists():
             return
         self.workdir(parent).take_files_out()  # A kill may have left its sandbox.
         self.workdir(parent).copy_to(self.workdir(fork))
@@ -106,22 +132,25 @@ class SearchFolder:
         done.touch()
 
     def lend_files(self, trial: int) -> Path:
-        """A link to the trial's files. Once it is taken back, a node that was lost cannot write through it."""
+        """Return a new link to the trial's files. Once it is taken back, a lost node cannot write through it."""
         self.files(trial).mkdir(parents=True, exist_ok=True)
         link = self.trial(trial) / f".files-{secrets.token_hex(3)}"
         link.symlink_to(self.files(trial).name)
         return link
 
     def take_back_files(self, trial: int) -> None:
+        """Remove the links that `lend_files` has made, so that no earlier attempt can write to the trial's files."""
         for link in self.trial(trial).glob(".files-*"):
             if link.is_symlink():
                 link.unlink()
 
     @property
     def is_held(self) -> bool:
+        """Whether a live process holds the folder's lock, which means that a search is running in it."""
         return FileLock.is_held(self.lock)
 
     def holder(self) -> str:
+        """Describe, for a message, the process that holds the folder."""
         try:
             holder = json.loads(self.lock.read_text())
             return f"process {holder['pid']} on {holder['host']}, since {holder['since']}"
@@ -138,15 +167,21 @@ class SearchFolder:
         finally:
             with suppress(OSError):  # It holds something else by now, so it stays.
                 self.stop_request.unlink(missing_ok=True)
-                if not self.journal.exists() and not self.driver_log.exists():
-                    self.lock.unlink(missing_ok=True)
-                    self.sync_lock.unlink(missing_ok=True)
-                    shutil.rmtree(self.code(""), ignore_errors=True)
-                    for folder in created:
-                        folder.rmdir()
+                has_begun = self.journal.exists() or self.driver_log.exists()
+                if not has_begun:
+                    self._remove_all_traces(created)
             lock.release()
 
+    def _remove_all_traces(self, created: list[Path]) -> None:
+        """Remove the locks and the stored code of a search that never began, and the folders `created` for it."""
+        self.lock.unlink(missing_ok=True)
+        self.sync_lock.unlink(missing_ok=True)
+        shutil.rmtree(self.code(""), ignore_errors=True)
+        for folder in created:
+            folder.rmdir()
+
     def _take(self) -> FileLock:
+        """Lock the folder, note who holds it, and clear the requests to an earlier search. Refuse if that fails."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.refuse_other_files()
@@ -166,7 +201,9 @@ class SearchFolder:
         return lock
 
     def refuse_other_files(self) -> None:
-        if not (self.journal.exists() or self.lock.exists()) and any(self.path.glob("[!.]*")):
+        """Refuse a folder that has visible files and is no search, so that no search mixes with the user's files."""
+        is_a_search = self.journal.exists() or self.lock.exists()
+        if not is_a_search and any(self.path.glob("[!.]*")):
             message = f"{self.path} already holds files that are not a search"
             raise refusal(message, "choose a new or empty folder", ("output",))
 
@@ -178,13 +215,14 @@ class SearchFolder:
         return self.path.rename(target)
 
     def read(self) -> SearchRecord:
-        """The search as it stands, with a dead driver noticed."""
+        """Build the search's record from its journal. If it seems to run and has no holder, its driver has died."""
         held = self.is_held
         record = SearchRecord()
         for event in JournalReader(self.journal).read(is_at_rest=not held):
             record.apply(event)
         for removed in self.cleaned_checkpoints(record):
             record.trials[removed.trial].apply(removed)
+        # The lock is tested again, as a search may have started while the journal was being read.
         if record.state == "running" and not held and not self.is_held:
             record.note_driver_death()
         return record
@@ -197,5 +235,5 @@ def refuse_a_disk_without_locks(folder: Path) -> None:
 
 
 def pickle_file(files: Path, name: str) -> Path:
-    """In a trial's own folder, for an object of an Optuna objective's that the journal has only as text."""
+    """Return the file among a trial's `files` for an Optuna objective's object that the journal has only as text."""
     return files / f"{quote(name, safe='')}.pickle"

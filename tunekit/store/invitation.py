@@ -1,4 +1,4 @@
-"""How a worker finds the Ray of a running search: a file in a folder that only the search's owner can read."""
+"""Tell workers how to join the Ray of a running search, through a file that only the search's owner can read."""
 
 import os
 import shutil
@@ -15,6 +15,8 @@ from tunekit.system.files import FileLock
 
 @dataclass
 class Invitation:
+    """What a worker needs in order to join a search."""
+
     address: str = ""
     token: str = field(default="", repr=False)
     build: str = ""
@@ -26,16 +28,17 @@ _FILE = HintFile(Invitation)
 
 @contextmanager
 def inviting(folder: SearchFolder, invitation: Invitation, snapshot: Path | None) -> Iterator[Path | None]:
-    """Yields the workers' copy of the snapshot of the code."""
+    """Offer the invitation to workers until the block ends, and give their copy of the code's snapshot, if any."""
     shutil.rmtree(folder.workers, ignore_errors=True)
     folder.workers.mkdir(mode=0o700)
-    # A killed search leaves its invitation, and the folder's own lock may be a resume's by then.
+    # The invitation has its own lock. A killed search leaves it behind, and a resume may hold the folder's by then.
     (folder.workers / "lock").touch(0o600)
     lock = FileLock.acquire(folder.workers / "lock", seconds=10)
     try:
         _require_privacy(folder)
-        copy = folder.workers / "code" if snapshot and snapshot.exists() else None
-        if snapshot and copy:
+        copy = None
+        if snapshot and snapshot.exists():
+            copy = folder.workers / "code"
             shutil.copytree(snapshot, copy)
         (folder.workers / "ray.json").touch(0o600)
         (folder.workers / "ray.json").write_bytes(_FILE.dump(invitation))
@@ -47,17 +50,22 @@ def inviting(folder: SearchFolder, invitation: Invitation, snapshot: Path | None
 
 
 def read_invitation(folder: SearchFolder) -> Invitation | None:
-    """`None` unless the search runs and takes workers."""
+    """Return the search's invitation, or `None` unless the search is running and takes workers."""
     try:
         _require_privacy(folder)
     except FileNotFoundError:
         return None
     invitation = _FILE.read(folder.workers / "ray.json")
-    return invitation if invitation.token and FileLock.is_held(folder.workers / "lock") else None
+    if invitation.token and FileLock.is_held(folder.workers / "lock"):
+        return invitation
+    return None
 
 
 def _require_privacy(folder: SearchFolder) -> None:
-    """Whoever reads the token, or writes the address, can run code as this user."""
+    """Refuse an invitation's folder that any other user can open.
+
+    Whoever reads the token, or writes the address, can run code as this user.
+    """
     status = folder.workers.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o077:
         fix = "run the search and its workers as one user, on a disk that keeps owners and permissions"

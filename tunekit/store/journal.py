@@ -1,4 +1,4 @@
-"""The journal: append-only JSON Lines, and the only truth about a search.
+"""Read and write the journal, a file of JSON Lines that is only appended to, and the only truth about a search.
 
 A line counts once its newline is written. Each line goes to the kernel at once, so killing the writer loses
 nothing; `sync` bounds what a power cut can take.
@@ -38,9 +38,12 @@ class JournalReader:
         self._upgrade: Upgrade | None = None
 
     def read(self, is_at_rest: bool = False) -> list[Event]:
-        """`is_at_rest`: nobody is writing, so zeros at the end are damage and not a line on its way."""
-        # Listed first: a running search makes a trial's folder only after it has written the trial's line.
-        folders = [] if self.offset else [path.name for path in self.path.parent.glob("trials/*")]
+        """Return the events of the whole lines that have been added since the last call.
+
+        `is_at_rest` says that nobody is writing, so that zeros at the end are damage and not a line on its way.
+        """
+        # The folders are listed first, as a running search makes one only after it has written the trial's line.
+        folders = [] if self.offset else self._trials_with_a_folder()
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
@@ -48,19 +51,30 @@ class JournalReader:
         except FileNotFoundError:
             return []
         *whole, torn = data.split(b"\n")
-        if whole and not self.lines and getattr(self._parse(whole[:1])[0], "format", 0) != FORMAT:
-            self._upgrade = Upgrade()
-        events, first_line = self._parse(self._upgrade(whole) if self._upgrade else whole), self.lines + 1
+        first_line = self.lines + 1
+        events = self._parse(self._in_todays_format(whole))
         self.offset += len(data) - len(torn)
         self.lines += len(whole)
-        # A writer that is killed leaves the start of a line, and nothing else.
-        self.has_damaged_end = any(byte in torn for byte in b"\0\r\xff") or not b'{"time":'.startswith(torn[:8])
+        self.has_damaged_end = not _may_be_the_start_of_a_line(torn)
         if is_at_rest and self.has_damaged_end:
             events.append(torn)
-        return self.repair.mend(events, first_line, map(int, filter(str.isdecimal, folders)))
+        return self.repair.mend(events, first_line, folders)
+
+    def _trials_with_a_folder(self) -> list[int]:
+        return [int(path.name) for path in self.path.parent.glob("trials/*") if path.name.isdecimal()]
+
+    def _in_todays_format(self, lines: list[bytes]) -> list[bytes]:
+        """Return the next lines, upgraded unless the journal's very first line shows that it has today's format."""
+        if lines and not self.lines:
+            [first_event] = self._parse(lines[:1])
+            if getattr(first_event, "format", 0) != FORMAT:
+                self._upgrade = Upgrade()
+        if self._upgrade:
+            return self._upgrade(lines)
+        return lines
 
     def _parse(self, lines: list[bytes]) -> list[Event | bytes]:
-        """A line that is no event stays as it is."""
+        """Return the event of each line. A line that is no valid event is returned as its bytes."""
         _EVENT.rebuild()
         parse = _EVENT.validator.validate_json  # The adapter around it would take a fifth of the time of reading.
         events: list[Event | bytes] = []
@@ -70,14 +84,17 @@ class JournalReader:
             except ValidationError:
                 event = line
             if type(event) in (SearchCreated, SearchStarted, bytes):
-                self._check_format(line)
+                self._refuse_a_later_format(line)
                 if type(event) is SearchStarted and not {"metric", "mode"} <= event.experiment.keys():
                     event = line
             events.append(event)
         return events
 
-    def _check_format(self, line: bytes) -> None:
-        """A later format may have changed even the lines that name it."""
+    def _refuse_a_later_format(self, line: bytes) -> None:
+        """Raise if the line names a format that is newer than this tunekit.
+
+        The line is read as plain JSON, since a later format may have changed even the lines that name it.
+        """
         try:
             version = int(json.loads(line)["format"])
         except (ValueError, LookupError, TypeError, OverflowError):
@@ -86,14 +103,21 @@ class JournalReader:
             raise refusal(f"{self.path} has format {version}, and this tunekit reads up to {FORMAT}", "upgrade tunekit")
 
     def _spare_head(self) -> list[Event | bytes]:
+        """Read the copy that `keep_spare_head` has written, for a journal that has lost its first lines."""
         try:
             return self._parse(Upgrade()(_spare(self.path).read_bytes().splitlines()))
         except FileNotFoundError:
             return []
 
 
+def _may_be_the_start_of_a_line(torn: bytes) -> bool:
+    """Tell whether the bytes after the last newline are what a killed writer leaves, rather than damage."""
+    has_foreign_bytes = any(byte in torn for byte in b"\0\r\xff")
+    return not has_foreign_bytes and b'{"time":'.startswith(torn[:8])
+
+
 def keep_spare_head(journal: Path, head: list[Event]) -> None:
-    """A copy of the search's creation and latest start, without which no other line can be understood."""
+    """Write a copy of the search's creation and latest start, without which no other line can be understood."""
     replace_file(_spare(journal), b"".join(_EVENT.dump_json(event) + b"\n" for event in head))
 
 
@@ -102,40 +126,59 @@ def _spare(journal: Path) -> Path:
 
 
 class JournalWriter:
+    """Appends events to a journal, which it locks against any other writer."""
+
     def __init__(self, path: Path, seconds: float = 15.0) -> None:
-        """Waits up to `seconds` for a writer that is still dying, then takes over after the last whole line."""
+        """Wait up to `seconds` for a writer that is still dying, and then take over after the last whole line."""
         lock = FileLock.acquire(path, seconds=seconds)
         if lock is None:
             raise TunekitError(f"another process is still writing {path}")
-        self._lock, self._path = lock, path
+        self._lock = lock
+        self._path = path
         try:
             reader = self._take_over()
         except BaseException:
             lock.release()
             raise
         self.next_trial = max(reader.repair.trials | reader.repair.lost_trials, default=-1) + 1
-        """Above every trial that has left a line or a folder."""
-        self._head, self._serial, self._size = reader.repair.head, reader.repair.serial + 1, reader.offset
+        """The first id above those of all trials that have left a line or a folder."""
+        self._head = reader.repair.head
+        self._serial = reader.repair.serial + 1
+        self._size = reader.offset
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         os.ftruncate(self._descriptor, self._size)
         sync_folder(path.parent)
 
     def _take_over(self) -> JournalReader:
-        """Damaged lines stay where they are, so that every later reader says what is lost."""
-        path, reader = self._path, JournalReader(self._path)
+        """Read the journal into `earlier_events`, and return the reader. A damaged journal is first backed up.
+
+        Damaged lines stay where they are, so that every later reader says what is lost.
+        """
+        reader = JournalReader(self._path)
         self.earlier_events = reader.read(is_at_rest=True)
-        if line := reader.repair.last_damaged_line:
-            if not (copy := path.with_name(f"{path.stem}.damaged-{line}{path.suffix}")).exists():
-                shutil.copy(path, draft := copy.with_name(f".{copy.name}.new"))
-                draft.replace(copy)
-            if line > reader.lines:
-                with path.open("ab") as file:
-                    file.write(b"\n")
-                return self._take_over()
+        damaged_line = reader.repair.last_damaged_line
+        if not damaged_line:
+            return reader
+        self._back_up(damaged_line)
+        if damaged_line > reader.lines:  # The damage is at the end, and would be cut off unless it is a whole line.
+            with self._path.open("ab") as file:
+                file.write(b"\n")
+            return self._take_over()
         return reader
 
+    def _back_up(self, damaged_line: int) -> None:
+        """Keep a copy of the journal as it was found, once for each new damage."""
+        path = self._path
+        copy = path.with_name(f"{path.stem}.damaged-{damaged_line}{path.suffix}")
+        if not copy.exists():
+            draft = copy.with_name(f".{copy.name}.new")
+            shutil.copy(path, draft)
+            draft.replace(copy)
+
     def append(self, event: Event) -> None:
-        event.time, event.serial = round(time.time(), 3), self._serial
+        """Give the event its time and serial number, and write it as one line. A failed write leaves no part of it."""
+        event.time = round(time.time(), 3)
+        event.serial = self._serial
         if isinstance(event, SearchCreated):
             self._head = [event]
         elif isinstance(event, SearchStarted):

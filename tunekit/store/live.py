@@ -1,4 +1,4 @@
-"""What is true of a search right now. These files are hints for displays; the journal is the record."""
+"""Keep what is true of a search right now in small files. They are hints for displays; the journal is the record."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,7 +27,7 @@ class Vitals:
     pids: list[int] = field(default_factory=list)
     position: Position = 0
     steps: float = 0
-    """Of this attempt, in the finest unit that it shows."""
+    """The steps that this attempt has made, in the finest unit that it shows."""
     gpu_memory: int = 0
     gpu_size: int = 0
     node: str = ""
@@ -46,6 +46,8 @@ class Machine:
 
 @dataclass
 class Live:
+    """The running attempts by trial, and the machines, at one time."""
+
     time: float = 0.0
     trials: dict[int, Vitals] = field(default_factory=dict)
     machines: list[Machine] = field(default_factory=list)
@@ -68,12 +70,14 @@ class Tracking:
 
 
 class HintFile(Generic[T]):
+    """Reads and writes one kind of dataclass as a JSON file whose loss does no harm."""
+
     def __init__(self, kind: type[T]) -> None:
         self._kind = kind
         self._adapter = TypeAdapter(kind)
 
     def read(self, path: Path) -> T:
-        """The defaults, if the file is missing or was cut short by a power failure."""
+        """Return the file's content, or the defaults if it is missing or was cut short by a power failure."""
         try:
             return self._adapter.validate_json(path.read_bytes())
         except (FileNotFoundError, ValidationError):

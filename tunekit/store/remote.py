@@ -1,4 +1,4 @@
-"""Checkpoints behind a URI, through pyarrow's filesystems.
+"""Keep checkpoints behind a URI, such as one of S3, through pyarrow's filesystems.
 
 An object store has no rename, so the manifest is the commit marker: it is written last and deleted first.
 """
@@ -28,14 +28,17 @@ _PAUSES = (1.0, 3.0, 9.0)
 
 
 class StorageOutage(OSError):
-    """Not the trial's fault, and no other trial would fare better."""
+    """The storage does not answer. That is not the trial's fault, and no other trial would fare better."""
 
 
 @dataclass(frozen=True)
 class Remote:
+    """A file or folder behind a URI, which is used much like a `Path`."""
+
     uri: str
 
     def __truediv__(self, name: str) -> "Remote":
+        """Return the entry of this name below here. The URI's options stay at its end."""
         base, mark, options = self.uri.partition("?")
         return Remote(f"{base.rstrip('/')}/{quote(name)}{mark}{options}")
 
@@ -60,7 +63,7 @@ class Remote:
         self._request(lambda filesystem, path: filesystem.delete_file(path))
 
     def files(self) -> list[PurePosixPath]:
-        """Of all that lies below, relative to here."""
+        """Return the paths of all files below here, relative to here."""
         from pyarrow.fs import FileSelector
 
         def find(filesystem: Any, path: str) -> list[PurePosixPath]:
@@ -72,7 +75,7 @@ class Remote:
     def write_checkpoint(
         self, scratch: Path, position: Position, fill: Callable[[Path], object], unit: Unit = "epoch"
     ) -> tuple["Remote", int]:
-        """A new checkpoint below here, and its size."""
+        """Let `fill` write a checkpoint in `scratch`, upload it to below here, and return its place and size."""
         with tempfile.TemporaryDirectory(dir=scratch) as staging:
             folder, size = write_checkpoint(Path(staging), position, fill, unit)
             checkpoint = self / folder.name
@@ -81,7 +84,10 @@ class Remote:
         return checkpoint, size
 
     def fetch_checkpoint(self, scratch: Path) -> Path:
-        """A local copy, still to be checked. An outage is an `OSError`, so that it is not taken for damage."""
+        """Download this checkpoint to a new folder in `scratch`, which the caller must still check for damage.
+
+        An outage raises an `OSError` and no `CheckpointError`, so that it is not taken for damage.
+        """
         folder = Path(tempfile.mkdtemp(dir=scratch))
         try:
             (self / MANIFEST)._copy(folder / MANIFEST, is_upload=False)
@@ -95,25 +101,30 @@ class Remote:
         return folder
 
     def remove_checkpoint(self) -> None:
+        """Delete this checkpoint. Its manifest goes first, so that half a checkpoint never passes for a whole one."""
         with suppress(FileNotFoundError):
             (self / MANIFEST).unlink()
         with suppress(FileNotFoundError):
             self._request(lambda filesystem, path: filesystem.delete_dir(path))
 
     def _copy(self, file: Path, is_upload: bool) -> None:
-        for pause in (*_PAUSES, None):
+        """Upload or download the file. If the storage fails, try again a few times, and then raise an outage."""
+        pauses = list(_PAUSES)
+        while True:
             try:
                 return self._copy_once(file, is_upload)
             except OSError as error:
                 is_local = error.filename or error.errno == errno.ENOSPC
-                if is_local or (isinstance(error, FileNotFoundError) and not is_upload):
+                is_missing = isinstance(error, FileNotFoundError) and not is_upload
+                if is_local or is_missing:
                     raise
-                if pause is None:
+                if not pauses:
                     raise StorageOutage(f"the storage does not serve {self}: {error}") from None
-                time.sleep(pause)
-        return None
+                time.sleep(pauses.pop(0))
 
     def _copy_once(self, file: Path, is_upload: bool) -> None:
+        """Upload or download the file, within a time that grows with its size."""
+
         def upload(filesystem: Any, path: str) -> None:
             with file.open("rb") as source, filesystem.open_output_stream(path, compression=None) as target:
                 target.upload(source, _BLOCK)
@@ -127,30 +138,39 @@ class Remote:
             self._request(upload, file.stat().st_size)
         else:
             file.unlink(missing_ok=True)  # A try that ran out of time may still be writing to it.
-            self._request(download, self._request(lambda filesystem, path: filesystem.get_file_info(path).size or 0))
+            size = self._request(lambda filesystem, path: filesystem.get_file_info(path).size or 0)
+            self._request(download, size)
 
     def _request(self, call: Callable[[Any, str], T], size: int = 0) -> T:
-        """pyarrow has no deadline that holds for every store."""
+        """Run `call` with this place's filesystem and path, within a time that allows for moving `size` bytes.
+
+        The limit is tunekit's own, as pyarrow has none that holds for every store.
+        """
         return call_within(_SECONDS_PER_REQUEST + size / _SLOWEST_BYTES_PER_SECOND, lambda: call(*self._open()))
 
     def _open(self) -> tuple[Any, str]:
+        """Return pyarrow's filesystem for this URI, and the path in it. Only HDFS has paths that begin with a slash."""
         parts = urlsplit(self.uri)
         filesystem, top = _filesystem(parts._replace(path="/").geturl())
         path = f"{top.rstrip('/')}{unquote(parts.path)}".rstrip("/")
-        return filesystem, path if parts.scheme == "hdfs" else path.lstrip("/")
+        if parts.scheme != "hdfs":
+            path = path.lstrip("/")
+        return filesystem, path
 
 
 Place = Path | Remote
 
 
 def place(text: str, start: Path) -> Place:
-    """A URI, or a path that may be relative to `start`."""
-    return Remote(text) if "://" in text else start / text
+    """Return the place that the text names: a URI, or a path that may be relative to `start`."""
+    if "://" in text:
+        return Remote(text)
+    return start / text
 
 
 @contextmanager
 def reading(checkpoint: Place) -> Iterator[Path]:
-    """A folder that holds the whole checkpoint until the block ends."""
+    """Give a checked local folder with the whole checkpoint, which is not removed before the block ends."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
             folder = checkpoint.fetch_checkpoint(Path(scratch)) if isinstance(checkpoint, Remote) else checkpoint
@@ -165,14 +185,17 @@ def reading(checkpoint: Place) -> Iterator[Path]:
 
 @cache
 def _filesystem(uri: str) -> Any:
+    """Connect to the store at this URI, only once, and return its filesystem and the path of its top."""
     from pyarrow.fs import FileSystem
 
     if uri.startswith(("gs:", "gcs:")) and "retry_limit_seconds" not in uri:  # Its default is a quarter of an hour.
-        uri += f"{'&' if '?' in uri else '?'}retry_limit_seconds={_SECONDS_PER_REQUEST / 3:g}"
+        separator = "&" if "?" in uri else "?"
+        uri += f"{separator}retry_limit_seconds={_SECONDS_PER_REQUEST / 3:g}"
     return FileSystem.from_uri(uri)
 
 
 def _names(manifest: Path) -> list[str]:
+    """Return the files that a manifest lists. A name that leads outside the checkpoint is refused."""
     names = list(json.loads(manifest.read_text())["files"])
     if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
         raise ValueError("it names a file outside the checkpoint")

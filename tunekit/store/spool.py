@@ -1,4 +1,4 @@
-"""What training code has logged through MLflow's own calls, waiting on disk for the sync process."""
+"""Keep what training code logs through MLflow's own calls on the disk, until the sync process sends it."""
 
 import json
 import os
@@ -9,12 +9,14 @@ from pathlib import Path
 @dataclass
 class Logged:
     metrics: list[tuple[str, float, int, int]] = field(default_factory=list)
-    """Name, value, timestamp and step."""
+    """The name, value, timestamp and step of each metric."""
     params: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
 
 
 class Spool:
+    """One trial's logged values and artifacts that wait for MLflow. The values are only ever appended."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.entries = path / "logged.jsonl"
@@ -24,16 +26,17 @@ class Spool:
         self.append_lines(json.dumps(asdict(logged)).encode())
 
     def append_lines(self, lines: bytes) -> None:
+        """Append entries that are already JSON lines. Several processes may do so at once."""
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.entries, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
-            # One write, so that ranks do not mix; the first newline ends a line that a kill has torn.
+            # A single write keeps the lines of ranks apart. The first newline ends a line that a kill has torn.
             os.write(descriptor, b"\n" + lines + b"\n")
         finally:
             os.close(descriptor)
 
     def lines(self, offset: int) -> bytes:
-        """The whole ones after `offset`."""
+        """Return the whole lines after the byte `offset`, without one that is still being written."""
         try:
             with self.entries.open("rb") as file:
                 file.seek(offset)
@@ -42,14 +45,17 @@ class Spool:
             return b""
 
     def read(self, offset: int) -> tuple[Logged, int]:
-        """Everything after `offset`, and the offset for the next call."""
+        """Return all that was logged after `offset` as one entry, and the offset for the next call.
+
+        A param keeps its first value, and a tag gets its last.
+        """
         data = self.lines(offset)
         merged = Logged()
         for line in filter(None, data.split(b"\n")):
             try:
                 entry = Logged(**json.loads(line))
             except ValueError:
-                continue  # Torn: the call that wrote it never returned.
+                continue  # The line is torn, so the call that wrote it never returned.
             merged.metrics += entry.metrics
             merged.params = entry.params | merged.params
             merged.tags |= entry.tags

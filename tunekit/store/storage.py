@@ -1,4 +1,4 @@
-"""A search's own part of `storage`, laid out like its search folder."""
+"""Find a search's *home*: its own part of `storage`, which is laid out like its search folder."""
 
 import re
 from collections.abc import Collection
@@ -9,10 +9,15 @@ from tunekit.store.remote import Place, Remote, place
 
 
 def home_in_storage(record: SearchRecord) -> Place | None:
-    """The search's id in its name keeps two searches apart, and a fresh start from the old one."""
-    if not (storage := record.experiment.get("storage")):
+    """Return the search's own folder in `storage`, or `None` if the experiment sets no storage.
+
+    The search's id in its name keeps two searches apart, and a fresh start from the old one.
+    """
+    storage = record.experiment.get("storage")
+    if not storage:
         return None
-    return place(storage, Path()) / f"{re.sub(r'[^A-Za-z0-9_.-]', '_', record.name)}-{record.uid[:8]}"
+    safe_name = re.sub(r"[^A-Za-z0-9_.-]", "_", record.name)
+    return place(storage, Path()) / f"{safe_name}-{record.uid[:8]}"
 
 
 def checkpoints_in(home: Place, trial: int) -> Place:
@@ -21,16 +26,23 @@ def checkpoints_in(home: Place, trial: int) -> Place:
 
 def sweep_remote(home: Remote, kept: Collection[str]) -> None:
     """Delete the checkpoints, with or without their commit marker, whose paths below `home` are not `kept`."""
-    for folder in {"/".join(file.parts[:4]) for file in home.files() if file.parts[2:3] == ("checkpoints",)}:
+    # A checkpoint's files lie in `trials/<id>/checkpoints/<name>`.
+    folders = {"/".join(file.parts[:4]) for file in home.files() if file.parts[2:3] == ("checkpoints",)}
+    for folder in folders:
         if folder not in kept:
             (home / folder).remove_checkpoint()
 
 
 def listed_checkpoints(record: SearchRecord) -> set[str]:
-    return {below_home(saved.path) for trial in record.trials.values() for saved in trial.checkpoints}
+    """Return every checkpoint that a trial still has according to the journal, in the form of `below_home`."""
+    listed: set[str] = set()
+    for trial in record.trials.values():
+        listed.update(below_home(saved.path) for saved in trial.checkpoints)
+    return listed
 
 
 def below_home(checkpoint: str) -> str:
-    """As `trials/<id>/checkpoints/<name>`, however the way to its home is spelt."""
-    path = checkpoint.partition("?")[0] if "://" in checkpoint else checkpoint
-    return "/".join(path.split("/")[-4:])
+    """Return the checkpoint's path as `trials/<id>/checkpoints/<name>`, which is the same wherever its home lies."""
+    if "://" in checkpoint:
+        checkpoint, _, _options = checkpoint.partition("?")
+    return "/".join(checkpoint.split("/")[-4:])

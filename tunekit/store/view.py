@@ -1,4 +1,4 @@
-"""Everything that a view shows of a search at one moment."""
+"""Find a search's folder, and gather everything that a view shows of the search at one moment."""
 
 import time
 from dataclasses import dataclass, field
@@ -24,11 +24,13 @@ class SearchView:
 
     @classmethod
     def of(cls, folder: SearchFolder, record: SearchRecord) -> "SearchView":
+        """Return the view of a record that the caller has, with the folder's hints about trials and MLflow."""
         live = LIVE.read(folder.live) if record.state == "running" else Live()
         return cls(folder, record, live, TRACKING.read(folder.tracking))
 
     @classmethod
     def read(cls, path: Path) -> "SearchView":
+        """Read the search that the path names, or refuse if none has begun there."""
         folder = find_folder(path)
         record = folder.read()
         if not record.experiment:
@@ -47,39 +49,54 @@ class SearchView:
 
     @property
     def mlflow_is_complete(self) -> bool:
+        """Whether MLflow has all of the journal, and the last sync has had no error."""
         if self.record.has_lost_lines and self.tracking.through < self.record.updated:
-            return False  # It counted the lines before some were lost.
+            return False  # The sync counted its lines before some were lost, so the counts cannot be compared.
         return self.tracking.lines >= self.record.lines and not self.tracking.error
 
     def trial(self, number: int) -> TrialRecord:
+        """Return the trial that the user has asked for, or refuse with the reason why there is none."""
         trials = self.record.trials
-        if number not in trials:
-            fix = f"this search has {count(len(trials), 'trial')}, numbered from 0"
-            is_lost = self.record.has_lost_lines and 0 <= number < self.record.next_trial
-            raise refusal(f"there is no trial {number}", "the journal is damaged, and has lost it" if is_lost else fix)
-        return trials[number]
+        if number in trials:
+            return trials[number]
+        message = f"there is no trial {number}"
+        if self.record.has_lost_lines and 0 <= number < self.record.next_trial:
+            raise refusal(message, "the journal is damaged, and has lost it")
+        raise refusal(message, f"this search has {count(len(trials), 'trial')}, numbered from 0")
 
     def places_of(self, trial: TrialRecord) -> dict[str, Any]:
-        """Its `dir`, `workdir` and `checkpoint`. A program's checkpoint is the folder that has its files."""
-        folders = {"dir": self.folder.files(trial.id), "workdir": self.folder.workdir(trial.id).path}
+        """Return where the user finds the trial's `dir`, `workdir` and `checkpoint`."""
+        workdir = self.folder.workdir(trial.id).path
         if self.record.experiment.get("workdir") == "project":
-            folders["workdir"] = (self.folder.path / self.record.experiment["source"]["root"]).resolve()
+            workdir = (self.folder.path / self.record.experiment["source"]["root"]).resolve()
+        return {"dir": self.folder.files(trial.id), "workdir": workdir, "checkpoint": self._checkpoint_of(trial)}
+
+    def _checkpoint_of(self, trial: TrialRecord) -> Path | str | None:
+        """Return the trial's best checkpoint. For a program that has none, it is the folder that has its files."""
         if saved := trial.best_checkpoint:
             place = self.folder.locate(saved.path)
-            return folders | {"checkpoint": place.uri if isinstance(place, Remote) else place}
-        is_a_program = self.record.experiment.get("command") and trial.score is not None and not trial.checkpoints
-        return folders | {"checkpoint": next(iter(self.filled_folders(trial)), None) if is_a_program else None}
+            return place.uri if isinstance(place, Remote) else place
+        is_a_program = self.record.experiment.get("command")
+        if is_a_program and trial.score is not None and not trial.checkpoints:
+            return next(iter(self.filled_folders(trial)), None)
+        return None
 
     def filled_folders(self, trial: TrialRecord) -> list[Path]:
-        """Of `trial.dir` and its working folder, those in which it has made a file."""
-        files, workdir = self.folder.files(trial.id), self.folder.workdir(trial.id)
-        made = {files: (path for path in files.rglob("*") if path.is_file()), workdir.path: workdir.made()}
-        return [folder for folder, paths in made.items() if any(paths)]
+        """Return those of `trial.dir` and the trial's working folder in which it has made a file."""
+        filled = []
+        files = self.folder.files(trial.id)
+        if any(path.is_file() for path in files.rglob("*")):
+            filled.append(files)
+        workdir = self.folder.workdir(trial.id)
+        if workdir.made():
+            filled.append(workdir.path)
+        return filled
 
     def number_of(self, trial: str) -> int:
-        """From a trial as it is typed: its number, or `best`."""
+        """Return the id of the trial that the user has typed, as its number or as `best`."""
         if trial == "best":
-            if not (best := self.record.best):
+            best = self.record.best
+            if not best:
                 raise refusal("this search has no best trial", "`tunekit explain` shows why its trials failed")
             return best.id
         if not trial.isdecimal():
@@ -88,16 +105,18 @@ class SearchView:
 
     @property
     def machines(self) -> list[Machine]:
+        """The machines that the search uses now. There are none once it has ended."""
         return self.live.machines if self.record.state == "running" else []
 
     def report_age(self, trial: TrialRecord) -> float | None:
+        """Return the seconds since the trial's last report, or `None` if it is not running or has not reported."""
         if trial.status != "running" or trial.attempt_log.last_report is None:
             return None
         return max(self.now - trial.attempt_log.last_report, 0.0)
 
 
 def named_folder(path: Path) -> SearchFolder:
-    """From the folder itself or from its experiment file."""
+    """Return the search folder that the user means by the folder itself, by its journal, or by its experiment file."""
     path = path.expanduser()
     if path.name == SearchFolder(path).journal.name:
         path = path.parent
@@ -109,12 +128,14 @@ def named_folder(path: Path) -> SearchFolder:
 
 
 def find_folder(path: Path) -> SearchFolder:
+    """Return the search folder that the path names, or refuse if it has no search, and suggest those inside it."""
     folder = named_folder(path)
-    path = path.expanduser() if path.expanduser().is_dir() or not path.exists() else folder.path
-    if not folder.journal.exists() and not folder.is_held:
-        inside = sorted(
-            str(journal.parent) for depth in ("*", "runs/*") for journal in path.glob(f"{depth}/journal.jsonl")
-        )
-        fix = f"use one of: {', '.join(inside[:8])}" if inside else "give a search folder, such as runs/digits"
-        raise refusal(f"there is no search in {path}", fix)
-    return folder
+    if folder.journal.exists() or folder.is_held:
+        return folder
+    path = path.expanduser()
+    if path.exists() and not path.is_dir():  # It is a file, so the message names the folder that it stands for.
+        path = folder.path
+    journals = [*path.glob("*/journal.jsonl"), *path.glob("runs/*/journal.jsonl")]
+    inside = sorted(str(journal.parent) for journal in journals)
+    fix = f"use one of: {', '.join(inside[:8])}" if inside else "give a search folder, such as runs/digits"
+    raise refusal(f"there is no search in {path}", fix)
