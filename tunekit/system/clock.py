@@ -1,4 +1,4 @@
-"""Time as a watcher experiences it."""
+"""Measure limits in the time during which this process was really running, so that a suspend exceeds none."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ class WatchClock:
         self._watched = 0.0
 
     def now(self) -> float:
+        """Return the seconds that have been watched so far. A long gap since the last call counts only in part."""
         reading = self._source()
         self._watched += min(reading - self._last, self._longest_gap)
         self._last = reading
@@ -26,6 +27,7 @@ class WatchClock:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave the time that the block takes out of the watched seconds."""
         self.now()
         try:
             yield
@@ -46,6 +48,7 @@ class Deadline:
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    """Poll the condition, at growing intervals, and tell whether it has come true within `seconds`."""
     deadline = Deadline(seconds)
     pause = 0.001
     while not condition():

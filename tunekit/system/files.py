@@ -1,4 +1,4 @@
-"""Small file operations that must survive a crash or a race."""
+"""Replace, lock, move and remove files in ways that survive a crash or a race."""
 
 import errno
 import fcntl
@@ -30,6 +30,7 @@ class _Disk:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Note that this thread may be waiting for the disk until the block ends."""
         self._since[threading.get_ident()] = time.monotonic()
         try:
             yield
@@ -38,6 +39,7 @@ class _Disk:
 
     @property
     def is_slow(self) -> bool:
+        """Whether a thread has waited for the disk for over a second, but not yet so long that it counts as stuck."""
         return any(1 < time.monotonic() - since < _LONGEST_DISK_WAIT for since in list(self._since.values()))
 
 
@@ -45,7 +47,7 @@ DISK = _Disk()
 
 
 def make_scratch() -> Path:
-    """A folder of mode 0700 whose path is short enough for sockets."""
+    """Make a temporary folder that only this user can open, and whose path is short enough for sockets."""
     root = tempfile.gettempdir()
     if len(os.fsencode(root)) > _LONGEST_TEMP_ROOT:
         root = "/tmp"
@@ -53,7 +55,7 @@ def make_scratch() -> Path:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new, never a mix."""
+    """Write the file in one step, so that readers see the old content or the new, and never a mix."""
     draft = path.with_name(f".{path.name}.new")
     with DISK.in_use():
         draft.write_bytes(data)
@@ -61,6 +63,7 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def sync_folder(path: Path) -> None:
+    """Flush the folder's list of entries to the disk, so that a new or renamed entry outlasts a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -69,10 +72,12 @@ def sync_folder(path: Path) -> None:
 
 
 def has_no_room(folder: Path) -> bool:
+    """Tell whether the folder's disk is as good as full."""
     return shutil.disk_usage(folder).free < _SMALLEST_ROOM
 
 
 def has_locks(folder: Path) -> bool:
+    """Tell whether the folder's disk supports `flock`, which some network disks do not."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -93,26 +98,23 @@ class FileLock:
 
     @classmethod
     def acquire(cls, path: Path, *, shared: bool = False, seconds: float = 0.0) -> Self | None:
-        """`None` if it is still held after `seconds`. Only an exclusive lock creates the file."""
-        descriptor = os.open(path, os.O_RDONLY if shared else os.O_RDWR | os.O_CREAT, 0o666)
+        """Lock the file, or return `None` if another process still holds it after `seconds`.
 
-        def locked() -> bool:
-            try:
-                fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
-            return True
-
-        if wait_until(locked, seconds):
+        Only an exclusive lock creates the file.
+        """
+        if shared:
+            flags, operation = os.O_RDONLY, fcntl.LOCK_SH
+        else:
+            flags, operation = os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX
+        descriptor = os.open(path, flags, 0o666)
+        if wait_until(lambda: _try_to_lock(descriptor, operation), seconds):
             return cls(descriptor)
         os.close(descriptor)
         return None
 
     @classmethod
     def is_held(cls, path: Path) -> bool:
+        """Tell whether somebody has an exclusive lock on the file, by trying for a shared one."""
         try:
             probe = cls.acquire(path, shared=True)
         except FileNotFoundError:
@@ -130,8 +132,20 @@ class FileLock:
             self._descriptor = None
 
 
+def _try_to_lock(descriptor: int, operation: int) -> bool:
+    """Lock the file without waiting, and tell whether that was granted. On a disk without locks it always is."""
+    try:
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    return True
+
+
 def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    """Yield each folder before its entries. No link is followed."""
+    """Yield all entries below the folder, each subfolder before its own entries. No link is followed."""
     with suppress(OSError):  # It has just been renamed or removed.
         for entry in list(os.scandir(folder)):
             yield entry
@@ -140,6 +154,7 @@ def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 
 
 def is_real_folder(path: str | Path) -> bool:
+    """Tell whether the path is a folder, and not a link to one."""
     return os.path.isdir(path) and not os.path.islink(path)
 
 
@@ -183,6 +198,6 @@ def copy_entry(source: Path, target: Path) -> None:
 
 
 def is_library(path: str) -> bool:
-    return (
-        "/site-packages" in path or "/dist-packages" in path or path.startswith(os.path.dirname(os.__file__) + os.sep)
-    )
+    """Tell whether the path belongs to an installed package or to the standard library, and so is not the user's."""
+    standard_library = os.path.dirname(os.__file__) + os.sep
+    return "/site-packages" in path or "/dist-packages" in path or path.startswith(standard_library)

@@ -1,4 +1,4 @@
-"""The GPUs that this process may use, read without initialising CUDA in it."""
+"""Find the GPUs that this process may use, and read how they are used, without initialising CUDA in it."""
 
 import ctypes
 import os
@@ -23,24 +23,30 @@ VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 """Ray sets one of them, for NVIDIA or for AMD, to the GPUs that it has reserved."""
 OF_THE_NODE = "TUNEKIT_GPUS"
 """Names all the GPUs of a node that tunekit has started."""
-_CUDA_ERROR_NOT_INITIALIZED = 3
+_CUDA_SUCCESS, _CUDA_ERROR_NOT_INITIALIZED = 0, 3
 _LEAST_CONTEXT = 50 * 2**20
+"""A GPU with fewer bytes in use holds no CUDA context."""
 _SAMPLED_SECONDS = 2.0
 
 
 def visible() -> list[str] | None:
-    """`None` if no variable restricts them."""
-    text = next((os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ), None)
-    return None if text is None else [name for name in text.split(",") if name not in ("", "-1")]
+    """Return the GPUs to which a variable restricts this process, or `None` if no variable does."""
+    for variable in VISIBILITY_VARIABLES:
+        if variable in os.environ:
+            return [name for name in os.environ[variable].split(",") if name not in ("", "-1")]
+    return None
 
 
 def count() -> int:
-    """As Ray counts them: physical cards, and one on Apple Silicon."""
+    """Count the GPUs that this process may use, as Ray does: physical cards, and one on Apple Silicon."""
     if is_apple_silicon():
         return 1
     nvml = _nvml()
-    cards = nvml.nvmlDeviceGetCount() if nvml else _amd_cards()
-    return int(cards if (names := visible()) is None else min(cards, len(set(names))))
+    cards = int(nvml.nvmlDeviceGetCount()) if nvml else _amd_cards()
+    names = visible()
+    if names is None:
+        return cards
+    return min(cards, len(set(names)))
 
 
 def is_apple_silicon() -> bool:
@@ -48,11 +54,14 @@ def is_apple_silicon() -> bool:
 
 
 def device_names() -> list[str]:
-    return (visible() or list(map(str, range(count()))))[: count()]
+    """Return the name of each GPU that this process may use, as `make_visible` takes it."""
+    number = count()
+    names = visible() or list(map(str, range(number)))
+    return names[:number]
 
 
 def make_visible(*devices: str) -> None:
-    """Only these, to the processes that are started from now on."""
+    """Restrict the processes that are started from now on to these GPUs."""
     variables = [name for name in VISIBILITY_VARIABLES if name in os.environ] or VISIBILITY_VARIABLES
     os.environ.update(dict.fromkeys(variables, ",".join(devices)))
 
@@ -60,43 +69,63 @@ def make_visible(*devices: str) -> None:
 @dataclass(frozen=True)
 class GpuUse:
     utilization: float
-    """From 0 to 1."""
+    """The share of the time in which the GPU works for the processes, from 0 to 1."""
     memory: int
     size: int
     """The GPU's memory."""
 
 
 def use_by(pids: Collection[int]) -> GpuUse | None:
-    """Of the visible GPU that these processes use most. `None` without NVML."""
+    """Return these processes' use of the visible GPU that they use most, or `None` if NVML cannot tell."""
     return max(_read(partial(_use_by, pids)), key=lambda use: (use.utilization, use.memory), default=None)
 
 
 def _use_by(pids: Collection[int], nvml: Any, gpu: Any) -> GpuUse:
-    """In a container, NVML may name processes by the host's ids, or not at all. Then all use counts as these ones'."""
+    """Return these processes' use of one GPU, apart from that of their neighbours where NVML can tell them apart."""
     memory = nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2)
     listed = [*nvml.nvmlDeviceGetComputeRunningProcesses(gpu), *nvml.nvmlDeviceGetGraphicsRunningProcesses(gpu)]
-    own = {each.pid: each.usedGpuMemory or memory.used for each in listed if each.pid in pids}
-    whole = nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
-    if not own and listed and all(each.pid > 1 and psutil.pid_exists(each.pid) for each in listed):
+    own_memory = {each.pid: each.usedGpuMemory or memory.used for each in listed if each.pid in pids}
+    utilization = nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
+    if not own_memory:
+        return _use_by_unlisted_processes(listed, utilization, memory)
+    has_neighbours = any(each.pid not in own_memory for each in listed)
+    if has_neighbours:
+        utilization = _own_share(utilization, own_memory, nvml, gpu)
+    return GpuUse(utilization, sum(own_memory.values()), memory.total)
+
+
+def _use_by_unlisted_processes(listed: list[Any], utilization: float, memory: Any) -> GpuUse:
+    """Return the use by processes that are not among those which NVML has `listed` for a GPU.
+
+    If all listed ones are other processes here, they use nothing. But in a container, NVML may name processes by the
+    host's ids, or not at all. Then all of the GPU's use counts as theirs.
+    """
+    if listed and all(each.pid > 1 and psutil.pid_exists(each.pid) for each in listed):
         return GpuUse(0.0, 0, memory.total)
-    if not own:
-        return GpuUse(whole, memory.used if memory.used > _LEAST_CONTEXT else 0, memory.total)
-    if any(each.pid not in own for each in listed):
-        try:
-            samples = nvml.nvmlDeviceGetProcessUtilization(gpu, int(1e6 * (time.time() - _SAMPLED_SECONDS)))
-            whole = min(whole, sum(sample.smUtil for sample in samples if sample.pid in own) / 100)
-        except nvml.NVMLError as error:
-            whole = 0.0 if error.value == nvml.NVML_ERROR_NOT_FOUND else whole
-    return GpuUse(whole, sum(own.values()), memory.total)
+    used = memory.used if memory.used > _LEAST_CONTEXT else 0
+    return GpuUse(utilization, used, memory.total)
+
+
+def _own_share(utilization: float, pids: Collection[int], nvml: Any, gpu: Any) -> float:
+    """Return the part of a GPU's utilization that these processes have caused, or all of it if NVML cannot tell."""
+    since_microseconds = int(1e6 * (time.time() - _SAMPLED_SECONDS))
+    try:
+        samples = nvml.nvmlDeviceGetProcessUtilization(gpu, since_microseconds)
+    except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_NOT_FOUND:
+            return 0.0  # There is no sample, as no process has used the GPU in that time.
+        return utilization
+    percent: int = sum(sample.smUtil for sample in samples if sample.pid in pids)
+    return min(utilization, percent / 100)
 
 
 def free_memory() -> float | None:
-    """Of the fullest one."""
+    """Return the free bytes of the fullest visible GPU, or `None` if NVML cannot tell."""
     return min(_read(lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).free), default=None)
 
 
 def is_cuda_initialized() -> bool:
-    """Then no forked child can use it."""
+    """Tell whether this process has initialised CUDA, after which no forked child can use it."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
@@ -106,34 +135,53 @@ def is_cuda_initialized() -> bool:
 
 def main() -> None:
     """Print the UUIDs of the visible devices. This initialises CUDA, so it has a process of its own."""
-    driver, devices, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
-    if not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(devices))):
-        for device in range(devices.value):
-            if not driver.cuDeviceGetUuid(found, device):
-                print(f"GPU-{uuid.UUID(bytes=found.raw)}")
+    driver = ctypes.CDLL("libcuda.so.1")
+    devices = ctypes.c_int()
+    if driver.cuInit(0) != _CUDA_SUCCESS or driver.cuDeviceGetCount(ctypes.byref(devices)) != _CUDA_SUCCESS:
+        return
+    found = ctypes.create_string_buffer(16)
+    for device in range(devices.value):
+        if driver.cuDeviceGetUuid(found, device) == _CUDA_SUCCESS:
+            print(f"GPU-{uuid.UUID(bytes=found.raw)}")
 
 
 def _read(read: Callable[[Any, Any], T]) -> list[T]:
+    """Return `read(nvml, handle)` for each visible GPU, or nothing if NVML is missing or fails."""
     nvml = _nvml()
     if nvml is None:
         return []
     try:
-        cards = nvml.nvmlDeviceGetCount()
-        names = visible() or list(map(str, range(cards)))
-        if len(names) < cards and any(map(str.isdigit, names)):
-            names = _uuids(tuple(names)) or names
-        handles = [
-            nvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdigit() else nvml.nvmlDeviceGetHandleByUUID(name)
-            for name in names
-        ]
+        handles = [_handle(nvml, name) for name in _names_for_nvml(nvml)]
         return [read(nvml, handle) for handle in handles]
     except nvml.NVMLError:
         return []
 
 
+def _names_for_nvml(nvml: Any) -> list[str]:
+    """Return an index or a UUID for each visible GPU.
+
+    CUDA numbers the fastest card first, and NVML goes by the bus. So where only some cards are visible, their numbers
+    are translated to UUIDs.
+    """
+    cards = nvml.nvmlDeviceGetCount()
+    names = visible() or list(map(str, range(cards)))
+    if len(names) < cards and any(map(str.isdigit, names)):
+        return _uuids(tuple(names)) or names
+    return names
+
+
+def _handle(nvml: Any, name: str) -> Any:
+    if name.isdigit():
+        return nvml.nvmlDeviceGetHandleByIndex(int(name))
+    return nvml.nvmlDeviceGetHandleByUUID(name)
+
+
 @cache
 def _uuids(names: tuple[str, ...]) -> list[str]:
-    """CUDA numbers the fastest card first, and NVML goes by the bus. Nothing if CUDA does not answer."""
+    """Ask CUDA, in another process, for the UUIDs of the visible GPUs. Return none if it does not answer.
+
+    That process finds the GPUs in its environment, so `names` is only the key of the cache.
+    """
     try:
         return subprocess.run(python_command(__name__), capture_output=True, text=True, timeout=15).stdout.split()
     except subprocess.TimeoutExpired:
@@ -142,6 +190,7 @@ def _uuids(names: tuple[str, ...]) -> list[str]:
 
 @cache
 def _nvml() -> Any:
+    """Return NVIDIA's management library, ready for use, or `None` on a machine without its driver."""
     import pynvml
 
     try:
@@ -152,5 +201,6 @@ def _nvml() -> Any:
 
 
 def _amd_cards() -> int:
+    """Count the GPUs that AMD's driver lists. It lists the CPUs too, with the id 0."""
     nodes = Path("/sys/class/kfd/kfd/topology/nodes").glob("*/gpu_id")
     return sum(node.read_text().strip() != "0" for node in nodes if os.access(node, os.R_OK))

@@ -35,7 +35,7 @@ def find(pid: int) -> psutil.Process | None:
 
 
 def name_of(process: psutil.Process) -> str:
-    """Empty if it has ended."""
+    """Return the process's name, which is empty if it has ended."""
     try:
         return process.name()
     except psutil.NoSuchProcess:
@@ -43,6 +43,7 @@ def name_of(process: psutil.Process) -> str:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """Tell whether any thread of the process still runs, and so may hold its memory and GPUs."""
     try:
         if not process.is_running():
             return False
@@ -53,6 +54,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def is_stopped(process: psutil.Process) -> bool:
+    """Tell whether a signal such as SIGSTOP has suspended the process."""
     try:
         return process.status() == psutil.STATUS_STOPPED
     except psutil.NoSuchProcess:
@@ -71,7 +73,7 @@ class SuspensionWatch:
         self._since: float | None = None
 
     def is_overdue(self, now: float) -> bool:
-        """`now` is from the caller's `WatchClock`."""
+        """Tell whether the process has been found stopped at every call for too long. `now` is from a `WatchClock`."""
         if not is_stopped(self._process):
             self._since = None
         elif self._since is None:
@@ -80,7 +82,7 @@ class SuspensionWatch:
 
 
 def descendants(root: psutil.Process) -> list[psutil.Process]:
-    """Parents before their children."""
+    """Return all processes below `root`, parents before their children."""
     if not root.is_running():
         return []
     if not _KERNEL_LISTS_CHILDREN:
@@ -89,18 +91,26 @@ def descendants(root: psutil.Process) -> list[psutil.Process]:
         return []
     # psutil would read every process on the machine, which is too costly to do each second.
     pids = _children(root.pid)
-    for pid in pids:
+    for pid in pids:  # The loop also reaches the pids that it appends.
         pids.extend(_children(pid))
-    return [process for pid in pids if (process := find(pid))]
+    return list(filter(None, map(find, pids)))
 
 
 def with_descendants(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
-    return list(dict.fromkeys(member for root in roots for member in (root, *descendants(root))))
+    """Return these processes and all below them, each only once."""
+    members = []
+    for root in roots:
+        members += [root, *descendants(root)]
+    return list(dict.fromkeys(members))
 
 
 def session_of(leader: psutil.Process) -> list[psutil.Process]:
-    """With their descendants. Unlike the tree below the leader, a session outlasts its death."""
-    if find(leader.pid) not in (None, leader):
+    """Return the processes of the leader's session, with their descendants.
+
+    Unlike the tree below the leader, a session can still be found after the leader's death.
+    """
+    is_pid_reused = find(leader.pid) not in (None, leader)
+    if is_pid_reused:
         return []  # A pid is not reused while its session has a member.
     members = []
     for pid in psutil.pids():
@@ -111,6 +121,7 @@ def session_of(leader: psutil.Process) -> list[psutil.Process]:
 
 
 def _children(pid: int) -> list[int]:
+    """Return the pids of a process's children, which the kernel lists by the thread that has started them."""
     pids: list[int] = []
     with suppress(FileNotFoundError, ProcessLookupError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -123,6 +134,7 @@ def _children(pid: int) -> list[int]:
 
 
 def send(processes: Iterable[psutil.Process], *signals: int) -> None:
+    """Send the signals to each process, passing over those that have ended or may not be signalled."""
     for process in processes:
         # One that has changed its user cannot be signalled; `kill_all` names it as a survivor.
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
@@ -131,25 +143,29 @@ def send(processes: Iterable[psutil.Process], *signals: int) -> None:
 
 
 def kill_all(members: Callable[[], Iterable[psutil.Process]], seconds: float) -> list[psutil.Process]:
-    """Kill `members()` until none is left, new ones included. Returns those that outlived the wait."""
+    """Kill `members()` until none is left, new ones included, and return those that are alive after `seconds`."""
     known: set[psutil.Process] = set()
 
-    def all_gone() -> bool:
+    def kill_those_left() -> bool:
+        """Kill every member that was ever seen and is still alive, and tell whether there was none."""
         known.update(members())
         known.difference_update([process for process in known if not is_alive(process)])
         send(known, signal.SIGKILL)
         return not known
 
-    wait_until(all_gone, seconds)
+    wait_until(kill_those_left, seconds)
     return list(known)
 
 
 def reap() -> dict[int, int]:
-    """The exit code of each child that has ended, by pid."""
+    """Collect each child that has ended, without waiting for any, and return their exit codes by pid."""
     ended = {}
-    with suppress(ChildProcessError):
-        while (result := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[result[0]] = os.waitstatus_to_exitcode(result[1])
+    with suppress(ChildProcessError):  # No child is left.
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                break
+            ended[pid] = os.waitstatus_to_exitcode(status)
     return ended
 
 
@@ -160,7 +176,7 @@ def kill_descendants() -> None:
 
 
 def describe_exit(code: int | None) -> str:
-    """`code` as `subprocess` gives it: negative for a signal."""
+    """Say in words how a process has ended. As in `subprocess`, a negative `code` stands for a signal."""
     if code is None:
         return "died"
     if code >= 0:
@@ -172,16 +188,18 @@ def describe_exit(code: int | None) -> str:
 
 
 def _prctl(option: int, value: int) -> None:
+    """Set an option of this process in the Linux kernel. On another system, do nothing."""
     if _LIBC:
         _LIBC.prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def wake_when_orphaned() -> None:
-    """A process that a signal has stopped could not clean up after its parent's death."""
+    """Have the kernel continue this process when its parent dies, since it could not clean up while stopped."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
@@ -197,7 +215,7 @@ def allow_tracing_by(pid: int) -> None:
 
 @contextmanager
 def sigterm_blocked() -> Iterator[None]:
-    """A process that is started meanwhile has it blocked too, and so have its own children."""
+    """Block SIGTERM until the block ends. A process that is started meanwhile keeps it blocked, as do its children."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGTERM)
     try:
         yield
@@ -206,7 +224,7 @@ def sigterm_blocked() -> Iterator[None]:
 
 
 def take_blocked_sigterm() -> bool:
-    """Whether one has come since the last call."""
+    """Tell whether a blocked SIGTERM has come since the last call, and clear it."""
     return signal.SIGTERM in signal.sigpending() and bool(signal.sigwait(SIGTERM))
 
 
@@ -225,6 +243,7 @@ class Helper:
         descriptors: Iterable[int] = (),
         leads_a_session: bool = False,
     ) -> None:
+        """Start `module.main()` in a child process, which writes to `log` and inherits the `descriptors`."""
         ours, theirs = socket.socketpair()
         with theirs, sigterm_blocked():
             self._popen = subprocess.Popen(
@@ -256,13 +275,14 @@ class Helper:
         self.kill()
 
     def kill(self) -> None:
+        """Kill the helper and all processes below it, collect it, and close the wire."""
         kill_all(lambda: [*descendants(self.process), self.process], 5)
         self._popen.poll()
         self.wire.close()
 
 
 def python_command(module: str) -> list[str]:
-    """Runs `module.main()` from this very copy of tunekit, whatever the working directory holds."""
+    """Return a command that runs `module.main()` from this very copy of tunekit, whatever its folder holds."""
     home = str(Path(__file__).parents[2])
     # Imports make no garbage, yet looking for it takes a third of their time.
     load = f"gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
@@ -271,7 +291,7 @@ def python_command(module: str) -> list[str]:
 
 
 def wire_to_parent() -> Wire:
-    """The other end of `Helper.wire`."""
+    """Return, in a helper process, the other end of its parent's `Helper.wire`."""
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     return Wire(connection)

@@ -1,4 +1,4 @@
-"""The traffic of processes' own TCP sockets, which their I/O counters leave out. Only Linux tells it."""
+"""Measure the traffic of processes' own TCP sockets, which their I/O counters leave out. Only Linux tells it."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-# From sock_diag(7), <linux/inet_diag.h> and <linux/tcp.h>.
+# These come from sock_diag(7), <linux/inet_diag.h> and <linux/tcp.h>.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_A_DUMP = 4, 20, 0x301
 _INET_DIAG_INFO, _ESTABLISHED = 2, 1 << 1
 _HEADER, _REQUEST = struct.Struct("=IHHII"), struct.Struct("=BBBxI48x")
@@ -15,7 +15,7 @@ _INODE, _ATTRIBUTE, _ACKED_AND_RECEIVED = struct.Struct("=68xI"), struct.Struct(
 
 
 def traffic(pids: Iterable[int]) -> dict[int, int]:
-    """The bytes that each open connection has sent and received, by its inode."""
+    """Return the bytes that each open connection of these processes has sent and received, by its inode."""
     if sys.platform != "linux":
         return {}
     own = set()
@@ -23,13 +23,14 @@ def traffic(pids: Iterable[int]) -> dict[int, int]:
         with suppress(OSError):  # The process has just gone.
             own |= {_target(entry.path) for entry in os.scandir(f"/proc/{pid}/fd")}
     try:
-        sockets = [each for family in (socket.AF_INET, socket.AF_INET6) for each in _connections(family)]
+        sockets = [*_connections(socket.AF_INET), *_connections(socket.AF_INET6)]
     except OSError:
         return {}  # Some sandboxes have no sock_diag.
     return {inode: count for inode, count in sockets if f"socket:[{inode}]" in own}
 
 
 def _target(link: str) -> str:
+    """Return what a descriptor's link in `/proc` names, such as `socket:[123]`, or "" if it has been closed."""
     try:
         return os.readlink(link)
     except FileNotFoundError:
@@ -37,6 +38,7 @@ def _target(link: str) -> str:
 
 
 def _connections(family: int) -> Iterator[tuple[int, int]]:
+    """Ask the kernel for all established TCP connections of a family, and yield the inode and traffic of each."""
     request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _ESTABLISHED)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
         kernel.settimeout(1.0)
@@ -45,12 +47,15 @@ def _connections(family: int) -> Iterator[tuple[int, int]]:
             while data:
                 length, kind, *_ = _HEADER.unpack_from(data)
                 if kind != _SOCK_DIAG_BY_FAMILY:
-                    return
-                message, data = data[_HEADER.size : length], data[_aligned(length) :]
-                yield _INODE.unpack_from(message)[0], _bytes_in(message[_INODE.size :])
+                    return  # The list has ended.
+                message = data[_HEADER.size : length]
+                data = data[_aligned(length) :]
+                [inode] = _INODE.unpack_from(message)
+                yield inode, _bytes_in(message[_INODE.size :])
 
 
 def _bytes_in(attributes: bytes) -> int:
+    """Return the bytes that a connection has sent and received, from the `tcp_info` among its attributes."""
     while attributes:
         length, kind = _ATTRIBUTE.unpack_from(attributes)
         if kind == _INET_DIAG_INFO and length >= _ATTRIBUTE.size + _ACKED_AND_RECEIVED.size:
@@ -60,4 +65,5 @@ def _bytes_in(attributes: bytes) -> int:
 
 
 def _aligned(length: int) -> int:
+    """Round up to a multiple of 4, which is where the next netlink message or attribute begins."""
     return (length + 3) & ~3

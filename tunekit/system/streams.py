@@ -1,4 +1,4 @@
-"""A text stream that never makes its writer wait."""
+"""Write to a text stream without ever waiting for its reader."""
 
 import io
 import os
@@ -15,7 +15,7 @@ class NonBlockingStream(io.TextIOBase):
         self._stream = stream
         self._writer = BackgroundCalls(name, warn, patience=300.0)
         try:
-            # Past Python's buffer, whose lock a blocked thread would hold when the interpreter exits.
+            # Writes bypass Python's buffer, whose lock a blocked thread would hold when the interpreter exits.
             self._descriptor = stream.fileno() if isinstance(stream, io.TextIOWrapper) else None
             if stream:
                 stream.flush()
@@ -30,17 +30,21 @@ class NonBlockingStream(io.TextIOBase):
         return self._descriptor is not None and os.isatty(self._descriptor)
 
     def write(self, text: str) -> int:
+        """Queue the text for the thread, and return at once."""
         self._writer.submit(lambda: self._write(text))
         return len(text)
 
     def finish(self, seconds: float) -> None:
+        """Wait up to `seconds` for the queued text to be written, and end the thread."""
         self._writer.close(seconds)
 
     def _write(self, text: str) -> None:
+        """Write all of the text, straight to the descriptor if the stream has one. This may block."""
         if self._descriptor is not None:
             data = text.encode(self.encoding, errors="replace")
             while data:
-                data = data[os.write(self._descriptor, data) :]
+                written = os.write(self._descriptor, data)
+                data = data[written:]
         elif self._stream:
             self._stream.write(text)
             self._stream.flush()

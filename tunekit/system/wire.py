@@ -1,4 +1,4 @@
-"""Messages between tunekit's own processes.
+"""Pass messages between tunekit's own processes.
 
 Unlike `multiprocessing.connection`, reading never blocks on half a message, so a peer that freezes in
 mid-sentence cannot freeze its watcher. Messages are pickles: a socket must be private or authenticated.
@@ -29,7 +29,10 @@ class Readable(Protocol):
 
 
 def wait_readable(sources: Iterable[Readable], seconds: float) -> set[int]:
-    """The descriptors that can be read. Uses poll, as select fails on descriptors above 1023."""
+    """Wait up to `seconds` for any of the sources to have data, and return the descriptors of those that do.
+
+    This uses poll, as select fails on descriptors above 1023.
+    """
     poller = select.poll()
     for source in sources:
         poller.register(source, select.POLLIN)
@@ -37,6 +40,7 @@ def wait_readable(sources: Iterable[Readable], seconds: float) -> set[int]:
 
 
 def listen(path: Path) -> socket.socket:
+    """Return a Unix socket that listens at the path."""
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
     listener.listen(128)
@@ -44,12 +48,14 @@ def listen(path: Path) -> socket.socket:
 
 
 def listen_at(host: str) -> socket.socket:
-    """On a free port."""
+    """Return a TCP socket that listens on a free port of this address."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
 
 
 class Wire:
+    """One end of a connection that carries pickled messages, each after its length."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_SEND_SECONDS)
         self._socket = connection
@@ -72,6 +78,7 @@ class Wire:
         return self._socket.fileno()
 
     def send(self, message: object) -> None:
+        """Send a message from any thread, or raise `WireClosed` if the peer is gone."""
         data = pickle.dumps(message)
         try:
             with self._sending:
@@ -80,7 +87,7 @@ class Wire:
             raise WireClosed(str(error)) from error
 
     def try_send(self, message: object) -> bool:
-        """Send to a peer whose death is noticed elsewhere."""
+        """Send a message, and tell whether that has worked. This is for a peer whose death is noticed elsewhere."""
         try:
             self.send(message)
         except WireClosed:
@@ -95,14 +102,17 @@ class Wire:
         return bool(poller.poll(0))
 
     def drain(self, seconds: float = 0.0) -> list[Any]:
-        """Every whole message that has arrived, after waiting at most `seconds` for data."""
+        """Return every whole message that has arrived, after waiting at most `seconds` for data if none has."""
         self._read(0.0 if self._inbox else seconds)
         messages = list(self._inbox)
         self._inbox.clear()
         return messages
 
     def receive(self, seconds: float | None) -> Any:
-        """The next message. `None` waits as long as the peer lives, for peers that are watched."""
+        """Return the next message, or raise if the peer is gone or `seconds` have passed.
+
+        With `None`, this waits as long as the peer lives, which is for peers that are watched.
+        """
         deadline = None if seconds is None else Deadline(seconds)
         while not self._inbox:
             if self.closed:
@@ -117,6 +127,10 @@ class Wire:
         self._socket.close()
 
     def _read(self, seconds: float) -> None:
+        """Wait up to `seconds` for data, and move all that has come to the inbox.
+
+        The inbox is bounded, so that a peer that never stops sending cannot keep the reader here.
+        """
         while not self.closed and len(self._inbox) < 1000 and wait_readable([self], seconds):
             try:
                 data = self._socket.recv(1 << 18)
@@ -128,8 +142,10 @@ class Wire:
             seconds = 0.0
 
     def _unpack(self) -> None:
+        """Move each whole message from the buffer to the inbox, and leave the start of an unfinished one."""
         while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            [length] = _LENGTH.unpack_from(self._buffer)
+            end = _LENGTH.size + length
             if len(self._buffer) < end:
                 return
             self._inbox.append(pickle.loads(self._buffer[_LENGTH.size : end]))
