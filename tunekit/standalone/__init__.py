@@ -1,1 +1,1 @@
-"""Code that also runs inside programs that have never heard of tunekit: in any Python from 3.8 on, and without it."""
+"""This code also runs inside programs that know nothing of tunekit, so it needs only Python 3.8, and not tunekit."""

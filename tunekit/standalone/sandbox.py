@@ -19,17 +19,26 @@ _SANDBOX = "TUNEKIT_SANDBOX"
 
 
 def begin_inside() -> None:
-    """Put the sandbox's version of each folder in `sys.path` before that folder."""
+    """Put the sandbox's version of each folder in `sys.path` before that folder.
+
+    A trial's Ray worker, which starts elsewhere, also goes to the trial's working folder.
+    """
     if _SANDBOX in os.environ:
-        folders = [*sys.path, *filter(None, os.environ.get(IMPORTS, "").split(os.pathsep))]
-        sys.path[:] = dict.fromkeys(version for folder in folders for version in (own_version(folder), folder))
+        further_folders = filter(None, os.environ.get(IMPORTS, "").split(os.pathsep))
+        folders = []
+        for folder in [*sys.path, *further_folders]:
+            folders += [own_version(folder), folder]
+        sys.path[:] = dict.fromkeys(folders)
     if START_IN in os.environ:
         os.chdir(os.environ.pop(START_IN))
         sys.path = _PathOfARayWorker(sys.path)
 
 
 class _PathOfARayWorker(list):  # type: ignore[type-arg]
-    """At its first task, a Ray worker puts the folder in which the search was started before all others."""
+    """A `sys.path` that takes the sandbox's version of any folder that is inserted.
+
+    At its first task, a Ray worker puts the folder in which the search was started before all others.
+    """
 
     def insert(self, index: SupportsIndex, folder: str) -> None:
         super().insert(index, own_version(folder))

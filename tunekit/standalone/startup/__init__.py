@@ -1,1 +1,1 @@
-"""On a trial's PYTHONPATH."""
+"""This folder is on a trial's PYTHONPATH, so that each Python of the trial runs its `sitecustomize.py`."""

@@ -4,27 +4,42 @@ import importlib.util
 import os
 import sys
 
+_PACKAGE = "tunekit_standalone"
+"""The hooks are loaded under a name of their own, as this Python may lack tunekit, or have another version."""
+
 
 def _start() -> None:
+    """Lead this Python's imports into the trial's sandbox, and have its torch send heartbeats once it is imported."""
     here = os.path.dirname(__file__)
     sys.path[:] = [path for path in sys.path if path != here]
-    # Under a name of its own, as this Python may lack tunekit, or have another version.
-    spec = importlib.util.spec_from_file_location("tunekit_standalone", f"{os.path.dirname(here)}/__init__.py")
+    _register_the_package(os.path.dirname(here))
+    imports = importlib.import_module(f"{_PACKAGE}.imports")
+    importlib.import_module(f"{_PACKAGE}.sandbox").begin_inside()
+    attempt_folder = os.environ.get("TUNEKIT_ATTEMPT", "")
+    if os.path.isdir(attempt_folder):
+        imports.when_imported("torch", lambda: _watch_torch(attempt_folder))
+    _run_the_hidden_sitecustomize()
+
+
+def _register_the_package(folder: str) -> None:
+    """Make the modules of the folder importable as those of `_PACKAGE`."""
+    spec = importlib.util.spec_from_file_location(_PACKAGE, f"{folder}/__init__.py")
     assert spec
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    imports, sandbox = (importlib.import_module(f"{spec.name}.{name}") for name in ("imports", "sandbox"))
-    sandbox.begin_inside()
+    sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
 
-    def watch_torch() -> None:
-        beats, hooks = (importlib.import_module(f"{spec.name}.{name}") for name in ("heartbeats", "torch_hooks"))
-        hooks.install(beats.Heartbeats(attempt))
 
-    if os.path.isdir(attempt := os.environ.get("TUNEKIT_ATTEMPT", "")):
-        imports.when_imported("torch", watch_torch)
+def _watch_torch(attempt_folder: str) -> None:
+    """Count torch's optimizer steps and forward calls as the progress of this attempt."""
+    heartbeats = importlib.import_module(f"{_PACKAGE}.heartbeats")
+    torch_hooks = importlib.import_module(f"{_PACKAGE}.torch_hooks")
+    torch_hooks.install(heartbeats.Heartbeats(attempt_folder))
 
+
+def _run_the_hidden_sitecustomize() -> None:
+    """Import the installation's own `sitecustomize`, if it has one, since Python has found this file in its place."""
     this = sys.modules.pop(__name__)
     try:
-        __import__(__name__)  # The installation's own, which this file has hidden.
+        __import__(__name__)
     except ImportError as error:
         if error.name != __name__:
             raise
