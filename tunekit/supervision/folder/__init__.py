@@ -1,1 +1,1 @@
-"""A supervisor's part in the working folder: open it for each attempt, and look after what earlier ones left."""
+"""Open a trial's working folder for each attempt, and look after what earlier attempts have left in it."""

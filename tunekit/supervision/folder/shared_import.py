@@ -16,34 +16,44 @@ from tunekit.workspace.workdir import Workdir
 
 
 class SharedImport:
-    """Without a `server`, the attempt imports the code by itself."""
+    """Settles how one attempt gets its code imported. If `server` is `None`, the attempt imports it by itself."""
 
     def __init__(self, plan: Plan, workdir: Workdir, server: CodeServerHandle | None) -> None:
-        self._workdir, search_folder = workdir, plan.placement.folder.path
         self.sandbox: Path | None = None
         """Where the attempt's sandbox must lie, if not in the trial's folder."""
-        self.server = None
-        if earlier := workdir.notes().sandbox:
-            self.sandbox = search_folder.resolve() / earlier
+        self.server: CodeServerHandle | None = None
+        self._workdir = workdir
+        if earlier_sandbox := workdir.notes().sandbox:  # The trial's files may hold paths into it.
+            self.sandbox = plan.placement.folder.path.resolve() / earlier_sandbox
         elif server:
-            has_files = bool(workdir.entries() or workdir.notes().deleted)
-            server.prepare(plan.code, search_folder, has_files)
-            if server.start is Start.IS_FORKED and not has_files:
-                self._take_what_the_import_made(server.made_by_the_import, plan.code.project)
-            if server.start is not Start.IMPORTS:
-                self.server, self.sandbox = server, server.sandbox
-                self._note_the_sandbox(self.sandbox.name if self.sandbox else None)
+            self._join(server, plan)
+
+    def _join(self, server: CodeServerHandle, plan: Plan) -> None:
+        """Ask the server how this attempt starts, and take over the import's sandbox if the attempt shares it."""
+        has_files = bool(self._workdir.entries() or self._workdir.notes().deleted)
+        server.prepare(plan.code, plan.placement.folder.path, has_files)
+        if server.start is Start.IMPORTS:
+            return
+        if server.start is Start.IS_FORKED and not has_files:
+            self._take_what_the_import_made(server.made_by_the_import, plan.code.project)
+        self.server = server
+        self.sandbox = server.sandbox
+        self._note_the_sandbox(self.sandbox.name if self.sandbox else None)
 
     @property
     def may_leave_a_server(self) -> bool:
+        """Whether this attempt does the import from which later trials are to be forked."""
         return bool(self.server and self.server.start is Start.IMPORTS_AND_SERVES)
 
     @property
     def seconds_saved(self) -> float:
-        return self.server.import_seconds if self.server and self.server.start is Start.IS_FORKED else 0.0
+        """The time that the import took, if this attempt is forked from it and so need not repeat it."""
+        if self.server and self.server.start is Start.IS_FORKED:
+            return self.server.import_seconds
+        return 0.0
 
     def release(self, was_killed: bool, may_go_on: bool) -> None:
-        """Call this once the sandbox is closed.
+        """Give the server back for the next trial, or stop it. The sandbox must be closed.
 
         A trial that may go on from its own files keeps the sandbox's path, as they may hold paths into it. A kill can
         leave a lock held that all forks share. In both cases the next trial imports the code again.
@@ -55,16 +65,23 @@ class SharedImport:
             self.server.release(must_stop=was_killed or keeps_the_sandbox)
 
     def _take_what_the_import_made(self, made: Workdir, project: Project | None) -> None:
-        """What it has made under a shared path is the project's own once the first trial has ended."""
-        for name, entry in made.entries().items():
-            is_shared = project and project.is_shared(path := project.path_of(name))
-            if project and is_shared and not entry.is_dir() and os.path.exists(project.source(path)):
-                remove_tree(entry)
+        """Give the trial the files that the import has made, as if it had imported the code itself."""
+        if project:
+            _drop_what_was_handed_over(made, project)
         made.copy_to(self._workdir)
 
     def _note_the_sandbox(self, name: str | None) -> None:
+        """Note which sandbox in the search folder the trial's later attempts must use, or that any will do."""
         self._workdir.trial_folder.mkdir(parents=True, exist_ok=True)
         self._workdir.keep_notes(replace(self._workdir.notes(), sandbox=name))
+
+
+def _drop_what_was_handed_over(made: Workdir, project: Project) -> None:
+    """Remove the import's copy of each shared file that the project has by now, so that trials use the project's."""
+    for name, entry in made.entries().items():
+        path = project.path_of(name)
+        if project.is_shared(path) and not entry.is_dir() and os.path.exists(project.source(path)):
+            remove_tree(entry)
 
 
 def why_no_shared_import(plan: Plan) -> str | None:

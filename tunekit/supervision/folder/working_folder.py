@@ -18,12 +18,12 @@ from tunekit.protocol.plan import Placement, Plan
 from tunekit.standalone.sandbox import IMPORTS
 from tunekit.watchdog.finding import Finding
 from tunekit.workspace import paths
+from tunekit.workspace.leftovers import LeftoverWatch
 from tunekit.workspace.project import Project, is_within
 from tunekit.workspace.sandbox import Extras, Sandbox
 from tunekit.workspace.way import choose_way, surveyed, with_a_current_survey
 from tunekit.workspace.workdir import Workdir
 
-"""The `kind` of the finding with that question."""
 _RENAME_REFUSED = "Invalid cross-device link"
 _BUSY = "Device or resource busy"
 _IN_USE = re.compile(f"Cannot call rmtree on a symbolic link|{_BUSY}")
@@ -31,85 +31,90 @@ _MISSING = re.compile(r"""No such file or directory: (['"])(?P<path>.+?)\1""")
 
 
 class WorkingFolder:
-    """For one attempt. Under `workdir: project` it has no sandbox, and does nothing."""
+    """The working folder of one attempt. Under `workdir: project` it has no sandbox, and most methods do nothing."""
 
     def __init__(
         self, code: Code, placement: Placement, workdir: Workdir, place: Path | None = None, needs_a_copy: bool = False
     ) -> None:
-        """The sandbox lies at `place`, or else in the trial's folder. One that `needs_a_copy` gets no mount."""
+        """Plan a sandbox at `place`, or else in the trial's folder. One that `needs_a_copy` gets no mount."""
         self.sandbox: Sandbox | None = None
-        self._code, self._workdir = code, workdir
+        self._code = code
+        self._workdir = workdir
         self._question: Finding | None = None
         if code.project and code.project.workdir != "project":
-            obstacle = "the trial renames across a mount" if needs_a_copy else why_a_plan_forbids_mounts(placement)
-            search_folder = workdir.trial_folder.resolve().parents[1]
-            project = replace(code.project, outputs=(*code.project.outputs, str(search_folder)))
-            project = project if project.survey else surveyed(project, search_folder, obstacle)
-            way = choose_way(project, search_folder, obstacle)
-            if way.overlays:
-                project = with_a_current_survey(project, search_folder, obstacle)
-                way = choose_way(project, search_folder, obstacle)
+            obstacle = why_a_plan_forbids_mounts(placement)
+            if needs_a_copy:
+                obstacle = "the trial renames across a mount"
             place = place or workdir.trial_folder.resolve() / _name_of_a_sandbox(placement)
-            self.sandbox = Sandbox(project, workdir, place, way, may_mount=not obstacle)
+            self.sandbox = _plan_a_sandbox(code.project, workdir, place, obstacle)
+
+    @property
+    def _leftovers(self) -> LeftoverWatch | None:
+        """The watch for reads of an earlier run's files. There is none until a sandbox has been opened."""
+        return self.sandbox.leftovers if self.sandbox else None
 
     def open(self) -> Code:
-        """Return the code as the attempt is to find it."""
-        code, sandbox = self._code, self.sandbox
+        """Build the working folder, and return the code with the paths and variables that the attempt is to use."""
+        code = self._code
+        env = self._variables()
+        if self.sandbox:
+            self.sandbox.open(self._extras(self.sandbox.project))
+            code = _inside_the_sandbox(code, self.sandbox)
+            env |= _variables_of(self.sandbox)
+        elif code.project:
+            code = replace(code, directory=Path(code.project.source(code.project.directory)))
+        return replace(code, env=env, project=None)
+
+    def _variables(self) -> dict[str, str]:
+        """Return the variables that every attempt gets. PYTHONPATH makes any Python program load tunekit's hooks."""
+        code = self._code
         startup = os.path.join(standalone.__path__[0], "startup")
-        env = {
+        return {
             "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")])),
             paths.TRIAL_VARIABLE: str(self._workdir.trial_folder.resolve()),
             paths.DIRECTORY_VARIABLE: code.project.directory if code.project else str(code.directory),
         }
-        if not sandbox:
-            directory = Path(code.project.source(code.project.directory)) if code.project else code.directory
-            return replace(code, directory=directory, env=env, project=None)
-        project = sandbox.project
-        sandbox.open(self._extras(project))
-        env |= {paths.SANDBOX_VARIABLE: sandbox.path, IMPORTS: os.pathsep.join(project.import_roots)}
-        # Git is to look for its repository past the sandbox's mounts, but not above it, where the user's own may lie.
-        env |= {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1", "GIT_CEILING_DIRECTORIES": sandbox.path}
-        code = replace(code, directory=Path(sandbox.path + project.directory), env=env, holder=sandbox.holder)
-        if code.reference:
-            code = replace(code, reference=":".join(map(self._inside, code.reference.rsplit(":", 1))))
-        if command := code.command:
-            code = replace(code, command=command.model_copy(update={"run": list(map(self._inside, command.run))}))
-            if command.config:  # It lies in its own place, as it may include the files beside it.
-                code = replace(code, config_file=Path(sandbox.path + project.locate(command.config)))
-        return replace(code, project=None)
 
     def close(self, has_ended_well: bool) -> None:
         if self.sandbox:
             self.sandbox.close(has_ended_well)
 
     def scores_come_through(self, pipe: Path) -> None:
-        if self.sandbox and self.sandbox.leftovers:
-            self.sandbox.leftovers.scores_come_through(pipe)
+        """Name the pipe to which a program prints its scores, so that reads before a score are told from later ones."""
+        if self._leftovers:
+            self._leftovers.scores_come_through(pipe)
 
     def copy_what_the_import_made(self, target: Workdir) -> None:
-        if self.sandbox and self.sandbox.leftovers:
-            self.sandbox.leftovers.note_the_import()
+        """Keep in `target` what importing the code has made and read, for the trials that are forked from it."""
+        if self._leftovers:
+            self._leftovers.note_the_import()
             self._workdir.copy_to(target)
 
     def note_a_score(self) -> Finding | None:
-        """Return the question about an earlier run's files, if it is due."""
-        if not (self.sandbox and self.sandbox.leftovers):
+        """Count a score of the trial's, and return the question about an earlier run's files if one is due."""
+        leftovers = self._leftovers
+        if not leftovers:
             return None
-        self.sandbox.leftovers.note_a_score()
-        return self.question() if self.sandbox.leftovers.is_time_to_look else None
+        leftovers.note_a_score()
+        if not leftovers.is_time_to_look:
+            return None
+        return self.question()
 
     def question(self) -> Finding | None:
-        leftovers = self.sandbox and self.sandbox.leftovers
-        if leftovers and not self._question and (asked := leftovers.question()):
+        """Return a finding that stops the search, if the trial seems to have gone on from an earlier run's files."""
+        if self._question or not self._leftovers:
+            return self._question
+        if asked := self._leftovers.question():
             self._question = Finding(
                 "bad_report", *asked, voids_the_training=True, action="stop_search", ends_search="misread"
             )
         return self._question
 
     def would_work_in_a_copy(self, finding: Finding) -> bool:
-        """The kernel renames no folder of an overlay's lower layer, and nothing from one mount to another.
+        """Tell whether a mount has caused the error, and the project is small enough for a copy without mounts.
 
-        Nor does it remove the folder of a mount. For a shared folder, a copy would be no help.
+        The kernel renames no folder of an overlay's lower layer, and nothing from one mount to another. Nor does it
+        remove the folder of a mount. If that is a shared folder, a copy would be no help.
         """
         if not (self.sandbox and self.sandbox.holder):
             return False
@@ -126,24 +131,28 @@ class WorkingFolder:
         """Add the fix for an error that the code would not have had in the project itself."""
         if not self.sandbox or finding.cause != "exception":
             return finding
-        project = self.sandbox.project
         if self.would_work_in_a_copy(finding):
             fix = "To spare trials this restart, set `workdir: copy`, or use shutil.move for os.rename."
             return replace(finding, action="restart", fix=fix)
-        if self.sandbox.holder and _RENAME_REFUSED in finding.message:
-            fix = "Its working folder has mounts, in which this cannot be renamed. Use shutil.move, or `ignore` it."
-            return replace(finding, fix=fix)
-        if _IN_USE.search(finding.message) and (shared := self._shared_folders_named_in(finding)):
-            fix = f"`{'`, `'.join(shared)}` is shared by all trials, so no trial can remove or replace that folder. "
-            return replace(finding, fix=f"{fix}Leave it out of `shared`, and each trial gets its own.")
-        if (missing := _MISSING.search(finding.message)) and (
-            hint := self._fix_for_a_missing_file(project, missing["path"])
-        ):
-            return replace(finding, fix=hint)
+        if advice := self._fix_for(finding, self.sandbox):
+            return replace(finding, fix=advice)
         return finding
 
+    def _fix_for(self, finding: Finding, sandbox: Sandbox) -> str | None:
+        """Return advice for a refused rename, for the removal of a shared folder, or for a file that trials lack."""
+        if sandbox.holder and _RENAME_REFUSED in finding.message:
+            return "Its working folder has mounts, in which this cannot be renamed. Use shutil.move, or `ignore` it."
+        if _IN_USE.search(finding.message) and (shared := self._shared_folders_named_in(finding)):
+            return (
+                f"`{'`, `'.join(shared)}` is shared by all trials, so no trial can remove or replace that folder. "
+                "Leave it out of `shared`, and each trial gets its own."
+            )
+        if missing := _MISSING.search(finding.message):
+            return self._fix_for_a_missing_file(sandbox.project, missing["path"])
+        return None
+
     def _shared_folders_named_in(self, finding: Finding) -> list[str]:
-        """The error about a link names no path, so it may be about any of them."""
+        """Return the shared folders that the error may be about. One about a link names no path, so it may mean any."""
         assert self.sandbox
         project = self.sandbox.project
         folders = [path for path in project.shared_paths if os.path.isdir(project.source(path))]
@@ -151,45 +160,99 @@ class WorkingFolder:
         return [project.name_of(path) for path in folders if may_be_any or os.path.basename(path) in finding.message]
 
     def _fix_for_a_missing_file(self, project: Project, written: str) -> str | None:
-        if os.path.isabs(written) and paths.original(written) == written:
+        """Return advice if the user has the file that the trial did not find, and only its working folder lacks it."""
+        original = paths.original(written)
+        is_outside_the_sandbox = os.path.isabs(written) and original == written
+        if is_outside_the_sandbox:
             return None
-        path = project.path_of(paths.original(written))
-        name, deleted = project.name_of(path), self._workdir.notes().deleted
-        if not os.path.exists(path) or any(is_within(name, each) for each in deleted):
+        path = project.path_of(original)
+        name = project.name_of(path)
+        was_deleted_by_the_trial = any(is_within(name, deleted) for deleted in self._workdir.notes().deleted)
+        if was_deleted_by_the_trial or not os.path.exists(path):
             return None
         if project.ignored.match(path):
             return f"`ignore` hides {name} from trials."
         return f"{name} is not in the trial's working folder. Add {project.setting('inputs', [*project.inputs, name])}."
 
     def _extras(self, project: Project) -> Extras:
+        """Return what a program's sandbox needs: the trial's config file in place of the user's, and no old logs."""
         command, config_file = self._code.command, self._code.config_file
-        extras = Extras(hidden=_logs_of_earlier_runs(project, command) if command else [])
-        if command and command.config and config_file:
-            # A file with a secret lies outside the search folder, and no copy of it may get there.
-            holds_a_secret = not config_file.is_relative_to(self._workdir.trial_folder)
-            (extras.links if holds_a_secret else extras.copies)[project.locate(command.config)] = str(config_file)
+        if not command:
+            return Extras()
+        extras = Extras(hidden=_logs_of_earlier_runs(project, command))
+        if command.config and config_file:
+            path = project.locate(command.config)
+            if config_file.is_relative_to(self._workdir.trial_folder):
+                extras.copies[path] = str(config_file)
+            else:  # A file with a secret lies outside the search folder, and no copy of it may get there.
+                extras.links[path] = str(config_file)
         return extras
 
-    def _inside(self, word: str) -> str:
-        """A word that names stored code by its absolute path gets the sandbox's copy."""
-        assert self.sandbox
-        found = re.fullmatch(r"([^/]*=)?(/.*)", word)
-        if not (
-            found and self.sandbox.project.has_stored(path := os.path.realpath(found[2])) and not os.path.isdir(path)
-        ):
-            return word
-        return (found[1] or "") + self.sandbox.path + path
+
+def _plan_a_sandbox(project: Project, workdir: Workdir, place: Path, obstacle: str | None) -> Sandbox:
+    """Choose a copy or an overlay, and return the sandbox unopened. `obstacle` is a reason to use no mounts."""
+    search_folder = workdir.trial_folder.resolve().parents[1]
+    project = replace(project, outputs=(*project.outputs, str(search_folder)))
+    if not project.survey:
+        project = surveyed(project, search_folder, obstacle)
+    way = choose_way(project, search_folder, obstacle)
+    if way.overlays:  # An overlay is built from the survey alone, so that must be up to date.
+        project = with_a_current_survey(project, search_folder, obstacle)
+        way = choose_way(project, search_folder, obstacle)
+    return Sandbox(project, workdir, place, way, may_mount=not obstacle)
+
+
+def _variables_of(sandbox: Sandbox) -> dict[str, str]:
+    """Return the variables that keep the attempt's imports, and its use of git, inside the sandbox."""
+    return {
+        paths.SANDBOX_VARIABLE: sandbox.path,
+        IMPORTS: os.pathsep.join(sandbox.project.import_roots),
+        # Git is to look for its repository past the sandbox's mounts, but not above it, where the user's own may lie.
+        "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",
+        "GIT_CEILING_DIRECTORIES": sandbox.path,
+    }
+
+
+def _inside_the_sandbox(code: Code, sandbox: Sandbox) -> Code:
+    """Return the code with its folder, its trainable, its command and its config file as they lie in the sandbox."""
+    project = sandbox.project
+    code = replace(code, directory=Path(sandbox.path + project.directory), holder=sandbox.holder)
+    if code.reference:
+        parts = [_word_inside(sandbox, part) for part in code.reference.rsplit(":", 1)]
+        code = replace(code, reference=":".join(parts))
+    if command := code.command:
+        run = [_word_inside(sandbox, word) for word in command.run]
+        code = replace(code, command=command.model_copy(update={"run": run}))
+        if command.config:  # It lies in its own place, as it may include the files beside it.
+            code = replace(code, config_file=Path(sandbox.path + project.locate(command.config)))
+    return code
+
+
+def _word_inside(sandbox: Sandbox, word: str) -> str:
+    """Make a word that names stored code by its absolute path name the sandbox's copy. Other words stay as they are."""
+    found = re.fullmatch(r"(?P<option>[^/]*=)?(?P<path>/.*)", word)
+    if not found:
+        return word
+    path = os.path.realpath(found["path"])
+    if not sandbox.project.has_stored(path) or os.path.isdir(path):
+        return word
+    return (found["option"] or "") + sandbox.path + path
 
 
 def temporary_search_folder(plan: Plan) -> TemporaryDirectory[str]:
-    """Make one for a trial that is thrown away. It lies beside the real one if only that disk can hold an overlay."""
-    project, beside = plan.code.project, None
+    """Make a search folder for a trial that is thrown away.
+
+    It lies among the temporary files, unless the project needs an overlay that their disk cannot hold. Then it lies
+    beside the real search folder.
+    """
+    project = plan.code.project
     if project and project.survey:
         try:
             choose_way(project, Path(gettempdir()))
         except InputError:
             beside = next(filter(os.path.isdir, plan.placement.folder.path.parents))
-    return TemporaryDirectory(prefix=".tunekit-" if beside else "tunekit-", dir=beside)
+            return TemporaryDirectory(prefix=".tunekit-", dir=beside)
+    return TemporaryDirectory(prefix="tunekit-")
 
 
 def with_a_survey(plan: Plan) -> Plan:
@@ -201,23 +264,36 @@ def with_a_survey(plan: Plan) -> Plan:
 
 
 def why_a_plan_forbids_mounts(placement: Placement) -> str | None:
+    """Return why the sandboxes of trials that are placed so must do without mounts, if they must."""
     if placement.nested and placement.node:
         return "its Ray actors may run on other nodes, which would not see a mount"
     return None
 
 
 def _name_of_a_sandbox(placement: Placement) -> str:
-    """A node that was given up for lost may write again, so then each attempt gets a path that no other knows."""
-    return f"{paths.SANDBOX}-{os.urandom(3).hex()}" if placement.lends_files else paths.SANDBOX
+    """Return the name of the attempt's sandbox in the trial's folder.
+
+    A node that was given up for lost may write again. Where that can happen, each attempt gets a name of its own.
+    """
+    if placement.lends_files:
+        return f"{paths.SANDBOX}-{os.urandom(3).hex()}"
+    return paths.SANDBOX
 
 
 def _logs_of_earlier_runs(project: Project, command: Command) -> list[str]:
-    """Such a log would be taken for the trial's own, if that repeats its rows. A name like `*.csv` may be data."""
+    """Return the project's files that lie where the program logs its metrics, so that they can be hidden.
+
+    Such a log would be taken for the trial's own, if the program repeats its rows.
+    """
     if not command.metrics:
         return []
     kind, pattern = command.metrics.place
-    if "{dir}" in pattern or (kind != "tensorboard" and "*" in os.path.basename(pattern)):
-        return []
-    pattern = re.sub("{.*?}", "*", f"{pattern}/**/*tfevents*" if kind == "tensorboard" else pattern)
+    if "{dir}" in pattern:
+        return []  # The log lies in the trial's own folder.
+    if kind == "tensorboard":
+        pattern = f"{pattern}/**/*tfevents*"
+    elif "*" in os.path.basename(pattern):
+        return []  # A name like `*.csv` may match data.
+    pattern = re.sub("{.*?}", "*", pattern)
     found = map(project.locate, glob.glob(pattern, root_dir=project.source(project.directory), recursive=True))
     return [path for path in found if not project.is_shared(path)]
