@@ -77,7 +77,7 @@ def test_a_model_that_is_saved_just_as_the_earlier_one_is_set_aside_stays(tmp_pa
     copy = earlier_files.copy_entry
     monkeypatch.setattr(earlier_files, "copy_entry", lambda *paths: (copy(*paths), model.write_text("new")))
 
-    files.started_over([])
+    files.set_unused_aside([])
     files.stop_watching()
 
     assert contents(tmp_path / "trials/0") == {"work/model": "new", "earlier-1/work/model": "old"}

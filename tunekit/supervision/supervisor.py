@@ -41,7 +41,7 @@ from tunekit.supervision import crowding, findings
 from tunekit.supervision.attempt_loop import AttemptLoop
 from tunekit.supervision.attempt_state import Failure, Stage
 from tunekit.supervision.folder.earlier_files import EarlierFiles
-from tunekit.supervision.folder.repeated_downloads import built_again
+from tunekit.supervision.folder.repeated_downloads import find_repeated_download
 from tunekit.supervision.folder.shared_import import SharedImport, why_no_shared_import
 from tunekit.supervision.folder.working_folder import WorkingFolder
 from tunekit.supervision.jobs import make_job
@@ -113,7 +113,7 @@ class Supervisor:
         """Run it in a working folder of its own. Return `None` if the trial is interrupted before it starts."""
         plan, workdir, running = self._plan, self._workdir, None
         workdir.take_files_out()
-        self._earlier_files.take_stock(plan.code)
+        self._earlier_files.keep_or_set_aside(plan.code)
         shared_import = SharedImport(plan, workdir, self._code_server())
         with with_config_file(plan.code, self._assignment.config, self.record, workdir.trial_folder) as code:
             folder = WorkingFolder(code, plan.placement, workdir, shared_import.sandbox, self._needs_a_copy)
@@ -210,7 +210,7 @@ class Supervisor:
             running.progress.warn_once("import_once", f"each trial imports the code itself, as {obstacle}")
         if self._log.failure:
             running.progress.warn_once("log", f"its log is incomplete: {self._log.failure}")
-        if is_healthy and (repeated := built_again(self._plan.placement.folder, record.id)):
+        if is_healthy and (repeated := find_repeated_download(self._plan.placement.folder, record.id)):
             name, size = repeated
             fix = "if it is a download or a cache, list it under `shared`"
             running.progress.warn_once(
@@ -298,7 +298,7 @@ class Supervisor:
         if isinstance(event, Rewound) and event.position == 0 and self._earlier_files.kept:
             command = self._given_plan.code.command
             if not (command and command.resume):
-                self._earlier_files.started_over(self.loop.running.attempt.processes())
+                self._earlier_files.set_unused_aside(self.loop.running.attempt.processes())
 
     def _ask_for_a_decision(self) -> Decision:
         """Return it, and note it in the record as the driver's journal does."""

@@ -34,7 +34,7 @@ class EarlierFiles:
         self._watch = ReadWatch({})
         self._holder: int | None = None
 
-    def take_stock(self, code: Code) -> None:
+    def keep_or_set_aside(self, code: Code) -> None:
         """Before an attempt, set aside the files from which it must not go on, or note those that a program keeps."""
         self.kept = {}
         if self._are_stale():
@@ -84,7 +84,7 @@ class EarlierFiles:
             self._folder.files(self._record.id).mkdir(exist_ok=True)  # A link that was lent still leads there.
         (trial_folder / NOTES).unlink(missing_ok=True)
 
-    def started_over(self, tree: Iterable[psutil.Process]) -> None:
+    def set_unused_aside(self, tree: Iterable[psutil.Process]) -> None:
         """Set aside the kept files that a program which has started over has not read, changed or opened.
 
         The program still runs, as the processes in `tree`.

@@ -11,7 +11,7 @@ _LARGE_DOWNLOAD = 5_000_000
 _TRIALS_COMPARED = 4
 
 
-def built_again(folder: SearchFolder, trial: int) -> tuple[str, int] | None:
+def find_repeated_download(folder: SearchFolder, trial: int) -> tuple[str, int] | None:
     """Return the name and size of a large entry that this trial and an earlier one have both made, if there is one.
 
     Such an entry is probably a download that should be shared. Only the first few trials are compared.
