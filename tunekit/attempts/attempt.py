@@ -1,5 +1,9 @@
-"""One attempt's processes, seen from outside."""
+"""One attempt's processes, seen from outside: start them, hear them, look at them and end them.
 
+Nothing here waits for the training code to be willing. It can hang or die at any moment, and `destroy` still ends it.
+"""
+
+import io
 import mmap
 import os
 import pickle
@@ -15,7 +19,8 @@ import psutil
 
 from tunekit.attempts.launcher import Host
 from tunekit.attempts.log import TrialLog
-from tunekit.attempts.stacks import Stacks, read_stacks
+from tunekit.attempts.stack_reading import read_stacks
+from tunekit.attempts.stacks import Stacks
 from tunekit.entry.launch import Launch
 from tunekit.protocol.attempt import (
     ATTEMPT_VARIABLE,
@@ -58,6 +63,7 @@ class Attempt:
     is_writing = False
     """Whether a signal now could leave a file of the code's own half written."""
     paces_by_output = False
+    """Whether lines of output count as progress, for code that tells tunekit nothing itself."""
     command_line: Sequence[str] = ()
 
     def __init__(
@@ -68,68 +74,67 @@ class Attempt:
         spawn: bool = False,
         on_scores_pipe: Callable[[Path], None] | None = None,
     ) -> None:
-        """If its scores are read from its output, `on_scores_pipe` gets the pipe's path before the launch."""
+        """Launch the attempt. If its scores are in its output, `on_scores_pipe` first gets the path of that pipe."""
         self.folder = AttemptFolder(Path(tempfile.mkdtemp(dir=host.scratch, prefix="")))
         self.log = log
         self.host = host
         self.files = job.files
         self.workdir = job.code.directory if SANDBOX_VARIABLE in job.code.env else job.files
         self.lines = 0
-        """Of its output, with each redraw of a progress bar as one."""
+        """How many lines it has printed. Each redraw of a progress bar counts as one."""
         if any(isinstance(place, Remote) for place in (job.checkpoints, *dict(job.resume_from).values())):
-            # Not in the scratch folder, which is chosen for its short path and may be on a small disk.
+            # Checkpoints are not staged in the scratch folder, which may be on a small disk.
             job = replace(job, staging=Path(tempfile.mkdtemp(prefix="tunekit-")))
         self._job = job
         self._strangers: list[Wire] = []
+        """Connections that have not said yet which rank they are of."""
         self._wires: dict[int, Wire] = {}
+        """The connection of each rank."""
         self._children: list[Wire] = []
         """Further processes of one rank that have asked for the trial."""
         self._reporting_child: Wire | None = None
         self._ranks: dict[int, psutil.Process] = {}
         self._running = set(range(job.ranks))
+        """The ranks that have not exited."""
         self.folder.job.write_bytes(pickle.dumps(job))
         self.folder.stacks.touch()
-        with self.folder.beats.open("w+b", buffering=0) as file:
-            file.write(bytes(8 * COUNTERS))
-            self._beats = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
-        os.mkfifo(self.folder.output)
-        # Open for writing too, so that the pipe never reads as closed.
-        self._output = open(os.open(self.folder.output, os.O_RDWR | os.O_NONBLOCK), "rb", 0)  # noqa: SIM115
+        self._beats = _shared_counters(self.folder.beats)
+        self._output = _open_a_pipe(self.folder.output)
         if on_scores_pipe and job.code.command and not job.code.command.metrics:
             on_scores_pipe(self.folder.output)
         self._listener = listen(self.folder.socket)
-        env = {name: os.environ[name] for name in gpus.VISIBILITY_VARIABLES if name in os.environ}
-        env |= {ATTEMPT_VARIABLE: str(self.folder.path), **job.code.env}
-        command = processes.python_command("tunekit.entry.main") if spawn else None
-        first = Launch(
-            self.folder, env, command, directory=job.code.directory, holder=job.code.holder, staging=job.staging
-        )
-        for launch in self._launches(first):
+        for launch in self._launches(self._plain_launch(spawn)):
             host.launch(launch)
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
-        """What the attempt has said, ending with `Exited` once its process is gone."""
+        """Wait until the attempt or one of `also` has something to read, and return what the attempt has said.
+
+        The last message is `Exited` once its process is gone.
+        """
         return [message for _, message in self._hear(seconds, also)]
 
     def reply(self, answer: object) -> None:
+        """Answer the question of the process that reports for the trial."""
         if wire := self._reporting_child or self._wires.get(0):
             wire.try_send(answer)
 
     def missing_objective(self) -> str:
-        """A better fix than the usual one, for an attempt that has ended without any score."""
+        """Return a better fix than the usual one, if there is one, for an attempt that has ended with no score."""
         return ""
 
     def beats(self) -> Beats:
         return Beats(*self._beats[:TURNS])
 
     def turns(self) -> int:
+        """Return how many turns its loop has made. It counts them in shared memory, which costs it no message."""
         return self._beats[TURNS]
 
     def want_attention(self, is_wanted: bool) -> None:
+        """Set the flag in shared memory that makes the loop check in with the supervisor after its present turn."""
         self._beats[ATTENTION] = is_wanted
 
     def processes(self) -> list[psutil.Process]:
-        """The whole tree, the ranks first."""
+        """Return all of its processes, with the ranks first."""
         order = {process: rank for rank, process in self._ranks.items()}
         return sorted(self.host.processes(), key=lambda process: order.get(process, self._job.ranks))
 
@@ -137,7 +142,7 @@ class Attempt:
         return read_stacks(self.processes(), self.folder, self._job.code.directory)
 
     def stacks_of(self, pids: set[int]) -> Stacks:
-        """Quicker than `stacks`: only these processes and the ranks, or else the first few."""
+        """Return the stacks of these processes and the ranks, or else of the first few. That is quicker than all."""
         tree, ranks = self.processes(), self._ranks.values()
         chosen = [process for process in tree if process.pid in pids or process in ranks] or tree[:_FIRST_FEW]
         stacks = read_stacks(chosen, self.folder, self._job.code.directory)
@@ -148,7 +153,7 @@ class Attempt:
         processes.send(self._ranks.values(), STOP_SIGNAL, signal.SIGCONT)
 
     def destroy(self) -> list[psutil.Process]:
-        """Terminate, then kill, whatever is left. Returns the processes that even that did not end."""
+        """Terminate, then kill, whatever is left. Return the processes that even that did not end."""
         if left := self._living():
             processes.send(left, signal.SIGTERM, signal.SIGCONT)
             wait_until(lambda: not self._living(), 0.5)
@@ -163,10 +168,22 @@ class Attempt:
             shutil.rmtree(folder, ignore_errors=True)
         return survivors
 
+    def _plain_launch(self, spawn: bool) -> Launch:
+        """Return the launch of one process of Python code: a fork, or under `spawn` a new interpreter."""
+        code = self._job.code
+        env = {name: os.environ[name] for name in gpus.VISIBILITY_VARIABLES if name in os.environ}
+        env |= {ATTEMPT_VARIABLE: str(self.folder.path), **code.env}
+        command = processes.python_command("tunekit.entry.main") if spawn else None
+        return Launch(
+            self.folder, env, command, directory=code.directory, holder=code.holder, staging=self._job.staging
+        )
+
     def _launches(self, launch: Launch) -> list[Launch]:
+        """Return the processes to start. Subclasses turn the plain launch into several, or into a program's."""
         return [launch]
 
     def _hear(self, seconds: float, also: Sequence[Readable] = ()) -> list[tuple[int, Any]]:
+        """Wait for anything from the attempt's processes, and return each new message with the rank that sent it."""
         wires = [wire for wire in (*self._wires.values(), *self._strangers, *self._children) if not wire.closed]
         wait_readable([*wires, *self.host.sources(), self._listener, self._output, *also], seconds)
         # Exits are read first and delivered last, so that no last words are missed.
@@ -175,18 +192,32 @@ class Attempt:
         while wait_readable([self._listener], 0):
             self._strangers.append(Wire(self._listener.accept()[0]))
         self._pump_output()
-        heard = [each for wire in self._children for each in self._from_a_child(wire, wire.drain())]
+        heard = self._hear_children() + self._hear_ranks() + self._hear_strangers()
+        return heard + [(end.rank, end) for end in exits]
+
+    def _hear_children(self) -> list[tuple[int, Any]]:
+        """Read the children's messages. Once the one that reports has gone, another may take its place."""
+        heard = []
+        for wire in self._children:
+            heard += self._from_a_child(wire, wire.drain())
         self._children = [wire for wire in self._children if not wire.closed]
         if self._reporting_child not in self._children:
             self._reporting_child = None
-        heard += [(rank, message) for rank, wire in self._wires.items() for message in wire.drain()]
+        return heard
+
+    def _hear_ranks(self) -> list[tuple[int, Any]]:
+        return [(rank, message) for rank, wire in self._wires.items() for message in wire.drain()]
+
+    def _hear_strangers(self) -> list[tuple[int, Any]]:
+        heard = []
         for wire in list(self._strangers):
             if messages := wire.drain():
                 self._strangers.remove(wire)
                 heard += self._admit(wire, messages)
-        return [*heard, *((end.rank, end) for end in exits)]
+        return heard
 
     def _admit(self, wire: Wire, messages: list[Any]) -> list[tuple[int, Any]]:
+        """Take a new wire's first messages. The first process to name a rank is it; later ones are children."""
         hello: Hello = messages[0]
         if hello.rank in self._wires:
             self._children.append(wire)
@@ -197,9 +228,10 @@ class Attempt:
         return [(hello.rank, message) for message in messages]
 
     def _from_a_child(self, wire: Wire, messages: list[Any]) -> list[tuple[int, Any]]:
-        """One child at a time can report for the trial. Several would each count every epoch."""
+        """Pass a child's messages on as rank 0's. Only one child may report at a time, or epochs would count twice."""
         messages = [message for message in messages if not isinstance(message, _ABOUT_A_PROCESS)]
-        if any(not isinstance(message, Allow | Notice) for message in messages):
+        is_reporting = any(not isinstance(message, Allow | Notice) for message in messages)
+        if is_reporting:
             if self._job.ranks > 1 or self._reporting_child not in (None, wire):
                 wire.close()
                 fix = "Let only one of them report, or set `ranks`, and tunekit starts the processes."
@@ -208,6 +240,7 @@ class Attempt:
         return [(0, message) for message in messages]
 
     def _has_exited(self) -> bool:
+        """Listen briefly, and tell whether the host has announced the exit of every rank."""
         if self._running:
             self._hear(0.01)
         return not self._running
@@ -216,7 +249,22 @@ class Attempt:
         return [process for process in self.processes() if processes.is_alive(process)]
 
     def _pump_output(self) -> bytes:
+        """Move new output to the log, and count its lines for the watchdog. A full pipe would block the training."""
         data = self._output.read(1 << 20) or b""
         self.log.write(data)
-        self.lines += data.count(b"\n") or data.count(b"\r") or bool(data)
+        if data:
+            self.lines += data.count(b"\n") or data.count(b"\r") or 1
         return data
+
+
+def _shared_counters(path: Path) -> memoryview:
+    """Make the file in which the attempt counts its heartbeats, and return its counters, mapped into memory."""
+    with path.open("w+b", buffering=0) as file:
+        file.write(bytes(8 * COUNTERS))
+        return memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+
+
+def _open_a_pipe(path: Path) -> io.FileIO:
+    """Make a named pipe and open it without blocking. It is opened for writing too, so it never reads as closed."""
+    os.mkfifo(path)
+    return io.FileIO(os.open(path, os.O_RDWR | os.O_NONBLOCK), "rb")

@@ -1,4 +1,7 @@
-"""A supervisor's side of its code server: which attempts it forks, and in which sandbox they run."""
+"""The supervisor's side of the code server, which under `import_once` forks attempts from one import.
+
+A server is used only for the very code that it has imported, and only if that import saw no trial's own files.
+"""
 
 import secrets
 from enum import Enum, auto
@@ -25,7 +28,7 @@ class Start(Enum):
 class CodeServerHandle:
     def __init__(self, scratch: Path) -> None:
         self.start = Start.IMPORTS
-        """Of the present attempt."""
+        """How the present attempt gets the training code."""
         self.wire: Wire | None = None
         self.process: psutil.Process | None = None
         self.sandbox: Path | None = None
@@ -35,33 +38,41 @@ class CodeServerHandle:
         """Each forked trial begins with a copy of this."""
         self._address = scratch / ADDRESS
         self._identity: object = None
+        """All that the import depends on."""
         self._has_an_obstacle = False
+        """Whether this code's import has left something behind that a fork cannot have, such as a thread."""
 
     def prepare(self, code: Code, search_folder: Path, has_files: bool) -> None:
         """Choose the next attempt's `start`. An import that has seen a trial's own files cannot serve other trials."""
         identity = search_folder, code.reference, code.pickled, code.seed, code.project
-        if identity != self._identity or not self._is_well():
-            self.stop()
         if identity != self._identity:
-            self._identity, self._has_an_obstacle = identity, False
+            self.stop()
+            self._identity = identity
+            self._has_an_obstacle = False
+        elif not self._is_well():
+            self.stop()
         if self.wire:
             self.start = Start.IS_FORKED
         elif not (has_files or self._has_an_obstacle):
             self.start = Start.IMPORTS_AND_SERVES
             self.sandbox = search_folder.resolve() / f".sandbox-{secrets.token_hex(4)}"
 
-    def take_note(self, imported: Imported) -> None:
+    def connect(self, imported: Imported) -> None:
+        """Connect to the server that an import has left behind, or remember that this code cannot have one."""
         self._has_an_obstacle = bool(imported.obstacle)
         if imported.server and (process := processes.find(imported.server)):
-            self.process, self.wire, self.import_seconds = process, Wire.connect(self._address), imported.seconds
+            self.wire = Wire.connect(self._address)
+            self.process = process
+            self.import_seconds = imported.seconds
 
     def release(self, must_stop: bool) -> None:
-        """The attempt is over."""
+        """Note that the attempt is over. The server stays for the next one, unless it must stop."""
         self.start = Start.IMPORTS
         if must_stop:
             self.stop()
 
     def stop(self) -> None:
+        """Kill the server, if there is one, and remove the files that its import made."""
         if self.process and self.wire:
             server = self.process
             processes.kill_all(lambda: [server], 5)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tunekit.attempts.launcher import trial_environment
+from tunekit.attempts.environment import trial_environment
 from tunekit.entry.launch import Exited, Launch
 from tunekit.protocol.attempt import Code
 from tunekit.protocol.plan import Placement
@@ -19,7 +19,10 @@ from tunekit.workspace.namespace import command_inside
 
 
 class Foreground:
-    """Both the `Hosts` of a supervisor and their one `Host`. `command` runs the attempt of Python code."""
+    """Runs attempts without a fork server, for `check` and `debug`. It is both the `Hosts` and their one `Host`.
+
+    `command` starts the process of an attempt of Python code. A program brings its own.
+    """
 
     def __init__(self, placement: Placement, command: list[str], env: dict[str, str]) -> None:
         processes.adopt_orphans()
@@ -33,9 +36,11 @@ class Foreground:
         return self
 
     def launch(self, launch: Launch) -> None:
+        """Start one process of an attempt, inside the attempt's mount namespace if it has one."""
         # A program's output may hold its reports, so it has to pass through the supervisor.
+        uses_the_terminal = self._echo and not launch.command
         with launch.folder.output.open("wb") as pipe:
-            output = None if self._echo and not launch.command else pipe
+            output = None if uses_the_terminal else pipe
             child = subprocess.Popen(
                 command_inside(launch.holder, launch.directory or Path(), launch.command or self._command),
                 cwd=launch.directory,
@@ -50,10 +55,14 @@ class Foreground:
         return []
 
     def exits(self) -> list[Exited]:
-        ended = [(launch, code) for child, launch in self._children.items() if (code := child.poll()) is not None]
-        return [Exited(launch.folder, code, launch.rank) for launch, code in ended]
+        return [
+            Exited(launch.folder, child.returncode, launch.rank)
+            for child, launch in self._children.items()
+            if child.poll() is not None
+        ]
 
     def processes(self) -> list[psutil.Process]:
+        """Return this process's descendants, less those that only hold a mount namespace open."""
         holders = {launch.holder for launch in self._children.values()}
         return [process for process in processes.descendants(psutil.Process()) if process.pid not in holders]
 

@@ -1,6 +1,9 @@
-"""Start a fork server, and get a reaper from one."""
+"""Give a supervisor something that starts its attempts quickly.
 
-import os
+A fork server imports the heavy libraries once. For each supervisor it forks a reaper, and that forks the attempts
+(see `tunekit.entry.forking`). A server or reaper that is dead or frozen is replaced, and never waited for.
+"""
+
 import shutil
 import signal
 import subprocess
@@ -11,41 +14,18 @@ from typing import Protocol
 import psutil
 
 from tunekit.attempts.code_server_handle import CodeServerHandle, Start
+from tunekit.attempts.environment import trial_environment
 from tunekit.basics.errors import TunekitError
 from tunekit.entry.forking import ReaperReady
 from tunekit.entry.launch import Exited, Launch
 from tunekit.protocol.attempt import Code
 from tunekit.protocol.plan import Placement
-from tunekit.system import gpus, processes
+from tunekit.system import processes
 from tunekit.system.clock import Deadline
 from tunekit.system.files import make_scratch
 from tunekit.system.wire import Readable, Wire, WireClosed, listen
 
 _IMPORT_SECONDS = 600.0
-_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
-# Or JAX and TensorFlow take most of a GPU at their start.
-_MEMORY_ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-_DEFAULT_ENVIRONMENT = {
-    "PYTHONHASHSEED": "0",  # The order of a set of strings must repeat too.
-    "PYTHONUNBUFFERED": "1",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or a `Trainable` looks up its route to the internet.
-    "TOKENIZERS_PARALLELISM": "false",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-}
-
-
-def trial_environment(threads: int) -> dict[str, str]:
-    """Set before any library is imported, as most read these only once."""
-    defaults = {name: os.environ.get(name, value) for name, value in _DEFAULT_ENVIRONMENT.items()}
-    return defaults | {f"{library}_NUM_THREADS": str(threads) for library in _THREAD_VARIABLES}
-
-
-def attempt_environment(placement: Placement) -> dict[str, str]:
-    """What depends on the trial's GPUs. Ray hides none from a trial that has reserved none."""
-    if not placement.gpu:
-        return dict.fromkeys(gpus.VISIBILITY_VARIABLES, "") if placement.gpu_rule and gpus.count() else {}
-    on_demand = {name: os.environ.get(name, value) for name, value in _MEMORY_ON_DEMAND.items()}
-    return trial_environment(placement.threads) | (on_demand if placement.shared_gpus else {})
 
 
 class ForkServer:
@@ -78,22 +58,22 @@ class Host(Protocol):
     def launch(self, launch: Launch) -> None: ...
 
     def sources(self) -> list[Readable]:
-        """Readable when `exits` has news."""
+        """Return what becomes readable when a process exits, for the supervisor to wait on."""
 
     def exits(self) -> list[Exited]: ...
 
     def processes(self) -> list[psutil.Process]: ...
 
     def unmet_needs(self) -> str:
-        """What the attempt waits for from Ray, if anything."""
+        """Describe the resources for which the attempt waits from Ray. The text is empty if it waits for none."""
 
     def release(self, is_orderly: bool) -> None:
-        """The attempt is over. Unless `is_orderly`, its exit was never announced."""
+        """Forget the attempt, which is over. `is_orderly` tells whether the host announced its exit."""
 
 
 class Hosts(Protocol):
     def host(self, keep_waiting: Callable[[], bool], code: Code) -> Host | None:
-        """`None` once `keep_waiting`, which is called a few times a second, says no."""
+        """Wait for a host. `keep_waiting` is called a few times a second; if it says no, the result is `None`."""
 
     def close(self) -> None: ...
 
@@ -107,19 +87,22 @@ class Reaper:
         self.code_server = CodeServerHandle(self.scratch)
         self._wire = wire
         self._forker = wire
-        """To the process that has forked the present attempt."""
+        """The wire to the process that has forked the present attempt: the reaper, or the code server."""
         self._launched: list[Launch] = []
         self._known: list[psutil.Process] = []
 
     @property
     def is_well(self) -> bool:
+        """Whether the reaper can still launch attempts. Reading its wire is what shows that it has died."""
         self._wire.drain()
         return not self._wire.closed and not processes.is_stopped(self.process)
 
     def launch(self, launch: Launch) -> None:
+        """Ask for one process of an attempt: from the code server if that serves the attempt, or from the reaper."""
         self._launched.append(launch)
-        is_forked = self.code_server.start is Start.IS_FORKED
-        self._forker = self.code_server.wire if is_forked and self.code_server.wire else self._wire
+        self._forker = self._wire
+        if self.code_server.start is Start.IS_FORKED and self.code_server.wire:
+            self._forker = self.code_server.wire
         self._forker.try_send(launch)
 
     def sources(self) -> list[Readable]:
@@ -128,14 +111,15 @@ class Reaper:
     def exits(self) -> list[Exited]:
         exits: list[Exited] = self._forker.drain()
         if self._forker.closed and not exits:
-            # Its children die with it.
+            # The process that forked them is gone, and its children die with it.
             return [Exited(launch.folder, -signal.SIGKILL, launch.rank) for launch in self._launched]
         return exits
 
     def processes(self) -> list[psutil.Process]:
-        # With the reaper killed, nobody holds the tree together any more.
-        roots = [] if processes.is_alive(self.process) else self._known
-        self._known = processes.with_descendants(roots) or processes.descendants(self.process)
+        """Return the attempt's processes, which are the reaper's descendants other than the code server."""
+        # Once the reaper is dead nothing holds the tree together, so those that were last seen are followed.
+        orphans = [] if processes.is_alive(self.process) else processes.with_descendants(self._known)
+        self._known = orphans or processes.descendants(self.process)
         return [process for process in self._known if process != self.code_server.process]
 
     def unmet_needs(self) -> str:
@@ -144,7 +128,7 @@ class Reaper:
     def release(self, is_orderly: bool) -> None:
         self._launched = []
         if not is_orderly:
-            self.kill()  # It is frozen, and might still launch the attempt later.
+            self.kill()  # The reaper is frozen, and might still launch the attempt later.
 
     def kill(self) -> None:
         self.code_server.stop()
@@ -168,6 +152,7 @@ class Launcher:
         return cls(placement.preload, placement.threads, placement.fork_server)
 
     def host(self, keep_waiting: Callable[[], bool] = lambda: True, code: Code | None = None) -> Reaper | None:
+        """Return a working reaper, or `None` if `keep_waiting` says no while the libraries are still imported."""
         if self._reaper and self._reaper.is_well:
             return self._reaper
         self.close()
@@ -175,17 +160,20 @@ class Launcher:
             try:
                 self._reaper = _connect(self._shared, keep_waiting)
             except (OSError, WireClosed):
-                self._shared = None  # It is dead or frozen.
+                self._shared = None  # The shared server is dead or frozen.
             else:
                 return self._reaper
+        self._reaper = self._from_a_server_of_its_own(keep_waiting)
+        return self._reaper
+
+    def _from_a_server_of_its_own(self, keep_waiting: Callable[[], bool]) -> Reaper | None:
         self._server = ForkServer(self._preload, self._threads)
         try:
-            self._reaper = _connect(self._server.address, keep_waiting)
+            return _connect(self._server.address, keep_waiting)
         except (OSError, WireClosed) as error:
             libraries = ", ".join(dict.fromkeys(name.split(".")[0] for name in self._preload))
             message = f"the fork server failed while importing {libraries} ({error}); try `isolation: spawn`"
             raise TunekitError(message) from error
-        return self._reaper
 
     def close(self) -> None:
         if self._reaper:
@@ -196,11 +184,12 @@ class Launcher:
 
 
 def _connect(address: Path, keep_waiting: Callable[[], bool]) -> Reaper | None:
+    """Ask a fork server for a reaper, and wait while it imports. Raises `WireClosed` if it dies or never answers."""
     wire = Wire.connect(address)
     deadline = Deadline(_IMPORT_SECONDS)
     while not wire.closed and not deadline.passed:
-        for ready in wire.drain(0.2):
-            return Reaper(wire, ready)
+        if messages := wire.drain(0.2):
+            return Reaper(wire, messages[0])
         if _is_frozen(address):
             break
         if not keep_waiting():

@@ -1,4 +1,4 @@
-"""A trial's output, in a file of bounded size."""
+"""Keep a trial's output in files of bounded size, without secrets. A log that cannot be written stops no trial."""
 
 import os
 import sys
@@ -19,14 +19,12 @@ class TrialLog:
         self.failure: OSError | None = None
         self._path = path
         self._tail = b""
-        # Masked now, as whoever shares the log later may have another environment.
+        # Secrets are masked as they are written, since whoever shares the log later may have another environment.
         self._secrets = sorted(map(os.fsencode, secrets_in_the_environment()), key=len, reverse=True)
 
     def write(self, data: bytes) -> None:
-        for secret in self._secrets:
-            data = data.replace(secret, MASK.encode())
-        if b'File "' in data:
-            data = os.fsencode(with_original_paths(os.fsdecode(data)))
+        """Take some output. An error in writing it is kept in `failure`, for the supervisor to warn of."""
+        data = self._for_the_reader(data)
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
         if self._echo:
             sys.stdout.buffer.write(data)
@@ -34,24 +32,39 @@ class TrialLog:
         if self._path is None or not data:
             return
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("ab") as file:
-                file.write(data)
-                full = file.tell() >= LARGEST_FILE
-            if full:
-                first = self._path.with_name(f"{self._path.name}.first")
-                self._path.replace(first.with_suffix(".previous") if first.exists() else first)
-                self._path.write_bytes(b"[tunekit: the log was rotated here]\n")
+            _append(self._path, data)
         except OSError as error:
             self.failure = error
 
     def begin_attempt(self, attempt: int) -> None:
+        """Mark where a restart begins, and forget the tail, so that an incident shows only its own attempt's output."""
         if attempt > 1:
             self.write(f"\n[tunekit: attempt {attempt}]\n".encode())
         self._tail = b""
 
     def tail(self, lines: int = 30) -> str:
-        # A progress bar redraws its line with carriage returns; only the last state is of interest.
+        """Return the last lines of the present attempt's output, as a terminal would show them."""
         text = self._tail.decode(errors="replace")
+        # A progress bar redraws its line with carriage returns; only the last state is of interest.
         shown = [line.rstrip("\r").rpartition("\r")[2][:400] for line in text.rstrip().split("\n")]
         return "\n".join(shown[-lines:])
+
+    def _for_the_reader(self, data: bytes) -> bytes:
+        """Mask the secrets, and let tracebacks name the user's own files in place of the trial's copies."""
+        for secret in self._secrets:
+            data = data.replace(secret, MASK.encode())
+        if b'File "' in data:
+            data = os.fsencode(with_original_paths(os.fsdecode(data)))
+        return data
+
+
+def _append(path: Path, data: bytes) -> None:
+    """Append to the log, and rotate it when full. The first full file stays, and later ones replace each other."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(data)
+        is_full = file.tell() >= LARGEST_FILE
+    if is_full:
+        first = path.with_name(f"{path.name}.first")
+        path.replace(first.with_suffix(".previous") if first.exists() else first)
+        path.write_bytes(b"[tunekit: the log was rotated here]\n")

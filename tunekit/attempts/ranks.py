@@ -10,10 +10,11 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunekit.attempts.attempt import Attempt
-from tunekit.attempts.stacks import Stacks, ThreadStack, read_stacks
+from tunekit.attempts.stack_reading import read_stacks
+from tunekit.attempts.stacks import MAIN_THREAD, Stacks, ThreadStack
 from tunekit.entry.launch import Exited, Launch
 from tunekit.protocol.attempt import (
     STOP_SIGNAL,
@@ -35,7 +36,7 @@ from tunekit.system.wire import Readable
 _QUESTIONS = (AskToSave, AskToProceed)
 _FROM_ANY_RANK = (Allow, Notice, Stopping)
 _WAITS_FOR_OTHERS = re.compile(
-    r"torch/distributed/|torch/nn/parallel/|torch/autograd/|tunekit/(system/wire|training/session)"
+    r"torch/distributed/|torch/nn/parallel/|torch/autograd/|tunekit/(system/wire|training/loops/given_loop)"
 )
 _SECONDS_FOR_THE_CAUSE = 1.0
 
@@ -43,25 +44,41 @@ PEER_IS_GONE = re.compile(r"(closed|reset) by (remote )?peer|remote process exit
 
 
 def free_port() -> str:
+    """Return a port that is free now, so that the ranks of trials that run side by side do not meet each other."""
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         return str(placeholder.getsockname()[1])
+
+
+class _FollowOnError(NamedTuple):
+    """A rank's error that only says that another rank is gone. It is passed on if no better cause comes in time."""
+
+    raised: Raised
+    deadline: Deadline
 
 
 class RankedAttempt(Attempt):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._answers: list[object] = []
+        """The answers that rank 0 has had, which the other ranks get in the same order."""
         self._asked: Counter[int] = Counter()
         self._answered: Counter[int] = Counter()
+        self._rank_0_asks_alone = False
         self._returned: set[int] = set()
+        """The ranks whose training code has ended."""
         self._meeting: dict[int, Meet] = {}
-        self._is_ending = self._has_failed = self._rank_0_asks_alone = False
-        self._secondary_error: tuple[Raised, Deadline] | None = None
+        """The ranks that wait for all others to arrive."""
+        self._is_ending = False
+        self._has_failed = False
+        self._follow_on_error: _FollowOnError | None = None
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
-        messages = [passed for rank, message in self._hear(seconds, also) for passed in self._filter(rank, message)]
-        if self._secondary_error and (self._secondary_error[1].passed or not self._running):
-            messages += self._fail(self._secondary_error[0])
+        """Return what the ranks have said, as if one process had said it."""
+        messages = []
+        for rank, message in self._hear(seconds, also):
+            messages += self._for_the_supervisor(rank, message)
+        if self._follow_on_error and (self._follow_on_error.deadline.passed or not self._running):
+            messages += self._fail(self._follow_on_error.raised)
         self._answer_other_ranks()
         self._end_meeting()
         if not self._running:
@@ -69,6 +86,7 @@ class RankedAttempt(Attempt):
         return messages
 
     def reply(self, answer: object) -> None:
+        """Answer rank 0, and give the same answer to each other rank when it asks that question."""
         if not self._rank_0_asks_alone:
             self._answers.append(answer)
         super().reply(answer)
@@ -85,12 +103,11 @@ class RankedAttempt(Attempt):
         self._end_meeting()
 
     def stacks(self) -> Stacks:
+        """Return all stacks. If some ranks wait for others, say so, and put first the ranks that have not arrived."""
         names = {process: f"rank {rank}" for rank, process in self._ranks.items()}
         stacks = read_stacks(self.processes(), self.folder, self._job.code.directory, names)
-        mains = [
-            thread for thread in stacks.threads if thread.thread == "MainThread" and thread.process in names.values()
-        ]
-        waiting = [thread.process for thread in mains if _is_waiting(thread)]
+        of_the_ranks = [thread for thread in stacks.threads if thread.process in names.values()]
+        waiting = [thread.process for thread in of_the_ranks if _waits_for_other_ranks(thread)]
         absent = [f"rank {rank}" for rank in range(self._job.ranks) if f"rank {rank}" not in waiting]
         if not waiting or not absent:
             return stacks
@@ -99,8 +116,8 @@ class RankedAttempt(Attempt):
         return replace(stacks, threads=threads, remark=remark)
 
     def _launches(self, launch: Launch) -> list[Launch]:
+        """Return a launch for each rank. It has torchrun's variables, so `init_process_group()` needs no arguments."""
         size, port = str(self._job.ranks), free_port()
-        # What torchrun sets, so `init_process_group()` needs no arguments.
         shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         shared |= {"GROUP_RANK": "0", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
         return [
@@ -108,53 +125,78 @@ class RankedAttempt(Attempt):
             for rank in range(self._job.ranks)
         ]
 
-    def _filter(self, rank: int, message: Any) -> list[Any]:
+    def _for_the_supervisor(self, rank: int, message: Any) -> list[Any]:
+        """Take one rank's message, and return what the supervisor is to hear of it, which is often nothing."""
         if isinstance(message, Raised):
-            raised = replace(message, rank=rank)
-            if not PEER_IS_GONE.search(message.summary):
-                return self._fail(raised)
-            # This error only follows from another rank's end, so wait briefly for that rank's own error.
-            self._returned.add(rank)
-            if not self._is_ending:
-                self._secondary_error = self._secondary_error or (raised, Deadline(_SECONDS_FOR_THE_CAUSE))
-            return []
+            return self._take_an_error(replace(message, rank=rank), rank)
         if isinstance(message, Exited):
-            return [] if rank in self._returned or self._is_ending else self._fail(RankDied(rank, message.code))
+            is_expected = rank in self._returned or self._is_ending
+            return [] if is_expected else self._fail(RankDied(rank, message.code))
         if isinstance(message, Returned):
-            self._returned.add(rank)
-            is_last = len(self._returned) == self._job.ranks and not self._secondary_error
-            return [message] if is_last or (rank == 0 and self._is_ending) else []
+            return self._take_a_return(message, rank)
         if isinstance(message, Meet):
             self._meeting[rank] = message
             return []
-        if rank and isinstance(message, _QUESTIONS):
-            self._asked[rank] += 1
-        elif isinstance(message, _QUESTIONS):
-            self._rank_0_asks_alone = isinstance(message, AskToSave) and message.alone
+        if isinstance(message, _QUESTIONS):
+            self._note_a_question(message, rank)
         return [message] if rank == 0 or isinstance(message, _FROM_ANY_RANK) else []
 
+    def _take_an_error(self, raised: Raised, rank: int) -> list[Any]:
+        if not PEER_IS_GONE.search(raised.summary):
+            return self._fail(raised)
+        # This error only follows from another rank's end, so wait briefly for that rank's own error.
+        self._returned.add(rank)
+        if not self._is_ending and not self._follow_on_error:
+            self._follow_on_error = _FollowOnError(raised, Deadline(_SECONDS_FOR_THE_CAUSE))
+        return []
+
+    def _take_a_return(self, returned: Returned, rank: int) -> list[Any]:
+        """Pass a return on once all ranks have returned. When they were told to stop, rank 0's is enough."""
+        self._returned.add(rank)
+        have_all_returned = len(self._returned) == self._job.ranks and not self._follow_on_error
+        return [returned] if have_all_returned or (rank == 0 and self._is_ending) else []
+
+    def _note_a_question(self, question: AskToSave | AskToProceed, rank: int) -> None:
+        if rank == 0:
+            self._rank_0_asks_alone = isinstance(question, AskToSave) and question.alone
+        else:
+            self._asked[rank] += 1
+
     def _fail(self, cause: object) -> list[Any]:
-        first, self._has_failed, self._secondary_error = not self._has_failed, True, None
+        """Stop all ranks. Only the first failure is returned for the supervisor, as later ones follow from it."""
+        is_the_first = not self._has_failed
+        self._has_failed = True
+        self._follow_on_error = None
         self.ask_to_stop()
-        return [cause] if first else []
+        return [cause] if is_the_first else []
 
     def _end_meeting(self) -> None:
         """Answer once all ranks that still train have arrived. A checkpoint must not lack a rank that failed."""
-        is_complete = self._running - self._returned <= self._meeting.keys() and not self._secondary_error
-        if self._is_ending or is_complete:
-            answer = self._meeting[0] if 0 in self._meeting and not self._is_ending else Meet(None)
-            for rank in self._meeting:
-                self._wires[rank].try_send(answer)
-            self._meeting.clear()
+        still_training = self._running - self._returned
+        have_all_arrived = still_training <= self._meeting.keys() and not self._follow_on_error
+        if self._is_ending:
+            answer = Meet(None)
+        elif have_all_arrived:
+            answer = self._meeting.get(0, Meet(None))
+        else:
+            return
+        for rank in self._meeting:
+            self._wires[rank].try_send(answer)
+        self._meeting.clear()
 
     def _answer_other_ranks(self) -> None:
+        """Send each rank the answers that rank 0 has had to the questions that it has asked so far."""
+        no_more_answers_come = self._is_ending and (self._has_failed or 0 not in self._running)
         for rank, asked in self._asked.items():
             for answer in self._answers[self._answered[rank] : asked]:
                 self._wires[rank].try_send(answer)
                 self._answered[rank] += 1
-            if self._is_ending and self._answered[rank] < asked and (self._has_failed or 0 not in self._running):
-                self._wires[rank].close()  # Rank 0 will never ask this, and a closed wire stops a trial.
+            if no_more_answers_come and self._answered[rank] < asked:
+                self._wires[rank].close()  # A closed wire stops a trial.
 
 
-def _is_waiting(thread: ThreadStack) -> bool:
-    return any(_WAITS_FOR_OTHERS.search(frame.file) for frame in thread.frames[:1])
+def _waits_for_other_ranks(thread: ThreadStack) -> bool:
+    """Tell whether this is a main thread whose innermost frame is in a collective, or waits for the supervisor."""
+    if thread.thread != MAIN_THREAD or not thread.frames:
+        return False
+    return bool(_WAITS_FOR_OTHERS.search(thread.frames[0].file))

@@ -18,7 +18,7 @@ def show_explanation(path: Path, trial: str | None) -> None:
 
 def _live_stacks(vitals: Vitals) -> tuple[str, str]:
     """Return the user's line at which a running attempt is, and its stacks; or no line, and why they cannot be read."""
-    from tunekit.attempts.stacks import read_stacks
+    from tunekit.attempts.stack_reading import read_stacks
     from tunekit.protocol.attempt import AttemptFolder
     from tunekit.system import processes
 

@@ -30,7 +30,7 @@ from tunekit.training.setup import let_the_supervisor_watch
 from tunekit.workspace.paths import original
 
 ADDRESS = "code-server"
-"""Its socket, in the reaper's scratch folder."""
+"""The name of the server's socket in the reaper's scratch folder."""
 NOTABLE_SECONDS = 0.25
 """A quicker import is not worth a look at whether it could be shared."""
 _SECONDS_TO_CONNECT = 600.0
@@ -38,8 +38,9 @@ _SECONDS_TO_CONNECT = 600.0
 
 def load_and_serve(first: Launch, session: Session) -> Any:
     """Return the training code in the first attempt, and again in each one that the server forks."""
-    job, began = session.job, time.monotonic()
-    descriptors = {file.fd for file in psutil.Process().open_files()} if job.may_leave_a_server else set()
+    job = session.job
+    began = time.monotonic()
+    open_before = _open_files() if job.may_leave_a_server else {}
     trainable = load_code(job.code)
     seconds = time.monotonic() - began
     if job.only_load or (seconds < NOTABLE_SECONDS and not job.may_leave_a_server):
@@ -48,27 +49,41 @@ def load_and_serve(first: Launch, session: Session) -> Any:
     if obstacle or not job.may_leave_a_server:
         session.link.tell(Imported(seconds, obstacle=obstacle))
         return trainable
+
     directory = os.getcwd()
-    left_open = [file for file in psutil.Process().open_files() if file.fd not in descriptors]
+    left_open = [file for descriptor, file in _open_files().items() if descriptor not in open_before]
     address = first.folder.path.with_name(ADDRESS)
-    if launch := _leave_a_server(address, lambda pid: session.link.ask(Imported(seconds, pid)), session):
-        os.setpgid(0, 0)
-        processes.die_with_parent()
-        enter(replace(launch, env=dict(launch.env.items() - first.env.items())))  # The import may have set the others.
-        os.chdir(directory)
-        importlib.invalidate_caches()
-        for file in left_open:
-            _make_its_own(file)
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            preemption.take_sigterm()
-        session.join_another_attempt()
-        let_the_supervisor_watch(session.link)
+    later = _leave_a_server(address, lambda pid: session.link.ask(Imported(seconds, pid)), session)
+    if later:
+        # Only the variables that differ from the first attempt's are set, as the import may have changed the others.
+        later = replace(later, env=dict(later.env.items() - first.env.items()))
+        _become_a_later_attempt(later, directory, left_open, session)
     return trainable
 
 
-def _make_its_own(file: Any) -> None:
-    """A fork shares its open files with the first trial, and must find them as its own import would have left them."""
-    if original(file.path) != file.path and os.path.exists(file.path):
+def _open_files() -> dict[int, Any]:
+    return {file.fd: file for file in psutil.Process().open_files()}
+
+
+def _become_a_later_attempt(launch: Launch, directory: str, left_open: list[Any], session: Session) -> None:
+    """Put a fork of the server into the state in which an import of its own would have left it."""
+    os.setpgid(0, 0)
+    processes.die_with_parent()
+    enter(launch)
+    os.chdir(directory)
+    importlib.invalidate_caches()
+    for file in left_open:
+        _reopen_or_rewind(file)
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        preemption.take_sigterm()
+    session.join_another_attempt()
+    let_the_supervisor_watch(session.link)
+
+
+def _reopen_or_rewind(file: Any) -> None:
+    """Put a file that the import left open back as it was then. A fork shares its open files with the first trial."""
+    is_in_the_working_folder = original(file.path) != file.path
+    if is_in_the_working_folder and os.path.exists(file.path):
         reopened = os.open(file.path, file.flags & (os.O_ACCMODE | os.O_APPEND))
         os.dup2(reopened, file.fd, inheritable=os.get_inheritable(file.fd))
         os.close(reopened)
@@ -78,11 +93,14 @@ def _make_its_own(file: Any) -> None:
 
 
 def _leave_a_server(address: Path, announce: Callable[[int], None], session: Session) -> Launch | None:
-    """Returns `None` in this process, and its launch in each later attempt."""
+    """Fork the code server. This returns `None` in the first attempt, and returns again in each later one, its launch.
+
+    It forks twice, so that the training code finds no child that it has not started.
+    """
     address.unlink(missing_ok=True)
     with listen(address) as listener, processes.sigterm_blocked():
-        if parent := os.fork():  # Twice, so that the training code finds no child that it has not started.
-            os.waitpid(parent, 0)
+        if go_between := os.fork():
+            os.waitpid(go_between, 0)
             return None
         try:
             if server := os.fork():
@@ -96,12 +114,15 @@ def _leave_a_server(address: Path, announce: Callable[[int], None], session: Ses
 
 
 def _serve(listener: socket.socket) -> Launch:
-    gc.freeze()  # Or each attempt's first collection would copy every page of the data.
+    """Fork an attempt for each launch that the supervisor sends, and report its exit. Only those forks return."""
+    gc.freeze()  # Otherwise each attempt's first collection would copy every page of the data.
     listener.settimeout(_SECONDS_TO_CONNECT)
     supervisor = Wire(listener.accept()[0])
     while True:
         launch: Launch = supervisor.receive(None)
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             supervisor.close()
             return launch
-        supervisor.send(Exited(launch.folder, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+        _, status = os.waitpid(pid, 0)
+        supervisor.send(Exited(launch.folder, os.waitstatus_to_exitcode(status)))

@@ -28,6 +28,8 @@ from tunekit.entry.main import run_attempt
 from tunekit.system import gpus, processes
 from tunekit.system.wire import Wire, wait_readable
 
+_FIRST_LIBRARY_ARGUMENT = 4
+
 
 @dataclass(frozen=True)
 class ReaperReady:
@@ -36,6 +38,7 @@ class ReaperReady:
 
 
 def main() -> None:
+    """Be the fork server: import the libraries that the arguments name, and serve until the owner goes away."""
     owner = processes.wire_to_parent()
     listener = socket.socket(fileno=int(sys.argv[2]))
     scratch = Path(sys.argv[3])
@@ -43,38 +46,57 @@ def main() -> None:
     try:
         gc.disable()
         forget_the_slurm_task()
-        for index, name in enumerate(sys.argv[4:], 4):
-            if owner.drain() or owner.closed:
-                return
-            known = len(sys.modules)
-            # If the code really needs it, its own import fails the same way, and says so.
-            with suppress(Exception):
-                preload.load(name)
-            if len(sys.modules) > known and not _can_children_use_cuda():
-                _start_again_without(index, owner)
-        # Or each attempt would take torch's operators apart as it exits, which is most of the time that takes.
-        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-            finalizer.atexit = False
-        sys.path_importer_cache.clear()  # Each attempt would go through it, and then have every entry read again.
-        gc.freeze()  # Or each child's first collection would copy every page of every library.
-        gc.enable()
-        _serve(owner, listener, scratch)
+        if _import_the_libraries(owner):
+            _make_forks_cheap()
+            gc.enable()
+            _serve(owner, listener, scratch)
     finally:
         processes.kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
 
 
+def _import_the_libraries(owner: Wire) -> bool:
+    """Import each library in turn. Return false if the owner dismisses the server meanwhile."""
+    for index, name in enumerate(sys.argv[_FIRST_LIBRARY_ARGUMENT:], _FIRST_LIBRARY_ARGUMENT):
+        if owner.drain() or owner.closed:
+            return False
+        modules_before = len(sys.modules)
+        # If the code really needs it, its own import fails the same way, and says so.
+        with suppress(Exception):
+            preload.load(name)
+        if len(sys.modules) > modules_before and not _can_children_use_cuda():
+            _start_again_without(index, owner)
+    return True
+
+
+def _make_forks_cheap() -> None:
+    """Do away with work that each attempt would otherwise repeat on what it inherits."""
+    # At its exit, an attempt would take torch's operators apart, which is most of the time that exiting takes.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    # It would go through this cache, and then have every entry read again.
+    sys.path_importer_cache.clear()
+    # Its first garbage collection would copy every page of every library.
+    gc.freeze()
+
+
 def _can_children_use_cuda() -> bool:
-    """An import can initialise CUDA, as transformers does if torchao is installed."""
-    is_in_a_bad_fork = getattr(sys.modules.get("torch._C"), "_cuda_isInBadFork", None)
+    """Tell whether a fork could still use CUDA. An import can spoil that, as transformers does beside torchao."""
     if gpus.is_cuda_initialized():
         return False
-    return not is_in_a_bad_fork or os.waitpid(_fork(lambda: os._exit(is_in_a_bad_fork()), []), 0)[1] == 0
+    is_in_a_bad_fork = getattr(sys.modules.get("torch._C"), "_cuda_isInBadFork", None)
+    if is_in_a_bad_fork is None:
+        return True
+    _, status = os.waitpid(_fork(lambda: os._exit(is_in_a_bad_fork()), []), 0)
+    return status == 0
 
 
 def _start_again_without(offender: int, owner: Wire) -> None:
-    """And without the later names of its package, which would each cost another start."""
+    """Replace this process by a new server that leaves out the library at this index of the arguments.
+
+    The later modules of its package are left out too, as each would cost another start.
+    """
     package = sys.argv[offender].partition(".")[0]
     later = [name for name in sys.argv[offender:] if name.partition(".")[0] != package]
     os.set_inheritable(owner.fileno(), True)
@@ -82,59 +104,71 @@ def _start_again_without(offender: int, owner: Wire) -> None:
 
 
 def _serve(owner: Wire, listener: socket.socket, scratch: Path) -> None:
+    """Fork a reaper for each supervisor that connects, and kill whatever a reaper leaves behind."""
     reapers: set[int] = set()
     while not owner.closed:
         if listener.fileno() in wait_readable([owner, listener], 0.5):
             connection, _ = listener.accept()
             with connection:
-                reapers.add(_fork(lambda: _serve_supervisor(Wire(connection), scratch), [owner, listener]))  # noqa: B023
+                reapers.add(_fork(partial(_be_a_reaper, connection, scratch), [owner, listener]))
         owner.drain()
-        if reapers & (ended := set(processes.reap())):
+        ended = reapers & processes.reap().keys()
+        if ended:
             reapers -= ended
-            processes.kill_all(lambda: _orphans(reapers), 5)  # noqa: B023
+            processes.kill_all(partial(_orphans, reapers), 5)
 
 
 def _orphans(reapers: set[int]) -> list[psutil.Process]:
-    """What a killed reaper has left to us."""
+    """Return the children that the server has inherited from a reaper that was killed."""
     return [child for child in psutil.Process().children() if child.pid not in reapers]
 
 
-def _serve_supervisor(supervisor: Wire, server_scratch: Path) -> None:
+def _be_a_reaper(connection: socket.socket, server_scratch: Path) -> None:
+    """Serve one supervisor. When that goes away, kill its attempts and remove their temporary folders."""
+    supervisor = Wire(connection)
     processes.adopt_orphans()
     scratch = server_scratch / str(os.getpid())
     scratch.mkdir()
-    woken, waker = socket.socketpair()
-    waker.setblocking(False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     launched: dict[int, Launch] = {}
     try:
         supervisor.try_send(ReaperReady(os.getpid(), scratch))
-        while not supervisor.closed:
-            if woken.fileno() in wait_readable([supervisor, woken], 5):
-                woken.recv(4096)
-            for launch in supervisor.drain():
-                launched[_fork(lambda: _become(launch), [supervisor, woken, waker])] = launch  # noqa: B023
-            for pid, code in processes.reap().items():
-                if pid in launched:
-                    ended = launched.pop(pid)
-                    supervisor.try_send(Exited(ended.folder, code, ended.rank))
+        _fork_attempts(supervisor, launched)
     finally:
         processes.kill_descendants()
         for folder in filter(None, [scratch, *(launch.staging for launch in launched.values())]):
             shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):  # Only if the server is dead and we are the last.
+        with suppress(OSError):  # This succeeds only if the server is dead and no other reaper is left.
             server_scratch.rmdir()
 
 
+def _fork_attempts(supervisor: Wire, launched: dict[int, Launch]) -> None:
+    """Fork a process for each launch that comes, and announce each exit. `launched` holds those that run, by pid."""
+    # A child's exit writes to this pair of sockets, which ends the wait below at once.
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    while not supervisor.closed:
+        if woken.fileno() in wait_readable([supervisor, woken], 5):
+            woken.recv(4096)
+        for launch in supervisor.drain():
+            launched[_fork(partial(_become, launch), [supervisor, woken, waker])] = launch
+        for pid, code in processes.reap().items():
+            if ended := launched.pop(pid, None):
+                supervisor.try_send(Exited(ended.folder, code, ended.rank))
+    signal.set_wakeup_fd(-1)
+
+
 def _become(launch: Launch) -> None:
+    """Turn this new fork into the attempt: by running its command, or else by running the training code here."""
     os.setpgid(0, 0)
     processes.die_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     enter(launch)
     if launch.command:
+        # A command inherits signals that are ignored or blocked. It must find them as it would in a shell.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A search in the background has it ignored.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.SIGTERM)
         processes.allow_tracing_by(launch.tracer)
         os.execvp(launch.command[0], launch.command)
@@ -142,6 +176,7 @@ def _become(launch: Launch) -> None:
 
 
 def _fork(work: Callable[[], None], not_for_the_child: list[Wire | socket.socket]) -> int:
+    """Run `work` in a child that then exits, and return its pid. The child closes the connections of its parent."""
     if pid := os.fork():
         return pid
     try:

@@ -1,4 +1,4 @@
-"""The shapes that training code comes in, and how each is run."""
+"""Tell which form the training code has, such as a function or a class, and run it as that form needs."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,7 +17,10 @@ Runner = Callable[[dict[str, Any], Session], None]
 
 
 def runner_for(trainable: Any, parameters: Mapping[str, Any], may_be_an_objective: bool) -> Runner:
-    """`parameters` come from `tune.with_parameters` around `tunekit.wrap`."""
+    """Return a function that runs this code with a config, or refuse what is no training code.
+
+    `parameters` come from `tune.with_parameters` around `tunekit.wrap`.
+    """
     if trainables.is_trainable_class(trainable):
         return partial(trainables.run_class, tune_session.with_parameters(trainable, parameters))
     if inspect.isclass(trainable) and issubclass(trainable, TorchTrainable):
@@ -30,11 +33,13 @@ def runner_for(trainable: Any, parameters: Mapping[str, Any], may_be_an_objectiv
         from tunekit.integrations import optuna
 
         return partial(optuna.run, trainable)
-    function = _with_trial(partial(trainable, **parameters) if parameters else trainable)
-    return partial(_run_function, function)
+    if parameters:
+        trainable = partial(trainable, **parameters)
+    return partial(_run_function, _with_trial(trainable))
 
 
 def _managed(kind: type[TorchTrainable], parameters: Mapping[str, Any]) -> Runner:
+    """Return the runner of a `TorchTrainable`. Its loop is imported only now, as that imports torch."""
     from tunekit.training.pytorch import managed_loop
 
     if missing := sorted(kind.__abstractmethods__):
@@ -43,23 +48,27 @@ def _managed(kind: type[TorchTrainable], parameters: Mapping[str, Any]) -> Runne
 
 
 def _with_trial(function: Callable[..., Any]) -> Callable[[dict[str, Any], Trial], Any]:
+    """Return the function as one of (config, trial), whether it takes its trial by name, by position or not at all."""
     signature = inspect.signature(function)
-    calls: list[Callable[..., Any]] = [
-        lambda target, config, trial: target(config),
-        lambda target, config, trial: target(config, trial),
-    ]
-    if "trial" in signature.parameters:
-        calls.insert(0, lambda target, config, trial: target(config, trial=trial))
-    for call in calls:
-        try:
-            call(signature.bind, None, None)
-        except TypeError:
-            continue
-        return partial(call, function)
+    if "trial" in signature.parameters and _accepts(signature, None, trial=None):
+        return lambda config, trial: function(config, trial=trial)
+    if _accepts(signature, None):
+        return lambda config, trial: function(config)
+    if _accepts(signature, None, None):
+        return function
     raise TunekitError(f"the training function takes {signature}; it must take (config) or (config, trial)")
 
 
+def _accepts(signature: inspect.Signature, *arguments: None, **keywords: None) -> bool:
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
 def _run_function(function: Callable[[dict[str, Any], Trial], Any], config: dict[str, Any], session: Session) -> None:
+    """Call a training function, and report what it returns, or each thing that it yields."""
     output = function(config, trial_of(session))
     if not inspect.isgenerator(output):
         session.finish()
@@ -74,7 +83,7 @@ def _run_function(function: Callable[[dict[str, Any], Trial], Any], config: dict
 
 
 def _report_output(output: Any, session: Session, source: str, is_returned: bool = False) -> None:
-    """A returned or yielded mapping is a report, and a bare number is the objective."""
+    """Report what the code has returned or yielded. A mapping holds metrics, and a bare number is the objective."""
     if isinstance(output, Mapping):
         if output:
             session.report(output, is_returned=is_returned, source=source)

@@ -13,7 +13,7 @@ class Launch:
     folder: AttemptFolder
     env: dict[str, str]
     command: list[str] | None
-    """`None` runs the attempt in the forked process itself."""
+    """What to execute. Without a command, the attempt runs in the forked process itself."""
     rank: int = 0
     directory: Path | None = None
     tracer: int = 0
@@ -28,7 +28,7 @@ class Launch:
 class Exited:
     folder: AttemptFolder
     code: int | None
-    """`None` if it is not known."""
+    """The exit status, if it is known."""
     rank: int = 0
 
 
@@ -49,6 +49,6 @@ def enter(launch: Launch) -> None:
 
 
 def forget_the_slurm_task() -> None:
-    """A trial is no task of the job. Lightning would take its ranks from these, and wait for the other tasks."""
+    """Remove Slurm's variables about tasks. Lightning would take its ranks from them, and wait for the other tasks."""
     for name in ("NTASKS", "NTASKS_PER_NODE", "NPROCS", "PROCID", "LOCALID", "NODEID"):
         os.environ.pop(f"SLURM_{name}", None)

@@ -1,4 +1,4 @@
-"""Import the user's training code."""
+"""Import the user's training code in an attempt, so that it finds things as it would when run by hand."""
 
 import ast
 import gc
@@ -26,6 +26,7 @@ _RELATIVE_IMPORT = re.compile(rb"from[\s\\]*\.")
 
 
 def load_code(code: Code) -> Any:
+    """Return the training function or class: from its pickle, from Tune's registry, or from its module."""
     os.chdir(code.directory)
     sys.path[:0] = [path for path in code.search_path if path not in sys.path]
     sandbox.begin_inside()
@@ -38,11 +39,15 @@ def load_code(code: Code) -> Any:
         return registered(reference.name)
     # Arguments that the module parses at import must not be tunekit's own.
     sys.argv = [reference.home]
-    if reference.is_file and is_objective(code.reference, code.directory):
+    if not reference.is_file:
+        return _named_in(importlib.import_module(reference.home), reference)
+    if is_objective(code.reference, code.directory):
         when_imported("optuna", _stop_at_optimize)
-    module = (
-        _import_file(code.directory / reference.home) if reference.is_file else importlib.import_module(reference.home)
-    )
+    return _named_in(_import_file(code.directory / reference.home), reference)
+
+
+def _named_in(module: ModuleType, reference: Reference) -> Any:
+    """Return what the reference names in its module, or refuse with the nearest name that is there."""
     try:
         return reduce(getattr, reference.name.split("."), module)
     except AttributeError:
@@ -56,23 +61,34 @@ def load_pickled(data: bytes) -> Any:
     The standard `pickle` looks for them there by name, as in `torch.save(model)` or a `multiprocessing.Pool`.
     """
     value = pickle.loads(data)
-    if b"__main__" not in data:
-        return value
-    main = sys.modules["__main__"]
-    for rebuilt in gc.get_objects():
-        if issubclass(type(rebuilt), FunctionType | type) and getattr(rebuilt, "__module__", None) == "__main__":
-            if rebuilt.__qualname__.isidentifier():
-                setattr(main, rebuilt.__qualname__, rebuilt)
-            if isinstance(rebuilt, FunctionType) and (script := rebuilt.__globals__.get("__file__")):
-                # A spawned worker imports the script again, and `__file__` must lead to the trial's own folder.
-                main.__file__ = rebuilt.__globals__["__file__"] = sandbox.own_version(script)
+    if b"__main__" in data:
+        for rebuilt in filter(_is_from_main, gc.get_objects()):
+            _put_back_into_main(rebuilt)
     return value
 
 
+def _is_from_main(thing: object) -> bool:
+    return issubclass(type(thing), FunctionType | type) and getattr(thing, "__module__", None) == "__main__"
+
+
+def _put_back_into_main(rebuilt: FunctionType | type) -> None:
+    main = sys.modules["__main__"]
+    if rebuilt.__qualname__.isidentifier():
+        setattr(main, rebuilt.__qualname__, rebuilt)
+    if isinstance(rebuilt, FunctionType) and (script := rebuilt.__globals__.get("__file__")):
+        # A spawned worker imports the script again, and `__file__` must lead to the trial's own folder.
+        main.__file__ = rebuilt.__globals__["__file__"] = sandbox.own_version(script)
+
+
 def _import_file(path: Path) -> ModuleType:
+    """Import a file by its path: as part of its package if it has relative imports, and otherwise by itself."""
     path = path.resolve()
-    # A file named like a module that is already loaded, such as `code.py`, must not replace it.
-    name = _name_in_its_package(path) or (f"{path.stem}_" if path.stem in sys.modules else path.stem)
+    if depth := _depth_of_relative_imports(path):
+        name = _make_its_package_importable(path, depth)
+    elif path.stem in sys.modules:
+        name = f"{path.stem}_"  # A file such as `code.py` must not replace the loaded module of that name.
+    else:
+        name = path.stem
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
@@ -85,12 +101,16 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _name_in_its_package(path: Path) -> str | None:
-    """Only for a file with relative imports. Its top package becomes importable."""
-    nodes = ast.walk(ast.parse(source)) if _RELATIVE_IMPORT.search(source := path.read_bytes()) else ()
-    levels = [node.level for node in nodes if isinstance(node, ast.ImportFrom)]
-    if not (depth := max(levels, default=0)):
-        return None
+def _depth_of_relative_imports(path: Path) -> int:
+    """Return the most dots that any import in the file begins with."""
+    source = path.read_bytes()
+    if not _RELATIVE_IMPORT.search(source):
+        return 0  # This spares most files the time of parsing.
+    return max((node.level for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)), default=0)
+
+
+def _make_its_package_importable(path: Path, depth: int) -> str:
+    """Put the folder above the file's top package on the path, and return the file's dotted name from there."""
     while (path.parents[depth] / "__init__.py").exists():
         depth += 1
     sys.path.append(str(path.parents[depth]))
@@ -102,6 +122,8 @@ class _RunsItsOwnStudy(BaseException):
 
 
 def _stop_at_optimize() -> None:
+    """Make a `study.optimize` at the top of the script end its import, so that no trial runs a whole study."""
+
     def optimize(*arguments: object, **keywords: object) -> None:
         if sys._getframe(1).f_code.co_name == "<module>":
             raise _RunsItsOwnStudy

@@ -19,6 +19,7 @@ from tunekit.watchdog.diagnoses import Diagnosis
 
 
 def run_attempt(load: Callable[[Session], Any] = lambda session: load_code(session.job.code)) -> NoReturn:
+    """Run the training code, tell the supervisor how it ended, and exit."""
     link = Link()
     try:
         outcome = _train(link, load)
@@ -32,22 +33,9 @@ def run_attempt(load: Callable[[Session], Any] = lambda session: load_code(sessi
 
 
 def _train(link: Link, load: Callable[[Session], Any]) -> Returned | Raised:
+    """Load the code and run it, and turn any way in which it ends into the message that says so."""
     try:
-        session = begin_session(link)
-        trainable = load(session)
-        config = load_pickled(link.job.config)
-        has_a_config = any(config) if link.job.only_load else bool(config)
-        parameters = load_pickled(link.job.parameters) if link.job.parameters else {}
-        run = runner_for(trainable, parameters, not has_a_config and link.job.rule == "last")
-        if link.job.only_load:
-            link.tell(Loaded(trainables.is_rllib(trainable), trainables.largest_request(trainable, config)))
-        else:
-            seed_everything(link.job.seed)
-            try:
-                run(config, session)
-            except KeyError as error:
-                _suggest_a_key(error, config)
-                raise
+        _load_and_run(link, load)
     except StopTrial:
         pass
     except SystemExit as error:
@@ -58,7 +46,29 @@ def _train(link: Link, load: Callable[[Session], Any]) -> Returned | Raised:
     return Returned()
 
 
+def _load_and_run(link: Link, load: Callable[[Session], Any]) -> None:
+    """Run the code with its config. A job that only loads it, before a search, tells what it has found instead."""
+    session = begin_session(link)
+    trainable = load(session)
+    job = link.job  # A fork of the code server has another job after the load than before it.
+    config = load_pickled(job.config)
+    parameters = load_pickled(job.parameters) if job.parameters else {}
+    # A job that only loads is given several configs.
+    has_a_config = any(config) if job.only_load else bool(config)
+    run = runner_for(trainable, parameters, may_be_an_objective=not has_a_config and job.rule == "last")
+    if job.only_load:
+        link.tell(Loaded(trainables.is_rllib(trainable), trainables.largest_request(trainable, config)))
+        return
+    seed_everything(job.seed)
+    try:
+        run(config, session)
+    except KeyError as error:
+        _suggest_a_key(error, config)
+        raise
+
+
 def _suggest_a_key(error: KeyError, config: dict[str, Any]) -> None:
+    """Add a hint to a `KeyError` whose key is nearly one of the config's, as after a typing mistake."""
     names = {name for dotted in flatten(config) for name in dotted.split(".")}
     key = str(error.args[0]) if error.args else ""
     if key not in names and (match := nearest(key, names)):

@@ -1,6 +1,6 @@
-"""Which libraries a fork server should import before it forks.
+"""Choose the libraries that a fork server imports before it forks.
 
-Only libraries that are known to start no threads and touch no GPU on import. The user's own modules are
+It takes only those that are known to start no threads and touch no GPU on import. The user's own modules are
 always imported after the fork.
 """
 
@@ -20,14 +20,14 @@ _MOST_FILES = 200
 
 
 def for_reference(text: str, root: Path) -> list[str]:
-    """Found by reading the user's files, without running them."""
+    """Return the safe libraries that the named code imports. Its files are read, and not run."""
     reference = Reference.parse(text)
-    if not reference.home:
+    file = _file_of(reference, root)
+    if file is None:
         return []
-    file = root / reference.home if reference.is_file else _local_file(reference.home, [root])
     found: list[str] = []
     try:
-        for name in _imports(file, [file.parent, root], set()) if file else []:
+        for name in _imported_libraries(file, [file.parent, root], set()):
             found.append(name)
     except _SetsEnvironment:
         pass  # A library imported after that point must see the variable.
@@ -35,24 +35,26 @@ def for_reference(text: str, root: Path) -> list[str]:
 
 
 def uses_ray(text: str, root: Path) -> bool:
-    """Whether the named code shows signs of starting Ray actors or tasks, or of reading Ray's objects."""
+    """Tell whether the named code shows signs of starting Ray actors or tasks, or of reading Ray's objects."""
     reference = Reference.parse(text)
-    file = root / reference.home if reference.is_file else _local_file(reference.home, [root])
-    if not reference.home or not file or not file.exists():
-        return not reference.home
+    if not reference.home:
+        return True  # It is a name in Tune's registry, such as an algorithm of RLlib.
+    file = _file_of(reference, root)
+    if file is None or not file.exists():
+        return False
     # What is under `__main__` is the old script's own Tuner.
     source = re.split(r"\nif __name__ ==", file.read_text(errors="replace"))[0]
     return bool(re.search(r"\bray\.(remote|get|put|data|rllib)\b", source))
 
 
 def for_this_process() -> list[str]:
-    """For pickled code, which probably needs what its author has imported."""
+    """Return the safe libraries that are loaded here. Pickled code probably needs what its author has imported."""
     names = [name for name in list(sys.modules) if name.count(".") <= 1 and "._" not in name]
     return _safe_subset(names)
 
 
 def load(name: str) -> None:
-    """In the fork server."""
+    """Import a library in the fork server, and do once what each attempt would otherwise do with it."""
     found = pkgutil.resolve_name(name)
     if name == "sklearn.utils":
         found.check_consistent_length([0])  # The first check of any data reads every installed package's metadata.
@@ -60,7 +62,15 @@ def load(name: str) -> None:
         atexit.unregister(found.utils.dump_compile_times)  # At each exit it would search for a package, to log a table.
 
 
+def _file_of(reference: Reference, root: Path) -> Path | None:
+    """Return the user's file that holds the code, if the reference names one."""
+    if not reference.home:
+        return None
+    return root / reference.home if reference.is_file else _local_file(reference.home, [root])
+
+
 def _safe_subset(names: list[str]) -> list[str]:
+    """Keep the safe libraries, and add the modules that those import late, on their first use."""
     safe = [name for name in names if name.split(".")[0] in _SAFE]
     if any(name.split(".")[0] in _USE_TORCH for name in safe):
         # The first optimizer imports the second, which takes over a second, and the first `torch.save` the third.
@@ -73,11 +83,25 @@ def _safe_subset(names: list[str]) -> list[str]:
 
 
 class _SetsEnvironment(Exception):
-    pass
+    """Ends the reading at a statement that sets an environment variable."""
 
 
-def _imports(file: Path, roots: list[Path], seen: set[Path]) -> Iterator[str]:
+def _imported_libraries(file: Path, roots: list[Path], seen: set[Path]) -> Iterator[str]:
+    """Yield the libraries that a file imports, in their order, and follow its imports of the user's other files."""
     seen.add(file)
+    for node in _import_statements(file):
+        level = node.level if isinstance(node, ast.ImportFrom) else 0
+        folders = list(file.parents[level - 1 : level]) if level else roots
+        for name in _possible_modules(node):
+            local = _local_file(name, folders)
+            if local is None and not level:
+                yield name
+            elif local and local not in seen and len(seen) < _MOST_FILES:
+                yield from _imported_libraries(local, roots, seen)
+
+
+def _import_statements(file: Path) -> Iterator[ast.Import | ast.ImportFrom]:
+    """Yield a file's imports, at any depth. Raises `_SetsEnvironment` where its top level sets a variable."""
     try:
         statements = ast.parse(file.read_bytes()).body
     except (OSError, SyntaxError, ValueError):
@@ -85,21 +109,15 @@ def _imports(file: Path, roots: list[Path], seen: set[Path]) -> Iterator[str]:
     for statement in statements:
         if not isinstance(statement, ast.FunctionDef | ast.ClassDef) and _sets_environment(statement):
             raise _SetsEnvironment
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Import):
-                names, places = [alias.name for alias in node.names], roots
-            elif isinstance(node, ast.ImportFrom):
-                names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
-                names = [node.module, *names] if node.module else names
-                places = list(file.parents[node.level - 1 : node.level]) if node.level else roots
-            else:
-                continue
-            for name in names:
-                local = _local_file(name, places)
-                if local is None and places is roots:
-                    yield name
-                elif local and local not in seen and len(seen) < _MOST_FILES:
-                    yield from _imports(local, roots, seen)
+        yield from (node for node in ast.walk(statement) if isinstance(node, ast.Import | ast.ImportFrom))
+
+
+def _possible_modules(node: ast.Import | ast.ImportFrom) -> list[str]:
+    """Return the modules that an import may load. In `from a import b`, that is `a`, and perhaps `a.b`."""
+    names = [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom) and node.module:
+        return [node.module, *(f"{node.module}.{name}" for name in names)]
+    return names
 
 
 def _sets_environment(statement: ast.stmt) -> bool:
@@ -115,6 +133,7 @@ def _sets_environment(statement: ast.stmt) -> bool:
 
 
 def _local_file(module: str, roots: list[Path]) -> Path | None:
+    """Return the file of a module or a package that lies in one of these folders, and so is the user's own."""
     relative = module.replace(".", "/")
     candidates = (root / name for root in roots for name in (f"{relative}.py", f"{relative}/__init__.py"))
     return next((path for path in candidates if path.is_file()), None)

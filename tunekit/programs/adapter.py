@@ -1,4 +1,8 @@
-"""Reports that are parsed from a program's output or files, and so may not be what they seem."""
+"""Place the reports that were parsed from a program's output or files, and so may not be what they seem.
+
+A line with the objective may be an epoch's score, a baseline from before the training, or an aside such as "saved the
+model with loss=0.5". Often only a later line tells which.
+"""
 
 from collections.abc import Callable
 
@@ -20,15 +24,17 @@ class ProgramAdapter(OwnLoopAdapter):
         super().__init__(progress)
         self._learned = learned
         self._latest: Report | None = None
-        self._has_baseline = self._has_passed_the_end = False
+        self._has_baseline = False
+        self._has_passed_the_end = False
         self._one_too_many: Report | None = None
         """A report one epoch past the end. If the program ends with it, its epoch 0 was a baseline."""
         self._uncounted: list[Report] = []
         """Lines without a count after ones with it. They are reports only if no counted one follows."""
         self._asides: set[str] = set()
-        """The origins of those that were none, such as "saved the model with loss=0.5"."""
+        """The origins of the lines that turned out to be asides."""
 
     def take(self, report: Report, now: float) -> Advance:
+        """Take a report. One that lacks the usual count is held, and is an aside if a counted one follows."""
         if self._lacks_the_count(report):
             self._uncounted.append(report)
             return "none"
@@ -39,6 +45,7 @@ class ProgramAdapter(OwnLoopAdapter):
         return self._take_a_line(report, now)
 
     def take_after_the_end(self, report: Report) -> bool:
+        """Take a report after the last epoch, and tell whether the program trains on and so must be stopped."""
         if report.origin in self._asides:
             return False
         if not self._has_passed_the_end and self._is_one_epoch_too_many(report):
@@ -48,13 +55,15 @@ class ProgramAdapter(OwnLoopAdapter):
         return super().take_after_the_end(report)
 
     def end(self, is_by_itself: bool, now: float) -> None:
+        """Settle the reports that were held, now that no later one can tell, and refuse scores that cannot be right."""
         if not is_by_itself:
             return
         if self._one_too_many:
             self.take(self._one_too_many, now)
-        for report in self._uncounted if self._progress.position else ():
-            if report.origin not in self._asides:
-                self._take_a_line(report, now)
+        if self._progress.position:
+            for report in self._uncounted:
+                if report.origin not in self._asides:
+                    self._take_a_line(report, now)
         super().end(is_by_itself, now)
         if self._has_only_the_last_frame:
             problem = "its only score is the last frame of a progress bar, which cannot stand for its best one"
@@ -66,7 +75,9 @@ class ProgramAdapter(OwnLoopAdapter):
             self._refuse(problem, "count in `epochs`, if they are epochs")
 
     def reveals_a_baseline(self, report: Report) -> bool:
-        if (first := self._doubtful_count) is None:
+        """Tell whether the first report was a baseline: this one counts otherwise, or other trials have shown it."""
+        first = self._doubtful_count
+        if first is None:
             return False
         own = _counts(report.metrics)
         is_counted_otherwise = bool(own.keys() - first.keys()) or 0 < own.get("epoch", 0) < 1
@@ -75,47 +86,60 @@ class ProgramAdapter(OwnLoopAdapter):
         return bool(first) and self._learned().has_epoch_0_baseline
 
     def _take_a_line(self, report: Report, now: float) -> Advance:
+        """Record a report. If it shows that the first was a baseline, the earlier ones move back by one epoch."""
         self._latest = report
         if self.reveals_a_baseline(report) or self._is_one_epoch_too_many(report):
             self._progress.make_the_first_report_a_baseline()
-            self._has_baseline, self._counter = True, self._new_counter()
+            self._has_baseline = True
+            self._counter = self._new_counter()
         advance = super().take(report, now)
-        self._has_baseline |= not self._progress.position
+        if not self._progress.position:
+            self._has_baseline = True  # This report has been placed before the training.
         return advance
 
     def _place(self, report: Report) -> Position | None:
+        """Return the report's position. A first "epoch 0" is a baseline if it was one in earlier trials."""
         is_the_first = not (self._progress.position or self._has_baseline)
         if is_the_first and self._learned().has_epoch_0_baseline and _counts(report.metrics) == {"epoch": 0}:
             return 0
         return super()._place(report)
 
     def _take_past_the_end(self, report: Report) -> bool:
-        """The first such report is let pass, as a program that counts from 0 to the end itself is about to save."""
+        """Drop a report past the end, and tell whether the program must be stopped.
+
+        The first is let pass, as a program that counts from 0 to the end itself is about to save. So is a final test.
+        """
         self._drop(report, self._past_the_end(report))
         had_passed_the_end, self._has_passed_the_end = self._has_passed_the_end, True
         is_its_test = self._progress.rules.objective.rule == "last" and self._counter.has_restarted(report.metrics)
         return had_passed_the_end and not is_its_test
 
     def _past_the_end(self, report: Report) -> Stray:
-        """A line past the end that shows no count cannot be what it was taken for."""
+        """Describe a report past the end. One that shows no count casts doubt on how the earlier ones were counted."""
         stray = super()._past_the_end(report)
         if stray.kind == "later_fold":
             return stray._replace(doubt=Doubt.MAY_BE_A_FINAL_TEST)
-        return stray if self._counter.is_counted(report.metrics) else stray._replace(doubt=Doubt.BEARS_ON_THE_SCORE)
+        if not self._counter.is_counted(report.metrics):
+            return stray._replace(doubt=Doubt.BEARS_ON_THE_SCORE)
+        return stray
 
     def _refuse(self, problem: str, fix: str) -> None:
+        """Refuse the reports, and add the fixes that only a program has."""
         other = f"Let the reports show their `{self._axis.unit}`, or give `command` a `pattern` or `metrics`"
         super()._refuse(problem, f"{fix}. {other} that reads only the scores")
 
     def _source_of(self, report: Report) -> str:
+        """Return where a report comes from. Its line differs each time, so that is the line without its numbers."""
         return report.origin
 
     def _lacks_the_count(self, report: Report) -> bool:
+        """Tell whether this is another kind of line than the scores so far, and has no count though they had one."""
         latest = self._record.history.get(self._record.position or -1)
         is_another_line = report.origin != self._source_of_the_score
         return bool(is_another_line and latest and counts_in(latest.metrics) and not counts_in(report.metrics))
 
     def _is_one_epoch_too_many(self, report: Report) -> bool:
+        """Tell whether a count from 0 has reached the length itself, so that its first report may be a baseline."""
         is_the_last = self._axis.unit == "epoch" and report.metrics.get("epoch") == self._axis.end
         return is_the_last and bool(self._doubtful_count)
 
@@ -127,7 +151,7 @@ class ProgramAdapter(OwnLoopAdapter):
 
     @property
     def _has_only_the_last_frame(self) -> bool:
-        """Through a pipe, some bars print nothing but their last state."""
+        """Whether the only score is a bar's last state, which is all that some bars print through a pipe."""
         scores, end = self._record.scores, self._axis.end
         is_from_a_bar = self._latest is not None and self._latest.is_from_a_bar
         if not is_from_a_bar or len(scores) != 1 or end == 1 or self._progress.rules.objective.rule == "last":
@@ -137,7 +161,10 @@ class ProgramAdapter(OwnLoopAdapter):
 
     @property
     def _has_too_few_reports_to_be_steps(self) -> bool:
-        """Once any trial has reported each step, one that ends early has only stopped early."""
+        """Whether reports without a `step` were counted as steps, and ended short of the length.
+
+        Once any trial has reported each step, one that ends short has only stopped early.
+        """
         position = self._progress.position
         last = self._record.history.get(position)
         if not (self._latest and self._axis.unit == "step" and last and "step" not in last.metrics):

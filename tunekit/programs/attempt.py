@@ -1,4 +1,8 @@
-"""Any program as an attempt. Unless it calls `tunekit.current_trial()`, its output or its log speaks for it."""
+"""Run any program as an attempt.
+
+A program that calls `tunekit.current_trial()` speaks for itself. For any other, this makes up the messages that
+training code would send, from its output or its log, so that the supervisor needs no case for programs.
+"""
 
 import signal
 import time
@@ -43,20 +47,28 @@ class ProgramAttempt(Attempt):
     paces_by_output = True
 
     def __init__(self, host: Host, job: Job, *arguments: Any) -> None:
-        self._invocation = given = Invocation(job)
-        self._command, self._config, self.command_line = given.command, given.config, given.words
-        self._output_reader = OutputReader(job.metric, job.axis, self._command.pattern, flatten(self._config).values())
-        self._file_reader = given.file_reader()
-        self._heard_in_output: list[Any] = []
-        self._interrupted = self._has_raised = self._has_reported = self._is_misread = False
+        self._invocation = Invocation(job)
+        self._command = self._invocation.command
+        self.command_line = self._invocation.words
+        values = flatten(self._invocation.config).values()
+        self._output_reader = OutputReader(job.metric, job.axis, self._command.pattern, values)
+        self._file_reader = self._invocation.file_reader()
+        self._made_up: list[Any] = []
+        """The messages that have been made up for the program since the last poll."""
+        self._is_interrupted = False
+        self._has_raised = False
+        self._has_reported = False
+        self._is_misread = False
         self._writes = WriteWatch()
-        self._next_look = self._next_file_read = 0.0
+        self._next_look = 0.0
+        self._next_file_read = 0.0
         super().__init__(host, job, *arguments)
 
     def missing_objective(self) -> str:
-        metric, files = self._job.metric or "", self._file_reader
-        if self._wires:
+        """Suggest where the objective might be found, from what the program has printed and written."""
+        if self._speaks_for_itself:
             return ""
+        metric, files = self._job.metric or "", self._file_reader
         if files is None:
             return hints.where_to_find(metric, self._output_reader.lines_with_numbers, self.files)
         if files.names:
@@ -64,41 +76,51 @@ class ProgramAttempt(Attempt):
         return f"Nothing was logged at {original(files.pattern)}. {hints.where_to_find(metric, [], self.files)}"
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
-        is_stopping = self._writes.stop_wanted_at is not None and not self._interrupted
-        messages = super().poll(min(seconds, _LOOK_SECONDS) if is_stopping else seconds, also)
-        if not (self._wires or self._interrupted) and (is_stopping or time.monotonic() >= self._next_look):
+        """Return the messages made up from the program's output, then its own, and last of all how it ended."""
+        waits_to_stop_it = self._writes.stop_wanted_at is not None and not self._is_interrupted
+        messages = super().poll(min(seconds, _LOOK_SECONDS) if waits_to_stop_it else seconds, also)
+        if waits_to_stop_it or time.monotonic() >= self._next_look:
             self._watch_writes(time.monotonic())
-        if messages and isinstance(messages[-1], Exited) and messages[-1].code == 0 and not self._interrupted:
-            self._parse(b"", is_last=True)  # After any other end, the last line may be torn.
-        parsed, self._heard_in_output = self._heard_in_output, []
         self._has_raised |= any(isinstance(message, Raised) for message in messages)
-        if messages and isinstance(end := messages[-1], Exited):
-            messages[-1:] = self._last_words(end)
-        return [*parsed, *messages]
+        if messages and isinstance(messages[-1], Exited):
+            end = messages.pop()
+            if end.code == 0 and not self._is_interrupted:
+                self._parse(b"", is_last=True)  # After any other end, the last line may be torn.
+            messages += self._how_it_ended(end)
+        made_up, self._made_up = self._made_up, []
+        return made_up + messages
 
     def reply(self, answer: object) -> None:
+        """Pass an answer on. A program that cannot hear "abort" is interrupted instead, once it is not saving."""
         super().reply(answer)
         is_over = isinstance(answer, ProceedAnswer) and answer.verdict == "abort"
-        if is_over and not self._wires and self._writes.stop_wanted_at is None:
+        if is_over and not self._speaks_for_itself and self._writes.stop_wanted_at is None:
             self._writes.stop_wanted_at = time.monotonic()
-            self._heard_in_output.append(Allow(2 * LONGEST_WAIT))
+            self._made_up.append(Allow(2 * LONGEST_WAIT))  # The watchdog must not take that wait for a hang.
 
     def ask_to_stop(self) -> None:
-        if self._wires:
+        if self._speaks_for_itself:
             super().ask_to_stop()
-        elif not self._interrupted:
-            # What Ctrl-C would do: Python runs its `finally` blocks.
+        elif not self._is_interrupted:
+            # This is what Ctrl-C would do, so Python runs its `finally` blocks.
             processes.send(self.processes(), signal.SIGINT, signal.SIGCONT)
-            self._heard_in_output.append(Stopping())
-        self._interrupted = True
+            self._made_up.append(Stopping())
+        self._is_interrupted = True
+
+    @property
+    def _speaks_for_itself(self) -> bool:
+        return bool(self._wires)
 
     def _watch_writes(self, now: float) -> None:
+        """Look at the files that the program is writing, and interrupt it if a stop is wanted and would harm none."""
+        if self._speaks_for_itself or self._is_interrupted:
+            return
         self._next_look = now + 5 * _LOOK_SECONDS
         self._writes.sample(files_being_written(self.processes()), now)
         self.is_writing = self._writes.is_saving(now)
         if self._writes.may_stop(now):
             self.ask_to_stop()
-            self._heard_in_output += [Allow(None), Returned()]
+            self._made_up += [Allow(None), Returned()]
 
     def _launches(self, launch: Launch) -> list[Launch]:
         self._job.files.mkdir(parents=True, exist_ok=True)
@@ -106,16 +128,19 @@ class ProgramAttempt(Attempt):
         env = ports | launch.env | self._invocation.env
         return super()._launches(replace(launch, command=words, env=env, tracer=self._job.supervisor))
 
-    def _last_words(self, end: Exited) -> list[Any]:
-        if end.code == 0 or self._interrupted:
+    def _how_it_ended(self, end: Exited) -> list[Any]:
+        """Return the messages for an exit: a return, a refusal of the arguments, an exception, or the bare status."""
+        if end.code == 0 or self._is_interrupted:
             return [Returned(), replace(end, code=0)]
-        refused = hints.usage_error(self.log.tail(200), self._command, self._config, self.command_line)
-        if refused and not self._has_reported:
-            return [Misused("exception", f"its parser refused the arguments: {refused[0]}", refused[1]), end]
-        code, text = launchers.last_error(self.log.tail(1000)) if end.code == 1 else (end.code, "")
-        if text and not self._has_raised:
-            summary = next((line for line in text.splitlines()[1:] if line[:1].strip()), "an exception")
-            return [Raised(summary, text, traceback_frames(text)), end]
+        refusal = hints.usage_error(self.log.tail(200), self._command, self._invocation.config, self.command_line)
+        if refusal and not self._has_reported:
+            error, fix = refusal
+            return [Misused("exception", f"its parser refused the arguments: {error}", fix), end]
+        if end.code != 1:
+            return [end]
+        code, traceback = launchers.last_error(self.log.tail(1000))
+        if traceback and not self._has_raised:
+            return [Raised(_error_line_of(traceback), traceback, traceback_frames(traceback)), end]
         return [replace(end, code=code)]
 
     def _pump_output(self) -> bytes:
@@ -124,21 +149,24 @@ class ProgramAttempt(Attempt):
         return data
 
     def _parse(self, data: bytes, is_last: bool) -> None:
-        if self._wires or self._strangers or self._is_misread:
+        """Make up a report for each new score, and after each the question whether the trial is to go on."""
+        if self._speaks_for_itself or self._strangers or self._is_misread:
             return
         try:
-            news = self._read(data, is_last)
+            messages = self._read(data, is_last)
         except Ambiguous as ambiguous:
-            self._is_misread, news = True, []
-            self._heard_in_output.append(Misused("bad_report", *ambiguous.args))
-        for message in news:
-            self._heard_in_output.append(message)
+            self._is_misread = True
+            self._made_up.append(Misused("bad_report", *ambiguous.args))
+            return
+        for message in messages:
+            self._made_up.append(message)
             if isinstance(message, Report) and not isinstance(message, Summary):
-                self._heard_in_output.append(AskToProceed(in_loop=False))
+                self._made_up.append(AskToProceed(in_loop=False))
                 self._has_reported = True
                 self._writes.reported(time.monotonic())
 
     def _read(self, data: bytes, is_last: bool) -> Sequence[Report | Notice]:
+        """Read the scores in this output, or else in the log, which is looked at only a few times a second."""
         if self._file_reader is None:
             return self._output_reader.read(data, is_last)
         if self._running and time.monotonic() < self._next_file_read:
@@ -147,8 +175,14 @@ class ProgramAttempt(Attempt):
         return self._file_reader.read(is_last)
 
 
+def _error_line_of(traceback: str) -> str:
+    """Return the line that names the exception, which is the first after the heading that is not indented."""
+    return next((line for line in traceback.splitlines()[1:] if line[:1].strip()), "an exception")
+
+
 class RankedProgramAttempt(ProgramAttempt, RankedAttempt):
-    def _filter(self, rank: int, message: Any) -> list[Any]:
+    def _for_the_supervisor(self, rank: int, message: Any) -> list[Any]:
+        """Take a rank's exit with status 0 for its return, as a program does not announce that."""
         if isinstance(message, Exited) and message.code == 0:
             self._returned.add(rank)
-        return super()._filter(rank, message)
+        return super()._for_the_supervisor(rank, message)

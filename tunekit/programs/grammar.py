@@ -1,4 +1,7 @@
-"""Names and numbers in a line of output (docs/programs.md)."""
+"""Find names and numbers in one line of a program's output, by the rules of docs/programs.md.
+
+A line that could mean two different scores is refused, and never guessed at.
+"""
 
 import json
 import re
@@ -15,11 +18,11 @@ _SEPARATOR = r"['\"]?\s*[=:]\s*"
 _PAIR = re.compile(rf"{_START}(?P<name>[A-Za-z_][\w/@.-]*){_SEPARATOR}{_VALUE}", re.IGNORECASE)
 _WORD_BEFORE = re.compile(r"(?<![\w=/.-])([A-Za-z]+) $")
 _WORDS_AFTER = re.compile(r" [A-Za-z]+ [A-Za-z]+\b(?!\s*[=:]|\s+[-+.]?\d)")
-"""As in "Monitoring val_loss: 3 epochs of patience"."""
+"""It matches words that run on after a number, as in "Monitoring val_loss: 3 epochs of patience"."""
 _DURATION_BEFORE = re.compile(r"\d (m?s|sec(ond)?s?|min(ute)?s?|h(ours?)?) $")
 _COUNT = re.compile(r"(epoch|step|iter\w*)\W{0,3}[\d,/]+", re.IGNORECASE)
 _SUMMARIES = {"best", "lowest", "highest", "min", "max", "initial"}
-# Such as "Epoch [3/10]", "'epoch': 0.25" or "step 1,500".
+# These match counts such as "Epoch [3/10]", "'epoch': 0.25" or "step 1,500".
 EPOCH = re.compile(rf"{_START}epoch\W{{0,3}}(?P<count>\d+(?:\.\d+)?)(?: ?/ ?(?P<total>\d+))?", re.IGNORECASE)
 _STEP = r"\W{0,3}(?P<count>\d{1,3}(?:,\d{3})+(?!\d)|\d+(?![.\d]*\d))(?: ?/ ?(?P<total>\d+))?"
 _STEPS = {
@@ -29,7 +32,7 @@ _STEPS = {
 
 
 class Ambiguous(Exception):
-    """With a problem and its fix."""
+    """A score cannot be read with certainty. The two arguments are the problem and its fix."""
 
 
 class Line(NamedTuple):
@@ -41,7 +44,7 @@ class Line(NamedTuple):
 
 
 def parse(line: str, objective: str, unit: Unit) -> Line | None:
-    """`None` if the line has no value of the objective."""
+    """Read a line of JSON or of text, if it has a value of the objective."""
     if objective.rpartition("/")[2] not in line:
         return None
     try:
@@ -52,23 +55,28 @@ def parse(line: str, objective: str, unit: Unit) -> Line | None:
 
 
 def parse_by_pattern(line: str, pattern: str, objective: str) -> Line | None:
-    found = numbers(match.groupdict()) if (match := re.search(pattern, line)) else {}
+    """Read a line by the user's own pattern, in which each named group is a metric."""
+    match = re.search(pattern, line)
+    if match is None:
+        return None
+    found = numbers(match.groupdict())
     metrics = {objective if name == group_for(objective) else name: value for name, value in found.items()}
     return Line(metrics) if metrics else None
 
 
 def group_for(objective: str) -> str:
-    """A group's name can only have letters, digits and underscores."""
+    """Return the name of the objective's group in a pattern, which can only have letters, digits and underscores."""
     return re.sub(r"\W|^(?=\d)", "_", objective)
 
 
 def numbers(found: Mapping[str, Any]) -> dict[str, float]:
+    """Return those values that are numbers, or that spell one, such as "1,500"."""
     metrics = {}
     for name, value in found.items():
         try:
             metrics[name] = float(value.replace(",", "") if _is_number(value) else value)
         except (TypeError, ValueError):
-            continue  # Text beside the numbers.
+            continue  # It is text beside the numbers.
     return metrics
 
 
@@ -77,36 +85,63 @@ def _is_number(value: object) -> bool:
 
 
 def _parse_text(line: str, objective: str, unit: Unit) -> Line | None:
+    """Read a line such as "epoch 3/10 loss=0.5 acc: 0.9". Raises `Ambiguous`."""
+    values = _values_by_qualifier(line, objective)
+    if not values:
+        return None
+    qualifier = "" if "" in values else next(iter(values))
+    if qualifier and len(values) > 1:
+        raise ambiguous_name(objective, list(values))
+    score = _only_value(values[qualifier], line, objective)
+    pairs = {match["name"]: match["value"] for match in _PAIR.finditer(line)}
+    counts = {"epoch": EPOCH.search(line), "step": _STEPS[unit].search(line)}
+    for name, count in counts.items():
+        if count:
+            pairs = {other: text for other, text in pairs.items() if other.lower() != name}
+            pairs[name] = count["count"]
+    own_count = counts[unit]
+    total = int(own_count["total"]) if own_count and own_count["total"] else None
+    return Line(numbers(pairs | {objective: score}), qualifier, total)
+
+
+def _values_by_qualifier(line: str, objective: str) -> dict[str, set[str]]:
+    """Return the objective's values in a line, by the word before its name. "best loss" and prose are left out."""
     separator = rf"(?:{_SEPARATOR}|\s+)" if " " in objective else _SEPARATOR
-    found: dict[str, set[str]] = {}
-    own = rf"{_START}{re.escape(objective)}{separator}(?i:{_VALUE})(?P<tail>[kKM]\b|,\d+\b)?"
-    for match in re.finditer(own, line):
-        word = before[1] if (before := _WORD_BEFORE.search(line, 0, match.start())) else ""
-        if _DURATION_BEFORE.search(_COUNT.sub("", line[: match.start()])) and line.count(objective) == 1:
-            word = ""
+    # A tail such as the "k" of "12k", or the ",5" of "0,5", is kept, so that the value is refused and not misread.
+    pattern = rf"{_START}{re.escape(objective)}{separator}(?i:{_VALUE})(?P<tail>[kKM]\b|,\d+\b)?"
+    values: dict[str, set[str]] = {}
+    for match in re.finditer(pattern, line):
+        word = _qualifier_at(match.start(), line, objective)
         is_prose = word and _WORDS_AFTER.match(line, match.end()) and not _COUNT.search(line)
         if word.lower() not in _SUMMARIES and not is_prose:
-            found.setdefault(word, set()).add(match["value"] + (match["tail"] or ""))
-    if not found:
-        return None
-    qualifier = "" if "" in found else next(iter(found))
-    if qualifier and len(found) > 1:
-        raise ambiguous_name(objective, list(found))
-    [value, *others] = found[qualifier]
-    if others or not _is_number(value):
-        problem = f"`{objective}` has two values" if others else f"`{value}` is not a plain number"
-        raise Ambiguous(f"{problem} in the line `{line.strip()[:100]}`", "Give `command` a `pattern`, or `metrics`.")
-    pairs = {match["name"]: match["value"] for match in _PAIR.finditer(line)}
-    total = None
-    for name, pattern in ("epoch", EPOCH), ("step", _STEPS[unit]):
-        if count := pattern.search(line):
-            pairs = {other: text for other, text in pairs.items() if other.lower() != name} | {name: count["count"]}
-            total = int(count["total"]) if name == unit and count["total"] else total
-    return Line(numbers(pairs | {objective: value}), qualifier, total)
+            values.setdefault(word, set()).add(match["value"] + (match["tail"] or ""))
+    return values
+
+
+def _qualifier_at(start: int, line: str, objective: str) -> str:
+    """Return the word before the objective's name, unless that is a unit of time, as in "12 sec loss=0.5"."""
+    follows_a_duration = _DURATION_BEFORE.search(_COUNT.sub("", line[:start]))
+    if follows_a_duration and line.count(objective) == 1:
+        return ""
+    word = _WORD_BEFORE.search(line, 0, start)
+    return word[1] if word else ""
+
+
+def _only_value(values: set[str], line: str, objective: str) -> str:
+    value, *others = values
+    if others:
+        problem = f"`{objective}` has two values"
+    elif not _is_number(value):
+        problem = f"`{value}` is not a plain number"
+    else:
+        return value
+    raise Ambiguous(f"{problem} in the line `{line.strip()[:100]}`", "Give `command` a `pattern`, or `metrics`.")
 
 
 def ambiguous_name(objective: str, qualifiers: list[str]) -> Ambiguous:
-    names = " and ".join(f"`{f'{word} {objective}'.strip()}`" for word in qualifiers)
+    """Make the error for an objective that comes after different words. Its example is the one from a validation."""
+    full_names = [f"{word} {objective}".strip() for word in qualifiers]
+    names = " and ".join(f"`{name}`" for name in full_names)
     likeliest = min(filter(None, qualifiers), key=lambda word: not word.lower().startswith(("val", "eval", "dev")))
     example = f"{likeliest} {objective}"
     fix = f"Name the one that you mean in full, like `metric: {example}`, or give `command` a `pattern` or `metrics`."

@@ -26,48 +26,79 @@ _NAME_AND_NUMBER = re.compile(rf"(?P<name>[A-Za-z][A-Za-z_/@ -]{{0,40}}?)(?P<gap
 def usage_error(
     output: str, command: Command, config: Mapping[str, Any], words: Sequence[str]
 ) -> tuple[str, str] | None:
-    """The parser's own message and the fix, for a program that has exited at once."""
-    match = _USAGE_ERROR.search(output)
-    if not match or (": error: " in match[0] and not re.search("^usage:", output, re.MULTILINE | re.IGNORECASE)):
+    """Return the parser's own message and the fix, if the output shows that the program refused its arguments."""
+    error = _USAGE_ERROR.search(output)
+    if error is None:
         return None
-    named = [value for name, value in command.appended(config).items() if name in match[0]]
-    style, is_hydra = command.used_style, match["hydra"] or "--hydra-help" in output
+    # Compilers write ": error: " too. From argparse it comes with a line of usage.
+    if ": error: " in error[0] and not re.search("^usage:", output, re.MULTILINE | re.IGNORECASE):
+        return None
+    named_values = [value for name, value in command.appended(config).items() if name in error[0]]
+    is_hydra = bool(error["hydra"]) or "--hydra-help" in output
+    fix = _fix_for_arguments(command.used_style, is_hydra, named_values)
+    return error[0].strip()[:300], f"{fix} The command was: {shlex.join(masked_words(words))}"
+
+
+def _fix_for_arguments(style: str, is_hydra: bool, named_values: list[Any]) -> str:
+    """Return the likeliest fix, from the style in use and the values of the options that the error names."""
     if is_hydra:
-        fix = "Check the names; a new key needs a `+` before it." if style == "hydra" else "Set `style: hydra`."
-    elif any(isinstance(value, list) for value in named) and style != "--k v":
-        fix = "For a list of several words, set `style: --k v`."
-    elif any(isinstance(value, bool) for value in named):
-        fix = "Set `false_flags`: `value` for --k=false, `python` for --k=False, `no` for --no-k, "
-        fix += "`empty` for type=bool, or `omit` for a switch."
-    elif not style.startswith("--") and style != "none":
-        fix = "The program probably wants `style: --k=v`."
-    else:
-        fix = "Spell each name in `space` as the program does, or place it in `run` as {config.NAME}."
-    return match[0].strip()[:300], f"{fix} The command was: {shlex.join(masked_words(words))}"
+        return "Check the names; a new key needs a `+` before it." if style == "hydra" else "Set `style: hydra`."
+    if any(isinstance(value, list) for value in named_values) and style != "--k v":
+        return "For a list of several words, set `style: --k v`."
+    if any(isinstance(value, bool) for value in named_values):
+        return (
+            "Set `false_flags`: `value` for --k=false, `python` for --k=False, `no` for --no-k, "
+            "`empty` for type=bool, or `omit` for a switch."
+        )
+    if not style.startswith("--") and style != "none":
+        return "The program probably wants `style: --k=v`."
+    return "Spell each name in `space` as the program does, or place it in `run` as {config.NAME}."
 
 
 def where_to_find(objective: str, lines: Iterable[str], folder: Path) -> str:
-    """`lines` are from the output, and `folder` is the trial's `{dir}`."""
-    hints, workdir = [], Workdir(folder.parent)
-    made = ["{dir}" / file.relative_to(folder) for file in folder.rglob("*")]
-    made += [file.relative_to(workdir.path) for file in workdir.made()]
-    for kind, pattern in _LOGS.items():
-        if log := next((file for file in made if file.match(pattern)), None):
-            top = log.parts[0] if log.parts[1:] else "."
-            path = top if kind == "tensorboard" else re.sub(r"version_\d+", "version_*", str(log))
-            hints.append(f'The program writes a log: try `metrics: {{{kind}: "{path}"}}` in `command`.')
-    found = [(_likeness(objective, m["name"]), line, m) for line in lines for m in _NAME_AND_NUMBER.finditer(line)]
-    if found:
-        best = max(likeness for likeness, *_ in found)
-        nearest = [(line, match) for likeness, line, match in found if likeness == best][-2:]
-        match = nearest[-1][1]
-        lead = re.escape(match["name"].strip()).replace("\\ ", " ") + (r"\W+?" if match["gap"] != " " else " +")
-        pattern = rf"{lead}(?P<{grammar.group_for(objective)}>[-+]?[\d.]+(?:e[-+]?\d+)?|nan)"
-        shown = ", ".join(f"`{line[:120]}`" for line in dict.fromkeys(line for line, _ in nearest))
-        hints.append(f"The nearest lines of its output are {shown}, which `pattern: '{pattern}'` would read.")
+    """Suggest where the objective might be read: in a log that the trial wrote, or in these lines of its output.
+
+    `folder` is the trial's `{dir}`.
+    """
+    hints = _hints_about_logs(folder) + _hints_about_output(objective, lines)
     return " ".join(hints) or f"Let the program print `{objective}=0.12`, or name its log in `command`'s `metrics`."
 
 
+def _hints_about_logs(folder: Path) -> list[str]:
+    """Suggest a `metrics` setting for each kind of log that is among the files that the trial made."""
+    workdir = Workdir(folder.parent)
+    made = ["{dir}" / file.relative_to(folder) for file in folder.rglob("*")]
+    made += [file.relative_to(workdir.path) for file in workdir.made()]
+    hints = []
+    for kind, pattern in _LOGS.items():
+        if log := next((file for file in made if file.match(pattern)), None):
+            hints.append(f'The program writes a log: try `metrics: {{{kind}: "{_path_for(kind, log)}"}}` in `command`.')
+    return hints
+
+
+def _path_for(kind: str, log: Path) -> str:
+    """Return a path that finds this log in every trial. TensorBoard's is a folder, and Lightning numbers its runs."""
+    if kind != "tensorboard":
+        return re.sub(r"version_\d+", "version_*", str(log))
+    return log.parts[0] if len(log.parts) > 1 else "."
+
+
+def _hints_about_output(objective: str, lines: Iterable[str]) -> list[str]:
+    """Suggest a `pattern` for the name in the output that is most like the objective."""
+    matches = [match for line in lines for match in _NAME_AND_NUMBER.finditer(line)]
+    if not matches:
+        return []
+    likeness = {match["name"]: _likeness(objective, match["name"]) for match in matches}
+    best = max(likeness.values())
+    nearest = [match for match in matches if likeness[match["name"]] == best][-2:]
+    name = re.escape(nearest[-1]["name"].strip()).replace("\\ ", " ")
+    gap = " +" if nearest[-1]["gap"] == " " else r"\W+?"
+    pattern = rf"{name}{gap}(?P<{grammar.group_for(objective)}>[-+]?[\d.]+(?:e[-+]?\d+)?|nan)"
+    shown = ", ".join(f"`{line[:120]}`" for line in dict.fromkeys(match.string for match in nearest))
+    return [f"The nearest lines of its output are {shown}, which `pattern: '{pattern}'` would read."]
+
+
 def _likeness(objective: str, name: str) -> float:
+    """Return how alike two names are, from 0 to 1, whatever their case and punctuation."""
     wanted, found = (re.sub(r"[\W_]+", " ", text.lower()) for text in (objective, name))
     return difflib.SequenceMatcher(None, wanted, found).ratio()

@@ -23,31 +23,35 @@ from tunekit.workspace.namespace import seen_from_outside
 
 @contextmanager
 def with_config_file(code: Code, config: bytes, record: TrialRecord, trial_folder: Path) -> Iterator[Code]:
-    """The file lies outside `trial.dir`, where a program may have a `config.json` of its own.
+    """Write a program's config file, and yield the code with the file's path.
 
-    A secret from the environment is only named in it. The program then reads another, outside the search folder.
+    The file lies outside `trial.dir`, where a program may have a `config.json` of its own. A secret from the
+    environment is only named in it. The program then reads another file, outside the search folder, while it runs.
     """
     if not code.command:
         yield code
         return
-    base = code.command.config and code.as_at_the_start(code.command.config)
+    base = code.as_at_the_start(code.command.config) if code.command.config else None
     file = trial_folder / f"config{base.suffix if base else '.json'}"
     trial_folder.mkdir(parents=True, exist_ok=True)
-    whole = laid_over(base or None, _values(config))
+    whole = laid_over(base, _values(config))
     if not has_references(record.config):
         replace_file(file, whole)
         yield replace(code, config_file=file)
         return
-    replace_file(file, laid_over(base or None, plain(record.exact_config, is_strict=False)))
+    replace_file(file, laid_over(base, plain(record.exact_config, is_strict=False)))
     with TemporaryDirectory(prefix="tk-") as private:
         Path(private, file.name).write_bytes(whole)
         yield replace(code, config_file=Path(private, file.name))
 
 
 class Invocation:
+    """The words and variables of one attempt's command, with its placeholders filled in."""
+
     def __init__(self, job: Job) -> None:
         assert job.code.command
-        self.command, self.config = job.code.command, _values(job.config)
+        self.command = job.code.command
+        self.config = _values(job.config)
         self.places = {"config": job.code.config_file, "dir": job.files, "seed": job.seed, "trial": job.trial}
         self.places |= {job.axis.key: job.axis.end, "repeat": job.repeat}
         self.words = self.command.line(self.config, self.places, job.resumes)
@@ -57,9 +61,11 @@ class Invocation:
         self._job = job
 
     def file_reader(self) -> FileReader | None:
+        """Return a reader of the log that `metrics` names. Without one, the scores are read from the output."""
         if not self.command.metrics:
             return None
-        job, (kind, path) = self._job, self.command.metrics.place
+        job = self._job
+        kind, path = self.command.metrics.place
         path = filled(path, self.config, self.places | {"dir": glob.escape(str(job.files))})
         # The log may be in a shared folder, which only the attempt's namespace has mounted.
         directory = seen_from_outside(job.code.holder, job.code.directory)
@@ -68,4 +74,5 @@ class Invocation:
 
 
 def _values(config: bytes) -> Any:
+    """Unpickle a config, as plain values that can be written in a file or a command."""
     return plain(pickle.loads(config), is_strict=False)

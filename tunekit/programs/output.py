@@ -7,7 +7,6 @@ held back instead, and only the last one of its epoch counts.
 import re
 from collections import deque
 from collections.abc import Collection
-from dataclasses import replace
 
 from tunekit.model.axis import Axis
 from tunekit.programs import grammar
@@ -18,86 +17,143 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 _FRACTION = re.compile(r"(?<![\w./])(\d+)/(\d+)(?![\w./])")
 _HEADING = re.compile(rf"\W*{grammar.EPOCH.pattern}", re.IGNORECASE)
 _BAR = re.compile(r"[━█]|%\||\dit/s|\ds/it")
-_ROUND = re.compile(r"\[(\d+)\]\t")  # XGBoost's and LightGBM's.
+_ROUND = re.compile(r"\[(\d+)\]\t")  # XGBoost and LightGBM begin each round's line like this.
 _USE_FILES = "for exact values, name the program's own log in `command`'s `metrics`"
+_LINE_END = re.compile(rb"(\r*\n|\r(?=[^\r\n]))")
+"""It matches the end of a line, or the carriage return with which a bar goes back to draw itself again."""
 
 
 class OutputReader:
     def __init__(self, objective: str | None, axis: Axis, pattern: str | None, values: Collection[object] = ()) -> None:
-        """`values` are the config's, of which one may be a shorter length."""
-        self._lengths = [axis.end, *(value for value in values if type(value) is int and value < axis.end)]
+        """`values` are the config's, of which one may be a shorter length than the search's."""
         self.lines_with_numbers: deque[str] = deque(maxlen=500)
-        """The latest that were no report."""
-        self._objective, self._axis, self._pattern = objective or "", axis, pattern
-        self._unfinished = b""
+        """The latest lines that have numbers and were no report. A hint shows them if no score is ever found."""
+        self._objective = objective or ""
+        self._axis = axis
+        self._pattern = pattern
+        self._possible_lengths = [axis.end, *(value for value in values if type(value) is int and value < axis.end)]
+        self._unfinished_line = b""
         self._qualifier: str | None = None
+        """The word that stood before the objective's name when it first came, as in "val loss"."""
         self._heading: float | None = None
+        """The epoch of the latest heading, such as "Epoch 3/10" on a line of its own."""
         self._is_under_a_bar = False
         self._first_round: int | None = None
         self._held: Report | None = None
-        self._redrawn: set[float] = set()
-        self._news: list[Report | Notice] = []
+        """The latest line of progress in this epoch. It becomes a report unless a better line follows."""
+        self._redrawn_scores: set[float] = set()
+        self._messages: list[Report | Notice] = []
 
     def read(self, data: bytes, is_last: bool) -> list[Report | Notice]:
-        """Raises `Ambiguous`."""
-        *parts, rest = re.split(rb"(\r*\n|\r(?=[^\r\n]))", self._unfinished + data + b"\n" * is_last)
-        self._unfinished, self._news = rest[-_LONGEST_LINE:], []
-        for text, ending in zip(parts[::2], parts[1::2], strict=True):
-            self._take(_COLOUR.sub("", text[:_LONGEST_LINE].decode(errors="replace")), is_redrawn=ending == b"\r")
+        """Take more output, and return the reports and notices in the lines that it completes. Raises `Ambiguous`."""
+        if is_last:
+            data += b"\n"
+        *parts, rest = _LINE_END.split(self._unfinished_line + data)
+        self._unfinished_line = rest[-_LONGEST_LINE:]
+        self._messages = []
+        for line, ending in zip(parts[::2], parts[1::2], strict=True):
+            text = _COLOUR.sub("", line[:_LONGEST_LINE].decode(errors="replace"))
+            self._take(text, is_redrawn=ending == b"\r")
         if is_last:
             self._release()
-        return self._news
+        return self._messages
 
     def _take(self, text: str, is_redrawn: bool) -> None:
-        if self._pattern:
-            line = grammar.parse_by_pattern(text, self._pattern, self._objective)
-        else:
-            line = grammar.parse(text, self._objective, self._axis.unit) if self._objective else None
+        """Take one line. It is a report, or progress inside an epoch, or a passing state of a bar, or none of these."""
+        line = self._parse(text)
         if line is None or not self._is_the_objective(line):
             self._note_other_line(text)
             return
         self._check_total(line.total)
-        metrics = line.metrics if self._heading is None or self._pattern else {"epoch": self._heading} | line.metrics
-        if numbered := _ROUND.match(text):
-            self._first_round = int(numbered[1]) if self._first_round is None else self._first_round
-            metrics = {self._axis.unit: int(numbered[1]) + (self._first_round == 0)} | metrics
-        report = Report(metrics, source=f"in the line `{text.strip()[:100]}`", origin=re.sub(grammar.NUMBER, "", text))
-        report = replace(report, is_from_a_bar=self._is_under_a_bar or bool(_BAR.search(text)))
-        fraction = _FRACTION.search(grammar.EPOCH.sub("", text))
-        is_placed = "epoch" in metrics and "step" not in metrics and self._axis.unit == "epoch"
-        if is_placed and (is_redrawn or (fraction and not self._pattern)):
+        report = self._report_of(line, text)
+        batches = _FRACTION.search(grammar.EPOCH.sub("", text))
+        shows_progress = is_redrawn or bool(batches and not self._pattern)
+        if shows_progress and self._is_placed_by_its_epoch(report):
             self._hold(report)
-            if fraction and fraction[1] == fraction[2] and not is_redrawn and "%|" not in text:
+            is_the_last_batch = batches and batches[1] == batches[2]
+            # tqdm may draw a full bar once more, with newer values.
+            if is_the_last_batch and not is_redrawn and "%|" not in text:
                 self._release()
         elif is_redrawn:
-            self._redrawn.add(metrics.get(self._objective, 0.0))
+            self._redrawn_scores.add(report.metrics.get(self._objective, 0.0))
         else:
-            if self._held and self._held.metrics["epoch"] == metrics.get("epoch"):
-                self._held = None  # This line sums the epoch up.
-            self._release()
-            self._news.append(report)
-            if self._redrawn - {metrics.get(self._objective)}:
-                self._warn_of_progress("only the state in which a line ends is a report")
-            self._redrawn.clear()
+            self._pass_on(report)
+
+    def _parse(self, text: str) -> grammar.Line | None:
+        if self._pattern:
+            return grammar.parse_by_pattern(text, self._pattern, self._objective)
+        if self._objective:
+            return grammar.parse(text, self._objective, self._axis.unit)
+        return None
+
+    def _report_of(self, line: grammar.Line, text: str) -> Report:
+        """Make a line's report. A count of its own wins over that of a heading, or of a boosting round."""
+        metrics = line.metrics
+        if self._heading is not None and not self._pattern:
+            metrics = {"epoch": self._heading} | metrics
+        if numbered := _ROUND.match(text):
+            metrics = {self._axis.unit: self._counted_from_1(int(numbered[1]))} | metrics
+        return Report(
+            metrics,
+            source=f"in the line `{text.strip()[:100]}`",
+            origin=re.sub(grammar.NUMBER, "", text),
+            is_from_a_bar=self._is_under_a_bar or bool(_BAR.search(text)),
+        )
+
+    def _counted_from_1(self, boosting_round: int) -> int:
+        if self._first_round is None:
+            self._first_round = boosting_round
+        return boosting_round + 1 if self._first_round == 0 else boosting_round
+
+    def _is_placed_by_its_epoch(self, report: Report) -> bool:
+        return self._axis.unit == "epoch" and "epoch" in report.metrics and "step" not in report.metrics
+
+    def _pass_on(self, report: Report) -> None:
+        """Pass a finished line on as a report, after any that is held from an earlier epoch."""
+        if self._held and self._held.metrics["epoch"] == report.metrics.get("epoch"):
+            self._held = None  # This line sums the epoch up.
+        self._release()
+        self._messages.append(report)
+        if self._redrawn_scores - {report.metrics.get(self._objective)}:
+            self._warn_of_progress("only the state in which a line ends is a report")
+        self._redrawn_scores.clear()
 
     def _is_the_objective(self, line: grammar.Line) -> bool:
-        """Once `loss` has come by itself, `test loss` is another name."""
-        self._qualifier = line.qualifier if self._qualifier is None else self._qualifier
+        """Tell whether the line names the objective as the first such line did.
+
+        Once `loss` has come by itself, `test loss` is another metric. After `val loss` it is ambiguous, and raises.
+        """
+        if self._qualifier is None:
+            self._qualifier = line.qualifier
         if self._qualifier and line.qualifier != self._qualifier:
             raise grammar.ambiguous_name(self._objective, [self._qualifier, line.qualifier])
         return line.qualifier == self._qualifier
 
     def _note_other_line(self, text: str) -> None:
+        """Take a line without the objective. It may be a heading, which gives its epoch to the lines below it."""
         if re.search(r"\d", text):
             self.lines_with_numbers.append(text.strip()[:300])
-        heading = _HEADING.match(text) if self._axis.unit == "epoch" and "=" not in text[:8] else None
-        if heading and (self._heading is not None or heading["total"] or float(heading["count"]) <= 1):
-            self._heading, self._is_under_a_bar = float(heading["count"]), bool(_BAR.search(text))
-            self._check_total(int(heading["total"]) if heading["total"] else None)
-            if self._held and self._heading > self._held.metrics["epoch"]:
-                self._release()
+        heading = self._heading_in(text)
+        if heading is None:
+            return
+        self._heading = float(heading["count"])
+        self._is_under_a_bar = bool(_BAR.search(text))
+        if heading["total"]:
+            self._check_total(int(heading["total"]))
+        if self._held and self._heading > self._held.metrics["epoch"]:
+            self._release()
+
+    def _heading_in(self, text: str) -> re.Match[str] | None:
+        """Match a line that announces an epoch. To be believed, the first must give a total or begin the count."""
+        is_a_setting = "=" in text[:8]
+        heading = _HEADING.match(text)
+        if self._axis.unit != "epoch" or is_a_setting or heading is None:
+            return None
+        is_credible = self._heading is not None or heading["total"] or float(heading["count"]) <= 1
+        return heading if is_credible else None
 
     def _hold(self, report: Report) -> None:
+        """Keep a line of progress in place of the one before it, which is passed on only if its epoch is over."""
         if self._held and self._held.metrics["epoch"] != report.metrics["epoch"]:
             self._release()
         elif self._held and self._held.metrics.get(self._objective) != report.metrics.get(self._objective):
@@ -105,16 +161,18 @@ class OutputReader:
         self._held = report
 
     def _release(self) -> None:
+        """Pass the held line on as its epoch's report."""
         if self._held:
-            self._news.append(self._held)
+            self._messages.append(self._held)
             self._held = None
 
     def _warn_of_progress(self, consequence: str) -> None:
         message = f"{self._objective} is read from a progress bar or from lines for each batch, so {consequence}"
-        self._news.append(Notice("progress_lines", f"{message}; {_USE_FILES}"))
+        self._messages.append(Notice("progress_lines", f"{message}; {_USE_FILES}"))
 
     def _check_total(self, total: int | None) -> None:
+        """Warn if the program counts to another length than the search has. A count from 0 may end one short."""
         end, key = self._axis.end, self._axis.key
-        if total and {total, total + 1}.isdisjoint(self._lengths):  # A count from 0 may give its last number.
+        if total and {total, total + 1}.isdisjoint(self._possible_lengths):
             message = f"the program counts to {total:,} {key}, but the search has `{key}: {end}`"
-            self._news.append(Notice("own_total", f"{message}; pass {{{key}}} to the program, or change `{key}`"))
+            self._messages.append(Notice("own_total", f"{message}; pass {{{key}}} to the program, or change `{key}`"))

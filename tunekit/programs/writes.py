@@ -13,7 +13,7 @@ import psutil
 
 _AGE_OF_A_LOG = 5.0
 _REPORTS_OF_A_LOG = 2
-_SECONDS_STALLED = 20.0  # Less than the watchdog's shortest limit.
+_SECONDS_STALLED = 20.0  # This is less than the watchdog's shortest limit.
 _CALM_SECONDS, _CALM_SECONDS_AFTER_MORE_TRAINING = 1.0, 0.03
 LONGEST_WAIT = 600.0
 
@@ -33,7 +33,7 @@ class _OpenFile:
 
 
 def files_being_written(tree: Iterable[psutil.Process]) -> dict[str, FileState]:
-    """By path. A file in append mode is a log."""
+    """Return the files that these processes have open for writing, by path, less the logs in append mode."""
     found = {}
     for process in tree:
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied, FileNotFoundError):
@@ -44,43 +44,57 @@ def files_being_written(tree: Iterable[psutil.Process]) -> dict[str, FileState]:
 
 
 class WriteWatch:
+    """Follows the files that a program writes, and tells a save in progress from a log that is always open."""
+
     def __init__(self) -> None:
         self.stop_wanted_at: float | None = None
         self._files: dict[str, _OpenFile] = {}
         self._last_activity = 0.0
+        """When the program last reported or saved."""
         self._has_trained_on = False
+        """Whether it has reported again since the stop was wanted."""
 
     def reported(self, now: float) -> None:
+        """Note a report. A save may follow it, and a file that stays open over several is a log."""
         self._last_activity = now
         self._has_trained_on = self.stop_wanted_at is not None
         for file in self._files.values():
             file.reports += 1
 
     def sample(self, states: dict[str, FileState], now: float) -> None:
+        """Take the files that are open now, and note which are new and which have grown."""
         known, self._files = self._files, {}
         for path, state in states.items():
             file = known.get(path)
-            if file is None or (state != file.state and state.offset <= file.state.offset):  # It is written anew.
-                file = _OpenFile(now, now, state)
+            if file is None or _is_written_anew(file.state, state):
+                file = _OpenFile(opened=now, grown=now, state=state)
             elif state != file.state:
                 file.state, file.grown = state, now
             self._files[path] = file
 
     def is_saving(self, now: float) -> bool:
         since = now if self.stop_wanted_at is None else self.stop_wanted_at
-        return any(self._is_a_save(file, since, now) for file in self._files.values())
+        return any(_is_a_save(file, since, now) for file in self._files.values())
 
     def may_stop(self, now: float) -> bool:
-        """Call it right after `sample`."""
-        if (wanted := self.stop_wanted_at) is None:
+        """Tell whether a wanted stop can come now: no save is going on or about to begin. Call it after `sample`."""
+        if self.stop_wanted_at is None:
             return False
+        waited = now - self.stop_wanted_at
         if self.is_saving(now):
             self._last_activity = now
-            return now - wanted > LONGEST_WAIT
-        if self._has_trained_on:  # It may report too often ever to be calm.
-            return now - self._last_activity >= _CALM_SECONDS_AFTER_MORE_TRAINING or now - wanted > 3 * _CALM_SECONDS
-        return now - self._last_activity >= _CALM_SECONDS
+            return waited > LONGEST_WAIT
+        calm_for = now - self._last_activity
+        if self._has_trained_on:  # It may report too often ever to be calm for long.
+            return calm_for >= _CALM_SECONDS_AFTER_MORE_TRAINING or waited > 3 * _CALM_SECONDS
+        return calm_for >= _CALM_SECONDS
 
-    def _is_a_save(self, file: _OpenFile, wanted: float, now: float) -> bool:
-        is_a_log = file.opened < wanted - _AGE_OF_A_LOG or file.reports >= _REPORTS_OF_A_LOG
-        return not is_a_log and now - file.grown < _SECONDS_STALLED
+
+def _is_written_anew(before: FileState, after: FileState) -> bool:
+    return after != before and after.offset <= before.offset
+
+
+def _is_a_save(file: _OpenFile, stop_wanted_at: float, now: float) -> bool:
+    """Tell whether a file is worth waiting for: it was opened lately, as no log is, and it still grows."""
+    is_a_log = file.opened < stop_wanted_at - _AGE_OF_A_LOG or file.reports >= _REPORTS_OF_A_LOG
+    return not is_a_log and now - file.grown < _SECONDS_STALLED

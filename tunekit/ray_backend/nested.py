@@ -13,7 +13,8 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tunekit.attempts.launcher import Hosts, Launcher, trial_environment
+from tunekit.attempts.environment import trial_environment
+from tunekit.attempts.launcher import Hosts, Launcher
 from tunekit.basics.errors import TunekitError
 from tunekit.basics.units import format_amounts
 from tunekit.entry.launch import Exited, Launch, enter

@@ -177,7 +177,7 @@ class AttemptLoop:
         self.imported, host = imported, self._attempt.host
         if not (isinstance(host, Reaper) and host.code_server.start is Start.IMPORTS_AND_SERVES):
             return
-        host.code_server.take_note(imported)
+        host.code_server.connect(imported)
         if imported.obstacle:
             message = f"each trial imports the code itself, as the import {imported.obstacle}"
             self._progress.warn_once("import_once", message)

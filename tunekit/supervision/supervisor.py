@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from tunekit.attempts.attempt import Attempt
 from tunekit.attempts.code_server_handle import CodeServerHandle
-from tunekit.attempts.launcher import Host, Hosts, Reaper, attempt_environment
+from tunekit.attempts.environment import attempt_environment
+from tunekit.attempts.launcher import Host, Hosts, Reaper
 from tunekit.attempts.log import TrialLog
 from tunekit.attempts.ranks import RankedAttempt
 from tunekit.basics.units import format_size
