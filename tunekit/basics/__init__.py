@@ -1,1 +1,1 @@
-"""Errors, units, config values and secrets, which nearly every package uses."""
+"""This package has what nearly every other one uses: errors, units, config values and secrets."""

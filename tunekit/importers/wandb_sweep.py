@@ -1,4 +1,8 @@
-"""Turn a Weights & Biases sweep into an experiment with the same meaning, and say where that is not possible."""
+"""Turn a Weights & Biases sweep into an experiment with the same meaning, and say where that is not possible.
+
+No key is dropped in silence. Each function pops the keys that it understands out of a copy of its part of the sweep,
+and every key that is then left gets a remark for the user.
+"""
 
 import math
 import re
@@ -9,25 +13,33 @@ from decimal import Decimal
 from typing import Any
 
 from tunekit.basics.errors import InputError, KeyPath, refusal
+from tunekit.basics.range_forms import range_form
 from tunekit.basics.values import label
 
-_DEFAULT_TRIALS, _DEFAULT_LENGTH = 50, 10_000
-_STYLES = {
+_DEFAULT_TRIALS = 50
+_DEFAULT_EPOCHS = 10_000
+_DEFAULT_COMMAND = ["${interpreter}", "${program}", "${args}"]
+_STYLES_BY_MACRO = {
     "${args}": {"style": "--k=v", "false_flags": "python"},
     "${args_no_hyphens}": {"style": "k=v", "false_flags": "python"},
     "${args_no_equals}": {"style": "--k v", "false_flags": "python"},
     "${args_no_boolean_flags}": {"style": "--k=v", "false_flags": "omit"},
 }
-_HYDRA_PREFIXES = {"${args_append_hydra}": "+", "${args_override_hydra}": "++"}
-_WITH_BOUNDS = ("uniform", "log_uniform_values", "inv_log_uniform_values", "log_uniform", "inv_log_uniform")
+_HYDRA_PREFIXES_BY_MACRO = {"${args_append_hydra}": "+", "${args_override_hydra}": "++"}
+_WORDS_BY_MACRO = {"${env}": [], "${interpreter}": ["python"], "${args_json_file}": ["{config}"]}
+_WITH_VALUES_AS_BOUNDS = ("uniform", "log_uniform_values", "inv_log_uniform_values")
+_WITH_LOGARITHMS_AS_BOUNDS = ("log_uniform", "inv_log_uniform")
+_LARGEST_EXPONENT = 700
+"""`math.exp` overflows a little above this."""
 
 
 def is_a_sweep(written: Mapping[str, Any]) -> bool:
-    return "parameters" in written and not written.keys() & {"space", "trainable"}
+    """Tell whether a YAML file is a W&B sweep, and not an experiment."""
+    return "parameters" in written and written.keys().isdisjoint({"space", "trainable"})
 
 
 def form_of(parameter: Mapping[str, Any]) -> Any:
-    """What one parameter of a random sweep is here. `None` if it is none of W&B's."""
+    """Return how a space writes one parameter of a random sweep, or `None` if it is no valid parameter of W&B's."""
     try:
         return Conversion({"parameters": {"x": parameter}}).experiment["space"]["x"]
     except InputError:
@@ -35,211 +47,330 @@ def form_of(parameter: Mapping[str, Any]) -> Any:
 
 
 class Conversion:
-    """It takes each key that it understands out of a copy, so that what is left can be named."""
-
     def __init__(self, sweep: Mapping[str, Any]) -> None:
+        """Convert the sweep into `experiment`, and note in `remarks` each guess and all that has no equivalent."""
         self.remarks: list[str] = []
+        self.experiment: dict[str, Any] = {}
+        self._parameter_names: list[str] = []
+        self._group_names: list[str] = []
+        """The dotted names of the parameters that hold nested `parameters`."""
         sweep = dict(sweep)
-        method, self._names = sweep.pop("method", None), list[str]()
+        method = sweep.pop("method", None)
         self._is_grid = method == "grid"
+
         space = self._space(sweep.pop("parameters", None), ("parameters",))
-        self.experiment: dict[str, Any] = (
-            {"name": re.sub(r"[/\\]", "-", str(sweep.pop("name")))} if sweep.get("name") else {}
-        )
-        self.experiment |= {"command": self._command(sweep.pop("program", None), sweep.pop("command", None))}
+        if sweep.get("name"):
+            self.experiment["name"] = re.sub(r"[/\\]", "-", str(sweep.pop("name")))  # It will name a folder.
+        self.experiment["command"] = self._command(sweep.pop("program", None), sweep.pop("command", None))
         self.experiment |= self._objective(_mapping(sweep.pop("metric", {}), ("metric",)))
-        self.experiment |= {"epochs": self._length(space)}
-        if "run_cap" in sweep or not self._is_grid:
-            if "run_cap" not in sweep:
-                self._remark(("run_cap",), f"is not set, and a search must end, so `trials` is {_DEFAULT_TRIALS}")
-            self.experiment["trials"] = sweep.pop("run_cap", _DEFAULT_TRIALS)
-        if method not in ("grid", "random", "bayes"):
-            self._remark(("method",), f"{method} has no equivalent, so the default sampler is used")
-        self.experiment["sampler"] = method if method in ("grid", "random") else "auto"
+        self.experiment["epochs"] = self._epochs(space)
+        self.experiment |= self._budget(sweep)
+        self.experiment["sampler"] = self._sampler(method)
         self.experiment["scheduler"] = self._scheduler(_mapping(sweep.pop("early_terminate", {}), ("early_terminate",)))
         self.experiment["space"] = space
-        self._leave(sweep, ())
+        self._remark_on_leftovers(sweep, ())
 
     def _remark(self, key: KeyPath, text: str) -> None:
         self.remarks.append(f"{'.'.join(map(str, key))}: {text}")
 
-    def _leave(self, rest: Mapping[str, Any], key: KeyPath) -> None:
-        for name in rest:
+    def _remark_on_leftovers(self, leftovers: Mapping[str, Any], key: KeyPath) -> None:
+        """Tell the user of each key that the conversion has not understood, and so has not popped."""
+        for name in leftovers:
             self._remark((*key, name), "has no equivalent here, and is left out")
 
-    def _objective(self, metric: dict[str, Any]) -> dict[str, Any]:
-        if not metric.get("name"):
-            self._remark(("metric",), "names none, so `metric: loss` is written; correct it")
-        if (goal := metric.pop("goal", "minimize")) not in ("minimize", "maximize"):
-            self._remark(("metric", "goal"), f"W&B takes {goal!r} for minimize, so `mode` is min; check that")
-        found = {
-            "metric": metric.pop("name", None) or "loss",
-            "mode": "max" if goal == "maximize" else "min",
-            "score": "last",
-        }
-        found |= {"target": metric.pop("target")} if "target" in metric else {}
-        self._leave(metric, ("metric",))
-        return found
+    # The objective, the budget, the sampler and the scheduler
 
-    def _length(self, space: Mapping[str, Any]) -> int:
+    def _objective(self, metric: dict[str, Any]) -> dict[str, Any]:
+        """Return the experiment's keys for the sweep's `metric`. W&B ranks runs by their last values."""
+        name, goal = metric.pop("name", None), metric.pop("goal", "minimize")
+        if not name:
+            self._remark(("metric",), "names none, so `metric: loss` is written; correct it")
+        if goal not in ("minimize", "maximize"):
+            self._remark(("metric", "goal"), f"W&B takes {goal!r} for minimize, so `mode` is min; check that")
+        keys = {"metric": name or "loss", "mode": "max" if goal == "maximize" else "min", "score": "last"}
+        if "target" in metric:
+            keys["target"] = metric.pop("target")
+        self._remark_on_leftovers(metric, ("metric",))
+        return keys
+
+    def _epochs(self, space: Mapping[str, Any]) -> int:
+        """Return the largest value of a parameter named `epochs`, or a default. A search needs a length."""
         form = space.get("epochs")
-        values = next(iter(form.values())) if isinstance(form, dict) else [form]
+        values = [form]
+        if isinstance(form, dict):
+            values = next(iter(form.values()))  # A form's first entry has its bounds or its choices.
         if isinstance(values, list) and all(type(value) is int and value > 0 for value in values):
             return int(max(values))
-        self._remark(("epochs",), f"a sweep has no length, so the limit is {_DEFAULT_LENGTH}; set the real one")
-        return _DEFAULT_LENGTH
+        self._remark(("epochs",), f"a sweep has no length, so the limit is {_DEFAULT_EPOCHS}; set the real one")
+        return _DEFAULT_EPOCHS
+
+    def _budget(self, sweep: dict[str, Any]) -> dict[str, Any]:
+        """Return the key `trials` for the sweep's `run_cap`. Only a grid, which ends by itself, can do without."""
+        if "run_cap" in sweep:
+            return {"trials": sweep.pop("run_cap")}
+        if self._is_grid:
+            return {}
+        self._remark(("run_cap",), f"is not set, and a search must end, so `trials` is {_DEFAULT_TRIALS}")
+        return {"trials": _DEFAULT_TRIALS}
+
+    def _sampler(self, method: Any) -> str:
+        """Return the sampler for the sweep's `method`. The equivalent of `bayes` is `auto`."""
+        if method in ("grid", "random"):
+            return str(method)
+        if method != "bayes":
+            self._remark(("method",), f"{method} has no equivalent, so the default sampler is used")
+        return "auto"
 
     def _scheduler(self, rule: dict[str, Any]) -> Any:
+        """Return the scheduler for `early_terminate`: plain ASHA for W&B's Hyperband, and otherwise none."""
         key = ("early_terminate",)
-        if rule.get("type") != "hyperband" or not (rule.get("min_iter") or (rule.get("max_iter") and rule.get("s"))):
-            if rule:
-                self._remark(key, "is not hyperband with `min_iter`, or with `max_iter` and `s`, so nothing is pruned")
+        if not rule:
             return "none"
-        del rule["type"]
-        eta = _number(rule, "eta", key, 3)
-        if rule.get("max_iter") and rule.get("s"):
-            last, count = _number(rule, "max_iter", key), int(_number(rule, "s", key))
-            bands = [band for power in range(count, 0, -1) if (band := int(last / eta**power))] or [1]
+        counts_from_the_end = rule.get("max_iter") and rule.get("s")
+        if rule.pop("type", None) != "hyperband" or not (counts_from_the_end or rule.get("min_iter")):
+            self._remark(key, "is not hyperband with `min_iter`, or with `max_iter` and `s`, so nothing is pruned")
+            return "none"
+        eta = _pop_number(rule, "eta", key, 3)
+        if counts_from_the_end:
+            bands = _bands(_pop_number(rule, "max_iter", key), int(_pop_number(rule, "s", key)), eta)
             self._remark(key, f"its bands are {bands}; ASHA starts at the first, and has rungs beyond the last too")
+            grace = bands[0]
         else:
-            bands = [int(_number(rule, "min_iter", key))]
-        self._leave({name: value for name, value in rule.items() if (name, value) != ("strict", True)}, key)
-        return {"type": "asha", "grace": bands[0], "reduction": eta, "look_back": False}
+            grace = int(_pop_number(rule, "min_iter", key))
+        if ("strict", True) in rule.items():  # ASHA needs no such option.
+            del rule["strict"]
+        self._remark_on_leftovers(rule, key)
+        return {"type": "asha", "grace": grace, "reduction": eta, "look_back": False}
 
-    def _command(self, program: Any, words: Any) -> dict[str, Any]:
-        if words is not None and not isinstance(words, list):
+    # The command
+
+    def _command(self, program: Any, written: Any) -> dict[str, Any]:
+        """Return the `command` section that gives the program the words that W&B's agent would give it."""
+        if not isinstance(written, list | None):
             raise refusal("is not a list", "write one word on each line", ("command",))
-        words = list(map(str, words or ["${interpreter}", "${program}", "${args}"]))
+        words = list(map(str, written or _DEFAULT_COMMAND))
         if "${program}" in words and not program:
             self._remark(("program",), "is not set, so train.py is written; correct it")
-        known = {"${env}": [], "${interpreter}": ["python"], "${program}": [str(program or "train.py")]}
-        known["${args_json_file}"] = ["{config}"]
         command: dict[str, Any] = {"run": []}
         for index, word in enumerate(words):
-            if word in _STYLES:
-                command |= _STYLES[word]
-                if words[index + 1 :]:
-                    self._remark(("command",), f"the values come last, after {' '.join(words[index + 1 :])}")
-                if nested := [name for name in self._names if name.endswith(".")]:
-                    self._remark(
-                        ("command",), f"nested values are passed one by one, as {nested[0]}NAME, not as a dict"
-                    )
-            elif word in _HYDRA_PREFIXES:
-                names = (name for name in self._names if not name.endswith("."))
-                command["run"] += [f"{_HYDRA_PREFIXES[word]}{name}={{config.{name}}}" for name in names]
+            if word in _STYLES_BY_MACRO:
+                command |= _STYLES_BY_MACRO[word]
+                self._remark_on_appended_values(later_words=words[index + 1 :])
+            elif word in _HYDRA_PREFIXES_BY_MACRO:
+                command["run"] += self._hydra_overrides(_HYDRA_PREFIXES_BY_MACRO[word])
                 command["style"] = "hydra"
-            elif word in known:
-                command["run"] += known[word]
-            elif word == "${args_json}":
-                self._remark(("command",), "${args_json} has no equivalent, so a JSON file is passed; read that")
-                command["run"].append("{config}")
-            elif "${envvar:" not in word and re.fullmatch(r"\$\{.*\}", word):
-                self._remark(("command",), f"{word} is not known, and is left out, as W&B does")
             else:
-                if "${envvar:" in word:
-                    self._remark(("command",), f"{word} is not filled in; write the value, or read it in the program")
-                command["run"].append(re.sub(r"(?<!\$)\{[^\W\d]\w*\}", r"{\g<0>}", word))
+                command["run"] += self._words_for(word, program)
         if not any(word.startswith("${args") for word in words):
             self._remark(("command",), "passes no values, which W&B gives to wandb.init; they are added as --k=v")
-            command |= _STYLES["${args}"]
+            command |= _STYLES_BY_MACRO["${args}"]
         return command
 
-    def _space(self, parameters: Any, key: KeyPath, prefix: str = "") -> dict[str, Any]:
-        if not (parameters := _mapping(parameters, key)):
+    def _remark_on_appended_values(self, later_words: list[str]) -> None:
+        """Say where tunekit's way of appending the values differs from what a macro like `${args}` does."""
+        if later_words:
+            self._remark(("command",), f"the values come last, after {' '.join(later_words)}")
+        if self._group_names:
+            example = f"{self._group_names[0]}.NAME"
+            self._remark(("command",), f"nested values are passed one by one, as {example}, not as a dict")
+
+    def _hydra_overrides(self, prefix: str) -> list[str]:
+        """Return a word like `+lr={config.lr}` for each parameter. No `style` adds Hydra's `+` or `++` by itself."""
+        return [f"{prefix}{name}={{config.{name}}}" for name in self._parameter_names]
+
+    def _words_for(self, word: str, program: Any) -> list[str]:
+        """Return what stands in `run` for one word of the sweep's command, which may be a macro like `${program}`."""
+        if word == "${program}":
+            return [str(program or "train.py")]
+        if word in _WORDS_BY_MACRO:
+            return _WORDS_BY_MACRO[word]
+        if word == "${args_json}":
+            self._remark(("command",), "${args_json} has no equivalent, so a JSON file is passed; read that")
+            return ["{config}"]
+        if "${envvar:" in word:
+            self._remark(("command",), f"{word} is not filled in; write the value, or read it in the program")
+        elif re.fullmatch(r"\$\{.*\}", word):
+            self._remark(("command",), f"{word} is not known, and is left out, as W&B does")
+            return []
+        # A literal `{name}` gets double braces, or it would be taken for one of tunekit's placeholders.
+        return [re.sub(r"(?<!\$)\{[^\W\d]\w*\}", r"{\g<0>}", word)]
+
+    # The space
+
+    def _space(self, written: Any, key: KeyPath, prefix: str = "") -> dict[str, Any]:
+        """Return the space for W&B's `parameters`, which may be nested, and note their dotted names for the command."""
+        parameters = _mapping(written, key)
+        if not parameters:
             raise refusal("names no parameter, so this is not a W&B sweep", "give the sweep's own file", key)
         space = {}
-        for name, given in parameters.items():
-            given, here = _mapping(given, (*key, name)), (*key, name)
-            self._names.append(f"{prefix}{name}{'.' if 'parameters' in given else ''}")
-            if "parameters" in given:
-                space[name] = self._space(given.pop("parameters"), (*here, "parameters"), f"{prefix}{name}.")
+        for name in parameters:
+            here = (*key, name)
+            parameter = _mapping(parameters[name], here)
+            if "parameters" in parameter:
+                self._group_names.append(f"{prefix}{name}")
+                space[name] = self._space(parameter.pop("parameters"), (*here, "parameters"), f"{prefix}{name}.")
             else:
-                space[name] = self._form(given, here)
-            self._leave(given, here)
+                self._parameter_names.append(f"{prefix}{name}")
+                space[name] = self._form(parameter, here)
+            self._remark_on_leftovers(parameter, here)
         return space
 
-    def _form(self, given: dict[str, Any], key: KeyPath) -> Any:
-        are_whole = all(type(given.get(end)) is int for end in ("min", "max"))
-        kind = str(given.pop("distribution", None) or ("int_uniform" if are_whole else "uniform"))
-        if "value" in given:
-            value = given.pop("value")
-            return {"value": value} if isinstance(value, dict | list) or "(" in str(value) else value
-        if "values" in given:
-            return self._choice(given, key)
-        if kind == "int_uniform":
-            low, high = (int(_number(given, end, key)) for end in ("min", "max"))
-            return {"grid": list(range(low, high + 1))} if self._is_grid else {"int": [low, high]}
-        step = _number(given, "q", key, 1) if kind.startswith("q_") else None
-        if self._is_grid and kind == "q_uniform" and step:
-            first, end, size = (
-                Decimal(str(each)) for each in (_number(given, "min", key), _number(given, "max", key), step)
-            )
-            values = [first + index * size for index in range(math.ceil((end - first) / size))]
-            return {"grid": [int(value) if first % 1 == size % 1 == 0 else float(value) for value in values]}
+    def _form(self, parameter: dict[str, Any], key: KeyPath) -> Any:
+        """Return what a space has for one parameter: a constant, a choice, a grid or a range."""
+        distribution = _pop_distribution(parameter)
+        if "value" in parameter:
+            return _constant(parameter.pop("value"))
+        if "values" in parameter:
+            return self._choice(parameter, key)
         if self._is_grid:
-            raise refusal(f"a grid cannot hold `{kind}`", "list its values, or use another method", key)
-        return self._range(kind.removeprefix("q_"), step, given, key)
+            return {"grid": _grid_values(distribution, parameter, key)}
+        if distribution == "int_uniform":
+            return {"int": list(map(int, _pop_bounds(parameter, key)))}
+        step = _pop_step(distribution, parameter, key)
+        return self._range(distribution.removeprefix("q_"), step, parameter, key)
 
-    def _choice(self, given: dict[str, Any], key: KeyPath) -> dict[str, Any]:
-        values = given.pop("values")
+    def _choice(self, parameter: dict[str, Any], key: KeyPath) -> dict[str, Any]:
+        """Return the grid or the choice for a list of `values`. A choice gets weights if they are not all alike."""
+        values = parameter.pop("values")
         if not (isinstance(values, list) and values):
             raise refusal("is not a list of values", "write it like [a, b]", (*key, "values"))
-        chances = given.pop("probabilities", None) if not self._is_grid else None
-        if chances and not (isinstance(chances, list) and len(chances) == len(values)):
-            raise refusal("needs a number for each value", "correct it", (*key, "probabilities"))
-        by_label, weights = {label(value): value for value in values}, Counter[str]()
-        for value, chance in zip(values, chances or [1] * len(values), strict=True):
-            weights[label(value)] += chance
-        weights = +weights
-        form = {"grid" if self._is_grid else "choice": [by_label[name] for name in weights]}
-        return form | (
-            {"weights": list(weights.values())} if len(set(weights.values())) > 1 and not self._is_grid else {}
-        )
+        by_label = {label(value): value for value in values}  # A space refuses a value that is listed twice.
+        if self._is_grid:
+            return {"grid": list(by_label.values())}
+        weights = _weights_by_label(values, parameter.pop("probabilities", None), key)
+        form = {"choice": [by_label[name] for name in weights]}
+        if len(set(weights.values())) > 1:
+            form["weights"] = list(weights.values())
+        return form
 
-    def _range(self, kind: str, step: float | None, given: dict[str, Any], key: KeyPath) -> Any:
-        if kind in ("normal", "log_normal"):
-            mean, deviation = _number(given, "mu", key, 0), _number(given, "sigma", key, 1)
-            if kind == "normal":
-                return {"normal": [mean, deviation]} | ({"step": step} if step else {})
+    def _range(self, distribution: str, step: float | None, parameter: dict[str, Any], key: KeyPath) -> Any:
+        """Return the form for a continuous distribution, whose values are rounded to multiples of `step` if given."""
+        if distribution == "normal":
+            form: dict[str, Any] = {"normal": list(_pop_mean_and_deviation(parameter, key))}
+            if step:
+                form["step"] = step
+            return form
+        low, high = self._ends(distribution, parameter, key)
+        is_log = "log" in distribution
+        if step:
+            return self._stepped_range(low, high, is_log, step, key)
+        return range_form(float(low), float(high), integer=False, log=is_log)
+
+    def _ends(self, distribution: str, parameter: dict[str, Any], key: KeyPath) -> tuple[float, float]:
+        """Return the lowest and highest value to search. A distribution with no equivalent is covered in its bulk."""
+        if distribution in _WITH_VALUES_AS_BOUNDS:
+            return _pop_bounds(parameter, key)
+        if distribution in _WITH_LOGARITHMS_AS_BOUNDS:
+            sign = -1 if distribution.startswith("inv_") else 1
+            low, high = sorted(math.exp(min(sign * end, _LARGEST_EXPONENT)) for end in _pop_bounds(parameter, key))
+            # Authors often take these bounds for values, so the real span is spelt out.
+            self._remark(key, f"{distribution} takes logarithms as bounds, so it spans {low:.4g} to {high:.4g}")
+            return low, high
+        if distribution == "log_normal":
+            mean, deviation = _pop_mean_and_deviation(parameter, key)
             self._remark(key, "log_normal has no equivalent, so its middle 95% is searched on a log scale")
-            low, high = math.exp(mean - 2 * deviation), math.exp(mean + 2 * deviation)
-        elif kind == "beta":
-            if (_number(given, "a", key, 1), _number(given, "b", key, 1)) != (1, 1):
+            return math.exp(mean - 2 * deviation), math.exp(mean + 2 * deviation)
+        if distribution == "beta":
+            is_uniform = (_pop_number(parameter, "a", key, 1), _pop_number(parameter, "b", key, 1)) == (1, 1)
+            if not is_uniform:
                 self._remark(key, "beta has no equivalent, so 0 to 1 is searched evenly")
-            low, high = 0.0, 1.0
-        elif kind in _WITH_BOUNDS:
-            low, high = _number(given, "min", key), _number(given, "max", key)
-            if kind.endswith("log_uniform"):  # Its bounds are logarithms, which their authors often did not know.
-                low, high = sorted(math.exp(min(-end if "inv" in kind else end, 700)) for end in (low, high))
-                self._remark(key, f"{kind} takes logarithms as bounds, so it spans {low:.4g} to {high:.4g}")
-        else:
-            raise refusal(f"`{kind}` is no distribution of W&B's, or lacks its values", "correct it", key)
-        scale = "log" if "log" in kind else ""
-        if not step:
-            return {f"{scale}uniform": [float(low), float(high)]}
-        number = int if step == int(step) else float
+            return 0.0, 1.0
+        raise refusal(f"`{distribution}` is no distribution of W&B's, or lacks its values", "correct it", key)
+
+    def _stepped_range(self, low: float, high: float, is_log: bool, step: float, key: KeyPath) -> Any:
+        """Return the form for a range that W&B rounds to multiples of `step`, or the constant if only one is left."""
+        is_whole = step == int(step)
+        number = int if is_whole else float
         low, high = (number(round(end / step) * Decimal(str(step))) for end in (low, high))
-        if scale and not low:
-            self._remark(key, f"with q: {step}, W&B rounds {'some' if high else 'all'} of its values to 0; check `q`")
+        if is_log and low == 0:  # A log range cannot hold 0, so it begins at the first step.
+            how_many = "some" if high else "all"
+            self._remark(key, f"with q: {step}, W&B rounds {how_many} of its values to 0; check `q`")
             low = min(number(step), high)
         if low == high:
             return low
-        return {scale + ("int" if number is int else "uniform"): [low, high]} | (
-            {} if step == 1 else {"step": number(step)}
-        )
+        if step == 1:
+            return range_form(low, high, is_whole, is_log)
+        return range_form(low, high, is_whole, is_log, number(step))
 
 
-def _mapping(value: Any, key: KeyPath) -> dict[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise refusal("is not a mapping", "write it as W&B does, like {values: [a, b]} or {name: loss}", key)
-    return dict(value or {})
+def _bands(max_iter: float, count: int, eta: float) -> list[int]:
+    """Return the iterations at which W&B's Hyperband prunes: `max_iter` divided by `eta` up to `count` times."""
+    bands = [int(max_iter / eta**power) for power in range(count, 0, -1)]
+    return [band for band in bands if band] or [1]
 
 
-def _number(given: dict[str, Any], name: str, key: KeyPath, default: float | None = None) -> float:
-    value = given.pop(name, default)
+def _constant(value: Any) -> Any:
+    """Return a constant for the space. One that could be mistaken for a range is wrapped in `{value: ...}`."""
+    if isinstance(value, dict | list) or "(" in str(value):
+        return {"value": value}
+    return value
+
+
+def _weights_by_label(values: list[Any], probabilities: Any, key: KeyPath) -> Counter[str]:
+    """Return how likely each value is. One that is listed twice gets both shares, and one with none is left out."""
+    if not probabilities:
+        probabilities = [1] * len(values)
+    if not isinstance(probabilities, list) or len(probabilities) != len(values):
+        raise refusal("needs a number for each value", "correct it", (*key, "probabilities"))
+    weights = Counter[str]()
+    for value, probability in zip(values, probabilities, strict=True):
+        weights[label(value)] += probability
+    return Counter({name: weight for name, weight in weights.items() if weight > 0})
+
+
+def _grid_values(distribution: str, parameter: dict[str, Any], key: KeyPath) -> list[Any]:
+    """Return the values that W&B's grid tries in a range. It includes `max` of whole numbers, but not of steps."""
+    if distribution == "int_uniform":
+        low, high = map(int, _pop_bounds(parameter, key))
+        return list(range(low, high + 1))
+    step = _pop_step(distribution, parameter, key)
+    if distribution != "q_uniform" or not step:
+        raise refusal(f"a grid cannot hold `{distribution}`", "list its values, or use another method", key)
+    # Decimals keep floating-point error out of the values.
+    first, end, size = (Decimal(str(number)) for number in (*_pop_bounds(parameter, key), step))
+    values = [first + index * size for index in range(math.ceil((end - first) / size))]
+    if first % 1 == 0 and size % 1 == 0:
+        return list(map(int, values))
+    return list(map(float, values))
+
+
+def _pop_distribution(parameter: dict[str, Any]) -> str:
+    """Remove and return the name of the distribution. Without one, W&B goes by whether the bounds are integers."""
+    if distribution := parameter.pop("distribution", None):
+        return str(distribution)
+    if type(parameter.get("min")) is int and type(parameter.get("max")) is int:
+        return "int_uniform"
+    return "uniform"
+
+
+def _pop_step(distribution: str, parameter: dict[str, Any], key: KeyPath) -> float | None:
+    """Remove and return `q`, to whose multiples a distribution like `q_uniform` rounds. Others have no step."""
+    if distribution.startswith("q_"):
+        return _pop_number(parameter, "q", key, 1)
+    return None
+
+
+def _pop_bounds(parameter: dict[str, Any], key: KeyPath) -> tuple[float, float]:
+    return _pop_number(parameter, "min", key), _pop_number(parameter, "max", key)
+
+
+def _pop_mean_and_deviation(parameter: dict[str, Any], key: KeyPath) -> tuple[float, float]:
+    return _pop_number(parameter, "mu", key, 0), _pop_number(parameter, "sigma", key, 1)
+
+
+def _pop_number(section: dict[str, Any], name: str, key: KeyPath, default: float | None = None) -> float:
+    """Remove and return an entry that must be a finite number. Without a default, a missing one is refused."""
+    value = section.pop(name, default)
     if isinstance(value, str):
         with suppress(ValueError):  # W&B takes a number in quotes.
             value = float(value)
     if type(value) not in (int, float) or not math.isfinite(value):
         raise refusal(f"{label(value)} is not a number", "give one", (*key, name))
     return value  # type: ignore[no-any-return]
+
+
+def _mapping(value: Any, key: KeyPath) -> dict[str, Any]:
+    """Return a copy of a part of the sweep, from which keys can be popped. A part that is left empty has none."""
+    if not isinstance(value, Mapping | None):
+        raise refusal("is not a mapping", "write it as W&B does, like {values: [a, b]} or {name: loss}", key)
+    return dict(value or {})

@@ -1,4 +1,8 @@
-"""Everything that can happen in a search. Each event is one line of the journal (docs/search-folder.md)."""
+"""These events are everything that can happen in a search. Each is one line of the journal (docs/search-folder.md).
+
+The names of the fields, and each class's `event`, are the journal's format. They never change, and a new field needs a
+default, since older journals lack it.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,7 +12,7 @@ Mode = Literal["min", "max"]
 ScoreRule = Literal["best", "last", "mean", "recent"]
 Unit = Literal["epoch", "step"]
 Position = int | float
-"""On the search's axis: a step, or an epoch, which may be fractional."""
+"""A place on the search's axis: a step, or an epoch, which may be fractional."""
 State = Literal["running", "finished", "interrupted", "aborted"]
 Status = Literal["pending", "running", "completed", "pruned", "paused", "interrupted", "failed"]
 Cause = Literal[
@@ -25,13 +29,14 @@ Cause = Literal[
 ]
 Phase = Literal["startup", "first_epoch", "epoch", "checkpoint", "finishing", "shutdown"]
 Action = Literal[
-    "retry",  # a new attempt, which uses up one of the trial's retries
-    "restart",  # a new attempt for free
+    "retry",  # A new attempt starts, and uses up one of the trial's retries.
+    "restart",  # A new attempt starts, and uses up no retry.
     "fail",
-    "keep",  # the epochs were all done, so the trial keeps its result
-    "stop_search",  # not the trial's fault, and no other trial would fare better
+    "keep",  # The epochs were all done, so the trial keeps its result.
+    "stop_search",  # It is not the trial's fault, and no other trial would fare better.
 ]
 SearchFault = Literal["disk_full", "storage_failed", "misread", "no_checkpoint"]
+"""A fault that any other trial would have too, and that therefore ends the search."""
 Need = Literal["gpu", "whole_gpu", "memory", "gpu_memory"]
 """What an attempt lacked through no fault of its config, and what the next one must be given."""
 Draws = dict[str, int | float | str]
@@ -54,9 +59,9 @@ class Decision(StrEnum):
 @dataclass(slots=True, kw_only=True)
 class _Event:
     time: float = 0.0
-    """Unix time, set by the journal's writer so that only one machine's clock is ever used."""
+    """The Unix time. The journal's writer sets it, so that only one machine's clock is ever used."""
     serial: int = field(default=0, compare=False, repr=False)
-    """Counts the journal's lines from 1, so that a lost one shows. Also set by the writer."""
+    """The number of its line, from 1, by which a lost line shows. The journal's writer sets it."""
 
 
 @dataclass(slots=True)
@@ -68,12 +73,12 @@ class SearchCreated(_Event):
 
 @dataclass(slots=True)
 class SearchStarted(_Event):
-    """At the first start and at each resume."""
+    """The search has started for the first time, or has been resumed."""
 
     experiment: dict[str, Any]
     versions: dict[str, str] = field(default_factory=dict)
     format: int = 0
-    """Of the lines from here on. 0: as the search's creation says."""
+    """The format of the lines from here on. With 0, it is that of `SearchCreated`."""
     event: Literal["search_started"] = "search_started"
 
 
@@ -88,7 +93,7 @@ class SearchEnded(_Event):
 
 @dataclass(slots=True)
 class Tick(_Event):
-    """Written every few seconds, so that the time spent is known after a kill."""
+    """This is written every few seconds, so that the time spent is known after a kill."""
 
     event: Literal["tick"] = "tick"
 
@@ -100,19 +105,19 @@ class TrialCreated(_Event):
     draws: Draws
     seed: int
     proposal: Draws = field(default_factory=dict)
-    """For an Optuna objective: the draws that it gets if it asks for them."""
+    """The draws that an Optuna objective gets if it asks for them."""
     confirms: int | None = None
     """The trial that this one runs again, on another seed."""
     is_added: bool = False
-    """Whether it takes the first config that `Queued` has left."""
+    """Whether its config was added by hand, and is now taken from the front of the queue."""
     length: int = 0
-    """The epochs or steps that it is to train. 0: as many as the search has."""
+    """The epochs or steps that it is to train. With 0, it trains to the end of the search's axis."""
     parent: int | None = None
     """The trial that it is forked from."""
     start: Position = 0
-    """Where it goes on from its parent's checkpoint, with the parent's reports so far."""
+    """The position at which it goes on from its parent's checkpoint. It inherits the parent's reports up to there."""
     literal: str | None = ""
-    """The config as a Python literal, if JSON loses one of its types. `None` if no literal can hold it."""
+    """The config as a Python literal, if JSON loses one of its types. It is `None` if no literal can hold it."""
     fixed: list[str] = field(default_factory=list)
     """The names in `proposal` whose values the user gave."""
     repeat: int = 0
@@ -135,12 +140,14 @@ class Suggested(_Event):
     draw: int | float | str
     value: Any
     literal: str = ""
-    """For a value that JSON changes."""
+    """The value as a Python literal, if JSON loses its type."""
     event: Literal["suggestion"] = "suggestion"
 
 
 @dataclass(slots=True)
 class UserAttrSet(_Event):
+    """An Optuna objective has called `trial.set_user_attr`."""
+
     trial: int
     name: str
     value: Any
@@ -149,29 +156,35 @@ class UserAttrSet(_Event):
 
 @dataclass(slots=True)
 class Queued(_Event):
-    """A config that was added by hand."""
+    """A config has been added by hand, and waits in a queue for its trial."""
 
     draws: Draws
     is_withdrawn: bool = False
-    """It leaves the queue without a trial."""
+    """Whether this event instead takes the config from the front of the queue, without a trial."""
     event: Literal["config_queued"] = "config_queued"
 
 
 @dataclass(slots=True)
 class StopRequested(_Event):
+    """The user has asked with `tunekit stop` for a trial to end."""
+
     trial: int
     event: Literal["stop_requested"] = "stop_requested"
 
 
 @dataclass(slots=True)
 class SettingsChanged(_Event):
+    """The user has changed settings of the running search with `tunekit set`."""
+
     values: dict[str, Any]
-    """By dotted key."""
+    """The new values, by their dotted keys."""
     event: Literal["settings_changed"] = "settings_changed"
 
 
 @dataclass(slots=True)
 class ConfirmationStarted(_Event):
+    """Each of these finalists is to be trained again on each of these fresh seeds."""
+
     finalists: list[int]
     seeds: list[int]
     event: Literal["confirmation_started"] = "confirmation_started"
@@ -179,7 +192,7 @@ class ConfirmationStarted(_Event):
 
 @dataclass(slots=True)
 class TrialReopened(_Event):
-    """It is retried after a failure, or begins again under edited code."""
+    """A trial is retried after a failure, or begins again under edited code."""
 
     trial: int
     from_scratch: bool
@@ -188,7 +201,7 @@ class TrialReopened(_Event):
 
 @dataclass(slots=True)
 class Rewound(_Event):
-    """A restart is another training than the recorded one beyond `position`, so what came later stops counting."""
+    """A restart has gone another way than the recorded training, so the reports after `position` stop counting."""
 
     trial: int
     position: Position
@@ -225,24 +238,27 @@ class AttemptEnded(_Event):
 
 @dataclass(slots=True)
 class Reported(_Event):
-    """A second event for one position only adds metrics that the first lacked. Position 0 is a baseline."""
+    """A trial has given metrics at a position. At position 0 they are a baseline, from before any training.
+
+    A second event for one position only adds the metrics that the first lacked.
+    """
 
     trial: int
     attempt: int
     position: Position
     metrics: dict[str, float]
     seconds: float = 0.0
-    """At a score or a whole epoch, the time since the one before, or since the attempt's launch."""
+    """The time since the previous score or whole epoch, or since the launch. It is 0 for a report between those."""
     epoch: int = field(default=0, kw_only=True, compare=False)
-    """Set by the recorder, for other readers of the journal."""
+    """The epoch that the position is in. The recorder sets it, for other readers of the journal."""
     further: tuple[float, ...] = ()
-    """More values of the objective at this position, as of episodes that end at one step."""
+    """More values of the objective at this position, as when several episodes end at one step."""
     event: Literal["report"] = "report"
 
 
 @dataclass(slots=True)
 class Decided(_Event):
-    """The scheduler's verdict on a trial, at a position where it could have been pruned."""
+    """The scheduler has judged a trial, at a position where it could have been pruned."""
 
     trial: int
     position: Position
@@ -252,6 +268,8 @@ class Decided(_Event):
 
 @dataclass(slots=True)
 class Summarized(_Event):
+    """A trial has given metrics after its loop, such as those of a test set."""
+
     trial: int
     metrics: dict[str, float]
     event: Literal["summary"] = "summary"
@@ -259,14 +277,14 @@ class Summarized(_Event):
 
 @dataclass(slots=True)
 class Measured(_Event):
-    """What a trial's whole process tree uses."""
+    """The supervisor has measured what a trial's whole process tree uses."""
 
     trial: int
     cpu: float
     memory: int
     gpu: float | None = None
     gpu_memory: int | None = None
-    """The most that this attempt has held. 0 only once it has come to a score."""
+    """The most GPU memory that this attempt has held. A 0 is only recorded once it has come to a score without any."""
     event: Literal["usage"] = "usage"
 
 
@@ -292,11 +310,11 @@ class CheckpointSaved(_Event):
     scored: bool
     """Whether it holds the state that gave the score at its position."""
     resumable: bool = True
-    """False if it only holds the state that gave a score."""
+    """Whether training can go on from it. Otherwise it only holds the state that gave a score."""
     extendable: bool = False
     """Whether its state is known to be that of any longer training at this position."""
     epoch: int = field(default=0, kw_only=True, compare=False)
-    """Set by the recorder, for other readers of the journal."""
+    """The epoch that the position is in. The recorder sets it, for other readers of the journal."""
     event: Literal["checkpoint_saved"] = "checkpoint_saved"
 
 
@@ -309,6 +327,8 @@ class CheckpointRemoved(_Event):
 
 @dataclass(slots=True)
 class Incident(_Event):
+    """An attempt has had a fault, and `action` says what follows from it."""
+
     trial: int
     attempt: int
     cause: Cause
@@ -319,15 +339,15 @@ class Incident(_Event):
     outcome: str = ""
     """The action in words."""
     location: str = ""
-    """The user's own line."""
+    """The line of the user's own code at which it happened."""
     fix: str = ""
     stack: str = ""
     log_tail: str = ""
     signature: str = ""
-    """The same for trials that failed alike."""
+    """A text that is the same for trials that failed alike."""
     evidence: dict[str, float] = field(default_factory=dict)
     ends_search: SearchFault | None = None
-    """Why, for the action `stop_search`."""
+    """Why the search ends, if the action is `stop_search`."""
     position: Position = 0
     """How far the trial had come."""
     unit: Unit = "epoch"
@@ -347,6 +367,8 @@ class UnsavedStateFound(_Event):
 
 @dataclass(slots=True)
 class Warned(_Event):
+    """The user is warned of something in a trial, or with `trial=None` in the search as a whole."""
+
     trial: int | None
     kind: str
     message: str
