@@ -1,1 +1,1 @@
-"""Limits, verdicts and diagnoses: pure rules over observations and a time that is passed in."""
+"""This package has the watchdog's limits, verdicts and diagnoses. They are pure rules, and the time is passed in."""

@@ -1,4 +1,4 @@
-"""Known failures, and what to do about each.
+"""A diagnosis says what to do about a known failure.
 
 tunekit's own code picks a diagnosis by its name. Only the errors of other libraries are recognised by their text.
 """
@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from tunekit.model.events import Action, Cause, SearchFault
 
 CURABLE: tuple[Cause, ...] = ("hung", "stale", "crashed")
+"""A trial is retried after these causes, since a new process may well not meet them again."""
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     fix: str
     cause: Cause | None = None
+    """The real cause, if it is not the one that the failure seems to have."""
     action: Action | None = None
+    """What follows, if it is not the usual action for the cause."""
     ends_search: SearchFault | None = None
 
 
@@ -104,7 +107,7 @@ DIAGNOSES = {
         cause="oom",
     ),
     r"OutOfMemoryError|CUDA (error: )?out of memory|_STATUS_ALLOC_FAILED": GPU_OUT_OF_MEMORY,
-    r"RESOURCE_EXHAUSTED: Out of memory|OOM when allocating": GPU_OUT_OF_MEMORY,  # JAX and TensorFlow
+    r"RESOURCE_EXHAUSTED: Out of memory|OOM when allocating": GPU_OUT_OF_MEMORY,  # These are JAX's and TensorFlow's.
     r"CUDA error: initialization error|Cannot re-initialize CUDA in forked subprocess": Diagnosis(
         "A forked process used CUDA, most likely a Dataset that holds CUDA tensors while num_workers > 0. "
         "Keep the Dataset on the CPU and move each batch in the loop, or set num_workers=0."
@@ -123,8 +126,13 @@ DIAGNOSES = {
 
 
 def diagnose(cause: Cause, text: str) -> Diagnosis | None:
-    matches = (diagnosis for pattern, diagnosis in DIAGNOSES.items() if re.search(pattern, text))
-    return next(matches, None) if cause == "exception" else None
+    """Return the first diagnosis whose pattern is in an exception's text. A fault of any other cause has none."""
+    if cause != "exception":
+        return None
+    for pattern, diagnosis in DIAGNOSES.items():
+        if re.search(pattern, text):
+            return diagnosis
+    return None
 
 
 def is_from_the_environment(message: str) -> bool:

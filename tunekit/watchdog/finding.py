@@ -1,4 +1,4 @@
-"""A fault of one attempt, before the supervisor has decided what follows from it."""
+"""A finding is a fault of one attempt, before the supervisor has decided what follows from it."""
 
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +12,7 @@ class Finding:
     message: str
     fix: str = ""
     location: str = ""
-    """The user's own line."""
+    """The line of the user's own code at which it happened."""
     stack: str = ""
     evidence: dict[str, float] = field(default_factory=dict)
     """Measurements that are shown with the incident."""
@@ -33,6 +33,7 @@ class Finding:
     """Whether none of the trial's reports or files may be kept."""
 
     def diagnosed(self, known: Diagnosis | None) -> "Finding":
+        """Return a copy with the fix and the action of a known failure, and with its cause if it has one."""
         if known is None:
             return self
         return replace(

@@ -1,44 +1,61 @@
-"""Notice a leak from memory use at epoch boundaries, early enough to restart before the limit."""
+"""Notice a leak from a trial's memory use between epochs, early enough to restart it before it reaches its limit."""
 
 from collections import deque
 from itertools import pairwise
 from statistics import median
 
+_BOUNDARIES_REMEMBERED = 8
+_BOUNDARIES_TO_SETTLE = 5
 _SMALLEST_LEAK = 1e6
 _NOTABLE_GROWTH = 500e6
 
 
 class LeakWatch:
     def __init__(self) -> None:
-        self._boundaries: deque[int] = deque(maxlen=8)
-        self._first = 0
-        self._peak = 0
-        self._headroom = 0
+        self._at_boundaries: deque[int] = deque(maxlen=_BOUNDARIES_REMEMBERED)
+        """The bytes in use at the end of each of the latest epochs."""
+        self._at_the_first_boundary = 0
+        self._peak_of_this_epoch = 0
+        self._extra_within_an_epoch = 0
+        """How far the last epoch's peak was above the use at its end."""
 
     def sample(self, used: int) -> None:
-        self._peak = max(self._peak, used)
+        """Note the bytes in use at some moment within an epoch, to learn the epoch's peak."""
+        self._peak_of_this_epoch = max(self._peak_of_this_epoch, used)
 
     def boundary(self, used: int) -> None:
-        self._first = self._first or used
-        self._boundaries.append(used)
-        self._headroom, self._peak = max(self._peak - used, 0), 0
+        """Note the bytes in use at the end of an epoch. Only there can the use of two epochs be compared."""
+        self._at_the_first_boundary = self._at_the_first_boundary or used
+        self._at_boundaries.append(used)
+        self._extra_within_an_epoch = max(self._peak_of_this_epoch - used, 0)
+        self._peak_of_this_epoch = 0
 
     @property
     def rate(self) -> float | None:
-        """Bytes per epoch, if use has grown in most of the latest epochs."""
-        growth = [after - before for before, after in pairwise(self._boundaries)]
-        if len(growth) < 2 or min(growth[-2:]) <= 0 or sorted(growth)[len(growth) // 4] < _SMALLEST_LEAK:
+        """The bytes that leak per epoch. It is `None` unless use has grown in the last two, and in most recent ones."""
+        growth = [after - before for before, after in pairwise(self._at_boundaries)]
+        if len(growth) < 2:
             return None
-        return median(growth)
+        is_still_growing = min(growth[-2:]) > 0
+        lower_quartile = sorted(growth)[len(growth) // 4]
+        if is_still_growing and lower_quartile >= _SMALLEST_LEAK:
+            return median(growth)
+        return None
 
     def is_worth_a_warning(self, limit: int, intervals_left: float) -> bool:
-        if self.rate is None:
+        """Tell whether a leak is urgent, or has lasted and is either large or will reach the limit before the end."""
+        rate = self.rate
+        if rate is None:
             return False
-        used = self._boundaries[-1]
-        settled = len(self._boundaries) > 4
-        doomed = used + self.rate * intervals_left > limit
-        return self.must_restart(limit) or (settled and (doomed or used - self._first > _NOTABLE_GROWTH))
+        if self.must_restart(limit):
+            return True
+        if len(self._at_boundaries) < _BOUNDARIES_TO_SETTLE:
+            return False
+        used = self._at_boundaries[-1]
+        will_reach_the_limit = used + rate * intervals_left > limit
+        return will_reach_the_limit or used - self._at_the_first_boundary > _NOTABLE_GROWTH
 
     def must_restart(self, limit: int) -> bool:
-        """Whether the very next epoch would reach the limit. Until then it may be a cache that levels off."""
-        return self.rate is not None and self._boundaries[-1] + self._headroom + self.rate > limit
+        """Tell whether the very next epoch would reach the limit. Until then, it may be a cache that levels off."""
+        rate = self.rate
+        return rate is not None and self._at_boundaries[-1] + self._extra_within_an_epoch + rate > limit
