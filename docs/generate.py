@@ -6,7 +6,7 @@ from pathlib import Path
 from tunekit.cli.init import schema_text
 from tunekit.experiment import document, validation
 from tunekit.experiment.schema import json_schema, section_of
-from tunekit.experiment.space import forms as space_forms
+from tunekit.experiment.space import parsing
 
 DOCS = Path(__file__).parent
 KINDS = {
@@ -54,7 +54,7 @@ def limits():
         "Keys and values as written": document.MOST_WRITTEN,
         "Values once aliases are expanded": document.MOST_VALUES,
         "Levels of nesting": document.DEEPEST_NESTING,
-        "Hyperparameters": space_forms.MOST_HYPERPARAMETERS,
+        "Hyperparameters": parsing.MOST_HYPERPARAMETERS,
         "Cells in a grid": validation.LARGEST_GRID,
     }
     return "\n".join(["| What | At most |", "|---|---|", *(f"| {what} | {most:,} |" for what, most in rows.items())])

@@ -110,7 +110,7 @@ def test_the_reader_takes_a_yaml_block(block, tmp_path, monkeypatch):
     monkeypatch.setenv("CHAT_WEBHOOK", "http://127.0.0.1:1/hook")
     experiment = read_as_experiment(block.text, tmp_path)
 
-    assert experiment.search_space.doubts == []
+    assert experiment.search_space.likely_mistakes == []
 
 
 def flags_of(command):

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from tunekit.basics.errors import InputError
 from tunekit.experiment.command import Command
-from tunekit.experiment.validation import build_experiment, doubts
+from tunekit.experiment.validation import build_experiment, likely_mistakes
 
 BASE = {"name": "x", "metric": "loss", "mode": "min", "epochs": 1, "trials": 2}
 texts = st.text("ab1 ,[]{}'\"\\$=:&%é", max_size=8) | st.sampled_from(["true", "null", "1e3", "${a}"])
@@ -82,4 +82,4 @@ def test_a_false_or_null_that_will_not_arrive_is_refused(tmp_path, source, false
     written = {"command": command, "space": {"on": {"grid": [1, value]}}}
 
     with pytest.raises(InputError, match="false_flags") if outcome == "refused" else nullcontext():
-        assert len(doubts(build_experiment(BASE | written, tmp_path))) == (outcome == "warned")
+        assert len(likely_mistakes(build_experiment(BASE | written, tmp_path))) == (outcome == "warned")

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from tunekit.basics.errors import InputError
-from tunekit.experiment.space.forms import parse_space
+from tunekit.experiment.space.parsing import parse_space
 from tunekit.experiment.space.quantiles import draw_at, quantile
 from tunekit.model.require import meets
 

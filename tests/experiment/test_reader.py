@@ -13,7 +13,7 @@ from tunekit.experiment.changes import unsound_changes
 from tunekit.experiment.experiment import Experiment
 from tunekit.experiment.reader import read_experiment
 from tunekit.experiment.space.forms import FORMS
-from tunekit.experiment.validation import doubts
+from tunekit.experiment.validation import likely_mistakes
 
 CLEAN = """\
 trainable: train.py:train
@@ -184,7 +184,7 @@ def test_a_bare_list_gets_a_warning_if_a_choice_is_likely(read, line, warns):
     key = line.partition(":")[0]
     warning = f"exp.yaml:10: space.{key}: is a constant, so every trial gets the whole list"
 
-    assert [text.partition("\n")[0] for text in doubts(read(f"{CLEAN}  {line}\n"))] == [warning] * warns
+    assert [text.partition("\n")[0] for text in likely_mistakes(read(f"{CLEAN}  {line}\n"))] == [warning] * warns
 
 
 def test_runaway_files_are_refused(read):

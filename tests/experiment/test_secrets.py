@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 import tunekit
 from support.sources import held, write
 from tunekit.basics.secrets import by_reference, from_the_environment, masked, masked_source, masked_text, secrets_in
-from tunekit.experiment.validation import build_experiment, doubts
+from tunekit.experiment.validation import build_experiment, likely_mistakes
 
 SOURCE = """
 space:
@@ -55,8 +55,8 @@ def test_a_secret_from_the_environment_is_not_logged(bench, monkeypatch):
 def test_a_range_whose_values_are_masked_is_said_to_be(tmp_path):
     written = {"name": "x", "trainable": "a.b:c", "metric": "loss", "mode": "min", "epochs": 1}
 
-    [doubt] = doubts(build_experiment(written | {"space": {"token": {"grid": ["a", "b"]}}}, tmp_path))
-    assert "shown as ***" in doubt
+    [warning] = likely_mistakes(build_experiment(written | {"space": {"token": {"grid": ["a", "b"]}}}, tmp_path))
+    assert "shown as ***" in warning
 
 
 @pytest.mark.parametrize(

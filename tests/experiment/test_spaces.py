@@ -13,7 +13,7 @@ from ray import tune
 from support.serial import experiment
 from tunekit.basics.errors import InputError, TunekitError
 from tunekit.basics.values import plain
-from tunekit.experiment.space.forms import parse_space
+from tunekit.experiment.space.parsing import parse_space
 from tunekit.model.events import SearchStarted, TrialCreated
 from tunekit.sampling.sampler import Sampler
 from tunekit.scheduling.coordinator import Coordinator

@@ -1,1 +1,1 @@
-"""The experiment as the user writes it: the file, its keys and its space, and their validation."""
+"""This package reads and validates the experiment as the user writes it: the file, its keys and its space."""

@@ -1,55 +1,79 @@
-"""Whether a search can go on under an edited experiment."""
+"""Check whether a search can be resumed under an edited experiment.
+
+It can as long as the old scores stay comparable with the new ones. A budget or the bounds of a range may change, but
+not the code, the objective, or a constant of the training.
+"""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
-from tunekit.basics.errors import Problem
+from tunekit.basics.errors import KeyPath, Problem
 from tunekit.basics.secrets import masked, masked_source, may_be_replaced
 from tunekit.basics.values import label
 
 COMPARABLE_IF_EQUAL = ("trainable", "command", "metric", "mode", "score", "epochs", "steps", "ranks", "repeats")
-FIX = "change it back, or start anew with --fresh or fresh=True (which keeps the old folder), or another output"
+_FIX = "change it back, or start anew with --fresh or fresh=True (which keeps the old folder), or another output"
+_FIX_FOR_A_SPACE = f"{_FIX}, where `warm_start: [this search's folder]` starts from its best configs"
 
 
 def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Problem]:
-    """Both are `Experiment.describe()`. A range may change, as every old score still fits its config."""
+    """Yield a problem for each edit that would make the old scores incomparable. Both are `Experiment.describe()`."""
     if old.get("is_lost"):
-        return  # The journal is damaged, and has nothing to compare with.
-    # How a restart goes on does not bear on the scores.
-    old, new = (
-        {**side, "command": side["command"] | {"resume": []}} if side.get("command") else side for side in (old, new)
-    )
+        return  # A damaged journal has lost its experiment, so there is nothing to compare with.
+    old, new = _without_resume_arguments(old), _without_resume_arguments(new)
     for key in COMPARABLE_IF_EQUAL:
-        is_longer = key in ("epochs", "steps") and 0 < (old.get(key) or 0) < (new.get(key) or 0)
-        has_more_seeds = key == "repeats" and 1 < old.get(key, 1) < new[key]
-        if key in old and old[key] != new.get(key) and not (is_longer or has_more_seeds):
-            yield _changed((key,), *(masked_source(label(side.get(key)), ()) for side in (old, new)))
-    if "space" not in old:
-        yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", FIX)
-        return
-    before, after = _roles(old["space"]), _roles(new["space"])
-    for name in dict.fromkeys([*before, *after]):
-        if before.get(name) != after.get(name) or _is_changed_behind_its_mask(name, old["space"], new["space"]):
-            changed = _changed(("space", *name.split(".")), before.get(name, "absent"), after.get(name, "absent"))
-            yield replace(
-                changed, fix=f"{FIX}, where `warm_start: [this search's folder]` starts from its best configs"
-            )
+        before, after = old.get(key), new.get(key)
+        if key in old and before != after and not _is_an_allowed_raise(key, before, after):
+            yield _changed((key,), masked_source(label(before), ()), masked_source(label(after), ()), _FIX)
+    if "space" in old:
+        yield from _unsound_changes_of_the_space(old["space"], new["space"])
+    else:
+        yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", _FIX)
+
+
+def _without_resume_arguments(described: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Blank out `command.resume`, which may change, since it only says how a restart goes on."""
+    if not described.get("command"):
+        return described
+    return {**described, "command": described["command"] | {"resume": []}}
+
+
+def _is_an_allowed_raise(key: str, before: Any, after: Any) -> bool:
+    """Tell whether this is a longer training, or more seeds for a search that had `repeats` already."""
+    if key in ("epochs", "steps"):
+        return bool(before and after and before < after)
+    return key == "repeats" and bool(1 < before < after)
+
+
+def _unsound_changes_of_the_space(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Problem]:
+    """Yield a problem for each name that was added or removed, has another role, or is a changed constant."""
+    old_roles, new_roles = _roles(old), _roles(new)
+    for name in old_roles | new_roles:
+        before, after = old_roles.get(name, "absent"), new_roles.get(name, "absent")
+        if before != after or _is_changed_behind_its_mask(name, old["constants"], new["constants"]):
+            yield _changed(("space", *name.split(".")), before, after, _FIX_FOR_A_SPACE)
 
 
 def _roles(space: Mapping[str, Any]) -> dict[str, str]:
-    """Secrets are masked first, so a new token is no change."""
+    """Return in words what each name in the space is: a constant's value, "a choice" or "a range", with its condition.
+
+    Bounds and choices are left out, since every old score still fits its own config when they change. Secrets are
+    masked, so a new token is no change.
+    """
     roles = {name: label(masked(value, name)) for name, value in space["constants"].items()}
     for name, form in space["searched"].items():
-        kind = "a choice" if {"choice", "grid"} & set(form) else "a range"
-        roles[name] = f"{kind} when {label(form['when'])}" if "when" in form else kind
+        roles[name] = "a choice" if "choice" in form or "grid" in form else "a range"
+        if "when" in form:
+            roles[name] += f" when {label(form['when'])}"
     return roles
 
 
-def _is_changed_behind_its_mask(name: str, *spaces: Mapping[str, Any]) -> bool:
-    before, after = (space["constants"].get(name) for space in spaces)
-    return before != after and not (may_be_replaced(before, name) or may_be_replaced(after, name))
+def _is_changed_behind_its_mask(name: str, old_constants: Mapping[str, Any], new_constants: Mapping[str, Any]) -> bool:
+    """Tell whether a constant has changed that is only masked to be safe, and may well bear on the training."""
+    before, after = old_constants.get(name), new_constants.get(name)
+    is_a_credential = may_be_replaced(before, name) or may_be_replaced(after, name)
+    return before != after and not is_a_credential
 
 
-def _changed(key: tuple[str, ...], before: str, after: str) -> Problem:
-    return Problem(key, f"was {before} when this search began, and is now {after}", FIX)
+def _changed(key: KeyPath, before: str, after: str, fix: str) -> Problem:
+    return Problem(key, f"was {before} when this search began, and is now {after}", fix)

@@ -1,6 +1,7 @@
-"""Read an experiment file, with `--set` or keywords laid over it."""
+"""Read an experiment file, with `--set` or keywords laid over it. Each problem is told with where it was written."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from tunekit.basics.secrets import masked_source
 from tunekit.experiment.command import as_command
 from tunekit.experiment.document import LARGEST_FILE, Document, decode, parse_document
 from tunekit.experiment.experiment import Experiment, SourceFile
-from tunekit.experiment.settings import sections, switchable, typed
+from tunekit.experiment.field_validators import as_typed_section, on_by_default
+from tunekit.experiment.settings import sections
 from tunekit.experiment.validation import build_experiment
 from tunekit.importers.wandb_sweep import is_a_sweep
 
@@ -17,7 +19,10 @@ from tunekit.importers.wandb_sweep import is_a_sweep
 def read_experiment(
     path: Path, assignments: Sequence[str] = (), keywords: Mapping[str, Any] | None = None, checks_code: bool = True
 ) -> Experiment:
-    """`assignments` are `KEY=VALUE` texts; `keywords` replace whole top-level keys."""
+    """Return the experiment in a file, or raise `InputError` with all its problems.
+
+    `assignments` are the `KEY=VALUE` texts of `--set`. `keywords` come from Python, and replace whole top-level keys.
+    """
     document = read_document(path)
     if is_a_sweep(document.value):
         raise InputError(Problem((), "is a W&B sweep", f"convert it with `tunekit init --from {path}`", str(path)))
@@ -30,8 +35,9 @@ def read_experiment(
     try:
         experiment = build_experiment(written, path.absolute().parent, document.places, checks_code)
     except InputError as error:
-        known = {problem.key for problem in document.problems}
-        others = [problem for problem in error.problems if problem.key not in known]
+        # A key whose YAML is faulty gets only that problem, since a second one would follow from it.
+        faulty_keys = {problem.key for problem in document.problems}
+        others = [problem for problem in error.problems if problem.key not in faulty_keys]
         raise InputError(*document.problems, *others) from None
     if document.problems:
         raise InputError(*document.problems)
@@ -40,8 +46,8 @@ def read_experiment(
 
 
 def assigned(written: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
-    """With `KEY=VALUE` texts laid over it."""
-    document = parse_document("{}", "arguments")
+    """Return a copy of the written keys, with `KEY=VALUE` texts laid over it."""
+    document = Document()  # It collects the problems of the values.
     changed = dict(written)
     for assignment in assignments:
         _assign(changed, document, assignment)
@@ -51,21 +57,20 @@ def assigned(written: Mapping[str, Any], assignments: Sequence[str]) -> dict[str
 
 
 def read_folder(path: Path) -> Path:
-    """The search folder that a file names, even if the rest of the file is being edited."""
+    """Return the search folder that a file names. All other keys are ignored, as the user may be editing them."""
     written = {"name": path.stem, **read_document(path).value}
-    named = {key: written[key] for key in ("name", "output") if key in written}
-    minimal = {"trainable": "any:thing", "metric": "any", "mode": "min", "epochs": 1, "trials": 1}
-    return build_experiment(minimal | named, path.absolute().parent, {(): str(path)}).folder
+    naming_keys = {key: written[key] for key in ("name", "output") if key in written}
+    stand_ins = {"trainable": "any:thing", "metric": "any", "mode": "min", "epochs": 1, "trials": 1}
+    return build_experiment(stand_ins | naming_keys, path.absolute().parent, {(): str(path)}).folder
 
 
 def read_document(path: Path) -> Document:
+    """Return the YAML mapping in a file. A file that is missing, too large or holds no mapping is refused."""
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
-        nearby = sorted(str(file) for file in (path if path.is_dir() else path.parent).glob("*.y*ml"))
-        fix = suggest(str(path), nearby) if nearby else "give the path of an experiment file"
-        raise refusal(f"cannot read {path}: {error.strerror}", fix) from None
+        raise refusal(f"cannot read {path}: {error.strerror}", _fix_for_a_missing_file(path)) from None
     if len(data) > LARGEST_FILE:
         raise refusal(f"{path} is larger than {LARGEST_FILE:,} bytes", "keep data in files of its own")
     document = parse_document(decode(data, str(path)), str(path))
@@ -75,31 +80,58 @@ def read_document(path: Path) -> Document:
     return document
 
 
+def _fix_for_a_missing_file(path: Path) -> str:
+    """Suggest a YAML file beside the path, or inside it if it is a folder."""
+    folder = path if path.is_dir() else path.parent
+    if nearby := sorted(str(file) for file in folder.glob("*.y*ml")):
+        return suggest(str(path), nearby)
+    return "give the path of an experiment file"
+
+
 def _assign(written: dict[str, Any], document: Document, assignment: str) -> None:
-    name, equals, text = assignment.partition("=")
-    place = f"--set {masked_source(assignment, ())}"
-    *parents, last = key = tuple(name.strip().split("."))
-    if not equals or not all(key):
+    """Apply one text like `watchdog.hang=5m` to `written`. Its place and its value's problems go to the document."""
+    name, equals_sign, text = assignment.partition("=")
+    key, place = tuple(name.strip().split(".")), f"--set {masked_source(assignment, ())}"
+    if not equals_sign or "" in key:
         raise InputError(Problem((), "is not KEY=VALUE", "write it like --set watchdog.hang=5m", place))
-    node = written
-    for depth, parent in enumerate(parents):
-        child = node.get(parent)
-        if depth == 0 and parent in sections():
-            child = typed(child) if child and parent in ("sampler", "scheduler") else switchable(child)
-        elif depth == 0 and parent == "command":
-            child = as_command(child)
-        if not isinstance(child, dict | None):
-            problem = Problem(key[: depth + 1], "is not a mapping", "set that key as a whole", place)
-            raise InputError(problem)
-        node[parent] = node = dict(child or {})  # A copy, as an alias may share the original.
-    value = parse_document(text, place)
-    node[last] = value.value
-    document.problems += [Problem(key, found.message, found.fix, place) for found in value.problems]
+    mapping = _mapping_to_change(written, key[:-1], place)
+    parsed = parse_document(text, place)
+    mapping[key[-1]] = parsed.value
+    document.problems += [replace(problem, key=key, place=place) for problem in parsed.problems]
     _replace_place(document, key, place)
-    for length in range(1, len(key)):
+    for length in range(1, len(key)):  # The assignment may have created the mappings around its key.
         document.places.setdefault(key[:length], place)
 
 
+def _mapping_to_change(written: dict[str, Any], path: tuple[str, ...], place: str) -> dict[str, Any]:
+    """Return the nested mapping at this path, and create it if it is missing.
+
+    Each mapping on the way is replaced by a copy, since a YAML alias may share the original with another key.
+    """
+    mapping = written
+    for depth, key in enumerate(path):
+        inner = mapping.get(key)
+        if depth == 0:
+            inner = _spelt_out(key, inner)
+        if not isinstance(inner, dict | None):
+            raise InputError(Problem(path[: depth + 1], "is not a mapping", "set that key as a whole", place))
+        mapping[key] = dict(inner or {})
+        mapping = mapping[key]
+    return mapping
+
+
+def _spelt_out(key: str, value: Any) -> Any:
+    """Expand a top-level key's short form, such as `scheduler: asha`, so that `--set` can reach into it."""
+    if key == "command":
+        return as_command(value)
+    if key in ("sampler", "scheduler") and value:
+        return as_typed_section(value)
+    if key in sections():
+        return on_by_default(value)
+    return value
+
+
 def _replace_place(document: Document, key: KeyPath, place: str) -> None:
+    """Note that the key's value now comes from this place, and forget the lines of all that was inside the old one."""
     document.places = {known: at for known, at in document.places.items() if known[: len(key)] != key}
     document.places[key] = place

@@ -1,20 +1,24 @@
-"""The JSON Schema of an experiment file. It describes what people type, where the model holds what that means."""
+"""Build the JSON Schema of an experiment file, for editors and for the manual's tables.
 
-from collections.abc import Iterator, Mapping
+pydantic's own schema describes what the model holds. People type more than that, such as `sampler: TPE` or
+`mlflow: off`, so those forms are added here.
+"""
+
+import re
+from collections.abc import Mapping
 from typing import Any, get_args
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from tunekit.experiment.experiment import MODES, Experiment
-from tunekit.experiment.settings import WORDS
+from tunekit.experiment.experiment import Experiment
+from tunekit.experiment.field_validators import BOOLEAN_WORDS, MODES
 from tunekit.experiment.space.forms import FORMS
 from tunekit.model.events import ScoreRule
 
 Schema = dict[str, Any]
 
-_NOTHING: Schema = {"type": "null"}
+_NULL: Schema = {"type": "null"}
 _VALUE: Schema = {"$ref": "#/$defs/Value"}
-# pydantic leaves a bound under its own name when it follows a validator.
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _MEANINGS = {
     "uniform": "A float from low to high.",
@@ -37,98 +41,150 @@ _OPTIONS: dict[str, Schema] = {
 }
 
 
-class _Untitled(GenerateJsonSchema):
-    """So that a title always names a kind of value."""
-
+class _SchemaGenerator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
+        """Give fields no titles, so that a title always names a kind of value, such as "duration"."""
         return False
+
+    def normalize_name(self, name: str) -> str:
+        """Name a section after its key, so that `SamplerSettings` is published as `Sampler`."""
+        return super().normalize_name(name).removesuffix("Settings")
 
 
 def json_schema() -> Schema:
-    schema = Experiment.model_json_schema(schema_generator=_Untitled)
+    """Return the schema of an experiment file: pydantic's for the model, with all the forms that people may type."""
+    schema = Experiment.model_json_schema(schema_generator=_SchemaGenerator)
     keys, sections = schema["properties"], schema["$defs"]
-    for key, forms in _typed_forms(keys, sections):
+    for key, forms in _accepted_forms(keys, sections).items():
         keys[key] = {"description": keys[key]["description"], "anyOf": forms}
+    for name, section in sections.items():
+        section["title"] = name
     for section in (schema, *sections.values()):
         for field in section.get("properties", {}).values():
-            for form in field.get("anyOf", [field]):
-                form |= {name: form.pop(bound) for bound, name in _BOUNDS.items() if bound in form}
-            # The model holds `auto` and `none` as `None`.
-            words = [form["const"] for form in field.get("anyOf", []) if "const" in form]
-            if words and field.get("default", "") is None:
-                field["default"] = words[0]
-    command = sections["Command"]["properties"]
-    for key in ("run", "resume"):
-        command[key] |= {"type": ["string", "array"], "items": {"type": ["string", "number"]}}
-    command["env"]["additionalProperties"] = {"type": ["string", "number", "boolean"]}
-    sections["Value"] = _value()
+            _rename_bounds(field)
+            _spell_out_the_default(field)
+    _accept_more_in_a_command(sections["Command"]["properties"])
+    sections["Value"] = _value_in_a_space()
     return {
-        "$schema": _Untitled.schema_dialect,
+        "$schema": _SchemaGenerator.schema_dialect,
         **schema,
         "title": "tunekit experiment",
-        "required": [key for key in schema["required"] if key != "name"],
+        "required": [key for key in schema["required"] if key != "name"],  # The file's own name is the default.
         "anyOf": [{"required": ["trainable"]}, {"required": ["command"]}],
-        "oneOf": [{"required": [key], "properties": {key: {"not": _NOTHING}}} for key in ("epochs", "steps")],
+        "oneOf": [{"required": [key], "properties": {key: {"not": _NULL}}} for key in ("epochs", "steps")],
     }
 
 
 def as_written(described: Mapping[str, Any]) -> dict[str, Any]:
-    """`Experiment.describe()` in the file's order and words, without the keys that are not set."""
+    """Return `Experiment.describe()` as a file would have it: in its order and words, without keys that are not set."""
     schema = json_schema()
+    return _section_as_written(described, schema, schema)
 
-    def written(values: Mapping[str, Any], section: Schema) -> Iterator[tuple[str, Any]]:
-        for key, field in section["properties"].items():
-            value, inner = values.get(key), section_of(field, schema)
-            if value is None:
-                value = False if {"type": "boolean"} in field.get("anyOf", []) else field.get("default")
-            if value not in (None, [], {}) or key == "shared":  # Whose default is not empty.
-                yield key, dict(written(value, inner)) if inner and isinstance(value, Mapping) else value
 
-    return dict(written(described, schema))
+def _section_as_written(values: Mapping[str, Any], section: Schema, schema: Schema) -> dict[str, Any]:
+    """Return the values of one section, and of those inside it, as a file would have them."""
+    written = {}
+    for key, field in section["properties"].items():
+        value = values.get(key)
+        if value is None:
+            value = _spelling_of_none(field)
+        # An empty `shared` must be written out, since its default is not empty.
+        if value in (None, [], {}) and key != "shared":
+            continue
+        inner = section_of(field, schema)
+        if inner and isinstance(value, Mapping):
+            value = _section_as_written(value, inner, schema)
+        written[key] = value
+    return written
+
+
+def _spelling_of_none(field: Schema) -> Any:
+    """Return what a file has where the model holds `None`: `false` for a section, or a default like `auto`."""
+    can_be_switched_off = {"type": "boolean"} in field.get("anyOf", [])
+    if can_be_switched_off:
+        return False
+    return field.get("default")
 
 
 def section_of(field: Schema, schema: Schema) -> Schema | None:
-    """The keys that this key holds, if it is a section."""
-    names = (form["$ref"].rpartition("/")[2] for form in field.get("anyOf", [field]) if "$ref" in form)
-    return next((schema["$defs"][name] for name in names), None)
+    """Return the schema of the section that this key holds, or `None` if it holds a plain value."""
+    for form in _forms_of(field):
+        if "$ref" in form:
+            section: Schema = schema["$defs"][form["$ref"].removeprefix("#/$defs/")]
+            return section
+    return None
 
 
-def _typed_forms(keys: Schema, sections: Schema) -> Iterator[tuple[str, list[Schema]]]:
-    def section(key: str) -> Schema:
-        return {"$ref": f"#/$defs/{key.title()}"}
+def _forms_of(field: Schema) -> list[Schema]:
+    """Return the alternatives that a key takes. A key without any has itself as its only form."""
+    forms: list[Schema] = field.get("anyOf", [field])
+    return forms
 
-    yield "name", [{"type": "string"}, {"type": "number"}]
-    yield "trainable", [{"type": "string"}]
-    yield "command", [{"type": "string"}, {"type": "array"}, section("command")]
-    yield "mode", [{"enum": ["min", "max"]}, _in_any_case(["min", "max", *MODES])]
-    yield "score", [{"enum": list(get_args(ScoreRule))}, _in_any_case(list(get_args(ScoreRule)))]
-    yield "patience", [*keys["patience"]["anyOf"], {"enum": ["off", "none", False]}]
-    yield "space", [{"type": "object", "additionalProperties": _VALUE}, _NOTHING]
+
+def _rename_bounds(field: Schema) -> None:
+    """Give bounds JSON Schema's names. pydantic leaves one as `ge` or `le` when it follows a validator."""
+    for form in _forms_of(field):
+        for pydantics_name, name in _BOUNDS.items():
+            if pydantics_name in form:
+                form[name] = form.pop(pydantics_name)
+
+
+def _spell_out_the_default(field: Schema) -> None:
+    """Show a default as `auto` or `none` where the model holds that word as `None`."""
+    words = [form["const"] for form in field.get("anyOf", []) if "const" in form]
+    if words and "default" in field and field["default"] is None:
+        field["default"] = words[0]
+
+
+def _accept_more_in_a_command(keys: Schema) -> None:
+    """Allow a command line as one text, and numbers in it and in `env`. The model turns all of them into texts."""
+    for key in ("run", "resume"):
+        keys[key] |= {"type": ["string", "array"], "items": {"type": ["string", "number"]}}
+    keys["env"]["additionalProperties"] = {"type": ["string", "number", "boolean"]}
+
+
+def _accepted_forms(keys: Schema, sections: Schema) -> dict[str, list[Schema]]:
+    """Return the forms of each top-level key whose validator accepts more than the type that the model holds."""
+    score_rules = list(get_args(ScoreRule))
+    forms: dict[str, list[Schema]] = {
+        "name": [{"type": "string"}, {"type": "number"}],
+        "trainable": [{"type": "string"}],
+        "command": [{"type": "string"}, {"type": "array"}, _reference_to("command")],
+        "mode": [{"enum": ["min", "max"]}, _in_any_case(["min", "max", *MODES])],
+        "score": [{"enum": score_rules}, _in_any_case(score_rules)],
+        "patience": [*keys["patience"]["anyOf"], {"enum": ["off", "none", False]}],
+        "space": [{"type": "object", "additionalProperties": _VALUE}, _NULL],
+    }
     for key in ("sampler", "scheduler"):
         names = sections[key.title()]["properties"]["type"]["enum"]
-        off = [_NOTHING] if "none" in names else []
-        yield key, [{"enum": names}, _in_any_case(names), section(key), *off]
+        forms[key] = [{"enum": names}, _in_any_case(names), _reference_to(key)]
+    forms["scheduler"].append(_NULL)  # Null stands for `none`, which no sampler is named.
     for key in ("warm_start", "require", "shared", "ignore", "inputs"):
-        yield key, [{"type": "array", "items": {"type": "string"}}, {"type": "string"}, _NOTHING]
+        forms[key] = [{"type": "array", "items": {"type": "string"}}, {"type": "string"}, _NULL]
     for key in ("checkpoints", "mlflow", "confirm"):
-        yield key, [section(key), {"type": "boolean"}, _in_any_case(list(WORDS)), _NOTHING]
+        forms[key] = [_reference_to(key), {"type": "boolean"}, _in_any_case(list(BOOLEAN_WORDS)), _NULL]
     for key in ("resources", "watchdog", "ray"):
-        yield key, [section(key), _NOTHING]
+        forms[key] = [_reference_to(key), _NULL]
+    return forms
+
+
+def _reference_to(section_key: str) -> Schema:
+    return {"$ref": f"#/$defs/{section_key.title()}"}
 
 
 def _in_any_case(words: list[str]) -> Schema:
-    """JSON Schema's patterns have no flag for it."""
-    patterns = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in word) for word in words)
+    """Return a schema that takes these words in any case. Its patterns have no flag for that, so `on` is `[oO][nN]`."""
+    patterns = [re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", word) for word in words]
     return {"type": "string", "pattern": f"^({'|'.join(patterns)})$"}
 
 
-def _value() -> Schema:
-    """Anything in a space: a range, a constant, or more of both."""
+def _value_in_a_space() -> Schema:
+    """Return the schema of anything in a space: a range, a constant, or a mapping or list with more of both."""
     names_a_form = {"anyOf": [{"required": [kind]} for kind in FORMS]}
     escaped = {"value": {"description": "A constant, taken as it is."}}
     return {
         "anyOf": [
-            *map(_form, FORMS),
+            *map(_range_in_a_space, FORMS),
             {"type": "object", "properties": escaped, "required": ["value"], "additionalProperties": False},
             {"type": "object", "additionalProperties": _VALUE, "not": names_a_form},
             {"type": "array", "items": _VALUE},
@@ -137,15 +193,20 @@ def _value() -> Schema:
     }
 
 
-def _form(kind: str) -> Schema:
-    number: Schema = {"type": "integer" if kind.endswith("int") else "number"}
-    if kind.startswith("log"):
-        number["exclusiveMinimum"] = 0
-    items = {"minItems": 1} if kind in ("choice", "grid") else {"items": number, "minItems": 2, "maxItems": 2}
+def _range_in_a_space(kind: str) -> Schema:
+    """Return the schema of one kind of range, such as `{loguniform: [low, high]}`, with the options that it takes."""
+    values: Schema = {"type": "array", "description": _MEANINGS[kind]}
+    if kind in ("choice", "grid"):
+        values |= {"minItems": 1}
+    else:
+        number: Schema = {"type": "integer" if kind.endswith("int") else "number"}
+        if kind.startswith("log"):
+            number["exclusiveMinimum"] = 0
+        values |= {"items": number, "minItems": 2, "maxItems": 2}
     options = {name: _OPTIONS[name] for name in FORMS[kind]}
     return {
         "type": "object",
-        "properties": {kind: {"type": "array", "description": _MEANINGS[kind], **items}, **options},
+        "properties": {kind: values, **options},
         "required": [kind],
         "additionalProperties": False,
     }

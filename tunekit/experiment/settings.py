@@ -1,91 +1,38 @@
-"""The sections of an experiment, and the kinds of value that they take."""
+"""These are the sections of an experiment, such as `watchdog` and `scheduler`.
 
-import math
+The docstring of each field is user documentation, which `make docs` copies into the manual and the JSON Schema. A
+section's own docstring would be copied too, so the sections have comments instead.
+"""
+
 import os
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from tunekit.basics.errors import refusal
-from tunekit.basics.units import parse_duration, parse_size
+from tunekit.experiment.quantities import (
+    AutoDuration,
+    AutoSize,
+    Count,
+    Cpus,
+    Duration,
+    Gpus,
+    Interval,
+    Number,
+    OptionalDuration,
+    Whole,
+)
 from tunekit.model.axis import as_position
 
-WORDS = {"no": False, "off": False, "false": False, "yes": True, "on": True, "true": True}
-_DURATION = {"title": "duration", "type": ["number", "string"], "pattern": r"^\s*[\d.][\d.a-zA-Z ]*$"}
-_SIZE = {"title": "size", "type": ["number", "string"], "pattern": r"^\s*[\d.]+\s*([kKmMgGtT][iI]?)?[bB]?\s*$"}
-_AMOUNT = {"type": "number", "exclusiveMinimum": 0}
-_GPUS = {"anyOf": [{"type": "number", "minimum": 0}, {"enum": ["auto", "pack"]}]}
-
-
-def _unless(word: str, parse: Callable[[object], object]) -> BeforeValidator:
-    """`word` stands for the default, which is held as `None`."""
-
-    def validate(value: object) -> object:
-        return None if value is None or str(value).lower() == word else parse(value)
-
-    return BeforeValidator(validate)
-
-
-def _typed_as(word: str, *forms: dict[str, Any]) -> WithJsonSchema:
-    return WithJsonSchema({"anyOf": [*forms, {"const": word}, {"type": "null"}]})
-
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise refusal(f"{str(value).lower()} is not a number", "write a number")
-    return value
-
-
-def _gpus(value: Any) -> object:
-    with suppress(TypeError, ValueError):
-        if value in ("auto", "pack") or (not isinstance(value, bool) and 0 <= float(value) < math.inf):
-            return value
-    raise refusal(f"{value!r} is no amount of GPUs", "write auto, pack, or a number such as 0, 0.5 or 2")
-
-
-def _interval(value: object) -> object:
-    if isinstance(value, int) and not isinstance(value, bool) and value > 0:
-        return value
-    try:
-        if isinstance(value, str):
-            return f"{parse_duration(value):f}s"
-    except ValueError:
-        pass  # The message below names both forms.
-    raise refusal(f"{value!r} is not an interval", "write auto, a number of epochs or steps, or a duration like 10m")
-
-
-def switchable(value: object) -> object:
-    """A section that `false` turns off (held as `None`), and that `true` leaves at its defaults."""
-    if isinstance(value, str):
-        value = WORDS.get(value.lower(), value)
-    return None if value is False else {} if value is True or value is None else value
-
-
-def typed(value: object) -> object:
-    """`asha` is short for `{type: asha}`."""
-    if value is False:
-        raise refusal("false names none of its kinds", "write `none` to turn it off")
-    if value is None:
-        value = "none"
-    return {"type": value.lower()} if isinstance(value, str) else value
-
-
-Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_not_boolean)]
-Whole = Annotated[int, Field(ge=0, le=2**63), BeforeValidator(_not_boolean)]
-Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
-Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DURATION)]
-AutoDuration = Annotated[float | None, _unless("auto", parse_duration), _typed_as("auto", _DURATION)]
-OptionalDuration = Annotated[float | None, _unless("none", parse_duration), _typed_as("none", _DURATION)]
-AutoSize = Annotated[int | None, _unless("auto", parse_size), _typed_as("auto", _SIZE)]
-Interval = Annotated[int | str | None, _unless("auto", _interval), _typed_as("auto", {"type": "integer"}, _DURATION)]
+SchedulerName = Literal["auto", "asha", "median", "pbt", "none"]
+"""The names that `scheduler` takes. `new_scheduler` in scheduling/schedulers.py builds the scheduler for each."""
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
 
 
+# A bundle is Ray's word for resources that are reserved together on one machine.
 class Bundle(Section):
     cpu: Annotated[Number, Field(ge=0)] = 1
     """CPUs."""
@@ -96,11 +43,9 @@ class Bundle(Section):
 
 
 class Resources(Bundle):
-    cpu: Annotated[Annotated[Number, Field(gt=0)] | None, _unless("auto", _not_boolean), _typed_as("auto", _AMOUNT)] = (
-        None  # type: ignore[assignment]
-    )
+    cpu: Cpus = None  # type: ignore[assignment]
     """CPUs, to which thread pools are sized. `auto` reserves one, and shares the cores among trials that GPUs limit."""
-    gpu: Annotated[float | Literal["auto", "pack"], BeforeValidator(_gpus), WithJsonSchema(_GPUS)] = "auto"  # type: ignore[assignment]
+    gpu: Gpus = "auto"  # type: ignore[assignment]
     """GPUs, whole or a fraction of one. `auto`: one, unless trials prove not to use it. `pack`: as measured."""
     extra: list[Bundle] = Field(default_factory=list)
     """Further reservations, for Ray actors that the training code starts."""
@@ -134,7 +79,7 @@ class Checkpoints(Section):
     """How many ended trials keep their best checkpoint."""
 
 
-class Sampler(Section):
+class SamplerSettings(Section):
     type: Literal["auto", "tpe", "gp", "cmaes", "qmc", "random", "grid"] = "auto"
     """How configs are chosen."""
     startup_trials: Count = 10
@@ -143,8 +88,8 @@ class Sampler(Section):
     """Trials in a generation of `cmaes`. Default: 6 to about 15, by the number of hyperparameters."""
 
 
-class Scheduler(Section):
-    type: Literal["auto", "asha", "median", "pbt", "none"] = "auto"
+class SchedulerSettings(Section):
+    type: SchedulerName = "auto"
     """How poor trials are pruned, or under `pbt` replaced."""
     grace: Annotated[Number, Field(gt=0, le=10**9), AfterValidator(as_position)] | None = None
     """Epochs or steps before a trial can be pruned. Default: 1 epoch, or 1/27 of `steps`."""
@@ -162,12 +107,22 @@ class Scheduler(Section):
     """A winner's `schedule`, to follow instead. `tunekit retrain` sets it."""
 
     @model_validator(mode="after")
-    def _refuse_what_auto_would_ignore(self) -> "Scheduler":
+    def _refuse_options_of_asha(self) -> "SchedulerSettings":
+        """Refuse ASHA's options under `auto`, which would ignore them in silence.
+
+        Their default values pass beside an explicit `type: auto`, since a recorded experiment spells out every key.
+        """
         given = self.model_fields_set
-        is_untyped = "type" not in given and given & {"reduction", "look_back"}
-        if is_untyped or (self.type == "auto" and (self.reduction != 3 or not self.look_back)):
+        are_given_without_a_type = "type" not in given and given & {"reduction", "look_back"}
+        are_changed = self.reduction != 3 or not self.look_back
+        if are_given_without_a_type or (self.type == "auto" and are_changed):
             raise refusal("`reduction` and `look_back` are options of ASHA", "add `type: asha`, or remove them")
-        if self.type != "pbt" and (self.population or self.interval or self.mutate or self.replay):
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_options_of_pbt(self) -> "SchedulerSettings":
+        """Refuse PBT's options under any other scheduler, which would ignore them in silence."""
+        if self.type != "pbt" and any([self.population, self.interval, self.mutate, self.replay]):
             raise refusal("`population`, `interval` and `mutate` are options of PBT", "add `type: pbt`, or remove them")
         return self
 
@@ -188,7 +143,7 @@ class Ray(Section):
     """Let other machines join with `tunekit worker`. The search's own Ray then listens beyond loopback."""
 
     @model_validator(mode="after")
-    def _has_one_ray(self) -> "Ray":
+    def _refuse_workers_for_another_ray(self) -> "Ray":
         if self.workers and self.address not in (None, "local"):
             raise refusal("workers join a search's own Ray, but `address` names another", "remove one of the two")
         return self
@@ -201,8 +156,10 @@ class Bounds(Section):
     """The highest."""
 
     @model_validator(mode="after")
-    def _can_be_met(self) -> "Bounds":
-        if (self.min, self.max) == (None, None) or (None not in (self.min, self.max) and self.min > self.max):  # type: ignore[operator]
+    def _refuse_useless_bounds(self) -> "Bounds":
+        are_both_missing = self.min is None and self.max is None
+        are_reversed = self.min is not None and self.max is not None and self.min > self.max
+        if are_both_missing or are_reversed:
             raise refusal("allows every value or none", "write it like {max: 20}")
         return self
 
@@ -221,7 +178,7 @@ class Notify(Section):
     """Gets the JSON object as a POST. `$NAME` is taken from the environment."""
 
     @model_validator(mode="after")
-    def _names_a_receiver(self) -> "Notify":
+    def _refuse_a_missing_receiver(self) -> "Notify":
         if not (self.command or self.url):
             raise refusal("names no receiver", "write {command: [./tell-me.sh]} or {url: ...}")
         if self.url and not os.path.expandvars(self.url).startswith("http"):
@@ -230,6 +187,15 @@ class Notify(Section):
 
 
 def sections() -> dict[str, type[Section]]:
-    """Each section by its key in the experiment."""
-    kinds: list[Any] = [Resources, Watchdog, Checkpoints, Sampler, Scheduler, Mlflow, Ray, Confirm, Notify]
-    return {kind.__name__.lower(): kind for kind in kinds}
+    """Return the class of each section, by its key in the experiment."""
+    return {
+        "resources": Resources,
+        "watchdog": Watchdog,
+        "checkpoints": Checkpoints,
+        "sampler": SamplerSettings,
+        "scheduler": SchedulerSettings,
+        "mlflow": Mlflow,
+        "ray": Ray,
+        "confirm": Confirm,
+        "notify": Notify,
+    }
