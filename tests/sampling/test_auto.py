@@ -6,29 +6,29 @@ import pytest
 from tunekit.model.events import Reported
 from tunekit.model.objective import Objective
 from tunekit.model.trial_record import TrialRecord
-from tunekit.sampling.auto import agreement, standings
+from tunekit.sampling.auto import agreement, log_ranks
 from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales
 from tunekit.sampling.proposer import Outcome
 
 
-def standings_of(*curves):
-    return list(standings([Outcome(0, {}, curve, min(curve, default=math.inf)) for curve in curves]))
+def log_ranks_of(*curves):
+    return list(log_ranks([Outcome(0, {}, curve, min(curve, default=math.inf)) for curve in curves]))
 
 
 def test_trials_that_tie_early_are_told_apart_later():
-    worse, better, pruned, also_pruned = standings_of([1, 0.5], [1, 0.2], [1], [1])
+    worse, better, pruned, also_pruned = log_ranks_of([1, 0.5], [1, 0.2], [1], [1])
 
     assert better < worse < pruned == also_pruned
 
 
 def test_a_running_trial_is_not_behind_for_having_run_less():
-    running, completed = standings_of([0.8], [0.9, 0.1])
+    running, completed = log_ranks_of([0.8], [0.9, 0.1])
 
     assert running < completed
 
 
 def test_a_diverged_trial_is_last_and_one_without_a_score_is_in_the_middle():
-    good, unscored, poor, diverged = standings_of([1, 1], [], [9], [math.inf, math.inf])
+    good, unscored, poor, diverged = log_ranks_of([1, 1], [], [9], [math.inf, math.inf])
 
     assert good < unscored == poor < diverged
 

@@ -1,10 +1,15 @@
-"""`sampler: auto`: a Gaussian process over the ranks of all trials, however far each has come."""
+"""`sampler: auto` fits a Gaussian process to the ranks of all trials, however far each has come.
+
+It draws some candidates, and proposes the one that the model likes best. Early scores can mislead, so the model must
+earn its influence: it has few candidates to choose from until trials complete, or early scores prove reliable.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunekit.basics.values import derive_seed
 from tunekit.experiment.experiment import Experiment
@@ -13,118 +18,179 @@ from tunekit.sampling.cube import Array, Cube
 from tunekit.sampling.gaussian_process import GaussianProcess, likely_scales, usual_scales
 from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, scalarised
 
-_REMEMBERED = 96
-_REFIT_EVERY = 8
+_TRIALS_REMEMBERED = 96
+_TRIALS_BETWEEN_FITS = 8
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 4, 64
-_COMPLETED_TO_REFINE = 8
-_MILESTONES_OF_A_LONG_RUN = 4
-_PRIOR_PAIRS = 5  # So that a few pairs prove little.
-_PARENTS = 5
-_OPTIMISM = 1.0
+_COMPLETED_BEFORE_REFINING = 8
+_BEST_POINTS_REFINED = 5
 _LONGEST_STEP = 0.3
+_MILESTONES_OF_A_LONG_RUN = 4
+_PRIOR_PAIRS = 5
+"""So many undecided pairs are added to a correlation, so that a few real ones prove little."""
+_OPTIMISM = 1.0
+"""A candidate is credited with so many standard deviations, which makes the search explore."""
 
 
-class Auto(Proposer):
+class AutoProposer(Proposer):
     def __init__(self, experiment: Experiment, guesses: Sequence[Draws] = ()) -> None:
+        """Prepare the model. `guesses` are configs near which to look, from `around` or from a warm start."""
         self._experiment = experiment
         self._cube = Cube(experiment.search_space)
-        self._guesses = np.array([self._cube.point(guess) for guess in guesses]).reshape(-1, self._cube.dimensions)
-        self._window = OutcomeWindow(_REMEMBERED)
-        self._points: dict[tuple[int, int], Array] = {}
-        self._learned = self._completed = 0
-        self._to_fit: list[Outcome] = []
+        self._guesses = np.array([self._cube.point(guess) for guess in guesses])
+        self._window = OutcomeWindow(_TRIALS_REMEMBERED)
+        self._cached_points: dict[tuple[int, int], Array] = {}
+        self._trials_learned = 0
+        self._trials_completed = 0
         self._scales: Array | None = None
+        """The kernel's length scales and noise from the latest fit."""
+        self._to_fit: list[Outcome] = []
+        """The outcomes to which the scales are due to be fitted."""
 
     def learn(self, outcome: Outcome) -> None:
+        """Remember an ended trial, and after every few schedule a new fit of the kernel's scales.
+
+        The fit waits for the next proposal, so a resume that replays many trials pays only for the last fit.
+        """
         self._window.add(outcome)
-        self._learned += 1
-        self._completed += outcome.is_completed
-        if self._learned % _REFIT_EVERY == 0:
-            self._to_fit = list(self._window.outcomes)  # Only the last of these is fitted in a replay.
+        self._trials_learned += 1
+        if outcome.is_completed:
+            self._trials_completed += 1
+        if self._trials_learned % _TRIALS_BETWEEN_FITS == 0:
+            self._to_fit = list(self._window.outcomes)
 
     def revise(self, outcome: Outcome) -> None:
+        """Replace the trial's outcome with its new mean, without counting it as another trial."""
         self._window.add(outcome)
 
     def propose(self, trial: int, fixed: Draws, running: Iterable[Outcome]) -> Draws:
-        cube, experiment = self._cube, self._experiment
-        random = np.random.default_rng(derive_seed(experiment.seed, "sampler", trial))
+        """Return the candidate that the model finds most promising among those that meet `require`."""
+        generator = np.random.default_rng(derive_seed(self._experiment.seed, "sampler", trial))
         outcomes = [*self._window.outcomes, *running]
-        if (
-            trial < experiment.sampler.startup_trials
-            or len({outcome.loss for outcome in outcomes if outcome.curve}) < 2
-        ):
-            is_near_a_guess = len(self._guesses) and random.random() < 0.5
-            return cube.draws(
-                _near(self._guesses, 1, random)[0] if is_near_a_guess else random.random(cube.dimensions), fixed
-            )
+        distinct_losses = {outcome.loss for outcome in outcomes if outcome.curve}
+        if trial < self._experiment.sampler.startup_trials or len(distinct_losses) < 2:
+            return self._cube.draws(self._point_without_a_model(generator), fixed)
+        points, targets = self._points_of(outcomes), self._targets(outcomes, trial)
+        model = self._fitted_model(points, targets)
+        best_points = points[np.argsort(targets, kind="stable")[:_BEST_POINTS_REFINED]]
+        candidates = self._draw_candidates(best_points, agreement(outcomes), fixed, generator)
+        mean, deviation = model.predict(self._cube.features(candidates))
+        for index in np.argsort(mean - _OPTIMISM * deviation, kind="stable"):
+            draws = self._cube.draws(candidates[index], fixed)
+            if self._experiment.allows(draws, trial):
+                return draws
+        return self._cube.draws(candidates[0], fixed)  # None is allowed, so the `Sampler` will look for a replacement.
+
+    def _point_without_a_model(self, generator: np.random.Generator) -> Array:
+        """Return a random point, for the first trials. If there are guesses, half of these points lie near one."""
+        if len(self._guesses) > 0 and generator.random() < 0.5:
+            return np.asarray(_points_near(self._guesses, 1, generator)[0])
+        return generator.random(self._cube.dimensions)
+
+    def _targets(self, outcomes: Sequence[Outcome], trial: int) -> Array:
+        """Return what the model is to predict: each outcome's log rank.
+
+        Under a `tradeoff`, the ranking combines all the objectives.
+        """
+        targets = log_ranks(outcomes)
+        if not self._experiment.tradeoff:
+            return targets
+        losses = scalarised(outcomes, targets.tolist(), derive_seed(self._experiment.seed, "weights", trial))
+        return log_ranks([Outcome(trial=0, draws={}, curve=[loss], loss=loss) for loss in losses])
+
+    def _fitted_model(self, points: Array, targets: Array) -> GaussianProcess:
+        """Return the model of these points. Its kernel's scales are fitted first, if that is due."""
         if self._to_fit:
-            self._scales = likely_scales(cube.features(self._locate(self._to_fit)), standings(self._to_fit))
+            self._scales = likely_scales(self._cube.features(self._points_of(self._to_fit)), log_ranks(self._to_fit))
             self._to_fit = []
-        points, targets = self._locate(outcomes), standings(outcomes)
-        if experiment.tradeoff:
-            losses = scalarised(outcomes, targets.tolist(), derive_seed(experiment.seed, "weights", trial))
-            targets = standings([Outcome(0, {}, [loss], loss) for loss in losses])
-        features = cube.features(points)
-        model = GaussianProcess(
-            features, targets, usual_scales(features.shape[1]) if self._scales is None else self._scales
-        )
-        best = points[np.argsort(targets, kind="stable")[:_PARENTS]]
-        candidates = _candidates(best, self._completed, agreement(outcomes), random)
-        if len(self._guesses):
-            candidates = np.concatenate([candidates, _near(self._guesses, len(candidates) // 2, random)])
-        held = cube.point(fixed)
-        candidates = np.where(np.isnan(held), candidates, held)
-        mean, deviation = model.predict(cube.features(candidates))
-        ranked = (cube.draws(candidates[at], fixed) for at in np.argsort(mean - _OPTIMISM * deviation, kind="stable"))
-        return next((draws for draws in ranked if experiment.allows(draws, trial)), cube.draws(candidates[0], fixed))
+        features = self._cube.features(points)
+        if self._scales is None:
+            return GaussianProcess(features, targets, usual_scales(features.shape[1]))
+        return GaussianProcess(features, targets, self._scales)
 
-    def _locate(self, outcomes: Sequence[Outcome]) -> Array:
+    def _draw_candidates(self, best_points: Array, trust: float, fixed: Draws, generator: np.random.Generator) -> Array:
+        """Return the points for the model to choose among. Some lie near the guesses, and all have the fixed values."""
+        candidates = _candidates(best_points, self._trials_completed, trust, generator)
+        if len(self._guesses) > 0:
+            candidates = np.concatenate([candidates, _points_near(self._guesses, len(candidates) // 2, generator)])
+        fixed_point = self._cube.point(fixed)  # It is NaN wherever nothing is fixed.
+        return np.where(np.isnan(fixed_point), candidates, fixed_point)
+
+    def _points_of(self, outcomes: Sequence[Outcome]) -> Array:
+        """Return each outcome's point in the cube. They are cached, since every proposal needs them all."""
+        points = []
         for outcome in outcomes:
-            if (key := (outcome.trial, len(outcome.draws))) not in self._points:  # An Optuna objective's draws grow.
-                self._points[key] = self._cube.point(outcome.draws)
-        return np.array([self._points[outcome.trial, len(outcome.draws)] for outcome in outcomes])
+            key = (outcome.trial, len(outcome.draws))  # The draws of an Optuna objective grow while it runs.
+            if key not in self._cached_points:
+                self._cached_points[key] = self._cube.point(outcome.draws)
+            points.append(self._cached_points[key])
+        return np.array(points)
 
 
-def standings(outcomes: Sequence[Outcome]) -> Array:
-    """The logarithm of each trial's rank, so that the model attends to the best. Its mean is about 0.
+def log_ranks(outcomes: Sequence[Outcome]) -> Array:
+    """Rank trials that have come different distances, and return the ranks' logarithms, which stress the best.
 
-    At each milestone, the trials that reached it are ranked again among themselves; the others keep their ranks.
+    A rank is a share from 0 to 1, where lower is better, and a trial without a score has the middle one. At each
+    milestone in turn, the trials that reached it share out the ranks that they hold by their losses there, and the
+    others keep theirs. So only losses from the same milestone are ever compared.
     """
-    depths = np.array([len(outcome.curve) for outcome in outcomes])
-    scored = np.flatnonzero(depths)
-    shares = np.full(len(outcomes), 0.5)
-    shares[scored] = (np.arange(len(scored)) + 0.5) / len(scored)
-    for level in range(depths.max()):
-        there = np.flatnonzero(depths > level)
-        losses = np.array([outcomes[index].curve[level] for index in there.tolist()])
-        order = np.lexsort((-depths[there], losses))
-        places, there, losses = np.sort(shares[there]), there[order], losses[order]
-        # Only those that end here share a tie's places. The next milestone can still tell the others apart.
-        ends = depths[there] == level + 1
-        tie = np.cumsum(np.append(False, (losses[1:] != losses[:-1]) | ~ends[1:] | ~ends[:-1]))
-        shares[there] = (np.bincount(tie, places) / np.bincount(tie))[tie]
-    return np.asarray(np.log(shares) + 1)
+    reached = np.array([len(outcome.curve) for outcome in outcomes])
+    scored = np.flatnonzero(reached)
+    ranks = np.full(len(outcomes), 0.5)
+    ranks[scored] = (np.arange(len(scored)) + 0.5) / len(scored)
+    for milestone in range(reached.max()):
+        present = np.flatnonzero(reached > milestone)
+        losses = np.array([outcomes[index].curve[milestone] for index in present.tolist()])
+        order = np.lexsort((-reached[present], losses))  # Of equal losses, the one that went further comes first.
+        best_first, ranks_held = present[order], np.sort(ranks[present])
+        ranks[best_first] = _averaged_over_ties(ranks_held, losses[order], reached[best_first] == milestone + 1)
+    return np.asarray(np.log(ranks) + 1)  # Adding 1 brings their mean to about 0.
+
+
+def _averaged_over_ties(ranks: Array, losses: Array, ends_here: NDArray[np.bool_]) -> Array:
+    """Give trials with equal losses the mean of their ranks. All three arrays are in the order of the losses.
+
+    Only trials that go no further can tie, since the next milestone may still tell the others apart.
+    """
+    ties_with_the_previous = (losses[1:] == losses[:-1]) & ends_here[1:] & ends_here[:-1]
+    groups = np.cumsum(np.append(False, ~ties_with_the_previous))
+    mean_of_each_group = np.bincount(groups, ranks) / np.bincount(groups)
+    return np.asarray(mean_of_each_group[groups])
 
 
 def agreement(outcomes: Sequence[Outcome]) -> float:
-    """Kendall's correlation of first losses with those at the last milestone that both trials of a pair reached."""
+    """Return how well the first losses of long runs have predicted their later order, from -1 to 1.
+
+    This is Kendall's correlation. Each pair of trials is compared at the first milestone, and at the last of both.
+    """
     curves = [each.curve for each in outcomes if len(each.curve) >= _MILESTONES_OF_A_LONG_RUN and each.loss < math.inf]
-    pairs = ((one, other, min(len(one), len(other)) - 1) for one, other in combinations(curves, 2))
-    products = [(one[0] - other[0]) * (one[last] - other[last]) for one, other, last in pairs]
-    kept, swapped = sum(product > 0 for product in products), sum(product < 0 for product in products)
+    kept = swapped = 0
+    for one, other in combinations(curves, 2):
+        last = min(len(one), len(other)) - 1
+        product_of_the_gaps = (one[0] - other[0]) * (one[last] - other[last])
+        kept += product_of_the_gaps > 0
+        swapped += product_of_the_gaps < 0
     return (kept - swapped) / (kept + swapped + _PRIOR_PAIRS)
 
 
-def _candidates(best: Array, completed: int, trust: float, random: np.random.Generator) -> Array:
-    """The more there are, the more the model decides. Completed trials earn it more, as do early scores that hold."""
+def _candidates(best_points: Array, completed: int, trust: float, generator: np.random.Generator) -> Array:
+    """Return random points, and once enough trials have completed also points near the best.
+
+    The more candidates there are, the more the model decides. It earns them by completed trials, and by `trust`, which
+    is the `agreement` of early scores with later ones.
+    """
     earned = max(round(2 * math.exp(4 * trust)), _FEWEST_CANDIDATES) + 2 * completed
-    anywhere = random.random((min(earned, _MOST_CANDIDATES), best.shape[1]))
-    count = min(max(4 * (completed - _COMPLETED_TO_REFINE), 0), _MOST_CANDIDATES)
-    return np.concatenate([anywhere, _near(best, count, random)])
+    anywhere = generator.random((min(earned, _MOST_CANDIDATES), best_points.shape[1]))
+    earned_near_the_best = max(4 * (completed - _COMPLETED_BEFORE_REFINING), 0)
+    near_the_best = _points_near(best_points, min(earned_near_the_best, _MOST_CANDIDATES), generator)
+    return np.concatenate([anywhere, near_the_best])
 
 
-def _near(points: Array, count: int, random: np.random.Generator) -> Array:
-    parents = points[random.integers(len(points), size=count)]
-    near = random.normal(parents, _LONGEST_STEP * random.random((count, 1)))
-    near = 1 - np.abs(1 - np.abs(near) % 2)  # Reflected at the faces, where clipping would pile them up.
-    return np.asarray(np.where(np.isnan(near), random.random(near.shape), near))
+def _points_near(points: Array, count: int, generator: np.random.Generator) -> Array:
+    """Return so many points, each a random step from one of these. A coordinate that it lacks is drawn anew."""
+    origins = points[generator.integers(len(points), size=count)]
+    step_sizes = _LONGEST_STEP * generator.random((count, 1))
+    near = generator.normal(origins, step_sizes)
+    near = 1 - np.abs(
+        1 - np.abs(near) % 2
+    )  # This reflects them at the cube's faces, where clipping would pile them up.
+    return np.asarray(np.where(np.isnan(near), generator.random(near.shape), near))

@@ -1,51 +1,67 @@
-"""How each domain looks to Optuna: by its real values where it can, since a sampler object may name them."""
+"""Translate domains and draws for Optuna.
 
-import math
+Optuna sees the real values wherever it can, since a user's sampler object may name them, as a `GridSampler` does. A
+domain that it has no distribution for is shown to it as a uniform quantile.
+"""
+
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tunekit.experiment.space.domains import Choice, Domain, Range
+from tunekit.experiment.space.domains import Choice, Domain, Draw, Range
 from tunekit.experiment.space.quantiles import MARGIN, draw_at, quantile
 
 
 def distribution(domain: Domain) -> BaseDistribution:
-    if _is_by_quantile(domain):
+    """Return the distribution from which Optuna is to sample this domain."""
+    if _is_sampled_by_quantile(domain):
         return FloatDistribution(MARGIN, 1 - MARGIN)
     if isinstance(domain, Choice):
-        return CategoricalDistribution(list(_categories(domain).values()))
+        return CategoricalDistribution(list(_categories_by_label(domain).values()))
     assert isinstance(domain, Range)
-    high = domain.high if domain.size == math.inf else domain.nth(int(domain.size) - 1)
     if domain.integer:
-        return IntDistribution(int(domain.low), int(high), domain.log, int(domain.step or 1))
-    return FloatDistribution(domain.low, high, domain.log, domain.step)
+        return IntDistribution(int(domain.low), int(domain.last), domain.log, int(domain.step or 1))
+    return FloatDistribution(domain.low, domain.last, domain.log, domain.step)
 
 
-def decode(domain: Domain, sampled: Any) -> int | float | str:
-    if _is_by_quantile(domain):
+def decode(domain: Domain, sampled: Any) -> Draw:
+    """Return the draw for a value that Optuna has sampled from the domain's `distribution`."""
+    if _is_sampled_by_quantile(domain):
         return draw_at(domain, sampled)
     if isinstance(domain, Choice):
-        return {category: label for label, category in _categories(domain).items()}[sampled]
+        labels_by_category = {category: label for label, category in _categories_by_label(domain).items()}
+        return labels_by_category[sampled]
     return domain.snap(sampled)
 
 
 def encode(domain: Domain, draw: Any) -> Any:
-    if _is_by_quantile(domain):
+    """Return the value that stands for a draw in Optuna's study. This is the inverse of `decode`."""
+    if _is_sampled_by_quantile(domain):
         return quantile(domain, draw)
-    return _categories(domain)[draw] if isinstance(domain, Choice) else draw
+    if isinstance(domain, Choice):
+        return _categories_by_label(domain)[draw]
+    return draw
 
 
-def _is_by_quantile(domain: Domain) -> bool:
-    """Optuna has no normal or weighted distribution, and no steps on a log scale."""
+def _is_sampled_by_quantile(domain: Domain) -> bool:
+    """Tell whether Optuna lacks this kind of domain.
+
+    It has no steps on a log scale, no weighted choice, and no normal or SciPy distribution.
+    """
     if isinstance(domain, Range):
         return domain.log and bool(domain.step)
-    return not isinstance(domain, Choice) or bool(domain.weights)
+    if isinstance(domain, Choice):
+        return bool(domain.weights)
+    return True
 
 
-def _categories(domain: Choice) -> dict[str, Any]:
-    """By label. Optuna takes only scalars, and cannot tell `1` from `True`."""
-    values = domain.values
-    are_scalars = all(isinstance(value, int | float | str | None) and value == value for value in values)
-    if are_scalars and len(set(values)) == len(values):
-        return domain.by_label
-    return {label: label for label in domain.by_label}
+def _categories_by_label(choice: Choice) -> dict[str, Any]:
+    """Return Optuna's categories for a choice: the real values if it can handle them, and else their labels.
+
+    Optuna takes only scalars, and tells them apart by `==`. That fails for NaN, and for `1` beside `True`.
+    """
+    values = choice.values
+    are_comparable_scalars = all(isinstance(value, int | float | str | None) and value == value for value in values)
+    if are_comparable_scalars and len(set(values)) == len(values):
+        return choice.by_label
+    return {label: label for label in choice.by_label}

@@ -1,146 +1,214 @@
 """Choose each new trial's draws.
 
-A choice depends only on the seed, the trial's number and the results so far. So a resumed search needs no
-saved sampler, and a serial one makes the choices that it would have made without the break. (A sampler object of
-the user's has state of its own, and is the exception.)
+A choice depends only on the seed, the trial's number and the results so far. So a resumed search needs no saved
+sampler, and a serial one makes the choices that it would have made without the break. A sampler object of the user's
+has state of its own, and is the exception.
 """
 
 import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 
 from tunekit.basics.values import derive_seed
 from tunekit.experiment.experiment import Experiment
 from tunekit.experiment.objects import SamplerObject
+from tunekit.experiment.space.domains import Draw
 from tunekit.experiment.space.quantiles import random_draws
 from tunekit.model.events import Draws
 from tunekit.model.trial_record import TrialRecord
-from tunekit.sampling.auto import Auto
+from tunekit.sampling.auto import AutoProposer
 from tunekit.sampling.proposer import Outcome, Proposer
-from tunekit.sampling.simple import CmaEs, Random, Sobol
+from tunekit.sampling.simple import CmaEsProposer, RandomProposer, SobolProposer
 
-_RANDOM_TRIES, _RANDOM_TRIES_UNDER_A_RULE = 50, 10_000
 WARM_START_TRIALS = 5
-_FAULTS_OF_A_CONFIG = ("diverged", "oom", "timeout", "exception")  # Left unsaid, these would draw trial after trial.
+_RANDOM_TRIES_BEFORE_LISTING = 50
+_RANDOM_TRIES_WITHOUT_A_LIST = 10_000
+_FAULTS_OF_A_CONFIG = ("diverged", "oom", "timeout", "exception")
+"""The proposer must learn of these failures, or it would send trial after trial to the same place."""
 
-_Key = frozenset[tuple[str, int | float | str]]
+_FrozenDraws = frozenset[tuple[str, Draw]]
 
 
 class Sampler:
     def __init__(
         self, experiment: Experiment, can_run_out: bool = True, warm_start_configs: Sequence[Draws] = ()
     ) -> None:
-        """`warm_start_configs` are the best configs of earlier searches, best first."""
-        self._is_finite = can_run_out and experiment.search_space.is_finite
+        """Prepare to sample the experiment's space. `warm_start_configs` are the best of earlier searches, best first.
+
+        `can_run_out` is false for a space that may still grow. That is never used up, nor covered as a whole by a grid.
+        """
         self._experiment = experiment
         self._space = experiment.search_space
         self._domains = {param.name: param.domain for param in self._space.params}
-        warm_start_configs = [
-            {name: draw for name, draw in each.items() if self._admits(name, draw)} for each in warm_start_configs
-        ]
-        self._proposer = _proposer(experiment, [guess for guess in (self._space.guess, *warm_start_configs) if guess])
+        self._is_finite = can_run_out and self._space.is_finite
         self._milestones = _milestones(experiment)
-        self._running: set[int] = set()
-        self._starts = [*experiment.starts, *filter(None, warm_start_configs[:WARM_START_TRIALS])]
-        self._seen: set[_Key] = set()
-        is_a_grid = experiment.sampler.type == "grid"
-        self._grid = [param for param in self._space.params if param.is_grid or (is_a_grid and can_run_out)]
+
+        warm_starts = [self._part_in_the_space(draws) for draws in warm_start_configs]
+        guesses = [draws for draws in (self._space.guess, *warm_starts) if draws]
+        self._proposer = _new_proposer(experiment, guesses)
+        self._starts = [*experiment.starts, *filter(None, warm_starts[:WARM_START_TRIALS])]
+        """The configs to try first that no trial has had yet. They may leave hyperparameters open."""
+
+        is_all_a_grid = can_run_out and experiment.sampler.type == "grid"
+        self._grid = [param for param in self._space.params if param.is_grid or is_all_a_grid]
         self._cells = list(self._space.combinations(self._grid))
-        self._ruled_out: set[_Key] = set()
-        self._visits: Counter[_Key] = Counter()
+        """Every combination of the grid's values. Without a grid, there is one empty cell."""
+        self._trials_by_cell: Counter[_FrozenDraws] = Counter()
+        self._exhausted: set[_FrozenDraws] = set()
+        """The cells and starts for which no further config could be found."""
+        self._tried: set[_FrozenDraws] = set()
+        self._running: set[int] = set()
+        """The trials that the proposer knows of, and whose end it is still to be told."""
 
     def ask(self, trial: int, running: Iterable[TrialRecord] = (), wanted: Draws | None = None) -> Draws | None:
-        """`None` once a finite space is used up. `wanted` has the values of a config that was added by hand."""
+        """Return the draws of a new trial, or `None` once there is no config left to try.
+
+        `wanted` has the values of a config that was added by hand. The sampler then only fills in the others.
+        """
         others = [Outcome.of(other, self._milestones) for other in running if other.id in self._running]
-        for fixed in self._candidates() if wanted is None else [wanted]:
-            draws = self._proposer.propose(trial, fixed, others)
-            if draws is not None and not self._is_worth_a_trial(draws, trial):
-                draws = self._unseen(fixed, trial) or (None if wanted is None else draws)
-            if draws is not None:
-                self.add(trial, draws)
-                return draws
-        return None
+        draws = self._choose(trial, others) if wanted is None else self._complete(trial, wanted, others)
+        if draws is not None:
+            self.add(trial, draws)
+        return draws
 
     def add(self, trial: int, draws: Draws) -> None:
-        """Make a trial known. `ask` does so for a new one."""
-        self._seen.add(_key(draws))
-        self._visits[_key({param.name: draws[param.name] for param in self._grid if param.name in draws})] += 1
-        self._starts = [start for start in self._starts if conflicts(start, draws)]
-        if all(self._admits(name, draw) for name, draw in draws.items()):
+        """Note that a trial has these draws. `ask` does that for a new trial, and a resume for each earlier one."""
+        self._tried.add(_frozen(draws))
+        cell = {param.name: draws[param.name] for param in self._grid if param.name in draws}
+        self._trials_by_cell[_frozen(cell)] += 1
+        self._starts = [start for start in self._starts if not _agree(start, draws)]
+        if self._is_in_the_space(draws):
             self._running.add(trial)
             self._proposer.start(trial, draws)
-        else:
+        else:  # The space has been narrowed since this trial, so the proposer cannot use it.
             self._running.discard(trial)
 
     def tell(self, trial: TrialRecord) -> None:
+        """Teach the proposer how an ended trial did on its first seed, if that says anything about its config."""
         if trial.id not in self._running:
             return  # Its config is outside the space as that now stands.
         self._running.remove(trial.id)
-        is_to_blame = trial.cause in _FAULTS_OF_A_CONFIG and not any(incident.need for incident in trial.incidents[-1:])
-        if is_to_blame or trial.status == "pruned" or (trial.status != "failed" and trial.score is not None):
+        if _says_something_of_its_config(trial):
             self._proposer.learn(Outcome.of(trial, self._milestones, seeds=1))
         else:
             self._proposer.forget(trial.id)
 
     def revise(self, trial: TrialRecord, seeds: int) -> None:
-        if all(self._admits(name, draw) for name, draw in trial.draws.items()):
+        """Teach the proposer the trial's mean score over so many seeds, now that another repeat has ended."""
+        if self._is_in_the_space(trial.draws):
             self._proposer.revise(Outcome.of(trial, self._milestones, seeds))
 
-    def _candidates(self) -> Iterator[Draws]:
-        """What to hold fixed: a `start_with` entry while there is one, and the least visited grid cell."""
-        cells = self._cells
-        if len(cells) > 1:
-            cells = sorted(cells, key=lambda cell: self._visits[_key(cell)])
+    def _choose(self, trial: int, others: list[Outcome]) -> Draws | None:
+        """Return a config worth a trial, for the first start or grid cell that still has one."""
+        for fixed in self._starts_and_cells():
+            draws = self._proposer.propose(trial, fixed, others)
+            if draws is None:
+                continue
+            if self._is_worth_a_trial(draws, trial):
+                return draws
+            if replacement := self._find_a_replacement(fixed, trial):
+                return replacement
+        return None
+
+    def _complete(self, trial: int, wanted: Draws, others: list[Outcome]) -> Draws | None:
+        """Fill in what a config that was added by hand leaves open. It runs even if it has been tried before."""
+        draws = self._proposer.propose(trial, wanted, others)
+        if draws is None or self._is_worth_a_trial(draws, trial):
+            return draws
+        return self._find_a_replacement(wanted, trial) or draws
+
+    def _starts_and_cells(self) -> Iterator[Draws]:
+        """Yield the values to hold fixed, in order of preference: each start, and then the grid's least tried cells.
+
+        A start is used up once it has been yielded. It takes the grid's values that it lacks from a cell that suits it.
+        """
+        cells = sorted(self._cells, key=lambda cell: self._trials_by_cell[_frozen(cell)])
         while self._starts:
             start = self._starts.pop(0)
-            yield next((cell for cell in cells if not conflicts(cell, start)), {}) | start
+            suitable_cell = next((cell for cell in cells if _agree(cell, start)), {})
+            yield suitable_cell | start
         yield from cells
 
-    def _admits(self, name: str, draw: object) -> bool:
-        return name in self._domains and self._domains[name].admits(draw)
-
     def _is_worth_a_trial(self, draws: Draws, trial: int) -> bool:
-        return not (self._is_finite and _key(draws) in self._seen) and self._experiment.allows(draws, trial)
+        """Tell whether the config meets `require`, and in a finite space has not been tried yet."""
+        if self._is_finite and _frozen(draws) in self._tried:
+            return False
+        return self._experiment.allows(draws, trial)
 
-    def _unseen(self, fixed: Draws, trial: int) -> Draws | None:
-        """A config that is new and meets `require`."""
-        space, generator = self._space, random.Random(derive_seed(self._experiment.seed, "unseen", trial))
-        if _key(fixed) in self._ruled_out:
+    def _find_a_replacement(self, fixed: Draws, trial: int) -> Draws | None:
+        """Look for any config with these fixed values that is worth a trial, since the proposer's was not."""
+        if _frozen(fixed) in self._exhausted:
             return None
-        tries = _RANDOM_TRIES if self._is_finite else _RANDOM_TRIES_UNDER_A_RULE
-        sampled = (random_draws(space, fixed, generator) for _ in range(tries))
-        every = space.combinations(space.params, fixed) if self._is_finite else ()
-        found = next((draws for draws in chain(sampled, every) if self._is_worth_a_trial(draws, trial)), None)
-        if found is None and fixed:
-            self._ruled_out.add(_key(fixed))
-        return found
+        for draws in self._possible_replacements(fixed, trial):
+            if self._is_worth_a_trial(draws, trial):
+                return draws
+        if fixed:  # The look is slow, so it is not made again for this cell.
+            self._exhausted.add(_frozen(fixed))
+        return None
+
+    def _possible_replacements(self, fixed: Draws, trial: int) -> Iterator[Draws]:
+        """Yield random configs with these fixed values. A finite space is then listed, so that none is overlooked."""
+        generator = random.Random(derive_seed(self._experiment.seed, "unseen", trial))
+        tries = _RANDOM_TRIES_BEFORE_LISTING if self._is_finite else _RANDOM_TRIES_WITHOUT_A_LIST
+        for _ in range(tries):
+            yield random_draws(self._space, fixed, generator)
+        if self._is_finite:
+            yield from self._space.combinations(self._space.params, fixed)
+
+    def _is_in_the_space(self, draws: Draws) -> bool:
+        return len(self._part_in_the_space(draws)) == len(draws)
+
+    def _part_in_the_space(self, draws: Draws) -> Draws:
+        """Return those of the draws that the space has now. Others come from before an edit, or from another search."""
+        domains = self._domains
+        return {name: draw for name, draw in draws.items() if name in domains and domains[name].admits(draw)}
 
 
-def _proposer(experiment: Experiment, guesses: Sequence[Draws]) -> Proposer:
-    kind = experiment.sampler.type if experiment.search_space.params else "random"
-    if kind == "auto":
-        return Auto(experiment, guesses)
-    if own := {"random": Random, "grid": Random, "qmc": Sobol, "cmaes": CmaEs}.get(kind):
-        return own(experiment)
-    from tunekit.sampling import studies  # Only these need Optuna.
+def _says_something_of_its_config(trial: TrialRecord) -> bool:
+    """Tell whether an ended trial has a score, was pruned, or has failed in a way that its config is to blame for."""
+    has_lacked_resources = bool(trial.incidents and trial.incidents[-1].need)
+    if trial.cause in _FAULTS_OF_A_CONFIG and not has_lacked_resources:
+        return True
+    return trial.status == "pruned" or (trial.status != "failed" and trial.score is not None)
+
+
+def _new_proposer(experiment: Experiment, guesses: Sequence[Draws]) -> Proposer:
+    """Return the proposer for the experiment's `sampler`. Only `auto` makes use of the guesses."""
+    if not experiment.search_space.params:
+        return RandomProposer(experiment)  # There is nothing to model.
+    match experiment.sampler.type:
+        case "auto":
+            return AutoProposer(experiment, guesses)
+        case "random" | "grid":  # A grid fixes every value, so nothing is left to chance.
+            return RandomProposer(experiment)
+        case "qmc":
+            return SobolProposer(experiment)
+        case "cmaes":
+            return CmaEsProposer(experiment)
+    from tunekit.sampling import studies  # Optuna is slow to import, and only the remaining samplers need it.
 
     if isinstance(experiment.sampler, SamplerObject):
-        return studies.Given(experiment, experiment.sampler.fresh_copy())
-    return studies.Named(experiment)
+        return studies.GivenSamplerProposer(experiment, experiment.sampler.fresh_copy())
+    return studies.NamedSamplerProposer(experiment)
 
 
 def _milestones(experiment: Experiment) -> list[float]:
-    """The positions at which trials are compared."""
-    end, first = experiment.axis.end, experiment.grace if experiment.steps else 1
-    doublings = [first * 2**power for power in range(end.bit_length()) if first * 2**power <= end]
-    return sorted({*(math.ceil(at) if at > 1 else at for at in experiment.rungs or doublings), end})
+    """Return the positions at which the sampler compares trials: the rungs, or else each doubling, and the end."""
+    end, positions = experiment.axis.end, experiment.rungs
+    if not positions:
+        first = experiment.grace if experiment.steps else 1
+        positions = [first * 2**power for power in range(end.bit_length()) if first * 2**power <= end]
+    # Trials usually report at whole positions. Only a milestone within the first epoch stays a fraction.
+    rounded_up = (math.ceil(position) if position > 1 else position for position in positions)
+    return sorted({*rounded_up, end})
 
 
-def _key(draws: Draws) -> _Key:
+def _frozen(draws: Draws) -> _FrozenDraws:
+    """Return the draws in a form that a set can hold."""
     return frozenset(draws.items())
 
 
-def conflicts(one: Draws, other: Draws) -> bool:
-    return any(other.get(name, draw) != draw for name, draw in one.items())
+def _agree(one: Draws, other: Draws) -> bool:
+    """Tell whether the two have the same draw for every hyperparameter that both have."""
+    return all(other[name] == draw for name, draw in one.items() if name in other)
