@@ -1,1 +1,1 @@
-"""Decide which trial runs next, which is pruned, and when the search ends. Knows nothing of Ray."""
+"""This package decides which trial runs next, which is pruned, and when the search ends. It knows nothing of Ray."""

@@ -1,4 +1,4 @@
-"""When a search is over, and why."""
+"""Each function here checks one reason for a search to end, and puts it into words. `None` means that it goes on."""
 
 import errno
 from typing import NamedTuple
@@ -12,13 +12,14 @@ from tunekit.model.search_record import SearchRecord
 class Ending(NamedTuple):
     state: State
     reason: str
+    """A fixed word for programs to read, such as `time_budget`."""
     message: str
     seconds_to_save: float = 0.0
-    """For running trials that need more than a moment."""
+    """How long running trials may take to save, if they get more than a moment."""
 
 
 def budget_ending(experiment: Experiment, best: float | None, spent: float) -> Ending | None:
-    """The endings that cut running trials short."""
+    """Return the ending if the best score is at the target, or the time is spent. Both cut running trials short."""
     if experiment.objective.reaches(best, experiment.target):
         return Ending("finished", "target", f"a trial reached the target of {experiment.target:g}")
     if experiment.time_budget and spent >= experiment.time_budget:
@@ -27,7 +28,7 @@ def budget_ending(experiment: Experiment, best: float | None, spent: float) -> E
 
 
 def disk_ending(failure: OSError | None) -> Ending | None:
-    """For an error in writing the journal."""
+    """Return the ending for an error in writing the journal, if there was one. Nothing more could be recorded."""
     if failure is None:
         return None
     reason = "disk_full" if failure.errno in (errno.ENOSPC, errno.EDQUOT) else "disk_error"
@@ -35,21 +36,26 @@ def disk_ending(failure: OSError | None) -> Ending | None:
 
 
 def incident_ending(incident: Incident) -> Ending | None:
-    """For an incident that any other trial would have too."""
-    if incident.ends_search == "misread":
-        return Ending("aborted", "misread", f"trial {incident.trial}'s score would be wrong: {incident.message}")
-    if incident.ends_search == "no_checkpoint":
-        return Ending("aborted", "no_checkpoint", f"PBT needs a checkpoint, and trial {incident.trial} saves none")
-    if incident.ends_search == "disk_full":
-        return Ending("aborted", "disk_full", f"the disk is full ({incident.message})")
-    return incident.ends_search and Ending("aborted", incident.ends_search, incident.message.partition(": ")[2])
+    """Return the ending if this is an incident that any other trial would have too."""
+    if not incident.ends_search:
+        return None
+    match incident.ends_search:
+        case "misread":
+            message = f"trial {incident.trial}'s score would be wrong: {incident.message}"
+        case "no_checkpoint":
+            message = f"PBT needs a checkpoint, and trial {incident.trial} saves none"
+        case "disk_full":
+            message = f"the disk is full ({incident.message})"
+        case _:  # The storage has failed, and the exception's own text says how. The name of its class is left out.
+            _, _, message = incident.message.partition(": ")
+    return Ending("aborted", incident.ends_search, message)
 
 
 def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:
-    """For when every trial has ended, and there is no new one."""
+    """Return the ending of a search in which every trial has ended, and there is no new one to start."""
     trials = record.trials_used
     statuses = {trial.status for trial in record.own_trials}
-    if experiment.interval and "failed" in statuses and "completed" not in statuses:
+    if experiment.scheduler.type == "pbt" and "failed" in statuses and "completed" not in statuses:
         return Ending("aborted", "population_died", "every member of the population has failed before its end")
     if experiment.trials and trials >= experiment.trials:
         return Ending("finished", "trials", f"it has run its {count(trials, 'trial')}")
@@ -57,7 +63,11 @@ def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:
 
 
 def failure_cap_ending(experiment: Experiment, record: SearchRecord) -> Ending | None:
+    """Return the ending if `max_failed_trials` is reached. Trials that diverged or ran out of memory do not count."""
     most = experiment.max_failed_trials
-    if most is None or (failed := sum(trial.is_failure_of_the_code for trial in record.own_trials)) < most:
+    if most is None:
+        return None
+    failed = sum(trial.is_failure_of_the_code for trial in record.own_trials)
+    if failed < most:
         return None
     return Ending("aborted", "max_failed_trials", f"{count(failed, 'trial')} failed, and max_failed_trials is {most}")

@@ -1,14 +1,15 @@
-"""The policies that train a config again: for longer, to its end after all, or on fresh seeds.
+"""These policies train a config again: for longer, to its end after all, or on fresh seeds.
 
 Each is a pure function of the journal's record, so a resume at any moment asks for the forks that are still missing.
 """
 
-from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
 from tunekit.basics.values import derive_seed
 from tunekit.experiment.experiment import Experiment
+from tunekit.model.confirmation import Confirmation
+from tunekit.model.curve import Score
 from tunekit.model.events import ConfirmationStarted, Position, TrialCreated
 from tunekit.model.origin import Kind
 from tunekit.model.search_record import SearchRecord
@@ -18,15 +19,19 @@ _LEADERS_WITHOUT_CHECKPOINTS = 3
 
 
 class Fork(NamedTuple):
-    """A trial that is planned from another, and not yet created."""
+    """This is a trial that is planned from another, and not yet created."""
 
     parent: TrialRecord
     kind: Kind = Kind.CONTINUATION
     seed: int | None = None
-    """A repeat or a confirmation has a seed of its own."""
+    """The seed of a repeat or a confirmation. A continuation keeps its parent's."""
     repeat: int = 0
 
     def creation(self, record: SearchRecord) -> TrialCreated:
+        """Return the event that creates the trial, with its parent's config.
+
+        It trains from scratch unless it can go on.
+        """
         parent = self.parent
         event = TrialCreated(
             trial=record.next_trial,
@@ -34,106 +39,196 @@ class Fork(NamedTuple):
             draws=parent.draws,
             seed=parent.seed if self.seed is None else self.seed,
             proposal=parent.proposal,
-            length=parent.length if self.kind is Kind.REPEAT else record.axis.end,
+            length=record.axis.end,
             parent=parent.id,
             literal=parent.literal,
             fixed=parent.fixed,
             repeat=self.repeat,
         )
-        if self.kind is not Kind.CONTINUATION:
-            event.confirms, event.is_raced = parent.id, self.kind is Kind.REPEAT
+        if self.kind is Kind.REPEAT:
+            event.confirms = parent.id
+            event.is_raced = True
+            event.length = parent.length  # Its score is averaged with its parent's, so it trains just as long.
+        elif self.kind is Kind.CONFIRMATION:
+            event.confirms = parent.id
         elif _can_go_on_from(parent, record):
             event.start = parent.position
         return event
 
 
 def _can_go_on_from(parent: TrialRecord, record: SearchRecord) -> bool:
-    """Only where that is the same as having trained so long from the start."""
+    """Tell whether going on from the parent's last checkpoint is the same as training to the end from the start."""
     is_saved = any(saved.position == parent.position for saved in parent.restart_points)
     fits_the_length = parent.length == record.axis.end or parent.depends_on_length is False
-    return is_saved and fits_the_length and set(parent.attempt_log.code.values()) == {record.code}
+    has_run_only_this_code = set(parent.attempt_log.code.values()) == {record.code}
+    return is_saved and fits_the_length and has_run_only_this_code
+
+
+def _forks_at_full_length(trial: TrialRecord, record: SearchRecord) -> list[TrialRecord]:
+    """Return the forks that train this trial's config on its own seed, to the search's present end."""
+    relatives = (fork for fork in record.forks if fork.lineage == trial.lineage and not fork.is_repeat)
+    return [fork for fork in relatives if fork.length == record.axis.end]
+
+
+# Training the leaders for longer
 
 
 def longer_trainings(experiment: Experiment, record: SearchRecord) -> list[Fork]:
-    """After the length was raised: the leaders among the trials that completed a shorter one."""
-    earlier, end = [trial for trial in record.own_trials if trial.id < record.first_at_length], record.axis.end
-    if not all(trial.is_final or trial.is_forbidden for trial in earlier):
+    """Plan a fork for each of the best shorter trials, after the user has raised `epochs` or `steps`.
+
+    This waits until all trials from before the raise have ended, since only then are the best known.
+    """
+    earlier = [trial for trial in record.own_trials if trial.id < record.first_at_length]
+    if any(map(_is_still_to_end, earlier)):
         return []
-    most = max(experiment.checkpoints.keep, 1) if experiment.checkpoints else _LEADERS_WITHOUT_CHECKPOINTS
-    most = max(most - sum(trial.length == end for trial in earlier), 0)
-    completed = [trial for trial in record.standing.eligible if trial.status == "completed" and trial.length < end]
-    forks = []
-    for leader in record.standing.leaders(most, among=completed):
-        parent = max((trial for trial in completed if trial.lineage == leader.lineage), key=lambda each: each.length)
-        if all(_deserves_the_new_code(fork, parent, record) for fork in _forks_of(leader, record)):
-            forks.append(Fork(parent))
-    return forks
+    standing = record.standing
+    shorter = [trial for trial in standing.eligible if trial.status == "completed" and trial.length < record.axis.end]
+    leaders = standing.leaders(_leaders_to_train_longer(experiment, record, earlier), among=shorter)
+    parents = [_longest_of_its_config(leader, shorter) for leader in leaders]
+    return [Fork(parent) for parent in parents if _needs_a_longer_training(parent, record)]
 
 
-def _forks_of(trial: TrialRecord, record: SearchRecord) -> Iterator[TrialRecord]:
-    """Those that train its config at the present length."""
-    for fork in record.forks:
-        if fork.lineage == trial.lineage and fork.length == record.axis.end and not fork.is_repeat:
-            yield fork
+def _is_still_to_end(trial: TrialRecord) -> bool:
+    """Tell whether the trial is worth waiting for. One that `require` now forbids will never run again."""
+    return not trial.is_final and not trial.is_forbidden
 
 
-def _deserves_the_new_code(fork: TrialRecord, parent: TrialRecord, record: SearchRecord) -> bool:
-    """As when the code had a length of its own, and has been edited since."""
-    gained_nothing = fork.status == "failed" or (fork.status == "completed" and fork.position <= parent.position)
-    return gained_nothing and fork.attempt_log.last_code != record.code
+def _leaders_to_train_longer(experiment: Experiment, record: SearchRecord, earlier: list[TrialRecord]) -> int:
+    """Return how many leaders get a fork: as many as keep a checkpoint, less the earlier trials that are this long."""
+    wanted = _LEADERS_WITHOUT_CHECKPOINTS
+    if experiment.checkpoints:
+        wanted = max(experiment.checkpoints.keep, 1)
+    long_enough = sum(trial.length == record.axis.end for trial in earlier)
+    return max(wanted - long_enough, 0)
+
+
+def _longest_of_its_config(trial: TrialRecord, trials: list[TrialRecord]) -> TrialRecord:
+    """Return the longest of the trials with this one's config. An earlier raise may have forked it before."""
+    return max((other for other in trials if other.lineage == trial.lineage), key=lambda other: other.length)
+
+
+def _needs_a_longer_training(parent: TrialRecord, record: SearchRecord) -> bool:
+    """Tell whether the config has no fork of the full length yet, or only ones that got nowhere under other code.
+
+    That happens when the code had a length of its own, and has been edited since.
+    """
+    for fork in _forks_at_full_length(parent, record):
+        came_no_further = fork.status == "completed" and fork.position <= parent.position
+        got_nowhere = fork.status == "failed" or came_no_further
+        if not got_nowhere or fork.attempt_log.last_code == record.code:
+            return False
+    return True
+
+
+# Training a pruned trial to its end after all
 
 
 def wrongly_pruned(record: SearchRecord) -> list[Fork]:
-    """The best trial that was pruned only behind trials which have since failed, or cannot win."""
-    standing = record.standing
-    eligible = {trial.id for trial in standing.eligible}
-    lost = [trial for trial in record.own_trials if trial.scores and trial.id not in eligible]
-    completed = [trial for trial in standing.eligible if trial.status == "completed"]
-    for trial in standing.eligible if lost and not record.has_a_population else []:
-        if trial.status != "pruned" or not (at := trial.pruned_at) or trial.is_told_to_stop:
-            continue
-        rivals = [other for other in completed if other.position >= at]  # A shorter one has no score there.
-        if any(all(_was_ahead(other, trial, at)) for other in rivals) or any(_forks_of(trial, record)):
-            continue
-        reached = [other for other in lost if other.position >= at]
-        if any(trial is standing.winner or any(_was_ahead(other, trial, at)) for other in reached):
+    """Plan a fork of the best trial that was pruned only behind trials which have since failed, or cannot win."""
+    eligible = record.standing.eligible
+    eligible_ids = {trial.id for trial in eligible}
+    disqualified = [trial for trial in record.own_trials if trial.scores and trial.id not in eligible_ids]
+    if not disqualified or record.has_a_population:
+        return []
+    completed = [trial for trial in eligible if trial.status == "completed"]
+    for trial in eligible:
+        if _was_wrongly_pruned(trial, completed, disqualified, record):
             return [Fork(trial)]
     return []
 
 
-def _was_ahead(other: TrialRecord, trial: TrialRecord, position: Position) -> list[bool]:
-    """By its score so far, and by its value there, as schedulers differ in which they compare."""
-    own, others = ([score for score in each.scores if score.position <= position] for each in (trial, other))
-    if not (own and others):
-        return [not own]
+def _was_wrongly_pruned(
+    trial: TrialRecord, completed: list[TrialRecord], disqualified: list[TrialRecord], record: SearchRecord
+) -> bool:
+    """Tell whether a disqualified trial may have got this one pruned, and no completed one was clearly ahead."""
+    position = trial.pruned_at
+    if trial.status != "pruned" or not position or trial.is_told_to_stop:
+        return False
+    if any(all(_lead_over(trial, other, position)) for other in _having_reached(position, completed)):
+        return False  # It would have been pruned anyway.
+    if _forks_at_full_length(trial, record):
+        return False  # It has been made up for already.
+    culprits = _having_reached(position, disqualified)
+    if trial is record.standing.winner:
+        return bool(culprits)  # A pruned trial only wins if those that it was behind have dropped out.
+    return any(any(_lead_over(trial, other, position)) for other in culprits)
+
+
+def _having_reached(position: Position, trials: list[TrialRecord]) -> list[TrialRecord]:
+    return [trial for trial in trials if trial.position >= position]
+
+
+class _Lead(NamedTuple):
+    """Schedulers differ in what they compare, so a trial can be ahead of another in two ways."""
+
+    by_score_so_far: bool
+    by_latest_value: bool
+
+
+def _lead_over(trial: TrialRecord, other: TrialRecord, position: Position) -> _Lead:
+    """Return in which ways the other was at least as good as the trial at this position. Having no score is worst."""
+    own, others = _latest_score(trial, position), _latest_score(other, position)
+    if own is None:
+        return _Lead(True, True)
+    if others is None:
+        return _Lead(False, False)
     loss = trial.objective.loss
-    return [loss(others[-1].so_far) <= loss(own[-1].so_far), loss(others[-1].compared) <= loss(own[-1].compared)]
+    return _Lead(loss(others.so_far) <= loss(own.so_far), loss(others.compared) <= loss(own.compared))
+
+
+def _latest_score(trial: TrialRecord, position: Position) -> Score | None:
+    """Return the trial's last score at or before the position, if it had one."""
+    return next((score for score in reversed(trial.scores) if score.position <= position), None)
+
+
+# Confirming the finalists on fresh seeds
 
 
 def confirmation_due(experiment: Experiment, record: SearchRecord) -> ConfirmationStarted | None:
-    """`None` if the latest confirmation is the one that is wanted."""
-    standing, latest = record.standing, next(reversed(record.confirmations), None)
-    is_current = latest and (latest.length, latest.code) == (record.axis.end, record.code)
+    """Return the event that starts a confirmation, or `None` if none is wanted or the latest is the one that is wanted.
+
+    Without `confirm` in the experiment, only an unfinished confirmation is kept up, on its own terms.
+    """
+    latest = next(reversed(record.confirmations), None)
     if experiment.confirm:
-        top, count = experiment.confirm.top, experiment.confirm.seeds
-        seeds = [derive_seed(experiment.seed, "confirm", index) for index in range(count)]
+        top = experiment.confirm.top
+        seeds = [derive_seed(experiment.seed, "confirm", index) for index in range(experiment.confirm.seeds)]
     elif latest and latest.ended < latest.size:
         top, seeds = len(latest.finalists), latest.seeds
     else:
         return None
+    standing = record.standing
+    # The winner comes first. Then come the newer trials that might beat it, which earlier finalists would crowd out.
     finalists = standing.leaders(top, among=[*standing.eligible[:1], *standing.challengers, *standing.eligible])
-    lineages = {finalist.lineage for finalist in finalists}
-    is_the_same = latest and is_current and (lineages, seeds) == ({f.lineage for f in latest.finalists}, latest.seeds)
-    return None if is_the_same or not finalists else ConfirmationStarted([each.id for each in finalists], seeds)
+    if not finalists or (latest and _is_the_same_confirmation(latest, finalists, seeds, record)):
+        return None
+    return ConfirmationStarted([finalist.id for finalist in finalists], seeds)
+
+
+def _is_the_same_confirmation(
+    confirmation: Confirmation, finalists: list[TrialRecord], seeds: list[int], record: SearchRecord
+) -> bool:
+    """Tell whether a confirmation has these configs and seeds, under the search's present length and code."""
+    is_current = confirmation.length == record.axis.end and confirmation.code == record.code
+    has_these_configs = {each.lineage for each in confirmation.finalists} == {each.lineage for each in finalists}
+    return is_current and has_these_configs and confirmation.seeds == seeds
 
 
 def missing_confirmations(record: SearchRecord) -> list[Fork | TrialRecord]:
-    """What the latest confirmation still has to run."""
-    return [
-        repeat or Fork(finalist, Kind.CONFIRMATION, seed, index % record.objective.repeats)
-        for confirmation in record.confirmations[-1:]
-        if confirmation.code == record.code
-        for (index, seed), finalist in product(enumerate(confirmation.seeds), confirmation.finalists)
-        if not ((repeat := confirmation.repeats.get((finalist.lineage, seed))) and repeat.is_final)
-        if not finalist.is_forbidden
-    ]
+    """Return what the latest confirmation still has to run, seed by seed: unfinished trials, and forks to create.
+
+    A confirmation under other code than the present is given up.
+    """
+    if not record.confirmations or record.confirmations[-1].code != record.code:
+        return []
+    confirmation = record.confirmations[-1]
+    finalists = [finalist for finalist in confirmation.finalists if not finalist.is_forbidden]
+    missing: list[Fork | TrialRecord] = []
+    for (index, seed), finalist in product(enumerate(confirmation.seeds), finalists):
+        started = confirmation.repeats.get((finalist.lineage, seed))
+        if started is None:
+            # The code may choose a fold by its repeat's number, so the seeds take those numbers in turn.
+            missing.append(Fork(finalist, Kind.CONFIRMATION, seed, repeat=index % record.objective.repeats))
+        elif not started.is_final:
+            missing.append(started)
+    return missing

@@ -1,131 +1,140 @@
-"""Show the scheduler each score once, in order, as the journal has them."""
+"""The pruner stands between the coordinator and the scheduler, so that a scheduler can be simple.
+
+It shows the scheduler each score once and in order, and only curves that are a measure for one another. If scores stop
+counting, it starts over with a new scheduler. It also overrules the scheduler where a trial must not be pruned.
+"""
 
 import math
-from functools import partial
+from dataclasses import dataclass
 
-from tunekit.basics.values import value_at
 from tunekit.experiment.experiment import Experiment
-from tunekit.experiment.objects import SchedulerObject
 from tunekit.model.events import Decision, Position
 from tunekit.model.objective import dominates
 from tunekit.model.trial_record import TrialRecord
-from tunekit.scheduling.auto import Auto, Weights, loss_at
-from tunekit.scheduling.ray_scheduler import RayScheduler
-from tunekit.scheduling.schedulers import Asha, MedianRule, Scheduler
+from tunekit.scheduling.auto import Weights, loss_at
+from tunekit.scheduling.schedulers import new_scheduler
+from tunekit.scheduling.swept_lengths import SweptLengths
 
 
-class _SweptLengths:
-    """A whole-number hyperparameter is taken for the length if trials end at its value, and none trains beyond it."""
+@dataclass
+class _Shown:
+    """This is how much of one trial the scheduler has seen."""
 
-    def __init__(self, end: int) -> None:
-        self._end = end
-        self._exceeded: set[str] = set()
-        self._reached: set[str] | None = None
-        """`None` until a trial has completed."""
-
-    def learn(self, trial: TrialRecord) -> bool:
-        """Returns whether trials that were not short may be so now."""
-        values, interval = self._values(trial), trial.position / max(len(trial.scores), 1)
-        # A training may overshoot its length by one interval, but one that has come to the search's end had no other.
-        is_at_the_end = trial.position >= self._end
-        passed = (name for name, value in values.items() if trial.position > value + (0 if is_at_the_end else interval))
-        self._exceeded.update(passed)
-        if trial.status != "completed":
-            return False
-        before = self._reached
-        reached = {name for name, value in values.items() if trial.position + interval > min(value, self._end)}
-        self._reached = reached | (before or set())
-        return before is not None and before != self._reached
-
-    def is_short(self, trial: TrialRecord) -> bool:
-        names = {name for name, value in self._values(trial).items() if value < self._end}
-        return bool(names if self._reached is None else names & self._reached)
-
-    def _values(self, trial: TrialRecord) -> dict[str, int]:
-        names = (name for name, draw in trial.draws.items() if type(draw) is not float and name not in self._exceeded)
-        values = {name: value_at(trial.config, name, None) for name in names}
-        return {name: value for name, value in values.items() if type(value) is int and value > 0}
+    rewinds: int
+    """The trial's count of rewinds at that time. If it has risen since, some of the shown scores no longer count."""
+    scores: int = 0
 
 
 class Pruner:
     def __init__(self, experiment: Experiment, weights: Weights | None = None) -> None:
+        self._experiment = experiment
         self._end = experiment.axis.end
-        self._new_scheduler = partial(_scheduler, experiment, weights or Weights())
-        self._scheduler = self._new_scheduler()
+        self._weights = weights or Weights()
+        self._scheduler = new_scheduler(experiment, self._weights)
+        self._lengths = SweptLengths(self._end)
         self._trials: dict[int, TrialRecord] = {}
-        self._shown: dict[int, tuple[int, int]] = {}
-        """By trial: its generation, and how many of its scores the scheduler has seen."""
+        """The trials that the scheduler knows."""
+        self._shown: dict[int, _Shown] = {}
         self._finished: set[int] = set()
-        self._lengths = _SweptLengths(self._end)
-        self._doubts_first_scores = bool(experiment.command)
-        """Until a trial completes, a program's first score may be of an untrained model."""
+        self._first_scores_may_be_baselines = bool(experiment.command)
+        """A program's first score may be of an untrained model. That is only settled once a trial has completed."""
 
     def judge(self, trial: TrialRecord, scores: int | None = None) -> Decision | None:
-        """The decision on the trial's new scores, or on the first so many. `None` if the scheduler has none."""
+        """Show the scheduler the trial's new scores, and return the decision on them, or `None` if there is none.
+
+        With `scores`, only the first so many are shown.
+        """
         if self._lengths.learn(trial):
-            self._trials = {number: each for number, each in self._trials.items() if not self._is_shorter(each)}
-            self._show_all_again(None)
+            self._trials = {each.id: each for each in self._trials.values() if not self._is_shorter(each)}
+            self._start_over()
         if self._is_shorter(trial):
             return None  # A shorter schedule gains sooner, so its curve is no measure for the others'.
         self._trials[trial.id] = trial
-        if self._shown.setdefault(trial.id, (trial.rewinds, 0))[0] != trial.rewinds:
-            self._show_all_again(trial)
-        decisions = self._show(trial, len(trial.scores) if scores is None else scores)
-        if trial.position >= (trial.length or self._end) or trial.parent is not None:
-            return None  # At its end a trial is complete, not pruned. A fork was made to get there.
-        if self._doubts_first_scores and trial.may_begin_with_a_baseline and trial.best_position == 1:
+        shown = self._shown.setdefault(trial.id, _Shown(trial.rewinds))
+        if shown.rewinds != trial.rewinds:
+            shown.scores = len(trial.scores) - 1  # All but its latest score are old, and need no decision.
+            self._start_over()
+        decisions = self._show(trial, scores)
+        if self._is_exempt(trial):
             return None
-        if Decision.PRUNE in decisions and not (trial.objective.tradeoff and self._may_be_on_the_front(trial)):
-            return Decision.PRUNE
-        if Decision.PAUSE in decisions:
-            return Decision.PAUSE
-        return Decision.GO if decisions - {None} else None
+        return self._strictest(decisions, trial)
 
     def finish(self, trial: TrialRecord) -> None:
+        """Show the scheduler the last scores of a trial that has ended, and tell it of the end."""
         self.judge(trial)
-        self._doubts_first_scores &= not (trial.status == "completed" and trial.may_begin_with_a_baseline)
+        if trial.status == "completed" and trial.may_begin_with_a_baseline:
+            # A whole training has shown how the program counts, so from now on a baseline is placed as one.
+            self._first_scores_may_be_baselines = False
         if trial.id in self._trials:
             self._finished.add(trial.id)
             self._scheduler.finish(trial)
 
     def _is_shorter(self, trial: TrialRecord) -> bool:
-        was_raised = 0 < trial.length < self._end and trial.depends_on_length is not False
-        return was_raised or self._lengths.is_short(trial)
+        """Tell whether the trial follows a shorter schedule than the search's, by its config or from before a raise."""
+        is_from_before_a_raise = 0 < trial.length < self._end
+        if is_from_before_a_raise and trial.depends_on_length is not False:
+            return True
+        return self._lengths.is_short(trial)
 
-    def _show(self, trial: TrialRecord, count: int) -> set[Decision | None]:
-        unseen = trial.scores[self._shown[trial.id][1] : count]
-        self._shown[trial.id] = trial.rewinds, self._shown[trial.id][1] + len(unseen)
+    def _show(self, trial: TrialRecord, up_to: int | None) -> set[Decision | None]:
+        """Show the scheduler the trial's scores that it has not seen, among the first `up_to`. Return its decisions."""
+        shown = self._shown[trial.id]
+        unseen = trial.scores[shown.scores : up_to]
+        shown.rewinds = trial.rewinds
+        shown.scores += len(unseen)
         return {self._scheduler.judge(trial, score) for score in unseen}
 
-    def _show_all_again(self, rewound: TrialRecord | None) -> None:
-        """To a new scheduler, as the old one has seen scores that no longer count."""
-        self._scheduler = self._new_scheduler()
+    def _start_over(self) -> None:
+        """Replay all that still counts to a new scheduler, since the old one cannot forget the scores that do not."""
+        self._scheduler = new_scheduler(self._experiment, self._weights)
         for trial in self._trials.values():
-            count = len(trial.scores) - 1 if trial is rewound else self._shown[trial.id][1]
-            self._shown[trial.id] = trial.rewinds, 0
-            self._show(trial, count)
+            shown_before = self._shown[trial.id].scores
+            self._shown[trial.id].scores = 0
+            self._show(trial, shown_before)
             if trial.id in self._finished:
                 self._scheduler.finish(trial)
 
+    def _is_exempt(self, trial: TrialRecord) -> bool:
+        """Tell whether the scheduler's decisions do not apply to this trial now."""
+        if trial.position >= (trial.length or self._end):
+            return True  # At its end a trial is complete, and not pruned.
+        if trial.parent is not None:
+            return True  # A fork was made in order to reach the end.
+        # Its score so far may be that of the untrained model.
+        return self._first_scores_may_be_baselines and trial.may_begin_with_a_baseline and trial.best_position == 1
+
+    def _strictest(self, decisions: set[Decision | None], trial: TrialRecord) -> Decision | None:
+        """Return the strictest of the decisions on several scores.
+
+        A trial that may be on the Pareto front is spared.
+        """
+        if Decision.PRUNE in decisions and not self._may_be_on_the_front(trial):
+            return Decision.PRUNE
+        if Decision.PAUSE in decisions:
+            return Decision.PAUSE
+        if decisions - {None}:
+            return Decision.GO
+        return None
+
     def _may_be_on_the_front(self, trial: TrialRecord) -> bool:
-        """Unless another trial was better in every way when it had come as far."""
-        if trial.is_infeasible or (own := _losses_at(trial, trial.position)) is None:
-            return not trial.is_infeasible
-        rivals = (other for other in self._trials.values() if other.status != "failed" and not other.is_infeasible)
-        return not any(dominates(losses, own) for other in rivals if (losses := _losses_at(other, trial.position)))
+        """Tell whether there is a `tradeoff`, and no other trial was better in every way when it had come as far."""
+        if not trial.objective.tradeoff or trial.is_infeasible:
+            return False
+        own = _losses_at(trial, trial.position)
+        if own is None:
+            return True  # It has not reported all the metrics yet.
+        for other in self._trials.values():
+            if other.status == "failed" or other.is_infeasible:
+                continue
+            others = _losses_at(other, trial.position)
+            if others and dominates(others, own):
+                return False
+        return True
 
 
 def _losses_at(trial: TrialRecord, position: Position) -> list[float] | None:
-    loss, others = loss_at(trial, position), trial.other_losses
-    return [loss, *others] if loss < math.inf and others is not None else None
-
-
-def _scheduler(experiment: Experiment, weights: Weights) -> Scheduler:
-    settings = experiment.scheduler
-    if isinstance(settings, SchedulerObject):
-        return RayScheduler(settings, experiment.objective)
-    if settings.type == "auto":
-        return Auto(experiment.rungs or [], experiment.axis.end, weights)
-    if settings.type == "asha":
-        return Asha(experiment.rungs or [], settings.reduction, settings.look_back)
-    return MedianRule(experiment.grace) if settings.type == "median" else Scheduler()
+    """Return the trial's loss by this position followed by its `tradeoff` losses, or `None` if it lacks any of them."""
+    loss, other_losses = loss_at(trial, position), trial.other_losses
+    if loss == math.inf or other_losses is None:
+        return None
+    return [loss, *other_losses]

@@ -1,4 +1,8 @@
-"""`repeats`: give further seeds to the configs that can still win. A pure function of the journal's record."""
+"""Under `repeats`, give further seeds to the configs that can still win, and spare the others.
+
+The leader and its close rivals get one seed after another until the noise can no longer change their order. The leader
+then gets all that it lacks. This is a pure function of the journal's record, so a resume plans the same repeats.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,71 +17,134 @@ from tunekit.model.standing import Standing
 from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.forks import Fork
 
-_DEVIATIONS = 1.0
-"""How far behind the leader a config can still win."""
+_DEVIATIONS_BEHIND = 1.0
+"""A config can still win if it is less than so many standard deviations behind the leader."""
 _SHARE_WHILE_SEARCHING = 0.15
-"""Of the training so far. Most seeds wait for the end, as an early leader is soon overtaken."""
+"""Until the search is closing, repeats get this share of the training so far, as an early leader is soon overtaken."""
 _SHARE_FOR_NEW_CONFIGS = 0.6
-"""Of a time budget. After that, seeds come first."""
-_FEWEST_FOR_PAIRS = 3
+"""Once this share of a time budget is spent, seeds come before new configs."""
+_FEWEST_DEGREES_FOR_PAIRS = 3
 
 
 def further_seeds(experiment: Experiment, record: SearchRecord, spent: float, has_new_configs: bool) -> list[Fork]:
-    """Most needed first. Until the search is closing, they only measure the noise or settle a close race."""
-    most, budget = experiment.repeats, experiment.time_budget or math.inf
-    completed = [trial for trial in record.trials.values() if trial.status == "completed"]  # Few, so this is quick.
-    trials = [each for each in Standing(completed, record.confirmations).contenders if not _has_lost_a_seed(each)]
-    if not trials:
+    """Return the repeats to start now, most needed first.
+
+    Until the search is closing there is at most one, which measures the noise or helps to settle a close race.
+    """
+    # Only completed trials can contend. They are few, so a standing of their own is quick.
+    completed = [trial for trial in record.trials.values() if trial.status == "completed"]
+    contenders = Standing(completed, record.confirmations).contenders
+    contenders = [trial for trial in contenders if not _has_lost_a_seed(trial)]
+    if not contenders:
         return []
-    leader, *others = trials
     noise = _noise([_losses(trial) for trial in completed if trial.repeats])
-    # Without noise there is no race, so the leader's seeds wait until their time is just enough.
-    is_late = spent > (budget - (most + 0.5) * leader.seconds if noise == 0 else _SHARE_FOR_NEW_CONFIGS * budget)
-    is_near = any(experiment.objective.reaches(trial.score, experiment.target) for trial in trials)
-    if not ((is_closing := is_late or is_near or not has_new_configs) or _can_afford_one(record, leader.length)):
+    if not has_new_configs or _is_closing_early(experiment, contenders, spent, noise):
+        return _seeds_to_decide_the_winner(contenders, noise, experiment.repeats)
+    if _can_afford_a_repeat(record, contenders[0].length):
+        return _next_seeds_of_the_race(contenders, noise, experiment.repeats)[:1]
+    return []
+
+
+def _is_closing_early(experiment: Experiment, contenders: list[TrialRecord], spent: float, noise: float | None) -> bool:
+    """Tell whether seeds must now come before new configs, since a contender is at the target or time is short."""
+    if any(experiment.objective.reaches(trial.score, experiment.target) for trial in contenders):
+        return True
+    if not experiment.time_budget:
+        return False
+    if noise == 0:  # There is no race then, so the leader's seeds wait until their time is just enough.
+        return spent > experiment.time_budget - (experiment.repeats + 0.5) * contenders[0].seconds
+    return spent > _SHARE_FOR_NEW_CONFIGS * experiment.time_budget
+
+
+def _seeds_to_decide_the_winner(contenders: list[TrialRecord], noise: float | None, most_seeds: int) -> list[Fork]:
+    """Return all the seeds that the leader lacks once nobody can overtake it, and until then the race's next seeds."""
+    leader, *others = contenders
+    must_measure_the_noise = noise is None and bool(others)
+    if must_measure_the_noise or _rivals(contenders, noise, most_seeds):
+        return _next_seeds_of_the_race(contenders, noise, most_seeds)
+    return [_repeat(leader, number) for number in range(_seeds_started(leader), most_seeds)]
+
+
+def _next_seeds_of_the_race(contenders: list[TrialRecord], noise: float | None, most_seeds: int) -> list[Fork]:
+    """Return one more seed for the leader and for each rival that has none running, those with the fewest first.
+
+    A leader without rivals only gets one while the noise is unknown, in order to measure it.
+    """
+    rivals = _rivals(contenders, noise, most_seeds)
+    if not rivals and noise is not None:
         return []
-    rivals = [each for each in others if len(each.repeats) + 1 < most and _can_win(each, leader, noise or 0.0)]
-    if is_closing and not rivals and (noise is not None or not others):
-        return [_repeat(leader, number) for number in range(len(leader.repeats) + 1, most)]
-    racing = [leader, *rivals] if rivals or noise is None else []
-    idle = [each for each in racing if len(each.repeat_scores) == len(each.repeats) + 1 < most]
-    forks = [_repeat(each, len(each.repeats) + 1) for each in sorted(idle, key=lambda each: len(each.repeats))]
-    return forks if is_closing else forks[:1]
+    ready = []
+    for trial in [contenders[0], *rivals]:
+        have_all_completed = len(trial.repeat_scores) == _seeds_started(trial)
+        if have_all_completed and _seeds_started(trial) < most_seeds:
+            ready.append(trial)
+    return [_repeat(trial, _seeds_started(trial)) for trial in sorted(ready, key=_seeds_started)]
+
+
+def _rivals(contenders: list[TrialRecord], noise: float | None, most_seeds: int) -> list[TrialRecord]:
+    """Return the contenders that have seeds left, with which they could still overtake the leader, who is the first."""
+    leader, *others = contenders
+    with_seeds_left = (trial for trial in others if _seeds_started(trial) < most_seeds)
+    return [trial for trial in with_seeds_left if _can_overtake(trial, leader, noise or 0.0)]
+
+
+def _can_overtake(trial: TrialRecord, leader: TrialRecord, noise: float) -> bool:
+    """Tell whether the trial's lag on the seeds that both have had is less than the remaining seeds could change."""
+    if trial.length > leader.length and trial.objective.rule != "best":
+        return True  # Once it has all its seeds, its greater length outranks any score.
+    lags = [own - other for own, other in zip(_losses(trial), _losses(leader), strict=False)]
+    deviation_to_come = noise * math.sqrt(2 * (1 / len(lags) - 1 / trial.objective.repeats))
+    return sum(lags) / len(lags) < _DEVIATIONS_BEHIND * deviation_to_come
+
+
+def _seeds_started(trial: TrialRecord) -> int:
+    """Return on how many seeds the config has been started: the trial's own, and one for each repeat."""
+    return 1 + len(trial.repeats)
 
 
 def _repeat(trial: TrialRecord, number: int) -> Fork:
+    """Plan the trial's repeat with this number. Its seed is the same for every config, since their own seeds are."""
     return Fork(trial, Kind.REPEAT, derive_seed(trial.seed, number), number)
 
 
 def _has_lost_a_seed(trial: TrialRecord) -> bool:
+    """Tell whether one of its repeats has ended without completing, so that it can never have all its seeds."""
     return any(repeat.is_final and repeat.status != "completed" for repeat in trial.repeats)
 
 
-def _can_afford_one(record: SearchRecord, length: int) -> bool:
+def _can_afford_a_repeat(record: SearchRecord, length: int) -> bool:
+    """Tell whether one more repeat of this length keeps all repeats within their share of the training so far."""
     trained = sum(trial.position for trial in record.own_trials if trial.is_final)
-    return (
-        sum(fork.length for fork in record.forks if fork.origin.kind is Kind.REPEAT) + length
-        <= _SHARE_WHILE_SEARCHING * trained
-    )
+    repeated = sum(fork.length for fork in record.forks if fork.origin.kind is Kind.REPEAT)
+    return repeated + length <= _SHARE_WHILE_SEARCHING * trained
 
 
 def _losses(trial: TrialRecord) -> list[float]:
+    """Return the config's loss on each seed that it has completed."""
     return [trial.objective.loss(score) for score in trial.repeat_scores]
 
 
-def _can_win(trial: TrialRecord, leader: TrialRecord, noise: float) -> bool:
-    """By the seeds that both have had, and by how much the remaining ones can change their means."""
-    gaps = [own - other for own, other in zip(_losses(trial), _losses(leader), strict=False)]
-    is_longer = trial.length > leader.length and trial.objective.rule != "best"
-    spread = noise * math.sqrt(2 * (1 / len(gaps) - 1 / trial.objective.repeats))
-    return is_longer or sum(gaps) / len(gaps) < _DEVIATIONS * spread
+def _noise(losses_by_config: Sequence[Sequence[float]]) -> float | None:
+    """Estimate the standard deviation of one training's loss from seed to seed. `None` means that it is still unknown.
+
+    What a seed does to all configs alike cannot change their order. So as soon as there are enough of them, the
+    differences between configs on the same seed are used, in which that part cancels out.
+    """
+    differences = []
+    for one, other in combinations(losses_by_config, 2):
+        # A difference of two trainings has twice the variance of one.
+        differences.append([(left - right) / math.sqrt(2) for left, right in zip(one, other, strict=False)])
+    by_pairs = _pooled_deviation(differences, _FEWEST_DEGREES_FOR_PAIRS)
+    if by_pairs is not None:
+        return by_pairs
+    return _pooled_deviation(losses_by_config, fewest_degrees=1)
 
 
-def _noise(losses: Sequence[Sequence[float]]) -> float | None:
-    """The deviation of one training. Once pairs of configs can tell, it leaves out what a seed does to all alike."""
-    gaps = [[(a - b) / math.sqrt(2) for a, b in zip(*pair, strict=False)] for pair in combinations(losses, 2)]
-    for samples, fewest in (gaps, _FEWEST_FOR_PAIRS), (losses, 1):
-        finite = [each for each in samples if all(map(math.isfinite, each))]
-        if (freedom := sum(len(each) - 1 for each in finite)) >= fewest:
-            return math.sqrt(sum((value - fmean(each)) ** 2 for each in finite for value in each) / freedom)
-    return None
+def _pooled_deviation(samples: Sequence[Sequence[float]], fewest_degrees: int) -> float | None:
+    """Return the standard deviation within the samples, pooled, or `None` if they have too few degrees of freedom."""
+    finite = [sample for sample in samples if all(map(math.isfinite, sample))]
+    degrees = sum(len(sample) - 1 for sample in finite)
+    if degrees < fewest_degrees:
+        return None
+    squares = sum((value - fmean(sample)) ** 2 for sample in finite for value in sample)
+    return math.sqrt(squares / degrees)

@@ -1,4 +1,4 @@
-"""Adapt a user's Ray scheduler object. It is only called through its public hooks, so Ray is not imported here."""
+"""Let a user's Ray scheduler object judge the trials. Only its public hooks are called, so Ray is not imported here."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -8,49 +8,57 @@ from tunekit.model.curve import Score
 from tunekit.model.events import Decision
 from tunekit.model.objective import Objective
 from tunekit.model.trial_record import TrialRecord
-from tunekit.scheduling.schedulers import Scheduler
 
-# With no other live trial in sight, Ray's median rule never pauses a trial to let another run.
 _CONTROLLER = SimpleNamespace(get_live_trials=list)
+"""This stands in for Tune's controller. It shows no live trials, so Ray's median rule never pauses one for another."""
+_DECISIONS_BY_RAYS_WORD = {"STOP": Decision.PRUNE, "PAUSE": Decision.PAUSE}
 
 
 class _TuneTrial:
-    """All that a stopping scheduler needs of Tune's `Trial`."""
+    """This has all that a stopping scheduler needs of Tune's `Trial`."""
 
     def __init__(self, trial: TrialRecord) -> None:
-        self.trial_id, self.config, self.status = str(trial.id), trial.config, "RUNNING"
+        self.trial_id = str(trial.id)
+        self.config = trial.config
+        self.status = "RUNNING"
         self.last_result: dict[str, Any] = {}
 
 
-class RayScheduler(Scheduler):
+class RayScheduler:
+    """This has the methods of `Scheduler` in schedulers.py."""
+
     def __init__(self, given: SchedulerObject, objective: Objective) -> None:
         self._scheduler = given.fresh_copy()
-        # One at a time, because it refuses both if it already has either.
+        # The two are set one at a time, because the scheduler refuses both if it already has either.
         self._scheduler.set_search_properties(objective.metric, None)
         self._scheduler.set_search_properties(None, objective.mode)
         self._trials: dict[int, _TuneTrial] = {}
 
     def judge(self, trial: TrialRecord, score: Score) -> Decision:
-        known, report = self._tune_trial(trial), trial.history[score.position]
-        seconds = known.last_result.get("time_total_s", 0.0) + report.seconds
-        own = {
+        """Give Ray's scheduler this score's report in the form of a Tune result, and translate its answer."""
+        tune_trial, report = self._tune_trial(trial), trial.history[score.position]
+        tune_trial.last_result = {
+            trial.unit: score.position,
+            **report.metrics,
             "training_iteration": score.position,
-            "time_total_s": seconds,
+            "time_total_s": tune_trial.last_result.get("time_total_s", 0.0) + report.seconds,
             str(trial.objective.metric): score.compared,
         }
-        known.last_result = {trial.unit: score.position, **report.metrics, **own}
-        decision = self._scheduler.on_trial_result(_CONTROLLER, known, known.last_result)
-        return {"STOP": Decision.PRUNE, "PAUSE": Decision.PAUSE}.get(decision, Decision.GO)
+        answer = self._scheduler.on_trial_result(_CONTROLLER, tune_trial, tune_trial.last_result)
+        return _DECISIONS_BY_RAYS_WORD.get(answer, Decision.GO)
 
     def finish(self, trial: TrialRecord) -> None:
-        known = self._tune_trial(trial)
-        known.status = "ERROR" if trial.status == "failed" else "TERMINATED"
+        """Tell Ray's scheduler that the trial has failed, or has ended in any other way, as Tune would."""
+        tune_trial = self._tune_trial(trial)
         if trial.status == "failed":
-            self._scheduler.on_trial_error(_CONTROLLER, known)
+            tune_trial.status = "ERROR"
+            self._scheduler.on_trial_error(_CONTROLLER, tune_trial)
         else:
-            self._scheduler.on_trial_complete(_CONTROLLER, known, known.last_result)
+            tune_trial.status = "TERMINATED"
+            self._scheduler.on_trial_complete(_CONTROLLER, tune_trial, tune_trial.last_result)
 
     def _tune_trial(self, trial: TrialRecord) -> _TuneTrial:
+        """Return the trial as Ray's scheduler knows it. The first time, it is announced to the scheduler."""
         if trial.id not in self._trials:
             self._trials[trial.id] = _TuneTrial(trial)
             self._scheduler.on_trial_add(_CONTROLLER, self._trials[trial.id])
