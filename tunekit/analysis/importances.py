@@ -14,7 +14,7 @@ from tunekit.analysis.axes import ParamAxis, axes_of
 from tunekit.analysis.thinning import thinned
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
-from tunekit.sampling.auto import standings
+from tunekit.sampling.auto import log_ranks
 from tunekit.sampling.cube import Array
 from tunekit.sampling.proposer import Outcome
 
@@ -101,7 +101,7 @@ def _comparable_losses(trials: list[TrialRecord]) -> Array:
     """
     pruned_at = {trial.scores[-1].position for trial in trials if trial.status == "pruned" and trial.scores}
     milestones = [*thinned(sorted(pruned_at), _MOST_MILESTONES), math.inf]
-    standing = standings([Outcome.by_score(trial, milestones) for trial in trials])
+    standing = log_ranks([Outcome.by_score(trial, milestones) for trial in trials])
     ranks = np.searchsorted(np.sort(standing), standing)
     sorted_losses = np.sort([trial.objective.loss(trial.score or 0.0) for trial in trials])
     return np.asarray(_with_outliers_capped(sorted_losses)[ranks])

@@ -17,7 +17,7 @@ from tunekit.basics.values import config_seed
 from tunekit.driver.storage_mark import marked
 from tunekit.experiment.changes import unsound_changes
 from tunekit.experiment.experiment import Experiment
-from tunekit.experiment.validation import doubts
+from tunekit.experiment.validation import likely_mistakes
 from tunekit.integrations.ray.trainables import Bundles
 from tunekit.local import estimates
 from tunekit.local.dry_run import DryRun
@@ -67,7 +67,7 @@ class Check:
         described = build.describe(experiment)
         server = cleanup.enter_context(closing(ForkServer(plan.placement.preload, plan.placement.threads)))
         plan = plan.with_placement(fork_server=server.address)
-        yield from (Remark("space", text, "warning") for text in doubts(experiment))
+        yield from (Remark("space", text, "warning") for text in likely_mistakes(experiment))
         trials, record = list(self._first_trials()), SearchRecord(experiment=described)
         for trial in trials:
             yield Remark(f"trial {trial.id}", wording.config_line(record, trial) or "the constants")

@@ -8,7 +8,7 @@ from tunekit.basics.units import count
 from tunekit.basics.values import label, value_at
 from tunekit.experiment.changes import unsound_changes
 from tunekit.experiment.experiment import Experiment
-from tunekit.experiment.settings import Scheduler
+from tunekit.experiment.settings import SchedulerSettings
 from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build, provenance, stored_code
 from tunekit.planning.stored_code import CodeChoice
@@ -86,7 +86,7 @@ class Preparation:
         kept = record.experiment.get("kept_scheduler")
         given = self.experiment.scheduler.model_dump(exclude_unset=True)
         if kept and given.get("type", kept["type"]) == kept["type"]:
-            self._prepare(self.experiment.model_copy(update={"scheduler": Scheduler(**kept | given)}))
+            self._prepare(self.experiment.model_copy(update={"scheduler": SchedulerSettings(**kept | given)}))
             self.described["kept_scheduler"] = kept
 
     def _keep_what_was_set(self, record: SearchRecord) -> list[str]:

@@ -20,7 +20,7 @@ from tunekit.driver.messages import Done, Failed, StartSearch
 from tunekit.experiment.experiment import Experiment
 from tunekit.experiment.settings import Confirm
 from tunekit.experiment.space.domains import Space
-from tunekit.experiment.validation import doubts
+from tunekit.experiment.validation import likely_mistakes
 from tunekit.model.events import Event, SearchEnded, SearchStarted
 from tunekit.model.search_record import SearchRecord
 from tunekit.planning import build, stored_code
@@ -131,7 +131,7 @@ class Search:
         warnings = [] if self._fresh else self._resume()
         experiment, described = self._prepared.experiment, self._prepared.described
         if not self._only_confirms:
-            warnings += doubts(experiment)
+            warnings += likely_mistakes(experiment)
             if experiment.warm_start:
                 described["warm_start_configs"] = build.warm_start_configs(experiment, self._record)
         sync = None

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tunekit.analysis.confirmation import confirmed_json
 from tunekit.basics.errors import InputError, TunekitError, refusal
 from tunekit.basics.secrets import from_the_environment, masked
-from tunekit.experiment.space.domains import Space
+from tunekit.experiment.space.search_space import Space
 from tunekit.model.events import Cause, CheckpointSaved, Position, State, Status
 from tunekit.model.standing import Role
 from tunekit.store.folder import pickle_file
