@@ -99,7 +99,7 @@ class WrappedActor(tune.Trainable):
             if report.position < self.plan.rules.axis.end and self._is_a_result(report.position):
                 return self._result(report)
         self._raise_if_failed()
-        return self._last_result()
+        return self._final_result()
 
     def _raise_if_failed(self) -> None:
         record = self._record
@@ -108,7 +108,7 @@ class WrappedActor(tune.Trainable):
             lines = [f"{incident.cause}: {wording.headline(incident)}", wording.location_line(incident), incident.fix]
             raise TrialFailed("\n".join(filter(None, [*lines, f"log: {self._folder.log(record.id)}", incident.stack])))
 
-    def _last_result(self) -> dict[str, Any]:
+    def _final_result(self) -> dict[str, Any]:
         """Return the result that ends the trial. A report that Tune already has is repeated only to add a summary."""
         record = self._record
         last = next(filter(self._is_a_result, reversed(record.history)), 0)

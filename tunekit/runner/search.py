@@ -19,7 +19,7 @@ from tunekit.basics.units import format_duration
 from tunekit.driver.messages import Done, Failed, StartSearch
 from tunekit.experiment.experiment import Experiment
 from tunekit.experiment.settings import Confirm
-from tunekit.experiment.space.domains import Space
+from tunekit.experiment.space.search_space import Space
 from tunekit.experiment.validation import likely_mistakes
 from tunekit.model.events import Event, SearchEnded, SearchStarted
 from tunekit.model.search_record import SearchRecord
