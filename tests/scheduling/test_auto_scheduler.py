@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.serial import experiment
 from tunekit.basics.errors import InputError
 from tunekit.local.estimates import mean_length
-from tunekit.model.events import Reported, TrialEnded
+from tunekit.model.events import Reported, Rewound, TrialEnded
 from tunekit.model.standing import Standing
 from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS
@@ -210,3 +210,21 @@ def test_a_trial_whose_constrained_metric_is_still_to_come_sets_no_bar(scheduler
         trial.apply(Reported(number, 1, 1, {"loss": float(number)}))
 
         assert pruner.judge(trial) == "go"
+
+
+def test_nobody_is_judged_against_the_scores_of_a_trial_that_has_started_over():
+    search = experiment({}, epochs=EPOCHS)
+    pruner = Pruner(search)
+
+    def train(number, loss):
+        trial, decisions = TrialRecord(number, search.objective), []
+        for epoch in range(1, LONG_RUN + 1):
+            trial.apply(Reported(number, 1, epoch, {"loss": loss}))
+            decisions.append(pruner.judge(trial))
+        return trial, decisions
+
+    leaders = [train(number, 1.0)[0] for number in range(2)]
+    for leader in leaders:
+        leader.apply(Rewound(leader.id, 0))
+
+    assert train(2, 3.0)[1] == ["go"] * LONG_RUN

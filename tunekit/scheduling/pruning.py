@@ -35,7 +35,7 @@ class Pruner:
         self._trials: dict[int, TrialRecord] = {}
         """The trials that the scheduler knows."""
         self._shown: dict[int, _Shown] = {}
-        self._finished: set[int] = set()
+        self._unfinished: dict[int, TrialRecord] = {}
         self._first_scores_may_be_baselines = bool(experiment.command)
         """A program's first score may be of an untrained model. That is only settled once a trial has completed."""
 
@@ -50,10 +50,9 @@ class Pruner:
         if self._is_shorter(trial):
             return None  # A shorter schedule gains sooner, so its curve is no measure for the others'.
         self._trials[trial.id] = trial
-        shown = self._shown.setdefault(trial.id, _Shown(trial.rewinds))
-        if shown.rewinds != trial.rewinds:
-            shown.scores = len(trial.scores) - 1  # All but its latest score are old, and need no decision.
-            self._start_over()
+        self._unfinished[trial.id] = trial
+        self._shown.setdefault(trial.id, _Shown(trial.rewinds))
+        self._forget_rewound_scores(judged=trial)
         decisions = self._show(trial, scores)
         if self._is_exempt(trial):
             return None
@@ -66,7 +65,7 @@ class Pruner:
             # A whole training has shown how the program counts, so from now on a baseline is placed as one.
             self._first_scores_may_be_baselines = False
         if trial.id in self._trials:
-            self._finished.add(trial.id)
+            self._unfinished.pop(trial.id, None)
             self._scheduler.finish(trial)
 
     def _is_shorter(self, trial: TrialRecord) -> bool:
@@ -76,11 +75,20 @@ class Pruner:
             return True
         return self._lengths.is_short(trial)
 
+    def _forget_rewound_scores(self, judged: TrialRecord) -> None:
+        """Start over if a restart has made any trial's scores stop counting, as no trial may be judged against them."""
+        rewound = [trial for trial in self._unfinished.values() if trial.rewinds != self._shown[trial.id].rewinds]
+        for trial in rewound:
+            # Only the latest score of the trial that is being judged still needs a decision.
+            old_scores = trial.scores[:-1] if trial is judged else trial.scores
+            self._shown[trial.id] = _Shown(trial.rewinds, len(old_scores))
+        if rewound:
+            self._start_over()
+
     def _show(self, trial: TrialRecord, up_to: int | None) -> set[Decision | None]:
         """Show the scheduler the trial's scores that it has not seen, among the first `up_to`. Return its decisions."""
         shown = self._shown[trial.id]
         unseen = trial.scores[shown.scores : up_to]
-        shown.rewinds = trial.rewinds
         shown.scores += len(unseen)
         return {self._scheduler.judge(trial, score) for score in unseen}
 
@@ -91,7 +99,7 @@ class Pruner:
             shown_before = self._shown[trial.id].scores
             self._shown[trial.id].scores = 0
             self._show(trial, shown_before)
-            if trial.id in self._finished:
+            if trial.id not in self._unfinished:
                 self._scheduler.finish(trial)
 
     def _is_exempt(self, trial: TrialRecord) -> bool:
