@@ -171,7 +171,7 @@ def test_a_supervisor_shows_that_it_is_alive_while_tune_moves_its_checkpoint(fit
     class Listener(tune.Callback):
         def on_step_end(self, iteration, trials, **info):
             if (tmp_path / "saving").exists():
-                heard.extend(slot.lease.messages for slot in monitor._session._supervisors.slots.values())
+                heard.extend(slot.lease.messages for slot in monitor._tuner._supervisors.slots.values())
                 if heard[-1] > heard[0] + 1:
                     (tmp_path / "go").touch()
 

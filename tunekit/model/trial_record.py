@@ -74,7 +74,7 @@ class TrialRecord:
 
     # What a restart or a fork must know.
     rewinds: int = 0
-    """How often reports of it have stopped counting."""
+    """How often a restart has gone back and another way, so that any later reports stopped counting."""
     has_stale_files: bool = False
     """Whether its files are those of a training that no longer counts."""
     has_unsaved_state: bool = False
