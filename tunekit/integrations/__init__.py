@@ -1,1 +1,1 @@
-"""One adapter for each framework. Each runs inside an attempt, and turns its framework's calls into a session's."""
+"""Each framework has an adapter here. It runs inside an attempt, and turns the framework's calls into a session's."""

@@ -1,7 +1,7 @@
-"""An MLflow tracking store that writes to the trial's spool, so that training code never waits for a server.
+"""Give MLflow a tracking store that writes to the trial's spool, so that training code never waits for a server.
 
-Whatever run or experiment the code starts, it gets the trial's. Questions about other runs and experiments, such as
-for a pretrained model, go to the real store.
+The spool is a folder from which the search sends everything on. Whatever run or experiment the code starts, it gets the
+trial's. Questions about other runs and experiments, such as for a pretrained model, go to the real store.
 The one private name of MLflow's that this needs is used in `install`.
 """
 
@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from mlflow import entities
@@ -28,7 +29,9 @@ from tunekit.system.clock import wait_until
 from tunekit.training.session import Session
 
 _EXPERIMENT = "0"
-_SECONDS_FOR_THE_RUN, _SECONDS_FOR_THE_STORE = 45.0, 1800.0
+_SECONDS_FOR_THE_RUN = 45.0
+_SECONDS_FOR_THE_STORE = 1800.0
+_LOGGING_METHODS = ("log_metric", "log_param", "set_tag", "log_batch")
 
 
 def install(session: Session) -> None:
@@ -38,130 +41,182 @@ def install(session: Session) -> None:
     real_store = _tracking_store_registry.get_store
     store = SpoolStore(session, real_store)
     _tracking_store_registry.get_store = cache(lambda *where: _Router(store, partial(real_store, *where)))
-    if tracking := session.job.tracking:  # Or the registry would be a new database in the working directory.
-        os.environ.setdefault("MLFLOW_TRACKING_URI", tracking[0])
+    if session.job.tracking:
+        uri, _ = session.job.tracking
+        # Without a URI, MLflow's model registry would be a new database in the working directory.
+        os.environ.setdefault("MLFLOW_TRACKING_URI", uri)
 
 
 class _Router:
+    """The store that MLflow sees. It passes each call on to the spool, or to the real store, which is opened lazily."""
+
     def __init__(self, spooled: "SpoolStore", real: Callable[[], Any]) -> None:
         self._spooled = spooled
         self._real = real
 
     def __getattr__(self, name: str) -> Any:
+        """Return the method of the store that serves this call. For a look-up, that depends on its arguments."""
         if name in ("get_run", "get_logged_model", "get_metric_history"):
             return partial(self._look_up, name)
         if name in ("search_runs", "search_logged_models"):
             return partial(self._search, name)
-        is_spooled = name in vars(SpoolStore) or name.startswith(("log_metric", "log_param", "set_tag", "log_batch"))
-        if is_spooled or "async" in name or not hasattr(AbstractStore, name):
+        if _is_served_by_the_spool(name):
             return getattr(self._spooled, name)
         return getattr(self._real(), name)
 
     def get_experiment(self, experiment_id: str) -> Any:
-        if experiment_id in self._spooled.experiments or not _is_a_question():
-            return self._spooled.get_experiment(experiment_id)
-        return self._real().get_experiment(experiment_id)
+        """Return the real experiment if the code asks about another than it logs to, and otherwise a stand-in."""
+        if experiment_id not in self._spooled.experiments and _is_asked_by_the_code():
+            return self._real().get_experiment(experiment_id)
+        return self._spooled.get_experiment(experiment_id)
 
     def get_experiment_by_name(self, name: str) -> Any:
-        if name not in self._spooled.experiments.values() and _is_a_question():
-            with suppress(Exception):  # A logger asks too, and must go on without a server. A search would fail.
+        """Return the real experiment if the code asks about another than it logs to, and otherwise a stand-in."""
+        if name not in self._spooled.experiments.values() and _is_asked_by_the_code():
+            # A logger asks too, and must go on without a server. A search for runs would still fail afterwards.
+            with suppress(Exception):
                 return self._real().get_experiment_by_name(name)
         return self._spooled.get_experiment(self._spooled.create_experiment(name))
 
     def _search(self, method: str, experiment_ids: Sequence[str], *arguments: Any, **keywords: Any) -> Any:
+        """Search the real store. The id of a stand-in becomes that of the real experiment with its name, if any."""
         real, stand_ins = self._real(), self._spooled.experiments
-        named = [real.get_experiment_by_name(stand_ins[each]) for each in experiment_ids if each in stand_ins]
-        ids = [each for each in experiment_ids if each not in stand_ins] + [
-            each.experiment_id for each in named if each
-        ]
-        return getattr(real, method)(ids, *arguments, **keywords) if ids else PagedList([], None)
+        real_ids = [each for each in experiment_ids if each not in stand_ins]
+        names = [stand_ins[each] for each in experiment_ids if each in stand_ins]
+        for name in names:
+            if experiment := real.get_experiment_by_name(name):
+                real_ids.append(experiment.experiment_id)
+        if not real_ids:
+            return PagedList([], None)
+        return getattr(real, method)(real_ids, *arguments, **keywords)
 
-    def _look_up(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        is_ours = self._spooled.has(arguments[0] if arguments else keywords.get("run_id") or keywords["model_id"])
-        return getattr(self._spooled if is_ours else self._real(), name)(*arguments, **keywords)
+    def _look_up(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Ask the spool about this trial's own run or model, and the real store about any other."""
+        store = self._spooled if self._spooled.has(_id_asked_for(arguments, keywords)) else self._real()
+        return getattr(store, method)(*arguments, **keywords)
 
 
-def _is_a_question() -> bool:
-    """Whether the code itself asks about an experiment, rather than MLflow on its way to starting a run."""
+def _is_served_by_the_spool(name: str) -> bool:
+    """Tell whether this attribute of a store has to do with logging, or is no part of a store's API at all."""
+    is_for_logging = name in vars(SpoolStore) or name.startswith(_LOGGING_METHODS) or "async" in name
+    return is_for_logging or not hasattr(AbstractStore, name)
+
+
+def _id_asked_for(arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Return the id of the run or model in a look-up, whether it was passed by position or by name."""
+    if arguments:
+        return arguments[0]
+    return keywords.get("run_id") or keywords["model_id"]
+
+
+def _is_asked_by_the_code() -> bool:
+    """Tell whether the code itself asks about an experiment, rather than MLflow on its way to starting a run.
+
+    That shows in the outermost of MLflow's frames, which is the function that the code has called.
+    Call this directly from a method of `_Router`, whose caller is the first of those frames.
+    """
     frame: Any = sys._getframe(2)
     called = ""
     while frame and frame.f_globals.get("__name__", "").startswith("mlflow."):
-        called = called if frame.f_code.co_name == "wrapper" else frame.f_code.co_name
+        if frame.f_code.co_name != "wrapper":  # MLflow's decorators have this name.
+            called = frame.f_code.co_name
         frame = frame.f_back
     return called.startswith(("get_experiment", "search_"))
 
 
 class SpoolStore(AbstractStore):
+    """A store with one run, the trial's. It ignores the ids of runs that it is given."""
+
     def __init__(self, session: Session, real_store: Callable[[str], Any]) -> None:
         super().__init__()
-        self._session, self._waiting = session, partial(session.allow, _SECONDS_FOR_THE_STORE)
-        self._link, self._real_store = session.link, real_store
-        self._homes: dict[str, Any] = {}
-        """The real store of each model that has been entered in one."""
+        self.experiments: dict[str, str] = {}
+        """The names that the code logs under, by the ids that stand in for the store's."""
+        self._session, self._link = session, session.link
+        self._real_store = real_store
         self._run_id = uuid.uuid4().hex
+        self._experiment_id = _EXPERIMENT
         self._metrics: dict[str, Any] = {}
         self._params: dict[str, Any] = {}
         self._tags: dict[str, Any] = {}
         self._models: dict[str, Any] = {}
-        self._experiment_id = _EXPERIMENT
-        self.experiments: dict[str, str] = {}
-        """The names that the code logs under, by the ids that stand in for the store's."""
+        self._stores_of_models: dict[str, Any] = {}
+        """The real store of each model that has been created in one."""
 
     @property
     def _spool(self) -> Spool:
+        """The present attempt's spool. It is not kept, as a fork of this process may join another attempt."""
         assert self._link.job.spool
         return Spool(self._link.job.spool)
 
     def has(self, identifier: str) -> bool:
+        """Tell whether this is the id of the trial's run, or of a model that the trial has logged."""
         return identifier == self._run_id or identifier in self._models
 
     def get_experiment(self, experiment_id: str) -> Any:
+        """Return a stand-in for the experiment, whose artifacts go to the spool."""
         name = self.experiments.get(experiment_id, "Default")
         return entities.Experiment(experiment_id, name, self._spool.artifacts.as_uri(), "active")
 
     def create_experiment(self, name: str, *arguments: Any, **keywords: Any) -> str:
-        self.experiments[stand_in := str(10**12 + zlib.crc32(name.encode()))] = name
+        """Create nothing, but return an id that stands in for this name. The same name always gets the same id."""
+        stand_in = str(10**12 + zlib.crc32(name.encode()))
+        self.experiments[stand_in] = name
         return stand_in
 
     def create_run(self, experiment_id: str, user_id: str, start_time: int, tags: Sequence[Any], run_name: str) -> Any:
+        """Return the trial's run in place of a new one, with these tags added."""
         self._experiment_id = experiment_id or _EXPERIMENT
         self.log_batch(self._run_id, [], [], tags)
         return self.get_run(self._run_id)
 
     def get_run(self, run_id: str) -> Any:
-        location = self._spool.artifacts.as_uri()
-        # Through the wire format, which unlike the constructors is the same in MLflow 2 and 3.
-        info: dict[str, Any] = {"run_id": self._run_id, "run_uuid": self._run_id, "experiment_id": self._experiment_id}
-        info |= {"run_name": "trial", "status": "RUNNING", "lifecycle_stage": "active", "artifact_uri": location}
-        data = entities.RunData(*(list(kind.values()) for kind in (self._metrics, self._params, self._tags)))
+        """Return the trial's run, with the latest of what this process has logged."""
+        # It is built through the wire format, which unlike the constructors is the same in MLflow 2 and 3.
+        info: dict[str, Any] = {
+            "run_id": self._run_id,
+            "run_uuid": self._run_id,
+            "experiment_id": self._experiment_id,
+            "run_name": "trial",
+            "status": "RUNNING",
+            "lifecycle_stage": "active",
+            "artifact_uri": self._spool.artifacts.as_uri(),
+        }
+        data = entities.RunData(list(self._metrics.values()), list(self._params.values()), list(self._tags.values()))
         return entities.Run.from_proto(service_pb2.Run(info=service_pb2.RunInfo(**info), data=data.to_proto()))
 
     def update_run_info(self, run_id: str, *arguments: Any, **keywords: Any) -> Any:
-        """The run's status is the trial's."""
+        """Change nothing, even when the code ends its run. The run's status is the trial's."""
         return self.get_run(run_id).info
 
     def log_batch(self, run_id: str, metrics: Sequence[Any], params: Sequence[Any], tags: Sequence[Any]) -> None:
+        """Append these to the spool, and remember them for `get_run`. All of MLflow's logging ends up here."""
         self._session.is_used = True
         # MLflow's own tags would rename the run, or take it away from its search.
         tags = [tag for tag in tags if not tag.key.startswith(("mlflow.", "tunekit."))]
-        for known, items in ((self._metrics, metrics), (self._params, params), (self._tags, tags)):
-            known.update({item.key: item for item in items})
-        if metrics or params or tags:
-            rows = [(item.key, float(item.value), int(item.timestamp), int(item.step)) for item in metrics]
-            self._spool.append(Logged(rows, *({item.key: str(item.value) for item in kind} for kind in (params, tags))))
+        if not (metrics or params or tags):
+            return
+        self._metrics |= _by_key(metrics)
+        self._params |= _by_key(params)
+        self._tags |= _by_key(tags)
+        rows = [(item.key, float(item.value), int(item.timestamp), int(item.step)) for item in metrics]
+        self._spool.append(Logged(rows, _as_texts(params), _as_texts(tags)))
 
     def get_metric_history(self, run_id: str, metric_key: str, *arguments: Any, **keywords: Any) -> Any:
-        rows = self._spool.read(0)[0].metrics
-        return PagedList([entities.Metric(*row) for row in rows if row[0] == metric_key], None)
+        """Return every value of the metric from the spool, which also has those of earlier attempts."""
+        logged, _ = self._spool.read(0)
+        history = [entities.Metric(key, *rest) for key, *rest in logged.metrics if key == metric_key]
+        return PagedList(history, None)
 
     def log_inputs(self, run_id: str, datasets: Sequence[Any] | None = None, models: Any = None) -> None:
+        """Record each data set as a tag with its profile, since the spool holds only metrics, params and tags."""
         described = {f"dataset.{used.dataset.name}.{used.dataset.digest}": used.dataset for used in datasets or []}
         self.log_batch(run_id, [], [], [entities.RunTag(name, data.profile or "") for name, data in described.items()])
 
     def create_logged_model(self, experiment_id: str, name: str | None = None, *arguments: Any, **keywords: Any) -> Any:
-        """A model becomes a logged model of the search's store, and a folder of the run's artifacts."""
-        name, now = name or "model", round(time.time() * 1000)
-        model_id = self._enter_model(name) or f"m-{uuid.uuid4().hex}"
+        """Create a model in the search's store, and return one whose files go to a folder of the run's artifacts."""
+        name = name or "model"
+        now = round(time.time() * 1000)
+        model_id = self._create_in_the_real_store(name) or f"m-{uuid.uuid4().hex}"
         location = (self._spool.artifacts / name).as_uri()
         self._models[model_id] = entities.LoggedModel(
             _EXPERIMENT, model_id, name, location, now, now, source_run_id=self._run_id
@@ -172,23 +227,23 @@ class SpoolStore(AbstractStore):
         return self._models[model_id]
 
     def finalize_logged_model(self, model_id: str, status: Any) -> Any:
-        if store := self._homes.get(model_id):
-            files = str(self._spool.artifacts / self._models[model_id].name)
-            place = store.get_logged_model(model_id).artifact_location
-            with self._waiting():
-                if os.path.isdir(files):
-                    get_artifact_repository(place, (self._link.job.tracking or [None])[0]).log_artifacts(files)
-                self._models[model_id] = store.finalize_logged_model(model_id, status)
+        """Set the model's status, now that its files are written. If the real store has the model, upload them."""
+        if model_id in self._stores_of_models:
+            self._finalize_in_the_real_store(model_id, status)
         self._models[model_id].status = status
         return self._models[model_id]
 
-    def _enter_model(self, name: str) -> str | None:
-        """Its id in the search's store, which makes the URI that MLflow returns. So this call waits for that store."""
+    def _create_in_the_real_store(self, name: str) -> str | None:
+        """Create the model in the search's store, and return its id, or `None` if that store has no run for it.
+
+        The URI that MLflow gives to the code is made of that id. So this call has to wait for the store.
+        """
         if not self._link.job.tracking:
             return None
-        (uri, path), trial = self._link.job.tracking, self._link.job.trial
-        with self._waiting():
-            wait_until(lambda: trial in (seen := TRACKING.read(path)).runs or seen.error, _SECONDS_FOR_THE_RUN)
+        uri, path = self._link.job.tracking
+        trial = self._link.job.trial
+        with self._session.allow(_SECONDS_FOR_THE_STORE):
+            wait_until(partial(_has_a_run_or_an_error, path, trial), _SECONDS_FOR_THE_RUN)
             tracking = TRACKING.read(path)
             if tracking.error or trial not in tracking.runs:
                 message = f"MLflow has not got this trial's run yet, so the model `{name}` is only kept as its artifact"
@@ -196,11 +251,37 @@ class SpoolStore(AbstractStore):
                 return None
             store = self._real_store(uri)
             model = store.create_logged_model(tracking.experiment_id, name, tracking.runs[trial])
-        self._homes[model.model_id] = store
+        self._stores_of_models[model.model_id] = store
         return str(model.model_id)
 
+    def _finalize_in_the_real_store(self, model_id: str, status: Any) -> None:
+        """Upload the model's files from the spool to its place in the real store, and set its status there."""
+        assert self._link.job.tracking
+        uri, _ = self._link.job.tracking
+        store = self._stores_of_models[model_id]
+        files = str(self._spool.artifacts / self._models[model_id].name)
+        place = store.get_logged_model(model_id).artifact_location
+        with self._session.allow(_SECONDS_FOR_THE_STORE):
+            if os.path.isdir(files):
+                get_artifact_repository(place, uri).log_artifacts(files)
+            self._models[model_id] = store.finalize_logged_model(model_id, status)
+
     def _ignore(self, *arguments: Any, **keywords: Any) -> None:
-        """A trial cannot tag the search's experiment, and of a model only the files are kept."""
+        """Drop the call. A trial cannot tag the search's experiment, and of a model only the files are kept."""
 
     log_outputs = record_logged_model = log_logged_model_params = set_logged_model_tags = _ignore
     set_experiment_tag = _ignore
+
+
+def _has_a_run_or_an_error(path: Path, trial: int) -> bool:
+    """Tell whether the search has written into this file that the trial has its run, or that MLflow has failed."""
+    tracking = TRACKING.read(path)
+    return trial in tracking.runs or bool(tracking.error)
+
+
+def _by_key(items: Sequence[Any]) -> dict[str, Any]:
+    return {item.key: item for item in items}
+
+
+def _as_texts(params_or_tags: Sequence[Any]) -> dict[str, str]:
+    return {item.key: str(item.value) for item in params_or_tags}

@@ -1,1 +1,1 @@
-"""What runs inside a trial's process, and what training code calls."""
+"""This package runs inside a trial's process. It holds what training code calls, and what saves and restores it."""

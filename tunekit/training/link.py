@@ -1,4 +1,8 @@
-"""An attempt's connection to its supervisor."""
+"""Connect an attempt to its supervisor.
+
+The supervisor stops an attempt by a signal, or by closing the connection. Both raise `StopTrial` in the training code,
+but never in the middle of a message.
+"""
 
 import os
 import pickle
@@ -15,7 +19,7 @@ from tunekit.system.wire import Wire, WireClosed
 
 
 class StopTrial(BaseException):
-    """Ends training code. Not an `Exception`, so that `except Exception` lets it pass and `finally` runs."""
+    """This ends training code. It is no `Exception`, so `except Exception` lets it pass, and `finally` runs."""
 
 
 class Link:
@@ -24,15 +28,21 @@ class Link:
         self.connect()
 
     def connect(self) -> None:
-        """A process that a code server has forked does so again, for its own attempt."""
+        """Read the job of the attempt that the environment names, and greet its supervisor.
+
+        A process that a code server has forked calls this again, for its own attempt.
+        """
         self.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]))
         self.job: Job = pickle.loads(self.folder.job.read_bytes())
-        self.pid, self.rank = os.getpid(), int(os.environ["RANK"]) if self.job.ranks > 1 else 0
+        self.pid = os.getpid()
+        self.rank = int(os.environ["RANK"]) if self.job.ranks > 1 else 0
         self.beats = self.heartbeats.counters
         self.stopping = False
+        """Whether the attempt is ending, so that it must report no more."""
         self._wire = Wire.connect(self.folder.socket)
         self._lock = threading.RLock()
         self._sender: threading.Thread | None = None
+        """The thread that is in the middle of a message, if any is."""
         self._stop_pending = False
         self._noticed: set[str] = set()
         if threading.current_thread() is threading.main_thread():
@@ -43,17 +53,19 @@ class Link:
         self._wire.close()
 
     def tell(self, message: object) -> None:
+        """Send a message that has no answer."""
         with self._uninterrupted():
             self._wire.send(message)
 
     def ask(self, question: object) -> Any:
+        """Send a question, and return the supervisor's answer."""
         with self._uninterrupted():
             self._wire.send(question)
-            # No deadline here: if the supervisor hangs, the driver kills it, which closes the wire.
+            # This needs no deadline. If the supervisor hangs, the driver kills it, which closes the wire.
             return self._wire.receive(None)
 
     def meet(self, folder: Path | None = None) -> Path:
-        """Wait for the other ranks. Returns the folder that rank 0 has brought."""
+        """Wait for the other ranks, and return the folder that rank 0 has brought. Stop if the attempt is ending."""
         answer: Meet = self.ask(Meet(folder))
         if answer.folder is None:
             self.stopping = True
@@ -70,7 +82,7 @@ class Link:
 
     @contextmanager
     def _uninterrupted(self) -> Iterator[None]:
-        """Defer the stop signal, so that it cannot interrupt a message halfway."""
+        """Keep other threads and the stop signal from interrupting a message. A closed wire stops the trial."""
         with self._lock:
             self._sender = threading.current_thread()
             try:
@@ -85,10 +97,15 @@ class Link:
             self._on_stop_signal()
 
     def _on_stop_signal(self, *_: object) -> None:
+        """Confirm the supervisor's stop signal, and raise `StopTrial`. In the middle of a message this is put off.
+
+        Only the first signal raises, so that a later one does not break into the code's `finally` blocks.
+        """
         if self._sender is threading.current_thread():
             self._stop_pending = True
             return
-        already_stopping, self.stopping = self.stopping, True
+        already_stopping = self.stopping
+        self.stopping = True
         self._wire.try_send(Stopping())
         if not already_stopping:
             raise StopTrial

@@ -1,4 +1,4 @@
-"""One attempt as its own process sees it. The session gives each report to the loop that the code has.
+"""A session is one attempt as its own process sees it. It gives each report to the loop that the code has.
 
 Training code reaches it through `Trial`. tunekit's wrappers for the other forms of code use it directly.
 """
@@ -19,7 +19,7 @@ from tunekit.training.loops.own_loop import OwnLoop
 from tunekit.training.loops.plain_loop import PlainLoop
 from tunekit.training.loops.reporter import Reporter
 from tunekit.training.metrics import split_metrics
-from tunekit.training.state.loaders import OpenPasses
+from tunekit.training.state.open_passes import OpenPasses
 
 
 class Session:
@@ -38,19 +38,24 @@ class Session:
         self._begin_the_job(OpenPasses(self.allow))
 
     def join_another_attempt(self) -> None:
-        """Call this in a fork of a process that has only imported the code. The libraries' hooks keep this session."""
+        """Turn to the attempt that the environment now names, in a fork of a process that has only imported the code.
+
+        This session is reused, because the hooks in the libraries hold it.
+        """
         self.link.heartbeats.attach(os.environ[ATTEMPT_VARIABLE])
         self.link.connect()
         self._begin_the_job(self.checkpointer.passes)
 
     @cached_property
     def dir(self) -> Path:
+        """The folder for the trial's own files, which is made when it is first asked for."""
         self.is_used = True
         self.job.files.mkdir(parents=True, exist_ok=True)
         return self.job.files
 
     @contextmanager
     def allow(self, duration: str | float) -> Iterator[None]:
+        """Tell the watchdog that this block may be quiet for so long. In nested blocks, the longest time holds."""
         self._allowances.append(parse_duration(duration))
         try:
             self.link.tell(Allow(max(self._allowances)))
@@ -60,6 +65,7 @@ class Session:
             self.link.tell(Allow(max(self._allowances, default=None)))
 
     def begin_loop(self, loop: GivenLoop) -> None:
+        """Make this the trial's loop. What the code has reported before it is now known to be a baseline."""
         self.own_loop.send_held_reports_as_a_baseline()
         self.loop = loop
 
@@ -72,7 +78,10 @@ class Session:
         is_returned: bool = False,
         source: str = "",
     ) -> None:
-        """`checkpoint` and `is_written` are those of `OwnLoop.report`. A loop of tunekit's saves by itself."""
+        """Give a report to tunekit's loop if that has begun, and otherwise take it as one from the code's own loop.
+
+        `checkpoint` and `is_written` are those of `OwnLoop.report`. A loop of tunekit's saves by itself.
+        """
         metrics, others = split_metrics(values)
         is_done = bool(metrics.pop("done", False))
         report = Report(metrics, None, others, is_done, source, is_returned)
@@ -82,7 +91,7 @@ class Session:
             self.own_loop.report(report, checkpoint, is_written)
 
     def finish(self) -> None:
-        """Call this when the training code has returned."""
+        """Send and save what is still outstanding. Call this when the training code has returned."""
         if isinstance(self.loop, PlainLoop) and self.loop.failure_on_leaving:
             raise self.loop.failure_on_leaving
         self.own_loop.send_held_reports_as_epochs()
@@ -91,6 +100,7 @@ class Session:
         self.checkpointer.background.wait()
 
     def _begin_the_job(self, passes: OpenPasses) -> None:
+        """Make the parts that belong to one attempt. `passes` outlasts an attempt, as the patched loaders hold it."""
         self.job = self.link.job
         self.checkpointer = Checkpointer(self.link, passes, self.allow)
         self.reporter = Reporter(self.link, self.checkpointer)

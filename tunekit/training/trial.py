@@ -1,4 +1,4 @@
-"""What training code sees of its trial."""
+"""`Trial` is what training code sees of its trial. It checks the code's calls, and hands them to the session."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Trial:
+    """The `trial` that a training function is given."""
+
     def __init__(self, session: Session) -> None:
         self.id = session.job.trial
         self.seed = session.job.seed
@@ -34,6 +36,7 @@ class Trial:
     @property
     def length(self) -> int:
         """The epochs or steps that this trial is to train, for schedules and Trainers."""
+        # Code that knows its length may train differently under another, so a longer training cannot go on from it.
         self._session.checkpointer.depends_on_length = True
         return self._session.job.axis.end
 
@@ -57,15 +60,13 @@ class Trial:
         return self._loop("epochs", objects)
 
     def steps(self, **objects: Any) -> Iterator[int]:
-        """Like `epochs`, for a search that has `steps`. A step that reports and saves nothing waits for nothing."""
+        """Do as `epochs` does, for a search by steps. A step that reports and saves nothing waits for nothing."""
         return self._loop("steps", objects)
 
     def _loop(self, key: str, objects: Mapping[str, Any]) -> Iterator[int]:
-        if self._session.loop:
-            raise TunekitError(f"trial.{key}() can be called once per trial; put all phases into one loop")
-        if key != (counted := self._session.job.axis.key):
-            fix = f"loop over trial.{counted}(), or write `{key}` for `{counted}` in the experiment"
-            raise TunekitError(f"the code calls trial.{key}(), but the search counts {counted}; {fix}")
+        """Begin the trial's loop, and return its iterator. `key` is "epochs" or "steps"."""
+        self._refuse_a_wrong_loop(key)
+        # A DataLoader has no state to save. Its place is kept in another way, whether or not it is given.
         objects = {name: value for name, value in objects.items() if not (value is None or is_plain_loader(value))}
         if self._session.job.is_in_a_population and not objects:
             raise Explanation(NO_CHECKPOINT_FOR_PBT).on(TunekitError(f"trial.{key}() is given nothing to save"))
@@ -74,6 +75,15 @@ class Trial:
         loop = PlainLoop(self._session.reporter, self._session.restores_data_order)
         self._session.begin_loop(loop)
         return loop.turns()
+
+    def _refuse_a_wrong_loop(self, key: str) -> None:
+        """Fail for a second loop, and for one that counts in another unit than the search does."""
+        if self._session.loop:
+            raise TunekitError(f"trial.{key}() can be called once per trial; put all phases into one loop")
+        counted = self._session.job.axis.key
+        if key != counted:
+            fix = f"loop over trial.{counted}(), or write `{key}` for `{counted}` in the experiment"
+            raise TunekitError(f"the code calls trial.{key}(), but the search counts {counted}; {fix}")
 
     def report(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record metrics: a baseline before the loop, this turn's in it, and summaries after it."""
@@ -95,7 +105,8 @@ class Trial:
                 "trial.guard() can be called once per trial; call it before the loop, with all optimizers, "
                 "and with several models in a torch.nn.ModuleDict"
             )
-        guard = self._session.reporter.guard = Guard(self._session, model, optimizers, scaler)
+        guard = Guard(self._session, model, optimizers, scaler)
+        self._session.reporter.guard = guard
         return guard
 
     def heartbeat(self) -> None:

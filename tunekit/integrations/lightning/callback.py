@@ -1,6 +1,5 @@
-"""Run a Lightning `Trainer` as a trial. Every private name of Lightning's that this takes is used here alone."""
+"""Follow a Lightning `Trainer` with a callback, which gives each of its steps and epochs to the trial's loop."""
 
-import math
 import sys
 from functools import partial
 from importlib import import_module
@@ -9,21 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from tunekit.basics.errors import TunekitError
 from tunekit.integrations.framework_loop import FrameworkLoop
+from tunekit.integrations.lightning import checkpoints, data_order
+from tunekit.integrations.lightning.logged_metrics import LoggedMetrics, logged_since
 from tunekit.integrations.lightning.relaunch import too_few_ranks
 from tunekit.training import preemption
-from tunekit.training.current import current_session
-from tunekit.training.state.framework_weights import LIGHTNING
-from tunekit.training.state.loaders import Pass, order_state, set_order_state
-from tunekit.training.state.objects import load_objects, states_of
-from tunekit.training.state.randomness import random_state, set_random_state
 from tunekit.training.state.trainable_parts import TrainableParts
 
 
 def _callback_class() -> type:
-    """Lightning ships under two names, and a Trainer takes only callbacks of its own name."""
-    names = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+    """Return a base class that is a `Callback` of each Lightning package that the code has imported.
+
+    Lightning ships under two names, and a Trainer takes only callbacks of its own name.
+    """
+    imported = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+    packages = imported or ["lightning.pytorch"]
     try:
-        return type("Callback", tuple(import_module(name).Callback for name in names or ["lightning.pytorch"]), {})
+        return type("Callback", tuple(import_module(name).Callback for name in packages), {})
     except ImportError as error:
         raise TunekitError(f"LightningCallback needs Lightning ({error}); install 'lightning>=2.5.3'") from error
 
@@ -40,242 +40,184 @@ class LightningCallback(Callback):
     `Trainer(callbacks=[tunekit.LightningCallback()])` is all that it takes.
     """
 
-    _is_endless = False
+    _may_set_the_length = False
+    """Whether the user has given the Trainer no end, and `fit` has not yet started."""
+
+    # Lightning's hooks, in the order in which it calls them
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        """Join the trial when `fit` is called, and give the search's length to a Trainer that has no end."""
         if stage != "fit":
             return
-        self._loop = FrameworkLoop(partial(_save, trainer), partial(self._notes, trainer))
+        self._loop = FrameworkLoop(partial(checkpoints.save, trainer), partial(self._notes, trainer))
         if trainer.world_size > self._loop.ranks:
             raise too_few_ranks(trainer.world_size)
-        self._is_endless = trainer.max_epochs == trainer.max_steps == -1
-        self._set_length(trainer, 0, 0)
+        self._may_set_the_length = trainer.max_epochs == trainer.max_steps == -1
+        if self._may_set_the_length:
+            self._set_length(trainer, first_epoch=0, first_step=0)
         self._has_the_trials_length = self._loop.axis.unit == "epoch" and trainer.max_epochs == self._loop.axis.end
 
     def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
-        if self._is_endless and (loops := checkpoint.get("loops")):  # The user's own, on which the trial builds.
-            self._set_length(
-                trainer, loops["fit_loop"]["epoch_progress"]["current"]["ready"], checkpoint["global_step"]
-            )
+        """Count the trial's length from the user's own `ckpt_path`, on which the trial builds."""
+        if self._may_set_the_length and checkpoint.get("loops"):
+            epochs_done = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["ready"]
+            self._set_length(trainer, first_epoch=epochs_done, first_step=checkpoint["global_step"])
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        loop, batches = self._loop, trainer.fit_loop.epoch_loop
-        self._is_endless = False
-        self._reported: dict[str, Any] = {}
-        self._validated: dict[str, Any] = {}
-        self._last_logged: object = None
-        schedules = [config.scheduler for config in trainer.lr_scheduler_configs]
-        if any(getattr(each, name, 0) < 0 for each in schedules for name in ("T_max", "total_iters")):
-            fix = "spread it over trainer.estimated_stepping_batches, or give the Trainer that length"
-            raise TunekitError(f"a schedule has a negative length, as from a Trainer's limit of -1; {fix}")
-        loop.note_settings([*trainer.optimizers, *schedules])
-        loop.checkpointer.note_constants(lambda: [pl_module])
-        loop.checkpointer.trainable_parts = TrainableParts(lambda: [pl_module, *trainer.optimizers])
+        """Note what this config has built, restore the checkpoint, and hook into the ends of steps and epochs."""
+        loop = self._loop
+        self._may_set_the_length = False
+        self._metrics = LoggedMetrics(trainer, loop)
+        self._note_what_was_built(trainer, pl_module)
         if loop.axis.unit == "step":
             loop.warn_if_shorter("max_steps", trainer.max_steps)
         else:
             loop.warn_if_shorter("max_epochs", trainer.max_epochs)
         loop.begin(partial(self._load, trainer))
-        self._total, self._count = loop.checkpointer.restored_notes.get("objective", (0.0, 0))
-        """Of the objective's values since its last report, if it is logged on each step."""
+        total, batches = loop.restart_state.restored_notes.get("objective", (0.0, 0))
+        self._metrics.total_of_the_objective, self._metrics.batches_in_the_total = total, batches
         self._stop_if_over(trainer)
         # No hook runs between two steps or two epochs: `on_train_batch_end` comes before validation, and
         # `on_train_epoch_end` before the module's own, before early stopping, and before ReduceLROnPlateau steps.
         trainer.fit_loop.on_advance_end = partial(self._end_epoch, trainer)
-        batches.on_advance_end = partial(self._end_batch, trainer)
+        trainer.fit_loop.epoch_loop.on_advance_end = partial(self._end_batch, trainer)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Finish the restore, now that Lightning has restored its optimizers and its loops."""
+        loop = self._loop
         preemption.take_sigterm()  # Lightning's own handler would exit before the checkpoint.
-        self._loop.count_from(trainer.global_step)
-        self._reported = dict(trainer.callback_metrics)
-        self._loop.checkpointer.apply_own_settings()
-        if self._loop.resumed_from and self._loop.goes_on:
-            self._loop.restore_random_state()
-            # Lightning has begun its pass already, before the sampler was told the epoch.
-            trainer.fit_loop.epoch_loop.on_run_start = partial(self._restore_data, trainer, _is_mid_epoch(trainer))
+        loop.count_from(trainer.global_step)
+        self._metrics.ignore_what_is_logged()
+        loop.restart_state.finish_restoring()
+        if loop.resumed_from and loop.goes_on:
+            loop.restore_random_state()
+            # Lightning has begun its pass already, before the sampler was told the epoch. So it is begun again later.
+            was_mid_epoch = data_order.is_mid_epoch(trainer)
+            trainer.fit_loop.epoch_loop.on_run_start = partial(self._restore_data, trainer, was_mid_epoch)
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Note what is logged so far, to tell afterwards what the validation has added."""
         self._before_validation = dict(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Keep the validation's metrics for the next report, unless it was a sanity check or outside `fit`."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._validated = _changed(trainer.callback_metrics, self._before_validation)
+            self._metrics.validated = logged_since(self._before_validation, trainer.callback_metrics)
 
     def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Remove the hooks that `on_fit_start` has put into Lightning's loops, and leave the trial's loop."""
         del trainer.fit_loop.on_advance_end, trainer.fit_loop.epoch_loop.on_advance_end
         self._loop.end()
 
+    # Starting and resuming
+
     def _set_length(self, trainer: "Trainer", first_epoch: int, first_step: int) -> None:
-        """Before `configure_optimizers`, which may spread a schedule over it."""
-        if self._is_endless and self._loop.axis.unit == "step":
-            trainer.fit_loop.epoch_loop.max_steps = first_step + self._loop.axis.end
-        elif self._is_endless:
-            trainer.fit_loop.max_epochs = first_epoch + self._loop.axis.end
+        """Give the Trainer the trial's length. This must precede `configure_optimizers`, whose schedule may use it."""
+        axis = self._loop.axis
+        if axis.unit == "step":
+            trainer.fit_loop.epoch_loop.max_steps = first_step + axis.end
+        else:
+            trainer.fit_loop.max_epochs = first_epoch + axis.end
+
+    def _note_what_was_built(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Note the module, the optimizers and the schedules before a restore, so that a fork keeps its own values."""
+        schedules = [config.scheduler for config in trainer.lr_scheduler_configs]
+        _refuse_negative_lengths(schedules)
+        self._loop.note_settings([*trainer.optimizers, *schedules])
+        self._loop.restart_state.note_constants(lambda: [pl_module])
+        self._loop.restart_state.trainable_parts = TrainableParts(lambda: [pl_module, *trainer.optimizers])
+
+    def _notes(self, trainer: "Trainer") -> dict[str, Any]:
+        """Return what a restart needs that Lightning's checkpoint lacks: the data's order and the objective's mean."""
+        return {
+            "data": data_order.notes_for_a_restart(trainer),
+            "objective": (self._metrics.total_of_the_objective, self._metrics.batches_in_the_total),
+        }
+
+    def _load(self, trainer: "Trainer", folder: Path) -> None:
+        """Load the trial's checkpoint, and keep the loaders' states for `_restore_data`."""
+        self._loader_states = checkpoints.load(trainer, folder)
+
+    def _restore_data(self, trainer: "Trainer", was_mid_epoch: bool, fetcher: Any) -> None:
+        """Stand in once for the start of an epoch: bring the data to the checkpoint's place, and then start it."""
+        epoch_loop = trainer.fit_loop.epoch_loop
+        del epoch_loop.on_run_start
+        notes = self._loop.restart_state.restored_notes.get("data", [])
+        if was_mid_epoch:
+            data_order.resume_in_mid_epoch(trainer, fetcher, notes, self._loader_states, self._loop.allow)
+        else:
+            data_order.resume_at_a_new_epoch(trainer, fetcher, notes, self._loader_states)
+        epoch_loop.on_run_start(fetcher)
+
+    # Following the training
 
     def _end_batch(self, trainer: "Trainer", fetcher: object) -> None:
-        loop, batches, step = self._loop, trainer.fit_loop.epoch_loop, trainer.global_step
-        if loop.is_last(step):
-            _stop(trainer)  # Which makes Lightning validate once more.
-        logged = self._logged_in_training(trainer)
-        if logged is not None and self._takes_the_mean(logged) and logged._forward_cache is not self._last_logged:
-            self._last_logged = logged._forward_cache
-            self._total, self._count = self._total + float(logged._forward_cache), self._count + 1
-        type(batches).on_advance_end(batches, fetcher)
-        if batches.done or batches._num_ready_batches_reached():
-            return  # The epoch's end follows, at the same step.
-        has_stepped, every = not batches._should_accumulate(), trainer.log_every_n_steps
-        if loop.axis.unit == "step" and (self._validated or (has_stepped and every and step % every == 0)):
-            metrics = self._new_metrics(trainer)
-        else:
-            metrics, self._validated = self._validated, {}
-            self._reported |= metrics
-        # A checkpoint holds neither gradients nor Lightning's running means.
-        is_averaging = logged is not None and logged.meta.on_epoch and not self._takes_the_mean(logged)
-        knows_its_place = all(isinstance(each, Pass) or _is_stateful(loader) for loader, each in _passes(trainer))
+        """Wrap Lightning's end of a batch, where it validates if that is due, and then give the step to the loop."""
+        epoch_loop = trainer.fit_loop.epoch_loop
+        if self._loop.is_last(trainer.global_step):
+            _stop(trainer)  # This makes Lightning validate once more.
+        self._metrics.note_a_training_batch()
+        type(epoch_loop).on_advance_end(epoch_loop, fetcher)
+        if epoch_loop.done or epoch_loop._num_ready_batches_reached():
+            return  # `_end_epoch` follows, at the same step.
+        has_stepped = not epoch_loop._should_accumulate()
+        metrics = self._metrics_in_mid_epoch(trainer, has_stepped)
         if has_stepped or metrics:
-            self._advance(
-                trainer, _part_of_epoch(trainer), metrics, has_stepped and knows_its_place and not is_averaging
-            )
+            # A checkpoint holds neither accumulated gradients nor Lightning's running means.
+            loses_nothing = has_stepped and not self._metrics.is_lightning_averaging
+            can_restart = loses_nothing and data_order.can_be_restored(trainer)
+            self._advance(trainer, data_order.part_of_epoch(trainer), metrics, can_restart)
+
+    def _metrics_in_mid_epoch(self, trainer: "Trainer", has_stepped: bool) -> dict[str, Any]:
+        """Return the metrics to report after a batch.
+
+        Under `steps`, all that is logged is reported after each validation and at Lightning's interval for logging.
+        Under `epochs` only a validation is, and the training's metrics wait for the epoch's end.
+        """
+        every = trainer.log_every_n_steps
+        is_time_to_log = has_stepped and every and trainer.global_step % every == 0
+        if self._loop.axis.unit == "step" and (self._metrics.validated or is_time_to_log):
+            return self._metrics.take_all()
+        return self._metrics.take_validated()
 
     def _end_epoch(self, trainer: "Trainer") -> None:
+        """Wrap Lightning's end of an epoch, and then report all that is logged. A cut epoch counts only in part."""
         fit_loop = trainer.fit_loop
-        is_cut = (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step) and not (
-            fit_loop.epoch_loop._num_ready_batches_reached()
-        )
-        part = _part_of_epoch(trainer) if is_cut else 1
-        fit_loop._restarting = False  # Or with `max_steps`, the epoch after a resume skips that step.
+        is_ending = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        is_cut_short = is_ending and not fit_loop.epoch_loop._num_ready_batches_reached()
+        part_of_epoch = data_order.part_of_epoch(trainer) if is_cut_short else 1
+        # With `max_steps` and this flag still set, the epoch after a resume would not step a ReduceLROnPlateau.
+        fit_loop._restarting = False
         type(fit_loop).on_advance_end(fit_loop)
-        self._advance(trainer, part, self._new_metrics(trainer), can_restart=True)
+        self._advance(trainer, part_of_epoch, self._metrics.take_all(), can_restart=True)
 
     def _advance(self, trainer: "Trainer", part_of_epoch: float, metrics: dict[str, Any], can_restart: bool) -> None:
-        stops = trainer.should_stop and trainer.fit_loop._can_stop_early
-        self._loop.advance(trainer.global_step, part_of_epoch, metrics, can_restart, stops)
+        """Give the Trainer's progress to the trial's loop, and stop the Trainer if the trial is over."""
+        stops_early = trainer.should_stop and trainer.fit_loop._can_stop_early
+        self._loop.advance(trainer.global_step, part_of_epoch, metrics, can_restart, stops_early)
         self._stop_if_over(trainer)
 
     def _stop_if_over(self, trainer: "Trainer") -> None:
-        """A Trainer that ends by itself is left to, as weight averaging adds an epoch for its batch norms."""
+        """Stop the Trainer if the trial is over.
+
+        A Trainer that has reached its own end is left to finish, as weight averaging adds an epoch for its batch norms.
+        """
         loop = self._loop
-        if not loop.goes_on and not (self._has_the_trials_length and loop.position >= loop.axis.end):
+        ends_by_itself = self._has_the_trials_length and loop.position >= loop.axis.end
+        if not loop.goes_on and not ends_by_itself:
             _stop(trainer)
 
-    def _new_metrics(self, trainer: "Trainer") -> dict[str, Any]:
-        """Lightning keeps a metric until it is logged again, and an old score must not pass for a new one."""
-        before, self._reported = self._reported, dict(trainer.callback_metrics)
-        metrics, logged = _changed(self._reported, before), self._logged_in_training(trainer)
-        if logged is not None and self._takes_the_mean(logged):
-            metrics.pop(objective := str(self._loop.objective), None)
-            if self._count:
-                metrics[objective] = self._total / self._count
-        validated, self._validated, self._total, self._count = self._validated, {}, 0.0, 0
-        return metrics | validated
 
-    def _logged_in_training(self, trainer: "Trainer") -> Any:
-        """Lightning's record of the objective, if the training logs it."""
-        for logged in trainer.fit_loop.epoch_loop._results.values():
-            if self._loop.objective in (
-                logged.meta.name,
-                logged.meta.forked_name(True),
-                logged.meta.forked_name(False),
-            ):
-                return logged
-        return None
-
-    def _takes_the_mean(self, logged: Any) -> bool:
-        """Whether Lightning's value of the objective would be that of one batch."""
-        if logged.meta.on_step and logged.meta.on_epoch and self._loop.objective == logged.meta.name:
-            return self._loop.axis.unit == "step"
-        return bool(logged.meta.on_step and self._loop.objective == logged.meta.forked_name(True))
-
-    def _notes(self, trainer: "Trainer") -> dict[str, Any]:
-        if _is_mid_epoch(trainer):
-            data = [each.place() if isinstance(each, Pass) else None for _, each in _passes(trainer)]
-        else:
-            data = [order_state(loader) for loader in trainer.fit_loop._combined_loader.flattened]
-        return {"data": data, "objective": (self._total, self._count)}
-
-    def _load(self, trainer: "Trainer", folder: Path) -> None:
-        """What `fit(ckpt_path=...)` has done by now. Lightning goes on to restore the optimizers and the loops."""
-        connector = trainer._checkpoint_connector
-        connector._loaded_checkpoint = {}
-        load_objects(folder, {LIGHTNING: connector._loaded_checkpoint})
-        self._loader_states = connector._loaded_checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
-        connector.restore_model()
-        connector.restore_datamodule()
-        for callback in trainer.checkpoint_callbacks:  # In a logger's next `version_N`, it would forget its best.
-            if earlier := connector._loaded_checkpoint.get("callbacks", {}).get(callback.state_key, {}).get("dirpath"):
-                callback.dirpath = earlier
-        connector.restore_callbacks()
-
-    def _restore_data(self, trainer: "Trainer", is_mid_epoch: bool, fetcher: Any) -> None:
-        batches, loaders = trainer.fit_loop.epoch_loop, trainer.fit_loop._combined_loader
-        del batches.on_run_start
-        saved, now = self._loop.checkpointer.restored_notes.get("data", []), random_state()
-        loaders._load_state_dicts(self._loader_states)
-        iter(fetcher)  # At an epoch's end, this leaves a stateful loader ready for the next pass.
-        if is_mid_epoch:
-            ahead = getattr(fetcher, "batches", [])  # Of a stream, Lightning fetches one batch ahead.
-            for (loader, each), place in zip(_passes(trainer), saved, strict=False):
-                if not _is_stateful(loader):
-                    each.go_to(place | {"taken": max(place["taken"] - len(ahead), 0)}, self._loop.allow)
-            if ahead and not self._loader_states:
-                ahead[0] = next(loaders)
-            set_random_state(now)
-        else:
-            for loader, state in zip(loaders.flattened, saved, strict=False):
-                set_order_state(loader, state)
-            set_random_state(now)
-            iter(fetcher)
-        batches.on_run_start(fetcher)
-
-
-def _changed(metrics: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in metrics.items() if value is not before.get(name)}
-
-
-def _passes(trainer: "Trainer") -> list[tuple[Any, Any]]:
-    """Each training loader, and its iterator."""
-    loaders = trainer.fit_loop._combined_loader
-    return list(zip(loaders.flattened, loaders._iterator.iterators, strict=True))
-
-
-def _is_stateful(loader: object) -> bool:
-    return hasattr(loader, "state_dict")
-
-
-def _is_mid_epoch(trainer: "Trainer") -> bool:
-    progress = trainer.fit_loop.epoch_progress.total
-    return bool(progress.started > progress.processed)
-
-
-def _part_of_epoch(trainer: "Trainer") -> float:
-    done, total = trainer.fit_loop.epoch_loop.batch_progress.current.ready, trainer.num_training_batches
-    # A stream's length is unknown. This rises towards 1, and is the same in all trials after as many batches.
-    return float(done / (total if total < math.inf else done + 1000))
+def _refuse_negative_lengths(schedules: list[Any]) -> None:
+    """Fail for a schedule that was spread over `max_epochs` or `max_steps` while that was -1, which means no limit."""
+    for schedule in schedules:
+        if getattr(schedule, "T_max", 0) < 0 or getattr(schedule, "total_iters", 0) < 0:
+            fix = "spread it over trainer.estimated_stepping_batches, or give the Trainer that length"
+            raise TunekitError(f"a schedule has a negative length, as from a Trainer's limit of -1; {fix}")
 
 
 def _stop(trainer: "Trainer") -> None:
-    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+    """Make the Trainer stop. It would ignore `should_stop` until it has reached `min_epochs` and `min_steps`."""
+    trainer.fit_loop.min_epochs = None
+    trainer.fit_loop.epoch_loop.min_steps = None
     trainer.should_stop = True
-
-
-def _save(trainer: "Trainer", folder: Path) -> None:
-    if not _is_mid_epoch(trainer):
-        # Reset the batch counter as the next epoch would, or a Trainer with `max_steps` skips that epoch on resume.
-        trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
-    checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-    # Resuming needs no hyperparameters, so those that could not be loaded safely are left out.
-    for prefix in ("", "datamodule_"):
-        checkpoint.pop(f"{prefix}hparams_type", None)
-        if given := checkpoint.pop(key := f"{prefix}hyper_parameters", None):
-            checkpoint[key] = {name: value for name, value in given.items() if _is_plain(value)}
-    if trainer.is_global_zero:
-        objects = {LIGHTNING: checkpoint}
-        current_session().checkpointer.write(folder, states_of(objects), objects)
-
-
-def _is_plain(value: object) -> bool:
-    try:
-        states_of({"value": [value]})
-    except TunekitError:
-        return False
-    return True

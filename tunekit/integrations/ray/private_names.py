@@ -1,4 +1,4 @@
-"""Look up the names that Ray does not promise to keep."""
+"""Look up the names that Ray does not promise to keep. If one is gone, the error says which Ray to install."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from tunekit.basics.errors import TunekitError
 
 
 def require(owner: object, name: str) -> Any:
-    """An attribute of an object, or of the module that a string names."""
+    """Return an attribute of an object, or of the module that a string names. Fail clearly if Ray lacks it."""
     owner = _resolved(owner)
     if not hasattr(owner, name):
         raise lacking(name)
@@ -17,7 +17,7 @@ def require(owner: object, name: str) -> Any:
 
 
 def replace(owner: object, name: str, value: object) -> None:
-    """Plain assignment would succeed without effect once Ray reads another name."""
+    """Set an attribute that must exist. Plain assignment would succeed without effect once Ray reads another name."""
     require(owner, name)
     setattr(_resolved(owner), name, value)
 
@@ -38,6 +38,7 @@ def replaced(owner: object, name: str, value: object, is_required: bool = True) 
 
 
 def _resolved(owner: object) -> object:
+    """Return the owner itself, or if it is a string the module of that name."""
     if not isinstance(owner, str):
         return owner
     try:
@@ -50,6 +51,7 @@ def _resolved(owner: object) -> object:
 
 
 def lacking(name: str) -> TunekitError:
+    """Return the error for a private name that the installed Ray does not have."""
     import ray
 
     return TunekitError(f"Ray {ray.__version__} lacks `{name}`, which tunekit needs; install 'ray[tune]==2.61.*'")

@@ -33,73 +33,98 @@ def install(session: Session) -> None:
 
 
 def _forbid_a_second_ray() -> None:
-    """The first use of Ray would start one, which knows nothing of the trial's reservation."""
+    """Make `ray.init` fail with advice, unless the attempt runs in Ray already.
+
+    The code's first use of Ray would otherwise start one, which knows nothing of the trial's reservation.
+    """
+    ray: Any = sys.modules["ray"]
 
     def init(*arguments: object, **keywords: object) -> None:
-        if not ray.is_initialized():
-            message = "the training code uses Ray itself; set `isolation: ray`, and reserve `resources.extra`"
-            if "ray.train.torch" in sys.modules:
-                message += f". For a TorchTrainer, {_INSTEAD_OF_RAY_TRAIN}"
-            raise Explanation(needs_ray=True).on(TunekitError(message))
+        if ray.is_initialized():
+            return
+        message = "the training code uses Ray itself; set `isolation: ray`, and reserve `resources.extra`"
+        if "ray.train.torch" in sys.modules:
+            message += f". For a TorchTrainer, {_INSTEAD_OF_RAY_TRAIN}"
+        raise Explanation(needs_ray=True).on(TunekitError(message))
 
-    ray: Any = sys.modules["ray"]
     ray.init = init
 
 
 def construct(kind: Any, config: dict[str, Any], session: Session) -> Any:
-    """A `Trainable` that knows its trial, and whose `logdir` is `trial.dir` rather than in the home folder."""
+    """Make a `Trainable` that knows its trial, and whose `logdir` is `trial.dir` rather than in the home folder."""
     from ray.tune import Trainable
 
     replace("ray.tune.trainable.trainable", "DEFAULT_STORAGE_PATH", str(session.link.folder.path))
     replace(Trainable, "logdir", property(lambda self: str(session.dir)))
     stand_in = _TuneSession(session)
-    info = SimpleNamespace(**{name: getattr(stand_in, name) for name in ("trial_id", "trial_name", "trial_resources")})
+    info = SimpleNamespace(
+        trial_id=stand_in.trial_id, trial_name=stand_in.trial_name, trial_resources=stand_in.trial_resources
+    )
     return kind(config={**config, require("ray.tune.result", "TRIAL_INFO"): info})
 
 
 def set_iteration(trainable: Any, epoch: int) -> None:
+    """Set a `Trainable`'s count of its iterations after a restore. Ray has no public way to do so."""
     replace(trainable, "_iteration", epoch)
 
 
 def without_bookkeeping(result: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a result without what Ray adds to each, such as times and ids. `done` stays, as it ends the trial."""
     bookkeeping = (*require("ray.tune.result", "AUTO_RESULT_KEYS"), *_BOOKKEEPING)
     return {name: value for name, value in result.items() if name == "done" or name not in bookkeeping}
 
 
 def with_parameters(kind: Any, parameters: Mapping[str, Any]) -> Any:
+    """Return a subclass of this `Trainable` whose `setup` also gets these keywords, as `tune.with_parameters` does."""
+    if not parameters:
+        return kind
+
     def setup(self: Any, config: dict[str, Any]) -> None:
         kind.setup(self, config, **parameters)
 
-    return type(kind.__name__, (kind,), {"setup": setup}) if parameters else kind
+    return type(kind.__name__, (kind,), {"setup": setup})
 
 
 def resources_of(function: Any) -> Any:
-    """What `tune.with_resources` has attached to a function, if anything."""
+    """Return what `tune.with_resources` has attached to a function, or `None`."""
     return getattr(function, "_resources", None)
 
 
 def bundles_of(request: Any) -> list[dict[str, float]]:
-    """From a `PlacementGroupFactory`, or a dict such as `{"cpu": 2}`."""
+    """Return the bundles that are not empty, of a `PlacementGroupFactory` or of a dict such as `{"cpu": 2}`."""
     if isinstance(request, dict):
         request = require("ray.tune.execution.placement_groups", "resource_dict_to_pg_factory")(request)
-    return [bundle for bundle in request.bundles if bundle] if request else []
+    if not request:
+        return []
+    return [bundle for bundle in request.bundles if bundle]
 
 
 class _TuneSession:
-    world_rank = None  # How Ray tells a Tune function from a Train worker.
+    """This stands in for Ray's own session, so its attributes have the names that Ray reads."""
+
+    world_rank = None
+    """By this Ray tells a Tune function from a Train worker."""
     experiment_name = "tunekit"
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._asked = False
-        self._latest: Any = None
-
-    trial_id = property(lambda self: self._names[0])
-    trial_name = property(lambda self: self._names[1])
+        self._has_resumed = False
+        self._checkpoint: Any = None
 
     @property
-    def _names(self) -> tuple[str, str]:
-        job, self._session.is_used = self._session.job, True
+    def trial_id(self) -> str:
+        trial_id, _ = self._id_and_name()
+        return trial_id
+
+    @property
+    def trial_name(self) -> str:
+        _, name = self._id_and_name()
+        return name
+
+    def _id_and_name(self) -> tuple[str, str]:
+        """Return those that a user's own Tuner has given the trial, or else ones made from tunekit's id."""
+        self._session.is_used = True  # An import that has read them cannot be shared with other trials.
+        job = self._session.job
         return job.tune_trial or (str(job.trial), f"trial_{job.trial}")
 
     @property
@@ -108,6 +133,7 @@ class _TuneSession:
 
     @property
     def trial_resources(self) -> Any:
+        """The trial's CPUs and GPU, in the form in which Tune gives them."""
         from ray.tune import PlacementGroupFactory
 
         job = self._session.job
@@ -115,36 +141,40 @@ class _TuneSession:
 
     @property
     def loaded_checkpoint(self) -> Any:
+        """What `tune.get_checkpoint()` returns. The trial's checkpoint is fetched when the code first asks for it."""
         from ray.tune import Checkpoint
 
         def remember(folder: Path) -> None:
-            self._latest = Checkpoint.from_directory(folder)
+            self._checkpoint = Checkpoint.from_directory(folder)
 
-        if not self._asked:
-            self._asked = True
+        if not self._has_resumed:
+            self._has_resumed = True
             self._session.own_loop.resume(remember)
-        return self._latest
+        return self._checkpoint
 
     def report(self, metrics: Mapping[str, Any] | None = None, *, checkpoint: Any = None, **named: Any) -> None:
+        """Serve `tune.report`: report the metrics, and keep the checkpoint that comes with them."""
+
         def copy(folder: Path) -> None:
-            # A copy, not a link: callers delete their folder, or write over its files, once this returns.
+            """Copy the files, and do not link them. Callers delete or overwrite theirs once the report returns."""
             with checkpoint.as_directory() as source:
                 shutil.copytree(source, folder, dirs_exist_ok=True)
 
         self._session.report({**(metrics or {}), **named}, copy if checkpoint else None)
 
     def _get_or_create_inter_actor_queue(self) -> None:
-        """Ray Train asks for this, to pass its workers' reports on to Tune."""
+        """Fail with advice. Ray Train asks for this queue to pass its workers' reports on to Tune."""
         raise TunekitError(f"Ray Train's workers cannot report to a trial; {_INSTEAD_OF_RAY_TRAIN}")
 
 
 def registered_here(name: str) -> Any:
-    """What `tune.register_trainable` was given under this name, if anything."""
+    """Return the function or class that `tune.register_trainable` was given under this name, or `None`."""
     if not require("ray.tune.registry", "_has_trainable")(name):
         return None
     kind = require("ray.tune.registry", "get_trainable_cls")(name)
     if not issubclass(kind, require("ray.tune.trainable", "FunctionTrainable")):
         return kind
+    # Tune has wrapped the user's function in a class, one of whose methods holds it in its closure.
     enclosed = inspect.getclosurevars(require(kind, "_trainable_func")).nonlocals
     if "train_func" not in enclosed:
         raise lacking("train_func")

@@ -20,7 +20,7 @@ _Function = tuple[CodeType, Mapping[str, Any]]
 
 
 def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """From this one outwards, up to where tunekit called the training code."""
+    """Yield the frames of the user's code from this one outwards, up to where tunekit called the training code."""
     while frame and frame.f_globals.get("__name__") != "tunekit.entry.forms":
         if _is_users(frame.f_code, frame.f_globals):
             yield frame
@@ -44,30 +44,53 @@ def _reachable_from(functions: Sequence[_Function]) -> Iterator[_Function]:
     seen: set[CodeType] = set()
     while waiting and len(seen) < _MOST_FUNCTIONS:
         code, names = waiting.pop()
-        if code not in seen:
-            seen.add(code)
-            yield code, names
-            waiting += [(inner, names) for inner in code.co_consts if isinstance(inner, CodeType)]
-            waiting += [(found.__code__, found.__globals__) for found in _functions_named(code, names)]
+        if code in seen:
+            continue
+        seen.add(code)
+        yield code, names
+        waiting += [(inner, names) for inner in code.co_consts if isinstance(inner, CodeType)]
+        waiting += [(found.__code__, found.__globals__) for found in _functions_named(code, names)]
 
 
 def _is_users(code: CodeType, names: Mapping[str, Any]) -> bool:
+    """Tell whether this code, whose globals are `names`, is neither tunekit's nor a library's."""
     return not str(names.get("__name__")).startswith("tunekit.") and not is_library(code.co_filename)
 
 
 def _starts_a_loop(code: CodeType, names: Mapping[str, Any]) -> bool:
-    def is_loop(owner: dis.Instruction, load: dis.Instruction) -> bool:
-        holds_a_trial = isinstance(owner.argval, str) and type(names.get(owner.argval)).__name__ == "Trial"
-        is_called = load.opname == "LOAD_METHOD" or "NULL|self" in load.argrepr
-        is_of_a_trial = holds_a_trial or is_called or "trial" in str(owner.argval).lower()
-        return load.opname in ("LOAD_ATTR", "LOAD_METHOD") and load.argval in ("epochs", "steps") and is_of_a_trial
-
-    return bool(_CALLBACKS.intersection(code.co_names)) or any(starmap(is_loop, pairwise(dis.get_instructions(code))))
+    """Tell whether this one function names a callback of tunekit's, `trial.epochs` or `trial.steps`."""
+    if _CALLBACKS.intersection(code.co_names):
+        return True
+    return any(_loads_a_trials_loop(owner, load, names) for owner, load in pairwise(dis.get_instructions(code)))
 
 
-def _functions_named(code: CodeType, names: Mapping[str, Any]) -> Iterator[FunctionType]:
-    """Also as attributes of the modules, classes and objects that it names."""
-    values = [names[name] for name in (*code.co_names, *code.co_varnames, *code.co_freevars) if name in names]
-    owners = [value if issubclass(type(value), ModuleType | type) else type(value) for value in values]
-    values += [vars(owner).get(name) for owner in owners for name in code.co_names]
-    return (each for each in values if type(each) is FunctionType and _is_users(each.__code__, each.__globals__))
+def _loads_a_trials_loop(owner: dis.Instruction, load: dis.Instruction, names: Mapping[str, Any]) -> bool:
+    """Tell whether these two instructions are `trial.epochs` or `trial.steps`, and not a setting like `args.epochs`.
+
+    They are if the owner holds a `Trial` or is named like one, or if the attribute is called.
+    """
+    if load.opname not in ("LOAD_ATTR", "LOAD_METHOD") or load.argval not in ("epochs", "steps"):
+        return False
+    holds_a_trial = isinstance(owner.argval, str) and type(names.get(owner.argval)).__name__ == "Trial"
+    is_named_like_a_trial = "trial" in str(owner.argval).lower()
+    is_called = load.opname == "LOAD_METHOD" or "NULL|self" in load.argrepr
+    return holds_a_trial or is_named_like_a_trial or is_called
+
+
+def _functions_named(code: CodeType, names: Mapping[str, Any]) -> list[FunctionType]:
+    """Return the user's functions that this code names, directly or as an attribute of something else that it names."""
+    variables = (*code.co_names, *code.co_varnames, *code.co_freevars)
+    values = [names[name] for name in variables if name in names]
+    attributes = []
+    for value in values:
+        attributes += [_namespace_of(value).get(name) for name in code.co_names]
+    functions = [each for each in (*values, *attributes) if type(each) is FunctionType]
+    return [function for function in functions if _is_users(function.__code__, function.__globals__)]
+
+
+def _namespace_of(value: Any) -> Mapping[str, Any]:
+    """Return where the functions of a module, a class or an object are defined. Reading it runs none of their code."""
+    if not issubclass(type(value), ModuleType | type):
+        value = type(value)
+    namespace: Mapping[str, Any] = vars(value)
+    return namespace

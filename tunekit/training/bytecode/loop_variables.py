@@ -6,198 +6,171 @@ such as `print(...)` or `logger.info(...)` has no effect on the training.
 """
 
 import dis
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from types import CodeType
 from typing import NamedTuple
 
-_LOGGING = {"print", "info", "debug", "warning", "log", "log_metric", "log_metrics", "add_scalar", "add_scalars"}
-_LOGGING |= {"add_histogram", "add_image", "add_text", "set_postfix", "set_description"}
-_NEVER_LOGGING = {"report", "backward", "add_", "sub_", "mul_", "copy_", "update", "append"}
-"""A statement with one of these has an effect, even if it names `log`, which is also the logarithm."""
-_CLOCKS = {"time", "perf_counter", "monotonic"}
-_COLLECTING = {"append", "extend"}
-_WITHOUT_EFFECT = {"max", "min", "len", "sum", "float", "int", "round", "abs", "dict", "item", "mean", "size"}
-_WITHOUT_EFFECT |= _COLLECTING | _CLOCKS
-_ENDS_A_PATH = ("RETURN_", "RAISE_", "RERAISE")
+from tunekit.training.bytecode.statements import ENDS_A_PATH, Statement, assigned_by, read_by, statements_of
+
 _MOVES_A_VALUE = ("STORE_", "LOAD_FAST", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "BINARY_OP", "UNPACK_", "NOP")
-_CONDITIONS = ("POP_JUMP", "JUMP_IF", "FOR_ITER")
-_ENDS_A_STATEMENT = ("STORE_", "POP_TOP", "YIELD_VALUE", "BEFORE_WITH", *_ENDS_A_PATH, *_CONDITIONS)
+_NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", *ENDS_A_PATH)
 
 
 class LoopVariables(NamedTuple):
     carried: frozenset[str]
-    needed_afterwards: frozenset[str]
+    needed_afterwards: frozenset[str] = frozenset()
     """Each turn assigns these, and the code after the loop reads them. So a restart must run at least one turn."""
-    attributes_set_first: frozenset[str]
+    attributes_set_first: frozenset[str] = frozenset()
     """Each turn sets these before it can read them, as in `self.epoch = epoch`."""
 
 
-@dataclass
-class _Statement:
-    """A simple statement, or the condition of a compound one."""
-
-    instructions: list[dis.Instruction] = field(default_factory=list)
-    reads: set[str] = field(default_factory=set)
-
-    @property
-    def end(self) -> dis.Instruction:
-        return self.instructions[-1]
-
-    @property
-    def names(self) -> list[str]:
-        """The functions, modules and attributes that it names."""
-        kinds = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD")
-        return [each.argval for each in self.instructions if each.opname in kinds]
-
-    @property
-    def calls_something_else(self) -> bool:
-        calls = sum(each.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") for each in self.instructions)
-        return calls > sum(name in _WITHOUT_EFFECT for name in self.names)
-
-    @property
-    def is_logging(self) -> bool:
-        names = set(self.names)
-        calls_a_logger = not names.isdisjoint(_LOGGING) or names >= {"tqdm", "write"}
-        return self.end.opname == "POP_TOP" and calls_a_logger and names.isdisjoint(_NEVER_LOGGING)
-
-    @property
-    def reads_a_clock(self) -> bool:
-        """As in `began = time.time()`, which no two runs would repeat anyway."""
-        return bool(self.names) and _CLOCKS.issuperset(self.names) and _CLOCKS.issuperset(self.reads)
-
-    @property
-    def assigns(self) -> set[str]:
-        """`history.append(loss)` counts as an assignment to `history`."""
-        if self.end.opname == "POP_TOP" and not _COLLECTING.isdisjoint(self.names):
-            return set(next(filter(None, map(_read_by, self.instructions)), [])[:1])
-        return {name for each in self.instructions for name in _assigned_by(each)} if _assigned_by(self.end) else set()
-
-
 @cache
-def loop_variables(code: CodeType, offset: int) -> LoopVariables | None:
-    """Return those of the `for` statement that takes its next item at this offset, or `None` if there is none."""
+def loop_variables(code: CodeType, offset: int) -> LoopVariables:
+    """Sort out the variables of the `for` statement that takes its next item at this offset.
+
+    Code that calls `next` itself has no such statement to read, so all its local variables count as carried.
+    """
     instructions = list(dis.get_instructions(code))
-    head = next(index for index in reversed(range(len(instructions))) if instructions[index].offset <= offset)
+    head = max(index for index, each in enumerate(instructions) if each.offset <= offset)
     if instructions[head].opname != "FOR_ITER":
-        return None
-    end = instructions[head].argval
-    statements = list(_statements(instructions[head + 1 :]))
+        return LoopVariables(carried=frozenset(code.co_varnames))
+    loop_end = instructions[head].argval
+    statements = list(statements_of(instructions[head + 1 :]))
     # Inner functions can read and assign a cell variable at any time.
     cells = {*code.co_cellvars, *code.co_freevars}
-    important = _that_matter(statements, end, cells)
-    clocks = {name for each in statements if each.reads_a_clock for name in each.assigns}
-    read_first = {name for name in important if _is_read_first(name, instructions, instructions[head + 1].offset)}
-    # No jump leads to an `except` block, so it is taken to be a further start of a turn.
-    for block in _except_blocks(instructions, head):
-        read_first |= {name for name in important if _is_read_first(name, block, block[0].offset)}
-    assigned = {name for each in statements if each.end.offset < end for name in each.assigns}
-    needed = {name for name in assigned & important if _is_read_first(name, instructions, end)}
-    return LoopVariables(frozenset((read_first | cells) - clocks), frozenset(needed), _attributes_set_first(statements))
+    important = _variables_that_matter(statements, loop_end, cells)
+    # No two runs repeat the reading of a clock, so a restart need not either.
+    clocks = _assigned_in(each for each in statements if each.reads_a_clock)
+    assigned_in_the_loop = _assigned_in(each for each in statements if each.end.offset < loop_end)
+    return LoopVariables(
+        carried=frozenset((_read_first_in_a_turn(important, instructions, head) | cells) - clocks),
+        needed_afterwards=frozenset(_read_first(assigned_in_the_loop & important, instructions, loop_end)),
+        attributes_set_first=_attributes_set_first(statements),
+    )
 
 
-def _attributes_set_first(statements: list[_Statement]) -> frozenset[str]:
-    """Return those that the turn sets before its first call, branch or reading of an attribute."""
-    instructions = (each for statement in statements for each in statement.instructions)
-    opening = takewhile(lambda each: each.opname.startswith(_MOVES_A_VALUE), instructions)
+def _assigned_in(statements: Iterable[Statement]) -> set[str]:
+    return {name for statement in statements for name in statement.assigns}
+
+
+def _instructions_of(statements: list[Statement]) -> list[dis.Instruction]:
+    return [instruction for statement in statements for instruction in statement.instructions]
+
+
+def _attributes_set_first(statements: list[Statement]) -> frozenset[str]:
+    """Return the attributes that a turn sets before its first call, branch or reading of an attribute."""
+    opening = takewhile(lambda each: each.opname.startswith(_MOVES_A_VALUE), _instructions_of(statements))
     return frozenset(each.argval for each in opening if each.opname == "STORE_ATTR")
 
 
+def _variables_that_matter(statements: list[Statement], loop_end: int, cells: set[str]) -> set[str]:
+    """Return the variables on which more than a log depends.
+
+    A variable matters if a statement with an effect reads it. Assigning a variable that matters is an effect in turn,
+    so the search is repeated until it finds no more.
+    """
+    important = set(cells)
+
+    def has_an_effect(statement: Statement) -> bool:
+        """Tell whether the statement may bear on the training, by what is known to matter so far."""
+        if statement.is_logging:
+            return False
+        if statement.makes_an_unknown_call:
+            return True
+        if statement.is_a_condition:
+            return any(map(has_an_effect, _statements_under(statement, statements, loop_end)))
+        if statement.assigns:
+            return not important.isdisjoint(statement.assigns)
+        return True
+
+    while True:
+        read = {name for statement in filter(has_an_effect, statements) for name in statement.reads}
+        if read <= important:
+            return important
+        important |= read
+
+
+def _statements_under(condition: Statement, statements: list[Statement], loop_end: int) -> list[Statement]:
+    """Return the statements over which a condition decides: its branches, and after a `continue` the rest of a turn."""
+    start, target = condition.end.offset, condition.end.argval
+    first_branch = [each for each in _instructions_of(statements) if start < each.offset < target]
+    jumps = [condition.end, *(each for each in first_branch if each.opname.startswith("JUMP"))]
+    end = max(_end_of_what_is_skipped(jump, loop_end) for jump in jumps)
+    return [each for each in statements if start < each.end.offset < end]
+
+
+def _end_of_what_is_skipped(jump: dis.Instruction, loop_end: int) -> int:
+    """Return the offset up to which this jump skips code. A jump backwards skips the rest of the loop."""
+    target: int = jump.argval
+    if target > jump.offset:
+        return target
+    return max(loop_end, jump.offset)
+
+
+def _read_first_in_a_turn(names: set[str], instructions: list[dis.Instruction], head: int) -> set[str]:
+    """Return those of the variables that a turn can read before it assigns them. `head` is the index of the `for`."""
+    read_first = _read_first(names, instructions, instructions[head + 1].offset)
+    # No jump leads to an `except` block, so it is taken to be a further start of a turn.
+    for block in _except_blocks(instructions, head):
+        read_first |= _read_first(names, block, block[0].offset)
+    return read_first
+
+
 def _except_blocks(instructions: list[dis.Instruction], head: int) -> Iterator[list[dis.Instruction]]:
-    """Return those that follow the loop's head, each up to the end of its handler."""
+    """Yield the instructions of each `except` block that follows the loop's head. The exit of a `with` is none."""
     for index in range(head, len(instructions) - 1):
         if instructions[index].opname == "PUSH_EXC_INFO" and instructions[index + 1].opname != "WITH_EXCEPT_START":
             yield list(takewhile(lambda each: each.opname != "RERAISE", instructions[index:]))
 
 
-def _statements(instructions: list[dis.Instruction]) -> Iterator[_Statement]:
-    statement = _Statement()
-    for instruction, following in pairwise([*instructions, instructions[-1]]):
-        statement.instructions.append(instruction)
-        statement.reads.update(_read_by(instruction))
-        is_unpacking = _assigned_by(instruction) and _assigned_by(following)
-        if instruction.opname.startswith(_ENDS_A_STATEMENT) and not is_unpacking:
-            yield statement
-            # A condition may be a part of an expression, as in `a if best > 0 else b`.
-            is_an_expression = instruction.opname.startswith(_CONDITIONS) and _line(following) == _line(instruction)
-            statement = _Statement(reads=set(statement.reads if is_an_expression else _read_by(instruction)))
+def _read_first(names: set[str], instructions: list[dis.Instruction], start: int) -> set[str]:
+    """Return those of the variables that some path from the offset `start` reads before it assigns them."""
+    paths = _Paths(instructions)
+    return {name for name in names if paths.may_read_first(name, start)}
 
 
-def _line(instruction: dis.Instruction) -> int | None:
-    return instruction.positions.lineno if instruction.positions else None
+class _Paths:
+    """The ways that execution can take through some instructions. An inner loop is taken to run at least once."""
 
+    def __init__(self, instructions: list[dis.Instruction]) -> None:
+        self._instructions = instructions
+        self._index_at = {instruction.offset: index for index, instruction in enumerate(instructions)}
 
-def _that_matter(statements: list[_Statement], loop_end: int, cells: set[str]) -> set[str]:
-    """Return the variables on which anything depends but logs, and other variables that do not matter."""
-    important = set(cells)
+    def may_read_first(self, name: str, start: int) -> bool:
+        """Tell whether some path from the offset `start` reads the variable before it assigns it."""
+        waiting = [self._index_at[start]]
+        seen = set()
+        while waiting:
+            index = waiting.pop()
+            if index in seen or index >= len(self._instructions):
+                continue
+            seen.add(index)
+            if name in assigned_by(self._instructions[index]):
+                continue
+            if name in read_by(self._instructions[index]):
+                return True
+            waiting += self._successors(index)
+        return False
 
-    def has_an_effect(statement: _Statement) -> bool:
-        if statement.is_logging:
-            return False
-        if statement.calls_something_else:
-            return True
-        if statement.end.opname.startswith(_CONDITIONS):
-            last = _last_offset_under(statement, statements, loop_end)
-            return any(has_an_effect(each) for each in statements if statement.end.offset < each.end.offset <= last)
-        return not statement.assigns or not important.isdisjoint(statement.assigns)
+    def _successors(self, index: int) -> Iterator[int]:
+        """Yield the indices of the instructions that can run right after this one. A `for` always enters its body."""
+        instruction = self._instructions[index]
+        is_a_jump = instruction.opcode in dis.hasjrel and instruction.opname != "FOR_ITER"
+        if is_a_jump and instruction.argval in self._index_at:
+            yield self._target_of_the_jump(index)
+        if not instruction.opname.startswith(_NEVER_FALLS_THROUGH):
+            yield index + 1
 
-    while new := {name for each in statements if has_an_effect(each) for name in each.reads} - important:
-        important |= new
-    return important
+    def _target_of_the_jump(self, index: int) -> int:
+        """Return the index at which a path goes on after this jump.
 
-
-def _last_offset_under(condition: _Statement, statements: list[_Statement], loop_end: int) -> int:
-    """A condition decides over its branches, and after a `continue` over the rest of the loop."""
-    offset, target = condition.end.offset, condition.end.argval
-    inside = (each for statement in statements for each in statement.instructions if offset < each.offset < target)
-    jumps = [condition.end, *(each for each in inside if each.opname.startswith("JUMP"))]
-    return max(each.argval if each.argval > each.offset else max(loop_end, each.offset) for each in jumps) - 1
-
-
-def _is_read_first(name: str, instructions: list[dis.Instruction], start: int) -> bool:
-    """Tell whether some path from `start` reads the variable before it assigns it. An inner loop runs at least once."""
-    index_at = {instruction.offset: index for index, instruction in enumerate(instructions)}
-    waiting, seen = [index_at[start]], set()
-    while waiting:
-        if (index := waiting.pop()) in seen or index >= len(instructions):
-            continue
-        seen.add(index)
-        instruction = instructions[index]
-        if name in _assigned_by(instruction):
-            continue
-        if name in _read_by(instruction):
-            return True
-        if instruction.opcode in dis.hasjrel and instruction.opname != "FOR_ITER" and instruction.argval in index_at:
-            target = _past_prefixes(instructions, index_at[instruction.argval])
-            comes_round = instructions[target].opname == "FOR_ITER" and target < index
-            waiting.append(index_at.get(instructions[target].argval, target) if comes_round else target)
-        if not instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS_A_PATH)):
-            waiting.append(index + 1)
-    return False
-
-
-def _past_prefixes(instructions: list[dis.Instruction], index: int) -> int:
-    while instructions[index].opname == "EXTENDED_ARG":
-        index += 1
-    return index
-
-
-def _read_by(instruction: dis.Instruction) -> list[str]:
-    """From Python 3.13, one instruction can name two variables."""
-    if instruction.opname == "STORE_FAST_LOAD_FAST":
-        return [instruction.argval[1]]
-    is_a_load = instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL"))
-    return _variables(instruction) if is_a_load and instruction.opname != "LOAD_FAST_AND_CLEAR" else []
-
-
-def _assigned_by(instruction: dis.Instruction) -> list[str]:
-    if instruction.opname == "STORE_FAST_LOAD_FAST":
-        return [instruction.argval[0]]
-    is_a_store = instruction.opname.startswith(("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL"))
-    return _variables(instruction) if is_a_store else []
-
-
-def _variables(instruction: dis.Instruction) -> list[str]:
-    return list(instruction.argval) if isinstance(instruction.argval, tuple) else [instruction.argval]
+        A jump back to a `for` leads on to the code after that loop, as the path has been through its body already.
+        """
+        target = self._index_at[self._instructions[index].argval]
+        while self._instructions[target].opname == "EXTENDED_ARG":
+            target += 1
+        if self._instructions[target].opname == "FOR_ITER" and target < index:
+            return self._index_at.get(self._instructions[target].argval, target)
+        return target

@@ -1,4 +1,4 @@
-"""A loop whose turns tunekit knows. So each report has a position, and what comes after the loop is a summary."""
+"""Run a loop whose turns tunekit knows. So each report has a position, and what comes after the loop is a summary."""
 
 import math
 import threading
@@ -31,6 +31,7 @@ class GivenLoop(ABC):
         return self.position is not None or self.is_over
 
     def report(self, report: Report) -> None:
+        """Send a report with its position in the loop, or as a summary if the loop is over."""
         is_a_score = self._job.metric in report.metrics
         # Finding the line takes time, and only a message about a score names it.
         if not report.source and (is_a_score or self.position is None):
@@ -40,22 +41,26 @@ class GivenLoop(ABC):
             return
         report = replace(report, position=self._position_of(report))
         score = self._send(report)
+        # Without an objective no report is a score, so any report with metrics calls for a check-in.
         if report.done or (self._job.metric is None and report.metrics):
             self._next_check_in = 0
         if score is not None and report.position:
             self._take_a_score(score, report.position)
 
     def end_turn(self, position: Position, can_check_in: bool = True) -> bool:
-        """Return whether the loop goes on. Every rank must call this."""
+        """End a turn, check in if that is due, and return whether the loop goes on. Every rank must call this."""
         self._turns += 1
         if self._turns_are_steps:
             self._link.heartbeats.step_ended("turn")
         is_due = self._follow_rank_0() if self._link.rank else self._announce_the_turn(position, can_check_in)
-        return self._check_in(position) if is_due else True
+        if not is_due:
+            return True
+        return self._check_in(position)
 
     def leave(self, can_save: bool) -> None:
         """End the loop early. `can_save` means that the state is still the last turn's, and all ranks call this."""
-        if (position := self.position) is None:
+        position = self.position
+        if position is None:
             return
         self._close()
         self._checkpointer.depends_on_length = True  # A longer training would leave here too, and not go on.
@@ -75,24 +80,30 @@ class GivenLoop(ABC):
         """Save the state behind this turn's score, if that was taken at the report."""
 
     def _restore(self, load: Writer | None) -> Position:
+        """Note which thread trains, restore the trial's checkpoint, and return its position, or 0 without one."""
         self._link.heartbeats.training_thread = threading.get_ident()
         return self._checkpointer.resume(load)
 
     def _is_past_the_loop(self, is_a_score: bool) -> bool:
+        """Tell whether a report that comes now is a summary. A subclass may know of other signs."""
         return self.is_over
 
     def _position_of(self, report: Report) -> Position | None:
+        """Return the position at which to record this report. By default it is that of the current turn."""
         return self.position
 
     def _take_a_score(self, score: float, position: Position) -> None:
+        """Remember the turn's score, for the checkpoint at the end of the turn."""
         if self._counts_as_the_turns_score:
             self._score = score
 
     @property
     def _counts_as_the_turns_score(self) -> bool:
+        """Whether a score that comes now is the turn's. The first counts, or under `score: last` the latest."""
         return self._score is None or self._job.rule == "last"
 
     def _send_a_summary(self, report: Report) -> None:
+        """Send a report from after the loop. Under `score: last` it can be the score, and then its state is saved."""
         self._link.tell(Summary(report.metrics, source=report.source))
         score = report.metrics.get(self._job.metric or "", math.nan)
         if self._job.rule == "last" and self.position is None and math.isfinite(score):
@@ -112,34 +123,41 @@ class GivenLoop(ABC):
         return is_due
 
     def _follow_rank_0(self) -> bool:
-        """Only rank 0 knows whether it has reported. The watchdog bounds this wait."""
+        """Wait until rank 0 has ended this turn, and return whether it checks in, as this rank then must too.
+
+        Only rank 0 knows whether it has reported. The watchdog bounds this wait.
+        """
         beats = self._link.beats
         while beats[TURNS] < self._turns:
             time.sleep(1e-4)
         return bool(beats[CHECK_IN] == self._turns)
 
     def _check_in(self, position: Position) -> bool:
+        """Save the turn if the supervisor wants that, and return whether it lets the loop go on."""
         if self._job.ranks > 1:
             # The ranks meet here. Otherwise rank 0 could be at its next check-in before another has seen this one.
             self._link.meet(self._job.files)
         is_a_whole_epoch = self._job.axis.is_whole_epoch(position)
         if is_a_whole_epoch and self._reported_at != position:
-            self._send(Report({}, position))
+            self._send(Report({}, position))  # The supervisor must learn of an epoch that has reported nothing.
         if self._reporter.guard and (is_a_whole_epoch or self._score is not None):
             self._reporter.guard.begin_interval()
         self._save_the_turn(position)
         return self._ask_to_go_on()
 
     def _save_the_turn(self, position: Position) -> None:
+        """Save if that is due, and forget the turn's score, so that no later checkpoint is taken for its state."""
         score, self._score = self._score, None
         self._save(position, score)
 
     def _send(self, report: Report) -> float | None:
+        """Send the report, note that its position has one, and return the value of the objective in it."""
         score = self._reporter.send(report)
         self._reported_at = report.position
         return score
 
     def _ask_to_go_on(self) -> bool:
+        """Ask the supervisor whether to train on and where to check in next. Close the loop if the trial is over."""
         question = AskToProceed(in_loop=True, polls_interrupt_flag=self._turns_are_steps, can_save=True)
         answer = self._reporter.ask(question, save=lambda: self._save_the_turn(self.position or 0))
         self._next_check_in = answer.next_stop
@@ -148,6 +166,7 @@ class GivenLoop(ABC):
         return answer.verdict == "go"
 
     def _close(self) -> None:
+        """Mark the loop as over. Rank 0 also frees any other rank that waits for its next turn."""
         self.position, self.is_over = None, True
         self._checkpointer.passes.turn = None
         self._link.heartbeats.stop_tracing()

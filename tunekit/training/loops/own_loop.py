@@ -1,4 +1,4 @@
-"""Code that runs its own loop. Each report checks in, and raises `StopTrial` if the trial is over."""
+"""Follow code that runs its own loop. Each report checks in, and raises `StopTrial` if the trial is over."""
 
 import sys
 from dataclasses import replace
@@ -21,12 +21,15 @@ class OwnLoop:
 
     def resume(self, load: Writer | None) -> Position:
         """Return the restored position, or 0. Code that asks only after it has reported starts over."""
-        return 0 if self._has_reported else self._checkpointer.resume(load)
+        if self._has_reported:
+            return 0
+        return self._checkpointer.resume(load)
 
     def report(self, report: Report, checkpoint: Writer | None = None, is_written: bool = True) -> None:
-        """`checkpoint` fills the folder of this report's checkpoint.
+        """Check in with this report, or hold it back if it may turn out to be a baseline.
 
-        If the code has written it already, it is always kept. Otherwise it is called only when a save is due.
+        `checkpoint` fills the folder of the report's checkpoint. If `is_written`, the code has made that checkpoint
+        already, and it is always kept. Otherwise the function is called only when a save is due.
         """
         report = replace(report, source=report.source or callers_line())
         ends_an_epoch = checkpoint or report.done or report.is_returned
@@ -37,23 +40,30 @@ class OwnLoop:
         self._check_in(report, checkpoint, is_written)
 
     def send_held_reports_as_epochs(self) -> None:
+        """Send the reports that were held back, now that no loop of tunekit's has followed them."""
         while self._held:
             self._check_in(self._held.pop(0), None, is_written=True)
 
     def send_held_reports_as_a_baseline(self) -> None:
+        """Send the reports that were held back at position 0, now that a loop of tunekit's begins."""
         while self._held:
             self._reporter.link.tell(replace(self._held.pop(0), position=0))
 
     def _may_be_a_baseline(self, report: Report) -> bool:
-        """A name that comes twice shows that the code has a loop of its own."""
+        """Tell whether a loop of tunekit's may still follow this report.
+
+        A name that comes twice shows that the code has a loop of its own instead.
+        """
         repeats_a_name = any(report.metrics.keys() & held.metrics.keys() for held in self._held)
         if self._has_reported or repeats_a_name:
             return False
         return bool(self._held) or look_ahead.has_a_loop(sys._getframe())
 
     def _check_in(self, report: Report, checkpoint: Writer | None, is_written: bool) -> None:
+        """Send the report, save its checkpoint if that is due, and ask the supervisor whether to go on."""
         score = self._reporter.send(report)
-        self._has_reported |= report.metrics.get("step") != 0
+        if report.metrics.get("step") != 0:  # A report at step 0 is a baseline, after which the code may still resume.
+            self._has_reported = True
         if self._reporter.guard:
             self._reporter.guard.begin_interval()
         self._checkpointer.save_with(checkpoint, score, offered=is_written)

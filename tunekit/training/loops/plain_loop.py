@@ -1,4 +1,4 @@
-"""The iterator of `trial.epochs` and `trial.steps`, which saves and restores the objects that it was given."""
+"""Provide the iterator of `trial.epochs` and `trial.steps`, which saves and restores the objects that it was given."""
 
 import math
 import sys
@@ -31,8 +31,9 @@ class PlainLoop(GivenLoop):
         return self._turns_after(int(self._restore(None)))
 
     def _turns_after(self, done: int) -> Iterator[int]:
+        """Yield each turn after `done` until the supervisor ends the loop. Frame 1 is the code that iterates."""
         self._checkpointer.passes.awaits_the_first_turn = False
-        self._checkpointer.loader_generators.find_and_restore()
+        self._checkpointer.restart_state.loader_generators.find_and_restore()
         self._restartability.enter(LoopSite(sys._getframe(1)))
         self.position = done
         goes_on = self._ask_to_go_on()
@@ -43,7 +44,8 @@ class PlainLoop(GivenLoop):
             self.position = done = done + 1
             if not self._restores_data_order:
                 self._checkpointer.passes.turn = done
-            if not (self._turns_are_steps and self._site):
+            # Under `steps` the site is found only once, so that a step stays cheap.
+            if self._site is None or not self._turns_are_steps:
                 self._site = LoopSite(sys._getframe(1))
             try:
                 yield done
@@ -53,7 +55,10 @@ class PlainLoop(GivenLoop):
             goes_on = self.end_turn(done)
 
     def _on_iterator_dropped(self, is_on_purpose: bool) -> None:
-        """After an exception the turn stays open until the code returns, as the exception may yet fail the trial."""
+        """Leave the loop if the code has done so by `break` or `return`.
+
+        After an exception the turn stays open until the code returns, as the exception may yet fail the trial.
+        """
         self.is_over = True
         if not is_on_purpose:
             return
@@ -64,6 +69,7 @@ class PlainLoop(GivenLoop):
             self.failure_on_leaving = error
 
     def _is_past_the_loop(self, is_a_score: bool) -> bool:
+        """Tell whether the code has left its `for` statement, even if it still holds the iterator."""
         if self.is_over:
             return True
         if is_a_score and self._score is None:
@@ -72,7 +78,7 @@ class PlainLoop(GivenLoop):
         return self._site is not None and self._site.is_left()
 
     def _position_of(self, report: Report) -> Position | None:
-        """A report can name a fractional `epoch` inside the current one."""
+        """Return the current turn, or the fractional `epoch` inside it that the report names."""
         turn, named = self.position, report.metrics.get("epoch", math.nan)
         if turn and not self._turns_are_steps and turn - 1 < named < turn:
             return as_position(named)
@@ -81,37 +87,51 @@ class PlainLoop(GivenLoop):
     def _take_a_score(self, score: float, position: Position) -> None:
         """Take the objects as they are now, since the rest of the turn may change them."""
         has_its_state = self._restartability.holds_the_score(score)
-        if position != self.position:
+        is_in_mid_turn = position != self.position
+        if is_in_mid_turn:
             if has_its_state:
                 self._checkpointer.draft(score, only_for_the_score=True)
                 self._save_only_the_score()
         elif self._counts_as_the_turns_score:
             self._score = score
             if has_its_state:
-                self._checkpointer.draft(score)
-            # Under any rule but `best` the last score counts, and a `break` may yet make this one the last.
-            if has_its_state and self._job.rule != "best" and not self._checkpointer.has_a_draft:
-                self._state_at_the_score = self._restartability.given.quick_fingerprint()
+                self._draft_or_take_a_fingerprint(score)
+
+    def _draft_or_take_a_fingerprint(self, score: float) -> None:
+        """Draft the state of the turn's score if a save is due.
+
+        Under any rule but `best` the last score counts, and a `break` may yet make this one the last. So without a
+        draft, a fingerprint is kept, which shows then whether the objects are still this score's.
+        """
+        self._checkpointer.draft(score)
+        if self._job.rule != "best" and not self._checkpointer.has_a_draft:
+            self._state_at_the_score = self._restartability.given.quick_fingerprint()
 
     def _save(self, position: Position, score: float | None) -> None:
-        # A restart from a turn that ended in `break` would train on, so it must run that turn again.
+        """Save the objects at the end of a turn, and say whether a restart could go on from them."""
         has_left_the_loop = self.position is None
         at_the_score, self._state_at_the_score = self._state_at_the_score, None
-        given = self._restartability.given
-        if has_left_the_loop and score is not None and at_the_score and at_the_score == given.quick_fingerprint():
+        if has_left_the_loop and score is not None and self._is_unchanged_since(at_the_score):
             self._checkpointer.draft(score, is_needed=True)
         has_moved = self._restartability.has_moved
         if not has_moved:
             self._checkpointer.drop_draft()
         is_the_result = has_left_the_loop and has_moved and self._job.rule != "best"
+        # A restart from a turn that ended in `break` would train on, so it must run that turn again.
         can_restart = has_moved and not has_left_the_loop and self._restartability.is_complete()
         self._checkpointer.save_objects(position, can_restart, is_the_last=is_the_result)
 
+    def _is_unchanged_since(self, fingerprint: list[object] | None) -> bool:
+        """Tell whether the objects still have this fingerprint. Without one, they are taken to have changed."""
+        return bool(fingerprint) and fingerprint == self._restartability.given.quick_fingerprint()
+
     def _save_only_the_score(self) -> None:
+        """Save the draft as it is. Objects that have never changed cannot have given the score, and are not saved."""
         if not self._restartability.has_moved:
             self._checkpointer.drop_draft()
         self._checkpointer.save_draft()
 
     def _save_the_final_state(self, score: float) -> None:
+        """Save the state behind a score from after the loop, unless the objects have never changed."""
         if self._restartability.has_moved:
             self._checkpointer.save_final(score)

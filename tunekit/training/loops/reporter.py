@@ -51,7 +51,10 @@ class Reporter:
         return answer
 
     def _must_have_trained(self, report: Report) -> bool:
-        """A score must follow an optimizer step, unless it is a baseline or comes in the first step."""
+        """Tell whether the guard is to insist on an optimizer step before this report.
+
+        It does for a score, unless that is a baseline or comes in the first step.
+        """
         job = self.link.job
         is_a_score = job.metric in report.metrics if job.metric else bool(report.metrics)
         last_untrained_position = 1 if job.axis.unit == "step" else 0

@@ -9,9 +9,12 @@ from tunekit.training.state.completeness import GivenState, OtherState
 
 class Restartability:
     def __init__(self, link: Link, checkpointer: Checkpointer) -> None:
-        """Make this before a restore."""
-        self._link, self._objects, self._trainable_parts = link, checkpointer.objects, checkpointer.trainable_parts
-        self._passes, self._loaders = checkpointer.passes, checkpointer.loader_generators
+        """Note the objects as they were built. Make this before a restore."""
+        self._link = link
+        self._objects = checkpointer.objects
+        self._passes = checkpointer.passes
+        self._trainable_parts = checkpointer.restart_state.trainable_parts
+        self._loaders = checkpointer.restart_state.loader_generators
         self.given = GivenState(self._objects)
         self._others: OtherState | None = None
         self._site: LoopSite | None = None
@@ -19,7 +22,10 @@ class Restartability:
         self._loop = f"trial.{link.job.axis.key}"
 
     def enter(self, site: LoopSite) -> None:
-        """Call this when the code asks for its first turn. tunekit's own loop gives all its state."""
+        """Begin to watch the other variables of the function that runs the loop, when it asks for its first turn.
+
+        tunekit's managed loop gives all its state, and needs no watching.
+        """
         frame = site.frame()
         if frame and not frame.f_globals.get("__name__", "").startswith("tunekit."):
             self._site = site
@@ -32,6 +38,7 @@ class Restartability:
 
     @property
     def has_moved(self) -> bool:
+        """Whether the given objects are what the training changes: they have changed, and none was replaced."""
         return self.given.has_moved and not self._replaced()
 
     def holds_the_score(self, score: float) -> bool:
@@ -40,7 +47,8 @@ class Restartability:
         Code may report before it trains. So at the first score they can, if `has_moved` holds at the end of that turn.
         """
         is_the_first = self._first_score is None
-        self._first_score = score if self._first_score is None else self._first_score
+        if is_the_first:
+            self._first_score = score
         if replaced := self._replaced():
             fix = f"change it in place, or keep it in a dict, as in {self._loop}(state=state)"
             self._warn(f"`{replaced[0]}` is bound anew in the loop, so no checkpoint holds it", fix)
@@ -59,28 +67,41 @@ class Restartability:
         if self._passes.obstacle:
             self._warn(*self._passes.obstacle)
             return False
-        frame = self._site and self._site.frame()
-        if unsaved := self._others.unsaved(frame) if self._others and frame else []:
+        unsaved = self._unsaved()
+        if unsaved:
             fix = f"give {self._loop}(...) each such object, and keep plain values in a dict that you give it too"
             self._warn(f"the loop changes {_listed(unsaved)}, which it was not given", fix)
         return not unsaved
 
-    def _replaced(self) -> list[str]:
+    def _unsaved(self) -> list[str]:
+        """Return the variables that the loop has changed, and that no checkpoint holds."""
         frame = self._site and self._site.frame()
-        return self._others.replaced(frame) if self._others and frame else []
+        if not (self._others and frame):
+            return []
+        return self._others.unsaved(frame)
+
+    def _replaced(self) -> list[str]:
+        """Return the variables that held a given object when the loop began, and that now hold another."""
+        frame = self._site and self._site.frame()
+        if not (self._others and frame):
+            return []
+        return self._others.replaced(frame)
 
     def _warn(self, problem: str, fix: str) -> None:
+        """Warn that a restart would start over. That is no loss without checkpoints, or with only one turn."""
         job = self._link.job
         if job.checkpoints and job.axis.end > 1:
             _report_unsaved_state(self._link, f"a restart would start over, as {problem}; {fix}")
 
 
 def warn_of_new_groups(link: Link) -> None:
+    """Warn that an optimizer has gained a parameter group, which a restart could not build again."""
     problem = "a restart would go back to before its optimizer gained a parameter group"
     _report_unsaved_state(link, f"{problem}; build all groups at the start, and freeze those that wait")
 
 
 def _report_unsaved_state(link: Link, warning: str) -> None:
+    """Send the attempt's first such warning, and have the journal record that the trial has unsaved state."""
     if link.notice("unsaved_state", warning):
         link.tell(UnsavedStateFound(link.job.trial))
 

@@ -1,4 +1,4 @@
-"""The loop of a framework, such as Lightning, which saves and loads checkpoints in its own format."""
+"""Follow the loop of a framework, such as Lightning, which saves and loads checkpoints in its own format."""
 
 from tunekit.model.events import Position
 from tunekit.training.checkpointer import Writer
@@ -14,7 +14,7 @@ class TrainerLoop(GivenLoop):
         self._write = write
 
     def enter(self, load: Writer) -> tuple[Position, bool]:
-        """Return the restored position, and whether to train on."""
+        """Let `load` restore the trial's checkpoint. Return the restored position, and whether to train on."""
         self.position = restored = self._restore(load)
         return restored, self._ask_to_go_on()
 
@@ -22,4 +22,4 @@ class TrainerLoop(GivenLoop):
         self._checkpointer.save_with(self._write, score, at=position)
 
     def _save_only_the_score(self) -> None:
-        """A framework reports at the end of a turn, so nothing was taken before that."""
+        """Do nothing. A framework reports at the end of a turn, so no state was taken before that."""

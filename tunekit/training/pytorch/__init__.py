@@ -1,1 +1,1 @@
-"""The managed loop, the guards and the hooks for PyTorch."""
+"""This package holds the managed loop and the guards for PyTorch."""

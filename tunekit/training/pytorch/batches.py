@@ -7,45 +7,64 @@ import torch
 
 from tunekit.basics.errors import TunekitError
 
+_MOST_KEYS_LISTED = 10
+
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
     if isinstance(batch, torch.Tensor):
         yield batch
-    elif isinstance(batch, Mapping | list | tuple):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
+    elif isinstance(batch, Mapping):
+        yield from tensors_in(list(batch.values()))
+    elif isinstance(batch, list | tuple):
+        for part in batch:
             yield from tensors_in(part)
 
 
-def moved(batch: Any, device: torch.device) -> Any:
-    return _mapped(batch, lambda part: part.to(device) if hasattr(part, "to") else part)
+def on_device(batch: Any, device: torch.device) -> Any:
+    """Return the batch with all its tensors on this device."""
+    return _with_each_tensor(batch, lambda part: part.to(device))
 
 
 def copied_to_cpu(batch: Any) -> Any:
-    """A copy, because saving a slice would save the whole data set behind it."""
-    return _mapped(batch, lambda part: part.detach().to("cpu", copy=True) if torch.is_tensor(part) else part)
+    """Return the batch with copies of its tensors. Saving a mere slice would save the whole data set behind it."""
+    return _with_each_tensor(batch, _copy_if_a_tensor)
 
 
-def _mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
-    if hasattr(batch, "to"):  # A tensor, or a container that moves itself, such as PackedSequence.
+def _copy_if_a_tensor(part: Any) -> Any:
+    if not torch.is_tensor(part):
+        return part
+    return part.detach().to("cpu", copy=True)
+
+
+def _with_each_tensor(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """Return the batch in the same shape, with `change` applied to each part that has a `to` method.
+
+    Such a part is a tensor, or a container that moves itself, such as a PackedSequence.
+    """
+    if hasattr(batch, "to"):
         return change(batch)
     if isinstance(batch, Mapping):
-        return {key: _mapped(part, change) for key, part in batch.items()}
-    if isinstance(batch, list | tuple):
-        parts = [_mapped(part, change) for part in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    return batch
+        return {key: _with_each_tensor(part, change) for key, part in batch.items()}
+    if not isinstance(batch, list | tuple):
+        return batch
+    parts = [_with_each_tensor(part, change) for part in batch]
+    if hasattr(batch, "_fields"):  # A named tuple takes its parts one by one.
+        return type(batch)(*parts)
+    return type(batch)(parts)
 
 
 def defect_of(batch: Any, required_keys: Sequence[str]) -> str | None:
-    """Why this batch cannot be used, if it cannot."""
+    """Return why this batch must be skipped, in words that follow "the batch", or `None` if it can be used."""
     if batch is None:
         return "is None"
     if required_keys and not isinstance(batch, Mapping):
         raise TunekitError(f"required_keys is set, but a batch is a {type(batch).__name__}; yield dicts, or unset it")
-    if missing := [key for key in required_keys if batch.get(key) is None]:
-        return f"lacks {_listed(missing)} and has {_listed([key for key in batch if key not in missing])}"
-    return None
+    missing = [key for key in required_keys if batch.get(key) is None]
+    if not missing:
+        return None
+    present = [key for key in batch if key not in missing]
+    return f"lacks {_listed(missing)} and has {_listed(present)}"
 
 
 def _listed(keys: Sequence[str]) -> str:
-    return ", ".join(f"`{key}`" for key in keys[:10]) or "nothing else"
+    return ", ".join(f"`{key}`" for key in keys[:_MOST_KEYS_LISTED]) or "nothing else"

@@ -1,4 +1,4 @@
-"""Which device a rank trains on."""
+"""Choose the device that a rank trains on."""
 
 from typing import Any
 
@@ -8,9 +8,12 @@ from tunekit.system import gpus
 
 
 def device_of(job: Job, rank: int) -> Any:
+    """Return this rank's torch device: the first GPU of its share of the trial's, or the CPU if it has none."""
     import torch
 
-    if not job.gpu or (job.is_gpu_optional and not torch.cuda.is_available()):
+    if not job.gpu:
+        return torch.device("cpu")
+    if job.is_gpu_optional and not torch.cuda.is_available():  # The machine has a GPU, but this torch cannot use it.
         return torch.device("cpu")
     if gpus.is_apple_silicon():
         return torch.device("mps")
@@ -22,7 +25,10 @@ def device_of(job: Job, rank: int) -> Any:
 
 
 def select_device(job: Job, rank: int) -> None:
-    """NCCL runs a collective on the current device, which would be the first on every rank."""
+    """Make this rank's GPU torch's current device.
+
+    NCCL runs a collective on the current device, which would otherwise be the first GPU on every rank.
+    """
     import torch
 
     if job.gpu and job.ranks > 1 and torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""The ranks of a managed loop. With one rank, nothing here communicates.
+"""Let the ranks of a managed loop work together. With one rank, nothing here communicates.
 
 Gradients are summed after the backward pass, not during it as DistributedDataParallel does. That gives up
 overlap. In return a bad gradient is caught on the rank whose batch made it, a replay needs no other rank,
@@ -19,18 +19,25 @@ class RankGroup:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        if not self._is_alone and not dist.is_initialized():
+        """Join the ranks in a process group for this block, unless there is only one."""
+        if self._is_alone:
+            yield
+            return
+        if not dist.is_initialized():
             dist.init_process_group("nccl" if self._device.type == "cuda" else "gloo")
         yield
-        # Not after an error: this can wait for ranks that are still in a collective.
-        if not self._is_alone:
-            dist.destroy_process_group()
+        # This is skipped after an error, as it can wait for ranks that are still in a collective.
+        dist.destroy_process_group()
 
     def copy_from_rank_0(self, tensors: Iterable[torch.Tensor]) -> None:
-        for tensor in () if self._is_alone else tensors:
+        """Overwrite these tensors on every rank with rank 0's values."""
+        if self._is_alone:
+            return
+        for tensor in tensors:
             dist.broadcast(tensor.detach(), src=0)
 
     def sum(self, counts: list[int]) -> list[int]:
+        """Return the total of each count over all ranks."""
         if self._is_alone:
             return counts
         totals = torch.tensor(counts, device=self._device)
@@ -38,11 +45,13 @@ class RankGroup:
         return list(totals.tolist())
 
     def sum_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Replace each gradient by its sum over all ranks. A parameter that no rank has used keeps having none."""
         if self._is_alone:
             return
-        users = self.sum([int(parameter.grad is not None) for parameter in parameters])
-        for parameter, is_used in zip(parameters, users, strict=True):
-            if is_used:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                dist.all_reduce(parameter.grad)
+        ranks_with_a_gradient = self.sum([int(parameter.grad is not None) for parameter in parameters])
+        for parameter, count in zip(parameters, ranks_with_a_gradient, strict=True):
+            if not count:
+                continue
+            if parameter.grad is None:  # Every rank must take part in the sum.
+                parameter.grad = torch.zeros_like(parameter)
+            dist.all_reduce(parameter.grad)

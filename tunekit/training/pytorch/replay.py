@@ -15,17 +15,18 @@ import torch
 from tunekit.training.pytorch.gradients import is_finite
 
 IN_PLACE = "modified by an inplace operation"
+"""torch's error has these words if a tensor that the backward pass needs was overwritten."""
 
 
 @dataclass(frozen=True)
 class Operation:
     name: str
     forward_call: str
-    """A traceback, as text."""
+    """The traceback of the call that made it in the forward pass, as text."""
 
 
 class _NotFinite(Exception):
-    """Ends the backward pass at the first bad node."""
+    """This ends the backward pass at the first bad node."""
 
 
 class RandomState:
@@ -42,13 +43,18 @@ class RandomState:
 
 
 def failing_operation(forward: Callable[[], torch.Tensor]) -> Operation | None:
-    """The first one that finds a saved tensor overwritten, or gives a gradient that is not finite."""
+    """Run `forward` and its backward pass, and return the first operation that goes wrong, or `None`.
+
+    An operation goes wrong if it finds a saved tensor overwritten, or gives a gradient that is not finite.
+    """
     entered: list[Any] = []
 
     def enter(node: Any, incoming: object) -> None:
+        """Note that this node is about to run. If the pass fails, the last one noted is to blame."""
         entered.append(node)
 
     def leave(outgoing: Sequence[torch.Tensor | None], incoming: object) -> None:
+        """Stop the pass if the node that has just run gave a gradient that is not finite."""
         if not all(map(is_finite, outgoing)):
             raise _NotFinite
 
@@ -63,13 +69,18 @@ def failing_operation(forward: Callable[[], torch.Tensor]) -> Operation | None:
         except (_NotFinite, RuntimeError) as error:
             if isinstance(error, RuntimeError) and IN_PLACE not in str(error):
                 raise
-            return Operation(entered[-1].name(), "".join(entered[-1].metadata.get("traceback_", ())))
+            culprit = entered[-1]
+            return Operation(culprit.name(), "".join(culprit.metadata.get("traceback_", ())))
     return None
 
 
 def _graph_of(loss: torch.Tensor) -> Iterator[Any]:
-    """Its operations. The nodes of parameters are left out: they outlive the graph, and would keep a hook."""
-    seen, waiting = set(), [loss.grad_fn]
+    """Yield each node of the loss's autograd graph once.
+
+    The nodes of parameters, which have no inputs, are left out. They outlive the graph, and would keep a hook.
+    """
+    seen = set()
+    waiting = [loss.grad_fn]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen and node.next_functions:

@@ -6,28 +6,30 @@ was when the loop began. Where it is not, the trial starts over, which is always
 
 import inspect
 import io
-import random
-import sys
-import zlib
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from types import FrameType
 from typing import Any
 
 from tunekit.model.events import Unit
-from tunekit.system.files import is_library
 from tunekit.training.bytecode.look_ahead import may_call
 from tunekit.training.bytecode.loop_variables import loop_variables
-from tunekit.training.state.loaders import held_by, reads_a_loader
-from tunekit.training.state.objects import WAYS_TO_SAVE, state_if_readable
+from tunekit.training.state.fingerprints import (
+    has_a_state,
+    items_of,
+    keeps_state_in_attributes,
+    leaves_of,
+    quick_fingerprint,
+    sample_of,
+    storage_of,
+    thorough_fingerprint,
+)
+from tunekit.training.state.open_passes import reads_a_loader, with_their_sources
 from tunekit.training.state.sharded import is_collective
-from tunekit.training.state.snapshots import PLAIN, is_dense
-from tunekit.training.torch_private import is_stateful_loader, version_of
+from tunekit.training.state.snapshots import is_dense, is_plain
+from tunekit.training.torch_private import is_stateful_loader
 
-_MOST_ITEMS, _MOST_ELEMENTS = 2_000, 1_024
 _MOST_TENSORS_SAMPLED = 4
-_DEEPEST = 6
 _LEVELS_OF_PARTS = 4
 
 
@@ -35,177 +37,158 @@ class GivenState:
     """Knows whether the given objects have changed at all. If not, they cannot be the state behind a score."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        """Make this before a restore. A loader's place says nothing of the model, and asking for it has effects."""
+        """Take a fingerprint of the objects as they were built. Make this before a restore."""
+        # A loader's place says nothing of the model, and asking for it has effects.
         self._objects = [value for value in objects.values() if not is_stateful_loader(value)]
-        self._has_moved = any(map(is_collective, self._objects))  # Looking would take all ranks.
-        self._as_built = None if self._has_moved else self._fingerprint()
+        # Looking at a collective object would take all ranks, so it is taken to have changed.
+        self._has_moved = any(map(is_collective, self._objects))
+        self._as_built = None if self._has_moved else self._fingerprint(thorough_fingerprint)
 
     @property
     def has_moved(self) -> bool:
-        self._has_moved = self._has_moved or self._fingerprint() != self._as_built
+        """Whether the objects have ever differed from how they were built. Once they have, they are not read again."""
+        if not self._has_moved:
+            self._has_moved = self._fingerprint(thorough_fingerprint) != self._as_built
         return self._has_moved
 
     def quick_fingerprint(self) -> list[object] | None:
         """Return something that a change of the objects changes, or `None` if looking would take all ranks."""
         if any(map(is_collective, self._objects)):
             return None
-        return [_fingerprint(leaf) for value in self._objects for leaf in _leaves(value)]
+        return self._fingerprint(quick_fingerprint)
 
-    def _fingerprint(self) -> list[object]:
-        return [_fingerprint(leaf, is_thorough=True) for value in self._objects for leaf in _leaves(value)]
+    def _fingerprint(self, of_a_leaf: Callable[[Any], object]) -> list[object]:
+        return [of_a_leaf(leaf) for value in self._objects for leaf in leaves_of(value)]
 
 
 class OtherState:
-    """Watches the variables of the function that runs the loop. Make it when the loop begins."""
+    """Watches the variables that the loop's function carries from turn to turn, besides the given objects."""
 
     def __init__(self, frame: FrameType, objects: Mapping[str, Any], also_saved: Collection[Any], unit: Unit) -> None:
-        self._objects = objects
-        found = loop_variables(frame.f_code, frame.f_lasti)
+        """Take a fingerprint of each such variable. Make this when the loop in `frame` begins.
+
+        `also_saved` are objects that checkpoints hold although the loop was not given them.
+        """
+        loop = loop_variables(frame.f_code, frame.f_lasti)
         variables = _variables_of(frame)
-        # Code that calls `next` itself has no `for` statement to read.
-        names = (found.carried if found else set(frame.f_code.co_varnames)) & variables.keys()
-        self.needed_afterwards = found.needed_afterwards if found else frozenset()
-        self._set_in_each_turn = found.attributes_set_first if found else frozenset()
-        self._resets = unit == "epoch" and may_call("reset", frame.f_code, variables)
-        self._given_as = {name: variables[name] for name in names if _is_among(variables[name], objects)}
-        self._given = _parts_of(objects) | set(map(id, also_saved))
-        self._at_the_start = {name: self._fingerprint(variables[name]) for name in names - self._given_as.keys()}
-        self._with_iterators = [name for name in self._at_the_start if self._holds_a_lost_place(variables[name])]
+        carried = {name: variables[name] for name in loop.carried & variables.keys()}
+        self.needed_afterwards = loop.needed_afterwards
+        self._objects = objects
+        self._set_in_each_turn = loop.attributes_set_first
+        self._resets_each_turn = unit == "epoch" and may_call("reset", frame.f_code, variables)
+        """Whether the code resets anything. Under `steps` that does not count, as a meter then spans several turns."""
+        self._saved_parts = _parts_of(objects) | set(map(id, also_saved))
+        self._given = {name: value for name, value in carried.items() if _is_among(value, objects)}
+        """The variables that hold a given object."""
+        others = {name: value for name, value in carried.items() if name not in self._given}
+        self._at_the_start = {name: self._fingerprint(value) for name, value in others.items()}
+        self._with_iterators = [name for name, value in others.items() if self._holds_an_unsaved_iterator(value)]
 
     def replaced(self, frame: FrameType) -> list[str]:
         """Return the variables that held a given object, and now hold another, as after `params = update(params)`."""
-        variables = _variables_of(frame) if self._given_as else {}
-        now = {name: variables.get(name, value) for name, value in self._given_as.items()}
-        return sorted(
-            name
-            for name, value in now.items()
-            if not (_is_among(value, self._objects) or id(value) in _parts_of(self._objects))
-        )
+        if not self._given:
+            return []
+        variables = _variables_of(frame)
+        return sorted(name for name in self._given if name in variables and not self._is_saved(variables[name]))
 
     def unsaved(self, frame: FrameType) -> list[str]:
         """Return the variables that have changed since the loop began, and that no checkpoint holds."""
         variables = _variables_of(frame)
-        now = {name: self._fingerprint(variables[name]) for name in self._at_the_start if name in variables}
-        changed = (name for name, fingerprint in now.items() if fingerprint != self._at_the_start[name])
-        moved = (name for name in self._with_iterators if self._holds_a_lost_place(variables.get(name)))
-        return sorted({*changed, *moved})
+        unsaved = set()
+        for name, at_the_start in self._at_the_start.items():
+            if name in variables and self._fingerprint(variables[name]) != at_the_start:
+                unsaved.add(name)
+        # Most iterators hide their place, so one that the loop can use is taken to have moved.
+        for name in self._with_iterators:
+            if self._holds_an_unsaved_iterator(variables.get(name)):
+                unsaved.add(name)
+        return sorted(unsaved)
 
-    def _holds_a_lost_place(self, value: Any) -> bool:
-        """Most iterators hide their place, so one that the loop can use is taken to have moved."""
-        iterators = filter(_is_an_iterator, _leaves(value, self._is_left_out))
-        return not all(reads_a_loader(each) or _holds_the_loop(each) for each in iterators)
+    def _is_saved(self, value: Any) -> bool:
+        """Tell whether it is one of the given objects, or by now a part of one."""
+        return _is_among(value, self._objects) or id(value) in _parts_of(self._objects)
+
+    def _holds_an_unsaved_iterator(self, value: Any) -> bool:
+        """Tell whether it holds an iterator whose place a restart would lose.
+
+        tunekit restores only the place of a pass over a DataLoader, and that of its own loop.
+        """
+        iterators = filter(_is_an_iterator, leaves_of(value, self._is_left_out))
+        return not all(reads_a_loader(each) or _reads_from_tunekit(each) for each in iterators)
 
     def _fingerprint(self, value: Any) -> list[object]:
-        """A wrapper or a part of a given object, such as DDP's or the model's head, is saved with that."""
-        if self._set_in_each_turn and _may_learn(value) and not _has_a_state(value):
+        """Return a fingerprint of what a restart would lose of this value.
+
+        It leaves out what the value shares with a given object, as DDP's wrapper or the model's head does, and the
+        attributes that each turn sets anew.
+        """
+        if self._set_in_each_turn and keeps_state_in_attributes(value) and not has_a_state(value):
             value = {name: part for name, part in vars(value).items() if name not in self._set_in_each_turn}
-        leaves = [leaf for leaf in _leaves(value, self._is_left_out) if _storage(leaf) not in self._given]
+        leaves = [leaf for leaf in leaves_of(value, self._is_left_out) if storage_of(leaf) not in self._saved_parts]
         # A write through `.data`, as to an average of the weights, shows only in a tensor's values.
-        samples = map(_sample_of, islice(filter(is_dense, leaves), _MOST_TENSORS_SAMPLED))
-        return [*map(_fingerprint, leaves), *samples]
+        sampled = islice(filter(is_dense, leaves), _MOST_TENSORS_SAMPLED)
+        return [*map(quick_fingerprint, leaves), *map(sample_of, sampled)]
 
     def _is_left_out(self, value: Any) -> bool:
-        """If the code resets anything, what can be reset, such as a meter, is taken to begin each epoch anew.
+        """Tell whether a change of this value loses nothing, because it is saved or begins each turn anew.
 
-        Under `steps` it is not, as a meter then usually spans several turns.
+        If the code resets anything, then whatever can be reset, such as a meter, is taken to begin anew.
         """
-        begins_anew = self._resets and hasattr(type(value), "reset") and not _has_a_state(value)
-        return begins_anew or id(value) in self._given
+        begins_anew = self._resets_each_turn and hasattr(type(value), "reset") and not has_a_state(value)
+        return begins_anew or id(value) in self._saved_parts
 
 
 def _is_an_iterator(value: Any) -> bool:
-    """An open file is one too, but the loop writes its log to it."""
+    """Tell whether it is an iterator other than an open file. A file is taken to be the loop's log."""
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
-def _holds_the_loop(iterator: Any) -> bool:
-    """Tell whether it is tunekit's own, as in `next(epochs)`, or a wrapper of that."""
-    generators = (each for each in held_by([iterator]) if inspect.isgenerator(each))
+def _reads_from_tunekit(iterator: Any) -> bool:
+    """Tell whether it is a generator of tunekit's, as in `next(epochs)`, or a wrapper of one."""
+    generators = filter(inspect.isgenerator, with_their_sources([iterator]))
     return any(each.gi_frame and each.gi_frame.f_globals["__name__"].startswith("tunekit.") for each in generators)
 
 
-def _has_a_state(value: Any) -> bool:
-    return any(hasattr(type(value), way) for way in WAYS_TO_SAVE)
-
-
 def _variables_of(frame: FrameType) -> dict[str, Any]:
-    variables = frame.f_globals | dict(own := frame.f_locals)
-    if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        own.clear()  # Before Python 3.13 this is a snapshot, which would keep the turn's tensors alive.
+    """Return the frame's global and local variables by name."""
+    local = frame.f_locals
+    variables = frame.f_globals | dict(local)
+    # Before Python 3.13 a function's `f_locals` is a snapshot, which would keep the turn's tensors alive.
+    is_a_snapshot = type(local) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_snapshot:
+        local.clear()
     return variables
 
 
 def _is_among(value: Any, objects: Mapping[str, Any]) -> bool:
+    """Compare by identity, as `==` would compare the values of tensors."""
     return any(value is given for given in objects.values())
 
 
 def _parts_of(objects: Mapping[str, Any]) -> set[object]:
     """Return the ids of the objects and of what they hold, and the storages of their tensors."""
-    parts: set[object] = set()
+    return _ids_of_parts(objects) | _storages_of(objects)
+
+
+def _ids_of_parts(objects: Mapping[str, Any]) -> set[object]:
+    """Return the ids of the objects, and of their items and attributes down to a few levels."""
+    ids: set[object] = set()
     level = list(objects.values())
     for _ in range(_LEVELS_OF_PARTS):
-        level = [value for value in level if value is not None and type(value) not in PLAIN and id(value) not in parts]
-        parts.update(map(id, level))
-        level = [part for value in level for part in _items(value) or _items(getattr(value, "__dict__", None))]
-    whole = (value for value in objects.values() if not (is_stateful_loader(value) or is_collective(value)))
-    return parts | {_storage(leaf) for value in whole for leaf in _leaves(value) if is_dense(leaf)}
+        new = [value for value in level if not is_plain(value) and id(value) not in ids]
+        ids.update(map(id, new))
+        level = [part for value in new for part in _items_or_attributes(value)]
+    return ids
 
 
-def _leaves(value: Any, leave_out: Callable[[Any], bool] = lambda value: False, depth: int = 0) -> Iterator[Any]:
-    if leave_out(value) or depth > _DEEPEST or is_stateful_loader(value):
-        return
-    if isinstance(value, dict | list | tuple | set | deque):
-        yield len(value)
-        for item in _items(value):
-            yield from _leaves(item, leave_out, depth + 1)
-    elif isinstance(value, random.Random):
-        yield repr(value.getstate())
-    elif _has_a_state(value) and not is_collective(value):
-        yield from _leaves(state_if_readable(value), leave_out, depth + 1)
-    else:
-        yield value
-        if _may_learn(value):
-            yield from _leaves(vars(value), leave_out, depth + 1)
+def _items_or_attributes(value: Any) -> list[Any]:
+    return items_of(value) or items_of(getattr(value, "__dict__", None))
 
 
-def _may_learn(value: Any) -> bool:
-    """Tell whether its attributes count, as those of the user's own early stopping or of a scikit-learn model do.
-
-    What can be indexed or iterated is data.
-    """
-    kind = type(value)
-    if not hasattr(value, "__dict__") or any(hasattr(kind, name) for name in ("__getitem__", "__iter__")):
-        return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_the_users = kind.__module__ == "__main__" or bool(file and not is_library(file))
-    holds_values = kind.__name__ in ("Namespace", "SimpleNamespace")
-    return holds_values or hasattr(kind, "partial_fit") or (is_the_users and not kind.__module__.startswith("tunekit."))
-
-
-def _items(value: Any) -> list[Any]:
-    if isinstance(value, dict | list | tuple | set | deque):
-        return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
-    return []
-
-
-def _sample_of(tensor: Any) -> str:
-    if tensor.is_meta or not tensor.is_contiguous():
-        return ""
-    return repr(tensor.detach().view(-1)[:_MOST_ELEMENTS].sum().item())
-
-
-def _storage(leaf: Any) -> object:
-    return (leaf.device, leaf.untyped_storage().data_ptr()) if is_dense(leaf) else None
-
-
-def _fingerprint(leaf: Any, is_thorough: bool = False) -> object:
-    """Unless `is_thorough`, this takes next to no time and does not wait for a GPU."""
-    if leaf is None or type(leaf) in PLAIN:
-        return leaf if leaf == leaf else "nan"
-    if is_dense(leaf):
-        return _storage(leaf), version_of(leaf), is_thorough and repr(leaf.detach().sum().item())
-    if type(leaf).__module__ == "numpy" and hasattr(leaf, "flat"):
-        sample = leaf if is_thorough else leaf.flat[:: max(leaf.size // _MOST_ELEMENTS, 1)]
-        return zlib.crc32(sample.tobytes())
-    # `unsaved` has its own rule for iterators. Of any other object, only a replacement shows.
-    return None if hasattr(leaf, "__next__") else id(leaf)
+def _storages_of(objects: Mapping[str, Any]) -> set[object]:
+    """Return the storages of the tensors in the objects' states, as far as this rank can read those alone."""
+    storages: set[object] = set()
+    for value in objects.values():
+        if not is_collective(value):
+            storages.update(storage_of(leaf) for leaf in leaves_of(value) if is_dense(leaf))
+    return storages

@@ -1,7 +1,8 @@
 """Keep what a fork has built from its own config, such as a loss's weights, though it restores its parent's state.
 
 A fork has its parent's seed, so whatever it builds differently comes from the config. Such a value is a constant if the
-parent's training has left it as it was built. The states are compared leaf by leaf, at any depth and size.
+parent's training has left it as it was built. The states are compared leaf by leaf, at any depth and size. A leaf is
+named by its path, such as `0/head.bias`, which begins with the index of its object.
 """
 
 import copy
@@ -10,87 +11,112 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tunekit.training.state.objects import set_state, state_if_readable, state_of
-from tunekit.training.state.settings import is_optimizing
+from tunekit.training.state.settings import is_optimizer_or_schedule
 from tunekit.training.state.sharded import is_collective
-from tunekit.training.state.snapshots import is_dense, like
+from tunekit.training.state.snapshots import dict_like, is_dense
 from tunekit.training.torch_private import is_stateful_loader
 
-_MOST_ITEMS = 1000  # A longer list is one leaf.
+_MOST_ITEMS = 1000
+"""A longer list is one leaf."""
 
 
 class Constants:
     def __init__(self, objects: Callable[[], Iterable[Any]] = list, with_tensors: bool = False) -> None:
-        """Without the parent's seed, an array of several values may differ by chance, and must be left out."""
-        self._objects, self._with_tensors = objects, with_tensors
-        self.as_built = {path: _fingerprint(leaf) for path, leaf in self._leaves()}
-        self._own: dict[str, Any] = {}
-        self._as_built_before: dict[str, Any] = {}
+        """Take a checksum of each leaf of the objects as they were built.
 
-    def keep_own(self, as_built_before: dict[str, Any]) -> None:
-        """Before the restore, copy the leaves that the checkpoint's config has built differently."""
-        self._as_built_before = as_built_before
-        different = {path for path, own in self.as_built.items() if as_built_before.get(path, own) != own}
+        Leaves of several values count only `with_tensors`. Without the parent's seed, they may differ by chance.
+        """
+        self._objects = objects
+        self._with_tensors = with_tensors
+        self.as_built = {path: _checksum(leaf) for path, leaf in self._leaves()}
+        self._own: dict[str, Any] = {}
+        """Copies of the leaves that this trial has built differently from its parent."""
+        self._as_the_parent_built: dict[str, Any] = {}
+
+    def keep_own(self, as_the_parent_built: dict[str, Any]) -> None:
+        """Copy the leaves that the checkpoint's config has built differently, before the restore overwrites them."""
+        self._as_the_parent_built = as_the_parent_built
+        different = {path for path, own in self.as_built.items() if as_the_parent_built.get(path, own) != own}
         self._own = {path: _copy(leaf) for path, leaf in self._leaves() if path in different}
 
     def put_back(self) -> None:
-        """After the restore."""
-        untrained = {
-            path
-            for path, leaf in self._leaves()
-            if path in self._own and _fingerprint(leaf) == self._as_built_before[path]
-        }
-        for index, value in self._comparable_objects():
-            if any(path.startswith(f"{index}/") or path == str(index) for path in untrained):
-                set_state(value, self._with_own(state_of(value), str(index), untrained))
+        """After the restore, give this trial its own value of each kept leaf that the parent has not trained."""
+        untrained = {path for path, leaf in self._leaves() if self._is_kept_and_untrained(path, leaf)}
+        roots = {path.partition("/")[0] for path in untrained}
+        for root, value in self._comparable_objects():
+            if root in roots:
+                set_state(value, self._with_own_leaves(state_of(value), root, untrained))
 
-    def _comparable_objects(self) -> Iterator[tuple[int, Any]]:
-        """An optimizer's settings are seen to by `Settings`."""
+    def _is_kept_and_untrained(self, path: str, restored: Any) -> bool:
+        """Tell whether this trial has its own value of the leaf, and the restored one is as the parent built it."""
+        return path in self._own and _checksum(restored) == self._as_the_parent_built[path]
+
+    def _comparable_objects(self) -> Iterator[tuple[str, Any]]:
+        """Yield each object whose state is compared, after its path.
+
+        Optimizers are left to `OptimizerSettings`. Reading a loader's state has effects, and a collective object's
+        takes all ranks.
+        """
         for index, value in enumerate(self._objects()):
             if not (hasattr(value, "param_groups") or is_stateful_loader(value) or is_collective(value)):
-                yield index, value
+                yield str(index), value
 
     def _leaves(self) -> Iterator[tuple[str, Any]]:
-        for index, value in self._comparable_objects():
-            for path, leaf in _leaves(state_if_readable(value), str(index)):
-                is_a_setting = is_optimizing(value) and "/lr_lambdas/" not in path
-                if not is_a_setting and (self._with_tensors or _size(leaf) == 1):
+        """Yield the path and the present value of each leaf that may be a constant."""
+        for root, value in self._comparable_objects():
+            for path, leaf in _leaves_of(state_if_readable(value), root):
+                # `OptimizerSettings` sees to a schedule too, apart from the attributes of its functions.
+                is_a_setting = is_optimizer_or_schedule(value) and "/lr_lambdas/" not in path
+                if not is_a_setting and (self._with_tensors or _number_of_values(leaf) == 1):
                     yield path, leaf
 
-    def _with_own(self, state: Any, path: str, untrained: set[str]) -> Any:
-        if path in untrained:
+    def _with_own_leaves(self, state: Any, path: str, wanted: set[str]) -> Any:
+        """Return the state at `path`, with this trial's own value in place of each leaf whose path is `wanted`."""
+        if path in wanted:
             return self._own[path]
         if isinstance(state, dict):
-            return like(state, {key: self._with_own(item, f"{path}/{key}", untrained) for key, item in state.items()})
+            items = {key: self._with_own_leaves(item, f"{path}/{key}", wanted) for key, item in state.items()}
+            return dict_like(state, items)
         if type(state) in (list, tuple):
-            return type(state)(self._with_own(item, f"{path}/{at}", untrained) for at, item in enumerate(state))
+            return type(state)(self._with_own_leaves(item, f"{path}/{at}", wanted) for at, item in enumerate(state))
         return state
 
 
-def _leaves(state: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _leaves_of(state: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield each tensor, array, number, string and long list in the state, after its path."""
     if isinstance(state, dict):
         for key, item in state.items():
-            yield from _leaves(item, f"{path}/{key}")
+            yield from _leaves_of(item, f"{path}/{key}")
     elif type(state) in (list, tuple) and len(state) <= _MOST_ITEMS:
         for index, item in enumerate(state):
-            yield from _leaves(item, f"{path}/{index}")
+            yield from _leaves_of(item, f"{path}/{index}")
     elif is_dense(state) or isinstance(state, int | float | str | list) or type(state).__module__ == "numpy":
         yield path, state
 
 
-def _size(leaf: Any) -> int:
-    return int(leaf.numel() if is_dense(leaf) else len(leaf) if isinstance(leaf, list) else getattr(leaf, "size", 1))
+def _number_of_values(leaf: Any) -> int:
+    if is_dense(leaf):
+        return int(leaf.numel())
+    if isinstance(leaf, list):
+        return len(leaf)
+    return int(getattr(leaf, "size", 1))
 
 
 def _copy(leaf: Any) -> Any:
-    return leaf.detach().clone().requires_grad_(leaf.requires_grad) if is_dense(leaf) else copy.deepcopy(leaf)
+    """Return a copy that a restore does not reach. `deepcopy` would refuse a tensor that is part of a graph."""
+    if is_dense(leaf):
+        return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+    return copy.deepcopy(leaf)
 
 
-def _fingerprint(leaf: Any) -> int:
-    """A NumPy scalar comes back from a checkpoint as Python's, so the two must agree."""
+def _checksum(leaf: Any) -> int:
+    """Return a checksum of the leaf's value, which is the same in every process."""
     if is_dense(leaf):
         import torch
 
         return zlib.crc32(leaf.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
     if type(leaf).__name__ == "ndarray":
         return zlib.crc32(leaf.tobytes())
-    return zlib.crc32(repr(leaf.item() if hasattr(leaf, "item") else leaf).encode(errors="replace"))
+    if hasattr(leaf, "item"):
+        leaf = leaf.item()  # A NumPy scalar comes back from a checkpoint as Python's, so the two must agree.
+    return zlib.crc32(repr(leaf).encode(errors="replace"))

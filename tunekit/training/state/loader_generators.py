@@ -19,6 +19,8 @@ _loaders: list[weakref.ref[Any]] = []
 
 
 def watch_for_loaders() -> None:
+    """Patch DataLoader, once it is imported, to note each new loader that has a generator of its own."""
+
     def patch() -> None:
         kind = sys.modules["torch.utils.data"].DataLoader
         construct = kind.__init__
@@ -40,13 +42,16 @@ class LoaderGenerators:
         self._restored_states: list[str] = []
 
     def read(self, folder: Path) -> None:
+        """Read the saved states, but do not apply them yet, as the code may still make loaders before its loop."""
         if (folder / _FILE).exists():
             self._restored_states = json.loads((folder / _FILE).read_text())
 
     def find_and_restore(self) -> None:
-        """Call this just before the loop's first turn."""
-        loaders = (reference() for reference in _loaders)
-        self.generators = list(dict.fromkeys(each for loader in loaders for each in generators_of(loader)))
+        """Collect the generators of the loaders made so far, and restore them. Call this just before the first turn."""
+        found = []
+        for reference in _loaders:
+            found += generators_of(reference())  # A loader that is gone is `None`, which has no generators.
+        self.generators = list(dict.fromkeys(found))
         for generator, state in zip(self.generators, self._restored_states, strict=False):
             generator.set_state(as_torch_state(state))
 

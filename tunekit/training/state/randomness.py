@@ -8,14 +8,16 @@ from tunekit.standalone.imports import when_imported
 
 
 def seed_everything(seed: int) -> None:
+    """Seed Python's generator now, and NumPy's and torch's as soon as those libraries are imported."""
     random.seed(seed)
     when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
     when_imported("torch", lambda: _seed_torch(seed))
 
 
 def _seed_torch(seed: int) -> None:
-    # torch formats the whole stack for each kind of device that is not in use yet.
-    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    """Seed torch with tracebacks switched off. It would format the whole stack for each kind of unused device."""
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
     try:
         sys.modules["torch"].manual_seed(seed)
     finally:
@@ -25,7 +27,7 @@ def _seed_torch(seed: int) -> None:
 
 
 def random_state() -> dict[str, Any]:
-    """As plain JSON values."""
+    """Return the state of the global generators of the libraries that are imported, as plain JSON values."""
     state: dict[str, Any] = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
         name, keys, *rest = numpy_random.get_state()
@@ -38,6 +40,7 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: dict[str, Any]) -> None:
+    """Restore what `random_state` has returned. A library is imported for that if the code has not yet done so."""
     version, keys, gauss = state["python"]
     random.setstate((version, tuple(keys), gauss))
     if "numpy" in state:
@@ -53,8 +56,11 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 def as_text(torch_state: Any) -> str:
+    """Return the state of a torch generator as hexadecimal text, which JSON can hold."""
     return str(torch_state.numpy().tobytes().hex())
 
 
 def as_torch_state(text: str) -> Any:
-    return sys.modules["torch"].frombuffer(bytearray.fromhex(text), dtype=sys.modules["torch"].uint8)
+    """Return the state of a torch generator from the text that `as_text` has made of it."""
+    torch = sys.modules["torch"]
+    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)

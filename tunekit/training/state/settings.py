@@ -1,11 +1,17 @@
-"""Keep a trial's own settings in its optimizers and schedules, though it restores another config's checkpoint."""
+"""Keep a trial's own settings in its optimizers and schedules, though it restores another config's checkpoint.
+
+A fork in a population restores its parent's optimizer, which brings the parent's learning rate with it. So each
+checkpoint notes the settings as they were built, and the fork puts back those that it has built differently.
+The settings are in *holders*: an optimizer's parameter groups, and a schedule's attributes.
+"""
 
 import copy
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-MOST_ITEMS = 1000
+_MOST_ITEMS = 1000
+"""A larger container is data, and is not searched for optimizers."""
 _SHAPE = (
     *("gamma", "step_size", "milestones", "_milestones", "factor", "start_factor", "end_factor", "total_iters"),
     *("power", "T_max", "T_0", "T_mult", "eta_min"),
@@ -13,27 +19,32 @@ _SHAPE = (
 """The settings of torch's schedules on which a rate depends by way of the earlier rates."""
 
 
-class Settings:
+class OptimizerSettings:
     def __init__(self, objects: Iterable[Any]) -> None:
-        self._objects = _with_their_parts(list(objects))
+        """Note the settings of the optimizers and schedules among the objects. Make this before a restore."""
+        self._objects = _with_nested_optimizers(list(objects))
         self._own = [_settings_in(holder) for holder in _holders(self._objects)]
-        self.as_built = [{name: _plain(value) for name, value in own.items()} for own in self._own]
-        self._schedules = [_ScheduleAsBuilt(each) for each in _lone_schedules(self._objects)]
+        self.as_built = [{name: _as_json(value) for name, value in own.items()} for own in self._own]
+        """Each holder's settings, for the checkpoint."""
+        self._schedules = [_ScheduleAsBuilt(each) for each in _replayable_schedules(self._objects)]
         self._reshaped: list[_ScheduleAsBuilt] = []
 
-    def replace(self, as_built_before: list[dict[str, Any]]) -> None:
-        """Only what was built differently. What a schedule has moved since stays moved by the same factor."""
+    def put_back(self, as_the_parent_built: list[dict[str, Any]]) -> None:
+        """After the restore, give this trial the settings that it has built differently from its parent."""
         self._reshaped = [each for each in self._schedules if each.had_another_shape()]
-        for holder, own, before in zip(_holders(self._objects), self._own, as_built_before, strict=False):
-            if _plain(_settings_in(holder)) == _plain(own):
-                continue  # The checkpoint does not hold it.
-            for name in own.keys() & before.keys() & holder.keys():
-                holder[name] = _moved(holder[name], before[name], own[name])
+        for holder, own, parents in zip(_holders(self._objects), self._own, as_the_parent_built, strict=False):
+            if _as_json(_settings_in(holder)) == _as_json(own):
+                continue  # The restore has not changed this holder.
+            for name in own.keys() & parents.keys() & holder.keys():
+                holder[name] = _own_value(holder[name], parents[name], own[name])
 
     def compute_rates_again(self) -> None:
-        """A schedule's shape may have changed with the config too, and so may a `LambdaLR`'s function."""
+        """Set the learning rates that this trial's own schedules give at the restored step.
+
+        A schedule's shape may have changed with the config, and so may a `LambdaLR`'s function.
+        """
         for reshaped in self._reshaped:
-            reshaped.step_anew()
+            reshaped.replay()
         for schedule in self._objects:
             if type(schedule).__name__ == "LambdaLR":
                 groups = schedule.optimizer.param_groups
@@ -45,66 +56,74 @@ class _ScheduleAsBuilt:
     """Most of torch's schedules compute each rate from the last, so a new `gamma` must be applied from the start."""
 
     def __init__(self, schedule: Any) -> None:
-        self._schedule, self._state = schedule, copy.deepcopy(schedule.state_dict())
-        self._groups = [{"lr": copy.copy(group["lr"])} for group in schedule.optimizer.param_groups]
+        self._schedule = schedule
+        self._state = copy.deepcopy(schedule.state_dict())
+        self._rates = [copy.copy(group["lr"]) for group in schedule.optimizer.param_groups]
 
     def had_another_shape(self) -> bool:
-        """Ask this right after the restore."""
+        """Tell whether the restored schedule has another shape than this trial's. Ask this right after the restore."""
         return bool(_shape_in(self._schedule.state_dict()) != _shape_in(self._state))
 
-    def step_anew(self) -> None:
+    def replay(self) -> None:
+        """Set the schedule and its rates back to how they were built, and step it up to where it was."""
         schedule = self._schedule
         steps = schedule.last_epoch - self._state["last_epoch"]
         schedule.load_state_dict(copy.deepcopy(self._state))
-        for group, as_built in zip(schedule.optimizer.param_groups, self._groups, strict=False):
-            group.update(copy.deepcopy(as_built))
+        for group, rate in zip(schedule.optimizer.param_groups, self._rates, strict=False):
+            group["lr"] = copy.deepcopy(rate)
         with warnings.catch_warnings(action="ignore"):  # torch warns of a step that follows none of the optimizer's.
             for _ in range(steps):
                 schedule.step()
 
 
 def _shape_in(state: dict[str, Any]) -> list[Any]:
+    """Return the settings that shape a schedule's curve, and those of the schedules that it is made of."""
     own = [state.get(name) for name in _SHAPE]
     return [own, *map(_shape_in, state.get("_schedulers", ()))]
 
 
-def _lone_schedules(objects: list[Any]) -> list[Any]:
-    """Return torch's schedules that need no metric, and that share their optimizer with no other."""
+def _replayable_schedules(objects: list[Any]) -> list[Any]:
+    """Return the schedules that can be stepped again from the start. One that shares its optimizer cannot."""
     schedules = [each for each in objects if hasattr(each, "last_epoch") and hasattr(each, "optimizer")]
     optimizers = [id(each.optimizer) for each in schedules]
-    lone = (each for each in schedules if optimizers.count(id(each.optimizer)) == 1)
-    return [each for each in lone if type(each).__name__ not in ("ReduceLROnPlateau", "LambdaLR") and _is_torchs(each)]
+    alone = [each for each in schedules if optimizers.count(id(each.optimizer)) == 1]
+    return list(filter(_is_of_a_replayable_class, alone))
 
 
-def _is_torchs(schedule: Any) -> bool:
-    return type(schedule).__module__ == "torch.optim.lr_scheduler"
+def _is_of_a_replayable_class(schedule: Any) -> bool:
+    """Tell whether it is one of torch's. `ReduceLROnPlateau` would need its metrics, and `LambdaLR` needs no replay."""
+    kind = type(schedule)
+    return kind.__module__ == "torch.optim.lr_scheduler" and kind.__name__ not in ("ReduceLROnPlateau", "LambdaLR")
 
 
-def _with_their_parts(objects: list[Any]) -> list[Any]:
-    """An agent's `state_dict` may hold those of its optimizers and schedules."""
-    owners = (each for each in objects if hasattr(each, "state_dict") and not is_optimizing(each))
-    attributes = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
-    parts = (part for value in attributes for part in _items(value).values())
-    nested = (
-        each for each in (*attributes, *parts) if {"param_groups", "last_epoch"} & getattr(each, "__dict__", {}).keys()
-    )
+def _with_nested_optimizers(objects: list[Any]) -> list[Any]:
+    """Return the objects, and the optimizers and schedules that they hold, as an RL agent does. Each comes once."""
+    attributes: list[Any] = []
+    for owner in objects:
+        if hasattr(owner, "state_dict") and not is_optimizer_or_schedule(owner):
+            attributes += _attributes_of(owner).values()
+    items = [item for value in attributes for item in _items_of_a_small_container(value)]
+    nested = [each for each in (*attributes, *items) if {"param_groups", "last_epoch"} & _attributes_of(each).keys()]
     return list({id(each): each for each in (*objects, *nested)}.values())
 
 
-def is_optimizing(value: Any) -> bool:
-    """Whether it is an optimizer or a schedule."""
+def _attributes_of(value: Any) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+def _items_of_a_small_container(value: Any) -> list[Any]:
+    """Return the items of a list, tuple or dict. Return none of anything else, or of one so large that it is data."""
+    if not isinstance(value, list | tuple | dict) or len(value) > _MOST_ITEMS:
+        return []
+    return list(value.values() if isinstance(value, dict) else value)
+
+
+def is_optimizer_or_schedule(value: Any) -> bool:
     return any(hasattr(value, name) for name in ("param_groups", "last_epoch", "_schedulers"))
 
 
-def _items(value: Any) -> dict[Any, Any]:
-    """Nothing of what is so large that it is data."""
-    if not isinstance(value, list | tuple | dict) or len(value) > MOST_ITEMS:
-        return {}
-    return value if isinstance(value, dict) else dict(enumerate(value))
-
-
 def _holders(objects: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    """Found anew each time, as a restore replaces an optimizer's groups."""
+    """Yield the dicts that hold the objects' settings. They cannot be kept, as a restore replaces the groups."""
     for value in objects:
         if hasattr(value, "param_groups"):
             yield from value.param_groups
@@ -114,27 +133,41 @@ def _holders(objects: Iterable[Any]) -> Iterator[dict[str, Any]]:
 
 
 def _settings_in(holder: dict[str, Any]) -> dict[str, Any]:
-    settings = {name: value for name, value in holder.items() if name != "params" and _plain(value) is not None}
-    if "initial_lr" in settings:  # A warm-up has set `lr` to 0.
+    """Return a copy of the holder's entries that are settings, such as `lr` and `betas`."""
+    settings = {name: value for name, value in holder.items() if name != "params" and _as_json(value) is not None}
+    if "initial_lr" in settings:  # The config's rate is there, as a warm-up may have set `lr` to 0.
         settings["lr"] = settings["initial_lr"]
     return copy.deepcopy(settings)
 
 
-def _plain(value: Any) -> Any:
-    """`None` for what is no setting."""
-    if isinstance(value, list | tuple | dict):
-        items = [_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
-        return None if None in items else items
+def _as_json(value: Any) -> Any:
+    """Return a setting as numbers, strings and lists of these. Return `None` for a value that is no setting."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        items = [_as_json(item) for item in value]
+        if None in items:
+            return None
+        return items
     if getattr(value, "shape", None) in ((), (1,)):
         return value.item()
-    return value if isinstance(value, int | float | str) else None
+    if isinstance(value, int | float | str):
+        return value
+    return None
 
 
-def _moved(restored: Any, old: Any, new: Any) -> Any:
-    if _plain(new) == old:
+def _own_value(restored: Any, parents: Any, own: Any) -> Any:
+    """Return the value that a setting is to have after the restore.
+
+    `parents` and `own` are its values as the parent and this trial built it. If a schedule has moved the parent's
+    value since, this trial's is moved by the same factor.
+    """
+    if _as_json(own) == parents:
         return restored
-    if isinstance(new, list | tuple) and isinstance(old, list) and len(restored) == len(old) == len(new):
-        return type(new)(map(_moved, restored, old, new))
-    if isinstance(old, int | float) and old and _plain(restored) != old:
-        return restored * new / old
-    return new
+    are_sequences = isinstance(own, list | tuple) and isinstance(parents, list)
+    if are_sequences and len(restored) == len(parents) == len(own):
+        return type(own)(map(_own_value, restored, parents, own))
+    is_scalable = isinstance(parents, int | float) and parents != 0
+    if is_scalable and _as_json(restored) != parents:
+        return restored * own / parents
+    return own

@@ -1,75 +1,110 @@
-"""Copies of a state in memory, which later changes to the objects do not reach."""
+"""Copy a state in memory, so that later changes to the objects do not reach the copy."""
 
 import ctypes
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
-PLAIN = (bool, int, float, complex, str, bytes, set)
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, set)
 
 Buffers = list[Any]
 """The tensors of a copy, in order."""
 
 
 def size_of(state: Any) -> int | None:
-    """The bytes of its tensors. `None` if it holds something that `copied` would leave shared."""
+    """Return the bytes of the state's tensors, or `None` if it holds something that `copied` would leave shared."""
     sizes = {}
     for leaf in _leaves(state):
         if is_dense(leaf):
             sizes[_identity(leaf)] = leaf.nbytes
-        elif not (leaf is None or type(leaf) in PLAIN or type(leaf).__name__ in ("dtype", "device")):
+        elif not is_plain(leaf) and type(leaf).__name__ not in ("dtype", "device"):
             return None
     return sum(sizes.values())
 
 
 def copied(state: Any, buffers: Buffers) -> Any:
-    """On the CPU, and in `buffers` as far as they fit. Tied weights stay one tensor."""
-    places: dict[object, int] = {}
-
-    def copy(part: Any) -> Any:
-        if isinstance(part, dict):
-            return like(part, {key: copy(item) for key, item in part.items()})
-        if isinstance(part, list | tuple | set):
-            return set(part) if isinstance(part, set) else type(part)(map(copy, part))
-        if not is_dense(part):
-            return part
-        torch, is_new = sys.modules["torch"], _identity(part) not in places
-        at = places.setdefault(_identity(part), len(places))
-        if is_new and at < len(buffers) and (buffers[at].shape, buffers[at].dtype) == (part.shape, part.dtype):
-            buffers[at].copy_(part.detach())
-        elif is_new:
-            buffers[at:] = []
-            buffers.append(part.detach().to("cpu", copy=True))
-        if type(part) is torch.Tensor:
-            return buffers[at].detach().requires_grad_(part.requires_grad)
-        return torch.nn.Parameter(buffers[at], requires_grad=part.requires_grad)
-
+    """Return a copy of the state on the CPU. It uses `buffers` as far as they fit, and leaves its own tensors there."""
+    copier = _Copier(buffers)
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return copier.copy(state)
     # A buffer that was made while the code reported under `inference_mode` could not be filled again outside it.
-    with sys.modules["torch"].inference_mode(False) if "torch" in sys.modules else nullcontext():
-        return copy(state)
+    with torch.inference_mode(False):
+        return copier.copy(state)
+
+
+class _Copier:
+    """Makes one copy of a state. Its n-th distinct tensor goes into the n-th buffer, so tied weights stay one."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._index_of: dict[object, int] = {}
+
+    def copy(self, part: Any) -> Any:
+        """Return a copy of the containers and tensors in this part of the state. Anything else is shared."""
+        if isinstance(part, dict):
+            return dict_like(part, {key: self.copy(item) for key, item in part.items()})
+        if isinstance(part, set):
+            return set(part)
+        if isinstance(part, list | tuple):
+            return type(part)(map(self.copy, part))
+        if is_dense(part):
+            return self._copy_tensor(part)
+        return part
+
+    def _copy_tensor(self, tensor: Any) -> Any:
+        """Return a tensor or a parameter like this one, whose values are in a buffer."""
+        identity = _identity(tensor)
+        if identity not in self._index_of:
+            self._index_of[identity] = len(self._index_of)
+            self._fill_buffer(self._index_of[identity], tensor)
+        buffer = self._buffers[self._index_of[identity]]
+        torch = sys.modules["torch"]
+        if type(tensor) is torch.Tensor:
+            return buffer.detach().requires_grad_(tensor.requires_grad)
+        return torch.nn.Parameter(buffer, requires_grad=tensor.requires_grad)
+
+    def _fill_buffer(self, index: int, tensor: Any) -> None:
+        """Copy the tensor into this buffer. If it does not fit, the state's layout is new, and the rest are dropped."""
+        buffers = self._buffers
+        if index < len(buffers) and (buffers[index].shape, buffers[index].dtype) == (tensor.shape, tensor.dtype):
+            buffers[index].copy_(tensor.detach())
+        else:
+            del buffers[index:]
+            buffers.append(tensor.detach().to("cpu", copy=True))
+
+
+def is_plain(value: Any) -> bool:
+    """Tell whether it is `None`, a number, a string, bytes or a set, which a checkpoint holds as they are."""
+    return type(value) in _PLAIN
 
 
 def is_dense(value: Any) -> bool:
+    """Tell whether it is an ordinary tensor with its values in memory: not sparse, not sharded, and no subclass."""
     torch = sys.modules.get("torch")
     if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return value.layout == torch.strided and not value.is_meta
 
 
-def are_equal(tensor: Any, other: Any) -> bool:
-    """`other` is on the CPU. Comparing bytes is several times quicker than `torch.equal`."""
-    if (tensor.dtype, tensor.shape) != (other.dtype, other.shape):
+def are_equal(tensor: Any, on_the_cpu: Any) -> bool:
+    """Tell whether two tensors hold the same values. Comparing bytes is several times quicker than `torch.equal`."""
+    if (tensor.dtype, tensor.shape) != (on_the_cpu.dtype, on_the_cpu.shape):
         return False
-    if not (tensor := tensor.cpu()).is_contiguous() or not other.is_contiguous() or tensor.is_quantized:
-        return bool(tensor.equal(other))
-    addresses = (ctypes.c_void_p(each.data_ptr()) for each in (tensor, other))
-    return not ctypes.pythonapi.memcmp(*addresses, ctypes.c_size_t(tensor.nbytes))
+    tensor = tensor.cpu()
+    can_compare_bytes = tensor.is_contiguous() and on_the_cpu.is_contiguous() and not tensor.is_quantized
+    if not can_compare_bytes:
+        return bool(tensor.equal(on_the_cpu))
+    first, second = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_void_p(on_the_cpu.data_ptr())
+    return not ctypes.pythonapi.memcmp(first, second, ctypes.c_size_t(tensor.nbytes))
 
 
-def like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    """Keeps the version notes on a module's state, and the Counter that MultiStepLR relies on."""
+def dict_like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """Return the items in a dict of the original's kind, where torch depends on that.
+
+    MultiStepLR relies on a Counter, and a module's state is an OrderedDict with version notes in its attributes.
+    """
     if type(original).__name__ == "Counter":
         return type(original)(items)
     if not isinstance(original, OrderedDict):
@@ -80,12 +115,16 @@ def like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _leaves(state: Any) -> Iterator[Any]:
-    if isinstance(state, dict | list | tuple):
-        for item in state.values() if isinstance(state, dict) else state:
+    """Yield everything in the state that is not itself a dict, a list or a tuple."""
+    if isinstance(state, dict):
+        state = list(state.values())
+    if isinstance(state, list | tuple):
+        for item in state:
             yield from _leaves(item)
     else:
         yield state
 
 
 def _identity(tensor: Any) -> object:
+    """Return a key that is equal for two views of the very same values, as tied weights are in a `state_dict`."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
