@@ -11,7 +11,15 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from tunekit.experiment.settings import Watchdog
-from tunekit.model.events import AttemptEnded, Incident, Reported, SearchStarted, SilenceEnded, TrialCreated
+from tunekit.model.events import (
+    AttemptEnded,
+    AttemptStarted,
+    Incident,
+    Reported,
+    SearchStarted,
+    SilenceEnded,
+    TrialCreated,
+)
 from tunekit.model.search_record import SearchRecord
 from tunekit.watchdog.limits import HOUR, MINUTE, Pace
 from tunekit.watchdog.watch import Watch
@@ -171,7 +179,7 @@ def false_kills(seed, trials, **population):
     rng, counts = random.Random(seed), Counter()
     for record, trial, workload in searches(rng, trials, **population):
         for fate in ("killed", "failed"):
-            trial.attempts += 1
+            record.apply(AttemptStarted(trial.id, trial.attempts + 1))
             try:
                 train(rng, SimulatedAttempt(record, trial), workload)
                 break

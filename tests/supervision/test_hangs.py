@@ -10,7 +10,7 @@ import time
 import pytest
 
 from support.bench import line_of, losses
-from tunekit.attempts import stacks
+from tunekit.attempts import stack_reading
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_warning_with_the_stack_comes_first(bench, ways):
 
 @pytest.mark.parametrize("way", ["waits_for_a_lock", "spins"])
 def test_faulthandler_gives_the_line_where_py_spy_is_refused(bench, ways, way, monkeypatch):
-    monkeypatch.setattr(stacks.shutil, "which", lambda *names, **places: "false")
+    monkeypatch.setattr(stack_reading.shutil, "which", lambda *names, **places: "false")
 
     trial = bench.run(hanging_once(ways[way]), hang=1.5, checkpoints=None)
 

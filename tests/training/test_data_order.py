@@ -101,3 +101,19 @@ def test_a_cycle_which_hides_its_place_starts_over_and_keeps_its_best_state(torc
 
     assert "starting over" in resumed.incidents[0].outcome
     assert (torch_bench.file(resumed, "0"), resumed.best_checkpoint.position) == (torch_bench.file(straight, "0"), 12)
+
+
+def test_a_loader_can_have_a_pass_from_before_the_loop_beside_one_from_inside_it(torch_bench):
+    def reads_twice(config, trial):
+        from torch.utils.data import DataLoader
+
+        loader, state = DataLoader(range(100)), {"sum": 0}
+        outer = iter(loader)
+        for step in trial.steps(state=state):
+            inner = iter(loader)
+            state["sum"] += next(outer).item() + next(inner).item()
+            trial.report(loss=-step)
+
+    trial = torch_bench.run(reads_twice, steps=4, checkpoints=Checkpoints(every=1))
+
+    assert (trial.status, trial.incidents) == ("completed", [])

@@ -77,7 +77,8 @@ class OtherState:
         self._set_in_each_turn = loop.attributes_set_first
         self._resets_each_turn = unit == "epoch" and may_call("reset", frame.f_code, variables)
         """Whether the code resets anything. Under `steps` that does not count, as a meter then spans several turns."""
-        self._saved_parts = _parts_of(objects) | set(map(id, also_saved))
+        self._also_saved = list(also_saved)
+        self._saved_parts = self._current_parts()
         self._given = {name: value for name, value in carried.items() if _is_among(value, objects)}
         """The variables that hold a given object."""
         others = {name: value for name, value in carried.items() if name not in self._given}
@@ -94,6 +95,7 @@ class OtherState:
     def unsaved(self, frame: FrameType) -> list[str]:
         """Return the variables that have changed since the loop began, and that no checkpoint holds."""
         variables = _variables_of(frame)
+        self._saved_parts = self._current_parts()
         unsaved = set()
         for name, at_the_start in self._at_the_start.items():
             if name in variables and self._fingerprint(variables[name]) != at_the_start:
@@ -103,6 +105,10 @@ class OtherState:
             if self._holds_an_unsaved_iterator(variables.get(name)):
                 unsaved.add(name)
         return sorted(unsaved)
+
+    def _current_parts(self) -> set[object]:
+        """Return the ids of all that is saved. They must not be kept for later, as Python reuses a freed part's id."""
+        return _parts_of(self._objects) | set(map(id, self._also_saved))
 
     def _is_saved(self, value: Any) -> bool:
         """Tell whether it is one of the given objects, or by now a part of one."""

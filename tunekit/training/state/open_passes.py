@@ -79,7 +79,7 @@ class OpenPasses:
         Passes with the same key are listed in the order in which a restarted process will read them.
         """
         places = {key: list(waiting) for key, waiting in self._saved_places.items() if waiting}
-        for each in sorted(self._open, key=lambda each: (self._order_of_use[each.loader], each.made_in_turn)):
+        for each in sorted(self._open, key=self._order_of_reading):
             if each.key in self._lasting_keys:
                 places.setdefault(each.key, []).append(each.place() | {"epoch": each.epoch})
         return places
@@ -124,6 +124,10 @@ class OpenPasses:
 
     def remove(self, ended: "_OpenPass") -> None:
         self._open.discard(ended)
+
+    def _order_of_reading(self, open_pass: "_OpenPass") -> tuple[int, int]:
+        """Sort passes by their loaders' first use, and then by age. One from before the loop is the oldest."""
+        return self._order_of_use[open_pass.loader], -1 if open_pass.made_in_turn is None else open_pass.made_in_turn
 
     def _redirect(self, new: "_OpenPass") -> None:
         """After a restart, send the pass to its saved place. A later pass gets the epoch that it would have had."""
