@@ -52,7 +52,7 @@ class SimulatedAttempt:
     def __init__(self, record, trial):
         self.record, self.trial = record, trial
         self.watch = Watch(Watchdog(), Pace.of(trial, record.timings), 0.0, trial.attempt_log.retries_used)
-        self.now = self.attempt_log.last_report = 0.0
+        self.now = self.last_report = 0.0
         self.steps = 0
 
     def step(self, count, seconds):
@@ -86,9 +86,9 @@ class SimulatedAttempt:
     def end_epoch(self, epoch):
         self.watch.epoch_done(self.now)
         self.record.apply(
-            Reported(self.trial.id, self.trial.attempts, epoch, {}, self.now - self.attempt_log.last_report)
+            Reported(self.trial.id, self.trial.attempts, epoch, {}, self.now - self.last_report)
         )
-        self.attempt_log.last_report = self.now
+        self.last_report = self.now
         self.share_silences()
 
     def share_silences(self):
