@@ -73,6 +73,7 @@ def start(
 
     The arguments are those of `search`.
     """
+    # Under `code="old"` the stored code runs, so the project's own files may be broken or gone.
     experiment = _experiment(trainable, settings, checks_code=code != "old")
     new_search = Search(
         experiment, fresh=fresh, retry_failed=retry_failed, code=code, callbacks=callbacks, keep_warm=is_in_notebook()
@@ -178,13 +179,19 @@ class RunningSearch:
                 raise
 
     def _stop_and_die(self, signal_number: int, frame: object) -> None:
-        """Handle SIGTERM by stopping the search, and then letting the signal end the process as it would have."""
+        """Handle SIGTERM by stopping the search, and then letting the signal end the process as it would have.
+
+        The wait covers the trials' time to save, which is `watchdog.sigterm`, and then that of any other stop.
+        """
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._search.stop("SIGTERM", "it got SIGTERM")
-        self._over.wait()
+        ending = self._search.interrupt.ending
+        assert ending
+        wait_until(self._over.is_set, ending.seconds_to_save + _SECONDS_TO_STOP)
         signal.raise_signal(signal.SIGTERM)
 
     def _stop_and_wait(self, reason: str, message: str) -> None:
+        """Stop the search and give it time to clean up. Its thread is a daemon, which an exit would cut short."""
         self._search.stop(reason, message)
         self._over.wait(_SECONDS_TO_STOP)
 
@@ -221,7 +228,10 @@ def _experiment(source: Source, settings: dict[str, Any], checks_code: bool) -> 
 
 
 def _is_training_code(source: Source) -> bool:
-    """Tell whether this is training code or its name, such as "train.py:train", and not an experiment file's path."""
+    """Tell whether this is training code or its name, such as "train.py:train", and not an experiment file's path.
+
+    A word without a dot is taken for a name in Tune's registry, such as "PPO". A file that exists is always a path.
+    """
     if callable(source):
         return True
     if not isinstance(source, str) or os.path.exists(source):
