@@ -38,7 +38,10 @@ def early_score_facts(record: SearchRecord) -> list[Fact]:
 
 
 def _judged_trials(record: SearchRecord, grace: float) -> list[TrialRecord]:
-    """Return the ranked trials that came far enough for the scheduler to judge them, oldest first and without forks."""
+    """Return the ranked trials that came far enough for the scheduler to judge them, oldest first and without forks.
+
+    A fork is left out because its early scores are those of its parent.
+    """
     scored = [trial for trial in record.standing.ranking if trial.parent is None and trial.scores]
     judged = [trial for trial in scored if trial.scores[-1].position >= grace]
     return sorted(judged, key=lambda trial: trial.id)
@@ -55,6 +58,7 @@ def _long_runs(trials: list[TrialRecord], grace: float) -> list[tuple[TrialRecor
 
 
 def _kind_of_guide(share_of_pairs_kept: float) -> str:
+    """Put into words how well early scores have predicted later ones. Chance alone keeps half of the pairs."""
     if share_of_pairs_kept >= 0.75:
         return "a good guide"
     if share_of_pairs_kept > 0.55:
@@ -63,7 +67,10 @@ def _kind_of_guide(share_of_pairs_kept: float) -> str:
 
 
 def _place_at(position: Position, best: TrialRecord, trials: list[TrialRecord]) -> str:
-    """Return the best trial's place among those that had a score by this position, such as "number 3 of 40"."""
+    """Return the best trial's place among those that had a score by this position, such as "number 3 of 40".
+
+    That shows the user how close pruning came to stopping the winner.
+    """
     losses = [loss_at(trial, position) for trial in trials]
     scored = sum(loss < math.inf for loss in losses)
     ahead = sum(loss < loss_at(best, position) for loss in losses)

@@ -79,6 +79,7 @@ def failing_regions(record: SearchRecord) -> list[Region]:
 
 
 def _ids_by_cause(trials: list[TrialRecord]) -> dict[str, set[int]]:
+    """Group the trials that went wrong by their cause, as each cause may go with another region of the space."""
     ids: defaultdict[str, set[int]] = defaultdict(set)
     for trial in trials:
         if trial.cause:
@@ -101,7 +102,10 @@ def _surest_region(cause: str, axes: list[ParamAxis], trials: list[int], failed:
 
 
 def _candidate_regions(cause: str, axis: ParamAxis, trials: list[int], failed: set[int]) -> Iterator[Region]:
-    """Yield the regions of one hyperparameter whose edge is a failed trial's value, and that leave some value out."""
+    """Yield the regions of one hyperparameter whose edge is a failed trial's value, and that leave some value out.
+
+    A region is tightest when it ends at a failed trial, and one that holds every value would explain nothing.
+    """
     values = {trial: axis.values[trial] for trial in trials if trial in axis.values}
     failed_values = [value for trial, value in values.items() if trial in failed]
     distinct_values = dict.fromkeys(values.values())
@@ -113,7 +117,10 @@ def _candidate_regions(cause: str, axis: ParamAxis, trials: list[int], failed: s
 
 
 def _cuts(axis: ParamAxis, failed_values: list[Any]) -> Iterator[tuple[Side, Any]]:
-    """Yield the ways to cut an axis at these values. Numbers are cut to either side, and other choices singled out."""
+    """Yield the ways to cut an axis at these values. Numbers are cut to either side, and other choices singled out.
+
+    Only some of many edges are tried, so that a large search's advice stays quick.
+    """
     edges = list(dict.fromkeys(failed_values))
     if not axis.is_numeric:
         yield from ((Side.EQUAL, edge) for edge in edges)

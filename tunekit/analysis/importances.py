@@ -80,7 +80,10 @@ def _is_fresh(cached: Importances, trials: int, record: SearchRecord) -> bool:
 
 
 def _shares_by_name(record: SearchRecord, trials: list[TrialRecord]) -> dict[str, float]:
-    """Return each hyperparameter's share, largest first, or nothing if these trials cannot tell."""
+    """Return each hyperparameter's share, largest first, or nothing if these trials cannot tell.
+
+    They cannot if they are too few, all have one score, or differ only by noise. Any shares would then mislead.
+    """
     if len(trials) < FEWEST_TRIALS or len({trial.score for trial in trials}) < 2:
         return {}
     ids = {trial.id for trial in trials}

@@ -30,6 +30,8 @@ def noise_of(trial: TrialRecord) -> float:
 def luck_notes(record: SearchRecord, best: TrialRecord) -> Iterator[str]:
     """Yield a note if one lucky report may have decided the winner. It says who wins under `score: recent`."""
     objective = record.objective
+    # There is nothing to advise if the score is a mean already, is what an Optuna objective returns, or would be the
+    # mean of a single value.
     if objective.is_a_mean or record.suggested or len(_recent_values(best)) < 2:
         return
     noise = noise_of(best)
@@ -45,14 +47,17 @@ def luck_notes(record: SearchRecord, best: TrialRecord) -> Iterator[str]:
 
 
 def score_gap(one: TrialRecord, other: TrialRecord) -> float:
-    """Return how far apart the scores of two ranked trials are."""
+    """Return how far apart the scores of two ranked trials are, to be set against the noise of their curves."""
     assert one.score is not None
     assert other.score is not None
     return abs(one.score - other.score)
 
 
 def _has_a_close_rival(best: TrialRecord, ranked: list[TrialRecord], margin: float) -> bool:
-    """Tell whether the first trial with another config than the winner's scored within `margin` of it."""
+    """Tell whether the first trial with another config than the winner's scored within `margin` of it.
+
+    Noise can have decided the winner only if it has. The winner's own forks and repeats are no rivals.
+    """
     rival = next((trial for trial in ranked if trial.lineage != best.lineage), None)
     return rival is not None and score_gap(rival, best) < margin
 

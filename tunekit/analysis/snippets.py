@@ -59,7 +59,10 @@ def _has_a_file(record: SearchRecord) -> bool:
 
 
 def _options_that_were_set(record: SearchRecord, section: str) -> dict[str, Any]:
-    """Return the options of a section, such as `scheduler`, that differ from their defaults."""
+    """Return the options of a section, such as `scheduler`, that differ from their defaults.
+
+    A snippet that replaces the section must repeat them, or pasting it would undo them.
+    """
     defaults = sections()[section]()
     return {name: value for name, value in record.experiment[section].items() if value != getattr(defaults, name)}
 
@@ -99,7 +102,10 @@ def _subscript(key: str) -> str:
 
 
 def _written(value: Any, in_yaml: bool) -> str:
-    """Return the value on one line, as YAML or as Python. Floats are rounded to four digits."""
+    """Return the value on one line, as YAML or as Python. Floats are rounded to four digits.
+
+    The advice's numbers are estimates, and more digits would only make a snippet harder to read.
+    """
     if isinstance(value, dict):
         entries = (f"{_written(key, in_yaml)}: {_written(item, in_yaml)}" for key, item in value.items())
         return "{" + ", ".join(entries) + "}"

@@ -209,6 +209,7 @@ class Attempt:
         return [(rank, message) for rank, wire in self._wires.items() for message in wire.drain()]
 
     def _hear_strangers(self) -> list[tuple[int, Any]]:
+        """Read the new connections. Each is admitted as a rank or a child once its first message says whose it is."""
         heard = []
         for wire in list(self._strangers):
             if messages := wire.drain():
@@ -240,7 +241,10 @@ class Attempt:
         return [(0, message) for message in messages]
 
     def _has_exited(self) -> bool:
-        """Listen briefly, and tell whether the host has announced the exit of every rank."""
+        """Listen briefly, and tell whether the host has announced the exit of every rank.
+
+        A host that never does so is frozen, and must not be used for another attempt.
+        """
         if self._running:
             self._hear(0.01)
         return not self._running

@@ -66,7 +66,7 @@ class CodeServerHandle:
             self.import_seconds = imported.seconds
 
     def release(self, must_stop: bool) -> None:
-        """Note that the attempt is over. The server stays for the next one, unless it must stop."""
+        """Note that the attempt is over. The server stays, to spare the next one its import, unless it must stop."""
         self.start = Start.IMPORTS
         if must_stop:
             self.stop()

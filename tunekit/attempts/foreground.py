@@ -19,7 +19,7 @@ from tunekit.workspace.namespace import command_inside
 
 
 class Foreground:
-    """Runs attempts without a fork server, for `check` and `debug`. It is both the `Hosts` and their one `Host`.
+    """Runs attempts without a fork server, for `check` and `rerun`. It is both the `Hosts` and their one `Host`.
 
     `command` starts the process of an attempt of Python code. A program brings its own.
     """
@@ -55,6 +55,7 @@ class Foreground:
         return []
 
     def exits(self) -> list[Exited]:
+        """Return the exits of the attempt's processes. Without a reaper to announce them, the children are polled."""
         return [
             Exited(launch.folder, child.returncode, launch.rank)
             for child, launch in self._children.items()

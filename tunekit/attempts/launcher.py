@@ -109,6 +109,7 @@ class Reaper:
         return [] if self._forker.closed else [self._forker]
 
     def exits(self) -> list[Exited]:
+        """Return the exits that the forking process has announced. A dead one announces none, so they are made up."""
         exits: list[Exited] = self._forker.drain()
         if self._forker.closed and not exits:
             # The process that forked them is gone, and its children die with it.
@@ -131,6 +132,7 @@ class Reaper:
             self.kill()  # The reaper is frozen, and might still launch the attempt later.
 
     def kill(self) -> None:
+        """End the reaper, the code server and any attempt, and clean up, which a frozen reaper could not do itself."""
         self.code_server.stop()
         processes.kill_all(lambda: processes.with_descendants([self.process]), 5)
         self._wire.close()
@@ -167,6 +169,7 @@ class Launcher:
         return self._reaper
 
     def _from_a_server_of_its_own(self, keep_waiting: Callable[[], bool]) -> Reaper | None:
+        """Start a fork server for this supervisor alone, as on a node that has no shared one, and return its reaper."""
         self._server = ForkServer(self._preload, self._threads)
         try:
             return _connect(self._server.address, keep_waiting)
@@ -176,6 +179,7 @@ class Launcher:
             raise TunekitError(message) from error
 
     def close(self) -> None:
+        """End the reaper, and the server if it is this launcher's own. A shared one still serves other supervisors."""
         if self._reaper:
             self._reaper.kill()
         if self._server:

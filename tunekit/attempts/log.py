@@ -59,7 +59,10 @@ class TrialLog:
 
 
 def _append(path: Path, data: bytes) -> None:
-    """Append to the log, and rotate it when full. The first full file stays, and later ones replace each other."""
+    """Append to the log, and rotate it when full. The first full file stays, and later ones replace each other.
+
+    So a trial that prints without end cannot fill the disk, and its start-up and its last words are both kept.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
         file.write(data)

@@ -142,6 +142,7 @@ class RankedAttempt(Attempt):
         return [message] if rank == 0 or isinstance(message, _FROM_ANY_RANK) else []
 
     def _take_an_error(self, raised: Raised, rank: int) -> list[Any]:
+        """Fail the attempt with a rank's error, unless it only says that another rank is gone, and so is no cause."""
         if not PEER_IS_GONE.search(raised.summary):
             return self._fail(raised)
         # This error only follows from another rank's end, so wait briefly for that rank's own error.
@@ -157,6 +158,10 @@ class RankedAttempt(Attempt):
         return [returned] if have_all_returned or (rank == 0 and self._is_ending) else []
 
     def _note_a_question(self, question: AskToSave | AskToProceed, rank: int) -> None:
+        """Keep count of the ranks' questions, so that each rank gets rank 0's answer to the same one.
+
+        A question that only rank 0 asks must not leave an answer for the others, or they would fall out of step.
+        """
         if rank == 0:
             self._rank_0_asks_alone = isinstance(question, AskToSave) and question.alone
         else:

@@ -57,7 +57,10 @@ def read_stacks(
 
 
 def _threads_of(process: psutil.Process, folder: AttemptFolder, is_main: bool) -> list[_Thread]:
-    """Return a process's threads with the main one first, and without the one that tunekit has started in it."""
+    """Return a process's threads with the main one first, and without the one that tunekit has started in it.
+
+    That thread watches for forward calls, and would only mislead someone who looks for a hang.
+    """
     threads = _from_py_spy(process) or _from_faulthandler(process, folder, is_main)
     return [thread for thread in threads if not _is_the_forward_probe(thread)]
 
@@ -71,7 +74,10 @@ def _is_a_loaders_worker(threads: list[_Thread]) -> bool:
 
 
 def _without_start_up(frames: list[Frame]) -> list[Frame]:
-    """Drop the frames that a forked process inherited, and those by which tunekit called the user's code."""
+    """Drop the frames that a forked process inherited, and those by which tunekit called the user's code.
+
+    What is left is the stack as the user knows it, without frames that have nothing to do with a hang.
+    """
     for index, frame in enumerate(frames[1:], 1):
         starts_a_child = frame.function == "_bootstrap" and "multiprocessing" in frame.file
         if starts_a_child or frame.file.endswith(_CALLERS_OF_THE_USERS_CODE):
@@ -81,6 +87,7 @@ def _without_start_up(frames: list[Frame]) -> list[Frame]:
 
 
 def _command(process: psutil.Process) -> str:
+    """Return a process's command line, which is all that an incident can show of one without a Python stack."""
     try:
         return " ".join(process.cmdline())[:200]
     except psutil.Error as error:

@@ -43,7 +43,7 @@ class Stacks:
     """Which ranks the others are waiting for, if any."""
 
     def diagnosis(self) -> diagnoses.Diagnosis | None:
-        """Return the known kind of hang that these stacks show, if any."""
+        """Return the known kind of hang that these stacks show, if any, so that the incident can name a fix."""
         if any(map(self._is_a_loader_in_a_tokenizer, self.threads)):
             return diagnoses.FROZEN_TOKENIZER
         if self.remark:
@@ -63,7 +63,10 @@ class Stacks:
 
     @property
     def is_waiting_for_storage(self) -> bool:
-        """Whether tunekit itself is reading or writing a checkpoint, and has not called the user's code from there."""
+        """Whether tunekit itself is reading or writing a checkpoint, and has not called the user's code from there.
+
+        A slow disk or bucket then counts as a sign of life, as it is no fault of the training code.
+        """
         innermost = takewhile(lambda frame: not is_users(frame), self.main_frames)
         return any(_STORAGE.search(frame.file) for frame in innermost)
 
@@ -97,6 +100,7 @@ class Stacks:
         return "\n".join(lines)
 
     def _is_a_loader_in_a_tokenizer(self, thread: ThreadStack) -> bool:
+        """Tell whether a DataLoader's worker is in a tokenizer, whose threads are known to freeze after a fork."""
         if not thread.is_loader or thread.thread != MAIN_THREAD:
             return False
         return any(_TOKENIZER.search(self._line(frame)) for frame in thread.frames[:10])
@@ -116,6 +120,7 @@ def _waits_for_loader(thread: ThreadStack) -> bool:
 
 
 def _is_in_a_finally_block(frame: Frame) -> bool:
+    """Tell whether the frame's line is inside a `finally` block. A stack does not show that, so the file is parsed."""
     try:
         tree = ast.parse(Path(frame.file).read_bytes())
     except (OSError, SyntaxError):

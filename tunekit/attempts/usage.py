@@ -83,7 +83,7 @@ class UsageMeter:
 
 
 def _cpu_seconds(process: psutil.Process) -> float:
-    """Return the CPU time of a process, with that of its children that have ended."""
+    """Return the CPU time of a process and of its ended children, which may have come and gone between two samples."""
     times = process.cpu_times()
     return float(times.user + times.system + times.children_user + times.children_system)
 
@@ -144,6 +144,7 @@ class MemoryMeter:
         return MemoryUse(sum(sizes), sum(sizes[self._ranks :]))
 
     def _is_an_exact_reading_due(self, limit: float) -> bool:
+        """Tell whether a slow, exact reading fits its budget of CPU time, which is larger when the limit is near."""
         # Copy-on-write can only take the tree to its limit if the sum of resident memory is past it.
         share_of_a_core = _MEMORY_BUDGET_NEAR_LIMIT if self._resident > limit else _MEMORY_BUDGET
         interval = max(self._seconds_of_an_exact_reading / share_of_a_core, 1.0)

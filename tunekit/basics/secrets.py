@@ -98,7 +98,10 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
 
 
 def _hidden_parts(value: str | int, name: str) -> Sequence[str]:
-    """Return the parts of the value that `masked` replaces, such as only the password of a URI."""
+    """Return the parts of the value that `masked` replaces, such as only the password of a URI.
+
+    They are worked out from what `masked` shows, so that the two can never disagree about what is secret.
+    """
     shown = masked(value, name)
     if shown == value:
         return ()
@@ -180,7 +183,10 @@ def _holds_a_secret(text: str, name: str) -> bool:
 
 
 def _text_by_reference(text: str, name: str) -> str:
-    """Put `<env:NAME>` in place of each secret in the text that is the value of an environment variable."""
+    """Put `<env:NAME>` in place of each secret in the text that is the value of an environment variable.
+
+    The search folder then holds no secret, and a resume can still look it up.
+    """
     _, _, after_an_equals_sign = text.partition("=")
     secrets = {text, after_an_equals_sign, *secrets_in(text, name)} - {""}
     # The longest comes first, since one variable's value may be a part of another's.

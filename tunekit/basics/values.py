@@ -55,7 +55,7 @@ def _plain_float(number: float, is_strict: bool) -> float | str:
 
 
 def _plain_key(key: Any, is_strict: bool) -> int | str:
-    """Return the key as text, which strict JSON demands. Otherwise an integer may stay one."""
+    """Return the key as text, which the journal's strict JSON demands. In a config for code, an integer stays one."""
     if isinstance(key, int) and not is_strict:
         return key
     return printable(str(key))
@@ -73,7 +73,10 @@ def _stable_text(value: Any) -> str:
 
 
 def _array_text(array: Any) -> str:
-    """Return the type, the shape and a digest of an array or tensor. Its `repr` would leave most elements out."""
+    """Return the type, the shape and a digest of an array or tensor. Its `repr` would leave most elements out.
+
+    By the digest, a resume notices that a constant's data has changed.
+    """
     is_a_tensor = hasattr(array, "detach")
     content = array.numpy(force=True) if is_a_tensor else array.__array__()
     digest = hashlib.sha256(pickle.dumps(content)).hexdigest()[:8]
@@ -81,7 +84,10 @@ def _array_text(array: Any) -> str:
 
 
 def becomes_text(value: Any) -> bool:
-    """Tell whether `plain` turns any part of the value into text, so that the journal cannot give it back."""
+    """Tell whether `plain` turns any part of the value into text, so that the journal cannot give it back.
+
+    An Optuna objective's value of that kind is pickled beside the journal, so that the result still has the object.
+    """
     if isinstance(value, Mapping):
         return any(map(becomes_text, value.values()))
     if isinstance(value, list | tuple | set | frozenset):
@@ -177,7 +183,8 @@ def config_seed(seed: int, trial: int, repeats: int) -> int:
 def as_literal(value: Any) -> str | None:
     """Return a Python literal that keeps what JSON would lose of the value, such as a tuple or an integer key.
 
-    Return "" if JSON loses nothing, so that no literal is needed. Return `None` if no literal can hold the value.
+    Return "" if JSON loses nothing, so that no literal is needed. Return `None` if no literal can hold the value. The
+    journal holds it beside a config, so that a trial that is run again gets exactly the values that it had.
     """
     text = repr(value)
     if text == repr(plain(value)):

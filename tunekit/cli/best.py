@@ -53,6 +53,7 @@ def _warn_if_the_config_is_not_all(record: SearchRecord, trial: TrialRecord) -> 
 
 
 def _config_text(trial: TrialRecord, format: str, shows_secrets: bool) -> str:
+    """Return the config as YAML or JSON. With `shows_secrets` it has their real values, so that code can load it."""
     config = plain(trial.exact_config, is_strict=False)
     config = from_the_environment(config) if shows_secrets else masked(config)
     if format == "json":
@@ -61,7 +62,10 @@ def _config_text(trial: TrialRecord, format: str, shows_secrets: bool) -> str:
 
 
 def _command_line(view: SearchView, trial: TrialRecord, shows_secrets: bool) -> str:
-    """Return a line for the shell that trains the trial again: the program's own, or else a `tunekit retrain`."""
+    """Return a line for the shell that trains the trial again: the program's own, or else a `tunekit retrain`.
+
+    Only tunekit can call a function or start several ranks, so those trials get a `retrain`.
+    """
     record = view.record
     if not is_in_its_folder(record):
         raise refusal("this search's training code is in a notebook or script", "call it with the config")
@@ -130,7 +134,10 @@ def _with_the_trials_config_file(words: list[str], original: str, trials_copy: s
 
 
 def _shell_line(words: list[str], project: Path) -> str:
-    """Return a subshell that runs the words in the project's folder, after making a new folder if they need one."""
+    """Return a subshell that runs the words in the project's folder, after making a new folder if they need one.
+
+    A subshell leaves the user's own shell in its folder. The new folder takes the place of the trial's `{dir}`.
+    """
     line = " ".join(map(_quoted, words))
     steps = [f"cd {shlex.quote(str(project))}"]
     if '"$dir"' in line:

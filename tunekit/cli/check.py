@@ -70,7 +70,7 @@ def _search_command(file: Path, assignments: list[str], experiment: Experiment, 
 
 
 def _with_all_defaults(experiment: Experiment) -> str:
-    """Return the experiment as a YAML file in which every default is spelt out."""
+    """Return the experiment as YAML with every default spelt out, so that the user sees what a search would use."""
     described = build.describe(experiment)
     if target := Target.of(described, SearchFolder(experiment.folder)):
         described["mlflow"] = asdict(target)

@@ -48,6 +48,7 @@ def _list_or_remove(folder: SearchFolder, spare: dict[int, list[Path]], removes:
 
 
 def _remove(folder: SearchFolder, trial: int, paths: list[Path]) -> None:
+    """Remove one trial's spare files. A failure names the file, and is shown without a traceback."""
     try:
         cleaning.free(folder, trial, paths)
     except OSError as error:

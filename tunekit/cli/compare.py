@@ -19,6 +19,7 @@ from tunekit.views.comparison import comparison
 
 
 def compare_searches(paths: list[Path], as_json: bool) -> None:
+    """Print the searches side by side, as JSON or as a table with notes below it."""
     views = _read_searches(paths)
     for view in views:
         wording.print_damage(view.record)

@@ -9,6 +9,7 @@ from tunekit.views.explanation import explain_search, explain_trial
 
 
 def show_explanation(path: Path, trial: str | None) -> None:
+    """Print what has gone wrong in the whole search, or all that is known of one trial."""
     view = SearchView.read(path)
     if trial is None:
         print(explain_search(view, _live_stacks))

@@ -31,6 +31,7 @@ def write_starter(folder: Path) -> None:
 def convert_sweep(sweep: Path, folder: Path) -> None:
     """Write an experiment file for a W&B sweep. What the user should check is printed, and also heads the file."""
     conversion = _read_sweep(sweep)
+    # Each remark must be a single line, as it becomes a YAML comment.
     remarks = [" ".join(harmless(remark).split()) for remark in (*conversion.remarks, _HOW_TO_REPORT)]
     comments = "".join(f"# {line}\n" for line in (f"yaml-language-server: $schema={_SCHEMA}", *remarks))
     _write_project(folder, {"exp.yaml": comments + yaml_text(conversion.experiment, width=120)}, remarks)

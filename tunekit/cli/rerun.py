@@ -41,6 +41,7 @@ def _project_named_by(path: Path, view: SearchView) -> Path | None:
 
 
 def _print_event(record: SearchRecord, original: TrialRecord, event: Event) -> None:
+    """Print a report, an incident or a warning of the rerun as it comes, since a rerun keeps no journal."""
     match event:
         case Reported():
             say(_report_line(record, original, event))
@@ -54,7 +55,10 @@ def _print_event(record: SearchRecord, original: TrialRecord, event: Event) -> N
 
 
 def _report_line(record: SearchRecord, original: TrialRecord, report: Reported) -> str:
-    """Return a report's metrics, with the score that the original trial had at this position if that differs."""
+    """Return a report's metrics, with the score that the original trial had at this position if that differs.
+
+    That shows the user at a glance whether the trial repeats exactly.
+    """
     line = f"{record.axis.name(report.position)}: {wording.pairs(report.metrics)}"
     recorded = original.score_at(report.position)
     repeated = record.objective.score(report.metrics)

@@ -61,7 +61,10 @@ def retrain_trial(path: Path, which: str, assignments: list[str], output: Path |
 
 
 def _holds_another_training(experiment: Experiment, old_code: Sources | None) -> bool:
-    """Tell whether the experiment's folder holds a search with other code, another PBT schedule or other settings."""
+    """Tell whether the experiment's folder holds a search with other code, another PBT schedule or other settings.
+
+    Such a folder cannot be resumed, as its trial is not the retraining that is now asked for.
+    """
     earlier = SearchFolder(experiment.folder).read()
     if not earlier.experiment:
         return False

@@ -19,6 +19,7 @@ _LEADERS = 10
 
 
 def show_status(path: Path, as_json: bool) -> None:
+    """Print once how the search stands, for people or as JSON."""
     gc.disable()  # All that is read stays in use, so looking for garbage only takes time.
     view = SearchView.read(path)
     if as_json:
@@ -64,6 +65,7 @@ def _print_json(view: SearchView) -> None:
 
 
 def _print_summary_and_tables(view: SearchView) -> None:
+    """Print the status for people. Only the leading trials are listed, so it says where to find the others."""
     from rich.console import Console
 
     from tunekit.views import board

@@ -44,6 +44,7 @@ def _needs_a_sync(view: SearchView, target: Target) -> bool:
 
 
 def _serve_until_interrupted(target: Target, port: int | None, experiment_id: str, record: SearchRecord) -> NoReturn:
+    """Run an MLflow server until Ctrl-C, for a store such as a SQLite file, which a browser cannot open by itself."""
     exit_on(signal.SIGINT, signal.SIGTERM)
     print("Starting MLflow's server...", flush=True)
     with serving(target.uri, port) as (address, server):

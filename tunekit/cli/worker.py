@@ -26,7 +26,7 @@ def run_worker(path: Path, cpus: int | None, gpu_count: int | None, wait: str) -
 
 
 def _offer_only_the_first_gpus(wanted: int) -> None:
-    """Hide all but so many GPUs from this process and from the trials that it starts."""
+    """Carry out `--gpus`, by hiding all other GPUs from this process and from the trials that it starts."""
     available = gpus.count()
     if wanted > available:
         raise refusal(f"--gpus is {wanted}, but this machine offers {count(available, 'GPU')}", "ask for fewer")

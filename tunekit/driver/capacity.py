@@ -39,12 +39,16 @@ class Capacity:
         return min(self.wanted, self.fit) if self.wanted else self.fit
 
     def request_of(self, trial: TrialRecord) -> Request:
+        """Return what to reserve for this trial. Under `gpu: auto`, one that needs no GPU leaves it to others."""
         self.gpu_need.note(trial)
         gets_a_gpu = self._fit_with_gpus > 0 and self.gpu_need.is_needed_by(trial)
         return self._request_with_gpus if gets_a_gpu else self._request
 
     def has_room_beside(self, requests: Collection[Request]) -> bool:
-        """A config is chosen only when it can start, since one that is chosen later has learned from more trials."""
+        """Tell whether another trial could start now, beside those that have made these requests.
+
+        A config is chosen only when it can start, since one that is chosen later has learned from more trials.
+        """
         if len(requests) >= self.trials:
             return False
         if self.queues_for_nodes:
@@ -59,6 +63,7 @@ class Capacity:
         return True
 
     def refuse_what_never_fits(self) -> None:
+        """Refuse the search if not even one trial fits on the nodes, as Ray would only let it wait."""
         nodes, total = self._nodes(), _total(self._request)
         if _fit(self._request, nodes):
             return
@@ -79,6 +84,7 @@ class Capacity:
 
 
 def _total(request: Request) -> dict[str, float]:
+    """Add up the amounts of each resource over a trial's bundles, or over several nodes."""
     total: dict[str, float] = {}
     for bundle in request:
         for name, amount in bundle.items():
@@ -87,7 +93,10 @@ def _total(request: Request) -> dict[str, float]:
 
 
 def _fit(request: Request, nodes: Sequence[Node]) -> int:
-    """A trial's largest bundle must fit on one node, and all its bundles into the cluster."""
+    """Return how many trials with this request the nodes can run at once.
+
+    A trial's largest bundle must fit on one node, and all its bundles into the cluster.
+    """
     largest = max(request, key=lambda bundle: (bundle.get("GPU", 0), bundle.get("CPU", 0)))
     by_nodes = sum(machine.fits(largest, node.resources) for node in nodes)
     by_the_cluster = machine.fits(_total(request), _total([node.resources for node in nodes]))

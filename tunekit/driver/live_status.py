@@ -18,6 +18,7 @@ class LiveStatus:
         self._next_write = Deadline(0.0)
 
     def update(self, vitals: dict[int, Vitals], nodes: Sequence[Node] = ()) -> None:
+        """Write the running trials' vitals. The loop calls this in every turn, so most calls are skipped."""
         if not self._next_write.passed:
             return
         self._next_write = Deadline(_SECONDS_BETWEEN_WRITES)

@@ -78,6 +78,10 @@ class SearchLoop:
         return self._capacity.trials if experiment.interval or experiment.resources.gpu == "pack" else 0
 
     def turn(self) -> bool:
+        """Do one round of the search: reap, decide, and start or interrupt trials. Return false once it is over.
+
+        The backend calls this several times a second, so nothing here may wait for a trial.
+        """
         coordinator = self._coordinator
         for news in self._backend.poll():
             if isinstance(news, Ended):
@@ -102,6 +106,11 @@ class SearchLoop:
         return False
 
     def assign(self, slot: Slot) -> tuple[Assignment, Ticket] | None:
+        """Return the work for the supervisor that a slot has just got, or `None` if it is no longer wanted.
+
+        Trials that run in the project itself would pick up an edit, and mix two versions' scores. So that aborts the
+        search.
+        """
         project = self.plan.code.project
         if project and (edited := edited_in_place(project)):
             message = f"{edited} changed, and under `workdir: project` later trials would run that edit"
@@ -114,6 +123,7 @@ class SearchLoop:
         return Assignment(slot.trial, config, has_gpu=has_gpu), self._supervisors.lease(slot)
 
     def _start_trials(self) -> None:
+        """Start the coordinator's next trials for as long as there is room, so that no resource stays idle."""
         slots = self._supervisors.slots
         while True:
             with self.recorder.lock:
@@ -125,6 +135,10 @@ class SearchLoop:
             self._backend.start(self._supervisors.add(trial, request))
 
     def _reap(self, ended: Ended) -> None:
+        """Free the slot of a supervisor that has ended, and let the coordinator decide what becomes of its trial.
+
+        A slot that was given up earlier, as when its wait for resources ran out, has been dealt with already.
+        """
         slot, trial = ended.slot, ended.slot.trial
         if not self._supervisors.holds(slot):
             return
@@ -141,6 +155,7 @@ class SearchLoop:
             self.recorder.append(Warned(None, "disk", warning))
 
     def _on_an_unfit_node(self, problem: Problem) -> None:
+        """Act on a node that cannot run trials. Ray would go on placing them there, so on a cluster the search ends."""
         message = f"{problem.message}; {problem.fix}"
         if self.plan.placement.takes_workers:  # That worker leaves by itself.
             self.recorder.append(Warned(None, "unfit_worker", message))
@@ -148,6 +163,7 @@ class SearchLoop:
             self._coordinator.end_early(Ending("aborted", "unfit_node", message))
 
     def _watch_the_supervisors(self) -> None:
+        """Kill frozen supervisors, learn whether running trials use their GPUs, and write the live status."""
         backend, supervisors = self._backend, self._supervisors
         for slot in supervisors.give_up_frozen_ones(backend.has_a_supervisor):
             backend.kill(slot)
@@ -175,7 +191,11 @@ class SearchLoop:
             self.recorder.append(Warned(None, "unplaced", message))
 
     def _interrupt(self, ending: Ending) -> None:
-        """Tell the supervisors, once for each ending. A search that has finished gives them the time of a shutdown."""
+        """Tell the supervisors to stop their trials, once for each ending, and set the time at which they are killed.
+
+        A search that has finished gives them the time of a shutdown. Any other must end within seconds, unless trials
+        are saving after SIGTERM.
+        """
         if ending == self._interrupted_for:
             return
         self._interrupted_for = ending
@@ -188,6 +208,7 @@ class SearchLoop:
 
     @property
     def _has_trials_to_wait_for(self) -> bool:
+        """Whether the loop must go on. After an early ending, it waits only for trials that began, and not for ever."""
         slots = self._supervisors.slots.values()
         if not self._coordinator.early_ending:
             return bool(slots)
@@ -195,6 +216,7 @@ class SearchLoop:
         return have_begun and self._supervisors.clock.now() <= self._give_up_at
 
     def _serve_requests(self) -> None:
+        """Answer `tunekit add`, `set` and `stop`. They come as files, which are not worth looking for in every turn."""
         if self._next_requests.passed:
             self._next_requests = Deadline(_SECONDS_BETWEEN_REQUESTS)
             requests.serve(self.recorder.folder, self._carry_out)

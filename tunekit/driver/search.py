@@ -25,6 +25,10 @@ MakeBackend = Callable[[Experiment, list[Any], Place | None], Backend]
 
 
 def run_search(order: StartSearch, make_backend: MakeBackend, check_in: Callable[[], Ending | None]) -> None:
+    """Put a search's parts together in the driver, and run it to its end.
+
+    The storage, the nodes and the resources are tried first, so that a refused search leaves nothing in the journal.
+    """
     sys.path[:0] = [path for path in order.plan.code.sys_path if path not in sys.path]
     experiment, callbacks = pickle.loads(order.pickled)
     with marked(storage_of(order) if experiment.checkpoints else None) as mark:
@@ -48,7 +52,7 @@ def storage_of(order: StartSearch) -> Place | None:
 
 
 def _capacity(order: StartSearch, experiment: Experiment, backend: Backend) -> Capacity:
-    """Refuse a trial that no node can hold, unless more nodes may come."""
+    """Return how many trials can run at once. Refuse a trial that no node can hold, unless more nodes may come."""
     placement = order.plan.placement
     capacity = Capacity(order.bundles, placement, backend.nodes, experiment.concurrency)
     if placement.takes_workers:

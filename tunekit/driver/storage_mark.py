@@ -15,6 +15,7 @@ _TEXT = b"A running search uses this file to see that its nodes share this stora
 
 @contextmanager
 def marked(storage: Place | None) -> Iterator[Place | None]:
+    """Keep a file in `storage` during the block. A node that can read it shares the storage with the driver."""
     if storage is None:
         yield None
         return
@@ -27,6 +28,7 @@ def marked(storage: Place | None) -> Iterator[Place | None]:
 
 
 def _write_a_mark(storage: Place) -> Place:
+    """Write the file, or refuse the search. Otherwise a bad `storage` would only show at the first checkpoint."""
     mark = storage / f".tunekit-{secrets.token_hex(8)}"
     try:
         if isinstance(storage, Path):

@@ -39,6 +39,7 @@ class Slot:
     killed_because: str | None = None
 
     def loss_message(self) -> str:
+        """Say what became of a supervisor that never returned, for its trial's incident. Another machine is named."""
         supervisor = "its supervisor"
         if self.lease and self.lease.vitals and self.lease.vitals.host not in ("", socket.gethostname()):
             supervisor += f" on {self.lease.vitals.host}"
@@ -76,7 +77,11 @@ class Supervisors:
         return self.slots.get(slot.trial.id) is slot
 
     def lease(self, slot: Slot) -> Ticket:
-        """Return the ticket with which the slot's supervisor may write about its trial."""
+        """Return the ticket with which the slot's supervisor may write about its trial.
+
+        An earlier supervisor that was given up for lost may still be alive, so its way to the trial's files is cut
+        first.
+        """
         self._folder.take_back_files(slot.trial.id)
         slot.lease, slot.last_heard = self.server.lease(slot.trial.id), self.clock.now()
         return slot.lease.ticket
@@ -86,7 +91,10 @@ class Supervisors:
         self.server.revoke(slot.trial.id)
 
     def give_up_frozen_ones(self, has_a_supervisor: Callable[[Slot], bool]) -> list[Slot]:
-        """Revoke the tickets of supervisors that have gone silent, and return their slots for the caller to kill."""
+        """Revoke the tickets of supervisors that have gone silent, and return their slots for the caller to kill.
+
+        Without its ticket, one that wakes up later can no longer write about a trial that has been started again.
+        """
         if self.server.failure:
             raise self.server.failure
         now, frozen = self.clock.now(), []
@@ -116,6 +124,7 @@ class Supervisors:
 
 
 def _why_frozen(slot: Slot, now: float) -> str | None:
+    """Return why the supervisor counts as frozen, in words for its trial's incident, or `None` if it does not."""
     if slot.lease and slot.lease.suspension and slot.lease.suspension.is_overdue(now):
         return "was stopped by a signal"
     if now - slot.last_heard > SUPERVISOR_SILENCE:

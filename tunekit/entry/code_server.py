@@ -37,7 +37,11 @@ _SECONDS_TO_CONNECT = 600.0
 
 
 def load_and_serve(first: Launch, session: Session) -> Any:
-    """Return the training code in the first attempt, and again in each one that the server forks."""
+    """Return the training code in the first attempt, and again in each one that the server forks.
+
+    If no server is left, the supervisor still learns how long a slow import took and whether a fork could have worked,
+    so that the user can be advised of `import_once`.
+    """
     job = session.job
     began = time.monotonic()
     open_before = _open_files() if job.may_leave_a_server else {}

@@ -43,6 +43,7 @@ def obstacle_to_a_fork() -> str:
 
 
 def _has_a_temporary_folder() -> bool:
+    """Tell whether a `TemporaryDirectory` is alive. The first trial's exit would remove it from under later ones."""
     finalizers = list(weakref.finalize._registry.values())  # type: ignore[attr-defined]
     return any(each.atexit and isinstance(each.weakref(), tempfile.TemporaryDirectory) for each in finalizers)
 
@@ -88,7 +89,10 @@ def _libraries_of(thread: int) -> list[str]:
 
 
 def _code_of_libraries() -> list[tuple[range, str]]:
-    """Return the addresses at which the machine code of each loaded library lies, with the library's name."""
+    """Return the addresses at which the machine code of each loaded library lies, with the library's name.
+
+    An address on a thread's stack then tells which library the thread belongs to.
+    """
     found = []
     for mapping in psutil.Process().memory_maps(grouped=False):
         if "x" in mapping.perms and not any(name in mapping.path for name in _RUNTIMES):

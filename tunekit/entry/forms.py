@@ -60,6 +60,7 @@ def _with_trial(function: Callable[..., Any]) -> Callable[[dict[str, Any], Trial
 
 
 def _accepts(signature: inspect.Signature, *arguments: None, **keywords: None) -> bool:
+    """Tell whether a function could be called with such arguments, without calling it, which would start to train."""
     try:
         signature.bind(*arguments, **keywords)
     except TypeError:

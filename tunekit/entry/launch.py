@@ -33,7 +33,10 @@ class Exited:
 
 
 def enter(launch: Launch) -> None:
-    """Take on the attempt's output, environment and directory."""
+    """Take on the attempt's output, environment and directory.
+
+    A fork has inherited all of these from its server, which serves many trials.
+    """
     output = os.open(launch.folder.output, os.O_WRONLY | os.O_NONBLOCK)
     os.set_blocking(output, True)
     os.dup2(output, 1)

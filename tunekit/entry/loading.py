@@ -72,6 +72,7 @@ def _is_from_main(thing: object) -> bool:
 
 
 def _put_back_into_main(rebuilt: FunctionType | type) -> None:
+    """Make an unpickled function or class of the user's script findable in `__main__`, as it was where it came from."""
     main = sys.modules["__main__"]
     if rebuilt.__qualname__.isidentifier():
         setattr(main, rebuilt.__qualname__, rebuilt)
@@ -102,7 +103,10 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _depth_of_relative_imports(path: Path) -> int:
-    """Return the most dots that any import in the file begins with."""
+    """Return the most dots that any import in the file begins with, or 0 if it has no relative import.
+
+    Such imports work only if the file is imported as part of a package that reaches up so many folders.
+    """
     source = path.read_bytes()
     if not _RELATIVE_IMPORT.search(source):
         return 0  # This spares most files the time of parsing.

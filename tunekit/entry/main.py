@@ -55,6 +55,7 @@ def _load_and_run(link: Link, load: Callable[[Session], Any]) -> None:
     parameters = load_pickled(job.parameters) if job.parameters else {}
     # A job that only loads is given several configs.
     has_a_config = any(config) if job.only_load else bool(config)
+    # An Optuna objective asks for its values, so it has no config, and its score is the last one, which it returns.
     run = runner_for(trainable, parameters, may_be_an_objective=not has_a_config and job.rule == "last")
     if job.only_load:
         link.tell(Loaded(trainables.is_rllib(trainable), trainables.largest_request(trainable, config)))

@@ -35,7 +35,10 @@ def for_reference(text: str, root: Path) -> list[str]:
 
 
 def uses_ray(text: str, root: Path) -> bool:
-    """Tell whether the named code shows signs of starting Ray actors or tasks, or of reading Ray's objects."""
+    """Tell whether the named code shows signs of starting Ray actors or tasks, or of reading Ray's objects.
+
+    Such code must run as a Ray actor and not as a fork, which is decided before it is ever imported.
+    """
     reference = Reference.parse(text)
     if not reference.home:
         return True  # It is a name in Tune's registry, such as an algorithm of RLlib.
@@ -121,6 +124,10 @@ def _possible_modules(node: ast.Import | ast.ImportFrom) -> list[str]:
 
 
 def _sets_environment(statement: ast.stmt) -> bool:
+    """Tell whether the statement sets an environment variable, such as `CUDA_VISIBLE_DEVICES`.
+
+    A library may read that variable as it is imported, so none that comes after the statement may be preloaded.
+    """
     for node in ast.walk(statement):
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             if ast.unparse(node.value).endswith("environ"):

@@ -41,7 +41,8 @@ def _study_name(wanted: str, names: list[str], file: Path) -> str:
 def ranked_configs(study: Any) -> list[dict[str, Any]]:
     """Return the configs of the study's best completed trials that meet its constraints, best first.
 
-    Of a study with several objectives, the Pareto front is taken, and ranked by the first objective.
+    Of a study with several objectives, the Pareto front is taken, and ranked by the first objective. A warm start tries
+    these first.
     """
     if len(study.directions) > 1:
         trials = study.best_trials

@@ -34,12 +34,15 @@ _LARGEST_EXPONENT = 700
 
 
 def is_a_sweep(written: Mapping[str, Any]) -> bool:
-    """Tell whether a YAML file is a W&B sweep, and not an experiment."""
+    """Tell whether a YAML file is a W&B sweep, so that a user who runs it as an experiment is told to convert it."""
     return "parameters" in written and written.keys().isdisjoint({"space", "trainable"})
 
 
 def form_of(parameter: Mapping[str, Any]) -> Any:
-    """Return how a space writes one parameter of a random sweep, or `None` if it is no valid parameter of W&B's."""
+    """Return how a space writes one parameter of a random sweep, or `None` if it is no valid parameter of W&B's.
+
+    If a user writes a range in W&B's way in an experiment, the error can then show tunekit's spelling.
+    """
     try:
         return Conversion({"parameters": {"x": parameter}}).experiment["space"]["x"]
     except InputError:
@@ -294,7 +297,10 @@ class Conversion:
 
 
 def _bands(max_iter: float, count: int, eta: float) -> list[int]:
-    """Return the iterations at which W&B's Hyperband prunes: `max_iter` divided by `eta` up to `count` times."""
+    """Return the iterations at which W&B's Hyperband prunes: `max_iter` divided by `eta` up to `count` times.
+
+    ASHA needs the first as its `grace`, and a remark shows the user all of them.
+    """
     bands = [int(max_iter / eta**power) for power in range(count, 0, -1)]
     return [band for band in bands if band] or [1]
 

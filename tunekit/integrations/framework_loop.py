@@ -83,6 +83,7 @@ class FrameworkLoop:
         if not self.goes_on:
             return
         self._move_to(step, part_of_epoch)
+        # A new process builds its optimizer without the groups that were added since, and could not load this state.
         if self.restart_state.trainable_parts.has_gained_groups:
             warn_of_new_groups(self._session.link)
             can_restart = False

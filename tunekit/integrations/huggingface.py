@@ -124,7 +124,10 @@ class HuggingFaceCallback(TrainerCallback):
             control.should_evaluate = self._evaluated_step != state.global_step
 
     def _trainers_length(self, args: TrainingArguments, state: TrainerState) -> float:
-        """Return how long the Trainer is set to train, in the unit that the search counts."""
+        """Return how long the Trainer is set to train, in the unit that the search counts.
+
+        The user is warned if that is less than the search's length, as every trial would then end early.
+        """
         if self._loop.axis.unit == "step":
             length: float = state.max_steps
         elif args.max_steps > 0:
@@ -240,7 +243,10 @@ class HuggingFaceCallback(TrainerCallback):
             self._report(is_end_of_epoch=False)
 
     def _is_last_step_of_the_epoch(self) -> bool:
-        """Tell whether the epoch's data is used up, or the Trainer has been told to cut the epoch short."""
+        """Tell whether the epoch's data is used up, or the Trainer has been told to cut the epoch short.
+
+        The epoch's end then follows at the same step, which must be reported only once.
+        """
         control = self._trainer.control
         is_used_up = self._trainer.state.epoch % 1 == 0
         return bool(is_used_up or control.should_training_stop or control.should_epoch_stop)

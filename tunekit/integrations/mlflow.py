@@ -158,13 +158,19 @@ class SpoolStore(AbstractStore):
         return entities.Experiment(experiment_id, name, self._spool.artifacts.as_uri(), "active")
 
     def create_experiment(self, name: str, *arguments: Any, **keywords: Any) -> str:
-        """Create nothing, but return an id that stands in for this name. The same name always gets the same id."""
+        """Create nothing, but return an id that stands in for this name. The same name always gets the same id.
+
+        The code's metrics belong in the trial's run, whatever experiment it names, but MLflow needs an id to go on.
+        """
         stand_in = str(10**12 + zlib.crc32(name.encode()))
         self.experiments[stand_in] = name
         return stand_in
 
     def create_run(self, experiment_id: str, user_id: str, start_time: int, tags: Sequence[Any], run_name: str) -> Any:
-        """Return the trial's run in place of a new one, with these tags added."""
+        """Return the trial's run in place of a new one, with these tags added.
+
+        So `mlflow.start_run()` in the training code logs to the run that the search has made for this trial.
+        """
         self._experiment_id = experiment_id or _EXPERIMENT
         self.log_batch(self._run_id, [], [], tags)
         return self.get_run(self._run_id)

@@ -198,7 +198,10 @@ def _given_outside_the_domain(name: str, domain: Range | Choice, given: Any) -> 
 
 
 def _fitted_to(domain: Range | Choice, proposal: Any) -> Any:
-    """Return the proposal, moved onto the range's grid if it is a number. Return `None` if the domain excludes it."""
+    """Return the proposal, moved onto the range's grid if it is a number. Return `None` if the domain excludes it.
+
+    The sampler has proposed it before the objective named its range, which may differ from trial to trial.
+    """
     if isinstance(domain, Range) and isinstance(proposal, int | float):
         if not domain.low <= proposal <= domain.high:
             return None
@@ -209,7 +212,7 @@ def _fitted_to(domain: Range | Choice, proposal: Any) -> Any:
 
 
 def _domain(name: str, distribution: BaseDistribution) -> Range | Choice:
-    """Return tunekit's form of one of Optuna's distributions."""
+    """Return tunekit's form of one of Optuna's distributions, which is what the journal and the sampler know."""
     if isinstance(distribution, CategoricalDistribution):
         return Choice(list(distribution.choices), name=name)
     assert isinstance(distribution, FloatDistribution | IntDistribution)

@@ -37,6 +37,10 @@ class DryRun:
     """`trial` takes the first attempt's events, and the incidents of both."""
 
     def __init__(self, plan: Plan, trial: TrialRecord, config: bytes, uplink: Uplink) -> None:
+        """Change the plan for a check, which must show a fault at once and see a checkpoint early.
+
+        So nothing is retried, the first epoch is saved, and reaching the `target` does not end the trial.
+        """
         watchdog = plan.rules.watchdog
         startup = watchdog.startup and watchdog.startup + _SECONDS_FOR_RAY * plan.placement.nested
         plan = plan.with_rules(
@@ -68,6 +72,7 @@ class DryRun:
     def restore(self) -> Position:
         """Start the code again, as a retry would. Return the position that it took up, or 0 if it started over."""
         again = copy.deepcopy(self._trial)  # If it starts over, the first attempt's reports are dropped.
+        # A trial that is pruned at its checkpoint restores it, and then ends without training any further.
         again.pruned_at, again.incidents = again.checkpoints[-1].position, self._trial.incidents
         self._single.assignment = replace(self._single.assignment, record=again)
         self._run()
@@ -77,6 +82,7 @@ class DryRun:
         self._single.close()
 
     def _run(self) -> None:
+        """Run the trial, and prune it once the check has seen enough. If the user has interrupted that, raise."""
         self._single.run(judge=lambda report: Decision.PRUNE if self._has_seen_enough() else Decision.GO)
         if self._uplink.interrupt:
             raise KeyboardInterrupt
@@ -93,6 +99,7 @@ class DryRun:
         return trial.score is not None and not may_be_mostly_startup
 
     def _timing(self) -> Timing:
+        """Split the trial's seconds into training and overhead, from which `check` forecasts the search's time."""
         trial, imported = self._trial, self._single.supervisor.loop.imported
         unit = self._seconds_per_unit()
         # An import that has left a server is paid once, and not by each trial.
@@ -112,7 +119,10 @@ class DryRun:
         return timed or [(trial.position, trial.seconds)]
 
     def _seconds_per_unit(self) -> float:
-        """The first stretch includes the start-up, so it is used only if there is no other."""
+        """Return how long one epoch or step takes.
+
+        The first stretch includes the start-up, so it is used only if there is no other.
+        """
         (first_position, first_seconds), *later = self._intervals()
         if later:
             last_position = later[-1][0]
@@ -120,7 +130,10 @@ class DryRun:
         return max(first_seconds - self._known_startup(), 0.0) / first_position
 
     def _known_startup(self) -> float:
-        """Return the seconds that are known to have passed before the first epoch began."""
+        """Return the seconds that are known to have passed before the first epoch began.
+
+        They are taken off the first epoch's time, or the forecast would count the start-up in every epoch.
+        """
         loop, first_seconds = self._single.supervisor.loop, self._intervals()[0][1]
         known = [loop.resumed_at or 0.0, loop.imported.seconds if loop.imported else 0.0]
         watched = loop.running.watch.spans.get("startup", 0.0)

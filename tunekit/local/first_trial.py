@@ -24,7 +24,7 @@ _STARTS_OVER = "so a trial that is retried or resumed starts over"
 
 class FirstTrial:
     def __init__(self, experiment: Experiment, trial: TrialRecord, dry_run: DryRun) -> None:
-        """This trains the trial."""
+        """Train the trial now, so that the other methods only have to describe what it has shown."""
         self._experiment, self._axis, self._trial, self._dry_run = experiment, experiment.axis, trial, dry_run
         self._timing = dry_run.train()
         self.is_sound = not trial.incidents
@@ -88,6 +88,7 @@ class FirstTrial:
         yield Remark("disk", text, "warning" if total > free_bytes else "")
 
     def _bytes_of_the_search(self, forecast: estimates.Forecast, concurrency: int) -> float:
+        """Estimate the disk space of the whole search from this trial's files, to warn before the disk would fill."""
         trial = self._trial
         size = sum(saved.size for saved in trial.checkpoints[:1])
         checkpoints = estimates.checkpoint_bytes(self._experiment, size, forecast.trials, concurrency)
@@ -97,6 +98,7 @@ class FirstTrial:
         return checkpoints + journal + self._bytes_made * forecast.trials
 
     def _failure(self, incident: Incident) -> Remark:
+        """Return the remark that fails the check for this incident. It says if the check has cut the trial short."""
         trial, axis, text = self._trial, self._axis, _incident_text(incident)
         if incident.cause == "bad_report" and incident.phase == "finishing" and trial.position < axis.end:
             # The check itself has ended the trial, which may have been about to report its objective.
@@ -104,6 +106,10 @@ class FirstTrial:
         return Remark(axis.unit, text, "failed")
 
     def _no_checkpoint(self) -> Remark:
+        """Say what it means that the trial has saved no checkpoint.
+
+        PBT cannot work without one. A program's own files serve as one. Otherwise it only costs time at a restart.
+        """
         experiment, command = self._experiment, self._experiment.command
         if experiment.interval:
             return Remark("checkpoint", f"the code saved none. {NO_CHECKPOINT_FOR_PBT.fix}", "failed")
@@ -121,7 +127,10 @@ class FirstTrial:
         )
 
     def _reading_of_the_program(self) -> Iterator[Remark]:
-        """Show what the program was given, and which of its lines were taken for scores."""
+        """Show what the program was given, and which of its lines were taken for scores.
+
+        Scores are parsed from what it prints or logs, so the user should see that they were read rightly.
+        """
         trial, metric, sources = self._trial, self._experiment.metric, self._dry_run.sources
         yield Remark("command", shlex.join(masked_words(self._dry_run.command_line, secrets_in(trial.config))))
         rows = [
@@ -135,7 +144,11 @@ class FirstTrial:
             yield self._count_of_the_program()
 
     def _count_of_the_program(self) -> Remark:
-        """Say whether the program's reports fit the search's length."""
+        """Say whether the program's reports fit the search's length.
+
+        A program sets its own length. If that is not the search's, its trials are cut short or judged at wrong
+        positions.
+        """
         trial, axis = self._trial, self._axis
         has_a_count = axis.unit in trial.history[trial.scores[-1].position].metrics
         how = f"by the program's own `{axis.unit}`" if has_a_count else f"as one {axis.unit} each"
@@ -155,7 +168,10 @@ class FirstTrial:
         return Remark("count", f"reports are placed {how}, which {extent} `{axis.key}: {axis.end}`", "ok")
 
     def _has_ended_early(self) -> bool:
-        """Tell whether there was room for one more score, and no hyperparameter is the length that it ran."""
+        """Tell whether the program has stopped short of the search's length, as if it was never told that length.
+
+        It has not if there was no room for one more score, or if a hyperparameter is the length that it ran.
+        """
         trial = self._trial
         next_score = trial.position * (1 + 1 / len(trial.scores))
         is_swept = trial.position in flatten(trial.config).values()

@@ -23,7 +23,11 @@ _A_WEEK = 7 * 86400.0
 
 
 def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Callable[[Event], None]) -> TrialRecord:
-    """Return what the trial did this time. `root` is the experiment file's folder, if that was named."""
+    """Run a recorded trial again from the start, with its config and seed, and return what it did this time.
+
+    The limits are lifted so that a debugger may hold the trial. A pruned trial stops where it was pruned. `root` is the
+    experiment file's folder, if that was named.
+    """
     experiment = recorded.of_one_trial(view, trial, root=root, checkpoints=True, storage=None, mlflow=True)
     plan = build.with_first_seed(with_a_survey(build.make_plan(experiment)), view.record)
     limits: dict[str, Any] = dict.fromkeys(("startup", "hang", "stale", "shutdown"), _A_WEEK)
@@ -33,6 +37,7 @@ def rerun(view: SearchView, trial: TrialRecord, root: Path | None, on_event: Cal
     record.origin = Origin(repeat=trial.origin.repeat)
     record.pruned_at = trial.position if trial.status == "pruned" else None
     plan = plan.with_rules(watchdog=watchdog, interval=None).with_placement(echo=True)
+    # An Optuna objective takes no config. It asks for its values, and gets those in the record.
     config = {} if view.record.suggested else from_the_environment(trial.exact_config)
     with closing(SingleTrial(plan, Assignment(record, cloudpickle.dumps(config)), Uplink())) as single:
         single.run(on_event)

@@ -23,6 +23,7 @@ class SingleTrial:
     """With the plan's `echo`, the trial shares this terminal, so that a debugger works in it."""
 
     def __init__(self, plan: Plan, assignment: Assignment, uplink: Uplink) -> None:
+        """Fit the plan to this machine and choose the trial's GPUs, as Ray and the driver would in a search."""
         self._folder = temporary_search_folder(plan)
         spawn = plan.placement.spawn and not (plan.placement.nested or plan.placement.echo)
         plan = plan.with_rules(tracking_uri=None)  # It has no MLflow run.
@@ -40,7 +41,7 @@ class SingleTrial:
         on_event: Callable[[Event], None] = lambda event: None,
         judge: Callable[[Reported], Decision] = lambda report: Decision.GO,
     ) -> None:
-        """A second call goes on from the first one's checkpoints, as a retry would."""
+        """Supervise the trial to its end. A second call goes on from the first one's checkpoints, as a retry would."""
         with closing(self._hosts()) as hosts:
             self.supervisor = Supervisor(self._plan, self.assignment, hosts, self._uplink, on_event, judge)
             self.supervisor.run()

@@ -47,16 +47,19 @@ class WrappedActor(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        """Tell Tune what to reserve: what the wrapped code itself asks for, or else a CPU for each rank."""
         request = pickle.loads(cls.request) if cls.request else None
         bundles = bundles_of(request if request is None or hasattr(request, "bundles") else request(config))
         return tune.PlacementGroupFactory(bundles or [{"CPU": cls.plan.placement.ranks}])
 
     def setup(self, config: dict[str, Any], **parameters: Any) -> None:
+        """Keep the keywords of `tune.with_parameters` for the training code, which runs in another process."""
         self._parameters = cloudpickle.dumps(parameters) if parameters else None
         self._hosts: Hosts | None = None
         self._begin_trial()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """Let Tune reuse this actor for another trial or config, which spares starting an actor and its fork server."""
         self._end_attempt()
         self._begin_trial()
         return True
@@ -102,6 +105,7 @@ class WrappedActor(tune.Trainable):
         return self._final_result()
 
     def _raise_if_failed(self) -> None:
+        """Raise the incident that has ended the trial, since an error from `step` is how Tune learns of a failure."""
         record = self._record
         if record.status == "failed" or (record.incidents and record.incidents[-1].action == "stop_search"):
             incident = record.incidents[-1]
@@ -117,7 +121,10 @@ class WrappedActor(tune.Trainable):
         return {ray_private.NO_NEW_RESULT: True}
 
     def save(self, checkpoint_dir: str | None = None) -> Any:
-        """Hand the latest checkpoint to Tune, which copies it into its own storage."""
+        """Hand the latest checkpoint to Tune, which copies it into its own storage.
+
+        At the trial's end Tune may ask once more, and is not given the same checkpoint twice.
+        """
         is_repeat_at_end = self._record.is_final and self._handover and self._handover[0] == self._handed_over
         if self._handover is None or is_repeat_at_end:
             return ray_private.no_checkpoint()
@@ -128,7 +135,7 @@ class WrappedActor(tune.Trainable):
         """`save` passes a folder that is already filled."""
 
     def restore(self, checkpoint_path: Any) -> None:
-        """Take a copy, as Tune may delete its own before the training code has read it."""
+        """Copy the checkpoint that Tune restores, as Tune may delete its own before the training code has read it."""
         self._connect()
         checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
         checkpoint = tune.Checkpoint.from_directory(checkpoint) if isinstance(checkpoint, str) else checkpoint
@@ -150,7 +157,11 @@ class WrappedActor(tune.Trainable):
         return self._folder.trial(self._record.id) / f"copies-{self._suffix}"
 
     def _connect(self) -> Stepper:
-        """Connect to the Monitor and start the supervisor, once. In `attach`, nobody would see an error of that."""
+        """Connect to the Monitor and start the supervisor, once.
+
+        This waits for the first step or restore, because Tune does not call `attach`, and nobody would see an error
+        there.
+        """
         if self._ticket and not isinstance(self._uplink, DriverUplink):
             self._uplink = DriverUplink(self._ticket)
         self._stepper = self._stepper or Stepper(self._supervise, lambda: self._uplink.heartbeat())
@@ -195,12 +206,16 @@ class WrappedActor(tune.Trainable):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _is_a_result(self, position: Position) -> bool:
-        """Without an objective, every report but a baseline is one for Tune. With one, only those that have it are."""
+        """Tell whether Tune should get the report at this position, as it aborts on a result that lacks its metric.
+
+        Without an objective, that is every report but a baseline.
+        """
         if self.plan.rules.objective.metric is None:
             return position > 0
         return self._record.score_at(position) is not None
 
     def _result(self, report: Reported) -> dict[str, Any]:
+        """Return a report as a result for Tune, which also says whether a new checkpoint is ready to be fetched."""
         self._given = report.position
         is_new = self._handover is not None and self._handover[0] == report.position != self._handed_over
         # A Trainable class is saved when the user's CheckpointConfig says so, and a function when it reports one.
@@ -228,6 +243,7 @@ class WrappedActor(tune.Trainable):
 
 
 def _link_or_copy(source: str, target: str) -> None:
+    """Link a checkpoint's file, which takes no time or room, or copy it where the filesystem allows no link."""
     try:
         os.link(source, target)
     except OSError:

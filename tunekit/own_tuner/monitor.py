@@ -39,6 +39,7 @@ class Monitor(tune.Callback):
     """
 
     def __init__(self, output: str | os.PathLike[str] | None = None, *, mlflow: Any = True, wait: Any = None) -> None:
+        """Check the arguments at once, by building a placeholder experiment that has them as its keys."""
         written = {"name": "tuner", "trainable": "any:thing", "metric": "-", "mode": "min", "epochs": 1, "trials": 1}
         self._settings = build_experiment(
             written | {"output": output, "mlflow": mlflow, "ray": {"wait": wait}}, Path.cwd()
@@ -66,6 +67,7 @@ class Monitor(tune.Callback):
         self._open(trial).lose(trial, is_final=False)
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
+        """Record the search's end and let go of its folder, so that this Monitor could serve another Tuner."""
         tuner, self._tuner = self._tuner, None
         if tuner:
             tuner.close()
@@ -93,6 +95,10 @@ class _MonitoredTuner:
     def __init__(
         self, folder: SearchFolder, wrapped: type[WrappedActor], described: dict[str, Any], wait: float
     ) -> None:
+        """Start the journal, the sync and the server for supervisors, as tunekit's own driver would.
+
+        Tune and not the journal decides what a Tuner resumes, so an earlier search in the folder is moved aside.
+        """
         plan = wrapped.plan
         self._cleanup = ExitStack()
         self._cleanup.enter_context(folder.held())
@@ -144,6 +150,7 @@ class _MonitoredTuner:
             ray_private.actor_of(trial).attach.remote(self._recorder.folder, record, ticket, bool(self._sync))
 
     def complete(self, trial: Any) -> None:
+        """Note that Tune has ended a trial for good, and tell its actor, which could not tell that from a pause."""
         self._stop_watching(trial)
         if record := self._records.get(trial.trial_id):
             self._stopped_by_tune.append(record)
@@ -151,6 +158,10 @@ class _MonitoredTuner:
             actor.finish.remote()
 
     def lose(self, trial: Any, is_final: bool) -> None:
+        """Record a trial whose actor has died, which cannot do so itself. `is_final` says that Tune will not retry it.
+
+        A trial that has failed in its own code has recorded its end already.
+        """
         if slot := self._running.pop(trial, None):
             self._supervisors.remove(slot)
         if slot and not slot.trial.is_final:
@@ -197,12 +208,18 @@ class _MonitoredTuner:
         _say(f"tunekit status {shown_path(self._recorder.folder.path)} shows this search")
 
     def _stop_watching(self, trial: Any) -> None:
-        """Its silence means nothing any more. Its lease stays, for the events of its way out."""
+        """Stop expecting heartbeats from a trial that Tune has paused or ended, so that it is not killed as frozen.
+
+        Its lease stays, for the events of its way out.
+        """
         if slot := self._running.pop(trial, None):
             del self._supervisors.slots[slot.trial.id]
 
     def _abort_for(self, ending: Ending | None) -> None:
-        """An error from a callback ends the Tuner, which calls `on_experiment_end` on its way out."""
+        """End the Tuner for this reason, if there is one, and keep the reason for `close` to record.
+
+        An error from a callback ends the Tuner, which calls `on_experiment_end` on its way out.
+        """
         if ending:
             self._abort = ending
             raise TunekitError(ending.message)

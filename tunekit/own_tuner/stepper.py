@@ -39,7 +39,7 @@ class Stepper:
         return outcome
 
     def close(self, may_go_on: bool) -> None:
-        """Let the trial come to its end, with this verdict on any further epoch."""
+        """Let the trial come to its end, with this verdict on any further epoch, as Tune will take no more steps."""
         with suppress(WireClosed):  # The Monitor has moved on, and the attempt was killed.
             while self.step(may_go_on):
                 pass
@@ -47,6 +47,7 @@ class Stepper:
         self._thread.join(timeout=30)
 
     def _run(self, supervise: Callable[[Judge], None]) -> None:
+        """Supervise once Tune takes its first step, and hand the trial's end or error to `step`, on Tune's thread."""
         try:
             if self._await_verdict():
                 supervise(self._judge)

@@ -46,6 +46,10 @@ def wrap(
 
 
 def _refuse_bad_settings(settings: dict[str, Any], metric: str | None) -> None:
+    """Refuse the keys of an experiment that concern a whole search, as in a Tuner those are Tune's business.
+
+    Misspelt keys are refused too, and so is `patience` without a metric to judge by.
+    """
     for key in settings:
         if key not in _SETTINGS:
             raise refusal("is not a setting of wrap", suggest(key, _SETTINGS), (key,))
@@ -54,13 +58,21 @@ def _refuse_bad_settings(settings: dict[str, Any], metric: str | None) -> None:
 
 
 def _objective_keys(metric: str | None, mode: str | None) -> dict[str, Any]:
-    """An experiment must have an objective. Without one it gets a placeholder, which the plan then drops."""
+    """Return the experiment's `metric` and `mode`.
+
+    An experiment must have an objective, but a Tuner need not give one. It then gets a placeholder, which the plan
+    drops.
+    """
     if not metric:
         return {"metric": "-", "mode": "min"}
     return {"metric": metric, "mode": mode} if mode else {"metric": metric}
 
 
 def _plan_in_a_tuner(experiment: Experiment, has_an_objective: bool) -> Plan:
+    """Return the plan by which wrapped trials run. It differs from a search's where Tune has the say.
+
+    Values that are no numbers go on to Tune, so they earn no warning. RLlib starts actors, so it must run as one.
+    """
     objective = experiment.objective if has_an_objective else Objective()
     plan = build.make_plan(experiment).with_rules(objective=objective, warns_of_text=False)
     # Tune stages its trials in the temporary folder.

@@ -41,7 +41,7 @@ from tunekit.workspace.sources import Sources, read_sources, write_snapshot
 
 @contextmanager
 def placing_problems(experiment: Experiment) -> Iterator[None]:
-    """Give each refusal the file and line of its key."""
+    """Give each refusal in the block the file and line of its key, which the code that raises it does not know."""
     try:
         yield
     except InputError as error:
@@ -53,20 +53,30 @@ def sources_of(experiment: Experiment) -> Sources:
 
 
 def with_snapshot(plan: Plan, experiment: Experiment, sources: Sources, snapshot: Path) -> Plan:
-    """Write the code that trials are to run into the new folder `snapshot`, and look at the rest of the project."""
+    """Write the code that trials are to run into the new folder `snapshot`, and look at the rest of the project.
+
+    Trials run that copy, so an edit while the search runs reaches none of them.
+    """
     write_snapshot(sources, snapshot)
     project = replace(project_of(experiment, sources, texts_in(experiment.trainable)), snapshot=snapshot)
     return with_a_survey(replace(plan, code=replace(plan.code, project=project)))
 
 
 def with_first_seed(plan: Plan, record: SearchRecord) -> Plan:
-    """An import may split the data, so it keeps the seed with which the search's first trials ran."""
+    """Return the plan with the seed under which the search's first trials imported the code.
+
+    An import may split the data at random, and all trials must get the same split, even if `seed` is edited.
+    """
     if record.first_seed is None or not record.trials:
         return plan
     return replace(plan, code=replace(plan.code, seed=record.first_seed % 2**32))
 
 
 def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
+    """Return all that is the same for every trial: its code, the rules that it runs by, and where it runs.
+
+    Supervisors get this in place of the experiment, whose space, sampler and budget are only the driver's concern.
+    """
     code, libraries, uses_ray = _code(experiment)
     sources = sources_of(experiment) if sources is None else sources
     project = project_of(experiment, sources, texts_in(experiment.trainable))
@@ -111,6 +121,7 @@ def _isolation(experiment: Experiment, uses_ray: bool) -> str:
 
 
 def _tracking_uri(experiment: Experiment) -> str | None:
+    """Return the search's real MLflow store, in which the training code's own MLflow calls create its models."""
     if not experiment.mlflow:
         return None
     return resolve_uri(experiment.mlflow.uri, experiment.directory) or default_uri(experiment.folder)
@@ -129,6 +140,11 @@ def with_resources(experiment: Experiment, plan: Plan, loaded: Loaded | None) ->
 
 
 def _with_the_codes_request(experiment: Experiment, plan: Plan, bundles: Bundles, needs_ray: bool) -> Plan:
+    """Fit the plan to the resources that the code itself asks Ray for, as RLlib and `tune.with_resources` do.
+
+    The first bundle is the trial's own, and sets its threads and GPUs. Further ones are for actors, which only an
+    attempt that is itself an actor can start.
+    """
     own, *of_its_actors = bundles
     starts_actors = needs_ray or bool(of_its_actors)
     is_nested = plan.placement.nested or (experiment.isolation == "auto" and starts_actors)
@@ -173,7 +189,10 @@ def _code(experiment: Experiment) -> tuple[Code, list[str], bool]:
 
 
 def resolve_registered(trainable: Any) -> Any:
-    """A name that this process has given to `tune.register_trainable` becomes the code itself."""
+    """Return the code behind a name that this process has given to `tune.register_trainable`.
+
+    Trials run in other processes, whose registry lacks that name. Anything else is returned as it is.
+    """
     if isinstance(trainable, str) and ":" not in trainable and "ray.tune" in sys.modules:
         return tune_session.registered_here(trainable) or trainable
     return trainable
@@ -209,7 +228,10 @@ def describe(experiment: Experiment, sources: Sources | None = None) -> dict[str
 
 
 def ray_address(experiment: Experiment) -> str | None:
-    """Return the address of the Ray to join, or `None` if the search starts a private one."""
+    """Return the address of the Ray to join, or `None` if the search starts a private one.
+
+    A script or notebook that has called `ray.init` itself is taken to mean that Ray.
+    """
     if experiment.ray.workers:
         return None
     address = experiment.ray.address or os.environ.get("RAY_ADDRESS")
@@ -238,6 +260,7 @@ def warm_start_configs(experiment: Experiment, record: SearchRecord) -> list[Dra
 
 
 def _earlier_configs(source: str, root: Path) -> list[dict[str, Any]]:
+    """Return the best configs of one `warm_start` entry: an Optuna study, its database, or an earlier search."""
     if isinstance(source, GivenStudy):
         return source.configs
     if "://" in source:

@@ -26,7 +26,10 @@ _MOST_VALUES, _MOST_PARTS, _LONGEST_PATH = 20_000, 500, 300
 
 
 def fingerprint(trainable: Any) -> str:
-    """Return a digest that is equal in every kernel for the same code and data, whatever their lines and comments."""
+    """Return a digest that is equal in every kernel for the same code and data, whatever their lines and comments.
+
+    A resume tells by it whether a function from a notebook was edited, as that has no file to compare.
+    """
     digest = hashlib.sha256()
 
     def add(value: Any, path: tuple[int, ...]) -> None:
@@ -43,7 +46,10 @@ def fingerprint(trainable: Any) -> str:
 
 
 def texts_in(trainable: Any) -> list[str]:
-    """Return the short texts and paths that it carries, and the names that its code uses."""
+    """Return the short texts and paths that it carries, and the names that its code uses.
+
+    A function from a notebook has no file to read, so these tell which modules and files it may need.
+    """
     texts: dict[str, None] = {}
     seen: dict[int, Any] = {}  # It holds the values too, or the id of one that is gone could come again.
     waiting = deque([trainable] if callable(trainable) else [])
@@ -58,7 +64,10 @@ def texts_in(trainable: Any) -> list[str]:
 
 
 def unpicklable_part(value: Any) -> str | None:
-    """Return the innermost variable that cannot be pickled, in words such as "`loader.lock`, a lock,"."""
+    """Return the innermost variable that cannot be pickled, in words such as "`loader.lock`, a lock,".
+
+    Pickle's own error names only a type, which does not tell the user what to change.
+    """
     path, seen = "", {id(value)}
     while culprit := _first_unpicklable_part(value, seen):
         name, value = culprit
@@ -102,6 +111,10 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
 
 
 def _data_parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a container's items or an object's attributes, each named as the user would write it.
+
+    Modules and arrays are not looked into. `_content` stands for them by their name or their data.
+    """
     if isinstance(value, Mapping):
         for key, part in value.items():
             yield f"[{repr(key) if isinstance(key, str) else label(key)}]", part
@@ -113,6 +126,10 @@ def _data_parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
+    """Yield a user's class's bases, methods and public attributes.
+
+    Other private attributes are left out, as they are mostly Python's own bookkeeping, and no part of the training.
+    """
     yield "bases", kind.__bases__
     for name, part in vars(kind).items():
         if not name.startswith("_") or inspect.isfunction(part):
@@ -120,6 +137,10 @@ def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def _function_parts(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield all that is pickled with a function: its code, its defaults, its closure and the globals it reads.
+
+    The globals of a library's function are not the user's to edit, so they are left out.
+    """
     code = function.__code__
     yield from {"code": code, "defaults": function.__defaults__, **(function.__kwdefaults__ or {})}.items()
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -131,7 +152,7 @@ def _function_parts(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
-    """Return those that the code and its inner functions read."""
+    """Yield the globals that the code and its inner functions read. A notebook's other variables do not matter."""
     yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -150,7 +171,8 @@ def _is_an_array(value: Any) -> bool:
 def _is_private_state(owner: Any, name: str, part: Any) -> bool:
     """Tell whether it is a private attribute that mere use changes, such as a cache or an iterator.
 
-    The user's own numbers, texts and arrays are not, and neither are the layers and weights of a torch module.
+    The user's own numbers, texts and arrays are not, and neither are the layers and weights of a torch module. The
+    fingerprint leaves those out, or running a cell again would count as an edit.
     """
     if isinstance(owner, type) or not name.startswith("._") or name in ("._modules", "._parameters"):
         return False
@@ -159,7 +181,7 @@ def _is_private_state(owner: Any, name: str, part: Any) -> bool:
 
 
 def _content(value: Any) -> str:
-    """Return a text that stands for a value without parts."""
+    """Return a text that stands for a value without parts in the fingerprint, and is the same in every process."""
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, ModuleType):

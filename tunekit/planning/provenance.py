@@ -24,7 +24,10 @@ from tunekit.workspace.sources import Sources, digest, listed, named_files
 
 
 def source(experiment: Experiment, sources: Sources) -> dict[str, Any]:
-    """Return what the journal records of the experiment's file and code."""
+    """Return what the journal records of the experiment's file and code.
+
+    A resume compares this with the present code, to notice an edit that would make the scores incomparable.
+    """
     file, code = experiment.file, _code_digest(experiment)
     return {
         "root": printable(os.path.relpath(experiment.directory.resolve(), experiment.folder)),
@@ -58,7 +61,10 @@ def _code_of(experiment: Experiment, sources: Sources, named_digest: str | None)
 
 
 def code_edits(record: SearchRecord, described: dict[str, Any], experiment: Experiment) -> str:
-    """Return in words what differs from the code of the latest start, or an empty text if nothing does."""
+    """Return in words what differs from the code of the latest start, or an empty text if nothing does.
+
+    Without trials there is no score that an edit could spoil.
+    """
     before, now = record.experiment.get("source"), described["source"]
     if not (record.trials and before):
         return ""
@@ -70,7 +76,10 @@ def code_edits(record: SearchRecord, described: dict[str, Any], experiment: Expe
 
 
 def _edited_files(before: dict[str, Any], now: dict[str, Any], experiment: Experiment) -> list[str]:
-    """A new file is no edit, as it matters only once another imports it. Of deleted files, only modules count."""
+    """Return the recorded files whose content has changed since the earlier start.
+
+    A new file is no edit, as it matters only once another imports it. Of deleted files, only modules count.
+    """
     edited = []
     for name, old in before.get("files", {}).items():
         new = now["files"].get(name) or digest(experiment.directory.resolve() / name)
@@ -80,7 +89,10 @@ def _edited_files(before: dict[str, Any], now: dict[str, Any], experiment: Exper
 
 
 def _that_trials_have_used(files: list[str], record: SearchRecord, experiment: Experiment) -> list[str]:
-    """A file that no trial has read is no part of the training. Scripts often write their settings beside a model."""
+    """Keep the edited files that can have affected a score: code, and whatever a trial has read.
+
+    Scripts often write their settings beside a model, and such a file must not stand in the way of a resume.
+    """
     if not files:
         return []
     folder, directory = SearchFolder(experiment.folder), experiment.directory.resolve()
@@ -95,7 +107,10 @@ def _that_trials_have_used(files: list[str], record: SearchRecord, experiment: E
 
 
 def refuse_to_hide_what_was_read(record: SearchRecord, project: Project, folder: SearchFolder) -> None:
-    """A score that may come from an earlier run's file cannot be ranked with those of trials that lack the file."""
+    """Refuse a resume whose new `ignore` hides a file that an ended trial has read.
+
+    Its score may come from an earlier run's file, and cannot be ranked with those of trials that lack the file.
+    """
     if tuple(record.experiment["ignore"]) == project.ignore:
         return
     for trial in record.trials.values():

@@ -55,6 +55,7 @@ def to_confirm(view: SearchView, top: int, seeds: int, trainable: Any = None) ->
     written, root = as_recorded(view, trainable)
     asked = {key: record.experiment[key] for key in ("constraints", "tradeoff")}
     experiment = validated(written | asked | {"confirm": {"top": top, "seeds": seeds}}, root)
+    # Only the trials that will really run again must have a config that can be rebuilt.
     if due := confirmation_due(experiment, record):
         to_run = [record.trials[number] for number in due.finalists]
     else:
@@ -105,6 +106,7 @@ def _split_changes(changes: Sequence[str], trial: TrialRecord) -> tuple[list[str
 
 
 def _refuse_unknown_names(changes: list[str], known: Collection[str]) -> None:
+    """Refuse a change of a name that an Optuna objective never asks for, as it would silently have no effect."""
     for change in changes:
         name = change.partition("=")[0].strip()
         if name not in known:
@@ -112,7 +114,9 @@ def _refuse_unknown_names(changes: list[str], known: Collection[str]) -> None:
 
 
 def _require_an_exact_config(trial: TrialRecord) -> None:
+    """Refuse a trial whose config cannot be rebuilt from the journal, as it would be trained with other values."""
     from_the_environment(trial.config)  # This refuses a secret whose variable is not set.
+    # There is no literal if the config holds an object, which the journal has only as text.
     if trial.literal is None:
         message = f"the journal has trial {trial.id}'s config only as JSON, which cannot hold all of its values"
         fix = "run the search itself again, with `confirm: true`, or with that config as its space and another output"

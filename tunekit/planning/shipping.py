@@ -78,7 +78,10 @@ def pack(project: Project, archive: Path, storage: Place | None = None) -> Shipm
 
 
 def _folder(root: Path, project: Project, storage: Place | None) -> tuple[Shipment, dict[str, Path]]:
-    """Return a shipment of this folder, and its files by their names. If it is too large, the shipment says so."""
+    """Return a shipment of this folder, and its files by their names. If it is too large, the shipment says so.
+
+    Ray does not unpack links, so those to folders are listed for `finish_unpacking` to make again.
+    """
     shipment, size = Shipment(folder=str(root)), 0
     files: dict[str, Path] = {}
     for path in _wanted(root, _rules_above(root), project, storage):
@@ -95,7 +98,7 @@ def _folder(root: Path, project: Project, storage: Place | None) -> tuple[Shipme
 
 
 def _target_in_a_copy(link: Path, root: Path) -> str:
-    """A link into the project must lead into the copy. Any other keeps its target."""
+    """Return where a link must lead on another node: into the copy if it leads into the project, and else as here."""
     target = link.resolve()
     return os.path.relpath(target, link.parent) if target.is_relative_to(root) else str(target)
 
@@ -113,7 +116,10 @@ def _wanted(folder: Path, rules: _Rules, project: Project, storage: Place | None
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
-    """As in git, the rules of the nearest folder that says anything about the path decide."""
+    """Tell whether the ignore files keep this path from being sent to other nodes.
+
+    As in git, the rules of the nearest folder that says anything about the path decide.
+    """
     slash = "/" if path.is_dir() and not path.is_symlink() else ""
     verdicts = (spec.check_file(f"{path.relative_to(base)}{slash}").include for base, spec in reversed(rules))
     return _NEVER.match_file(path.name) or next((verdict for verdict in verdicts if verdict is not None), False)
@@ -125,7 +131,10 @@ def _rules_in(folder: Path) -> _Rules:
 
 
 def _rules_above(root: Path) -> _Rules:
-    """Return the ignore rules of the repository around the root, unless they ignore the whole experiment."""
+    """Return the ignore rules of the repository around the root, which apply inside the root too.
+
+    If they ignore the whole experiment they are dropped, or nothing at all would be sent.
+    """
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     rules = [rule for folder in reversed(root.parents) if folder.is_relative_to(top) for rule in _rules_in(folder)]
     return [] if _is_ignored(root, rules) else rules

@@ -25,7 +25,10 @@ def check_the_choice(code: str | None) -> None:
 
 
 def store(sources: Sources, root: Path, place: Path) -> None:
-    """Write the code whole or not at all. Only the owner may read it, as settings files may hold secrets."""
+    """Keep the code in the search folder, so that a resume or a retraining can still run it after an edit.
+
+    It is written whole or not at all. Only the owner may read it, as settings files may hold secrets.
+    """
     draft = place.with_name(f".{place.name}")
     try:
         place.parent.mkdir(mode=0o700, exist_ok=True)

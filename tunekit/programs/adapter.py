@@ -75,7 +75,10 @@ class ProgramAdapter(OwnLoopAdapter):
             self._refuse(problem, "count in `epochs`, if they are epochs")
 
     def reveals_a_baseline(self, report: Report) -> bool:
-        """Tell whether the first report was a baseline: this one counts otherwise, or other trials have shown it."""
+        """Tell whether the first report was a baseline: this one counts otherwise, or other trials have shown it.
+
+        A program may evaluate once before it trains. Counted as epoch 1, that would shift every later score by one.
+        """
         first = self._doubtful_count
         if first is None:
             return False
@@ -151,7 +154,11 @@ class ProgramAdapter(OwnLoopAdapter):
 
     @property
     def _has_only_the_last_frame(self) -> bool:
-        """Whether the only score is a bar's last state, which is all that some bars print through a pipe."""
+        """Whether the only score is a bar's last state, which is all that some bars print through a pipe.
+
+        That is the last epoch's value, which cannot stand for the best one. Under `score: last` it is just what is
+        wanted.
+        """
         scores, end = self._record.scores, self._axis.end
         is_from_a_bar = self._latest is not None and self._latest.is_from_a_bar
         if not is_from_a_bar or len(scores) != 1 or end == 1 or self._progress.rules.objective.rule == "last":

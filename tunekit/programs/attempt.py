@@ -99,6 +99,7 @@ class ProgramAttempt(Attempt):
             self._made_up.append(Allow(2 * LONGEST_WAIT))  # The watchdog must not take that wait for a hang.
 
     def ask_to_stop(self) -> None:
+        """Ask the program to end. One that never calls tunekit cannot handle the usual signal, so it gets SIGINT."""
         if self._speaks_for_itself:
             super().ask_to_stop()
         elif not self._is_interrupted:
@@ -123,6 +124,7 @@ class ProgramAttempt(Attempt):
             self._made_up += [Allow(None), Returned()]
 
     def _launches(self, launch: Launch) -> list[Launch]:
+        """Launch the program's own command in place of Python code, with its `{dir}` made and a port of its own."""
         self._job.files.mkdir(parents=True, exist_ok=True)
         words, ports = launchers.with_a_port(self._invocation.words)
         env = ports | launch.env | self._invocation.env
@@ -144,12 +146,14 @@ class ProgramAttempt(Attempt):
         return [replace(end, code=code)]
 
     def _pump_output(self) -> bytes:
+        """Move new output to the log as any attempt does, and also look for scores, which a program does not send."""
         data = super()._pump_output()
         self._parse(data, is_last=False)
         return data
 
     def _parse(self, data: bytes, is_last: bool) -> None:
         """Make up a report for each new score, and after each the question whether the trial is to go on."""
+        # Nothing is parsed once the program reports by itself or is connecting to do so, or a score was refused.
         if self._speaks_for_itself or self._strangers or self._is_misread:
             return
         try:

@@ -53,6 +53,7 @@ class FileReader:
         return [report for report in reports if report]
 
     def _find_logs(self) -> None:
+        """Begin to follow each new file that matches the pattern. A program creates its logs only as it runs."""
         pattern = self.pattern
         if self._kind == "tensorboard" and "tfevents" not in pattern:
             pattern += "/**/*tfevents*"

@@ -119,7 +119,10 @@ def _values_by_qualifier(line: str, objective: str) -> dict[str, set[str]]:
 
 
 def _qualifier_at(start: int, line: str, objective: str) -> str:
-    """Return the word before the objective's name, unless that is a unit of time, as in "12 sec loss=0.5"."""
+    """Return the word before the objective's name, unless that is a unit of time, as in "12 sec loss=0.5".
+
+    That word tells `val loss` from `train loss`, which are different metrics.
+    """
     follows_a_duration = _DURATION_BEFORE.search(_COUNT.sub("", line[:start]))
     if follows_a_duration and line.count(objective) == 1:
         return ""
@@ -128,6 +131,7 @@ def _qualifier_at(start: int, line: str, objective: str) -> str:
 
 
 def _only_value(values: set[str], line: str, objective: str) -> str:
+    """Return the objective's one value in a line. Raise `Ambiguous` if it has two, or one like `12k` or `0,5`."""
     value, *others = values
     if others:
         problem = f"`{objective}` has two values"

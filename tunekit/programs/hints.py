@@ -99,6 +99,9 @@ def _hints_about_output(objective: str, lines: Iterable[str]) -> list[str]:
 
 
 def _likeness(objective: str, name: str) -> float:
-    """Return how alike two names are, from 0 to 1, whatever their case and punctuation."""
+    """Return how alike two names are, from 0 to 1, whatever their case and punctuation.
+
+    The hint offers the printed name that is most like the objective, as `Val Loss` is for `val_loss`.
+    """
     wanted, found = (re.sub(r"[\W_]+", " ", text.lower()) for text in (objective, name))
     return difflib.SequenceMatcher(None, wanted, found).ratio()

@@ -45,7 +45,10 @@ def last_error(output: str) -> tuple[int, str]:
 
 
 def _output_of_each_rank(output: str) -> list[str]:
-    """Sort out the lines that torch has marked with a rank, as it does those of a traceback."""
+    """Sort out the lines that torch has marked with a rank, as it does those of a traceback.
+
+    Ranks print at the same time, so their tracebacks are mixed up line by line.
+    """
     texts: defaultdict[str, str] = defaultdict(str)
     for rank, line in re.findall(r"^(\[rank\d+\]): ?(.*\n?)", output, re.MULTILINE):
         texts[rank] += line

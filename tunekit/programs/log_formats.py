@@ -39,6 +39,7 @@ class TextLog:
         self._go_to_the_start()
 
     def _go_to_the_start(self) -> None:
+        """Forget how far the file was read, as for a new one. `_given` stays, so that no row is given out twice."""
         self._offset = 0
         self._last_bytes = b""
         """The bytes just before the offset. If they change, the file has been written anew."""
@@ -158,6 +159,10 @@ class TextLog:
         return row
 
     def _refuse_an_unreadable_score(self, cells: dict[Any, Any], surplus: list[str], row: Row) -> None:
+        """Raise `Ambiguous` for a score such as `0,5`, which would otherwise be misread or silently go missing.
+
+        In a file divided by commas, a decimal comma shows as a row that is longer than its header.
+        """
         if any(surplus):
             problem = f"the row `{self._delimiter.join([*cells.values(), *surplus])[:100]}` is longer than its header"
             raise Ambiguous(f"{problem}, in {self._name}", "Name each column, and write 0.5 for 0,5.")
@@ -167,7 +172,10 @@ class TextLog:
 
 
 def _delimiter_of(text: str, objective: str) -> str:
-    """Return the delimiter that makes the objective a column, or else the commonest one."""
+    """Return the delimiter that makes the objective a column, or else the commonest one.
+
+    Some programs write semicolons or tabs into a file that they call CSV.
+    """
 
     def fit(delimiter: str) -> tuple[bool, int]:
         return any(objective in cells for cells in _split(text, delimiter)), text.count(delimiter)

@@ -80,6 +80,7 @@ class OutputReader:
             self._pass_on(report)
 
     def _parse(self, text: str) -> grammar.Line | None:
+        """Read a line by the user's `pattern` if there is one, and otherwise by the usual rules for the objective."""
         if self._pattern:
             return grammar.parse_by_pattern(text, self._pattern, self._objective)
         if self._objective:
@@ -101,6 +102,7 @@ class OutputReader:
         )
 
     def _counted_from_1(self, boosting_round: int) -> int:
+        """Return a boosting round as a position. XGBoost counts from 0 and LightGBM from 1, so the first decides."""
         if self._first_round is None:
             self._first_round = boosting_round
         return boosting_round + 1 if self._first_round == 0 else boosting_round
@@ -161,7 +163,7 @@ class OutputReader:
         self._held = report
 
     def _release(self) -> None:
-        """Pass the held line on as its epoch's report."""
+        """Pass the held line of progress on as its epoch's report, now that no better line of that epoch can come."""
         if self._held:
             self._messages.append(self._held)
             self._held = None

@@ -16,7 +16,11 @@ from tunekit.reports.progress import Progress
 
 
 def record_unread_scores(plan: Plan, job: Job, record: TrialRecord, emit: Callable[[Event], None]) -> None:
-    """Record the scores that follow the last recorded one in the trial's own log, for as long as their count rises."""
+    """Record the scores that follow the last recorded one in the trial's own log, for as long as their count rises.
+
+    A program that resumes by itself goes on after those scores, so they would otherwise be lost. A trial that restarts
+    from one of tunekit's checkpoints makes them again, and a pruned one has no use for them.
+    """
     if record.restart_points or record.pruned_at:
         return
     last = counts_in(record.history[record.position].metrics) if record.history else ()

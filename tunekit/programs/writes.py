@@ -33,7 +33,10 @@ class _OpenFile:
 
 
 def files_being_written(tree: Iterable[psutil.Process]) -> dict[str, FileState]:
-    """Return the files that these processes have open for writing, by path, less the logs in append mode."""
+    """Return the files that these processes have open for writing, by path, less the logs in append mode.
+
+    An interrupt in the middle of such a write could leave a torn checkpoint.
+    """
     found = {}
     for process in tree:
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied, FileNotFoundError):
@@ -73,6 +76,7 @@ class WriteWatch:
             self._files[path] = file
 
     def is_saving(self, now: float) -> bool:
+        """Tell whether the program is writing what looks like a checkpoint, which a signal now could leave torn."""
         since = now if self.stop_wanted_at is None else self.stop_wanted_at
         return any(_is_a_save(file, since, now) for file in self._files.values())
 

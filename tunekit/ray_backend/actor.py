@@ -57,6 +57,10 @@ class SupervisorActor(tune.Trainable):
         self._work = (assignment, ticket, answers)
 
     def step(self) -> dict[str, Any]:
+        """Supervise the assigned trial to its end. Tune cannot hear from a hung trial, so it gets only this result.
+
+        There is no work if the driver no longer wanted the trial by the time that Tune had placed it.
+        """
         if self._work:
             (assignment, ticket, answers), self._work = self._work, None
             try:
@@ -79,6 +83,10 @@ class SupervisorActor(tune.Trainable):
             self._hosts.close()
 
     def _supervise(self, assignment: Assignment, uplink: DriverUplink, answers: Mapping[str, Any]) -> None:
+        """Fit the search's plan to this node and its GPUs, and run the trial's supervisor.
+
+        A node that cannot see the search folder works in a local one, and sends the trial's files to the driver.
+        """
         setup = _await_setup(answers, uplink)
         if isinstance(self._plan, ray.ObjectRef) and _arrives(self._plan, "the training code", uplink):
             self._plan = ray.get(self._plan, timeout=30)
@@ -108,7 +116,7 @@ def _surroundings() -> tuple[str, Mapping[str, float], tuple[str, ...]]:
 
 
 def _await_the_end(uplink: DriverUplink, seconds: float) -> None:
-    """Wait here after a preemption. Otherwise Tune would give this actor the next trial."""
+    """Wait after a preemption, since Tune would otherwise give this actor the next trial on a node that is leaving."""
     deadline = Deadline(seconds)
     while not (uplink.is_search_ending or deadline.passed):
         uplink.listen(0.5)
@@ -125,7 +133,10 @@ def _await_setup(answers: Mapping[str, Any], uplink: DriverUplink) -> NodeSetup 
 
 
 def _arrives(reference: Any, what: str, uplink: DriverUplink, is_good: Callable[[], bool] = lambda: True) -> bool:
-    """Wait for a Ray object that `is_good`, sending heartbeats meanwhile. Return false if the search is ended first."""
+    """Wait for a Ray object that `is_good`, sending heartbeats meanwhile. Return false if the search is ended first.
+
+    Without heartbeats, the driver would take this supervisor for frozen and kill it.
+    """
     deadline = Deadline(_SECONDS_TO_ARRIVE)
     while not uplink.interrupt:
         if ray.wait([reference], timeout=0.5)[0]:

@@ -37,6 +37,7 @@ class Cluster:
 
     @property
     def nodes(self) -> list[Node]:
+        """The nodes that are alive. The search's loop asks in every turn, so Ray is asked only every few seconds."""
         if self._next_census.passed:
             self.take_census()
         return self._nodes
@@ -53,7 +54,10 @@ class Cluster:
             raise InputError(problem)
 
     def problem(self) -> Problem | None:
-        """Return what is wrong with a node that has answered since the last call."""
+        """Return what is wrong with a node that has answered since the last call.
+
+        This never waits, so that the search's loop can call it in each turn for nodes that join later.
+        """
         self.ask_new_nodes()
         for reference in ray.wait(list(self._awaited), num_returns=len(self._awaited) or 1, timeout=0)[0]:
             name = self._awaited.pop(reference)
@@ -62,7 +66,10 @@ class Cluster:
         return None
 
     def ask_new_nodes(self) -> None:
-        """Start the check of each node that could run a trial, and has not been checked."""
+        """Start the check of each node that could run a trial, and has not been checked.
+
+        A node with a missing library or folder is then found before it costs a trial.
+        """
         home = ray.get_runtime_context().get_node_id()
         for node in self.nodes:
             holds = machine.fits(self._own_bundle, node.resources)

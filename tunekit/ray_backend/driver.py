@@ -44,6 +44,7 @@ _OPEN_TO_OTHER_USERS = f"other users of this machine can run code in this search
 
 
 def main() -> None:
+    """Run the driver process. It dumps its stacks on a signal, so that the command can show where it froze."""
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, all_threads=True)
     sys.setswitchinterval(0.0005)  # A trial waits for the thread that answers it, and that for Tune's loop.
@@ -83,7 +84,10 @@ class Driver:
                 listener.join()  # The next order may already be here, and must not be carried out.
 
     def _listen(self) -> None:
-        """Take the command's orders and watch Ray's head. Once the command is gone, end everything."""
+        """Take the command's orders and watch Ray's head. Once the command is gone, end everything.
+
+        This has a thread of its own, so that it works even while the search's loop is stuck in Ray.
+        """
         while not self._owner.closed:
             for order in self._owner.drain(0.5):
                 if isinstance(order, StartSearch):
@@ -91,6 +95,7 @@ class Driver:
                     self._orders.put(order)
                 else:
                     self._stop = order
+            # The loop may be waiting for the disk, and the command must not take that for a freeze.
             if DISK.is_slow:
                 self._check_in()
             for name, process in list(self._ray_processes.items()):
@@ -102,6 +107,11 @@ class Driver:
         os._exit(1)
 
     def _search(self, order: StartSearch) -> None:
+        """Run one search, and tell the command when it is done.
+
+        Whoever can reach a Ray without tokens can run code in it. So such a Ray takes no workers, and on one machine it
+        earns a warning.
+        """
         if self._host and not has_tokens():
             raise refusal(f"Ray {ray.__version__} would let anyone in", _TOKENS, ("ray", "workers"))
         if not (self._address or has_tokens()):
@@ -113,6 +123,7 @@ class Driver:
     def _make_backend(
         self, order: StartSearch, cleanup: ExitStack, experiment: Experiment, callbacks: list[Any], mark: Place | None
     ) -> TuneBackend:
+        """Return the backend for this search's Ray: its own with workers, a cluster that it joins, or this machine."""
         check = NodeCheck(order.plan, order.configs, Shipment(), order.plan.placement.folder.holder(), mark)
         cluster = None
         if self._host:
@@ -124,6 +135,7 @@ class Driver:
     def _invite_workers(
         self, order: StartSearch, check: NodeCheck, experiment: Experiment, cleanup: ExitStack
     ) -> Cluster:
+        """Put Ray's address and token into the search folder while the search runs, for `tunekit worker` to find."""
         assert order.plan.code.project
         address, token = ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
         invitation = Invitation(address, token, node_check.build(), experiment.watchdog.sigterm)
@@ -141,6 +153,7 @@ class Driver:
         return cluster
 
     def _start_private_ray(self) -> None:
+        """Start a Ray for this search alone, and note the processes of its head, so that `_listen` sees them die."""
         ray_start.start_ray(self._scratch, self._host if has_tokens() else None)
         named = {processes.name_of(child): child for child in psutil.Process().children()}
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}

@@ -34,6 +34,7 @@ PRELOADING_SUPERVISORS = {"RAY_preload_python_modules": "tunekit.ray_backend.act
 
 
 def ray_environment(address: str | None, has_workers: bool = False) -> dict[str, str]:
+    """Return the variables for a process that starts Ray, or that joins the user's own at `address`."""
     private = _FOR_A_PRIVATE_RAY | (_WITH_WORKERS if has_workers else {})
     # A token of its own keeps other users of the machine out, and Ray out of the home folder.
     return _FOR_ANY_RAY | ({} if address else private | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})

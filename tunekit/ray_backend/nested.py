@@ -42,6 +42,7 @@ class _Attempt:
         return os.getpid(), ray.get_runtime_context().get_actor_id()
 
     def run(self, launch: Launch) -> None:
+        """Make this actor's process the attempt, as a fork would become one. Its exit also ends what it has started."""
         processes.adopt_orphans()
         atexit._clear()  # Ray's own exit handlers would wait for this very call.
         atexit.register(processes.kill_descendants)
@@ -72,7 +73,10 @@ class NestedHost:
         return [Exited(self._launch.folder, None)] if self._launch and not processes.is_alive(self._process) else []
 
     def processes(self) -> list[psutil.Process]:
-        """Include the actors that it has started on this machine, since the trial is not idle while they work."""
+        """Return the attempt's processes, for the watchdog to measure and to kill.
+
+        The actors that it has started on this machine are included, since the trial is not idle while they work.
+        """
         if time.monotonic() >= self._next_census:
             self._next_census = time.monotonic() + _CENSUS_SECONDS
             self._helpers = ray_private.actors_owned_by(self._actor_id)
@@ -81,7 +85,10 @@ class NestedHost:
         return self._known
 
     def unmet_needs(self) -> str:
-        """Say so if the attempt waits for actors that need more than the trial has reserved for them."""
+        """Say so if the attempt waits for actors that need more than the trial has reserved for them.
+
+        They would never start, and the trial would otherwise only be seen to hang.
+        """
         waiting = [helper for helper in self._helpers if helper.is_pending]
         reserved = _total(ray.util.get_current_placement_group().bundle_specs[1:])
         wanted = _total([helper.resources for helper in self._helpers])

@@ -30,7 +30,10 @@ _SECONDS_FOR_AN_ANSWER = 30.0
 
 @cache
 def build() -> str:
-    """Return the version and a digest of the source. Two installs of one version may have other messages."""
+    """Return the version and a digest of the source, by which nodes check that they have the driver's tunekit.
+
+    The version would not do, as two installs of one version may send each other different messages.
+    """
     digest = hashlib.sha256()
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
@@ -84,6 +87,7 @@ def answer(pickled: bytes, node: str, is_home: bool, holds: int) -> NodeSetup | 
         problem = error.problems[0]
     except (TunekitError, OSError) as error:
         problem = Problem((), f"its check failed: {error}", "mend that node, or remove it")
+    # `tunekit worker` finds the problem in this file, shows it and leaves.
     if worker := WorkerFolder.of_this_node():
         replace_file(worker.problem, str(problem).encode())
     return problem
@@ -112,6 +116,7 @@ def _examine(check: NodeCheck, node: str) -> NodeSetup:
 
 
 def _try_the_driver(address: tuple[str, int]) -> None:
+    """Refuse a node that cannot connect to the driver, as its supervisors could not send their trials' reports."""
     try:
         socket.create_connection(address, timeout=_SECONDS_FOR_AN_ANSWER).close()
     except OSError as error:
@@ -120,7 +125,10 @@ def _try_the_driver(address: tuple[str, int]) -> None:
 
 
 def _project_on_this_node(check: NodeCheck, sees_project: bool) -> Project:
-    """A node that sees the project reads it there, with the data that is not sent. Any other reads Ray's copy."""
+    """Return the project with the paths under which trials on this node find it, or refuse if they cannot.
+
+    A node that sees the project reads it there, with the data that is not sent. Any other reads Ray's copy.
+    """
     shipment, code, snapshot = check.shipment, check.plan.code, check.snapshot
     assert code.project
     if shipment.obstacle and not sees_project:
@@ -135,7 +143,10 @@ def _project_on_this_node(check: NodeCheck, sees_project: bool) -> Project:
 
 
 def _try_storage(mark: Place) -> None:
-    """Read the file that the driver has left in `storage`, and write it back."""
+    """Read the driver's file in `storage` and write it back, to prove that this node shares the checkpoints.
+
+    A network folder may show a new file only after a moment, so that is waited for.
+    """
 
     def is_there() -> bool:
         return not isinstance(mark, Path) or mark.exists()

@@ -103,7 +103,10 @@ def actor_of(tune_trial: Any) -> Any:
 
 
 def trial_folder(trainable: Any) -> Path:
-    """Return the folder of a Tune trial's results if that is on a local disk, or else its working folder."""
+    """Return the folder of a Tune trial's results if that is on a local disk, or else its working folder.
+
+    A wrapped trial without a `Monitor` keeps its files there, and cannot write them to a bucket.
+    """
     storage = require(trainable, "_storage")
     is_local = require(storage, "storage_filesystem").type_name == "local"
     return Path(require(storage, "trial_fs_path") if is_local else trainable.logdir)
@@ -124,8 +127,9 @@ class OwnedActor:
 
 
 def actors_owned_by(actor_id: str) -> list[OwnedActor]:
-    """Return the actors that this one has started. They come from the head's table, as `ray.util.state` needs the
-    dashboard.
+    """Return the actors that this one has started, so that their work and their waits count as its trial's.
+
+    They come from the head's table, as `ray.util.state` needs the dashboard.
     """
     parse = require("ray.core.generated.gcs_pb2", "ActorTableData").FromString
     table = require(require("ray._private.state", "state"), "_connect_and_get_accessor")()

@@ -68,6 +68,7 @@ def _wait_for_head(address: str) -> None:
 
 
 def living_nodes() -> list[Node]:
+    """Return Ray's nodes in the driver's own form. Ray goes on listing dead ones, which have nothing to offer."""
     return [
         Node(node["NodeID"], node["NodeManagerHostname"], node["NodeManagerAddress"], node["Resources"])
         for node in ray.nodes()

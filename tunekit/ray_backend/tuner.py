@@ -67,6 +67,10 @@ class TuneBackend(tune.Callback):
         return self._cluster.nodes if self._cluster else self._own_node
 
     def run(self, loop: Loop) -> None:
+        """Run one phase of the search inside `Tuner.fit`, whose steps turn the loop.
+
+        The first turn comes before that, so that Tune finds trials waiting, and a phase with none needs no Tuner.
+        """
         self._loop, self._plan = loop, packed(loop.plan)
         self.unsuggested.clear()
         self.queued.clear()
@@ -86,6 +90,7 @@ class TuneBackend(tune.Callback):
         return self._actor_of(slot) is not None
 
     def poll(self) -> list[Ended | Problem]:
+        """Hand the loop the slots whose end Tune has announced since the last call, and any node that is unfit."""
         news: list[Ended | Problem] = [*self._ended]
         self._ended.clear()
         if self._cluster and (problem := self._cluster.problem()):
@@ -103,6 +108,7 @@ class TuneBackend(tune.Callback):
         self._callbacks.call("setup", **info)
 
     def on_trial_start(self, trial: Any, **info: Any) -> None:
+        """Send a trial's actor its work, now that Tune has found it one. A trial that is no longer wanted gets none."""
         self._tune_trials = info["trials"]
         self._callbacks.call("on_trial_start", trial=trial, **info)
         if work := self._loop.assign(self.queued[trial.trial_id].slot):
@@ -113,11 +119,16 @@ class TuneBackend(tune.Callback):
             ray_private.actor_of(trial).assign.remote(self._plan, *work, node_checks)
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
+        """Note for the search's loop that a supervisor has returned, and pass the news on to the user's callbacks."""
         if slot := self._dequeue(trial, info):
             self._ended.append(Ended(slot))
         self._callbacks.call("on_trial_complete", trial=trial, **info)
 
     def on_trial_error(self, trial: Any, **info: Any) -> None:
+        """Note for the search's loop that a supervisor has raised an error, or that its actor or node is lost.
+
+        An error of the training code never gets here, as the supervisor handles that.
+        """
         if slot := self._dequeue(trial, info):
             error = ray_private.error_of(trial)
             if isinstance(error, RayTaskError):
@@ -127,12 +138,14 @@ class TuneBackend(tune.Callback):
         self._callbacks.call("on_trial_error", trial=trial, **info)
 
     def on_step_end(self, **info: Any) -> None:
+        """Turn the search's loop. This is its only chance to run while `Tuner.fit` has the thread."""
         for queued in self.queued.values():
             self._give_new_results(queued, info)
         if not self._loop.turn():
             raise _Over
 
     def _tuner(self) -> tune.Tuner:
+        """Return a Tuner that only places trials. The search's loop chooses, limits, prunes and records them."""
         return tune.Tuner(
             tune.with_resources(SupervisorActor, self._request),
             tune_config=tune.TuneConfig(
@@ -153,12 +166,14 @@ class TuneBackend(tune.Callback):
         )
 
     def _actor_of(self, slot: Slot) -> Any:
+        """Return the actor that supervises the slot's trial, or `None` while Tune has not placed it."""
         for queued in self.queued.values():
             if queued.slot is slot and queued.tune_trial:
                 return ray_private.actor_of(queued.tune_trial)
         return None
 
     def _dequeue(self, trial: Any, info: dict[str, Any]) -> Slot | None:
+        """Forget a trial that Tune has ended, and return its slot. The user's callbacks first get its last results."""
         queued = self.queued.pop(trial.trial_id, None)
         if queued is None:
             return None
@@ -166,7 +181,10 @@ class TuneBackend(tune.Callback):
         return queued.slot
 
     def _give_new_results(self, queued: _Queued, info: dict[str, Any]) -> None:
-        """A position's metrics are all in once the supervisor has asked for a decision there."""
+        """Give the user's callbacks a trial's new results, which they would get from Tune in a Tuner of their own.
+
+        A position's metrics are all in once the supervisor has asked for a decision there.
+        """
         lease = queued.slot.lease
         if lease and lease.asked_after > queued.results_given:
             given, queued.results_given = queued.results_given, lease.asked_after
@@ -189,6 +207,7 @@ class _Searcher(tune.search.Searcher):
         return True
 
     def suggest(self, trial_id: str) -> Any:
+        """Give Tune the next slot that waits, so that it makes a trial for it and finds that an actor."""
         backend = self._backend
         if not backend.unsuggested:
             # While trials run, more may yet be started. With none, `None` would block Tune for ten minutes.
@@ -218,6 +237,7 @@ class _Queue(FIFOScheduler):
         return {}
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        """Link Tune's new trial to its slot, and give it the slot's own resources, which may include a GPU."""
         queued = self._queued[trial.trial_id]
         queued.tune_trial, trial.placement_group_factory = trial, _as_tunes(queued.slot.request)
 

@@ -47,6 +47,7 @@ class UserCallbacks:
             self.call("on_trial_result", trial=trial, result=result, **arguments)
 
     def close(self, trials: list[Any]) -> None:
+        """Tell the callbacks of the end, and give them a few seconds to work off their queues, as a logger may lag."""
         self.call("on_experiment_end", trials=trials)
         wait_until(lambda: all(queue.is_done for _, queue in self._queues), _SECONDS_TO_CATCH_UP)
         for _, queue in self._queues:

@@ -13,6 +13,10 @@ from tunekit.system import processes
 
 
 def main() -> None:
+    """Start the node, tell the worker when it is up, and kill Ray's processes once it or the worker has ended.
+
+    A worker that was killed cannot remove its scratch folder, so that is done here.
+    """
     processes.adopt_orphans()
     processes.wake_when_orphaned()
     owner, (scratch, address, host, cpus) = processes.wire_to_parent(), sys.argv[2:]

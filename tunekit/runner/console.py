@@ -12,6 +12,7 @@ from tunekit.views.notebook import NotebookDisplay, is_in_notebook
 
 @contextmanager
 def console_display() -> Iterator[Display]:
+    """Yield a notebook's display, or else one for the terminal whose writes never block the search."""
     if is_in_notebook():
         yield NotebookDisplay()
         return

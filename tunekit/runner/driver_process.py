@@ -67,6 +67,10 @@ class DriverProcess:
         return self._death() or self._standstill()
 
     def _death(self) -> Failed | None:
+        """Return a failure if the driver has exited, which it never does by itself while the command needs it.
+
+        After an error, the last line of its log names the exception. After a signal, that line is unrelated.
+        """
         code = self._helper.exit_code
         if code is None:
             if self._helper.wire.closed:
@@ -78,6 +82,7 @@ class DriverProcess:
         return Failed(f"{message}: {last_line}" if has_an_error else message)
 
     def _standstill(self) -> Failed | None:
+        """Return a failure if the driver is alive but suspended or silent, so that the command never waits for ever."""
         now = self._clock.now()
         if self._suspension.is_overdue(now):
             return Failed("the driver was stopped by a signal, and not continued")
@@ -103,6 +108,7 @@ class DriverProcess:
                     saved.write(f"===== {log.name}\n".encode() + file.read())
 
     def close(self) -> None:
+        """End the driver and all of Ray. Ray's processes are found by their session, even if the driver has died."""
         self._helper.dismiss()
         processes.kill_all(lambda: processes.session_of(self._helper.process), 5)
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -31,6 +31,7 @@ class Notifier:
         self._has_warned = False
 
     def follow(self, view: SearchView, events: Sequence[Event]) -> None:
+        """Tell of the first incident with each cause. A fault that hits every trial must not flood the receiver."""
         for event in events:
             if isinstance(event, Incident) and event.cause not in self._causes:
                 self._causes.add(event.cause)
@@ -50,6 +51,7 @@ class Notifier:
             self._kill(program)
 
     def _send(self, view: SearchView, text: str, **facts: Any) -> None:
+        """Send one message to the command and to the URL. It leaves this machine, so its secrets are masked."""
         record = view.record
         about = {"search": record.name, "folder": str(view.folder.path), "state": record.state}
         message = {"text": wording.harmless(masked_text(text, record.secrets)), **about, **facts}
@@ -59,12 +61,13 @@ class Notifier:
             self._in_the_background(self._post, message)
 
     def _in_the_background(self, deliver: Callable[[dict[str, Any]], None], message: dict[str, Any]) -> None:
+        """Deliver on a thread of its own, so that a slow receiver cannot hold up the search."""
         thread = threading.Thread(target=deliver, args=(message,), name="tunekit-notify", daemon=True)
         self._threads.append(thread)
         thread.start()
 
     def _run_the_command(self, message: dict[str, Any]) -> None:
-        """Give it the message as JSON on its standard input."""
+        """Run the user's `notify` command with the message as JSON on its standard input, and kill it if it hangs."""
         assert self._settings.command
         try:
             quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "process_group": 0}
@@ -81,6 +84,7 @@ class Notifier:
                 self._fail(f"{self._settings.command[0]} {processes.describe_exit(program.returncode)}")
 
     def _post(self, message: dict[str, Any]) -> None:
+        """Post the message to the user's webhook. Any failure is only a warning."""
         try:
             webhooks.post(os.path.expandvars(self._settings.url or ""), message, _SECONDS_FOR_ONE)
         except OSError as error:

@@ -31,7 +31,10 @@ class Preparation:
         self._prepare(experiment)
 
     def is_worth_starting_anew(self, record: SearchRecord, code: CodeChoice | None) -> bool:
-        """Fixing a cell that never gave a score should take no more than running it again."""
+        """Tell whether to start anew, as an edited function's earlier search has no score to lose.
+
+        Fixing a notebook's cell that never gave a score should take no more than running it again.
+        """
         has_a_score = any(trial.score is not None for trial in record.trials.values())
         if has_a_score or not callable(self.experiment.trainable):
             return False
@@ -63,11 +66,13 @@ class Preparation:
         return warnings
 
     def _prepare(self, experiment: Experiment) -> None:
+        """Work out all that the driver is given. A resume calls this again if it has to change the experiment."""
         self.experiment = experiment
         with build.placing_problems(experiment):
             self.sources = self._given_sources or build.sources_of(experiment)
             self.plan, self.ray_address = build.make_plan(experiment, self.sources), build.ray_address(experiment)
             self.corner_configs = build.pickled(experiment.search_space.corners(), "space")
+            # The driver must not load the training code, which only the plan carries.
             settings = experiment.model_copy(update={"trainable": None})
             self.for_the_driver = build.pickled((settings, self._tune_callbacks), "callbacks")
             self.described = build.describe(experiment, self.sources)
@@ -76,13 +81,19 @@ class Preparation:
         return [] if self._only_confirms else list(unsound_changes(record.experiment, self.described))
 
     def _keep_the_version_of_the_code(self, record: SearchRecord, stored: Sources | None) -> None:
-        """The stored code runs, or the files differ from it only in what no trial uses. Both are one version."""
+        """Record this start under the earlier version of the code, so that its trials count as having run that.
+
+        Either the stored code runs, or the files differ from it only in what no trial uses.
+        """
         self.sources = stored or self.sources
         version = {key: record.experiment["source"][key] for key in ("code", "files", "snapshot")}
         self.described["source"] = self.described["source"] | version
 
     def _keep_the_scheduler(self, record: SearchRecord) -> None:
-        """A search from a release with other defaults goes on with what it ran with, unless it names another."""
+        """Let a search from a release with other defaults keep its scheduler, unless it now names another.
+
+        Otherwise an upgrade of tunekit would change how a search prunes halfway through.
+        """
         kept = record.experiment.get("kept_scheduler")
         given = self.experiment.scheduler.model_dump(exclude_unset=True)
         if kept and given.get("type", kept["type"]) == kept["type"]:
@@ -90,7 +101,10 @@ class Preparation:
             self.described["kept_scheduler"] = kept
 
     def _keep_what_was_set(self, record: SearchRecord) -> list[str]:
-        """What `tunekit set` has changed holds, unless the experiment has been edited there since."""
+        """Keep what `tunekit set` has changed over a resume, unless the experiment has been edited there since.
+
+        Return a warning for each such key, as the search then runs with a value that the user may not expect.
+        """
         kept, warnings = {}, []
         for key, (written_before, value) in record.overrides.items():
             written = value_at(self.described, key)

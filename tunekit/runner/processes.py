@@ -54,12 +54,17 @@ class SearchProcesses:
             processes.close()
 
     def close(self) -> None:
+        """End both processes. The fork server is ended even if ending the driver fails."""
         try:
             self.driver.close()
         finally:
             self.fork_server.close()
 
     def _renew_the_fork_server_if_needed(self, plan: Plan) -> None:
+        """Replace a kept fork server that has died, lacks one of this search's libraries, or has other threads.
+
+        Libraries read their number of threads as they are imported, so a running server cannot change it.
+        """
         libraries, threads = self._libraries
         missing = _packages(plan.placement.preload) - _packages(libraries)
         if missing or threads != plan.placement.threads or self.fork_server.helper.exit_code is not None:
@@ -69,7 +74,10 @@ class SearchProcesses:
 
     @classmethod
     def _swap(cls, new: "SearchProcesses | None") -> "SearchProcesses | None":
-        """Make these the idle ones, and return those that were."""
+        """Make these the idle ones, and return those that were.
+
+        A timer's thread may close the idle ones at any moment, so whoever takes them also cancels that timer.
+        """
         with cls._lock:
             old, cls._idle = cls._idle, new
         if old and old._expiry:
@@ -78,7 +86,10 @@ class SearchProcesses:
 
 
 def _has_a_trial_on_each_cpu(plan: Plan) -> bool:
-    """Ray starts a worker for each CPU. Preloading them pays only if each is going to be a supervisor."""
+    """Tell whether Ray's workers should import a supervisor's code in advance.
+
+    Ray starts a worker for each CPU, so that pays only if each is going to be a supervisor.
+    """
     placement, cpus = plan.placement, machine.cpus()
     takes_one_cpu = placement.threads == placement.ranks == 1 and not placement.nested
     is_limited_by_gpus = placement.gpu > 0 and gpus.count() > 0

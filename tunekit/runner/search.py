@@ -63,7 +63,11 @@ class Search:
         only_confirms: bool = False,
         sources: Sources | None = None,
     ) -> None:
-        """With `only_confirms`, it tries no new config, and needs no space. `sources` run in place of the files."""
+        """Prepare a run, without yet starting a process or touching the folder.
+
+        With `only_confirms`, it tries no new config, and needs no space. `sources` run in place of the files.
+        `keep_warm` leaves Ray running for a notebook's next search.
+        """
         stored_code.check_the_choice(code)
         self.folder = SearchFolder(experiment.folder)
         self.interrupt = StopRequest()
@@ -127,6 +131,7 @@ class Search:
             self._display.finish(view)
 
     def _run(self, cleanup: ExitStack) -> None:
+        """Take the folder and run the search. If nothing is left to run, start no Ray, and only catch MLflow up."""
         cleanup.enter_context(self.folder.held())
         warnings = [] if self._fresh else self._resume()
         experiment, described = self._prepared.experiment, self._prepared.described
@@ -159,6 +164,7 @@ class Search:
         return self._prepared.resume(self._record, self._code)
 
     def _read_and_repair_the_journal(self) -> None:
+        """Read the earlier search, and mend what a crash or a full disk has left, so that it can still be resumed."""
         self._read_journal()
         if self._record.damage or self._journal.has_damaged_end:
             # A writer keeps a copy of the damaged file, and ends its last line.
@@ -174,6 +180,10 @@ class Search:
             self._read_journal()
 
     def _search(self, warnings: list[str], sync: Sync | None, cleanup: ExitStack) -> None:
+        """Start the processes, hand the search to the driver and follow it, and then end them or keep them warm.
+
+        The folder is prepared only after the code's import, so that a mistake there moves no earlier search aside.
+        """
         prepared = self._prepared
         with ExitStack() as until_the_end:
             # The fork server, the driver and the sync import their libraries side by side, if there are cores for that.
@@ -226,11 +236,13 @@ class Search:
         )
 
     def _ending_after_a_confirmation(self) -> Ending:
+        """Return the ending to record after a confirmation. A finished search keeps the reason why it finished."""
         if self._record.state == "finished":
             return Ending("finished", self._record.reason, self._record.message)
         return Ending("finished", "confirmed", "its finalists have run again")
 
     def _prepare_the_folder(self, cleanup: ExitStack) -> None:
+        """Move an earlier search aside under `--fresh`, and store the code, which a resume runs after an edit."""
         prepared = self._prepared
         if self._fresh and self.folder.journal.exists():
             self._display.say(f"The earlier search is now in {shown_path(self.folder.move_aside())}.")
@@ -261,11 +273,15 @@ class Search:
                 return Ending("aborted", "driver_failed", f"{outcome.message} (see driver.log in the search folder)")
 
     def _can_the_driver_end(self, driver: DriverProcess, interrupt: Ending) -> bool:
-        """It cannot while Ray is still starting, and it is not waited for beyond its time."""
+        """Tell whether to leave an interrupt to the driver, which lets trials save, instead of killing it.
+
+        It cannot act on one while Ray is still starting, and it is not waited for beyond its time.
+        """
         is_overdue = self.interrupt.is_older_than(_SECONDS_FOR_THE_DRIVER + interrupt.seconds_to_save)
         return driver.is_searching and not is_overdue
 
     def _refresh(self, sync: Sync | None) -> None:
+        """Show the journal's new events and look after the sync, as is due a few times a second during a search."""
         self._show(self._read_journal())
         if sync:
             sync.tend()
@@ -274,6 +290,7 @@ class Search:
             import_module("sklearn.ensemble")  # The summary's advice would wait over a second for it.
 
     def _finish_the_sync(self, sync: Sync) -> None:
+        """Wait for MLflow's last writes. After an interrupt it gets only seconds, as the command must end promptly."""
         interrupt = self.interrupt.ending
         if interrupt and interrupt.seconds_to_save and self.interrupt.is_older_than(_SECONDS_FOR_THE_DRIVER):
             self.interrupt.count_from_now()  # The trials' time to save is not taken from MLflow's.
@@ -294,6 +311,7 @@ class Search:
             events.append(SearchStarted(self._prepared.described, self._record.versions, FORMAT))
         events.append(SearchEnded(ending.state, ending.reason, ending.message))
         try:
+            # The live status is no longer true, and the reserve's room lets even a full disk take the ending.
             self.folder.live.unlink(missing_ok=True)
             self.folder.reserve.unlink(missing_ok=True)
             with closing(JournalWriter(self.folder.journal)) as journal:
@@ -307,12 +325,17 @@ class Search:
         self._journal, self._record = JournalReader(self.folder.journal), SearchRecord()
 
     def _read_journal(self) -> list[Event]:
+        """Bring this side's record up to date with what the driver has written, and return the new events."""
         events = self._journal.read()
         for event in events:
             self._record.apply(event)
         return events
 
     def _show(self, events: list[Event]) -> None:
+        """Give new events to the display, the notifier and the user's callbacks.
+
+        Each callback has a thread of its own, so that a slow one cannot hold up the search.
+        """
         if self._record.experiment:
             self._display.update(view := SearchView.of(self.folder, self._record), events)
             if self._notifier:
@@ -322,8 +345,10 @@ class Search:
                 lane.submit(partial(callback, event))
 
     def _may_go_on(self) -> bool:
+        """Tell whether nobody has asked the search to stop. `tunekit stop` asks by a file, which is noticed here."""
         if not self.interrupt.ending and self.folder.stop_request.exists():
             self.stop("stopped", "`tunekit stop` asked for it")
+        # Asking for the request's age also starts the time that the search has to stop.
         return not self.interrupt.is_older_than(0.0)
 
     def _warn(self, message: str) -> None:
@@ -331,6 +356,7 @@ class Search:
 
 
 def _stopping(ending: Ending) -> str:
+    """Return the remark that tells the user why the search is stopping, and why that may take a while."""
     if not ending.seconds_to_save:
         return f"Stopping, as {ending.message}."
     seconds = format_duration(ending.seconds_to_save)

@@ -12,14 +12,20 @@ class StopRequest:
         self._noticed_at: float | None = None
 
     def make(self, reason: str, message: str, seconds_to_save: float) -> None:
-        """A signal handler or another thread may call this. A second request takes back the time to save."""
+        """Ask the search to stop. A signal handler or another thread may call this.
+
+        A second request takes back the trials' time to save, so that a second signal ends them at once.
+        """
         if self.ending is None:
             self.ending = Ending("interrupted", reason, message, seconds_to_save)
         elif self.ending.seconds_to_save:
             self.ending, self._noticed_at = self.ending._replace(seconds_to_save=0.0), None
 
     def is_older_than(self, seconds: float) -> bool:
-        """The time counts from the first call after the request, since a signal handler must not touch the clock."""
+        """Tell whether a stop was requested at least so long ago. The waits of a stopping search end by this.
+
+        The time counts from the first call after the request, since a signal handler must not touch the clock.
+        """
         now = self._clock.now()
         if self.ending is None:
             return False

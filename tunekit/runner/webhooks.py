@@ -23,7 +23,10 @@ def post(url: str, message: Message, seconds: float) -> None:
 
 
 def _body_for(path: str, message: Message) -> Message:
-    """A service is known by the path of its webhooks. Any other receiver gets the message as it is."""
+    """Return the message in the form that the receiver takes, as each chat service has its own.
+
+    A service is known by the path of its webhooks. Any other receiver gets the message as it is.
+    """
     text = message["text"][:_LONGEST_TEXT]
     if re.match(r"/api/(v\d+/)?webhooks/", path):
         return message | _for_discord(text)
@@ -45,6 +48,7 @@ def _for_google_chat(text: str) -> Message:
 
 
 def _for_teams(text: str) -> Message:
+    """Return the text as an Adaptive Card, which is the form that the webhooks of Microsoft Teams take."""
     block = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": text}]}
     card = {"type": "AdaptiveCard", "version": "1.2", "body": [block]}
     card["$schema"] = "http://adaptivecards.io/schemas/adaptive-card.json"

@@ -40,6 +40,11 @@ class Worker:
         self._has_joined = self._has_said_that_it_waits = False
 
     def run(self) -> None:
+        """Join the search again after each of its resumes, until it is over or a signal comes.
+
+        Joins that keep failing with one invitation mean that the search cannot be reached. If the invitation has
+        changed meanwhile, the search has only ended or started again, so that failure does not count.
+        """
         failures = 0
         while invitation := self._await_invitation():
             if invitation.build != build():
@@ -54,7 +59,10 @@ class Worker:
                 raise TunekitError(f"cannot join the search at {invitation.address}: {failure}; {fix}")
 
     def _await_invitation(self) -> Invitation | None:
-        """Return `None` once the search is over, or after a signal."""
+        """Wait until the search invites workers, as a worker may start before it or outlast an interrupt.
+
+        Return `None` once the search is over, or after a signal.
+        """
         deadline, next_read = Deadline(self._wait), Deadline(0)
         # A search that had ended before this worker began may be about to be extended.
         time_for_an_extension = Deadline(0 if self._has_joined else _SECONDS_FOR_AN_EXTENSION)
@@ -73,7 +81,11 @@ class Worker:
         return None
 
     def _is_worth_waiting(self, may_be_extended: bool) -> bool:
-        """Read the journal to find out, and tell the user how the search stands."""
+        """Tell from the journal whether the search may still invite workers, and say to the user how it stands.
+
+        One that was preempted or killed is expected to be resumed. One that has ended, or that its user has stopped, is
+        not.
+        """
         folder, record = self._folder, self._folder.read()
         if record.state == "running" and not record.experiment.get("ray", {}).get("workers"):
             raise refusal("this search takes no workers", "add `ray: {workers: true}`, and start it again")
@@ -117,6 +129,10 @@ class Worker:
     def _start_a_node(
         self, invitation: Invitation, host: str, scratch: WorkerFolder, cleanup: ExitStack
     ) -> processes.Helper:
+        """Start the process that holds this machine's Ray node, and have `cleanup` end all of Ray's processes.
+
+        It leads a session, by which those processes are found even if it has died.
+        """
         own_variables = {"RAY_AUTH_TOKEN": invitation.token, worker_folder.VARIABLE: str(scratch.path)}
         node = processes.Helper(
             "tunekit.ray_backend.worker_node",
@@ -130,7 +146,10 @@ class Worker:
         return node
 
     def _let_the_trials_save(self, node: processes.Helper, scratch: WorkerFolder, seconds: float) -> None:
-        """Pass SIGTERM on to each busy supervisor, until none is left or a second signal comes."""
+        """Pass SIGTERM on to each busy supervisor, so that its trial saves and can go on on another machine.
+
+        This waits until none is left, or a second signal comes.
+        """
 
         def are_all_done() -> bool:
             busy = scratch.supervisors()
@@ -143,7 +162,10 @@ class Worker:
 
 
 def _own_address_towards(address: str) -> str:
-    """Return the address of the interface by which this machine reaches the search."""
+    """Return the address of the interface by which this machine reaches the search.
+
+    Ray's node is given that address, as on a machine with several interfaces the search may reach no other.
+    """
     host, _, port = address.rpartition(":")
     with socket.create_connection((host, int(port)), timeout=10) as connection:
         return str(connection.getsockname()[0])

@@ -56,7 +56,10 @@ def _sortable_hex(number: float) -> str:
 
 
 def shared_view(record: SearchRecord, score_metric: str, table_params: list[str], chart_params: list[str]) -> str:
-    """Return the JSON of a view that has a table of the trials and a parallel-coordinates chart."""
+    """Return the JSON of a view that has a table of the trials and a parallel-coordinates chart.
+
+    MLflow's default view would mix all searches of the experiment, and would not put the winner on top.
+    """
     chart = {
         "uuid": "parallel",
         "type": "PARALLEL",

@@ -63,7 +63,10 @@ class SearchMetrics:
         return f"best_{self._record.objective.metric}"
 
     def _of_report(self, report: Reported) -> list[Metric]:
-        """Return a report's metrics and any further values of the objective, with its position as their step."""
+        """Return a report's metrics and any further values of the objective, with its position as their step.
+
+        A metric that is named like the run's score gets a prefix, or it would take the score's place in MLflow's table.
+        """
         self._reported_names.update(report.metrics)
         values = list(report.metrics.items())
         values += [(str(self._record.objective.metric), value) for value in report.further]

@@ -14,13 +14,17 @@ class Names:
         self._taken: set[str] = set()
 
     def __getitem__(self, name: str) -> str:
+        """Return MLflow's name for this one. It is remembered, so that all values of a metric go to one series."""
         if name not in self._given:
             self._given[name] = self._first_free(_legal(name))
             self._taken.add(self._given[name])
         return self._given[name]
 
     def _first_free(self, legal: str) -> str:
-        """Return the name itself if no other has been given it, and otherwise the name with `_2`, `_3` and so on."""
+        """Return the name itself if no other has been given it, and otherwise the name with `_2`, `_3` and so on.
+
+        Two names such as `acc(1)` and `acc[1]` have the same legal form, and their values must not mix.
+        """
         candidate = legal
         suffix = 1
         while candidate in self._taken:

@@ -119,7 +119,10 @@ class Runs:
         run.metrics |= {metric.key: metric.value for metric in metrics}
 
     def set_status(self, run: Run, status: str, ended: float) -> None:
-        """Give the run MLflow's status for that of a trial or a search. `ended` counts only if the run is over."""
+        """Give the run MLflow's status for that of a trial or a search. `ended` counts only if the run is over.
+
+        A run that has the status already costs no request, as every push calls this.
+        """
         wanted = _RUN_STATUS[status]
         if run.status == wanted:
             return
@@ -145,14 +148,17 @@ class Runs:
             run.uploaded.add(version)
 
     def upload_texts(self, run: Run, texts: Mapping[str, str]) -> None:
-        """Upload each text as a file, whose name is its key."""
+        """Upload each text as a file, whose name is its key. MLflow uploads from a disk, so they are written first."""
         with tempfile.TemporaryDirectory() as folder:
             for name, text in texts.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
             self.upload(run, Path(folder))
 
     def delete_files(self, run: Run, prefixes: Sequence[str]) -> None:
-        """Delete each file or folder at the top of the run's artifacts whose name begins with one of the prefixes."""
+        """Delete each file or folder at the top of the run's artifacts whose name begins with one of the prefixes.
+
+        That is how the files of an earlier winner go, once a resumed search has another.
+        """
         self._wait_for_a_turn()
         for entry in self._artifacts(run).list_artifacts():
             if entry.path.startswith(tuple(prefixes)):
@@ -185,7 +191,10 @@ class Runs:
                 self._request().delete_run(mlflow_run.info.run_id)
 
     def _list_runs(self) -> list[Any]:
-        """Return MLflow's runs of this search, from all pages of the answer."""
+        """Return MLflow's runs of this search, from all pages of the answer.
+
+        They are found by their tag, so that a sync that starts again goes on with them and creates no second set.
+        """
         query = f"tags.`tunekit.search` = '{self._search_uid}'"
         found = []
         page_token = None
@@ -234,7 +243,7 @@ class Runs:
             self._note_a_skipped_file(run, file)
 
     def _note_a_skipped_file(self, run: Run, file: Path) -> None:
-        """Add the file's name to a tag of the run, and warn the user."""
+        """Add the file's name to a tag of the run and warn the user, so that nobody takes its files for complete."""
         skipped = {*run.tags.get(_SKIPPED_TAG, "").split(", "), file.name} - {""}
         self.write(run, {_SKIPPED_TAG: ", ".join(sorted(skipped))}, params={})
         warning = (
@@ -245,7 +254,10 @@ class Runs:
 
 
 def cut(text: str, longest: int) -> str:
-    """Return the text with at most `longest` characters. If it had more, it ends in a mark that says so."""
+    """Return the text with at most `longest` characters. If it had more, it ends in a mark that says so.
+
+    MLflow limits the length of params and tags, and one that is too long could fail its whole batch.
+    """
     if len(text) <= longest:
         return text
     return text[: longest - len(_CUT_MARK)] + _CUT_MARK

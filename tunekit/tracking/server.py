@@ -65,6 +65,7 @@ def _wait_until_it_answers(helper: processes.Helper, port: int, log: IO[bytes]) 
 
 
 def _answers(port: int) -> bool:
+    """Tell whether MLflow's server is ready, so that the user is not given a link that fails."""
     with suppress(OSError), closing(http.client.HTTPConnection(_HOST, port, timeout=5)) as connection:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200

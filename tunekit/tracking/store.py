@@ -56,7 +56,10 @@ def _check_readable(database: Path) -> None:
 
 
 def _record_the_location(artifacts: Path) -> str:
-    """Add the folder's present URI to its list of the places at which it has been, and return that URI."""
+    """Add the folder's present URI to its list of the places at which it has been, and return that URI.
+
+    `_follow_a_move` knows by that list which paths in the database once meant this folder.
+    """
     artifacts.mkdir(exist_ok=True)
     if artifacts.as_uri() not in _recorded_locations(artifacts):
         with (artifacts / _LOCATIONS).open("a") as file:
@@ -65,6 +68,7 @@ def _record_the_location(artifacts: Path) -> str:
 
 
 def _recorded_locations(artifacts: Path) -> set[str]:
+    """Return every URI that this folder of artifacts has had, by which a move of the store is recognised."""
     path = artifacts / _LOCATIONS
     if not path.exists():
         return set()

@@ -158,11 +158,13 @@ class Sync:
 
     @property
     def _allowed_silence(self) -> float:
+        """How long the sync process may say nothing before it counts as stuck. It is less once the user is waiting."""
         if self._is_finishing:
             return _SILENCE_AT_THE_END[self._health]
         return _SILENCE_WHILE_RUNNING
 
     def _on_progress(self, progress: SyncProgress) -> None:
+        """Take a message of the sync process as a sign of life, and pass on what it says has gone wrong."""
         self._silent_since = self._clock.now() + progress.extra_seconds
         self._health = _Health.FAILING if progress.error else _Health.WORKING
         if progress.error:
@@ -211,17 +213,20 @@ class Sync:
             TRACKING.write(self._folder.tracking, tracking)
 
     def _say_that_it_waits(self) -> None:
+        """Tell the user why the command has not ended yet, so that a slow MLflow does not look like a hang."""
         if self._unsent:
             self._say(f"Waiting for MLflow: {self._unsent:,} values to go.")
         else:
             self._say("Waiting for MLflow.")
 
     def _warn_of_an_outage(self, error: str) -> None:
+        """Warn once that MLflow fails, and that this loses nothing, as the journal has all that it lacks."""
         self._has_had_an_outage = True
         message = f"MLflow at {masked_uri(self._target.uri)} does not take data ({error})"
         self._warn_once("outage", f"{message}. Nothing is lost: `tunekit sync` catches it up later.")
 
     def _warn_once(self, kind: str, message: str) -> None:
+        """Give only the first warning of each kind, as an outage fails again every few seconds."""
         if kind not in self._kinds_warned_of:
             self._kinds_warned_of.add(kind)
             self._warn(message)

@@ -38,7 +38,7 @@ class Target:
 
     @property
     def database(self) -> Path | None:
-        """The file of a SQLite store. Any other store has none."""
+        """The file of a SQLite store, which tunekit itself must create and check. Any other store has none."""
         if not self.uri.startswith(_SQLITE):
             return None
         path, _, _ = self.uri.removeprefix(_SQLITE).partition("?")

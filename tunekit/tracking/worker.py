@@ -30,6 +30,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main() -> None:
+    """Run the sync process. Its exit status tells the owner whether MLflow has everything."""
     # Most of MLflow is imported on first use and then stays, so frequent collections would only cost time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     owner = wire_to_parent()
@@ -55,7 +56,10 @@ def _listen(owner: Wire, finishing: threading.Event) -> None:
 
 
 def _take_the_lock(folder: SearchFolder, owner: Wire) -> bool:
-    """Become the folder's only sync process, for as long as this one lives. Return `False` if the owner dies first."""
+    """Become the folder's only sync process, for as long as this one lives. Return `False` if the owner dies first.
+
+    Two at once would each create the runs that they find missing.
+    """
     while not FileLock.acquire(folder.sync_lock, seconds=1.0):
         if owner.closed:
             return False

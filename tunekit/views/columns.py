@@ -17,7 +17,10 @@ def chosen_names(record: SearchRecord, most: int) -> list[str]:
 
 
 def by_importance(record: SearchRecord) -> list[str]:
-    """Return all hyperparameters, the most important first. Those with no known importance keep the space's order."""
+    """Return all hyperparameters, the most important first. Those with no known importance keep the space's order.
+
+    Tables and plots have room for only a few, and take them from the front of this list.
+    """
     # This imports NumPy, which the views of a search with few hyperparameters can do without.
     from tunekit.analysis.importances import importances_of
 
@@ -30,7 +33,10 @@ def short_names(names: Collection[str]) -> dict[str, str]:
 
 
 def _shortened(name: str, names: Collection[str]) -> str:
-    """Return the shortest tail of a long name with which no other name ends. It must not begin with a list's index."""
+    """Return the shortest tail of a long name with which no other name ends. It must not begin with a list's index.
+
+    A name such as `model.encoder.attention.dropout` would crowd a column or an axis, and its end says the most.
+    """
     if len(name) <= _LONGEST_WHOLE_NAME:
         return name
     parts = name.split(".")

@@ -46,6 +46,7 @@ class TerminalDisplay(Display):
         self._last_printed_at = time.monotonic()
 
     def update(self, view: SearchView, events: Sequence[Event]) -> None:
+        """Print the new events and redraw the live board. A pipe can have no board, so it gets a sign of life."""
         for event in events:
             self._print_event(view, event)
         if view.record.state != "running":
@@ -59,6 +60,7 @@ class TerminalDisplay(Display):
         self._print(text, "yellow")
 
     def finish(self, view: SearchView | None) -> None:
+        """Remove the live board, and print the final tables and the summary if there is a search to show."""
         if self._live:
             self._live.stop()
         if not view:
@@ -69,6 +71,7 @@ class TerminalDisplay(Display):
         self._print(f"\n{summary_text(view)}")
 
     def _redraw_the_board(self, view: SearchView) -> None:
+        """Draw the board in place of the last. It is started on first use, and erased when the search ends."""
         if self._live is None:
             self._live = Live(
                 console=self._console,
@@ -101,6 +104,7 @@ class TerminalDisplay(Display):
                 self._print(wording.ended_line(view.record, view.record.trials[event.trial]))
 
     def _print_start(self, view: SearchView, start: SearchStarted) -> None:
+        """Print the search's name and folder, and say if it resumes, as the same command starts and resumes one."""
         record, folder = view.record, wording.shown_path(view.folder.path)
         earlier_trials = sum(trial.created < start.time for trial in record.trials.values())
         if earlier_trials:
@@ -109,7 +113,7 @@ class TerminalDisplay(Display):
             self._print(f"search {record.name} in {folder}", "bold")
 
     def _print_incident(self, view: SearchView, incident: Incident) -> None:
-        """Print the incident, unless several like it have been printed."""
+        """Print the incident, unless several like it have been, as a fault in every trial would flood the screen."""
         self._occurrences[incident.signature] += 1
         if self._occurrences[incident.signature] <= _MOST_ALIKE:
             style = "red" if incident.action == "fail" else "yellow"

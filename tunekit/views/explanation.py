@@ -21,7 +21,10 @@ _SILENT_SECONDS = 3.0
 
 
 def incident_groups(record: SearchRecord) -> list[list[Incident]]:
-    """Return the incidents in groups of like ones, the largest group first."""
+    """Return the incidents in groups of like ones, the largest group first.
+
+    One fault may hit hundreds of trials, so `explain` and the report show one example of each group.
+    """
     groups: defaultdict[str, list[Incident]] = defaultdict(list)
     for trial in record.trials.values():
         for incident in trial.incidents:
@@ -83,6 +86,7 @@ def incident_details(incident: Incident) -> str:
 
 
 def _usage_text(evidence: dict[str, float]) -> str:
+    """Return what the trial was using at an incident, which tells a deadlock from a busy loop or a slow disk."""
     parts = [f"{evidence['cpu']:.0%} CPU"]
     if "gpu" in evidence:
         parts.append(f"{evidence['gpu']:.0%} GPU")
@@ -106,7 +110,10 @@ def _group_text(view: SearchView, incidents: list[Incident]) -> str:
 
 
 def _silent_trials(view: SearchView, read_stacks: StackReader) -> Iterator[str]:
-    """Yield a text for each running trial that has made no progress for a few seconds."""
+    """Yield a text for each running trial that has made no progress for a few seconds.
+
+    The user can then see where a trial is stuck without waiting for the watchdog's limit.
+    """
     for number, vitals in view.live.trials.items():
         trial = view.record.trials.get(number)
         if trial and vitals.silent_for >= _SILENT_SECONDS:

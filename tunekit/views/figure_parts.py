@@ -157,7 +157,10 @@ def _coordinate(axis: ParamAxis, value: Any) -> float:
 
 
 def _range_ticks(axis: ParamAxis, low: float, high: float) -> dict[float, str]:
-    """Return five evenly spaced ticks between two coordinates, each with the value that it stands for."""
+    """Return five evenly spaced ticks between two coordinates, each with the value that it stands for.
+
+    Plotly's own ticks would show the logarithms by which `_coordinate` places values, or fractions of an integer.
+    """
     places = [low + (high - low) * quarter / 4 for quarter in range(5)]
     if axis.log:
         return {place: f"{10**place:.2g}" for place in places}

@@ -68,7 +68,10 @@ def curves(record: SearchRecord) -> FigureJson:
 
 
 def _curve_traces(status: str, curves: list[list[Point]]) -> list[Trace]:
-    """Return the curves of one status as a single trace. Unless they are complete, another puts a cross at each end."""
+    """Return the curves of one status as a single trace. Unless they are complete, another puts a cross at each end.
+
+    A trace for each trial would make a plot of thousands slow, and the cross shows where a trial was cut short.
+    """
     colour = _COLOURS[status]
     points = [point for curve in curves for point in (*curve, GAP)]
     if status == "completed":
@@ -137,7 +140,10 @@ def _best_so_far(record: SearchRecord, time_axis: TimeAxis) -> list[Point]:
 
 
 def _scores_that_could_win(record: SearchRecord, time_axis: TimeAxis) -> list[Point]:
-    """Return every report of the eligible trials under `score: best`, and under any other rule their final scores."""
+    """Return the scores from which the line of the best so far is drawn.
+
+    Under `score: best` any report of an eligible trial can win, and under any other rule only its final score.
+    """
     points = []
     for trial in record.standing.eligible:
         if record.objective.rule == "best":
@@ -346,7 +352,10 @@ def timeline(record: SearchRecord) -> FigureJson:
 
 
 def _attempt_bars(record: SearchRecord, time_axis: TimeAxis) -> list[_AttemptBar]:
-    """Return a bar for each attempt, in the order of their starts. Each is put into the first lane that is free."""
+    """Return a bar for each attempt, in the order of their starts. Each is put into the first lane that is free.
+
+    The journal records no place for an attempt. Packed like this, the lanes show how many ran at once.
+    """
     attempts = []
     for trial in record.trials.values():
         for attempt, (start, end) in trial.attempt_log.spans.items():
@@ -362,6 +371,7 @@ def _attempt_bars(record: SearchRecord, time_axis: TimeAxis) -> list[_AttemptBar
 
 
 def _bar_trace(status: str, bars: list[_AttemptBar], outline: float) -> Trace:
+    """Return the timeline's bars of one status as a single trace, which gives them one colour and one legend entry."""
     return {
         "type": "bar",
         "orientation": "h",
@@ -377,7 +387,10 @@ def _bar_trace(status: str, bars: list[_AttemptBar], outline: float) -> Trace:
 
 
 def _incident_marks(bars: list[_AttemptBar]) -> Trace:
-    """Return a diamond for each incident, at the end of its attempt's bar."""
+    """Return a diamond for each incident, at the end of its attempt's bar.
+
+    The bar's colour shows only how the trial has ended, so a hang that it recovered from would not be seen.
+    """
     points = []
     for bar in bars:
         for incident in bar.trial.incidents:
@@ -391,7 +404,10 @@ def _incident_marks(bars: list[_AttemptBar]) -> Trace:
 
 
 def _by_status(record: SearchRecord) -> dict[str, list[TrialRecord]]:
-    """Group the trials by their colour's status. An infeasible trial counts as that, and a pending one is left out."""
+    """Group the trials by the status whose colour they are drawn in, as each plot has one trace for each.
+
+    One that breaks a constraint has a colour of its own, unless it has failed. A pending one has nothing to show.
+    """
     groups: dict[str, list[TrialRecord]] = {status: [] for status in _COLOURS}
     rows = record.standing.rows
     for trial in record.own_trials:

@@ -30,7 +30,7 @@ class NotebookDisplay(Display):
         self._latest_view: SearchView | None = None
 
     def update(self, view: SearchView, events: Sequence[Event]) -> None:
-        """Redraw a running search, at most once a second."""
+        """Redraw a running search, at most once a second, as each redraw sends the notebook a whole panel."""
         self._latest_view = view
         if view.record.state == "running" and time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + _REFRESH_SECONDS
@@ -41,11 +41,16 @@ class NotebookDisplay(Display):
         self._remarks.append(text)
 
     def say_for_now(self, text: str) -> None:
-        """Show the remark at once, and only until the next redraw."""
+        """Show a passing remark, such as "Waiting for MLflow", at once and only until the next redraw.
+
+        It stops being true when the search ends, so it must not stay in the final output, which is saved with the
+        notebook.
+        """
         if self._latest_view:
             self._show(self._latest_view, [*self._remarks, text])
 
     def finish(self, view: SearchView | None) -> None:
+        """Leave the final panel in the cell. If the search never ran, say so in place of "Starting the search..."."""
         if view:
             self._show(view, self._remarks)
         else:

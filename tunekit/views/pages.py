@@ -78,7 +78,10 @@ def report_html(view: SearchView) -> str:
 
 
 def _score_heading(record: SearchRecord) -> str:
-    """Return the words above the winner's score, such as "lowest val_loss" or "highest mean reward"."""
+    """Return the words above the winner's score, such as "lowest val_loss" or "highest mean reward".
+
+    A confirmed winner has won by its mean on fresh seeds, so its own score need not be the lowest or highest.
+    """
     objective = record.objective
     if record.standing.confirmed:
         whose = "the confirmed winner's"
@@ -92,7 +95,7 @@ def _score_heading(record: SearchRecord) -> str:
 
 
 def _range_text(form: dict[str, Any]) -> str:
-    """Return a hyperparameter's range without its options, such as "uniform: [0, 1]"."""
+    """Return a hyperparameter's range for the report, without its options, such as "uniform: [0, 1]"."""
     kind, values = next(iter(form.items()))
     listed = ", ".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values)
     return f"{kind}: [{listed}]"

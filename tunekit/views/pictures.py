@@ -56,7 +56,7 @@ def _draw_traces(picture: Figure, figure: FigureJson) -> dict[str, Any]:
 
 
 def _add_legend(picture: Figure, panel: Any) -> None:
-    """Put the named traces of one subplot into a legend above the whole picture."""
+    """Put one legend above the whole picture. All subplots show the same kinds of trace, so one names them all."""
     handles, labels = panel.get_legend_handles_labels()
     if handles:
         picture.legend(handles, labels, loc="outside upper left", ncols=6, frameon=False, fontsize=9)

@@ -89,6 +89,7 @@ def _state_and_value(row: Row) -> tuple[TrialState, float | None]:
 
 
 def _distribution(axis: ParamAxis) -> BaseDistribution:
+    """Return a hyperparameter's range or choices in Optuna's form, without which it takes no trial's value."""
     if axis.choices:
         return CategoricalDistribution(axis.choices)
     if isinstance(axis.low, int) and isinstance(axis.high, int):

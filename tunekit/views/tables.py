@@ -62,6 +62,7 @@ def incidents(record: SearchRecord) -> pd.DataFrame:
 
 
 def _frame(rows: list[dict[str, Any]], columns_if_empty: Sequence[str]) -> pd.DataFrame:
+    """Return the rows as a table. An empty one still gets its columns, so that code which selects them works."""
     if not rows:
         return pd.DataFrame(columns=list(columns_if_empty))
     return pd.DataFrame(rows)

@@ -209,7 +209,10 @@ class LightningCallback(Callback):
 
 
 def _refuse_negative_lengths(schedules: list[Any]) -> None:
-    """Fail for a schedule that was spread over `max_epochs` or `max_steps` while that was -1, which means no limit."""
+    """Fail for a schedule that was spread over `max_epochs` or `max_steps` while that was -1, which means no limit.
+
+    It would raise no error by itself, and the trial would train with a wrong learning rate.
+    """
     for schedule in schedules:
         if getattr(schedule, "T_max", 0) < 0 or getattr(schedule, "total_iters", 0) < 0:
             fix = "spread it over trainer.estimated_stepping_batches, or give the Trainer that length"

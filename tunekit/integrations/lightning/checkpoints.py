@@ -65,7 +65,7 @@ def _drop_unsafe_hyperparameters(checkpoint: dict[str, Any]) -> None:
 
 
 def _can_be_saved(value: object) -> bool:
-    """Tell whether a checkpoint can hold this value, by trying to convert it."""
+    """Tell whether a hyperparameter can stay in a checkpoint that loads without running code, by converting it."""
     try:
         states_of({"value": [value]})
     except TunekitError:

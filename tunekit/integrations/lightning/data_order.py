@@ -22,7 +22,7 @@ def is_mid_epoch(trainer: "Trainer") -> bool:
 
 
 def part_of_epoch(trainer: "Trainer") -> float:
-    """Return the share of this epoch's batches that is done."""
+    """Return the share of this epoch's batches that is done, which places a report that comes in mid-epoch."""
     done, total = trainer.fit_loop.epoch_loop.batch_progress.current.ready, trainer.num_training_batches
     if total < math.inf:
         return float(done / total)

@@ -43,7 +43,10 @@ class LoggedMetrics:
             self.batches_in_the_total += 1
 
     def take_validated(self) -> dict[str, Any]:
-        """Return only what a validation has newly logged, and count it as reported."""
+        """Return only what a validation has newly logged, and count it as reported.
+
+        This is for a report in mid-epoch. The training's own metrics are left for `take_all`.
+        """
         metrics, self.validated = self.validated, {}
         self._reported |= metrics
         return metrics

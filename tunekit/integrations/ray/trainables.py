@@ -46,7 +46,8 @@ def registered(name: str) -> Any:
 def largest_request(trainable: Any, configs: Iterable[dict[str, Any]]) -> Bundles | None:
     """Return the most resources that the code asks for under any of these configs, or `None` if it asks for none.
 
-    A class asks by `default_resource_request`, and a function by `tune.with_resources`. Fail if it refuses them all.
+    Every trial of a search reserves the same, so that must do for the most demanding config. A class asks by
+    `default_resource_request`, and a function by `tune.with_resources`. Fail if it refuses them all.
     """
     ask = trainable.default_resource_request if is_trainable_class(trainable) else tune_session.resources_of(trainable)
     if ask is None:

@@ -69,7 +69,10 @@ def set_iteration(trainable: Any, epoch: int) -> None:
 
 
 def without_bookkeeping(result: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a result without what Ray adds to each, such as times and ids. `done` stays, as it ends the trial."""
+    """Return a result without what Ray adds to each, such as times and ids. `done` stays, as it ends the trial.
+
+    They are not the code's metrics, and would clutter the journal and MLflow.
+    """
     bookkeeping = (*require("ray.tune.result", "AUTO_RESULT_KEYS"), *_BOOKKEEPING)
     return {name: value for name, value in result.items() if name == "done" or name not in bookkeeping}
 
@@ -91,7 +94,10 @@ def resources_of(function: Any) -> Any:
 
 
 def bundles_of(request: Any) -> list[dict[str, float]]:
-    """Return the bundles that are not empty, of a `PlacementGroupFactory` or of a dict such as `{"cpu": 2}`."""
+    """Return the bundles that are not empty, of a `PlacementGroupFactory` or of a dict such as `{"cpu": 2}`.
+
+    Code may state its resources to Ray in either form. An empty bundle reserves nothing.
+    """
     if isinstance(request, dict):
         request = require("ray.tune.execution.placement_groups", "resource_dict_to_pg_factory")(request)
     if not request:
@@ -168,7 +174,10 @@ class _TuneSession:
 
 
 def registered_here(name: str) -> Any:
-    """Return the function or class that `tune.register_trainable` was given under this name, or `None`."""
+    """Return the function or class that `tune.register_trainable` was given under this name, or `None`.
+
+    A trial's process lacks this process's registry, so the code itself has to be sent there.
+    """
     if not require("ray.tune.registry", "_has_trainable")(name):
         return None
     kind = require("ray.tune.registry", "get_trainable_cls")(name)
