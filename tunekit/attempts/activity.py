@@ -45,7 +45,7 @@ class ActivityMeter:
 
     def _size_of_files(self) -> int:
         """Add up the sizes of the files in the folders. Only so many are read, which bounds the time that it takes."""
-        entries = chain.from_iterable(map(entries_below, sorted(self._folders)))
+        entries = chain.from_iterable(entries_below(folder, skip_unreadable=True) for folder in sorted(self._folders))
         files = (entry for entry in entries if not entry.is_dir())
         size = 0
         for file in islice(files, _MOST_FILES):

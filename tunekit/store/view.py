@@ -12,6 +12,7 @@ from tunekit.model.trial_record import TrialRecord
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import LIVE, TRACKING, Live, Machine, Tracking
 from tunekit.store.remote import Remote
+from tunekit.workspace.workdir import Workdir
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class SearchView:
         if any(path.is_file() for path in files.rglob("*")):
             filled.append(files)
         workdir = self.folder.workdir(trial.id)
-        if workdir.made():
+        if _may_have_files(workdir):
             filled.append(workdir.path)
         return filled
 
@@ -113,6 +114,14 @@ class SearchView:
         if trial.status != "running" or trial.attempt_log.last_report is None:
             return None
         return max(self.now - trial.attempt_log.last_report, 0.0)
+
+
+def _may_have_files(workdir: Workdir) -> bool:
+    """Tell whether the trial has made files there, or may have. A view must also work for a user who cannot look."""
+    try:
+        return bool(workdir.made())
+    except OSError:
+        return True
 
 
 def named_folder(path: Path) -> SearchFolder:

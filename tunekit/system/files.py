@@ -144,13 +144,19 @@ def _try_to_lock(descriptor: int, operation: int) -> bool:
     return True
 
 
-def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    """Yield all entries below the folder, each subfolder before its own entries. No link is followed."""
-    with suppress(OSError):  # It has just been renamed or removed.
+def entries_below(folder: str | Path, skip_unreadable: bool = False) -> Iterator[os.DirEntry[str]]:
+    """Yield all entries below the folder, each subfolder before its own entries. No link is followed.
+
+    `rglob` and `os.walk` pass over a folder that they may not read, so a copy of a trial's files would lack some in
+    silence. Here that raises, unless a caller that needs only an estimate sets `skip_unreadable`. A folder that is
+    missing counts as empty, since a running trial may remove or replace one at any time.
+    """
+    harmless = (OSError,) if skip_unreadable else (FileNotFoundError, NotADirectoryError)
+    with suppress(*harmless):
         for entry in list(os.scandir(folder)):
             yield entry
             if entry.is_dir(follow_symlinks=False):
-                yield from entries_below(entry.path)
+                yield from entries_below(entry.path, skip_unreadable)
 
 
 def is_real_folder(path: str | Path) -> bool:

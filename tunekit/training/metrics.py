@@ -15,7 +15,7 @@ def split_metrics(reported: Mapping[Any, Any]) -> tuple[dict[str, float], dict[s
         if number is not None:
             metrics[printable(name)] = number
         elif not _is_empty(value):
-            others[printable(name)] = _as_recorded(value)
+            others[printable(name)] = _as_plain_value(value)
     return metrics, others
 
 
@@ -35,8 +35,13 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, Mapping) and not value)
 
 
-def _as_recorded(value: Any) -> Any:
-    """Return a plain value for the journal. Of a tensor or an array, only the shape is recorded."""
-    if hasattr(value, "shape"):
+def _as_plain_value(value: Any) -> Any:
+    """Return a reported value that is no number in a form that is small, and safe to send to the supervisor.
+
+    It is quoted in errors, as when the objective is no number, and passed on in the results of a user's own Tuner. An
+    array may be huge, so only its shape is given.
+    """
+    is_text = isinstance(value, str | bytes)  # NumPy's strings have a shape too.
+    if hasattr(value, "shape") and not is_text:
         return f"an array of shape {tuple(value.shape)}"
     return plain(value)

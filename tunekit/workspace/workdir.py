@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
-from tunekit.system.files import copy_entry, entries_below, is_real_folder, move_into, remove_tree, replace_file
+from tunekit.system.files import copy_entry, entries_below, move_into, remove_tree, replace_file
 from tunekit.workspace import format3
 from tunekit.workspace.manifest import Changes, Manifest, PlacedEntry, changes_in
 from tunekit.workspace.paths import original
@@ -193,7 +193,7 @@ class Workdir:
 
 def _entries_by_name(top: Path) -> dict[str, Path]:
     """Map the relative name of each entry below the folder to its path. A link in the folder's place has none."""
-    if not is_real_folder(top):
+    if os.path.islink(top):
         return {}
     return {name_of(entry.path, str(top)): Path(entry.path) for entry in entries_below(top)}
 
