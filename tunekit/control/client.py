@@ -62,6 +62,11 @@ class DriverUplink(Uplink):
         return [self._wire]
 
     def listen(self, seconds: float = 0.0) -> None:
+        """Take in what the driver has sent, after waiting up to `seconds` for it.
+
+        A SIGTERM to this process, as when Slurm preempts the job, counts as an interrupt too, so that the trial saves
+        in time.
+        """
         if processes.take_blocked_sigterm():
             self.is_preempted = True
             seconds_to_save = self.rules.watchdog.sigterm if self.rules else 0
@@ -88,11 +93,16 @@ class DriverUplink(Uplink):
             self.interrupt = interrupt
 
     def send(self, event: Event) -> None:
+        """Send the event.
+
+        An attempt's end follows its last files, so that the driver has those once the end is recorded.
+        """
         if self._sender and isinstance(event, AttemptEnded):
             self._sender.send_changes(with_files=True)
         self._wire.send(event)
 
     def heartbeat(self, vitals: Vitals | None = None) -> None:
+        """Show the driver that this supervisor is alive, and on that occasion send new output and take in news."""
         if self._sender:
             self._sender.send_changes()
         self._last_heartbeat = time.monotonic()
@@ -117,6 +127,7 @@ class DriverUplink(Uplink):
         return answer.device
 
     def _answer_to(self, question: object) -> Any:
+        """Send the question and wait for its answer. Interrupts and other news are taken in meanwhile."""
         self._wire.send(question)
         deadline = Deadline(_LONGEST_WAIT)
         while not self._answers:

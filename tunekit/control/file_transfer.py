@@ -41,6 +41,7 @@ class TrialFiles:
         self._trial = trial
 
     def deliver(self, chunk: Chunk) -> None:
+        """Write a chunk that has come from the other machine to its place in the trial's folder."""
         if chunk.kind == "log":
             log = TrialLog(self._folder.log(self._trial))
             log.write(chunk.data)
@@ -71,6 +72,7 @@ class TrialFiles:
             draft.replace(path)
 
     def _receive_another_entry(self, chunk: Chunk) -> None:
+        """Make a folder or a link, or remove an entry, as the trial has done on the other machine."""
         path = self._folder.trial(self._trial) / chunk.name
         if chunk.kind == "folder":
             path.mkdir(parents=True, exist_ok=True)
@@ -108,6 +110,7 @@ class FileSender(TrialFiles):
         self._next_files = time.monotonic() + _FILE_SECONDS
 
     def deliver(self, chunk: Chunk) -> None:
+        """Take an earlier attempt's file from the driver, and note it as sent, so that it is not sent straight back."""
         super().deliver(chunk)
         if chunk.is_last:
             self._sent[chunk.name] = _version(self._folder.trial(self._trial) / chunk.name)
@@ -124,7 +127,10 @@ class FileSender(TrialFiles):
             self._next_files = began + max(_FILE_SECONDS, 10 * (time.monotonic() - began))
 
     def _send_log(self) -> None:
-        """Send what is new in the log. If that has been replaced or cut since, all of it is new."""
+        """Send what is new in the log. If that has been replaced or cut since, all of it is new.
+
+        Only the end of a flood of output is sent, so that it does not hold up the trial's events on the same socket.
+        """
         if not (path := self._folder.log(self._trial)).exists():
             return
         with path.open("rb") as file:
@@ -139,6 +145,7 @@ class FileSender(TrialFiles):
             self._send(Chunk("log", data))
 
     def _send_files(self) -> None:
+        """Update the driver's copy of the trial's files and MLflow artifacts, so that they outlast this node."""
         artifacts = filter(Path.is_file, self._folder.spool(self._trial).artifacts.rglob("*"))
         entries = self._folder.entries_of(self._trial)
         entries |= {str(path.relative_to(self._folder.trial(self._trial))): path for path in artifacts}
@@ -152,6 +159,10 @@ class FileSender(TrialFiles):
             self._send_file(name, path)
 
     def _send_file(self, name: str, path: Path) -> None:
+        """Send the entry if it has changed since it was last sent.
+
+        One that changes on the way is left for the next time.
+        """
         try:
             version = _version(path)
             if self._sent.get(name) != version:
@@ -176,7 +187,10 @@ def _version(path: Path) -> _Version:
 
 
 def _is_still(kind: int, path: Path | None, has_entries: bool) -> bool:
-    """Tell whether an entry is still of this kind. A folder that has entries is not listed itself, so has no path."""
+    """Tell whether an entry is still of this kind. A folder that has entries is not listed itself, so has no path.
+
+    An entry that is not must be removed from the driver's copy.
+    """
     if path is None:
         return has_entries and kind == stat.S_IFDIR
     try:

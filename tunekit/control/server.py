@@ -76,6 +76,10 @@ class ControlServer:
         threading.Thread(target=self._accept, name="tunekit-server", daemon=True).start()
 
     def lease(self, trial: int) -> Lease:
+        """Return a new ticket for the trial's next supervisor.
+
+        Any earlier one is revoked, so that a trial has one writer.
+        """
         self.revoke(trial)
         ticket = Ticket(self._listener.getsockname()[:2], secrets.token_bytes(_KEY_BYTES))
         lease = self._leases[trial] = Lease(trial, ticket)
@@ -120,6 +124,7 @@ class ControlServer:
                     lease.wire.try_send(news)
 
     def _accept(self) -> None:
+        """Give each supervisor that connects a thread, until `close`. The listener's timeout lets this notice that."""
         while self._listener.fileno() >= 0:
             try:
                 connection, _ = self._listener.accept()
@@ -157,6 +162,10 @@ class ControlServer:
         )
 
     def _take(self, lease: Lease, wire: Wire, message: _Message) -> None:
+        """Handle one message. Each is counted, since the driver gives up on a supervisor whose count stands still.
+
+        A `Hello` from a process on this machine lets the driver also watch whether a signal has stopped that.
+        """
         lease.messages += 1
         match message:
             case Heartbeat():
@@ -172,6 +181,10 @@ class ControlServer:
                         self._answer_or_record(lease, wire, message)
 
     def _on_heartbeat(self, lease: Lease, wire: Wire, vitals: Vitals | None) -> None:
+        """Keep the vitals for the displays and the GPU queue, and answer with what all trials have taught the watchdog.
+
+        If the user has stopped this one trial, its supervisor learns of that here.
+        """
         if vitals:
             lease.vitals = vitals
             with self._recorder.lock:
@@ -181,6 +194,10 @@ class ControlServer:
             wire.try_send(Interrupt(_SECONDS_TO_STOP, prunes=True))
 
     def _answer_or_record(self, lease: Lease, wire: Wire, message: Ask | AskForRetries | AskForGpu | Event) -> None:
+        """Answer a question, or write an event to the journal.
+
+        An attempt that has ended gives back its share of a GPU.
+        """
         match message:
             case Ask():
                 self._answer(lease, wire)
@@ -196,6 +213,7 @@ class ControlServer:
                     self._gpus.release(lease.trial, time.monotonic())
 
     def _answer(self, lease: Lease, wire: Wire) -> None:
+        """Send the decision on the trial. An error is kept in `failure`, since on this thread it would reach nobody."""
         trial = self._recorder.record.trials[lease.trial]
         lease.asked_after = trial.position
         try:
@@ -204,7 +222,11 @@ class ControlServer:
             self.failure = error
 
     def _send_files(self, lease: Lease, wire: Wire, files: TrialFiles) -> None:
-        """Send the files of earlier attempts to a node that cannot see the search folder."""
+        """Send the files of earlier attempts to a node that cannot see the search folder.
+
+        Rules and interrupts are held back meanwhile, as sending one would block the driver, and so they follow at the
+        end.
+        """
         with self._recorder.lock:
             lease.is_fetching = True
         try:
@@ -235,6 +257,7 @@ class ControlServer:
             self.failure = TunekitError(f"cannot prepare the files of trial {lease.trial}: {error}")
 
     def _transfer(self, lease: Lease, wire: Wire, message: Chunk | RequestFiles) -> None:
+        """Exchange files with a node that cannot see the search folder. If the disk fails, that ends the search."""
         files = TrialFiles(self._recorder.folder, lease.trial)
         try:
             if isinstance(message, RequestFiles):

@@ -86,7 +86,10 @@ class Code:
         return self.project.as_at_the_start(name) if self.project else self.directory / name
 
     def on_a_node(self, project: Project | None) -> "Code":
-        """Return the code for another machine, which imports its libraries from its own Python."""
+        """Return the code for another machine, which imports its libraries from its own Python.
+
+        So the paths of this machine's packages and standard library are left out.
+        """
         paths = (path for path in self.sys_path if not path.endswith("-packages") and not _is_pythons(Path(path)))
         return replace(self, project=project, sys_path=tuple(paths))
 

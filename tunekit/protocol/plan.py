@@ -95,7 +95,10 @@ class Plan:
         return min(self.placement.room, self.rules.concurrency or self.placement.room)
 
     def for_trial(self, trial: TrialRecord, rules: Rules | None) -> "Plan":
-        """Return the plan with the trial's own length, and with the driver's latest rules if it has sent any."""
+        """Return the plan with the trial's own length, and with the driver's latest rules if it has sent any.
+
+        A fork may train longer than the search's other trials, and `tunekit set` changes rules while the search runs.
+        """
         axis = replace(self.rules.axis, end=trial.length or self.rules.axis.end)
         return replace(self, rules=replace(rules or self.rules, axis=axis))
 
@@ -109,7 +112,10 @@ class Plan:
         return self.with_placement(threads=max(placement.threads, cores), room=min(placement.room, trials))
 
     def with_its_gpus(self, node: str, offer: Mapping[str, float], reserved: tuple[str, ...]) -> "Plan":
-        """Return the plan for a trial that has reserved these GPUs, on a node with these resources."""
+        """Return the plan for a trial that has reserved these GPUs, on a node with these resources.
+
+        A trial with only a fraction of a GPU also gets the devices among which the driver picks one for each attempt.
+        """
         plan, placement = self.on_a_node(offer, has_gpu=True), self.placement
         if not 0 < placement.gpu * placement.ranks < 1:
             return plan

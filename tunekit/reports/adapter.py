@@ -41,7 +41,10 @@ class Adapter(ABC):
         """Whether a score has come with a count that had started again."""
 
     def take(self, report: Report, now: float) -> Advance:
-        """Take a report that comes while the code trains."""
+        """Take a report that comes while the code trains.
+
+        A value that the code has returned is also compared with the score, as its author may have meant it as that.
+        """
         if self._sums_up_the_training(report):
             self.take_a_summary(report)
             return "summary"
@@ -87,7 +90,10 @@ class Adapter(ABC):
         return not report.is_returned and self._progress.rules.objective.rule != "best"
 
     def _sums_up_the_training(self, report: Report) -> bool:
-        """Tell whether it is a summary. A returned value is, except where it can be one more epoch's score."""
+        """Tell whether it is a summary. A returned value is, except where it can be one more epoch's score.
+
+        Under `score: best`, a summary would never count, though the code may return its last epoch's score in this way.
+        """
         is_one_more = self._axis.unit == "epoch" and self._progress.rules.objective.rule == "best"
         return report.is_returned and not is_one_more and bool(self._record.scores)
 
@@ -117,7 +123,11 @@ class Adapter(ABC):
         return self._progress.rules.objective.value(report.metrics)
 
     def _drop(self, report: Report, stray: Stray) -> None:
-        """Leave out the report's value of the objective: with a warning, or with a refusal if it might be the score."""
+        """Leave out the report's value of the objective: with a warning, or with a refusal if it might be the score.
+
+        A value that is not finite, or that only repeats a recorded score, cannot change the winner, and so is no reason
+        to refuse.
+        """
         if (value := self._value_in(report)) is None:
             return
         repeats_a_score = any(math.isclose(each.value, value, rel_tol=1e-6) for each in self._record.scores)

@@ -53,7 +53,11 @@ class OwnCounter:
         return self._last is not None and self._own(self._last) >= 0
 
     def resumed_at(self, metrics: Mapping[str, float]) -> Position:
-        """Return where code has resumed from files of its own, judged by the count of the attempt's first report."""
+        """Return where code has resumed from files of its own, judged by the count of the attempt's first report.
+
+        That is the last recorded report with a lower count. tunekit has not restored such code, and so has no other way
+        to know.
+        """
         given = [name for name in (self._axis.unit, *_COUNTS) if _count_in(metrics, name) != _NOT_GIVEN]
         if not given:
             return 0
@@ -121,7 +125,10 @@ class OwnCounter:
         return self._record.objective.rule != "best"
 
     def _moved(self, count: _Count, current: Position, distance: float | None) -> Position:
-        """Return the position that lies this far on. Without a `distance`, the count has begun anew."""
+        """Return the position that lies this far on. Without a `distance`, the count has begun anew.
+
+        If the code gives no count in the search's unit, or one that is not the search's, the position moves on by one.
+        """
         own = getattr(count, self._axis.unit)
         if own < 0 or self._began_past_the_end(own):
             return self._next(current)
@@ -131,7 +138,11 @@ class OwnCounter:
         return as_position(current + distance) if distance else self._next(current)
 
     def _began_past_the_end(self, own: float) -> bool:
-        """Tell whether it did, and warn. Such a count is not the search's, as from a pretrained model's epoch 100."""
+        """Tell whether the code's first epoch was already past the trial's length, and warn if so.
+
+        Such a count is not the search's, as from a pretrained model's epoch 100. To follow it would end the trial at
+        once.
+        """
         unit = self._axis.unit
         first = next((report.metrics.get(unit, 0) for at, report in self._record.history.items() if at), own)
         if unit == "step" or first <= self._axis.end:

@@ -11,11 +11,16 @@ class GivenLoopAdapter(Adapter):
         return False
 
     def _place(self, report: Report) -> Position | None:
+        """Take the loop's own position, unless that has gone back, as when a second Trainer counts from the start."""
         assert report.position is not None
         has_gone_back = 0 < report.position < self._progress.position
         return None if has_gone_back else report.position
 
     def _second_value(self, report: Report) -> Stray:
+        """Describe a second value of the objective in one turn.
+
+        It is inside the loop and so no final test, and may be the score.
+        """
         unit = self._axis.unit
         if unit == "step":
             other_way = "give the second value another name"

@@ -26,13 +26,19 @@ def mistakes_in(
 
 
 def _misspelling_of(metric: str, metrics: Mapping[str, float]) -> str | None:
-    """A name of about the same length is a typo. `val_loss` beside `loss` is another metric."""
+    """Return a reported name that looks like a typo of the objective, so that the user is warned early.
+
+    Only a name of about the same length counts, since `val_loss` beside `loss` is another metric.
+    """
     near = None if metric in metrics else nearest(metric, metrics)
     return near if near and abs(len(near) - len(metric)) <= 1 else None
 
 
 def _has_proved_flat(record: TrialRecord, rules: Rules) -> bool:
-    """The curve is looked at once, after a few scores or at the end of a shorter training."""
+    """Tell whether the score has never changed, which suggests that the model is not being trained.
+
+    The curve is looked at only after a few scores, or at the end of a shorter training.
+    """
     scores = record.scores
     is_time = len(scores) == _SCORES_OF_A_FLAT_CURVE or (record.position == rules.axis.end and len(scores) > 2)
     return is_time and all(score.value == scores[0].value for score in scores)

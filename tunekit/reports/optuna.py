@@ -13,6 +13,11 @@ class OptunaAdapter(OwnLoopAdapter):
     _reports_without_a_place = 0
 
     def take(self, report: Report, now: float) -> Advance:
+        """Record a report for pruning, or the returned value as the result.
+
+        Optuna takes any step, so a report without a place is no mistake here. It still counts as progress for the
+        watchdog, though not for ever, so that an endless objective goes stale.
+        """
         if self._sums_up_the_training(report):
             self.take_a_summary(report)
             return "summary"

@@ -26,7 +26,11 @@ class OwnLoopAdapter(Adapter):
         """A refusal of several values at one count waits until that moves on. Otherwise the trial is only stale."""
 
     def take_after_the_end(self, report: Report) -> bool:
-        """It is a summary if it comes from after the loop, more of the last epoch, or else past the end."""
+        """Take a report of code that has reached its length and was left to finish. Return whether it must be stopped.
+
+        A report from after the loop is a summary, and one with further metrics of the last epoch is added to that. Any
+        other shows that the code trains on.
+        """
         is_counted = self._counter.is_counted(report.metrics)
         if report.is_returned or not (is_counted or self._source_of(report) in self._sources_of_the_loop):
             self.take_a_summary(report)
@@ -60,7 +64,11 @@ class OwnLoopAdapter(Adapter):
         return self._progress.rules.objective.rule != "last"
 
     def _refuse_a_counted_baseline(self) -> None:
-        """A first score from a line of its own may be a baseline, in the place of the epoch that is now cut off."""
+        """Stop the search if the trial's first score may have been a baseline that has used up one of its epochs.
+
+        The sign is that it came from a line of its own, and that the code now reports past the end. The score would
+        then be that of a training which is one epoch short.
+        """
         sources = dict(self._progress.sources)
         first = sources.pop(1, None)
         has_seen_a_loop = len(sources) > 1
@@ -114,6 +122,11 @@ class OwnLoopAdapter(Adapter):
         return super()._counts_as_a_further_value(report) or (is_an_episode and not report.is_returned)
 
     def _second_value(self, report: Report) -> Stray:
+        """Describe a second value of the objective at one position.
+
+        In the first epoch it may show that the value before it was a baseline, and so bears on the score. Later it may
+        be a final test's.
+        """
         unit = self._axis.unit
         if self._follows_a_baseline(report):
             fix = "add step=0 to the report before it, if that is a baseline"
@@ -127,6 +140,10 @@ class OwnLoopAdapter(Adapter):
         return self._progress.position == 1 and not report.origin and report.source != self._source_of_the_score
 
     def _past_the_end(self, report: Report) -> Stray:
+        """Describe a value past the trial's length.
+
+        If its count has started again, it is a fold that the score would lack.
+        """
         stray = super()._past_the_end(report)
         if self._counter.has_restarted(report.metrics) and self._progress.rules.objective.rule != "last":
             fix = f"{stray.fix} to the length of all folds together; {FOR_FOLDS}"
@@ -134,6 +151,10 @@ class OwnLoopAdapter(Adapter):
         return stray
 
     def _refuse_a_stray(self, problem: str, stray: Stray) -> None:
+        """Refuse the value, but hold that back for a second value at one count until the count moves on.
+
+        If it never does, the real fault is a stuck count, which the watchdog reports as a stale trial.
+        """
         if stray.kind == "second_report" and self._counter.is_in_use:
             self._held_refusal = self._held_refusal or (problem, stray.fix)
         else:

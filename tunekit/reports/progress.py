@@ -97,7 +97,10 @@ class Progress:
         return self._is_done or (self.position >= self._axis.end and not awaits_the_score)
 
     def resumed(self, position: Position) -> None:
-        """Take note that the code has restored the checkpoint at this position, or none at 0."""
+        """Take note that the code has restored the checkpoint at this position, or none at 0.
+
+        A score that has come before this was a baseline, but has been taken for an epoch's, so the trial is refused.
+        """
         if self.sources:
             self.refuse("a score before its loop was counted as a part of the training", "add step=0 to that report")
         self.resumed_by_itself(position)
@@ -148,7 +151,11 @@ class Progress:
         return "position" if is_new else "none"
 
     def add_metrics(self, metrics: dict[str, float], others: dict[str, Any], seconds: float = 0.0) -> None:
-        """Record them at the present position, where the first value of each name stands."""
+        """Record them at the present position, where the first value of each name stands.
+
+        Nothing is added while a restart repeats what an earlier attempt has recorded, or once the reports have been
+        refused.
+        """
         record, position = self.record, self.position
         if position < record.position or self.misreading:
             return
@@ -166,7 +173,10 @@ class Progress:
             self.warn_once(kind, message)
 
     def add_a_further_value(self, value: float) -> None:
-        """Record one more value of the objective at this position, unless an earlier attempt has done so."""
+        """Record one more value of the objective at this position, unless an earlier attempt has done so.
+
+        One that is not finite takes the place of `value` instead, so that it shows as divergence.
+        """
         record = self.record
         self._further_values += 1
         is_open = self.position == record.position and record.score_at(self.position) is not None
@@ -189,7 +199,10 @@ class Progress:
             self.warn_once("final_value", f"{message}, the {objective.rule} of its reports; {fix}")
 
     def make_the_first_report_a_baseline(self) -> None:
-        """Move each report back by one position."""
+        """Move each report back by one position, as the first has turned out to come before the training.
+
+        A program's epoch 0 may be either, and only its later reports show which.
+        """
         reports = [report for position, report in self.record.history.items() if 0 < position <= self.position]
         self._rewind(0)
         for report in reports:
@@ -217,12 +230,16 @@ class Progress:
         self._send(event)
 
     def _ends_an_interval(self, is_new: bool, is_the_score: bool) -> bool:
+        """Tell whether this report completes an epoch or gives a score, whose timing sets the watchdog's pace."""
         if self._axis.is_whole_epoch(self.position):
             return is_new
         return is_the_score or self.rules.objective.metric is None
 
     def _drop_another_trainings_reports(self, score: float | None) -> None:
-        """Rewind the history to where this attempt's scores first differ from an earlier attempt's."""
+        """Rewind the history to where this attempt's scores first differ from an earlier attempt's.
+
+        From there on, the recorded scores are of a training whose state is lost, so none of them may win.
+        """
         if self._last_scored >= self._overlap:
             return
         has_started_over = not self.began_at and (self.can_resume or not self.record.restart_points)
@@ -235,7 +252,10 @@ class Progress:
             self._last_scored = self.position
 
     def _first_difference(self, score: float) -> Position | None:
-        """Return where the recorded scores since this attempt's last one are not just this score at this position."""
+        """Return from where this attempt's scores differ from the recorded ones, or `None` while they agree.
+
+        They agree if the only recorded score since this attempt's last one is this same score at this same position.
+        """
         record, position = self.record, self.position
         recorded = [
             (each.position, each.value) for each in record.scores if self._last_scored < each.position <= position
@@ -251,7 +271,10 @@ class Progress:
         self._emit(Rewound(self.record.id, position))
 
     def _thinned(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Return the metrics to record. Between scores and whole epochs, each is kept 1,000 times at most."""
+        """Return the metrics to record. Between scores and whole epochs, each is kept 1,000 times at most.
+
+        Code that reports at every step would otherwise flood the journal. What is kept also keeps the code's own count.
+        """
         objective, position = self.rules.objective.metric, self.position
         is_a_landmark = position == self._axis.end or self._axis.is_whole_epoch(position)
         if objective is None or objective in metrics or is_a_landmark:

@@ -39,7 +39,11 @@ class Heartbeats:
         self.attach(folder)
 
     def attach(self, folder: str) -> None:
-        """From now on, count for the attempt of this folder."""
+        """From now on, count for the attempt of this folder.
+
+        A process that was forked from a shared import calls this again, as it belongs to another attempt than its
+        parent.
+        """
         with open(os.path.join(folder, BEATS), "r+b") as file:
             self.counters = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
         self.training_thread = main_thread().ident
@@ -50,7 +54,10 @@ class Heartbeats:
             action()
 
     def heartbeat(self) -> None:
-        """Count a sign of progress. Only one from the training's own thread also ends a step."""
+        """Count a sign of progress. Only one from the training's own thread also ends a step.
+
+        One from another thread counts for less, since such a thread keeps beating while the training is deadlocked.
+        """
         if get_ident() == self.training_thread:
             self.counters[HEARTBEATS] += 1
             self.step_ended("heartbeat")
@@ -113,7 +120,10 @@ class _Schedule:
         return self._steps >= _SLOW_STEPS and time.monotonic() >= self._not_before
 
     def postpone(self) -> None:
-        """Begin the wait for the next trace, as one is starting now."""
+        """Begin the wait for the next trace, as one is starting now.
+
+        Tracing slows the steps, so it is repeated only rarely.
+        """
         self._steps = 0
         self._is_first = False
         self._not_before = time.monotonic() + _SECONDS_BETWEEN_TRACES

@@ -45,7 +45,10 @@ class _PathOfARayWorker(list):  # type: ignore[type-arg]
 
 
 def own_version(path: str) -> str:
-    """Return the path in the sandbox, if that has it. Installed libraries stay where they are."""
+    """Return the path in the sandbox, if that has it. Installed libraries stay where they are.
+
+    The trial must import the code as it was at the search's start, which only its sandbox has.
+    """
     is_a_library = "-packages" in path or path.startswith(os.path.dirname(os.__file__))
     if _SANDBOX not in os.environ or is_a_library or not os.path.isabs(path):
         return path

@@ -98,7 +98,10 @@ def _damaged_files(folder: Path) -> list[str]:
 
 
 def position_of(folder: Path) -> Position | None:
-    """Return the position at which the checkpoint was saved, or `None` if tunekit did not write it."""
+    """Return the position at which the checkpoint was saved, or `None` if tunekit did not write it.
+
+    A user's own Tuner hands over a checkpoint as a bare folder, so only its manifest can say how far it had come.
+    """
     manifest = folder / MANIFEST
     if not manifest.exists():
         return None
@@ -159,6 +162,10 @@ def _checksums(folder: Path, sync: bool) -> dict[str, list[int]]:
 
 
 def _size_and_checksum(path: Path, sync: bool) -> list[int]:
+    """Return what the manifest notes of one file, by which later damage is found.
+
+    With `sync`, also flush it to the disk.
+    """
     with path.open("rb", buffering=0) as file:
         checksum = 0
         while block := file.read(1 << 20):

@@ -37,7 +37,10 @@ def spare_folders(folder: SearchFolder, record: SearchRecord, keep: int) -> dict
 
 
 def _own_folders(folder: SearchFolder, trial: int) -> list[Path]:
-    """Return the folders that hold what the trial itself has written, apart from its checkpoints."""
+    """Return the folders that hold what the trial itself has written, apart from its checkpoints.
+
+    A link is left out, since `work` is one while the trial has a sandbox, and what it leads to is not to be freed.
+    """
     found: list[Path] = []
     for pattern in _OWN_FILES:
         found += folder.trial(trial).glob(pattern)

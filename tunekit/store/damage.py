@@ -85,7 +85,8 @@ class Repair:
     def _complete_the_head(self, event: Event | None, events: list[Event | bytes]) -> list[Event]:
         """Add the event to `head` if it belongs there, and return stand-ins for the head's lines that are lost.
 
-        `event` is the one that comes next, or `None` at the end of `events`.
+        `event` is the one that comes next, or `None` at the end of `events`. No other event can be understood without
+        the search's creation and its experiment.
         """
         time = event.time if event else 0.0
         stand_ins = []
@@ -151,6 +152,7 @@ class Repair:
 
 
 def _listed(numbers: list[int]) -> str:
+    """Join the first few numbers, so that the warning stays short however much is damaged."""
     text = ", ".join(map(str, numbers[:_MOST_LISTED]))
     if len(numbers) > _MOST_LISTED:
         text += " and more"

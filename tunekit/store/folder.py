@@ -55,7 +55,10 @@ class SearchFolder:
         return Workdir(self.trial(trial))
 
     def made_by(self, trial: int) -> list[Path]:
-        """Return the files that the trial has made, in `trial.dir` and in its working folder."""
+        """Return the files that the trial has made, in `trial.dir` and in its working folder.
+
+        For a program, these files are its checkpoint.
+        """
         in_its_dir = []
         for folder, _, names in os.walk(self.files(trial)):
             in_its_dir += [Path(folder, name) for name in names]
@@ -63,7 +66,10 @@ class SearchFolder:
         return [*filter(Path.is_file, in_its_dir), *workdir.made(), *workdir.made_above()]
 
     def entries_of(self, trial: int) -> dict[str, Path]:
-        """Map all that a restart needs of the trial's files, by its place in the trial's folder, to where it is now."""
+        """Map all that a restart needs of the trial's files, by its place in the trial's folder, to where it is now.
+
+        This is what travels to and from a node that cannot see the search folder.
+        """
         folder, workdir = self.trial(trial), self.workdir(trial)
         places = {Path(entry.path): Path(entry.path) for entry in entries_below(self.files(trial))}
         places |= {workdir.place_of(name): path for name, path in workdir.entries().items()}
@@ -76,7 +82,10 @@ class SearchFolder:
         return self.trial(trial) / "cleaned"
 
     def cleaned_checkpoints(self, record: SearchRecord) -> list[CheckpointRemoved]:
-        """Return an event for each checkpoint that `tunekit clean` has deleted, and that the record still lists."""
+        """Return an event for each checkpoint that `tunekit clean` has deleted, and that the record still lists.
+
+        That command does not write to the journal, so without these events a deleted checkpoint would still be offered.
+        """
         removed = []
         for trial in record.trials.values():
             if not (trial.checkpoints and self.cleaned(trial.id).exists()):
@@ -150,7 +159,10 @@ class SearchFolder:
         return FileLock.is_held(self.lock)
 
     def holder(self) -> str:
-        """Describe, for a message, the process that holds the folder."""
+        """Describe, for a message, the process that holds the folder.
+
+        The lock is taken before its file is written, so for a moment that may be empty.
+        """
         try:
             holder = json.loads(self.lock.read_text())
             return f"process {holder['pid']} on {holder['host']}, since {holder['since']}"
@@ -208,7 +220,10 @@ class SearchFolder:
             raise refusal(message, "choose a new or empty folder", ("output",))
 
     def move_aside(self) -> Path:
-        """Rename the folder to the first free `<name>.<n>`."""
+        """Rename the folder to the first free `<name>.<n>`.
+
+        This makes room for a fresh search without deleting the earlier one.
+        """
         number = 1
         while (target := self.path.with_name(f"{self.path.name}.{number}")).exists():
             number += 1
@@ -229,6 +244,7 @@ class SearchFolder:
 
 
 def refuse_a_disk_without_locks(folder: Path) -> None:
+    """Refuse a disk on which nothing would keep two searches from writing to one journal."""
     if not has_locks(folder):
         fix = "choose a folder on another disk (`storage` may stay on this one), or have it mounted with `flock`"
         raise refusal(f"the disk of {folder} has no flock, which keeps a second search out", fix, ("output",))

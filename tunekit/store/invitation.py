@@ -50,7 +50,10 @@ def inviting(folder: SearchFolder, invitation: Invitation, snapshot: Path | None
 
 
 def read_invitation(folder: SearchFolder) -> Invitation | None:
-    """Return the search's invitation, or `None` unless the search is running and takes workers."""
+    """Return the search's invitation, or `None` unless the search is running and takes workers.
+
+    A killed search leaves its invitation behind, so one counts only while its lock is held.
+    """
     try:
         _require_privacy(folder)
     except FileNotFoundError:

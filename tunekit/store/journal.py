@@ -74,7 +74,11 @@ class JournalReader:
         return lines
 
     def _parse(self, lines: list[bytes]) -> list[Event | bytes]:
-        """Return the event of each line. A line that is no valid event is returned as its bytes."""
+        """Return the event of each line. A line that is no valid event is returned as its bytes.
+
+        So is a start whose experiment lacks its objective, since no score could be ranked by it. `Repair` deals with
+        both.
+        """
         _EVENT.rebuild()
         parse = _EVENT.validator.validate_json  # The adapter around it would take a fifth of the time of reading.
         events: list[Event | bytes] = []
@@ -198,6 +202,7 @@ class JournalWriter:
         os.fsync(self._descriptor)
 
     def close(self) -> None:
+        """Sync the journal, and give up the lock even if that fails, so that a resume can take over."""
         try:
             self.sync()
         finally:

@@ -94,7 +94,11 @@ class Recorder:
     def start_search(
         cls, folder: SearchFolder, checkpoints: Checkpoints | None, experiment: dict[str, Any], versions: dict[str, str]
     ) -> "Recorder":
-        """Open the journal, and record a start or a resume. With checkpoints off, earlier ones are all kept."""
+        """Open the journal, and record a start or a resume. With checkpoints off, earlier ones are all kept.
+
+        At least as many trials keep a checkpoint as there will be finalists, since any of those may turn out to be the
+        winner.
+        """
         keep = sys.maxsize
         if checkpoints:
             finalists = (experiment.get("confirm") or {}).get("top", 0)
@@ -132,7 +136,11 @@ class Recorder:
         self.close()
 
     def _sweep_remote_storage(self) -> None:
-        """Delete the checkpoints that the journal does not list from a remote `storage`, or warn if that fails."""
+        """Delete the checkpoints that the journal does not list from a remote `storage`, or warn if that fails.
+
+        Those are left by kills and by failed deletions. The journal is synced first, so that it never lists one that is
+        gone.
+        """
         home = home_in_storage(self.record)
         if not isinstance(home, Remote):
             return
@@ -216,7 +224,11 @@ class Recorder:
             self._out_of_room = True
 
     def _retire_checkpoints(self, holders: dict[int, TrialRecord]) -> None:
-        """Record the removal of these trials' surplus checkpoints, and queue those that no trial uses for deletion."""
+        """Record the removal of these trials' surplus checkpoints, and queue those that no trial uses for deletion.
+
+        They are deleted only after the journal has been synced, so that a power cut cannot leave it listing one that is
+        gone.
+        """
         for saved in list(surplus(self.record, holders, self._keep)):
             if below_home(saved.path) in self._spared:
                 continue

@@ -46,6 +46,8 @@ class Remote:
         return self.uri
 
     def read_bytes(self) -> bytes:
+        """Return the file's content as it is stored. By default, pyarrow would unpack a file with a name like `.gz`."""
+
         def read(filesystem: Any, path: str) -> bytes:
             with filesystem.open_input_stream(path, compression=None) as source:
                 return bytes(source.read())
@@ -53,6 +55,8 @@ class Remote:
         return self._request(read)
 
     def write_bytes(self, data: bytes) -> None:
+        """Store the data as it is. By default, pyarrow would pack a file with a name like `.gz`."""
+
         def write(filesystem: Any, path: str) -> None:
             with filesystem.open_output_stream(path, compression=None) as target:
                 target.write(data)
@@ -108,7 +112,11 @@ class Remote:
             self._request(lambda filesystem, path: filesystem.delete_dir(path))
 
     def _copy(self, file: Path, is_upload: bool) -> None:
-        """Upload or download the file. If the storage fails, try again a few times, and then raise an outage."""
+        """Upload or download the file. If the storage fails, try again a few times, and then raise an outage.
+
+        An error of the local disk, or a file that the store does not have, is raised at once, as waiting would not cure
+        it.
+        """
         pauses = list(_PAUSES)
         while True:
             try:

@@ -70,7 +70,10 @@ def serve(folder: SearchFolder, carry_out: Callable[[str, Any], str]) -> None:
 
 
 def _is_private(folder: Path) -> bool:
-    """Tell whether the folder exists, and no other user can open it."""
+    """Tell whether the folder exists, and no other user can open it.
+
+    Otherwise another user could steer the search by putting a request there.
+    """
     try:
         status = folder.lstat()
     except FileNotFoundError:

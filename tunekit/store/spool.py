@@ -47,7 +47,7 @@ class Spool:
     def read(self, offset: int) -> tuple[Logged, int]:
         """Return all that was logged after `offset` as one entry, and the offset for the next call.
 
-        A param keeps its first value, and a tag gets its last.
+        A param keeps its first value, and a tag gets its last. That is how MLflow itself treats them.
         """
         data = self.lines(offset)
         merged = Logged()

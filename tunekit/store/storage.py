@@ -25,7 +25,10 @@ def checkpoints_in(home: Place, trial: int) -> Place:
 
 
 def sweep_remote(home: Remote, kept: Collection[str]) -> None:
-    """Delete the checkpoints, with or without their commit marker, whose paths below `home` are not `kept`."""
+    """Delete the checkpoints, with or without their commit marker, whose paths below `home` are not `kept`.
+
+    An upload or a deletion that was cut short leaves such folders behind.
+    """
     # A checkpoint's files lie in `trials/<id>/checkpoints/<name>`.
     folders = {"/".join(file.parts[:4]) for file in home.files() if file.parts[2:3] == ("checkpoints",)}
     for folder in folders:
@@ -34,7 +37,10 @@ def sweep_remote(home: Remote, kept: Collection[str]) -> None:
 
 
 def listed_checkpoints(record: SearchRecord) -> set[str]:
-    """Return every checkpoint that a trial still has according to the journal, in the form of `below_home`."""
+    """Return every checkpoint that a trial still has according to the journal, in the form of `below_home`.
+
+    Any other checkpoint on the disk is a leftover that may be deleted.
+    """
     listed: set[str] = set()
     for trial in record.trials.values():
         listed.update(below_home(saved.path) for saved in trial.checkpoints)

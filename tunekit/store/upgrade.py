@@ -88,7 +88,10 @@ class Upgrade:
         self._experiment = line["experiment"]
 
     def _change_a_new_trial(self, line: Line) -> None:
-        """Add the trial's length and parent, and say by `literal` whether its recorded config is exact."""
+        """Add the trial's length and parent, and say by `literal` whether its recorded config is exact.
+
+        An old journal has the config only as JSON, which may have turned a tuple or an object into something else.
+        """
         source = self._experiment.get("source", {})
         is_exact = _is_exact(line["config"], is_from_python=source.get("is_object") or not source.get("file"))
         line |= {"length": self._length, "parent": line.get("confirms"), "literal": "" if is_exact else None}
@@ -107,7 +110,10 @@ class Upgrade:
         line["serial"] = self._serials[text]
 
     def _note_the_epoch(self, line: Line) -> None:
-        """Note how far the line's trial has come, and leave out a serial number if it has skipped a report."""
+        """Note how far the line's trial has come, and leave out a serial number if it has skipped a report.
+
+        Format 1 has no serial numbers, so a skipped epoch is the only sign of a lost line.
+        """
         last = self._epochs.get(line["trial"], 0)
         # A report is for the next epoch at most, and a checkpoint is for one that has been reported.
         highest_expected = last + 1 if line["event"] == "report" else last
@@ -122,7 +128,10 @@ class Upgrade:
 
 
 def _change_an_incident(line: Line) -> None:
-    """Add the position that the trial had completed, and what its attempt lacked."""
+    """Add the position that the trial had completed, and what its attempt lacked.
+
+    Older formats noted only the epoch in which it happened, and kept any need among the evidence.
+    """
     if line.get("position") is None:
         completed = line["epoch"]
         if line["phase"] in ("startup", "first_epoch", "epoch"):

@@ -66,7 +66,10 @@ class SearchView:
         raise refusal(message, f"this search has {count(len(trials), 'trial')}, numbered from 0")
 
     def places_of(self, trial: TrialRecord) -> dict[str, Any]:
-        """Return where the user finds the trial's `dir`, `workdir` and `checkpoint`."""
+        """Return where the user finds the trial's `dir`, `workdir` and `checkpoint`.
+
+        Under `workdir: project`, trials have no working folder of their own, and write in the project itself.
+        """
         workdir = self.folder.workdir(trial.id).path
         if self.record.experiment.get("workdir") == "project":
             workdir = (self.folder.path / self.record.experiment["source"]["root"]).resolve()
@@ -83,7 +86,10 @@ class SearchView:
         return None
 
     def filled_folders(self, trial: TrialRecord) -> list[Path]:
-        """Return those of `trial.dir` and the trial's working folder in which it has made a file."""
+        """Return those of `trial.dir` and the trial's working folder in which it has made a file.
+
+        Views name only these, so that the user is not sent to an empty folder.
+        """
         filled = []
         files = self.folder.files(trial.id)
         if any(path.is_file() for path in files.rglob("*")):
@@ -110,7 +116,10 @@ class SearchView:
         return self.live.machines if self.record.state == "running" else []
 
     def report_age(self, trial: TrialRecord) -> float | None:
-        """Return the seconds since the trial's last report, or `None` if it is not running or has not reported."""
+        """Return the seconds since the trial's last report, or `None` if it is not running or has not reported.
+
+        Views show it, so that the user sees a trial fall silent before the watchdog acts.
+        """
         if trial.status != "running" or trial.attempt_log.last_report is None:
             return None
         return max(self.now - trial.attempt_log.last_report, 0.0)

@@ -87,7 +87,12 @@ class AttemptLoop:
                 self._apply_the_watchdog(now)
 
     def _take_messages(self) -> None:
-        """A checkpoint is sealed only after the attempt has been told to go on, so it trains while the disk works."""
+        """Wait a moment for the attempt's messages, and take each in turn.
+
+        A checkpoint is sealed only after the attempt has been told to go on, so that it trains while the disk works. A
+        user's own Tuner needs it before its verdict. The mark of a preemption tells the attempt to outlast its own
+        SIGTERM.
+        """
         running = self.running
         messages = self._attempt.poll(_POLL_SECONDS, self._uplink.sources())
         self._uplink.listen()
@@ -106,6 +111,10 @@ class AttemptLoop:
             self._sealing.seal()
 
     def _take(self, message: object, now: float) -> None:
+        """Give one message to whoever deals with it, and tell the watchdog of the phase that it begins.
+
+        A report that comes while the attempt is being stopped matches no case, and is dropped.
+        """
         running = self.running
         match message:
             case Summary():
@@ -143,6 +152,11 @@ class AttemptLoop:
                 self._take_a_message_of_its_end(message, now)
 
     def _take_a_message_of_its_end(self, message: object, now: float) -> None:
+        """Settle the attempt's outcome or failure from a message about its end, and move it on to that stage.
+
+        An exit is a crash unless the training code has returned and the status is 0, or the attempt has been signalled
+        to stop.
+        """
         running = self.running
         match message:
             case LeftLoop() if running.stage is Stage.TRAINING or (message.is_pruned and not running.failure):
@@ -174,6 +188,10 @@ class AttemptLoop:
                 running.enter(Stage.EXITED)
 
     def _on_imported(self, imported: Imported) -> None:
+        """Under `import_once`, take over the server that the attempt has left for later trials, or say why it cannot.
+
+        The attempt waits for the reply, so that the import's files are copied before the training adds its own.
+        """
         self.imported, host = imported, self._attempt.host
         if not (isinstance(host, Reaper) and host.code_server.start is Start.IMPORTS_AND_SERVES):
             return
@@ -187,6 +205,10 @@ class AttemptLoop:
         self._attempt.reply(imported)
 
     def _on_resumed(self, resumed: Resumed, now: float) -> None:
+        """Go on from the position that the code has restored.
+
+        The rest of its start-up is not held to a checkpoint's limits.
+        """
         self._progress.resumed(resumed.position)
         self._saves.position, self.resumed_at = resumed.position, now
         self._watch.has_begun_its_loop = True
@@ -194,6 +216,10 @@ class AttemptLoop:
             self._watch.enter("startup", now)
 
     def _on_report(self, report: Report, now: float) -> None:
+        """Record a report, tell the watchdog how far it has moved the trial, and stop a training that has diverged.
+
+        A score is also the moment to ask whether the trial has gone on from an earlier run's files.
+        """
         running, progress = self.running, self._progress
         match self._reports.adapter_for(report).take(report, now):
             case "summary":
@@ -214,6 +240,10 @@ class AttemptLoop:
             running.abort()
 
     def _on_report_after_the_end(self, report: Report, now: float) -> None:
+        """Take a report of code that was left to finish, as to save or test its model.
+
+        If it trains on, it is to be stopped.
+        """
         running, adapter = self.running, self._reports.adapter_for(report)
         if adapter.reveals_a_baseline(report):
             # This is the only way back to an earlier stage: the code had not reached its end after all.
@@ -251,6 +281,11 @@ class AttemptLoop:
             running.enter(Stage.STOPPING)
 
     def _fail_as_crashed(self, code: int | None, who: str) -> None:
+        """Fail the attempt for a process that has died.
+
+        A kill for lack of memory looks like any other SIGKILL, so it is known by a rise in the kernel's count of such
+        kills.
+        """
         for_memory = code == -signal.SIGKILL and machine.oom_kills() > self._earlier_oom_kills
         root = self.running.plan.code.directory
         self.running.fail(findings.crashed(code, self._attempt.log.tail(200), root, for_memory, who))
@@ -261,6 +296,10 @@ class AttemptLoop:
         self.running.kill_at = now + _SECONDS_FOR_OTHER_RANKS
 
     def _apply_the_watchdog(self, now: float) -> None:
+        """After each sample, send the vitals, call for a save that is due by time, and judge the attempt.
+
+        One that has passed a limit is signalled first, so that its `finally` blocks can run, and is killed soon after.
+        """
         running, observer = self.running, self.running.observer
         self._uplink.heartbeat(observer.vitals(running.epoch, running.position, now))
         if self._saves.is_due_by_time(now):
@@ -277,6 +316,10 @@ class AttemptLoop:
 
     @property
     def _would_a_restart_free_memory(self) -> bool:
-        """The next attempt keeps no second copy of its state, and has not yet leaked anything."""
+        """Whether an attempt at its memory limit deserves a restart rather than a failure.
+
+        The next one keeps no second copy of its state, and has not yet leaked anything. After a leak, that helps only
+        if this one has saved some progress, since the next would otherwise end at the same place.
+        """
         is_leaking = bool(self.running.observer.leak.rate)
         return self._sealing.has_held_a_copy or (is_leaking and self._check_ins.has_a_new_checkpoint)

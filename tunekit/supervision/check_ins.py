@@ -40,6 +40,11 @@ class CheckIns:
         return self._progress.can_resume and self._saves.position > self._progress.began_at
 
     def whether_to_save(self, question: AskToSave, now: float) -> SaveAnswer:
+        """Answer with the position for which to save, or with `None` if there is nothing new or no save is due.
+
+        The state behind a score from after the loop is filed under that score's position, where the best checkpoint is
+        looked for.
+        """
         if question.is_final:
             is_possible = question.possible and self._running.outcome == "completed"
             is_due = is_possible and self._checkpointing.should_save_final(now)
@@ -55,6 +60,10 @@ class CheckIns:
         return SaveAnswer(self._progress.position, self._headroom())
 
     def whether_to_proceed(self, question: AskToProceed) -> ProceedAnswer:
+        """Answer with the verdict, and with where to check in next.
+
+        This check-in also settles any call for attention.
+        """
         running = self._running
         running.polls_for_interrupts = question.polls_interrupt_flag
         running.turns_at_the_last_check_in = running.observer.turns
@@ -65,6 +74,10 @@ class CheckIns:
         return ProceedAnswer(verdict, self._next_check_in, is_pruned)
 
     def _verdict(self, question: AskToProceed) -> Verdict:
+        """Tell the attempt what to do now.
+
+        The driver is asked only if there is news for it, as that holds up the training.
+        """
         running, progress = self._running, self._progress
         if running.stage is not Stage.TRAINING:
             return "end" if running.stage is Stage.FINISHING else "abort"
@@ -87,7 +100,11 @@ class CheckIns:
         return "go"
 
     def _verdict_at_an_end(self, question: AskToProceed) -> Verdict:
-        """The attempt may end only once its last checkpoint is sealed."""
+        """Return the verdict for an attempt that is due to end, or to restart for a leak.
+
+        It may end only once its last checkpoint is sealed. A restart for a leak waits for a new checkpoint of this very
+        position, so that it loses no training and the next attempt comes further.
+        """
         running = self._running
         self._sealing.seal()
         if running.failure:
@@ -111,6 +128,10 @@ class CheckIns:
         return "abort"
 
     def _get_a_new_decision(self) -> None:
+        """Ask the driver about the latest reports.
+
+        The clock stops meanwhile, since a slow scheduler is no hang of the trial's.
+        """
         self._progress.has_news = False
         with self._running.clock.paused():
             self._decision = self._ask_for_a_decision()
@@ -118,7 +139,10 @@ class CheckIns:
 
     @property
     def _outcome(self) -> Outcome | None:
-        """How the attempt ends here, or `None` if it trains on."""
+        """How the attempt ends here, or `None` if it trains on.
+
+        An Optuna objective, which `awaits_result`, is neither completed nor pruned from here, as it must end by itself.
+        """
         if not self._progress.awaits_result:
             if self._progress.is_complete:
                 return "completed"
@@ -158,14 +182,21 @@ class CheckIns:
 
     @property
     def _next_check_in(self) -> Position:
-        """Where a loop must check in, even if it reports nothing."""
+        """Where a loop must check in, even if it reports nothing.
+
+        That is after each epoch, or under `steps` at the next planned checkpoint or at the end, so that other steps
+        cost no message.
+        """
         axis = self._running.plan.rules.axis
         if axis.unit == "epoch":
             return math.floor(self._progress.position) + 1
         return min(axis.end, self._saves.next_position)
 
     def _headroom(self) -> int | None:
-        """Return the bytes that it may use for a save in the background, or `None` if it must save in place."""
+        """Return the bytes that it may use for a save in the background, or `None` if it must save in place.
+
+        A trial that has once run out of memory gets no room for a copy of its state.
+        """
         plan = self._running.plan
         # Ranks save together, and a Tuner of the user's takes each checkpoint with its report.
         if plan.placement.ranks > 1 or plan.rules.judges_checkpoints or isinstance(plan.placement.storage, Remote):
@@ -176,6 +207,10 @@ class CheckIns:
         return 0 if has_run_out_of_memory else self._running.observer.headroom()
 
     def _look_at_its_resources(self, question: AskToSave, now: float) -> None:
+        """Warn of a leak or an idle GPU.
+
+        Memory is measured only between epochs, where one reading compares with the last.
+        """
         observer, progress = self._running.observer, self._progress
         if not question.alone and progress.is_at_a_boundary:
             observer.measure_at_boundary(now)
@@ -189,6 +224,10 @@ class CheckIns:
 
     @property
     def _must_restart_for_a_leak(self) -> bool:
+        """Whether the next epoch would reach the memory limit, so that a clean process must go on from a checkpoint.
+
+        Code that cannot resume is left to run, as a restart would only bring it to the same place again.
+        """
         observer = self._running.observer
         is_leaking = observer.leak.rate is not None
         return self._progress.can_resume and is_leaking and observer.leak.must_restart(observer.memory_limit())

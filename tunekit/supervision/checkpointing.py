@@ -18,7 +18,12 @@ class Checkpointing:
         self._told_to_pause_at: Position = math.inf
 
     def should_save(self, question: AskToSave, now: float, last_chance: bool, is_saving: bool = False) -> bool:
-        """With `last_chance` the attempt is about to end, and with `is_saving` an earlier save is still under way."""
+        """Tell whether the attempt is to save now. With `is_saving`, an earlier save is still under way.
+
+        It always does if the code has written the checkpoint already, if the attempt is about to end (`last_chance`),
+        or if its population may fork from here. Otherwise it does when the policy says so, and by default also at the
+        trial's score, so that the winner's state is never lost.
+        """
         progress, settings = self._progress, self._progress.rules.checkpoints
         if not (question.possible and progress.has_unchecked_progress and settings):
             return False
@@ -48,7 +53,11 @@ class Checkpointing:
         return self._saves_final
 
     def saved(self, saved: Saved, path: str, now: float) -> CheckpointSaved:
-        """Return the event, which may be recorded only once the checkpoint is sealed."""
+        """Return the event, which may be recorded only once the checkpoint is sealed.
+
+        It counts as `scored` only if the saved state gave the very score that is recorded at its position. A state from
+        after the loop is kept for its score alone, so no restart goes on from it.
+        """
         record, position = self._record, self._progress.position
         seconds = now - self._save_began + saved.draft_seconds
         if self._saves_final:
@@ -73,13 +82,20 @@ class Checkpointing:
         return is_overdue or not progress.can_resume
 
     def _warn_if_saving_is_slow(self, now: float) -> None:
+        """Warn if saves take most of the time.
+
+        Each new best is saved whatever that costs, so only the user can change it.
+        """
         if self.policy.takes_most_of_the_time(now):
             fix = "evaluate less often, or set `checkpoints.every`"
             self._progress.warn_once("slow_saving", f"saving each new best takes most of its time; {fix}")
 
     @property
     def _ends_an_interval(self) -> bool:
-        """Whether its population selects on this score."""
+        """Whether its population selects on this score.
+
+        Then it must be saved, as other members may go on from this checkpoint.
+        """
         interval = self._progress.rules.interval
         scores, position = self._record.scores, self._progress.position
         if not (interval and scores and scores[-1].position == position):
@@ -93,7 +109,10 @@ class Checkpointing:
 
     @property
     def _gives_the_score(self) -> bool:
-        """Whether the score at this position is the trial's, unless a later one replaces it."""
+        """Whether the score at this position is the trial's, unless a later one replaces it.
+
+        Its state is then the one that the user will want to load.
+        """
         record, position, rules = self._record, self._progress.position, self._progress.rules
         if rules.objective.rule == "best" or position != record.best_position:
             return position == record.best_position

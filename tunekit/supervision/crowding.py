@@ -42,7 +42,10 @@ class _GpuAccount(NamedTuple):
 
 
 def blame(failure: Failure, plan: Plan, trial: TrialRecord) -> Finding:
-    """Return the finding, with a `need` if the config is not at fault. Call this once the attempt is gone."""
+    """Return the finding, with a `need` if the config is not at fault. Call this once the attempt is gone.
+
+    A trial that failed on a shared GPU is run again alone, unless torch's figures show that it would not fit even then.
+    """
     finding = failure.finding
     if finding.cause not in ("oom", "exception", "crashed") or finding.is_over_its_own_limit or finding.ends_search:
         return finding
@@ -63,7 +66,10 @@ def blame(failure: Failure, plan: Plan, trial: TrialRecord) -> Finding:
 
 
 def has_room(finding: Finding) -> bool:
-    """Tell whether the memory that the attempt lacked, if it did, is free now."""
+    """Tell whether the memory that the attempt lacked, if it did, is free now.
+
+    A trial that was crowded out waits for this, as an earlier retry would fail in the same way.
+    """
     if finding.need not in ("memory", "gpu_memory"):
         return True
     free = gpus.free_memory() if finding.need == "gpu_memory" else machine.memory().free
@@ -71,6 +77,10 @@ def has_room(finding: Finding) -> bool:
 
 
 def _has_missed_a_gpu(failure: Failure, plan: Plan, trial: TrialRecord) -> bool:
+    """Tell whether the attempt seems to have failed because it was given no GPU, though the machine has one.
+
+    Under `gpu: auto`, trials get none once earlier ones have proved not to use it, which may be wrong for this config.
+    """
     finding, placement = failure.finding, plan.placement
     if placement.gpu_rule != "auto" or placement.gpu or trial.has_needed("gpu") or gpus.count() < placement.ranks:
         return False
@@ -79,12 +89,17 @@ def _has_missed_a_gpu(failure: Failure, plan: Plan, trial: TrialRecord) -> bool:
 
 
 def _has_lacked_gpu_memory(failure: Failure) -> bool:
+    """Tell whether the failure may come from a full GPU.
+
+    Many libraries do not say so plainly, so their errors count too.
+    """
     finding = failure.finding
     text = "\n".join([finding.message, failure.log_tail, finding.stack])
     return finding.diagnosis == GPU_OUT_OF_MEMORY or bool(_FAILS_WITHOUT_MEMORY.search(text))
 
 
 def _blame_for_gpu_memory(finding: Finding, account: _GpuAccount, plan: Plan, trial: TrialRecord) -> Finding:
+    """Count the attempt as crowded out if, by torch's figures, all that it needed was within its share of the GPU."""
     share = 1 if trial.has_needed("whole_gpu") else min(plan.placement.gpu or 1 / plan.neighbours, 1)
     needed = account.wanted + account.allocated + account.reserved
     if needed < _USABLE_PART_OF_A_SHARE * account.capacity * share:

@@ -45,7 +45,10 @@ def over_limit(reading: Reading, watch: Watch, usage: Usage, now: float, unit: U
 
 
 def _usual_pace(reading: Reading, watch: Watch, unit: Unit) -> str:
-    """Say what the limit was learned from, unless that is too short to show."""
+    """Say what the limit was learned from, unless that is too short to show.
+
+    It lets the user judge whether the limit was fair.
+    """
     if reading.step is not None:
         return f"its steps take about {format_duration(reading.step)}" if reading.step >= 0.01 else "in a step"
     usual = watch.pace.usual
@@ -57,6 +60,10 @@ def _usual_pace(reading: Reading, watch: Watch, unit: Unit) -> str:
 
 
 def _stale(reading: Reading, watch: Watch, limit: str, unit: Unit) -> Finding:
+    """Describe an attempt that keeps working but completes no epoch.
+
+    Its work is named, to show that this is no hang.
+    """
     work = []
     if watch.steps:
         work.append(count(watch.steps, "optimizer step"))
@@ -74,6 +81,7 @@ def _stale(reading: Reading, watch: Watch, limit: str, unit: Unit) -> Finding:
 
 
 def _hung(reading: Reading, watch: Watch, usage: Usage, limit: str, now: float) -> Finding:
+    """Describe a silence that has passed its limit, with the CPU and GPU use that tells a deadlock from slow work."""
     silence = format_duration(max(watch.silent_for(now), reading.elapsed))
     state = "stopped by a signal" if usage.stopped else f"{usage.cpu:.0%} CPU"
     if usage.gpu is not None:
@@ -91,6 +99,10 @@ def _hung(reading: Reading, watch: Watch, usage: Usage, limit: str, now: float) 
 
 
 def _time(reading: Reading) -> dict[str, float]:
+    """Return the times as an incident's evidence.
+
+    The retry of a hung trial gets a wider limit that is based on these.
+    """
     step = {} if reading.step is None else {"step": round(reading.step, 4)}
     return {"elapsed": round(reading.elapsed, 2), "limit": round(reading.limit, 2), **step}
 
@@ -129,6 +141,7 @@ def crashed(code: int | None, log_tail: str, root: Path, killed_for_memory: bool
 
 
 def diverged(metric: str | None, value: float) -> Finding:
+    """Describe a training whose objective has become NaN or infinite."""
     fix = "A lower learning rate or gradient clipping often helps. If early NaNs are normal, set watchdog.nan_grace."
     return Finding("diverged", f"{metric} is {value}", fix)
 
@@ -180,7 +193,10 @@ _WORKER_FIX = (
 
 
 def out_of_memory(used: MemoryUse, limit: int, rate: float | None, unit: Unit) -> Finding:
-    """Describe an attempt at its memory limit. `rate` is its growth, if it leaks."""
+    """Describe an attempt at its memory limit. `rate` is its growth, if it leaks.
+
+    The fix depends on where the memory goes: to a leak, to the loader's workers, or to the model itself.
+    """
     message = f"it uses {format_size(used.total)} (limit {format_size(limit)})"
     message += f" and grows by {format_size(rate)} per {'epoch' if unit == 'epoch' else 'score'}" if rate else ""
     fix = _LEAK_FIX if rate else _MEMORY_FIX

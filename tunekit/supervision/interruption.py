@@ -47,14 +47,21 @@ class Interruption:
 
     @property
     def _would_lose_work(self) -> bool:
-        """A step, a reported epoch that is not yet saved, a file, and the work after the loop get time to finish."""
+        """Whether the stop signal should be put off, as it would throw away work that is about to be safe.
+
+        That is a step, a reported epoch that is not yet saved, a file that is being written, or the work after the
+        loop.
+        """
         running = self._running
         if running.stage is not Stage.TRAINING:
             return True
         return running.polls_for_interrupts or running.progress.has_unchecked_progress or running.attempt.is_writing
 
     def _is_on_its_way_to_a_checkpoint(self, now: float) -> bool:
-        """A trial that has hung is not, and neither is one that would save no more than a part of an epoch."""
+        """Tell whether the attempt is saving or soon will, which earns it more time before it is killed.
+
+        A trial that has hung is not, and neither is one that would save no more than a part of an epoch.
+        """
         running = self._running
         watch, progress = running.watch, running.progress
         if running.stage is not Stage.TRAINING or not running.plan.rules.checkpoints:

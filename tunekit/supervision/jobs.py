@@ -13,7 +13,10 @@ from tunekit.system.files import replace_file
 
 
 def make_job(plan: Plan, assignment: Assignment, scratch: Path, files: Path, has_earlier_files: bool) -> Job:
-    """`scratch` is a folder that outlasts the attempt, and `files` is the trial's own folder."""
+    """Gather all that the next attempt's process must know, since it has neither the plan nor the trial's record.
+
+    `scratch` is a folder that outlasts the attempt, and `files` is the trial's own folder.
+    """
     record, rules, placement = assignment.record, plan.rules, plan.placement
     home_of_checkpoints = placement.storage or placement.folder.path
     return Job(
@@ -47,7 +50,11 @@ def make_job(plan: Plan, assignment: Assignment, scratch: Path, files: Path, has
 
 
 def _checkpoints_to_try(plan: Plan, assignment: Assignment) -> tuple[tuple[Position, Place], ...]:
-    """Return the newest first. Older ones that retention has deleted are left out, but a missing newest is reported."""
+    """Return the checkpoints that a restart may load, newest first, so that it can fall back if one is damaged.
+
+    Older ones that retention has deleted are left out. A missing newest one stays in, so that the attempt warns of its
+    loss. One that is borrowed from Tune comes last.
+    """
     found: list[tuple[Position, Place]] = []
     for saved in reversed(assignment.record.restart_points):
         place = plan.placement.folder.locate(saved.path)

@@ -69,7 +69,11 @@ class Observer:
         self._plan, self.watch.settings = plan, plan.rules.watchdog
 
     def count_beats(self, now: float) -> None:
-        """Tell the watchdog of the steps, turns and lines of output since the last call."""
+        """Tell the watchdog of the steps, turns and lines of output since the last call.
+
+        Steps and turns are counted in shared memory, so that they cost no message. Silences that have ended well go
+        to the journal, where they raise the limits of other trials.
+        """
         watch, before, self._beats = self.watch, self._beats, self._attempt.beats()
         new = Beats(*(max(count - earlier, 0) for count, earlier in zip(self._beats, before, strict=True)))
         if new.steps or new.forward_calls or new.heartbeats:
@@ -105,7 +109,11 @@ class Observer:
         return True
 
     def judge(self, now: float) -> Finding | None:
-        """Return a finding if a limit is passed. Before that, warn once with the stack."""
+        """Return a finding if a limit is passed. Before that, warn once with the stack.
+
+        In a silence, stacks are taken now and then, as the limit depends on where the attempt is. One that waits for
+        resources which it has not reserved fails without a retry, since that would wait too.
+        """
         if finding := self._judge_memory():
             return findings.located(finding, self._attempt.stacks())
         watch = self.watch
@@ -126,12 +134,17 @@ class Observer:
         return finding if needs else self._diagnosed(finding, stacks)
 
     def _warn_of(self, finding: Finding, now: float) -> None:
+        """Warn that a limit is near, with the stuck line, so that the user can act before the kill."""
         self._warned_at, self._warnings = now, self._warnings + 1
         where = f", at {finding.location}" if finding.location else ""
         self._emit(Warned(self._record.id, f"nearly_{finding.cause}", finding.message + where, finding.stack))
 
     def _diagnosed(self, finding: Finding, stacks: Stacks) -> Finding:
-        """Add what the stacks show: that real work after the loop is cut short, and a known reason for a hang."""
+        """Add what the stacks show: that real work after the loop is cut short, and a known reason for a hang.
+
+        `is_unfinished` has the trial run again, as it may not have saved or tested its model yet. A hang in a `finally`
+        block is only clean-up, so the result stands.
+        """
         if self.watch.phase == "finishing" and not stacks.is_in_a_finally_block:
             finding = replace(finding, is_unfinished=True)
         if finding.cause != "hung":
@@ -140,18 +153,27 @@ class Observer:
 
     @property
     def gpu_is_idle(self) -> bool:
-        """Whether a GPU that the trial has asked for, or holds memory on, has long done nothing."""
+        """Whether a GPU that the trial has asked for, or holds memory on, has long done nothing.
+
+        That usually means that the model was never moved there, so the user is warned.
+        """
         is_wanted = self._gpu_peak or self._plan.placement.gpu_rule != "auto"
         return bool(is_wanted) and not self._gpu_was_used and self._samples >= _SAMPLES_OF_AN_IDLE_GPU
 
     def note_score(self, now: float) -> None:
-        """Look at the GPU at the first score, by when a trial has shown whether it uses it."""
+        """Look at the GPU at the first score, by when a trial has shown whether it uses it.
+
+        Under `gpu: auto`, that decides whether later trials get one.
+        """
         if self._plan.placement.gpu and not self._has_scored:
             self._has_scored, self._pids = True, [process.pid for process in self._attempt.processes()]
             self._read_gpu(now)
 
     def measure_at_boundary(self, now: float) -> None:
-        """Measure the memory between two epochs, where a leak shows without the noise of a step."""
+        """Measure the memory between two epochs, where a leak shows without the noise of a step.
+
+        A quick trial may end before its first sample, so its use is recorded here too.
+        """
         tree = self._attempt.processes()
         self.memory = self._memory_meter.sample(tree, self._memory_limit)
         self.leak.boundary(self.memory.total)
@@ -169,7 +191,10 @@ class Observer:
         return int(max(room, memory.total * (1 - _MEMORY_RESERVE) / (self._plan.neighbours + 1)))
 
     def headroom(self) -> int:
-        """Return what the trial can add to its peak within its limit and its share of what is free."""
+        """Return what the trial can add to its peak within its limit and its share of what is free.
+
+        A save in the background needs that room for its copy of the state.
+        """
         memory = machine.memory()
         share = (memory.free - _MEMORY_RESERVE * memory.total) / self._plan.neighbours
         peak = max(self._peak, self.memory.total)
@@ -213,7 +238,10 @@ class Observer:
             watch.busy(now)
 
     def _locate(self, now: float, interval: float) -> None:
-        """Find out where the silence is."""
+        """Find out from the stacks where the silence is, since the limit inside a step is tighter than elsewhere.
+
+        A program that shows no steps has its usual step learned from stacks that are taken while it prints.
+        """
         watch, profile = self.watch, self._profile
         profile.read()
         stacks = self._attempt.stacks_of(profile.pids)
@@ -225,19 +253,26 @@ class Observer:
         watch.silence.locate(stacks.location() + " (compiling)" * stacks.is_compiling, is_in_a_step, now)
 
     def _deserves_a_warning(self, reading: Reading, now: float) -> bool:
-        """A trial is warned of once in each silence, and a stale one once in all."""
+        """Tell whether to warn that a limit is near: once for each silence or overlong epoch, and a few times at most.
+
+        Inside `trial.allow` the user expects the silence, so there is no warning.
+        """
         is_new = self._warned_at < (self.watch.silence.began if reading.cause == "hung" else now - reading.elapsed)
         is_near = reading.fraction >= WARN_AT or self.watch.is_unusual(now)
         return is_new and is_near and self._warnings < _MOST_WARNINGS and reading.setting != "trial.allow"
 
     def _record_usage(self, now: float) -> None:
+        """Record the use of CPU, memory and GPU, but only now and then, so that the journal stays small."""
         if now >= self._next_record:
             self._next_record = now + _RECORD_SECONDS
             use = round(self.usage.cpu, 2), self.memory.total, self.usage.gpu, self._gpu_peak
             self._emit(Measured(self._record.id, *use))
 
     def _read_gpu(self, now: float) -> float | None:
-        """Return the GPU's utilization. The first sight of whether the trial uses it is recorded at once."""
+        """Return the GPU's utilization. The first sight of whether the trial uses it is recorded at once.
+
+        Under `gpu: auto`, the driver needs that to decide whether the next trial gets one.
+        """
         self._gpu = gpu = gpus.use_by(self._pids) if self._plan.placement.gpu else None
         if gpu and (gpu.memory or self._has_scored):
             before, self._gpu_peak = self._gpu_peak, max(self._gpu_peak or 0, gpu.memory)

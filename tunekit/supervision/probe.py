@@ -42,6 +42,10 @@ def probe(plan: Plan, configs: bytes, keep_waiting: Callable[[], bool]) -> Loade
 
 
 def _await_load(attempt: Attempt, plan: Plan, folder: WorkingFolder, keep_waiting: Callable[[], bool]) -> Loaded | None:
+    """Wait for the import's result, and refuse the code if it raises or dies.
+
+    After an interrupt or a long wait, this returns `None`, since a slow import is no proof of a mistake.
+    """
     deadline = Deadline(plan.rules.watchdog.startup or _LONGEST_IMPORT)
     while keep_waiting() and not deadline.passed:
         for message in attempt.poll(0.1):
@@ -58,7 +62,10 @@ def _await_load(attempt: Attempt, plan: Plan, folder: WorkingFolder, keep_waitin
 
 
 def _refuse_unless_a_trial_would_work(error: Raised, plan: Plan, folder: WorkingFolder) -> None:
-    """A real attempt has a Ray if it needs one, and restarts in a copy if an overlay is in its way."""
+    """Refuse the code for an error at its import, unless only this probe would meet that error.
+
+    A real attempt has a Ray if it needs one, and restarts in a copy if an overlay is in its way.
+    """
     finding = folder.explained(findings.raised(error, plan.code.directory))
     if (plan.placement.nested and error.explanation.needs_ray) or folder.would_work_in_a_copy(finding):
         return

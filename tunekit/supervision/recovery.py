@@ -21,6 +21,10 @@ class Recovery:
         """If only a restart has caused the error, where to go on from instead. At 0 it gets clean folders."""
 
     def action(self) -> Action:
+        """Return what follows the failure.
+
+        A fault that only a restart has caused is not the trial's, and so costs no retry.
+        """
         if self._running.has_ended_well:
             return self._action_after_the_loop()
         if self.rewinds_to is not None:
@@ -30,6 +34,10 @@ class Recovery:
         return self._usual_action
 
     def incident(self, action: Action) -> Incident:
+        """Return the journal's entry for the failure.
+
+        Its `signature` lets the search notice trials that keep failing alike.
+        """
         record, failure, finding = self._record, self._failure, self._finding
         return Incident(
             trial=record.id,
@@ -54,7 +62,11 @@ class Recovery:
         )
 
     def _action_after_the_loop(self) -> Action:
-        """The trial keeps its result, unless that was still to come."""
+        """Return what follows a failure that came after the training was over.
+
+        A completed trial is retried if its score or its last work is still missing. With no retry left it keeps its
+        result, unless its score was still to come.
+        """
         can_retry = self._retries_left > 0
         if self._may_lack_its_score and not can_retry:
             return "fail"
@@ -63,7 +75,10 @@ class Recovery:
 
     @property
     def _may_lack_its_score(self) -> bool:
-        """Under `score: last`, a function may have been about to report or return the score after its loop."""
+        """Under `score: last`, a function may have been about to report or return the score after its loop.
+
+        Its last report must then not pass for that score.
+        """
         objective = self._rules.objective
         if objective.rule != "last" or self._is_a_program or self._record.pruned_at is not None:
             return False
@@ -71,11 +86,20 @@ class Recovery:
 
     @property
     def _was_cut_off_after_its_loop(self) -> bool:
-        """It may have been saving its model, or testing it."""
+        """Whether the work after the loop, such as saving or testing the model, was cut short and is worth a retry.
+
+        The finding `is_unfinished` if the watchdog has stopped that work, outside any `finally` block. A crash cuts it
+        short too. For a program, any fault that a retry may cure counts, since its own files are its checkpoint, and it
+        may not have written them yet.
+        """
         was_killed = self._failure.phase == "finishing" and (self._finding.cause == "crashed" or self._is_a_program)
         return self._finding.is_unfinished or (was_killed and self._usual_action == "retry")
 
     def _position_to_go_back_to(self, had_files: bool) -> Position | None:
+        """Return where to go on from if the exception seems to come from resuming, or `None` if it is the code's own.
+
+        An unbroken training would not have raised it, so it must not fail the trial.
+        """
         finding, progress = self._finding, self._progress
         if finding.cause != "exception" or finding.ends_search:
             return None
@@ -95,6 +119,7 @@ class Recovery:
         return from_scratch  # A turn before the checkpoint had set that variable.
 
     def _in_words(self, action: Action) -> str:
+        """Tell the user what happens next, for the last line of the incident."""
         record = self._record
         match action:
             case "retry":
@@ -112,6 +137,10 @@ class Recovery:
                 return "stopping the search; the trial can be resumed"
 
     def _way_to_go_on(self) -> str:
+        """Tell the user from where the next attempt trains, and so how much is lost.
+
+        A program resumes from its own files if it can, so tunekit knows only that its command runs again.
+        """
         record, progress = self._record, self._progress
         if self.rewinds_to == 0:
             return "starting over with its earlier files set aside,"

@@ -18,7 +18,11 @@ class Reports:
         self._optuna, self._program = OptunaAdapter(progress), ProgramAdapter(progress, learned)
 
     def adapter_for(self, report: Report) -> Adapter:
-        """A program that calls `trial.report` is taken as any other code."""
+        """Choose by the report itself, since one attempt can make several kinds.
+
+        Only a report that was read from a program's output or logs has an `origin`. So a program that calls
+        `trial.report` is taken as any other code.
+        """
         if report.is_optunas:
             return self._optuna
         if report.origin:

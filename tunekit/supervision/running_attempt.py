@@ -57,7 +57,10 @@ class RunningAttempt:
 
     @property
     def epoch(self) -> int:
-        """The epoch that it is in, or that it has just finished if it has not begun another."""
+        """The epoch that it is in, or that it has just finished if it has not begun another.
+
+        This is the epoch that incidents and displays name.
+        """
         is_past_its_loop = self.watch.phase in ("finishing", "shutdown")
         return self._epoch(is_between_epochs=self.progress.has_unchecked_progress or is_past_its_loop)
 
@@ -75,7 +78,10 @@ class RunningAttempt:
             self.stage, self.stage_began = stage, self.clock.now()
 
     def leave_the_training(self, stage: Stage) -> None:
-        """Move on to this stage, and put the attempt under the watchdog's limits for it."""
+        """Move on to this stage, and put the attempt under the watchdog's limits for it.
+
+        A `trial.allow` block that is still open ends at a shutdown, so that it cannot delay the exit.
+        """
         self.enter(stage)
         self.progress.has_unchecked_progress = False
         now = self.clock.now()
@@ -86,7 +92,10 @@ class RunningAttempt:
             self.watch.enter("shutdown", now)
 
     def signal(self) -> None:
-        """Have the training code raise `StopTrial`, wherever it is."""
+        """Have the training code raise `StopTrial`, wherever it is.
+
+        The silence that this ends was not a healthy one, so the watchdog must not learn from it.
+        """
         self.enter(Stage.SIGNALLED)
         self.watch.discard_silence(self.clock.now())
         self.attempt.ask_to_stop()
@@ -121,6 +130,10 @@ class RunningAttempt:
         self.fail(finding)
 
     def _epoch(self, is_between_epochs: bool) -> int:
+        """Return the epoch to name in a message.
+
+        After a whole epoch that is the next one, unless it has not yet begun.
+        """
         position = self.progress.position
         has_begun_the_next = not is_between_epochs and position == int(position)
         return self.record.epoch_at(position) + has_begun_the_next

@@ -30,6 +30,10 @@ class SavePolicy:
         return (self.position // every + 1) * every if isinstance(every, int) else math.inf
 
     def is_due_by_time(self, now: float) -> bool:
+        """Tell whether it is time for a checkpoint, so that a crash does not lose a long stretch without scores.
+
+        That is after the duration in `checkpoints.every`, or by default after ten minutes if saving is affordable.
+        """
         if self._settings is None or isinstance(every := self._settings.every, int):
             return False
         since = now - self._last_saved
@@ -49,7 +53,11 @@ class SavePolicy:
         return self._total_cost > max(20 * _CHEAP_SECONDS, (now - self._began) / 2)
 
     def saved(self, position: Position | None, seconds: float, now: float) -> None:
-        """`position` is `None` for a checkpoint from which no restart can go on."""
+        """Note a save and its cost, by which later ones are spaced.
+
+        `position` is `None` for a checkpoint from which no restart can go on, and which therefore does not put off the
+        next.
+        """
         self._total_cost += seconds
         if position is not None:
             self.position, self._cost, self._last_saved = position, seconds, now

@@ -35,6 +35,10 @@ class Sealing:
         return bool(self._in_the_background)
 
     def on_saved(self, saved: Saved, now: float) -> None:
+        """Record the checkpoint if it is whole already, and otherwise hold its event back until it is sealed.
+
+        The journal must never list a checkpoint that a crash could still lose.
+        """
         path = self._running.plan.placement.folder.as_recorded(saved.folder)
         event = self._checkpointing.saved(saved, path, now)
         self.has_held_a_copy |= saved.has_a_copy
@@ -46,6 +50,7 @@ class Sealing:
             self._running.emit(event)
 
     def on_sealed_in_the_background(self, sealed: Sealed) -> None:
+        """Record the checkpoint that the attempt's thread has sealed, unless its reports were refused meanwhile."""
         event, progress = self._in_the_background.pop(0), self._running.progress
         if sealed.error:
             self._fail(sealed.error)
@@ -70,6 +75,7 @@ class Sealing:
         self._running.emit(replace(event, seconds=round(event.seconds + seconds, 4)))
 
     def _fail(self, error: Exception) -> None:
+        """Fail the attempt as if its own save had raised, so that a full disk gets its usual diagnosis."""
         finding = findings.raised(describe(error), self._running.plan.code.directory)
         message = f"its checkpoint could not be synced: {finding.message}"
         self._running.fail_for_an_error(replace(finding, message=message))

@@ -133,6 +133,11 @@ class Supervisor:
         return running
 
     def _launch_and_follow(self, folder: WorkingFolder, shared_import: SharedImport) -> RunningAttempt | None:
+        """Launch the attempt in the opened folder, follow it to its end, and leave none of its processes behind.
+
+        A program may have logged scores that nobody had read when it was stopped. They are recorded here, as it goes on
+        from its own files and will not repeat them.
+        """
         code = folder.open()
         self._earlier_files.watch(code.holder)
         host = self._hosts.host(self._keep_waiting, code)
@@ -166,13 +171,18 @@ class Supervisor:
         return make_job(plan, self._assignment, host.scratch, self._files, bool(self._earlier_files.kept))
 
     def _code_server(self) -> CodeServerHandle | None:
+        """Return the server that forks attempts from one import, if `import_once` is set and can work here."""
         if not self._plan.placement.import_once or why_no_shared_import(self._plan):
             return None
         host = self._hosts.host(self._keep_waiting, self._plan.code)
         return host.code_server if isinstance(host, Reaper) else None
 
     def _take_a_shared_gpu(self) -> bool:
-        """Return false if the trial is interrupted first. The trials before it have deadlines of their own."""
+        """If the trial has only a share of a GPU, wait until the driver gives it a device, and make only that visible.
+
+        Return false if the trial is interrupted first. The wait needs no limit, as the trials before it have deadlines
+        of their own.
+        """
         placement, alone = self._plan.placement, self.record.has_needed("whole_gpu")
         if not placement.shared_gpus:
             return True
@@ -197,6 +207,11 @@ class Supervisor:
     # What follows an attempt
 
     def _record_the_attempts_end(self, running: RunningAttempt) -> None:
+        """Record that the attempt has ended, and give the warnings that only a whole attempt can show.
+
+        Only a healthy attempt's times are passed on, since the watchdog learns its limits from them. The import's time
+        lets the summary say what `import_once` would save.
+        """
         record, is_healthy = self.record, running.has_ended_well and not running.failure
         if running.has_ended_well:
             running.progress.drop_later_reports()
@@ -219,6 +234,7 @@ class Supervisor:
             )
 
     def _phases_to_learn_from(self, running: RunningAttempt) -> dict[Phase, float]:
+        """Return how long the start-up and the work after the loop took, which sets other trials' limits."""
         spans = running.watch.spans
         phases = {phase: round(spans[phase], 3) for phase in _LEARNED_PHASES if phase in spans}
         if "startup" in phases:
@@ -226,7 +242,10 @@ class Supervisor:
         return phases
 
     def _end_the_trial_unless_it_is_retried(self, running: RunningAttempt) -> bool:
-        """Return whether this supervisor is done with the trial."""
+        """Record any failure and act on it, and return whether this supervisor is done with the trial.
+
+        Before a retry it waits for any memory that the attempt lacked.
+        """
         if running.failure:
             failure = replace(running.failure, finding=crowding.blame(running.failure, self._plan, self.record))
             action = self._record_the_incident(failure, running)
@@ -243,6 +262,7 @@ class Supervisor:
         return True
 
     def _end_by_its_outcome(self, running: RunningAttempt) -> None:
+        """Give the trial its status. One that has ended well but has no score fails, since it could not be ranked."""
         record, outcome = self.record, running.outcome
         if outcome is None or outcome == "interrupted":
             has_paused = record.is_pausing and not (running.failure or self._uplink.interrupt)
@@ -280,11 +300,16 @@ class Supervisor:
         wait_until(lambda: crowding.has_room(failure.finding) or not self._keep_waiting(), _SECONDS_FOR_MEMORY)
 
     def _rewind(self, position: Position) -> None:
+        """Drop the trial's reports after this position. To start over, it also needs clean folders."""
         if not position:
             self._earlier_files.set_all_aside()
         self._emit(Rewound(self.record.id, position))
 
     def _end(self, status: Status, cause: Cause | None = None) -> None:
+        """Record the trial's end.
+
+        If the user has stopped this one trial, it counts as pruned, so that no resume continues it.
+        """
         if status == "interrupted" and self._is_told_to_stop:
             status = "pruned"
         self._emit(TrialEnded(self.record.id, status, cause))
@@ -293,6 +318,11 @@ class Supervisor:
     # The driver
 
     def _emit(self, event: Event) -> None:
+        """Apply the event to this supervisor's copy of the record, and send it to the journal.
+
+        A rewind to 0 shows that a program which was left its files has started over all the same. Those that it has not
+        used are then set aside, as they belong to the abandoned training.
+        """
         self.record.apply(event)
         self._on_event(event)
         self._uplink.send(event)
@@ -302,7 +332,10 @@ class Supervisor:
                 self._earlier_files.set_unused_aside(self.loop.running.attempt.processes())
 
     def _ask_for_a_decision(self) -> Decision:
-        """Return it, and note it in the record as the driver's journal does."""
+        """Return what the trial does next, and note that in the record as the driver's journal does.
+
+        If the uplink lets it go on, `judge` is asked too, once for each new position.
+        """
         record = self.record
         decision = self._uplink.ask(record, self._plan.rules.limits)
         if decision is Decision.GO and record.pruned_at is None and self._judged_up_to < record.position:
@@ -324,6 +357,10 @@ class Supervisor:
 
 
 def _was_killed(running: RunningAttempt | None) -> bool:
+    """Tell whether the attempt has ended by force.
+
+    It may then have left a lock held that all forks of its import share.
+    """
     if running is None:
         return False
     has_hung_or_crashed = running.failure is not None and running.failure.finding.cause in CURABLE
@@ -331,6 +368,7 @@ def _was_killed(running: RunningAttempt | None) -> bool:
 
 
 def _kind_of_attempt(plan: Plan) -> type[Attempt]:
+    """Return the class that launches this form of code: a program or a function, in one process or in several ranks."""
     if plan.code.command:
         return RankedProgramAttempt if plan.placement.ranks > 1 else ProgramAttempt
     return RankedAttempt if plan.placement.ranks > 1 else Attempt

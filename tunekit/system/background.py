@@ -75,7 +75,10 @@ class BackgroundCalls:
             self._calls.task_done()
 
     def _drop(self, reason: str) -> None:
-        """Give up on all further calls, and warn of that once."""
+        """Give up on all further calls, and warn of that once.
+
+        What runs here is a side task, such as a user's callback, which must never stop the search.
+        """
         if not self.dropped:
             self.dropped = True
             self._warn(f"{self._name} was dropped, because {reason}. The search is not affected.")

@@ -27,7 +27,11 @@ class WatchClock:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave the time that the block takes out of the watched seconds."""
+        """Leave the time that the block takes out of the watched seconds.
+
+        This is for a block in which the watcher itself keeps the watched process waiting, as for a scheduler's
+        decision.
+        """
         self.now()
         try:
             yield

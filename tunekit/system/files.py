@@ -77,7 +77,10 @@ def has_no_room(folder: Path) -> bool:
 
 
 def has_locks(folder: Path) -> bool:
-    """Tell whether the folder's disk supports `flock`, which some network disks do not."""
+    """Tell whether the folder's disk supports `flock`, which some network disks do not.
+
+    `FileLock` cannot tell, since on such a disk it grants every lock.
+    """
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -165,7 +168,10 @@ def is_real_folder(path: str | Path) -> bool:
 
 
 def move_into(source: Path, target: Path) -> None:
-    """Move a folder's entries into another. Folders merge, other entries replace the target's, and links stay links."""
+    """Move a folder's entries into another. Folders merge, other entries replace the target's, and links stay links.
+
+    Unlike `shutil.move`, this only renames, and can be run again to finish a move that a kill has cut short.
+    """
     if not is_real_folder(source):
         return
     for entry in list(source.iterdir()):
@@ -194,7 +200,10 @@ def remove_tree(path: str | Path) -> None:
 
 
 def copy_entry(source: Path, target: Path) -> None:
-    """Copy one file or link, or make a folder without its entries. Pipes and sockets are left out."""
+    """Copy one file or link, or make a folder without its entries. Pipes and sockets are left out.
+
+    What lies at the target is removed first, so that nothing is written through an old link.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     if is_real_folder(source):
         target.mkdir(exist_ok=True)
@@ -204,6 +213,9 @@ def copy_entry(source: Path, target: Path) -> None:
 
 
 def is_library(path: str) -> bool:
-    """Tell whether the path belongs to an installed package or to the standard library, and so is not the user's."""
+    """Tell whether the path belongs to an installed package or to the standard library, and so is not the user's.
+
+    tunekit treats only the user's own code as the training's: it stores that, and names its lines in messages.
+    """
     standard_library = os.path.dirname(os.__file__) + os.sep
     return "/site-packages" in path or "/dist-packages" in path or path.startswith(standard_library)

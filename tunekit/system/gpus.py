@@ -54,14 +54,20 @@ def is_apple_silicon() -> bool:
 
 
 def device_names() -> list[str]:
-    """Return the name of each GPU that this process may use, as `make_visible` takes it."""
+    """Return the name of each GPU that this process may use, as `make_visible` takes it.
+
+    A variable may name more GPUs than the machine has, so the list is cut to their count.
+    """
     number = count()
     names = visible() or list(map(str, range(number)))
     return names[:number]
 
 
 def make_visible(*devices: str) -> None:
-    """Restrict the processes that are started from now on to these GPUs."""
+    """Restrict the processes that are started from now on to these GPUs.
+
+    If neither variable is set yet, both are, so that this holds for NVIDIA and for AMD.
+    """
     variables = [name for name in VISIBILITY_VARIABLES if name in os.environ] or VISIBILITY_VARIABLES
     os.environ.update(dict.fromkeys(variables, ",".join(devices)))
 
@@ -146,7 +152,10 @@ def main() -> None:
 
 
 def _read(read: Callable[[Any, Any], T]) -> list[T]:
-    """Return `read(nvml, handle)` for each visible GPU, or nothing if NVML is missing or fails."""
+    """Return `read(nvml, handle)` for each visible GPU, or nothing if NVML is missing or fails.
+
+    Readings of a GPU only refine what tunekit does, so their lack must not fail a trial.
+    """
     nvml = _nvml()
     if nvml is None:
         return []

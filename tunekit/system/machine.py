@@ -18,7 +18,10 @@ class MachineMemory:
 
 
 def memory(root: Path = Path("/")) -> MachineMemory:
-    """Return the machine's total and free memory, or those of the tightest cgroup around this process."""
+    """Return the machine's total and free memory, or those of the tightest cgroup around this process.
+
+    Inside a container psutil gives the host's figures, though the kernel kills at the cgroup's limit.
+    """
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
     for group in _cgroups(root, "memory"):
@@ -38,7 +41,10 @@ def _memory_used_by(group: Path) -> int:
 
 
 def oom_kills(root: Path = Path("/")) -> int:
-    """Count the processes that the kernel has killed for memory: in this cgroup if it says, or else on the machine."""
+    """Count the processes that the kernel has killed for memory: in this cgroup if it says, or else on the machine.
+
+    Such a kill looks like any other SIGKILL, so only a rise of this count shows why a process has died.
+    """
     for group in _cgroups(root, "memory"):
         for name in ("memory.events", "memory.oom_control"):
             counters = _counters(group / name)
@@ -48,7 +54,10 @@ def oom_kills(root: Path = Path("/")) -> int:
 
 
 def cpus(root: Path = Path("/")) -> int:
-    """Count the CPUs that this process's affinity and cgroup quotas allow."""
+    """Count the CPUs that this process's affinity and cgroup quotas allow.
+
+    `os.cpu_count` alone would give all of the host's, even in a container or a Slurm job.
+    """
     count = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         count = len(os.sched_getaffinity(0))
@@ -96,7 +105,10 @@ def _network_addresses() -> list[str]:
 
 
 def fits(needs: Mapping[str, float], has: Mapping[str, float]) -> int:
-    """Return how many trials with these needs fit on a node that `has` these resources."""
+    """Return how many trials with these needs fit on a node that `has` these resources.
+
+    A tiny amount is added before rounding down, since a quotient like 0.3 / 0.1 falls just short of 3.
+    """
     times = [has.get(name, 0) / amount for name, amount in needs.items() if amount]
     if 0 < needs.get("GPU", 0) < 1:  # A fraction never spans two GPUs.
         times.append(math.floor(1 / needs["GPU"] + 1e-9) * has.get("GPU", 0))
@@ -104,7 +116,10 @@ def fits(needs: Mapping[str, float], has: Mapping[str, float]) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Yield the folders of this process's cgroup and of its ancestors, innermost first, for cgroups v1 and v2."""
+    """Yield the folders of this process's cgroup and of its ancestors, innermost first, for cgroups v1 and v2.
+
+    A limit on any of them holds for this process too.
+    """
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):

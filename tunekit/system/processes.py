@@ -54,7 +54,10 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def is_stopped(process: psutil.Process) -> bool:
-    """Tell whether a signal such as SIGSTOP has suspended the process."""
+    """Tell whether a signal such as SIGSTOP has suspended the process.
+
+    Such a process is alive, but answers nothing, so there is no point in waiting for it.
+    """
     try:
         return process.status() == psutil.STATUS_STOPPED
     except psutil.NoSuchProcess:
@@ -143,7 +146,10 @@ def send(processes: Iterable[psutil.Process], *signals: int) -> None:
 
 
 def kill_all(members: Callable[[], Iterable[psutil.Process]], seconds: float) -> list[psutil.Process]:
-    """Kill `members()` until none is left, new ones included, and return those that are alive after `seconds`."""
+    """Kill `members()` until none is left, new ones included, and return those that are alive after `seconds`.
+
+    The members are listed anew in each round, since one may start another just before it dies.
+    """
     known: set[psutil.Process] = set()
 
     def kill_those_left() -> bool:
@@ -158,7 +164,10 @@ def kill_all(members: Callable[[], Iterable[psutil.Process]], seconds: float) ->
 
 
 def reap() -> dict[int, int]:
-    """Collect each child that has ended, without waiting for any, and return their exit codes by pid."""
+    """Collect each child that has ended, without waiting for any, and return their exit codes by pid.
+
+    A child that is not collected stays behind as a zombie.
+    """
     ended = {}
     with suppress(ChildProcessError):  # No child is left.
         while True:
@@ -170,6 +179,7 @@ def reap() -> dict[int, int]:
 
 
 def kill_descendants() -> None:
+    """Kill and collect all processes below this one, so that none is left running when it ends."""
     me = psutil.Process()
     kill_all(lambda: descendants(me), 10)
     reap()
@@ -215,7 +225,10 @@ def allow_tracing_by(pid: int) -> None:
 
 @contextmanager
 def sigterm_blocked() -> Iterator[None]:
-    """Block SIGTERM until the block ends. A process that is started meanwhile keeps it blocked, as do its children."""
+    """Block SIGTERM until the block ends. A process that is started meanwhile keeps it blocked, as do its children.
+
+    Slurm sends SIGTERM to all of a job's processes, and tunekit's own must live on until the trials have saved.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGTERM)
     try:
         yield
@@ -282,7 +295,10 @@ class Helper:
 
 
 def python_command(module: str) -> list[str]:
-    """Return a command that runs `module.main()` from this very copy of tunekit, whatever its folder holds."""
+    """Return a command that runs `module.main()` from this very copy of tunekit, whatever its folder holds.
+
+    With `python -m`, a file of the user's in the current folder could hide a module that tunekit imports.
+    """
     home = str(Path(__file__).parents[2])
     # Imports make no garbage, yet looking for it takes a third of their time.
     load = f"gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
@@ -291,7 +307,10 @@ def python_command(module: str) -> list[str]:
 
 
 def wire_to_parent() -> Wire:
-    """Return, in a helper process, the other end of its parent's `Helper.wire`."""
+    """Return, in a helper process, the other end of its parent's `Helper.wire`.
+
+    The helper's own children do not inherit it, or they would keep it open after the helper's death.
+    """
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     return Wire(connection)

@@ -15,7 +15,10 @@ _INODE, _ATTRIBUTE, _ACKED_AND_RECEIVED = struct.Struct("=68xI"), struct.Struct(
 
 
 def traffic(pids: Iterable[int]) -> dict[int, int]:
-    """Return the bytes that each open connection of these processes has sent and received, by its inode."""
+    """Return the bytes that each open connection of these processes has sent and received, by its inode.
+
+    The watchdog takes traffic for a sign of life, so that a trial which is downloading does not count as hung.
+    """
     if sys.platform != "linux":
         return {}
     own = set()

@@ -66,6 +66,7 @@ class Wire:
 
     @classmethod
     def connect(cls, path: Path) -> "Wire":
+        """Connect to the Unix socket at the path. A failure leaves no descriptor open."""
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.connect(str(path))
@@ -96,7 +97,10 @@ class Wire:
 
     @property
     def has_room(self) -> bool:
-        """Whether a small message can be sent without waiting for the peer to read."""
+        """Whether a small message can be sent without waiting for the peer to read.
+
+        A sender that must never block asks this first, as the peer may be suspended.
+        """
         poller = select.poll()
         poller.register(self, select.POLLOUT)
         return bool(poller.poll(0))

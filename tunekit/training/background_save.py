@@ -26,7 +26,10 @@ class BackgroundSave:
         self._thread: threading.Thread | None = None
 
     def copy(self, states: dict[str, Any]) -> dict[str, Any] | None:
-        """Return a copy of the states to write in the background, or `None` if they must be written at once."""
+        """Return a copy of the states to write in the background, or `None` if they must be written at once.
+
+        Without a copy, the buffers of the last one are freed too.
+        """
         if not self._is_worth_a_copy(states):
             self._buffers.clear()
             return None

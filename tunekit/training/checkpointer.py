@@ -103,6 +103,11 @@ class Checkpointer:
         return position
 
     def _restore_the_newest(self, load: Writer) -> Position:
+        """Load the first checkpoint that is usable, and return its position, or 0 to start over.
+
+        The watchdog is told, as loading may be slow. The random state comes last, since loading may draw random
+        numbers.
+        """
         for position, place in self._job.resume_from:
             self._link.tell(Loading())
             folder = self._open_for_a_restart(place)
@@ -156,6 +161,7 @@ class Checkpointer:
         self._link.tell(Drafted())
 
     def drop_draft(self) -> None:
+        """Delete any draft. This is for when its objects have turned out not to be the state that gave the score."""
         draft, self._draft = self._draft, None
         if draft:
             draft.folder.cleanup()
@@ -168,7 +174,10 @@ class Checkpointer:
         return TemporaryDirectory(prefix=".epoch-draft-", dir=parent)
 
     def _write_the_draft(self, folder: Path) -> dict[str, Any] | None:
-        """Write the objects that rank 0 can save alone, and return a copy of their states if one is kept."""
+        """Write the objects that rank 0 can save alone, and return a copy of their states if one is kept.
+
+        The end of the turn compares its states with that copy, which is quicker than reading the files back.
+        """
         objects = {name: value for name, value in self.objects.items() if name not in self.collective}
         states = states_of(objects)
         copy = self.write_now_or_later(folder, states, objects)
@@ -213,7 +222,10 @@ class Checkpointer:
             self._commit(position, draft.move_to, draft.score, draft, resumable=False)
 
     def save_final(self, score: float) -> None:
-        """Save the state behind a score from after the loop, as when the code has loaded its best weights again."""
+        """Save the state behind a score from after the loop, as when the code has loaded its best weights again.
+
+        It is not done with several ranks, since saving takes them all, and only one may have made this report.
+        """
         if not self.objects or self._job.ranks > 1:
             return
         position = self._ask_to_save(is_final=True)

@@ -37,7 +37,10 @@ def describe(error: BaseException) -> Raised:
 
 
 def _from_the_users_code(trace: TracebackType | None) -> TracebackType | None:
-    """Skip the outer frames by which tunekit has imported or called the user's code. The innermost frame stays."""
+    """Skip the outer frames by which tunekit has imported or called the user's code. The innermost frame stays.
+
+    The traceback that the user reads then begins in their own file.
+    """
     while trace and trace.tb_next:
         module = trace.tb_frame.f_globals.get("__name__", "")
         if not module.startswith(_CALLERS_OF_THE_USERS_CODE):
@@ -47,7 +50,10 @@ def _from_the_users_code(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _exit_status(error: BaseException) -> int | None:
-    """Return the status that the code gave to `sys.exit`, or `None` if the error is of another kind."""
+    """Return the status that the code gave to `sys.exit`, or `None` if the error is of another kind.
+
+    As in Python itself, a message in place of a number means 1.
+    """
     if not isinstance(error, SystemExit):
         return None
     if isinstance(error.code, int):

@@ -73,7 +73,10 @@ class Link:
         return answer.folder
 
     def notice(self, kind: str, message: str) -> bool:
-        """Send a warning, once for each kind. Return whether this was the first."""
+        """Send a warning, once for each kind. Return whether this was the first.
+
+        Its cause may come again in every epoch.
+        """
         if kind in self._noticed:
             return False
         self._noticed.add(kind)

@@ -8,7 +8,10 @@ from tunekit.basics.values import flatten, plain, printable
 
 
 def split_metrics(reported: Mapping[Any, Any]) -> tuple[dict[str, float], dict[str, Any]]:
-    """Return the numbers, and the other values in a plain form. Nested names are joined by a slash, as in Ray Tune."""
+    """Return the numbers, and the other values in a plain form. Nested names are joined by a slash, as in Ray Tune.
+
+    Only numbers are recorded as metrics. The others serve to explain a mistake, and go to a user's own Tuner.
+    """
     metrics, others = {}, {}
     for name, value in flatten(reported, "/").items():
         number = _as_number(value)
@@ -20,7 +23,10 @@ def split_metrics(reported: Mapping[Any, Any]) -> tuple[dict[str, float], dict[s
 
 
 def _as_number(value: Any) -> float | None:
-    """Return a number, or a tensor or array of one element, as a float. Return `None` for anything else."""
+    """Return a number, or a tensor or array of one element, as a float. Return `None` for anything else.
+
+    `item` raises for an array of several elements, with an error that differs from library to library.
+    """
     try:
         if hasattr(value, "item"):
             value = value.item()

@@ -33,7 +33,10 @@ def prepare() -> None:
 
 
 def take_sigterm() -> None:
-    """Install tunekit's handler of SIGTERM. Python lets only the main thread do so."""
+    """Install tunekit's handler of SIGTERM. Python lets only the main thread do so.
+
+    The signal is also unblocked, since this process inherits a block from tunekit's own.
+    """
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _end_unless_preempted)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGTERM)

@@ -48,7 +48,11 @@ class Session:
 
     @cached_property
     def dir(self) -> Path:
-        """The folder for the trial's own files, which is made when it is first asked for."""
+        """The folder for the trial's own files, which is made when it is first asked for.
+
+        Code that has this path belongs to this trial alone, which `is_used` notes, so its import cannot be shared with
+        others.
+        """
         self.is_used = True
         self.job.files.mkdir(parents=True, exist_ok=True)
         return self.job.files

@@ -59,7 +59,10 @@ def begin_session(link: Link) -> Session:
 
 
 def _limit_threads(job: Job) -> None:
-    """Size the libraries' thread pools to the CPUs that the trial has."""
+    """Size the libraries' thread pools to the CPUs that the trial has.
+
+    By default each takes all of the machine's cores, and trials that run side by side would slow each other down.
+    """
     if job.gpu and job.threads > 1:
         threadpool_limits(job.threads)  # The fork server has sized its libraries' pools for a trial without a GPU.
     when_imported("torch", lambda: import_module("torch").set_num_threads(job.threads))

@@ -12,7 +12,10 @@ def unwrapped(value: Any) -> Any:
 
 
 def finite_check() -> Any:
-    """Return GradScaler's kernel `(gradients, found, inverse_scale)`, or `None` if this torch lacks it."""
+    """Return GradScaler's kernel `(gradients, found, inverse_scale)`, or `None` if this torch lacks it.
+
+    It checks all gradients for NaN and infinity in one call, which is cheap enough for every step.
+    """
     import torch
 
     return getattr(torch, "_amp_foreach_non_finite_check_and_unscale_", None)
@@ -29,7 +32,10 @@ def is_plain_loader(value: Any) -> bool:
 
 
 def has_waiting_workers(loader: Any) -> bool:
-    """Tell whether persistent workers are left from an earlier pass."""
+    """Tell whether persistent workers are left from an earlier pass.
+
+    Starting workers takes a random number, so a restart must know this to shuffle in the same way.
+    """
     return bool(getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None)
 
 
@@ -40,7 +46,10 @@ def stop_waiting_workers(loader: Any) -> None:
 
 
 def in_each_loader_worker(call: Callable[[], None]) -> None:
-    """Have `call` run at the start of each forked DataLoader worker, after torch has set its signal handlers."""
+    """Have `call` run at the start of each forked DataLoader worker, after torch has set its signal handlers.
+
+    A `worker_init_fn` would not do, as the loaders are the user's own.
+    """
     from torch.utils.data._utils import signal_handling
 
     set_torch_handlers = vars(signal_handling)["_set_worker_signal_handlers"]

@@ -77,7 +77,10 @@ class Trial:
         return loop.turns()
 
     def _refuse_a_wrong_loop(self, key: str) -> None:
-        """Fail for a second loop, and for one that counts in another unit than the search does."""
+        """Fail for a second loop, and for one that counts in another unit than the search does.
+
+        A trial has one line of positions, on which its reports and checkpoints lie.
+        """
         if self._session.loop:
             raise TunekitError(f"trial.{key}() can be called once per trial; put all phases into one loop")
         counted = self._session.job.axis.key

@@ -136,5 +136,8 @@ def diagnose(cause: Cause, text: str) -> Diagnosis | None:
 
 
 def is_from_the_environment(message: str) -> bool:
-    """Tell whether an error is of a kind that a config rarely causes, such as a missing file."""
+    """Tell whether an error is of a kind that a config rarely causes, such as a missing file.
+
+    Other configs would meet it too, so fewer such failures in a row are enough to abort the search.
+    """
     return bool(re.search(r"\b(FileNotFound|Permission|OS|ModuleNotFound|Connection\w*)Error\b|No such file", message))

@@ -28,7 +28,7 @@ class Finding:
     is_over_its_own_limit: bool = False
     """Whether the watchdog has stopped it at its memory limit, so that no neighbour can be to blame."""
     is_unfinished: bool = False
-    """Whether it has cut short the work after the loop."""
+    """Whether the watchdog has stopped real work after the loop, such as saving the model, which calls for a retry."""
     voids_the_training: bool = False
     """Whether none of the trial's reports or files may be kept."""
 

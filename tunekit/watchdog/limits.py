@@ -112,9 +112,9 @@ def limits_by_epoch(phase: Phase, pace: Pace, makes_steps: bool = False) -> Limi
 
 
 def _known_time_of_a_slow_phase(phase: Phase, pace: Pace) -> float:
-    """Return how long this phase has taken before, if it is one that may take longer than an epoch.
+    """Return how long this phase has taken before, if it is one that may take longer than an epoch, and otherwise 0.
 
-    Otherwise return 0.
+    Limits from the epoch alone would kill a quick trial during a slow start-up, save or final test.
     """
     if phase in ("startup", "first_epoch"):
         return pace.warm_up or 0.0

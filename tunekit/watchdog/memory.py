@@ -32,7 +32,10 @@ class LeakWatch:
 
     @property
     def rate(self) -> float | None:
-        """The bytes that leak per epoch. It is `None` unless use has grown in the last two, and in most recent ones."""
+        """The bytes that leak per epoch. It is `None` unless use has grown in the last two, and in most recent ones.
+
+        Use that grows only now and then, or has levelled off, is no leak.
+        """
         growth = [after - before for before, after in pairwise(self._at_boundaries)]
         if len(growth) < 2:
             return None

@@ -51,7 +51,11 @@ class Silence:
         return self.alive > self.began
 
     def locate(self, location: str, is_in_a_step: bool, now: float) -> None:
-        """Note where a stack has shown the trial to be. All the lines of a training step count as one place."""
+        """Note where a stack has shown the trial to be. All the lines of a training step count as one place.
+
+        The limit at a place counts from the arrival there. The first stack does not show when that was, so it counts
+        from the start of the silence.
+        """
         is_the_first_stack = self.location is None
         has_moved = is_in_a_step != self.is_in_a_step or (not is_in_a_step and location != self.location)
         if has_moved and not is_the_first_stack:
@@ -67,7 +71,10 @@ class Silence:
         self.alive = self.busy = now
 
     def end_the_gap(self, now: float) -> None:
-        """Add the time since the last sign of life to `gaps`, if the trial was seen at some line in it."""
+        """Add the time since the last sign of life to `gaps`, if the trial was seen at some line in it.
+
+        If the silence ends well, each gap teaches the watchdog how long those lines may be quiet.
+        """
         if self.quiet_locations:
             self.gaps.append(Gap(self.quiet_locations, now - self.alive, self.is_in_a_step))
             self.quiet_locations = set()

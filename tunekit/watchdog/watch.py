@@ -150,7 +150,10 @@ class Watch:
 
     @property
     def step(self) -> float | None:
-        """The usual seconds of an optimizer step, or else of a heartbeat. It is `None` until there have been enough."""
+        """The usual seconds of an optimizer step, or else of a heartbeat. It is `None` until there have been enough.
+
+        It sets the tighter limit inside a step.
+        """
         for pace in (self._optimizer_pace, self._heartbeat_pace):
             if pace.count >= _STEPS_OF_A_PACE:
                 return pace.usual
@@ -300,7 +303,10 @@ class Watch:
     # Learning from healthy silences
 
     def _longest_healthy_silence_here(self, is_active: bool) -> float:
-        """Return the longest silence that has ended well at the present lines, in this attempt or in any trial."""
+        """Return the longest silence that has ended well at the present lines, in this attempt or in any trial.
+
+        The limit is raised above it, so that a line which is known to be slow is not taken for a hang.
+        """
         lines = self.silence.locations if is_active else self.silence.quiet_locations
         longest = 0.0
         for line in lines:

@@ -79,7 +79,11 @@ class Builder:
             self.placed[path] = PlacedEntry.shared_file(os.lstat(self._sandbox + path))
 
     def hide(self, path: str) -> None:
-        """Keep an overlay from showing the project's entry at the path. What has been placed there still shows."""
+        """Keep an overlay from showing the project's entry at the path. What has been placed there still shows.
+
+        Overlayfs has two marks for that: an attribute that makes a folder opaque, and a *whiteout*, a device that
+        stands for a deleted entry.
+        """
         if not self._project.has(path):
             return
         if path in self.placed:

@@ -46,6 +46,7 @@ def project_of(experiment: Experiment, sources: Sources, constants: Iterable[str
 
 
 def _root(experiment: Experiment, directory: str) -> str:
+    """Return the folder of which each trial gets its own version: `root`, or else the experiment's repository."""
     if experiment.root:
         return os.path.realpath(os.path.join(directory, experiment.root))
     return default_root(directory)
@@ -79,7 +80,10 @@ def _named_paths(project: Project, experiment: Experiment, sources: Sources, con
 
 
 def _needed_above(project: Project, experiment: Experiment, text: str, script_folders: list[str]) -> list[str]:
-    """Return what the code's text names above the experiment's folder, and the markers for which it may look there."""
+    """Return what the code's text names above the experiment's folder, and the markers for which it may look there.
+
+    Unless the user has set `root`, a folder that such a marker shows to be the project is taken whole.
+    """
     named = [path for path in named_above(text, project.directory, script_folders) if not is_in_a_search(path)]
     markers = markers_above(text, project.root)
     if experiment.root:
@@ -88,7 +92,10 @@ def _needed_above(project: Project, experiment: Experiment, text: str, script_fo
 
 
 def _paths_of_the_code(project: Project, sources: Sources) -> list[str]:
-    """Return the stored files, and the project of each of the user's packages that lies outside the root."""
+    """Return the stored files, and the project of each of the user's packages that lies outside the root.
+
+    A trial needs these in its sandbox even if they lie outside the root, since it imports them from there.
+    """
     packages = (top for top in top_packages(sources) if not top.is_relative_to(project.root))
     return [str(path) for path in [*sources, *map(_project_around, packages)]]
 

@@ -33,7 +33,10 @@ def clear_mirrors(trial_folder: Path, work: Path) -> None:
 
 
 def _clear_mirror(mirror: Path, manifest: Path, work: Path) -> None:
-    """Remove what the manifest lists, move the rest of the project's folder to `work`, and remove emptied folders."""
+    """Remove what the manifest lists, move the rest of the project's folder to `work`, and remove emptied folders.
+
+    Nothing is moved from behind a link, which may lead to the user's own files.
+    """
     contents = json.loads(manifest.read_text())
     _remove_what_was_placed(str(mirror), contents, was_whole=manifest.name == _PLACED)
     if work.is_symlink():
@@ -87,7 +90,10 @@ def _remove_what_was_placed(mirror: str, contents: dict[str, Any], was_whole: bo
 
 
 def _is_unchanged(copy: os.DirEntry[str], size_and_time: list[int], was_whole: bool) -> bool:
-    """Tell whether the trial has left a copy as it was placed."""
+    """Tell whether the trial has left a copy as it was placed.
+
+    Such a copy is only the project's file again, and is not kept as the trial's.
+    """
     if not was_whole:
         return True  # No trial has run in a mirror that was still being built.
     return [copy.stat().st_size, int(copy.stat().st_mtime)] == size_and_time

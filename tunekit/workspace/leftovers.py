@@ -105,7 +105,10 @@ class LeftoverWatch:
         self._watch.close()
 
     def _keep_notes(self, read_before_a_score: Iterable[str]) -> None:
-        """Add these paths to those that were read before a score, and save all reads if there are new ones."""
+        """Add these paths to those that were read before a score, and save all reads if there are new ones.
+
+        They must outlast the attempt, as a restart and a resume ask what the trial's score may depend on.
+        """
         self._read_before_a_score.update(read_before_a_score)
         counts = len(self._read_before_a_score), len(self._watch.read)
         if counts == self._noted_counts:
@@ -139,7 +142,10 @@ class LeftoverWatch:
         return {self._project.path_of(name) for name, place in entries.items() if not place.is_dir()}
 
     def _written_to_shared_paths(self) -> set[str]:
-        """Return the shared files that are new or changed since the attempt began, whoever has written them."""
+        """Return the shared files that are new or changed since the attempt began, whoever has written them.
+
+        They are written in the project itself, so the sandbox does not show them.
+        """
         before = {path: _version(status) for path, status in self._shared.files.items()}
         now = list_shared(self._project).files
         return {path for path, status in now.items() if before.get(path) != _version(status)}
@@ -204,7 +210,10 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _series(read: list[str], new: set[str]) -> list[Continued]:
-    """Pair each file that was read with a new one whose path differs only in its numbers, which are higher."""
+    """Pair each file that was read with a new one whose path differs only in its numbers, which are higher.
+
+    A trial that reads `checkpoint-6` and writes `checkpoint-7` has probably gone on from an earlier run.
+    """
     last_of_each_series = {_without_numbers(path): path for path in sorted(new, key=_numbers)}
     continued = []
     for path in read:
@@ -224,7 +233,10 @@ def _numbers(path: str) -> list[int]:
 
 
 def no_longer_seen(project: Project, workdir: Workdir) -> list[str]:
-    """Return the names of the files that the trial has read before a score, and that `ignore` now matches."""
+    """Return the names of the files that the trial has read before a score, and that `ignore` now matches.
+
+    Its score may depend on them, and so cannot be ranked with those of trials that lack them.
+    """
     return [name for name in workdir.notes().read_before_a_score if project.ignored.match(project.path_of(name))]
 
 

@@ -79,7 +79,10 @@ class Listing:
         self._add_waiting_folders()
 
     def add_shared(self, top: str) -> None:
-        """List a `shared` path, which may be a link to the real one."""
+        """List a `shared` path, which may be a link to the real one.
+
+        Unlike `add`, this follows that link, since trials use what it leads to.
+        """
         with suppress(FileNotFoundError, NotADirectoryError):
             self._classify(top, os.stat(self._project.source(top)), _ASKED_FOR)
         self._add_waiting_folders()
@@ -232,7 +235,10 @@ def _largest_tree_beside(link: str, target: str) -> str:
 
 
 def ignored_below(project: Project, folder: str) -> Iterator[str]:
-    """Find all that `ignore` matches below the folder, however many files that takes."""
+    """Find all that `ignore` matches below the folder, however many files that takes.
+
+    An overlay shows whatever is not hidden, so a listing that was cut short would let ignored files through.
+    """
     for entry in scan(project.source(folder)):
         path = f"{folder}/{entry.name}"
         is_folder = entry.is_dir(follow_symlinks=False)
@@ -245,7 +251,10 @@ def ignored_below(project: Project, folder: str) -> Iterator[str]:
 
 
 def scan(folder: str, most: float = math.inf) -> list[os.DirEntry[str]]:
-    """Return up to `most` entries of the folder. One that is gone, or that may not be listed, counts as empty."""
+    """Return up to `most` entries of the folder. One that is gone, or that may not be listed, counts as empty.
+
+    The bound keeps a folder of millions of data files from holding up the search.
+    """
     limit = None if most == math.inf else int(most)
     try:
         with os.scandir(folder) as entries:

@@ -167,6 +167,7 @@ def _is_a_whiteout(status: os.stat_result) -> bool:
 
 
 def _is_an_absolute_link_into_a_sandbox(entry: os.DirEntry[str]) -> bool:
+    """Tell whether the entry is a link that names a sandbox by its path, and so would dangle once that is gone."""
     if not entry.is_symlink():
         return False
     text = os.readlink(entry.path)
@@ -189,7 +190,10 @@ def _stays_deleted(path: str) -> bool:
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
-    """List a folder of the sandbox, after giving its owner back any rights that the trial has taken away."""
+    """List a folder of the sandbox, after giving its owner back any rights that the trial has taken away.
+
+    The trial's files could otherwise be neither found nor moved out.
+    """
     if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):  # The trial has locked a folder of its own.
         os.chmod(folder, stat.S_IMODE(os.lstat(folder).st_mode) | stat.S_IRWXU)
     with os.scandir(folder) as entries:

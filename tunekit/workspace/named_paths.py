@@ -27,7 +27,10 @@ _IN_A_SEARCH = re.compile(r"[\w./-]+/trials/\d+/[\w./=-]+")
 
 
 def named_above(text: str, directory: str, script_folders: list[str]) -> list[str]:
-    """Return the entries of the folders above `directory` that the text names."""
+    """Return the entries of the folders above `directory` that the text names.
+
+    A sandbox has only the project's root, so code that reads `../corpus` would otherwise not find it.
+    """
     found: set[str] = set()
     for start in {directory, *script_folders}:
         found.update(_after_dots(text, start))
@@ -99,7 +102,10 @@ def _after_dots(text: str, start: str) -> Iterator[str]:
 
 
 def _lines_that_go_up(text: str) -> str:
-    """Return the lines that work out a parent folder, or that join a name to a variable which such a line has set."""
+    """Return the lines that work out a parent folder, or that join a name to a variable which such a line has set.
+
+    Only these are searched for names, so that not every string in the code brings in a folder from above.
+    """
     lines = text.splitlines()
     found = [line for line in lines if _GOES_UP.search(line)]
     assignments = filter(None, map(_ASSIGNED.match, found))

@@ -92,14 +92,20 @@ class Namespace:
 
 
 def seen_from_outside(holder: int | None, path: str | Path) -> str:
-    """Return a path by which any process sees what the attempt sees at this path."""
+    """Return a path by which any process sees what the attempt sees at this path.
+
+    The mounts exist only in the holder's namespace, which others can look into through `/proc`.
+    """
     if not holder:
         return str(path)  # The attempt has no mounts.
     return f"/proc/{holder}/root{path}"
 
 
 def command_inside(holder: int | None, directory: Path, command: Sequence[str]) -> list[str]:
-    """Return a command that joins the namespace and then runs this one."""
+    """Return a command that joins the namespace and then runs this one.
+
+    A program knows nothing of the namespace, so it must be put there before it starts.
+    """
     if not holder:
         return list(command)  # The attempt has no mounts.
     return [*_SCRIPT, "run", str(holder), str(directory), *command]
@@ -132,7 +138,10 @@ def why_no_overlay(project: Project, trees: Sequence[str], place: Path) -> str |
 
 
 def _mount_point_inside(project: Project, trees: Sequence[str]) -> str | None:
-    """Return a path inside one of the trees at which a disk is mounted that a trial would need from the overlay."""
+    """Return a path inside one of the trees at which a disk is mounted that a trial would need from the overlay.
+
+    An overlay shows only the disk of its own folder, so the trial would find that path empty.
+    """
     for mount in psutil.disk_partitions(all=True):
         path = mount.mountpoint
         if project.is_shared(path) or project.ignored.match(path, is_folder=True) or path in project.outputs:
@@ -144,7 +153,10 @@ def _mount_point_inside(project: Project, trees: Sequence[str]) -> str | None:
 
 @cache
 def _try_overlays(sources: tuple[str, ...], place: Path) -> str | None:
-    """Mount an overlay of each source in a scratch folder in `place`, and return why that fails, if it does."""
+    """Mount an overlay of each source in a scratch folder in `place`, and return why that fails, if it does.
+
+    Whether it works depends on the kernel and on both disks, so only a try can tell.
+    """
     scratch = tempfile.mkdtemp(prefix=".tunekit-", dir=place)
     try:
         os.setxattr(scratch, OPAQUE, b"y")

@@ -78,7 +78,10 @@ class Project:
     survey: Survey | None = field(default=None, compare=False)
 
     def source(self, path: str) -> str:
-        """Return where this machine reads the path."""
+        """Return where this machine reads the path.
+
+        That is the path itself, except on a node that cannot see the project and has been sent a copy.
+        """
         if self.shipped and is_within(path, self.shipped[0]):
             return self.shipped[1] + path.removeprefix(self.shipped[0])
         return path
@@ -126,7 +129,10 @@ class Project:
         return Patterns(self.directory, self.inputs)
 
     def stored_files(self) -> dict[str, str]:
-        """Map the path of each file in the snapshot to its copy there."""
+        """Map the path of each file in the snapshot to its copy there.
+
+        Trials get these copies, so that an edit during the search does not reach them.
+        """
         if not self.snapshot:
             return {}
         stored = {}
@@ -182,19 +188,26 @@ class Patterns:
 
     @property
     def are_all_literal(self) -> bool:
-        """Whether the lines can match nothing but `literal_paths`. A line without a slash matches at any depth."""
+        """Whether the lines can match nothing but `literal_paths`. A line without a slash matches at any depth.
+
+        Then all matches are known without a walk through a large project.
+        """
         lines = (line for line in self._lines if not line.startswith("!"))
         is_anchored = all("/" in line.rstrip("/") and not _WILDCARD.search(line) for line in lines)
         return is_anchored and self._open_folders.isdisjoint(self.literal_paths)
 
     def _matches_a_line(self, path: str, is_folder: bool) -> bool:
+        """Match the path by its name relative to the experiment's folder, with `UP` for `..` as in the lines."""
         name = name_of(path, self._directory).replace("../", f"{UP}/")
         if is_folder:
             name += "/"  # A line that ends in a slash matches only folders.
         return self._spec.match_file(name)
 
     def _folder_named_by(self, line: str) -> str:
-        """Return the deepest folder that the line spells out before its last name or its first wildcard."""
+        """Return the deepest folder that the line spells out before its last name or its first wildcard.
+
+        That folder must stay visible, or the exception that the line makes would be hidden with it.
+        """
         before_any_wildcard = _WILDCARD.split(line.rstrip("/"))[0]
         return self._path_of(os.path.dirname(before_any_wildcard))
 
@@ -205,7 +218,11 @@ class Patterns:
 
 
 def pattern_for(name: str) -> str:
-    """Return the line that matches this name and no other."""
+    """Return the line that matches this name and no other.
+
+    Messages offer it for pasting. Without `./`, a bare name would match at any depth, and some first characters have a
+    meaning of their own.
+    """
     escaped = re.sub(r"([*?\[\\])", r"\\\1", name)
     needs_an_anchor = "/" not in name or name[0] in "!#~$"
     return f"./{escaped}" if needs_an_anchor else escaped
@@ -246,12 +263,18 @@ def parents(path: str) -> list[str]:
 
 
 def without_linked_folders(path: str) -> str:
-    """Resolve the links among the path's folders, but not a link at the path itself."""
+    """Resolve the links among the path's folders, but not a link at the path itself.
+
+    This is where the entry really lies, and so where a sandbox must have it.
+    """
     folder, name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
 
 
 def default_root(directory: str) -> str:
-    """Return the git repository that holds the folder, or else the folder itself."""
+    """Return the git repository that holds the folder, or else the folder itself.
+
+    Code commonly reads files from anywhere in its repository, so a trial gets all of that.
+    """
     folders = (directory, *parents(directory))
     return next((folder for folder in folders if os.path.exists(os.path.join(folder, ".git"))), directory)

@@ -40,7 +40,11 @@ class ReadWatch:
             self._watch(key, path)
 
     def wait_for_output(self, pipe: Path) -> None:
-        """Make `new_reads` hold back each read until the trial has written to this pipe after it."""
+        """Make `new_reads` hold back each read until the trial has written to this pipe after it.
+
+        The kernel keeps the events in order, so this tells a read that came before a printed score from one that came
+        after.
+        """
         if self._inotify:
             with suppress(OSError):  # Then every read is given at once.
                 self._output = self._inotify.add_watch(pipe, flags.MODIFY)

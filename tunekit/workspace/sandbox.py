@@ -102,6 +102,10 @@ class Sandbox:
         return self._may_mount and not why_no_mounts()
 
     def _new_manifest(self) -> Manifest:
+        """Return a manifest with no entries yet.
+
+        Its paths are relative to the trial's folder, so that they hold after a move.
+        """
         trial_folder = os.path.realpath(self.workdir.trial_folder)
         return Manifest(
             sandbox=os.path.relpath(self.path, trial_folder),
@@ -118,7 +122,8 @@ class Sandbox:
     def _note_what_is_deleted_or_replaced(self, own: dict[str, bool]) -> list[str]:
         """Return the project's entries that the trial no longer sees, and keep them in its notes.
 
-        `own` maps the path of each of the trial's entries to whether it is a folder.
+        `own` maps the path of each of the trial's entries to whether it is a folder. They are left out of the new
+        sandbox, so that a restart finds the folder as the last attempt left it.
         """
         project = self.project
         notes = self.workdir.notes()
@@ -141,6 +146,10 @@ class Sandbox:
         return os.path.lexists(source) or path in self._stored
 
     def _place_extras(self, builder: Builder, extras: Extras) -> None:
+        """Place what this one trial gets instead of the project's file, such as its config.
+
+        It comes early, so that it stays.
+        """
         for path, target in extras.links.items():
             builder.link(path, target)
         for path, source in extras.copies.items():
@@ -239,7 +248,10 @@ class Sandbox:
             self.holder = self._namespace.holder
 
     def _files_to_watch(self, builder: Builder, shared: Listing) -> dict[str, str]:
-        """Map each file that an earlier run may have left to where the supervisor sees the trial's version of it."""
+        """Map each file that an earlier run may have left to where the supervisor sees the trial's version of it.
+
+        Python modules are left out, as they are code and no result of a run.
+        """
         assert self.project.survey
         paths = [path for path, placed in builder.placed.items() if placed.kind == "file"]
         if self._is_overlaid(self.project.root):

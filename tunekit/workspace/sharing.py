@@ -24,7 +24,10 @@ _DATABASES = (".db", ".sqlite", ".sqlite3")
 
 
 def list_shared(project: Project) -> Listing:
-    """List the project's shared paths, as far as their first `MOST_ENTRIES_LISTED` entries."""
+    """List the project's shared paths, as far as their first `MOST_ENTRIES_LISTED` entries.
+
+    A shared data set may have millions of files, and this is done for every attempt.
+    """
     listing = Listing(project, MOST_ENTRIES_LISTED)
     for path in project.shared_paths:
         listing.add_shared(path)
@@ -118,7 +121,10 @@ class Sharing:
 
 
 def hand_over(project: Project, workdir: Workdir) -> None:
-    """Move what the trial has made under shared paths into the project. Call this between attempts."""
+    """Move what the trial has made under shared paths into the project. Call this between attempts.
+
+    A download or a cache is then there for all later trials.
+    """
     notes = workdir.notes()
     replaced = {project.path_of(name) for name in notes.deleted}
     handed_over = []

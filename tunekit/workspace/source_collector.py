@@ -149,7 +149,10 @@ class SourceCollector:
 
 
 def importable_from(name: str) -> list[Path]:
-    """Return the paths from which this process would import the module, as by PYTHONPATH or an editable install."""
+    """Return the paths from which this process would import the module, as by PYTHONPATH or an editable install.
+
+    The module is only looked up, so that none of its code runs here.
+    """
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -161,7 +164,10 @@ def importable_from(name: str) -> list[Path]:
 
 
 def _users_module(name: str, first: list[Path], places: list[Path]) -> list[Path]:
-    """Return the files and folders that an import of this name may mean, or none if it means an installed library."""
+    """Return the files and folders that an import of this name may mean, or none if it means an installed library.
+
+    Only the user's own modules are stored, since those are what may be edited during a search.
+    """
     importable = []
     if not any(_has_module(folder, name) for folder in first):  # A module in one of these hides an installed one.
         importable = importable_from(name)
@@ -192,19 +198,26 @@ def _imported_by(code: bytes) -> list[str]:
 
 
 def _sorted_entries(folder: Path, most: int) -> list[os.DirEntry[str]]:
+    """Return up to `most` entries by name, so that the same files are chosen each time that the code is stored."""
     with os.scandir(folder) as entries:
         return sorted(islice(entries, most), key=lambda entry: entry.name)
 
 
 def _holds_no_code_of_the_users(entries: list[os.DirEntry[str]], number_of_sources: int) -> bool:
-    """Tell whether a folder with these entries is a search, an environment, or data with a few scripts among it."""
+    """Tell whether a folder with these entries is a search, an environment, or data with a few scripts among it.
+
+    Such a folder is passed over, so that it does not use up the bound on the stored files.
+    """
     names = {entry.name for entry in entries}
     is_data = len(entries) - number_of_sources > _MOST_OTHER_ENTRIES_BESIDE_CODE
     return is_data or is_a_search(names) or is_an_environment(names)
 
 
 def _is_an_experiment_file(path: Path, data: bytes) -> bool:
-    """Tell whether the file describes a search. Such a file is edited to extend it, and is no part of the training."""
+    """Tell whether the file describes a search. Such a file is edited to extend it, and is no part of the training.
+
+    If it were stored, such an edit would count as a change of the code.
+    """
     if path.suffix not in (".yaml", ".yml") or not re.search(b"trainable|command", data):
         return False
     try:

@@ -55,7 +55,10 @@ def read_sources(experiment: Experiment, constants: Iterable[str] = ()) -> Sourc
 
 
 def _named_modules(experiment: Experiment) -> list[str]:
-    """Return the modules that the experiment runs by name: its trainable's, or those after a `-m` in its command."""
+    """Return the modules that the experiment runs by name: its trainable's, or those after a `-m` in its command.
+
+    No import line names them, so following the imports would miss them.
+    """
     if experiment.command:
         return [module for flag, module in pairwise(experiment.command.run) if flag == "-m"]
     if isinstance(experiment.trainable, str):
@@ -72,7 +75,10 @@ def _places_to_import_from(folders: list[Path], root: Path) -> list[Path]:
 
 
 def text_of(experiment: Experiment, sources: Sources, constants: Iterable[str]) -> str:
-    """Return all the text in which a search may name a file."""
+    """Return all the text in which a search may name a file.
+
+    It is searched for the files above the project, and for the settings files, that trials will need.
+    """
     command = experiment.command.model_dump() if experiment.command else None
     settings = label([experiment.space, command])
     files = (data.decode(errors="replace") for path, data in sources.items() if SOURCE.search(str(path)))
@@ -81,7 +87,10 @@ def text_of(experiment: Experiment, sources: Sources, constants: Iterable[str]) 
 
 
 def import_roots(sources: Sources) -> list[str]:
-    """Return the folders from which this process would import the user's packages, as after an editable install."""
+    """Return the folders from which this process would import the user's packages, as after an editable install.
+
+    A trial puts its sandbox's version of each on `sys.path`, so that it gets the stored code and not later edits.
+    """
     importable = (top for top in top_packages(sources) if top in map(Path.resolve, importable_from(top.name)))
     return sorted({str(top.parent) for top in importable})
 
@@ -93,7 +102,10 @@ def top_packages(sources: Sources) -> set[Path]:
 
 
 def named_files(experiment: Experiment) -> list[Path]:
-    """Return the user's own files that the experiment names: the trainable's, or those among the command's words."""
+    """Return the user's own files that the experiment names: the trainable's, or those among the command's words.
+
+    These are where the search for the code to store begins.
+    """
     files = []
     for word in _words_that_may_be_files(experiment):
         path = experiment.directory / word
@@ -106,6 +118,7 @@ def named_files(experiment: Experiment) -> list[Path]:
 
 
 def _words_that_may_be_files(experiment: Experiment) -> list[str]:
+    """Return the texts by which the experiment may name its code. For a function object, that is its module's file."""
     if experiment.command:
         words = [*experiment.command.texts, experiment.command.config or ""]
         return [word.rpartition("=")[2] for word in words]  # A file may be given as in `--config=base.yaml`.
@@ -160,7 +173,8 @@ def edited_in_place(project: Project) -> str:
 def digest(path: Path, data: bytes | None = None) -> str | None:
     """Return a short hash of the file, or of `data` in its place, or `None` if the file cannot be read.
 
-    Comments and blank lines in Python code do not change the hash.
+    Comments and blank lines in Python code do not change the hash. It shows whether the code has been edited since the
+    search began, and such edits cannot change a score.
     """
     if data is None:
         try:

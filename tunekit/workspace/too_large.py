@@ -53,6 +53,10 @@ def too_large(project: Project, obstacle: str) -> InputError:
 
 
 def _folders_with_code(project: Project) -> set[str]:
+    """Return the folders that hold stored Python code.
+
+    Trials need that, so none should be offered for `ignore` as a whole.
+    """
     folders: set[str] = set()
     for path in project.stored_files():
         if path.endswith(".py"):

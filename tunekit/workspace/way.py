@@ -51,6 +51,7 @@ def surveyed(project: Project, place: Path, obstacle: str | None = None) -> Proj
 
 
 def _survey(project: Project) -> Survey:
+    """List the project once, up to a bound, and keep what is needed to choose a way and to build overlays."""
     listing = ProjectListing(project, trees_of(project), _MOST_ENTRIES_SURVEYED)
     return Survey(
         trees=tuple(listing.trees),
@@ -83,7 +84,10 @@ def with_a_current_survey(project: Project, place: Path, obstacle: str | None) -
 
 
 def _times_of(project: Project, folders: Iterable[str]) -> dict[str, int]:
-    """Return when each folder last gained or lost an entry."""
+    """Return when each folder last gained or lost an entry.
+
+    Comparing these times shows cheaply whether a survey is out of date.
+    """
     times = {}
     for folder in folders:
         with suppress(OSError):  # It has been removed.
@@ -138,7 +142,10 @@ def _folders_to_overlay(project: Project, survey: Survey) -> tuple[str, ...]:
 
 
 def _small_trees(project: Project, trees: list[str]) -> tuple[str, ...]:
-    """Return the folders outside the root that are copied even beside an overlay, as together they are small."""
+    """Return the folders outside the root that are copied even beside an overlay, as together they are small.
+
+    A copy is better where it is cheap, since a trial could not remove or rename the folder of a mount.
+    """
     small = []
     files_left, bytes_left = _MOST_FILES_OF_SMALL_TREES, SMALL_BYTES
     outside = (tree for tree in outermost(trees) if not is_within(project.root, tree) and os.path.isdir(tree))

@@ -63,7 +63,11 @@ class Workdir:
         return self.trial_folder / WORK
 
     def place_of(self, name: str) -> Path:
-        """Return where the trial's own entry of this name lies between attempts."""
+        """Return where the trial's own entry of this name lies between attempts.
+
+        One from above the experiment's folder lies in `above`, with `UP` for each `..`, so that it stays inside the
+        trial's folder.
+        """
         if name == ".." or name.startswith("../"):
             parts = [UP if part == ".." else part for part in name.split("/")]
             return self.trial_folder.joinpath(ABOVE, *parts)
@@ -91,7 +95,11 @@ class Workdir:
         return list(filter(_is_a_file, places))
 
     def copy_to(self, other: "Workdir") -> None:
-        """Give another trial all that this one has made and deleted so far."""
+        """Give another trial all that this one has made and deleted so far.
+
+        A fork needs that to go on from its parent's checkpoint, and so does a trial that is forked from a shared
+        import.
+        """
         other.trial_folder.mkdir(parents=True, exist_ok=True)
         for name, path in self.entries().items():
             copy_entry(path, other.place_of(name))
@@ -103,6 +111,7 @@ class Workdir:
         other.keep_notes(replace(notes, sandbox=None))
 
     def notes(self) -> Notes:
+        """Return the trial's notes, which are empty before its first attempt."""
         try:
             return Notes(**json.loads((self.trial_folder / NOTES).read_text()))
         except FileNotFoundError:

@@ -57,7 +57,11 @@ class EarlierFiles:
         return record.has_stale_files or is_new or must_start_over
 
     def _can_go_on_from(self, files: list[Path], command: Command) -> bool:
-        """Tell whether a restarted program may keep the files that it has made."""
+        """Tell whether a restarted program may keep the files that it has made.
+
+        A program with `resume` arguments gets clean folders unless it has saved more than logs, as it would find
+        nothing to load.
+        """
         record = self._record
         if not record.position:
             return not command.resume  # It has nothing to resume from.
@@ -67,7 +71,10 @@ class EarlierFiles:
         return has_saved or not command.resume
 
     def watch(self, holder: int | None) -> None:
-        """Start watching which of the kept files the program reads. The sandbox must be open."""
+        """Start watching which of the kept files the program reads. The sandbox must be open.
+
+        If it turns out to have started over, those that it has not read are set aside.
+        """
         self._holder = holder
         self._watch = ReadWatch({str(file): self._as_the_program_sees(file) for file in self.kept})
 
@@ -75,7 +82,10 @@ class EarlierFiles:
         self._watch.close()
 
     def set_all_aside(self) -> None:
-        """Between attempts, move the trial's files away, and give it back what it has deleted of the project's."""
+        """Between attempts, move the trial's files away, and give it back what it has deleted of the project's.
+
+        The next attempt starts over, and must not take an abandoned training's model or log for its own.
+        """
         self.kept = {}
         trial_folder = self._folder.trial(self._record.id)
         for name in ("files", WORK, ABOVE, MIRROR):
@@ -87,7 +97,8 @@ class EarlierFiles:
     def set_unused_aside(self, tree: Iterable[psutil.Process]) -> None:
         """Set aside the kept files that a program which has started over has not read, changed or opened.
 
-        The program still runs, as the processes in `tree`.
+        They belong to the abandoned training, and could be taken for this one's result. The program still runs, as the
+        processes in `tree`.
         """
         self._watch.new_reads()
         maybe_read = self._watch.read | self._watch.unwatched
@@ -116,6 +127,7 @@ class EarlierFiles:
 
 
 def _paths_opened_by(processes: Iterable[psutil.Process]) -> set[str]:
+    """Return the files that these processes have open, which must not be taken away from under them."""
     paths: set[str] = set()
     for process in processes:
         with suppress(psutil.Error):  # It has just ended.

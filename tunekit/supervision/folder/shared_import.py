@@ -29,7 +29,10 @@ class SharedImport:
             self._join(server, plan)
 
     def _join(self, server: CodeServerHandle, plan: Plan) -> None:
-        """Ask the server how this attempt starts, and take over the import's sandbox if the attempt shares it."""
+        """Ask the server how this attempt starts, and take over the import's sandbox if the attempt shares it.
+
+        A trial that has files from an earlier attempt keeps those, and does not get the import's on top of them.
+        """
         has_files = bool(self._workdir.entries() or self._workdir.notes().deleted)
         server.prepare(plan.code, plan.placement.folder.path, has_files)
         if server.start is Start.IMPORTS:
@@ -85,7 +88,10 @@ def _drop_what_was_handed_over(made: Workdir, project: Project) -> None:
 
 
 def why_no_shared_import(plan: Plan) -> str | None:
-    """Return why this plan's attempts cannot be forked from one import, if they cannot."""
+    """Return why this plan's attempts cannot be forked from one import, if they cannot.
+
+    The user, who has asked for `import_once`, is told this reason.
+    """
     placement = plan.placement
     if plan.code.command:
         return "a `command` starts anew for each trial"

@@ -101,7 +101,10 @@ class WorkingFolder:
         return self.question()
 
     def question(self) -> Finding | None:
-        """Return a finding that stops the search, if the trial seems to have gone on from an earlier run's files."""
+        """Return a finding that stops the search, if the trial seems to have gone on from an earlier run's files.
+
+        Its score would then not be that of its config alone, and only the user knows whether that is meant.
+        """
         if self._question or not self._leftovers:
             return self._question
         if asked := self._leftovers.question():
@@ -128,7 +131,10 @@ class WorkingFolder:
         return True
 
     def explained(self, finding: Finding) -> Finding:
-        """Add the fix for an error that the code would not have had in the project itself."""
+        """Add the fix for an error that the code would not have had in the project itself.
+
+        If a copy without mounts would cure it, the trial is restarted rather than failed.
+        """
         if not self.sandbox or finding.cause != "exception":
             return finding
         if self.would_work_in_a_copy(finding):
@@ -214,7 +220,11 @@ def _variables_of(sandbox: Sandbox) -> dict[str, str]:
 
 
 def _inside_the_sandbox(code: Code, sandbox: Sandbox) -> Code:
-    """Return the code with its folder, its trainable, its command and its config file as they lie in the sandbox."""
+    """Return the code with its folder, its trainable, its command and its config file as they lie in the sandbox.
+
+    By their original paths, the attempt would run the user's own files, which may have been edited since the search
+    began.
+    """
     project = sandbox.project
     code = replace(code, directory=Path(sandbox.path + project.directory), holder=sandbox.holder)
     if code.reference:
@@ -229,7 +239,10 @@ def _inside_the_sandbox(code: Code, sandbox: Sandbox) -> Code:
 
 
 def _word_inside(sandbox: Sandbox, word: str) -> str:
-    """Make a word that names stored code by its absolute path name the sandbox's copy. Other words stay as they are."""
+    """Make a word that names stored code by its absolute path name the sandbox's copy. Other words stay as they are.
+
+    Otherwise the trial would run the user's own file, which may have been edited since the search began.
+    """
     found = re.fullmatch(r"(?P<option>[^/]*=)?(?P<path>/.*)", word)
     if not found:
         return word

@@ -39,7 +39,10 @@ def may_call(method: str, code: CodeType, variables: Mapping[str, Any]) -> bool:
 
 
 def _reachable_from(functions: Sequence[_Function]) -> Iterator[_Function]:
-    """Return these functions, and those of the user's that they name, however indirectly."""
+    """Return these functions, and those of the user's that they name, however indirectly.
+
+    The loop or the call that is looked for may lie in a helper. The search is bounded, so that it stays quick.
+    """
     waiting = list(functions)
     seen: set[CodeType] = set()
     while waiting and len(seen) < _MOST_FUNCTIONS:

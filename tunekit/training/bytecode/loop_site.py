@@ -34,7 +34,10 @@ class LoopSite:
         return frame is None or frame.f_lineno not in self._lines
 
     def frame(self) -> FrameType | None:
-        """Return the frame that runs the loop, unless its function has returned."""
+        """Return the frame that runs the loop, unless its function has returned.
+
+        It is looked up on the stack each time, since a reference to it would keep the function's variables alive.
+        """
         frame = self._generator or sys._current_frames().get(self._thread)
         while frame and (id(frame), frame.f_code) != self._key:
             frame = frame.f_back
@@ -44,7 +47,8 @@ class LoopSite:
 def is_leaving_on_purpose(frame: FrameType | None) -> bool:
     """Tell whether `frame` is dropping the loop's iterator by `break` or `return`, rather than by an exception.
 
-    The instruction that drops it on purpose is one that cannot raise.
+    The instruction that drops it on purpose is one that cannot raise. A `break` completes the trial, whereas an
+    exception may yet fail it.
     """
     while frame:
         if dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER"):

@@ -60,7 +60,10 @@ def _instructions_of(statements: list[Statement]) -> list[dis.Instruction]:
 
 
 def _attributes_set_first(statements: list[Statement]) -> frozenset[str]:
-    """Return the attributes that a turn sets before its first call, branch or reading of an attribute."""
+    """Return the attributes that a turn sets before its first call, branch or reading of an attribute.
+
+    Their earlier values cannot matter, so a change of them is no state that a restart would lose.
+    """
     opening = takewhile(lambda each: each.opname.startswith(_MOVES_A_VALUE), _instructions_of(statements))
     return frozenset(each.argval for each in opening if each.opname == "STORE_ATTR")
 
@@ -93,7 +96,10 @@ def _variables_that_matter(statements: list[Statement], loop_end: int, cells: se
 
 
 def _statements_under(condition: Statement, statements: list[Statement], loop_end: int) -> list[Statement]:
-    """Return the statements over which a condition decides: its branches, and after a `continue` the rest of a turn."""
+    """Return the statements over which a condition decides: its branches, and after a `continue` the rest of a turn.
+
+    A condition bears on the training only if one of these does.
+    """
     start, target = condition.end.offset, condition.end.argval
     first_branch = [each for each in _instructions_of(statements) if start < each.offset < target]
     jumps = [condition.end, *(each for each in first_branch if each.opname.startswith("JUMP"))]
@@ -126,7 +132,10 @@ def _except_blocks(instructions: list[dis.Instruction], head: int) -> Iterator[l
 
 
 def _read_first(names: set[str], instructions: list[dis.Instruction], start: int) -> set[str]:
-    """Return those of the variables that some path from the offset `start` reads before it assigns them."""
+    """Return those of the variables that some path from the offset `start` reads before it assigns them.
+
+    Only for those does the earlier value matter, which a restart would have lost.
+    """
     paths = _Paths(instructions)
     return {name for name in names if paths.may_read_first(name, start)}
 

@@ -65,12 +65,18 @@ class Statement:
 
     @property
     def reads_a_clock(self) -> bool:
-        """Whether it uses nothing but a clock, as `began = time.time()` does."""
+        """Whether it uses nothing but a clock, as `began = time.time()` does.
+
+        No two runs repeat such a value, so a restart loses nothing with it.
+        """
         return bool(self.names) and _CLOCKS.issuperset(self.names) and _CLOCKS.issuperset(self.reads)
 
     @property
     def assigns(self) -> set[str]:
-        """The variables that it assigns. `history.append(loss)` counts as an assignment to `history`."""
+        """The variables that it assigns. `history.append(loss)` counts as an assignment to `history`.
+
+        So a list that is only collected and logged does not count as state of the training.
+        """
         if self.discards_its_value and not _COLLECTING.isdisjoint(self.names):
             read_in_order = [name for each in self.instructions for name in read_by(each)]
             return set(read_in_order[:1])

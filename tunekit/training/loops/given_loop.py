@@ -80,7 +80,11 @@ class GivenLoop(ABC):
         """Save the state behind this turn's score, if that was taken at the report."""
 
     def _restore(self, load: Writer | None) -> Position:
-        """Note which thread trains, restore the trial's checkpoint, and return its position, or 0 without one."""
+        """Note which thread trains, restore the trial's checkpoint, and return its position, or 0 without one.
+
+        Only that thread's forward calls and heartbeats count as progress, since another may go on while the training
+        hangs.
+        """
         self._link.heartbeats.training_thread = threading.get_ident()
         return self._checkpointer.resume(load)
 

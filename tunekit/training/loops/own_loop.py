@@ -20,7 +20,10 @@ class OwnLoop:
         """These reports are a baseline if a loop of tunekit's follows, and otherwise the first epochs."""
 
     def resume(self, load: Writer | None) -> Position:
-        """Return the restored position, or 0. Code that asks only after it has reported starts over."""
+        """Return the restored position, or 0. Code that asks only after it has reported starts over.
+
+        Its reports have been counted from the start by then, and would not fit the restored state.
+        """
         if self._has_reported:
             return 0
         return self._checkpointer.resume(load)

@@ -24,7 +24,10 @@ class Reporter:
         """The guard of `trial.guard`, which adds its own metrics to each report."""
 
     def send(self, report: Report) -> float | None:
-        """Send the report, and return the value of the objective in it."""
+        """Send the report, and return the value of the objective in it.
+
+        The thread that reports a score is taken for the one that trains, whose work the watchdog counts as progress.
+        """
         if self.link.stopping:
             raise StopTrial
         objective, metrics = self.link.job.metric, report.metrics
@@ -36,7 +39,11 @@ class Reporter:
         return metrics.get(objective) if objective else None
 
     def ask(self, question: AskToProceed, save: Callable[[], None] | None = None) -> ProceedAnswer:
-        """Return an answer whose verdict is `go` or `end`. Raise `StopTrial` if the attempt is to abort."""
+        """Return an answer whose verdict is `go` or `end`. Raise `StopTrial` if the attempt is to abort.
+
+        The supervisor may first want a `save` for an interrupt, or a `wait` for the save in flight. Then it is asked
+        again.
+        """
         answer: ProceedAnswer = self.link.ask(question)
         if answer.verdict == "save" and save:
             save()

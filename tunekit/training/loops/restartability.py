@@ -33,7 +33,10 @@ class Restartability:
 
     @property
     def needs_a_turn(self) -> bool:
-        """Whether the code after the loop reads a variable that only a turn gives its value."""
+        """Whether the code after the loop reads a variable that only a turn gives its value.
+
+        A restart with no turn left would then run that code without the value.
+        """
         return bool(self._others and self._others.needed_afterwards)
 
     @property
@@ -81,7 +84,10 @@ class Restartability:
         return self._others.unsaved(frame)
 
     def _replaced(self) -> list[str]:
-        """Return the variables that held a given object when the loop began, and that now hold another."""
+        """Return the variables that held a given object when the loop began, and that now hold another.
+
+        Checkpoints would go on saving the old object, which the training no longer uses.
+        """
         frame = self._site and self._site.frame()
         if not (self._others and frame):
             return []

@@ -11,6 +11,7 @@ _MOST_KEYS_LISTED = 10
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+    """Yield each tensor, however it is nested, so that a batch of any shape can be checked and measured."""
     if isinstance(batch, torch.Tensor):
         yield batch
     elif isinstance(batch, Mapping):
@@ -31,6 +32,10 @@ def copied_to_cpu(batch: Any) -> Any:
 
 
 def _copy_if_a_tensor(part: Any) -> Any:
+    """Return a copy of a tensor on the CPU.
+
+    Any other part with a `to` method stays as it is, as it may not take `copy`.
+    """
     if not torch.is_tensor(part):
         return part
     return part.detach().to("cpu", copy=True)

@@ -174,7 +174,10 @@ class Guard:
         self.tally.steps += 1
 
     def _check(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Return the parameters whose gradient is not finite, and count this check in the tally."""
+        """Return the parameters whose gradient is not finite, and count this check in the tally.
+
+        The tally later shows whether the epoch has trained at all, and whether anomaly detection was left on.
+        """
         self.tally.checks += 1
         if torch.is_anomaly_enabled():
             self.tally.checks_under_anomaly_detection += 1

@@ -144,7 +144,10 @@ class _ManagedLoop:
             self._schedule.step(next(metrics[name] for name in by_preference if name in metrics))
 
     def _planned_steps(self) -> int | None:
-        """Return the optimizer steps of the whole trial, for the schedule, or `None` if the data has no length."""
+        """Return the optimizer steps of the whole trial, for the schedule, or `None` if the data has no length.
+
+        Ranks may have different numbers of batches, and all step until the longest is done.
+        """
         if self._job.axis.unit == "step":
             return self._job.axis.end
         lengths = from_every_rank(_length_of(self._train_data))
@@ -193,7 +196,10 @@ class _ManagedLoop:
         self._train_loss.add({"train_loss": weighted_loss.item() / share}, examples)
 
     def _weighted_loss(self, share: float, batch: Any) -> Any:
-        """Return the user's loss times `share`. What is no tensor is returned as it is, for the guard to refuse."""
+        """Return the user's loss times `share`. What is no tensor is returned as it is, for the guard to refuse.
+
+        The gradients of a step's batches then add up to that of one large batch.
+        """
         with self._autocast():
             loss = self._user.loss(self._model, batch)
         if not torch.is_tensor(loss):

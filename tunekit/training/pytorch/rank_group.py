@@ -30,7 +30,10 @@ class RankGroup:
         dist.destroy_process_group()
 
     def copy_from_rank_0(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrite these tensors on every rank with rank 0's values."""
+        """Overwrite these tensors on every rank with rank 0's values.
+
+        There is no DistributedDataParallel here to keep the ranks' weights and buffers alike.
+        """
         if self._is_alone:
             return
         for tensor in tensors:

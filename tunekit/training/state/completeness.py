@@ -150,7 +150,10 @@ def _is_an_iterator(value: Any) -> bool:
 
 
 def _reads_from_tunekit(iterator: Any) -> bool:
-    """Tell whether it is a generator of tunekit's, as in `next(epochs)`, or a wrapper of one."""
+    """Tell whether it is a generator of tunekit's, as in `next(epochs)`, or a wrapper of one.
+
+    A restart restores the place of that loop, so it is no unsaved state.
+    """
     generators = filter(inspect.isgenerator, with_their_sources([iterator]))
     return any(each.gi_frame and each.gi_frame.f_globals["__name__"].startswith("tunekit.") for each in generators)
 
@@ -177,7 +180,10 @@ def _parts_of(objects: Mapping[str, Any]) -> set[object]:
 
 
 def _ids_of_parts(objects: Mapping[str, Any]) -> set[object]:
-    """Return the ids of the objects, and of their items and attributes down to a few levels."""
+    """Return the ids of the objects, and of their items and attributes down to a few levels.
+
+    A variable that holds one of these, such as a layer of the model, is saved along with it.
+    """
     ids: set[object] = set()
     level = list(objects.values())
     for _ in range(_LEVELS_OF_PARTS):
@@ -192,7 +198,10 @@ def _items_or_attributes(value: Any) -> list[Any]:
 
 
 def _storages_of(objects: Mapping[str, Any]) -> set[object]:
-    """Return the storages of the tensors in the objects' states, as far as this rank can read those alone."""
+    """Return the storages of the tensors in the objects' states, as far as this rank can read those alone.
+
+    A tensor that shares one of them is a view of saved values, and so is no unsaved state.
+    """
     storages: set[object] = set()
     for value in objects.values():
         if not is_collective(value):

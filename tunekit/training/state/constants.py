@@ -95,6 +95,7 @@ def _leaves_of(state: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _number_of_values(leaf: Any) -> int:
+    """Count the values in a leaf, since without `with_tensors` only a single value can be a constant."""
     if is_dense(leaf):
         return int(leaf.numel())
     if isinstance(leaf, list):

@@ -99,7 +99,10 @@ def quick_fingerprint(leaf: Any) -> object:
 
 
 def thorough_fingerprint(leaf: Any) -> object:
-    """Return a fingerprint that also covers every value of a tensor or an array."""
+    """Return a fingerprint that also covers every value of a tensor or an array.
+
+    It is slower, but also shows a write through `.data`, which leaves a tensor's version as it was.
+    """
     if is_dense(leaf):
         return quick_fingerprint(leaf), repr(leaf.detach().sum().item())
     if _is_a_numpy_array(leaf):
@@ -108,7 +111,10 @@ def thorough_fingerprint(leaf: Any) -> object:
 
 
 def sample_of(tensor: Any) -> str:
-    """Return the sum of a dense tensor's first values as text, or nothing if reading them would need a copy."""
+    """Return the sum of a dense tensor's first values as text, or nothing if reading them would need a copy.
+
+    It shows a write through `.data`, which the quick fingerprint misses. As text, a NaN equals itself.
+    """
     if not tensor.is_contiguous():
         return ""
     return repr(tensor.detach().view(-1)[:_MOST_ELEMENTS].sum().item())

@@ -11,7 +11,10 @@ LIGHTNING = "lightning"
 
 
 def load_framework_weights(folder: Path, model: Any) -> bool:
-    """Load the weights from a checkpoint of Lightning's or Hugging Face's, and return whether it was one."""
+    """Load the weights from a checkpoint of Lightning's or Hugging Face's, and return whether it was one.
+
+    This lets the user restore the winner's `model` in the same way, whichever loop has trained it.
+    """
     if (folder / "model.pt").exists():  # A plain loop has saved the model.
         return False
     if (folder / f"{LIGHTNING}.pt").exists():

@@ -76,7 +76,11 @@ class PendingGradients:
             self._last_used[optimizer] = weakref.ref(gradient), version_of(gradient)
 
     def _parameters_with_used_gradients(self) -> set[int]:
-        """Return the ids of the parameters whose gradients are still those of their optimizer's last step."""
+        """Return the ids of the parameters whose gradients are still those of their optimizer's last step.
+
+        Those need not be saved. A backward pass since that step would have replaced the gradient, or raised its
+        version.
+        """
         ids: set[int] = set()
         for optimizer, (used, version) in self._last_used.items():
             gradient = _first_gradient(optimizer)

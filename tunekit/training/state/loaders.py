@@ -27,7 +27,10 @@ PassPlace = dict[str, Any]
 
 
 def samplers_of(loader: Any) -> list[Any]:
-    """Return the objects that may decide the loader's order. `None` stands for each one that it lacks."""
+    """Return the objects that may decide the loader's order. `None` stands for each one that it lacks.
+
+    A sampler may also lie inside the batch sampler, and any of them may have a generator or an epoch to restore.
+    """
     batch_sampler = getattr(loader, "batch_sampler", None)
     return [getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
 

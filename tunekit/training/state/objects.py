@@ -41,7 +41,8 @@ def check_objects(objects: Mapping[str, Any]) -> None:
 def has_a_schedule(objects: Mapping[str, Any]) -> bool:
     """Tell whether the training seems to have a learning-rate schedule, which may be spread over its length.
 
-    Torch's schedules, and those built on them, leave `initial_lr` in their optimizer. Others go by their names.
+    Torch's schedules, and those built on them, leave `initial_lr` in their optimizer. Others go by their names. A
+    longer training cannot then go on from this checkpoint, as its rates would have been others from the start.
     """
     for name, value in objects.items():
         names = [name, *(kind.__name__ for kind in type(value).__mro__)]
@@ -129,7 +130,10 @@ def _save_with_torch(state: Any, file: IO[bytes]) -> None:
 
 
 def _survives_json(state: Any) -> bool:
-    """Tell whether JSON gives the state back unchanged. It would not a tuple, or a dict with numbers as keys."""
+    """Tell whether JSON gives the state back unchanged. It would not a tuple, or a dict with numbers as keys.
+
+    Such a state is saved by torch instead.
+    """
     try:
         return bool(json.loads(json.dumps(state)) == state)
     except (TypeError, ValueError):

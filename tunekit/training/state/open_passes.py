@@ -228,7 +228,10 @@ class _OpenPass(Pass):
         self._passes.add(self)
 
     def _length(self) -> int | None:
-        """Return the number of batches in a pass, or `None` if that is unknown, as it is for a stream."""
+        """Return the number of batches in a pass, or `None` if that is unknown, as it is for a stream.
+
+        It tells loaders apart in a key, and bounds the batches that a restart must skip.
+        """
         if isinstance(self.loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
             return None
         try:
@@ -238,7 +241,10 @@ class _OpenPass(Pass):
 
 
 def _sampler_with_an_epoch(loader: Any) -> Any:
-    """Return the loader's sampler that shuffles by an epoch, as `DistributedSampler` does, or `None`."""
+    """Return the loader's sampler that shuffles by an epoch, as `DistributedSampler` does, or `None`.
+
+    A restart must give it the same epoch again to get the same order.
+    """
     for sampler in samplers_of(loader):
         if hasattr(sampler, "set_epoch") and hasattr(sampler, "epoch"):
             return sampler
@@ -252,7 +258,10 @@ def _is_in_a_cycle(batches: Pass) -> bool:
 
 
 def _is_newly_seeded(generator: Any) -> bool:
-    """Tell whether no number has been drawn from this torch generator since it was last seeded."""
+    """Tell whether no number has been drawn from this torch generator since it was last seeded.
+
+    If the code seeds each pass anew inside a generator function, it does so by a count that a restart would lose.
+    """
     unused = sys.modules["torch"].Generator(generator.device).manual_seed(generator.initial_seed())
     return bool(generator.get_state().equal(unused.get_state()))
 
@@ -263,7 +272,10 @@ def reads_a_loader(iterator: Any) -> bool:
 
 
 def with_their_sources(iterators: list[Any]) -> Iterator[Any]:
-    """Yield these iterators and those that they read from, as through `zip`, a generator or an attribute."""
+    """Yield these iterators and those that they read from, as through `zip`, a generator or an attribute.
+
+    Python has no other way to ask what an iterator wraps than to follow what it refers to.
+    """
     for _ in range(_DEEPEST_WRAPPING):
         yield from iterators
         held = gc.get_referents(*iterators)

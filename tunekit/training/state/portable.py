@@ -72,7 +72,10 @@ def _portable_numpy(state: Any) -> Any:
 
 
 def _is_safe_for_torch(state: Any) -> bool:
-    """Tell whether it is a tensor, another of torch's own values such as a dtype, or of a class declared as safe."""
+    """Tell whether it is a tensor, another of torch's own values such as a dtype, or of a class declared as safe.
+
+    These are what `weights_only=True` loads besides plain values.
+    """
     torch = sys.modules.get("torch")
     if torch is None:
         return False

@@ -140,7 +140,10 @@ class RestartState:
 
     @cached_property
     def _config_checksum(self) -> int:
-        """A checksum of the config's values. Unlike one of its pickle, it is the same in every process."""
+        """A checksum of the config's values. Unlike one of its pickle, it is the same in every process.
+
+        It shows whether a checkpoint is another config's, whose hyperparameters this trial must not take over.
+        """
         values = flatten(pickle.loads(self._job.config))
         entries = [repr((name, value, getattr(value, "__dict__", None))) for name, value in values.items()]
         without_addresses = re.sub(r" at 0x\w+", "", repr(sorted(entries)))

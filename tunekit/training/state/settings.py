@@ -83,7 +83,10 @@ def _shape_in(state: dict[str, Any]) -> list[Any]:
 
 
 def _replayable_schedules(objects: list[Any]) -> list[Any]:
-    """Return the schedules that can be stepped again from the start. One that shares its optimizer cannot."""
+    """Return the schedules that can be stepped again from the start. One that shares its optimizer cannot.
+
+    Its rates depend on the other schedule's steps too.
+    """
     schedules = [each for each in objects if hasattr(each, "last_epoch") and hasattr(each, "optimizer")]
     optimizers = [id(each.optimizer) for each in schedules]
     alone = [each for each in schedules if optimizers.count(id(each.optimizer)) == 1]
@@ -141,7 +144,10 @@ def _settings_in(holder: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_json(value: Any) -> Any:
-    """Return a setting as numbers, strings and lists of these. Return `None` for a value that is no setting."""
+    """Return a setting as numbers, strings and lists of these. Return `None` for a value that is no setting.
+
+    In this form settings are noted in a checkpoint, and compared with those of the parent.
+    """
     if isinstance(value, dict):
         value = list(value.items())
     if isinstance(value, list | tuple):

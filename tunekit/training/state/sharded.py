@@ -46,7 +46,10 @@ def is_collective(value: Any) -> bool:
 
 
 def models_in(objects: Mapping[str, Any]) -> list[Any]:
-    """Return the models among the objects, in their attributes as in a `Stateful`, or in a list or dict there."""
+    """Return the models among the objects, in their attributes as in a `Stateful`, or in a list or dict there.
+
+    Their shards are what is checked for a change between a score and its save.
+    """
     parts = []
     for value in objects.values():
         parts += [value, *vars(value).values()]
@@ -77,7 +80,10 @@ def _is_an_fsdp_model(value: Any) -> bool:
 
 
 def _optimizers_of(model: Any, objects: Mapping[str, Any]) -> list[str]:
-    """Return the names of the optimizers among the objects that hold any of the model's parameters."""
+    """Return the names of the optimizers among the objects that hold any of the model's parameters.
+
+    Their state is sharded along with the model's, and can be gathered only together with it.
+    """
     own = set(map(id, model.parameters()))
     names = []
     for name, value in objects.items():

@@ -13,7 +13,10 @@ Buffers = list[Any]
 
 
 def size_of(state: Any) -> int | None:
-    """Return the bytes of the state's tensors, or `None` if it holds something that `copied` would leave shared."""
+    """Return the bytes of the state's tensors, or `None` if it holds something that `copied` would leave shared.
+
+    The size decides whether a copy for a save in the background is worth it, and fits in memory.
+    """
     sizes = {}
     for leaf in _leaves(state):
         if is_dense(leaf):
@@ -81,7 +84,10 @@ def is_plain(value: Any) -> bool:
 
 
 def is_dense(value: Any) -> bool:
-    """Tell whether it is an ordinary tensor with its values in memory: not sparse, not sharded, and no subclass."""
+    """Tell whether it is an ordinary tensor with its values in memory: not sparse, not sharded, and no subclass.
+
+    Only such a tensor can safely be copied, compared and checksummed by its bytes.
+    """
     torch = sys.modules.get("torch")
     if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False

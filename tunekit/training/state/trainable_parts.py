@@ -22,7 +22,10 @@ class TrainableParts:
 
     @property
     def has_gained_groups(self) -> bool:
-        """Whether an optimizer's parameter groups differ from those that a restart would build."""
+        """Whether an optimizer's parameter groups differ from those that a restart would build.
+
+        The optimizer's saved state would then not load.
+        """
         return self._groups() != self._groups_as_built
 
     def write(self, folder: Path) -> None:
