@@ -85,9 +85,7 @@ class SimulatedAttempt:
 
     def end_epoch(self, epoch):
         self.watch.epoch_done(self.now)
-        self.record.apply(
-            Reported(self.trial.id, self.trial.attempts, epoch, {}, self.now - self.last_report)
-        )
+        self.record.apply(Reported(self.trial.id, self.trial.attempts, epoch, {}, self.now - self.last_report))
         self.last_report = self.now
         self.share_silences()
 

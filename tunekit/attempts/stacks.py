@@ -72,7 +72,7 @@ class Stacks:
 
     @property
     def is_in_a_finally_block(self) -> bool:
-        """Whether the user's code is cleaning up, which earns it more time after it was asked to stop."""
+        """Whether the user's code is cleaning up. A hang there cuts no saving or testing short, and earns no retry."""
         return any(_is_in_a_finally_block(frame) for frame in self.main_frames if is_users(frame))
 
     def location(self) -> str:

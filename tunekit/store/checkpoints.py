@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tunekit.basics.errors import TunekitError
 from tunekit.model.events import Position, Unit
-from tunekit.system.files import FileLock, sync_folder
+from tunekit.system.files import FileLock, entries_below, sync_folder
 
 MANIFEST = ".tunekit-manifest.json"
 
@@ -150,14 +150,13 @@ def _size(folder: Path) -> int:
 def _checksums(folder: Path, sync: bool) -> dict[str, list[int]]:
     """Map each file's name to its size and CRC-32. With `sync`, also flush the files and subfolders to the disk."""
     files = {}
-    for parent, subfolders, names in os.walk(folder):
-        for name in names:
-            if name != MANIFEST:
-                path = Path(parent, name)
-                files[str(path.relative_to(folder))] = _size_and_checksum(path, sync)
-        if sync:
-            for name in subfolders:
-                sync_folder(Path(parent, name))
+    for entry in entries_below(folder):
+        path = Path(entry)
+        if entry.is_dir():
+            if sync:
+                sync_folder(path)
+        elif entry.name != MANIFEST:
+            files[str(path.relative_to(folder))] = _size_and_checksum(path, sync)
     return files
 
 

@@ -59,9 +59,7 @@ class SearchFolder:
 
         For a program, these files are its checkpoint.
         """
-        in_its_dir = []
-        for folder, _, names in os.walk(self.files(trial)):
-            in_its_dir += [Path(folder, name) for name in names]
+        in_its_dir = map(Path, entries_below(self.files(trial)))
         workdir = self.workdir(trial)
         return [*filter(Path.is_file, in_its_dir), *workdir.made(), *workdir.made_above()]
 
