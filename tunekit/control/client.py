@@ -110,7 +110,10 @@ class DriverUplink(Uplink):
         self.listen()
 
     def ask(self, trial: TrialRecord, limits: TrialLimits) -> Decision:
-        """The driver decides from its own record of the trial, and by its own limits."""
+        """Return the driver's decision, which comes only once the journal has all the events that were sent before.
+
+        The driver goes by its own record and limits, so the arguments serve only the uplinks that have no driver.
+        """
         answer: Answer = self._answer_to(Ask())
         return answer.decision
 

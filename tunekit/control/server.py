@@ -237,8 +237,10 @@ class ControlServer:
         self._brief(lease)
 
     def _prepare_files(self, lease: Lease) -> None:
-        """Clear up after a kill, and copy a parent's files before either it or its fork goes on from a checkpoint.
+        """Put a trial's files in order before it runs.
 
+        A parent's files are copied to its unstarted forks before either goes on, so that they match the forks'
+        checkpoint. If a kill has left a sandbox behind, what the trial made there is moved out, and the rest removed.
         The supervisor's first question waits for this.
         """
         folder, record = self._recorder.folder, self._recorder.record

@@ -55,7 +55,10 @@ class Remote:
         return self._request(read)
 
     def write_bytes(self, data: bytes) -> None:
-        """Store the data as it is. By default, pyarrow would pack a file with a name like `.gz`."""
+        """Store a small file, such as the mark by which the driver and each node prove that they share `storage`.
+
+        It is stored as it is. By default, pyarrow would pack a file with a name like `.gz`.
+        """
 
         def write(filesystem: Any, path: str) -> None:
             with filesystem.open_output_stream(path, compression=None) as target:

@@ -151,7 +151,7 @@ def _hand_over(project: Project, workdir: Workdir, path: str, replaced: set[str]
     may_overwrite = not is_folder and path in replaced
     if os.path.lexists(target) and not may_overwrite:
         return []  # Another trial was quicker. This one keeps its own, so that nothing is lost.
-    if not _move_at_once(own, target):
+    if not _move_at_once(own, target, may_overwrite):
         return []
     return [path]
 
@@ -167,17 +167,32 @@ def _hand_over_each_entry(project: Project, workdir: Workdir, folder: str, repla
     return moved
 
 
-def _move_at_once(own: Path, target: Path) -> bool:
+def _move_at_once(own: Path, target: Path, may_overwrite: bool) -> bool:
     """Move an entry so that it appears whole, even across disks. If that fails, put it back and return false."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
     shutil.move(own, draft)
     try:
-        draft.replace(target)
+        _rename(draft, target, may_overwrite)
     except OSError:
         shutil.move(draft, own)  # Another trial has just made it.
         return False
     return True
+
+
+def _rename(source: Path, target: Path, may_overwrite: bool) -> None:
+    """Rename an entry, and fail if another trial has just put a file there, which a plain rename would replace."""
+    if not may_overwrite and not is_real_folder(source):
+        try:
+            os.link(source, target, follow_symlinks=False)
+        except FileExistsError:
+            raise
+        except OSError:
+            pass  # This disk has no hard links, so only the caller's earlier look guards the target.
+        else:
+            source.unlink()
+            return
+    source.replace(target)
 
 
 def _is_behind_a_link(own: Path, workdir: Workdir) -> bool:
