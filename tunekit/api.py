@@ -179,7 +179,7 @@ class RunningSearch:
                 raise
 
     def _stop_and_die(self, signal_number: int, frame: object) -> None:
-        """Handle SIGTERM by stopping the search, and then letting the signal end the process as it would have.
+        """On SIGTERM, stop the search, and then let the signal end the process as it would have.
 
         The wait covers the trials' time to save, which is `watchdog.sigterm`, and then that of any other stop.
         """
@@ -205,7 +205,11 @@ class RunningSearch:
 
 @contextmanager
 def _handling_sigterm(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Handle SIGTERM during the block, unless the program has its own way with it. Only the main thread can do so."""
+    """Install this handler of SIGTERM for the block, so that the signal stops the search gracefully.
+
+    Nothing is installed if the program has a handler of its own or ignores the signal. Nor is it outside the main
+    thread, where Python forbids that.
+    """
     is_main_thread = threading.current_thread() is threading.main_thread()
     if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield

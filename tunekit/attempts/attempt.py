@@ -142,7 +142,11 @@ class Attempt:
         return read_stacks(self.processes(), self.folder, self._job.code.directory)
 
     def stacks_of(self, pids: set[int]) -> Stacks:
-        """Return the stacks of these processes and the ranks, or else of the first few. That is quicker than all."""
+        """Return the stacks of these processes and the ranks, or else of the first few.
+
+        The watchdog reads them again and again in a silence, to see whether the trial is inside a training step. For
+        that, reading every process would be too slow.
+        """
         tree, ranks = self.processes(), self._ranks.values()
         chosen = [process for process in tree if process.pid in pids or process in ranks] or tree[:_FIRST_FEW]
         stacks = read_stacks(chosen, self.folder, self._job.code.directory)
@@ -153,7 +157,10 @@ class Attempt:
         processes.send(self._ranks.values(), STOP_SIGNAL, signal.SIGCONT)
 
     def destroy(self) -> list[psutil.Process]:
-        """Terminate, then kill, whatever is left. Return the processes that even that did not end."""
+        """Terminate, then kill, whatever is left of the attempt, and remove its sockets and temporary folders.
+
+        Return the processes that even SIGKILL did not end, so that the user can be warned of them.
+        """
         if left := self._living():
             processes.send(left, signal.SIGTERM, signal.SIGCONT)
             wait_until(lambda: not self._living(), 0.5)
@@ -218,7 +225,10 @@ class Attempt:
         return heard
 
     def _admit(self, wire: Wire, messages: list[Any]) -> list[tuple[int, Any]]:
-        """Take a new wire's first messages. The first process to name a rank is it; later ones are children."""
+        """File a new wire as a rank's or a child's, and return its first messages, each with its rank.
+
+        The first process to name a rank is that rank. Later ones are its children.
+        """
         hello: Hello = messages[0]
         if hello.rank in self._wires:
             self._children.append(wire)

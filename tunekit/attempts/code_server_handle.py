@@ -66,7 +66,10 @@ class CodeServerHandle:
             self.import_seconds = imported.seconds
 
     def release(self, must_stop: bool) -> None:
-        """Note that the attempt is over. The server stays, to spare the next one its import, unless it must stop."""
+        """Reset `start` now that the attempt is over, and kill the server if it `must_stop`.
+
+        Otherwise the server stays, to spare the next attempt its import.
+        """
         self.start = Start.IMPORTS
         if must_stop:
             self.stop()

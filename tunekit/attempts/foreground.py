@@ -63,7 +63,10 @@ class Foreground:
         ]
 
     def processes(self) -> list[psutil.Process]:
-        """Return this process's descendants, less those that only hold a mount namespace open."""
+        """Return the attempt's processes, for the supervisor to measure and to kill.
+
+        They are this process's descendants, less those that only hold a mount namespace open.
+        """
         holders = {launch.holder for launch in self._children.values()}
         return [process for process in processes.descendants(psutil.Process()) if process.pid not in holders]
 

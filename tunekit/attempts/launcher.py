@@ -55,14 +55,17 @@ class Host(Protocol):
 
     scratch: Path
 
-    def launch(self, launch: Launch) -> None: ...
+    def launch(self, launch: Launch) -> None:
+        """Start one process of the attempt."""
 
     def sources(self) -> list[Readable]:
         """Return what becomes readable when a process exits, for the supervisor to wait on."""
 
-    def exits(self) -> list[Exited]: ...
+    def exits(self) -> list[Exited]:
+        """Return the exits of the attempt's processes, without waiting."""
 
-    def processes(self) -> list[psutil.Process]: ...
+    def processes(self) -> list[psutil.Process]:
+        """Return the attempt's processes, for the supervisor to measure and to kill."""
 
     def unmet_needs(self) -> str:
         """Describe the resources for which the attempt waits from Ray. The text is empty if it waits for none."""
@@ -117,7 +120,10 @@ class Reaper:
         return exits
 
     def processes(self) -> list[psutil.Process]:
-        """Return the attempt's processes, which are the reaper's descendants other than the code server."""
+        """Return the attempt's processes, for the supervisor to measure and to kill.
+
+        They are the reaper's descendants other than the code server.
+        """
         # Once the reaper is dead nothing holds the tree together, so those that were last seen are followed.
         orphans = [] if processes.is_alive(self.process) else processes.with_descendants(self._known)
         self._known = orphans or processes.descendants(self.process)
@@ -127,6 +133,7 @@ class Reaper:
         return ""
 
     def release(self, is_orderly: bool) -> None:
+        """Forget the attempt, which is over. If its exit was never announced, kill the reaper to have it replaced."""
         self._launched = []
         if not is_orderly:
             self.kill()  # The reaper is frozen, and might still launch the attempt later.

@@ -23,7 +23,10 @@ class TrialLog:
         self._secrets = sorted(map(os.fsencode, secrets_in_the_environment()), key=len, reverse=True)
 
     def write(self, data: bytes) -> None:
-        """Take some output. An error in writing it is kept in `failure`, for the supervisor to warn of."""
+        """Add output to the log file and to the tail that incidents show, with its secrets masked.
+
+        An error in writing the file is kept in `failure`, for the supervisor to warn of.
+        """
         data = self._for_the_reader(data)
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
         if self._echo:
@@ -43,7 +46,10 @@ class TrialLog:
         self._tail = b""
 
     def tail(self, lines: int = 30) -> str:
-        """Return the last lines of the present attempt's output, as a terminal would show them."""
+        """Return the last lines of the present attempt's output, as a terminal would show them.
+
+        An incident shows them, and they are searched for the cause of a crash or of a program's failure.
+        """
         text = self._tail.decode(errors="replace")
         # A progress bar redraws its line with carriage returns; only the last state is of interest.
         shown = [line.rstrip("\r").rpartition("\r")[2][:400] for line in text.rstrip().split("\n")]

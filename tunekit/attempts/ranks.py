@@ -73,7 +73,11 @@ class RankedAttempt(Attempt):
         self._follow_on_error: _FollowOnError | None = None
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
-        """Return what the ranks have said, as if one process had said it."""
+        """Wait up to `seconds` for the ranks or for `also`, and return what the ranks have said, as one process.
+
+        So the supervisor needs no case for ranks. The last message is `Exited` once all of them are gone. Ranks that
+        wait for rank 0's answer, or for each other, are answered here.
+        """
         messages = []
         for rank, message in self._hear(seconds, also):
             messages += self._for_the_supervisor(rank, message)
@@ -98,12 +102,19 @@ class RankedAttempt(Attempt):
             processes.send(silent, STOP_SIGNAL)
 
     def ask_to_stop(self) -> None:
+        """Raise `StopTrial` in every rank, so that its `finally` blocks run, and release those that wait for others.
+
+        From now on, a rank's exit is expected and is no crash.
+        """
         self._is_ending = True
         super().ask_to_stop()
         self._end_meeting()
 
     def stacks(self) -> Stacks:
-        """Return all stacks. If some ranks wait for others, say so, and put first the ranks that have not arrived."""
+        """Return the stacks of all ranks, for the incident or the warning about a hang.
+
+        If some ranks wait for others, say so, and put first those that have not arrived, since they hold up the rest.
+        """
         names = {process: f"rank {rank}" for rank, process in self._ranks.items()}
         stacks = read_stacks(self.processes(), self.folder, self._job.code.directory, names)
         of_the_ranks = [thread for thread in stacks.threads if thread.process in names.values()]
@@ -126,7 +137,10 @@ class RankedAttempt(Attempt):
         ]
 
     def _for_the_supervisor(self, rank: int, message: Any) -> list[Any]:
-        """Take one rank's message, and return what the supervisor is to hear of it, which is often nothing."""
+        """Return what the supervisor is to hear of one rank's message, which is often nothing.
+
+        It sees the ranks as one process. So it gets rank 0's reports and questions, one failure, and one return.
+        """
         if isinstance(message, Raised):
             return self._take_an_error(replace(message, rank=rank), rank)
         if isinstance(message, Exited):

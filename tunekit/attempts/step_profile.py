@@ -33,7 +33,10 @@ class StepProfile:
         self._sampled_functions: set[_Function] = set()
 
     def read(self) -> None:
-        """Take in the traces of steps that the attempt's processes have written since the last call."""
+        """Add the traces that the attempt's processes have written since the last call to what a usual step runs.
+
+        Each file is deleted once it is read. Its name tells which process trains, and so whose stacks matter.
+        """
         for path in self._folder.path.glob(f"*{PROFILE_SUFFIX}"):
             profile = json.loads(path.read_text())
             self.pids.add(int(path.name.partition("-")[0]))

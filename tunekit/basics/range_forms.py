@@ -15,7 +15,10 @@ def range_kind(integer: bool, log: bool) -> str:
 
 
 def range_form(low: float, high: float, integer: bool, log: bool, step: float | None = None) -> dict[str, Any]:
-    """Return the range as an experiment file has it. The key `step` is only there if the range has one."""
+    """Return the range as an experiment file has it. The key `step` is only there if the range has one.
+
+    Ranges of Ray's, Optuna's and W&B's are translated with this, and a space describes its own with it.
+    """
     form: dict[str, Any] = {range_kind(integer, log): [low, high]}
     if step:
         form["step"] = step

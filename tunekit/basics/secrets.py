@@ -266,7 +266,11 @@ def masked_words(words: Sequence[str], secrets: Iterable[str] = ()) -> list[str]
 
 
 def masked_source(text: str, secrets: Iterable[str]) -> str:
-    """Return the text of an experiment file without its secrets. Here even a short one is known by its key or flag."""
+    """Return the text of an experiment file, or of a setting such as one of `--set`, without its secrets.
+
+    Such text is printed by `check`, quoted in messages and uploaded to MLflow. Here even a short secret is known, by
+    its key or flag.
+    """
     text = masked_text(text, secrets)
     text = re.sub(_YAML_BLOCK, _masked_block, text)
     text = re.sub(_FLAG_AND_WORD, _masked_pair, text)

@@ -53,7 +53,10 @@ class DriverUplink(Uplink):
         threading.Thread(target=self._show_life, name="tunekit-heartbeat", daemon=True).start()
 
     def start_file_sender(self, local_copy: SearchFolder, trial: int) -> None:
-        """Call this on a node that cannot see the search folder. It returns once earlier attempts' files are here."""
+        """Fetch the files of earlier attempts into `local_copy`, and from now on send the driver what changes there.
+
+        This is for a node that cannot see the search folder. It returns once those files are here.
+        """
         self._sender = FileSender(local_copy, trial, self._wire.send)
         self._wire.send(RequestFiles())
         self.wait_for_the_driver()
@@ -62,10 +65,10 @@ class DriverUplink(Uplink):
         return [self._wire]
 
     def listen(self, seconds: float = 0.0) -> None:
-        """Take in what the driver has sent, after waiting up to `seconds` for it.
+        """Bring `timings`, `rules` and `interrupt` up to date from the driver's messages, waiting up to `seconds`.
 
-        A SIGTERM to this process, as when Slurm preempts the job, counts as an interrupt too, so that the trial saves
-        in time.
+        Answers are queued for `_answer_to`, and files of earlier attempts are written to this node. A SIGTERM to this
+        process, as when Slurm preempts the job, counts as an interrupt too, so that the trial saves in time.
         """
         if processes.take_blocked_sigterm():
             self.is_preempted = True
@@ -93,7 +96,7 @@ class DriverUplink(Uplink):
             self.interrupt = interrupt
 
     def send(self, event: Event) -> None:
-        """Send the event.
+        """Send the event to the driver, which writes it to the journal. This does not wait for that.
 
         An attempt's end follows its last files, so that the driver has those once the end is recorded.
         """
@@ -102,7 +105,10 @@ class DriverUplink(Uplink):
         self._wire.send(event)
 
     def heartbeat(self, vitals: Vitals | None = None) -> None:
-        """Show the driver that this supervisor is alive, and on that occasion send new output and take in news."""
+        """Show the driver that this supervisor is alive, as it kills one that falls silent, and then `listen`.
+
+        On a node that cannot see the search folder, this also sends the trial's new output.
+        """
         if self._sender:
             self._sender.send_changes()
         self._last_heartbeat = time.monotonic()
@@ -118,6 +124,7 @@ class DriverUplink(Uplink):
         return answer.decision
 
     def retries_left(self, trial: TrialRecord, limits: TrialLimits) -> int:
+        """Return how many retries the trial has left. The driver goes by its own record, and needs no arguments."""
         answer: RetriesAnswer = self._answer_to(AskForRetries())
         return answer.left
 
@@ -126,11 +133,12 @@ class DriverUplink(Uplink):
         self._answer_to(Ask())
 
     def ask_for_gpu(self, node: str, devices: tuple[str, ...], alone: bool) -> str | None:
+        """Return the device that the driver gives the next attempt, or `None` if that must wait for its turn."""
         answer: GpuAnswer = self._answer_to(AskForGpu(node, devices, alone))
         return answer.device
 
     def _answer_to(self, question: object) -> Any:
-        """Send the question and wait for its answer. Interrupts and other news are taken in meanwhile."""
+        """Send the question and wait for its answer. Meanwhile, `listen` keeps the interrupt and the rules current."""
         self._wire.send(question)
         deadline = Deadline(_LONGEST_WAIT)
         while not self._answers:

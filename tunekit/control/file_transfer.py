@@ -110,7 +110,10 @@ class FileSender(TrialFiles):
         self._next_files = time.monotonic() + _FILE_SECONDS
 
     def deliver(self, chunk: Chunk) -> None:
-        """Take an earlier attempt's file from the driver, and note it as sent, so that it is not sent straight back."""
+        """Write a chunk of an earlier attempt's file, which has come from the driver, into this node's folder.
+
+        A whole file counts as sent, so that it is not sent straight back.
+        """
         super().deliver(chunk)
         if chunk.is_last:
             self._sent[chunk.name] = _version(self._folder.trial(self._trial) / chunk.name)

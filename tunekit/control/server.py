@@ -133,7 +133,7 @@ class ControlServer:
             threading.Thread(target=self._serve, args=(connection,), name="tunekit-lease", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        """Take one supervisor's messages, until it leaves or its ticket is revoked."""
+        """Admit one supervisor, and answer or record its messages until it leaves or its ticket is revoked."""
         with connection:
             if lease := self._admit(connection):
                 wire = Wire(connection)
@@ -162,9 +162,10 @@ class ControlServer:
         )
 
     def _take(self, lease: Lease, wire: Wire, message: _Message) -> None:
-        """Handle one message. Each is counted, since the driver gives up on a supervisor whose count stands still.
+        """Give one message to the method that answers it, records it or transfers its files.
 
-        A `Hello` from a process on this machine lets the driver also watch whether a signal has stopped that.
+        Each is counted, since the driver gives up on a supervisor whose count stands still. A `Hello` from a process on
+        this machine lets the driver also watch whether a signal has stopped that.
         """
         lease.messages += 1
         match message:

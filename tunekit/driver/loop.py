@@ -73,7 +73,10 @@ class SearchLoop:
 
     @property
     def supervisors_to_keep(self) -> int:
-        """Supervisors are idle for a while when a population waits for its selection, or a GPU is full."""
+        """How many supervisors the backend should keep alive while no trial waits, as a new one is slow to start.
+
+        They are idle for a while when a population waits for its selection, or a GPU is full.
+        """
         experiment = self._coordinator.experiment
         return self._capacity.trials if experiment.interval or experiment.resources.gpu == "pack" else 0
 

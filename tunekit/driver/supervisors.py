@@ -113,7 +113,10 @@ class Supervisors:
         return frozen
 
     def start_over(self) -> None:
-        """Prepare for another phase of the search, once every supervisor of the last has been killed."""
+        """Drop the last phase's slots and interrupt, and restart the wait for resources, for the search's next phase.
+
+        Every supervisor of the last phase must have been killed.
+        """
         for slot in list(self.slots.values()):
             self.remove(slot)
         self.server.resume()

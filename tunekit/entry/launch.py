@@ -33,7 +33,7 @@ class Exited:
 
 
 def enter(launch: Launch) -> None:
-    """Take on the attempt's output, environment and directory.
+    """Give this process the attempt's output pipe, environment, mount namespace and working directory.
 
     A fork has inherited all of these from its server, which serves many trials.
     """

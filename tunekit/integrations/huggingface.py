@@ -172,7 +172,11 @@ class HuggingFaceCallback(TrainerCallback):
             args.num_train_epochs = loop.axis.end
 
     def _prepare_to_resume(self, checkpoint: Path) -> None:
-        """Set the Trainer up to go on exactly from the trial's checkpoint."""
+        """Make the Trainer skip the batches that are done, and restore the trial's random state in place of its own.
+
+        So it goes on exactly from the checkpoint. If that is another config's, it keeps its own batch size and the
+        checkpoint's epoch. If nothing is left to train, it skips its epochs.
+        """
         trainer, loop = self._trainer, self._loop
         trainer.args.ignore_data_skip = False
         self._restored_state = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)

@@ -28,6 +28,7 @@ class Forecast:
 
 
 def needs(bundles: Bundles) -> dict[str, float]:
+    """Add up one trial's bundles by resource, so that `check` can tell how many trials fit on this machine."""
     total: Counter[str] = Counter()
     for bundle in bundles:
         total.update(bundle)
@@ -94,7 +95,7 @@ def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency:
 
 
 def checkpoint_bytes(experiment: Experiment, size: int, trials: int, concurrency: int) -> int:
-    """Return the most that checkpoints of this size take at once, which is while trials run."""
+    """Return the most disk space that a search's checkpoints of this size take at once, which is while trials run."""
     running = trials if experiment.interval else min(concurrency, trials)
     ended = min(experiment.checkpoints.keep if experiment.checkpoints else 0, trials - running)
     return size * (ended + running * min(_KEPT_WHILE_RUNNING, experiment.axis.end))

@@ -147,6 +147,7 @@ class WrappedActor(tune.Trainable):
         self._borrowed = self._handover = (position, folder)
 
     def cleanup(self) -> None:
+        """Stop the supervisor and whatever starts its attempts. Tune calls this when it is done with the actor."""
         self._end_attempt()
         if self._hosts:
             self._hosts.close()

@@ -150,7 +150,10 @@ class _MonitoredTuner:
             ray_private.actor_of(trial).attach.remote(self._recorder.folder, record, ticket, bool(self._sync))
 
     def complete(self, trial: Any) -> None:
-        """Note that Tune has ended a trial for good, and tell its actor, which could not tell that from a pause."""
+        """Stop watching a trial that Tune has ended for good, and tell its actor, which would take that for a pause.
+
+        If the trial has recorded no end of its own, `close` records it as pruned.
+        """
         self._stop_watching(trial)
         if record := self._records.get(trial.trial_id):
             self._stopped_by_tune.append(record)

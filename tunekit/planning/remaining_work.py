@@ -18,13 +18,17 @@ class _ScratchJournal:
         self.has_begun_a_confirmation = False
 
     def append(self, event: Event) -> None:
+        """Apply a rehearsing coordinator's event to the record, and remember if it begins a confirmation."""
         event.time = self.record.updated
         self.record.apply(event)
         self.has_begun_a_confirmation |= isinstance(event, ConfirmationStarted)
 
 
 def has_work(experiment: Experiment, described: dict[str, Any], record: SearchRecord, retry_failed: bool) -> bool:
-    """An edit that bears on the standing is work too, as it must be written to the journal."""
+    """Tell whether a resume would train or record anything. If not, the command ends without starting Ray.
+
+    An edit that bears on the standing is work too, as it must be written to the journal.
+    """
     if record.state != "finished" or record.code != described["source"]["snapshot"]:
         return True
     if any(record.experiment[key] != described[key] for key in _KEYS_THAT_BEAR_ON_THE_STANDING):

@@ -34,7 +34,10 @@ class ProgramAdapter(OwnLoopAdapter):
         """The origins of the lines that turned out to be asides."""
 
     def take(self, report: Report, now: float) -> Advance:
-        """Take a report. One that lacks the usual count is held, and is an aside if a counted one follows."""
+        """Record a report that comes while the program trains, and return what it has completed.
+
+        One that lacks the usual count is held back. If a counted one follows, it was an aside, and is dropped.
+        """
         if self._lacks_the_count(report):
             self._uncounted.append(report)
             return "none"
@@ -45,7 +48,11 @@ class ProgramAdapter(OwnLoopAdapter):
         return self._take_a_line(report, now)
 
     def take_after_the_end(self, report: Report) -> bool:
-        """Take a report after the last epoch, and tell whether the program trains on and so must be stopped."""
+        """Tell whether a report from a program that was left to finish shows that it trains on, and so must be stopped.
+
+        An aside does not. Nor does one epoch too many in a count from 0, whose first report may have been a baseline.
+        That report is held back, and `end` records it if no other follows.
+        """
         if report.origin in self._asides:
             return False
         if not self._has_passed_the_end and self._is_one_epoch_too_many(report):
@@ -55,7 +62,11 @@ class ProgramAdapter(OwnLoopAdapter):
         return super().take_after_the_end(report)
 
     def end(self, is_by_itself: bool, now: float) -> None:
-        """Settle the reports that were held, now that no later one can tell, and refuse scores that cannot be right."""
+        """Record the reports that were held back, now that the program has ended and no later line can explain them.
+
+        Then refuse scores that cannot be right. A program that was stopped might have printed more, so nothing is
+        concluded.
+        """
         if not is_by_itself:
             return
         if self._one_too_many:
@@ -101,7 +112,10 @@ class ProgramAdapter(OwnLoopAdapter):
         return advance
 
     def _place(self, report: Report) -> Position | None:
-        """Return the report's position. A first "epoch 0" is a baseline if it was one in earlier trials."""
+        """Return the report's position: 0 for a baseline, and `None` if the program's count has gone back.
+
+        A first "epoch 0" is a baseline if it was one in earlier trials.
+        """
         is_the_first = not (self._progress.position or self._has_baseline)
         if is_the_first and self._learned().has_epoch_0_baseline and _counts(report.metrics) == {"epoch": 0}:
             return 0

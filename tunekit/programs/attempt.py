@@ -65,7 +65,11 @@ class ProgramAttempt(Attempt):
         super().__init__(host, job, *arguments)
 
     def missing_objective(self) -> str:
-        """Suggest where the objective might be found, from what the program has printed and written."""
+        """Return the fix for a program that has ended with no score, which says where its objective might be found.
+
+        That is guessed from what it has printed and written. For one that reports by itself the text is empty, as the
+        usual fix applies.
+        """
         if self._speaks_for_itself:
             return ""
         metric, files = self._job.metric or "", self._file_reader
@@ -76,7 +80,11 @@ class ProgramAttempt(Attempt):
         return f"Nothing was logged at {original(files.pattern)}. {hints.where_to_find(metric, [], self.files)}"
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
-        """Return the messages made up from the program's output, then its own, and last of all how it ended."""
+        """Wait up to `seconds` for the program or for `also`, and return the messages for the supervisor.
+
+        First come those that are made up from its output, then its own, and last of all how it ended. A program that is
+        due to stop is interrupted here, once it is not saving.
+        """
         waits_to_stop_it = self._writes.stop_wanted_at is not None and not self._is_interrupted
         messages = super().poll(min(seconds, _LOOK_SECONDS) if waits_to_stop_it else seconds, also)
         if waits_to_stop_it or time.monotonic() >= self._next_look:
@@ -91,7 +99,10 @@ class ProgramAttempt(Attempt):
         return made_up + messages
 
     def reply(self, answer: object) -> None:
-        """Pass an answer on. A program that cannot hear "abort" is interrupted instead, once it is not saving."""
+        """Give the program the supervisor's answer to its question, such as whether to go on.
+
+        A program that never calls tunekit cannot hear "abort". It is interrupted instead, once it is not saving.
+        """
         super().reply(answer)
         is_over = isinstance(answer, ProceedAnswer) and answer.verdict == "abort"
         if is_over and not self._speaks_for_itself and self._writes.stop_wanted_at is None:
@@ -99,7 +110,10 @@ class ProgramAttempt(Attempt):
             self._made_up.append(Allow(2 * LONGEST_WAIT))  # The watchdog must not take that wait for a hang.
 
     def ask_to_stop(self) -> None:
-        """Ask the program to end. One that never calls tunekit cannot handle the usual signal, so it gets SIGINT."""
+        """Ask the program to end in a way that lets its `finally` blocks run.
+
+        One that never calls tunekit has no handler for the usual signal, so it gets SIGINT.
+        """
         if self._speaks_for_itself:
             super().ask_to_stop()
         elif not self._is_interrupted:
@@ -186,7 +200,10 @@ def _error_line_of(traceback: str) -> str:
 
 class RankedProgramAttempt(ProgramAttempt, RankedAttempt):
     def _for_the_supervisor(self, rank: int, message: Any) -> list[Any]:
-        """Take a rank's exit with status 0 for its return, as a program does not announce that."""
+        """Return what the supervisor is to hear of one rank's message, and count an exit with status 0 as a return.
+
+        A program does not announce its return, so that exit would otherwise fail the attempt as a rank's death.
+        """
         if isinstance(message, Exited) and message.code == 0:
             self._returned.add(rank)
         return super()._for_the_supervisor(rank, message)

@@ -45,7 +45,7 @@ class OutputReader:
         self._messages: list[Report | Notice] = []
 
     def read(self, data: bytes, is_last: bool) -> list[Report | Notice]:
-        """Take more output, and return the reports and notices in the lines that it completes. Raises `Ambiguous`."""
+        """Parse more output, and return the reports and notices in the lines that it completes. Raises `Ambiguous`."""
         if is_last:
             data += b"\n"
         *parts, rest = _LINE_END.split(self._unfinished_line + data)
@@ -59,7 +59,11 @@ class OutputReader:
         return self._messages
 
     def _take(self, text: str, is_redrawn: bool) -> None:
-        """Take one line. It is a report, or progress inside an epoch, or a passing state of a bar, or none of these."""
+        """Pass a line with the objective on as a report, or hold it back if it only shows progress inside an epoch.
+
+        A passing state of a bar gives no report, unless its epoch places it. A line without the objective may be a
+        heading.
+        """
         line = self._parse(text)
         if line is None or not self._is_the_objective(line):
             self._note_other_line(text)
@@ -132,7 +136,10 @@ class OutputReader:
         return line.qualifier == self._qualifier
 
     def _note_other_line(self, text: str) -> None:
-        """Take a line without the objective. It may be a heading, which gives its epoch to the lines below it."""
+        """If this line without the objective is a heading, give its epoch to the lines below it.
+
+        A line with a number is also kept, for the hint on where to find an objective that never comes.
+        """
         if re.search(r"\d", text):
             self.lines_with_numbers.append(text.strip()[:300])
         heading = self._heading_in(text)

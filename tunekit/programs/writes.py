@@ -58,14 +58,17 @@ class WriteWatch:
         """Whether it has reported again since the stop was wanted."""
 
     def reported(self, now: float) -> None:
-        """Note a report. A save may follow it, and a file that stays open over several is a log."""
+        """Restart the wait for a save, as one may follow this report, and count the report against each open file.
+
+        A file that stays open over several reports is a log, and is not waited for.
+        """
         self._last_activity = now
         self._has_trained_on = self.stop_wanted_at is not None
         for file in self._files.values():
             file.reports += 1
 
     def sample(self, states: dict[str, FileState], now: float) -> None:
-        """Take the files that are open now, and note which are new and which have grown."""
+        """Remember when each file that is open now was opened and last grew, by which a save is told from a log."""
         known, self._files = self._files, {}
         for path, state in states.items():
             file = known.get(path)

@@ -52,7 +52,10 @@ class SupervisorActor(tune.Trainable):
         self._work: tuple[Assignment, Ticket, Mapping[str, Any]] | None = None
 
     def assign(self, plan: list[Any], assignment: Assignment, ticket: Ticket, answers: Mapping[str, Any]) -> None:
-        """`plan` is what `packed` gives, and `answers` are the checks of a cluster's nodes."""
+        """Keep the trial that the next `step` is to supervise. The plan is kept from the first call.
+
+        `plan` is what `packed` gives, and `answers` are the checks of a cluster's nodes.
+        """
         self._plan = self._plan or plan[0]
         self._work = (assignment, ticket, answers)
 

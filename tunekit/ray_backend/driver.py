@@ -84,9 +84,10 @@ class Driver:
                 listener.join()  # The next order may already be here, and must not be carried out.
 
     def _listen(self) -> None:
-        """Take the command's orders and watch Ray's head. Once the command is gone, end everything.
+        """Queue the command's searches, keep its interrupt, and tell it if Ray's head dies. Exit once it is gone.
 
-        This has a thread of its own, so that it works even while the search's loop is stuck in Ray.
+        This has a thread of its own, so that it works even while the search's loop is stuck in Ray. Before the exit, it
+        kills all processes below the driver.
         """
         while not self._owner.closed:
             for order in self._owner.drain(0.5):

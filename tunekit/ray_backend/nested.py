@@ -110,7 +110,11 @@ class NestedHosts:
         self._plan = plan
 
     def host(self, keep_waiting: Callable[[], bool], code: Code) -> NestedHost | None:
-        """Start the actor for one attempt. Return `None` if the trial is interrupted first."""
+        """Start the actor that will run one attempt, and wait until Ray has placed it.
+
+        Meanwhile `keep_waiting` is called a few times a second. If it says no, as after an interrupt, the result is
+        `None`.
+        """
         plan = self._plan
         # It runs in the supervisor's own bundle, which puts both on one machine.
         strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 0, True)

@@ -40,7 +40,10 @@ def start_node(scratch: Path, address: str, host: str, cpus: int) -> None:
 
 
 def _prepare_node(cpus: int) -> dict[str, Any]:
-    """Return the resources that this machine offers, and note its GPUs for the supervisors."""
+    """Return the resources that this machine offers, as arguments for the start of its Ray node.
+
+    The names of its GPUs also go into the environment, which the node's supervisors inherit.
+    """
     os.environ[gpus.OF_THE_NODE] = ",".join(gpus.device_names())
     return {
         "num_cpus": cpus,

@@ -67,9 +67,10 @@ class TuneBackend(tune.Callback):
         return self._cluster.nodes if self._cluster else self._own_node
 
     def run(self, loop: Loop) -> None:
-        """Run one phase of the search inside `Tuner.fit`, whose steps turn the loop.
+        """Call `loop.turn` until it returns false, which ends one phase of the search.
 
-        The first turn comes before that, so that Tune finds trials waiting, and a phase with none needs no Tuner.
+        Tune only runs inside `Tuner.fit`, so its steps turn the loop. The first turn comes before that, so that Tune
+        finds trials waiting, and a phase with none needs no Tuner.
         """
         self._loop, self._plan = loop, packed(loop.plan)
         self.unsuggested.clear()
@@ -119,13 +120,13 @@ class TuneBackend(tune.Callback):
             ray_private.actor_of(trial).assign.remote(self._plan, *work, node_checks)
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
-        """Note for the search's loop that a supervisor has returned, and pass the news on to the user's callbacks."""
+        """Queue the end of a supervisor that has returned for `poll`, and pass the news on to the user's callbacks."""
         if slot := self._dequeue(trial, info):
             self._ended.append(Ended(slot))
         self._callbacks.call("on_trial_complete", trial=trial, **info)
 
     def on_trial_error(self, trial: Any, **info: Any) -> None:
-        """Note for the search's loop that a supervisor has raised an error, or that its actor or node is lost.
+        """Queue the end of a supervisor that has raised an error, or whose actor or node is lost, for `poll`.
 
         An error of the training code never gets here, as the supervisor handles that.
         """

@@ -41,7 +41,7 @@ class Adapter(ABC):
         """Whether a score has come with a count that had started again."""
 
     def take(self, report: Report, now: float) -> Advance:
-        """Take a report that comes while the code trains.
+        """Place and record a report that comes while the code trains, and return what it has completed.
 
         A value that the code has returned is also compared with the score, as its author may have meant it as that.
         """
@@ -54,7 +54,10 @@ class Adapter(ABC):
         return advance
 
     def take_a_summary(self, report: Report) -> None:
-        """Take a report from after the loop. Under `score: last`, a score that is not finite there is divergence."""
+        """Record a report from after the loop as the trial's summary.
+
+        Under `score: last`, a score that is not finite there is kept as divergence instead, which fails the trial.
+        """
         objective = self._progress.rules.objective
         value = objective.value(report.metrics)
         if objective.rule == "last" and value is not None and not math.isfinite(value):
@@ -98,7 +101,7 @@ class Adapter(ABC):
         return report.is_returned and not is_one_more and bool(self._record.scores)
 
     def _take_at(self, position: Position | None, report: Report, now: float) -> Advance:
-        """Record the report at this position, and deal with a value of the objective that has no place there."""
+        """Record the report at this position. A value of the objective that has no place there goes to `_drop`."""
         progress = self._progress
         is_scored_already = position == progress.position and progress.value is not None
         if position is None or (self._has_gone_back and is_scored_already):

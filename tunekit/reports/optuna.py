@@ -35,7 +35,7 @@ class OptunaAdapter(OwnLoopAdapter):
         return advance
 
     def take_a_summary(self, report: Report) -> None:
-        """As under Optuna, an infinite result is a score."""
+        """Record the objective's result as the summary. As in Optuna, an infinite one is a score and no divergence."""
         self._progress.take_a_summary(report.metrics, report.source)
 
     def _drop(self, report: Report, stray: Stray) -> None:

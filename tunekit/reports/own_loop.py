@@ -26,10 +26,10 @@ class OwnLoopAdapter(Adapter):
         """A refusal of several values at one count waits until that moves on. Otherwise the trial is only stale."""
 
     def take_after_the_end(self, report: Report) -> bool:
-        """Take a report of code that has reached its length and was left to finish. Return whether it must be stopped.
+        """Tell whether a report shows that code which was left to finish trains on, and so must be stopped.
 
-        A report from after the loop is a summary, and one with further metrics of the last epoch is added to that. Any
-        other shows that the code trains on.
+        A report from after the loop is recorded as a summary, and one with further metrics of the last epoch is added
+        to that epoch. Any other shows that the code trains on.
         """
         is_counted = self._counter.is_counted(report.metrics)
         if report.is_returned or not (is_counted or self._source_of(report) in self._sources_of_the_loop):
@@ -47,7 +47,10 @@ class OwnLoopAdapter(Adapter):
         return self._take_past_the_end(report)
 
     def end(self, is_by_itself: bool, now: float) -> None:
-        """Settle what was waiting for further reports. Code that was stopped might have made those."""
+        """Carry out a refusal that was waiting for the count to move on, now that the code has ended by itself.
+
+        Code that was stopped is not refused, since its real fault may be a stuck count.
+        """
         if is_by_itself:
             self._refuse_if_held()
 
@@ -86,7 +89,10 @@ class OwnLoopAdapter(Adapter):
             self._progress.warn_once("counted_reports", f"{problem}; if some were of batches, add `epoch` to each")
 
     def _place(self, report: Report) -> Position | None:
-        """Place it by its own count. The first report also shows whether the code has resumed by itself."""
+        """Return the report's position by the code's own count: 0 for a baseline, and `None` if that has gone back.
+
+        The first report also shows whether the code has resumed by itself.
+        """
         progress, end = self._progress, self._axis.end
         if not progress.position and not self._counter.is_in_use:
             progress.resumed_by_itself(self._counter.resumed_at(report.metrics))
@@ -96,7 +102,10 @@ class OwnLoopAdapter(Adapter):
         return end if ends_a_rollout and self._axis.unit == "step" else position
 
     def _take_at(self, position: Position | None, report: Report, now: float) -> Advance:
-        """Also remember the names and the lines of this position's reports, by which later ones are placed."""
+        """Record the report at this position, and remember its names and its line, by which later ones are placed.
+
+        If the count has moved on, a refusal that was waiting for that is carried out.
+        """
         progress = self._progress
         if self._value_in(report) is not None and (position != progress.position or progress.value is None):
             self._source_of_the_score = self._source_of(report)
@@ -116,13 +125,17 @@ class OwnLoopAdapter(Adapter):
         return is_the_first or is_empty or not self._names.isdisjoint(report.metrics)
 
     def _counts_as_a_further_value(self, report: Report) -> bool:
-        """Under `best`, the values from one place in the code at one step count too, as of parallel episodes."""
+        """Tell whether a second value of the objective at one position counts towards the score, and so is no stray.
+
+        It does under any rule but `best`. Under `best`, it does if it comes from the same place in the code at the same
+        step, as the values of parallel episodes do.
+        """
         is_at_a_counted_step = self._axis.unit == "step" and self._counter.is_in_use
         is_an_episode = is_at_a_counted_step and self._source_of(report) == self._source_of_the_score
         return super()._counts_as_a_further_value(report) or (is_an_episode and not report.is_returned)
 
     def _second_value(self, report: Report) -> Stray:
-        """Describe a second value of the objective at one position.
+        """Describe a second value of the objective at one position, where only one counts, for a warning or a refusal.
 
         In the first epoch it may show that the value before it was a baseline, and so bears on the score. Later it may
         be a final test's.
@@ -140,7 +153,7 @@ class OwnLoopAdapter(Adapter):
         return self._progress.position == 1 and not report.origin and report.source != self._source_of_the_score
 
     def _past_the_end(self, report: Report) -> Stray:
-        """Describe a value past the trial's length.
+        """Describe a value past the trial's length, for the warning or the refusal with which it is dropped.
 
         If its count has started again, it is a fold that the score would lack.
         """

@@ -97,7 +97,7 @@ class Progress:
         return self._is_done or (self.position >= self._axis.end and not awaits_the_score)
 
     def resumed(self, position: Position) -> None:
-        """Take note that the code has restored the checkpoint at this position, or none at 0.
+        """Go on from the checkpoint that the code has restored at this position, or from the start at 0.
 
         A score that has come before this was a baseline, but has been taken for an epoch's, so the trial is refused.
         """
@@ -111,7 +111,7 @@ class Progress:
         self.position = self.began_at = self._last_scored = position
 
     def arrive(self, position: Position) -> None:
-        """Take note that the attempt has trained up to here."""
+        """Move on to the position that the attempt has trained to, if further, and clear the last one's values."""
         if position > self.position:
             self.position, self.value, self.others = position, None, {}
             self.has_unchecked_progress = True
@@ -121,7 +121,10 @@ class Progress:
         self._is_done = self.has_unchecked_progress = True
 
     def take_a_baseline(self, metrics: dict[str, float]) -> None:
-        """Record it only before any training, so that the baseline of a restart does not replace the first."""
+        """Record metrics from before the training at position 0.
+
+        This is done only while the trial has not trained, so that the baseline of a restart does not replace the first.
+        """
         record = self.record
         known = record.history[0].metrics if 0 in record.history else {}
         added = {name: value for name, value in metrics.items() if name not in known}

@@ -99,7 +99,10 @@ class DriverProcess:
         return Failed(message)
 
     def save_logs(self, path: Path) -> None:
-        """Keep the ends of the driver's and Ray's logs, which are otherwise deleted."""
+        """Copy the ends of the driver's and Ray's logs to `path`, so that the user can see why the driver has failed.
+
+        The logs themselves are deleted with the scratch folder.
+        """
         logs = ray_folder(self._scratch) / "session_latest" / "logs"
         with path.open("wb") as saved:
             for log in [self._log, *logs.glob("gcs_server.*"), *logs.glob("raylet.*")]:

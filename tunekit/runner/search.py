@@ -153,7 +153,11 @@ class Search:
             sync.finish(lambda: not self.interrupt.ending)
 
     def _resume(self) -> list[str]:
-        """Take up the search that the folder holds, if any. Return a warning for each edit since then."""
+        """Read the folder's earlier search, if any, and refuse edits that would mix scores which cannot be compared.
+
+        Return a warning for each other edit. If the search has no score to lose and its function was edited, it starts
+        anew.
+        """
         self._read_and_repair_the_journal()
         if not self._record.experiment:
             return []
@@ -281,7 +285,7 @@ class Search:
         return driver.is_searching and not is_overdue
 
     def _refresh(self, sync: Sync | None) -> None:
-        """Show the journal's new events and look after the sync, as is due a few times a second during a search."""
+        """Show the journal's new events, and restart a sync that is dead or stuck. Call this a few times a second."""
         self._show(self._read_journal())
         if sync:
             sync.tend()

@@ -65,7 +65,7 @@ class Heartbeats:
             self.counters[BACKGROUND_BEATS] += 1
 
     def step_ended(self, source: object) -> None:
-        """Note the end of a step, and start or finish a trace of a few steps when that is due.
+        """Count a step that has ended, and start or finish a trace of a few steps when that is due.
 
         A step lasts from one call to the next with the same `source`, such as one of several optimizers.
         """

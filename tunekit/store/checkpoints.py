@@ -48,7 +48,10 @@ def fill_checkpoint(parent: Path, position: Position, fill: Callable[[Path], obj
 
 
 def complete_checkpoint(folder: Path, position: Position, fill: Callable[[Path], object]) -> int:
-    """Let `fill` add to a checkpoint that is not yet sealed, seal it, and return its size."""
+    """Let `fill` add to a checkpoint that is not yet sealed, seal it, and return its size.
+
+    A thread of the attempt does this for a large checkpoint, so that the training goes on meanwhile.
+    """
     with _draft_of(folder) as draft:
         fill(draft)
         size = _size(draft)

@@ -191,7 +191,10 @@ class SearchFolder:
             folder.rmdir()
 
     def _take(self) -> FileLock:
-        """Lock the folder, note who holds it, and clear the requests to an earlier search. Refuse if that fails."""
+        """Lock the folder, write who holds it into the lock's file, and delete the requests to an earlier search.
+
+        Refuse the search if another one holds the folder, or if that cannot be written to.
+        """
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.refuse_other_files()

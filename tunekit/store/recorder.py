@@ -58,7 +58,10 @@ class Recorder:
     """
 
     def __init__(self, folder: SearchFolder, keep: int) -> None:
-        """Take over the folder's journal, and clear away what a kill has left. The `keep` best keep a checkpoint."""
+        """Lock and replay the folder's journal, and delete the drafts and unlisted checkpoints that a kill has left.
+
+        The `keep` best trials keep a checkpoint.
+        """
         self.folder = folder
         self.record = SearchRecord()
         self.lock = threading.RLock()
@@ -151,7 +154,10 @@ class Recorder:
             self.append(Warned(None, "storage", f"old checkpoints may be left in {home}: {error}"))
 
     def close(self) -> None:
-        """Sync and close the journal, and clear away unlisted checkpoints and abandoned sandboxes, only once."""
+        """Sync and close the journal, delete unlisted checkpoints, and move trials' files out of abandoned sandboxes.
+
+        A second call does nothing.
+        """
         with self.lock:
             if self._closing.is_set():
                 return
@@ -172,7 +178,7 @@ class Recorder:
             self._journal.close()
 
     def _complete(self, event: Event) -> None:
-        """Prepare an event for the journal: fill in its epoch, and take any secret out of it."""
+        """Fill in the event's epoch, and mask any secret in it, before it is written to the journal."""
         if isinstance(event, Reported | CheckpointSaved):
             event.epoch = self._epoch_of(event)
         elif isinstance(event, TrialCreated):

@@ -181,7 +181,10 @@ def place(text: str, start: Path) -> Place:
 
 @contextmanager
 def reading(checkpoint: Place) -> Iterator[Path]:
-    """Give a checked local folder with the whole checkpoint, which is not removed before the block ends."""
+    """Give a checked local folder with the whole checkpoint, which is not removed before the block ends.
+
+    With this, a local checkpoint and a remote one are read alike, for a result's `restore` or an upload to MLflow.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         try:
             folder = checkpoint.fetch_checkpoint(Path(scratch)) if isinstance(checkpoint, Remote) else checkpoint

@@ -26,7 +26,10 @@ class Spool:
         self.append_lines(json.dumps(asdict(logged)).encode())
 
     def append_lines(self, lines: bytes) -> None:
-        """Append entries that are already JSON lines. Several processes may do so at once."""
+        """Append entries that are already JSON lines. Several processes may do so at once.
+
+        The driver also calls this with the lines of a node that cannot see the search folder.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.entries, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
@@ -36,7 +39,10 @@ class Spool:
             os.close(descriptor)
 
     def lines(self, offset: int) -> bytes:
-        """Return the whole lines after the byte `offset`, without one that is still being written."""
+        """Return the whole lines after the byte `offset`, without one that is still being written.
+
+        A node that cannot see the search folder sends them to the driver as they are.
+        """
         try:
             with self.entries.open("rb") as file:
                 file.seek(offset)

@@ -87,7 +87,7 @@ class AttemptLoop:
                 self._apply_the_watchdog(now)
 
     def _take_messages(self) -> None:
-        """Wait a moment for the attempt's messages, and take each in turn.
+        """Wait a moment for the attempt's messages, give each to `_take`, and seal any checkpoint that is left open.
 
         A checkpoint is sealed only after the attempt has been told to go on, so that it trains while the disk works. A
         user's own Tuner needs it before its verdict. The mark of a preemption tells the attempt to outlast its own
@@ -111,7 +111,7 @@ class AttemptLoop:
             self._sealing.seal()
 
     def _take(self, message: object, now: float) -> None:
-        """Give one message to whoever deals with it, and tell the watchdog of the phase that it begins.
+        """Answer or record one message, or give it to the helper that does, and tell the watchdog of a new phase.
 
         A report that comes while the attempt is being stopped matches no case, and is dropped.
         """
@@ -152,7 +152,7 @@ class AttemptLoop:
                 self._take_a_message_of_its_end(message, now)
 
     def _take_a_message_of_its_end(self, message: object, now: float) -> None:
-        """Settle the attempt's outcome or failure from a message about its end, and move it on to that stage.
+        """Set the attempt's outcome or failure from a message about its end, and move it on to that stage.
 
         An exit is a crash unless the training code has returned and the status is 0, or the attempt has been signalled
         to stop.
@@ -188,7 +188,7 @@ class AttemptLoop:
                 running.enter(Stage.EXITED)
 
     def _on_imported(self, imported: Imported) -> None:
-        """Under `import_once`, take over the server that the attempt has left for later trials, or say why it cannot.
+        """Under `import_once`, connect to the server that the attempt has left for later trials, or warn of its lack.
 
         The attempt waits for the reply, so that the import's files are copied before the training adds its own.
         """
@@ -240,9 +240,9 @@ class AttemptLoop:
             running.abort()
 
     def _on_report_after_the_end(self, report: Report, now: float) -> None:
-        """Take a report of code that was left to finish, as to save or test its model.
+        """Give the adapter a report of code that was left to finish, as to save or test its model.
 
-        If it trains on, it is to be stopped.
+        If the report shows that the code trains on, the attempt gets only the time of a shutdown.
         """
         running, adapter = self.running, self._reports.adapter_for(report)
         if adapter.reveals_a_baseline(report):
@@ -270,7 +270,10 @@ class AttemptLoop:
             running.abort()
 
     def _note_a_preemption(self, message: object) -> None:
-        """After SIGTERM, code may die, or end in good order by a handler of its own. Neither is the trial's result."""
+        """Count the attempt as interrupted if this message ends it in a preemption, so that the trial goes on later.
+
+        After SIGTERM, code may die, or end in good order by a handler of its own. Neither is the trial's result.
+        """
         running = self.running
         if not self._uplink.is_preempted or running.failure:
             return

@@ -62,7 +62,7 @@ class CheckIns:
     def whether_to_proceed(self, question: AskToProceed) -> ProceedAnswer:
         """Answer with the verdict, and with where to check in next.
 
-        This check-in also settles any call for attention.
+        The flag that asks the attempt to check in is cleared, as it has now done so.
         """
         running = self._running
         running.polls_for_interrupts = question.polls_interrupt_flag

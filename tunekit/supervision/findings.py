@@ -24,7 +24,7 @@ _NATIVE_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIG
 
 
 def located(finding: Finding, stacks: Stacks) -> Finding:
-    """Add where the attempt was."""
+    """Return the finding with the line at which the attempt is and with its stacks, for the incident to show."""
     message = "; ".join(filter(None, [finding.message, stacks.remark]))
     return replace(finding, message=message, location=stacks.location(), stack=stacks.text()[:_LONGEST_STACK])
 

@@ -19,7 +19,10 @@ class Interruption:
         self._began, self._deadline = 0.0, math.inf
 
     def must_kill(self, now: float) -> bool:
-        """Take the next step of the driver's interrupt, if there is one. Return whether the attempt's time is up."""
+        """Return whether the attempt's time after an interrupt is up, so that it must be killed.
+
+        Until then, each call asks it to check in. It is signalled once that would lose no work, or at the last moment.
+        """
         running, interrupt = self._running, self._running.uplink.interrupt
         if interrupt is None:
             return now >= self._deadline

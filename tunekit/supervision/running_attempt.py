@@ -65,7 +65,7 @@ class RunningAttempt:
         return self._epoch(is_between_epochs=self.progress.has_unchecked_progress or is_past_its_loop)
 
     def follow_the_rules(self) -> None:
-        """Take on what `tunekit set` has changed."""
+        """Apply the driver's latest rules to the attempt, so that `tunekit set` takes effect without a restart."""
         if self.uplink.rules is not self._rules_from_the_driver:
             self._rules_from_the_driver = self.uplink.rules
             self.plan = self.plan.for_trial(self.record, self.uplink.rules)
@@ -106,7 +106,10 @@ class RunningAttempt:
         self.signal()
 
     def fail(self, finding: Finding, is_between_epochs: bool = False) -> None:
-        """Note a fault. Only the first is the cause, as later ones follow from it."""
+        """Keep the fault as the attempt's `failure`, with the position and the last output that its incident will show.
+
+        Only the first is kept as the cause, since later ones follow from it.
+        """
         self.watch.discard_silence(self.clock.now())
         if self.failure is None:
             finding = replace(finding, evidence=self.observer.evidence() | finding.evidence)
@@ -125,7 +128,11 @@ class RunningAttempt:
         self.fail(finding)
 
     def disqualify(self, finding: Finding) -> None:
-        """Note a fault that shows only once the attempt is over, and that outweighs how it ended."""
+        """Replace the outcome or the failure of an attempt that is over with this fault.
+
+        That is for a trial which seems to have gone on from an earlier run's files. Its result cannot stand, however it
+        ended.
+        """
         self.outcome = self.failure = None
         self.fail(finding)
 

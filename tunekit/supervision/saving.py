@@ -53,7 +53,7 @@ class SavePolicy:
         return self._total_cost > max(20 * _CHEAP_SECONDS, (now - self._began) / 2)
 
     def saved(self, position: Position | None, seconds: float, now: float) -> None:
-        """Note a save and its cost, by which later ones are spaced.
+        """Remember when the attempt saved and how long that took, by which later saves are spaced.
 
         `position` is `None` for a checkpoint from which no restart can go on, and which therefore does not put off the
         next.

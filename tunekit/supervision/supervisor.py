@@ -194,7 +194,11 @@ class Supervisor:
         return True
 
     def _explained_by_its_folder(self, failure: Failure, folder: WorkingFolder) -> Failure:
-        """Add what the working folder knows of the failure, and prepare the next attempt's folder for it."""
+        """Return the failure with any fix that the working folder knows for it.
+
+        If the failure voids the training, the trial's reports are dropped and its files set aside. If a mount has
+        caused it, the next attempt gets a copy of the project.
+        """
         explained = replace(failure, finding=folder.explained(failure.finding))
         if failure.finding.voids_the_training:
             self._rewind(0)
@@ -242,7 +246,7 @@ class Supervisor:
         return phases
 
     def _end_the_trial_unless_it_is_retried(self, running: RunningAttempt) -> bool:
-        """Record any failure and act on it, and return whether this supervisor is done with the trial.
+        """Record any failure, end the trial unless it is tried again here, and return whether this supervisor is done.
 
         Before a retry it waits for any memory that the attempt lacked.
         """

@@ -30,7 +30,10 @@ class _Disk:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Note that this thread may be waiting for the disk until the block ends."""
+        """Mark this thread as perhaps waiting for the disk until the block ends.
+
+        While such a wait is long, neither the driver nor a supervisor that waits for it is taken for frozen.
+        """
         self._since[threading.get_ident()] = time.monotonic()
         try:
             yield
@@ -202,7 +205,8 @@ def remove_tree(path: str | Path) -> None:
 def copy_entry(source: Path, target: Path) -> None:
     """Copy one file or link, or make a folder without its entries. Pipes and sockets are left out.
 
-    What lies at the target is removed first, so that nothing is written through an old link.
+    A trial's files are copied with this, to a fork or to where they are set aside. What lies at the target is removed
+    first, so that nothing is written through an old link.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     if is_real_folder(source):

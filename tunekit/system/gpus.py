@@ -56,7 +56,8 @@ def is_apple_silicon() -> bool:
 def device_names() -> list[str]:
     """Return the name of each GPU that this process may use, as `make_visible` takes it.
 
-    A variable may name more GPUs than the machine has, so the list is cut to their count.
+    `tunekit worker --gpus` and a trial that runs without a driver take the first few of these. A variable may name more
+    GPUs than the machine has, so the list is cut to their count.
     """
     number = count()
     names = visible() or list(map(str, range(number)))

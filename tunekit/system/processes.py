@@ -35,7 +35,7 @@ def find(pid: int) -> psutil.Process | None:
 
 
 def name_of(process: psutil.Process) -> str:
-    """Return the process's name, which is empty if it has ended."""
+    """Return the process's name, by which Ray's own processes are picked out. It is empty if the process has ended."""
     try:
         return process.name()
     except psutil.NoSuchProcess:

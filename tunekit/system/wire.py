@@ -48,7 +48,7 @@ def listen(path: Path) -> socket.socket:
 
 
 def listen_at(host: str) -> socket.socket:
-    """Return a TCP socket that listens on a free port of this address."""
+    """Return a TCP socket that listens on a free port of this address, so that other nodes can reach the driver."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
 

@@ -39,7 +39,7 @@ class JournalPusher:
         self._trial_runs = TrialRuns(folder, self.record, self.tracking, names, metrics)
 
     def add(self, event: Event) -> None:
-        """Take in the journal's next event. Nothing is sent before `push`."""
+        """Apply the journal's next event to the record, and queue what it changes. Nothing is sent before `push`."""
         self.record.apply(event)
         self._trial_runs.add(event)
 

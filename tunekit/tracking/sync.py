@@ -111,7 +111,10 @@ class Sync:
             self._helper.wire.try_send("finish")
 
     def tend(self) -> None:
-        """Read the messages of the sync process, and act if it has ended, was suspended or has fallen silent."""
+        """Read the sync process's messages, and replace it if it has crashed, was suspended or has fallen silent.
+
+        If it has exited after its last push, that sets the outcome.
+        """
         if self._helper is None:
             return
         exit_code = self._helper.exit_code  # This is read first, so that no message from before an exit is missed.
@@ -164,7 +167,7 @@ class Sync:
         return _SILENCE_WHILE_RUNNING
 
     def _on_progress(self, progress: SyncProgress) -> None:
-        """Take a message of the sync process as a sign of life, and pass on what it says has gone wrong."""
+        """Restart the count of the sync process's silence, and warn of what its message says has gone wrong."""
         self._silent_since = self._clock.now() + progress.extra_seconds
         self._health = _Health.FAILING if progress.error else _Health.WORKING
         if progress.error:
@@ -175,7 +178,10 @@ class Sync:
         self.cache |= progress.cache or {}
 
     def _on_exit(self, exit_code: int) -> None:
-        """Take the outcome if the sync process has ended after its last push. Any other exit is a crash."""
+        """Set the outcome that `finish` waits for, if the sync process has exited after its last push.
+
+        Any other exit is a crash, and the process is restarted.
+        """
         if self._is_finishing and exit_code == EXIT_UP_TO_DATE:
             self._outcome = _Outcome.UP_TO_DATE
         elif self._is_finishing and exit_code == EXIT_BEHIND and self._health is _Health.FAILING:

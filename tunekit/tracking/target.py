@@ -49,7 +49,10 @@ class Target:
         return f"the experiment {self.experiment!r} is deleted; restore it, or set mlflow.experiment"
 
     def holds(self, view: SearchView) -> bool:
-        """Tell whether the whole search was synced to this store, and not to one that was since moved or deleted."""
+        """Tell whether the whole search was synced to this store, and not to one that was since moved or deleted.
+
+        If so, a resume with nothing to run and `tunekit ui` need no sync.
+        """
         exists = self.database is None or self.database.exists()
         return exists and view.tracking.uri == masked_uri(self.uri) and view.mlflow_is_complete
 

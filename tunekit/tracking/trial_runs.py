@@ -45,7 +45,10 @@ class TrialRuns:
         self._files_due: set[int] = set()
 
     def add(self, event: Event) -> None:
-        """Note what an event changes. The record must have applied it already."""
+        """Mark the event's trial as changed, and queue its new metrics for the next push.
+
+        The record must have applied the event already.
+        """
         if isinstance(event, SearchStarted | SearchEnded):
             self.mark_open_trials_as_changed()
         number = getattr(event, "trial", None)

@@ -84,7 +84,10 @@ class Checkpointer:
         """Writes the states that `write_now_or_later` has left to the background."""
 
     def track(self, objects: dict[str, Any]) -> None:
-        """Take these as the objects that every checkpoint holds. Call this before `resume`."""
+        """Make these the objects that every checkpoint holds, and find those that need all ranks to save.
+
+        Call this before `resume`, since it also records how they were built.
+        """
         self.objects = sharded.with_unsharded_views(objects)
         self.restart_state.track(objects)
         self.collective = {name: value for name, value in self.objects.items() if sharded.is_collective(value)}

@@ -65,7 +65,10 @@ class Link:
             return self._wire.receive(None)
 
     def meet(self, folder: Path | None = None) -> Path:
-        """Wait for the other ranks, and return the folder that rank 0 has brought. Stop if the attempt is ending."""
+        """Wait for the other ranks, and return the folder that rank 0 has brought. Stop if the attempt is ending.
+
+        The ranks meet to add their parts to one checkpoint, and to stay in step at a check-in.
+        """
         answer: Meet = self.ask(Meet(folder))
         if answer.folder is None:
             self.stopping = True

@@ -21,7 +21,7 @@ _forking = threading.local()
 
 
 def prepare() -> None:
-    """Set up the handling of SIGTERM for this process, its forks and its DataLoader workers.
+    """Make this process and its DataLoader workers outlast the SIGTERM of a preemption. Other forks do not.
 
     A handler that is there already stays, unless the signal is blocked, as it is in the processes of tunekit's Ray.
     """

@@ -95,7 +95,11 @@ class Session:
             self.own_loop.report(report, checkpoint, is_written)
 
     def finish(self) -> None:
-        """Send and save what is still outstanding. Call this when the training code has returned."""
+        """Send the reports that were held back, leave any open loop, and wait for the save in flight.
+
+        Call this when the training code has returned, as the process exits soon after. An error from leaving the loop
+        is raised here.
+        """
         if isinstance(self.loop, PlainLoop) and self.loop.failure_on_leaving:
             raise self.loop.failure_on_leaving
         self.own_loop.send_held_reports_as_epochs()

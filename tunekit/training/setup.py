@@ -40,7 +40,7 @@ def let_the_supervisor_watch(link: Link) -> None:
 
 
 def begin_session(link: Link) -> Session:
-    """Set this process up as an attempt, and return its session."""
+    """Let the supervisor watch this process, seed it, hook into the libraries it imports, and return its session."""
     job = link.job
     let_the_supervisor_watch(link)
     preemption.prepare()

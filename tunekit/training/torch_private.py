@@ -40,7 +40,10 @@ def has_waiting_workers(loader: Any) -> bool:
 
 
 def stop_waiting_workers(loader: Any) -> None:
-    """Drop the loader's persistent workers, so that its next pass starts new ones."""
+    """Drop the loader's persistent workers, so that its next pass starts new ones.
+
+    A restart does this before it repeats a saved pass, since starting workers takes a random number.
+    """
     if has_waiting_workers(loader):
         loader._iterator = None
 
@@ -48,7 +51,8 @@ def stop_waiting_workers(loader: Any) -> None:
 def in_each_loader_worker(call: Callable[[], None]) -> None:
     """Have `call` run at the start of each forked DataLoader worker, after torch has set its signal handlers.
 
-    A `worker_init_fn` would not do, as the loaders are the user's own.
+    That is how a worker is kept alive through the SIGTERM of a preemption. A `worker_init_fn` would not do, as the
+    loaders are the user's own.
     """
     from torch.utils.data._utils import signal_handling
 

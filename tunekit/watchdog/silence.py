@@ -89,7 +89,7 @@ class StepPace:
         self._seconds_per_step: deque[float] = deque(maxlen=_SAMPLES_REMEMBERED)
 
     def add(self, steps: int, now: float) -> None:
-        """Note that so many steps were made since the last call. The first call only starts the clock."""
+        """Count the steps since the last call, and keep their mean time. The first call only starts the clock."""
         if self._last_read is not None:
             self._seconds_per_step.append((now - self._last_read) / steps)
         self._last_read = now

@@ -87,7 +87,10 @@ class Watch:
     # What the supervisor has seen
 
     def enter(self, phase: Phase, now: float) -> None:
-        """Note that the attempt moves to this phase. That is progress, and starts the time of an epoch anew."""
+        """Move the attempt to this phase, whose limits hold from now on, and add the last phase's time to `spans`.
+
+        That is progress, and starts the time of an epoch anew.
+        """
         self._end_silence(now)
         self.spans[self.phase] = self.spans.get(self.phase, 0.0) + now - self._phase_began
         self.phase = phase
@@ -98,13 +101,16 @@ class Watch:
         self.silence.busy = now
 
     def alive(self, now: float, lines: int = 0) -> None:
-        """Note a sign of life, which stretches the limits. `lines` of a program's output can also set its pace."""
+        """End the silence's present gap at a sign of life, which stretches the limits.
+
+        `lines` of a program's output can also set its pace.
+        """
         self.silence.note_life(now)
         if lines:
             self._output_pace.add(lines, now)
 
     def progress(self, now: float, steps: int = 0, beats: int = 0, repeats: int = 0) -> None:
-        """Note progress, which ends the silence, and the start-up if it is the first.
+        """Count progress, which ends the silence, and the start-up if it is the first.
 
         `steps` are an optimizer's, `beats` are heartbeats or turns of a loop, and `repeats` are reports that did not
         move the trial along its axis.

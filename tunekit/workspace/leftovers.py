@@ -99,7 +99,7 @@ class LeftoverWatch:
         return Question(self._problem(continued[0]), self._answers(continued))
 
     def close(self) -> None:
-        """Note the last reads, which came before no score, and stop watching."""
+        """Save the last reads in the trial's notes, though no score followed them, and stop watching."""
         self._watch.new_reads()
         self._keep_notes([])
         self._watch.close()

@@ -50,7 +50,10 @@ class ReadWatch:
                 self._output = self._inotify.add_watch(pipe, flags.MODIFY)
 
     def new_reads(self) -> list[str]:
-        """Return the keys of the files whose first use has turned out to be a read since the last call."""
+        """Return the keys of the files whose first use has turned out to be a read since the last call.
+
+        Such a file may be an earlier run's or attempt's, from which the trial has gone on.
+        """
         if not self._inotify:
             return []
         reads = []

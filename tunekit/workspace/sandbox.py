@@ -83,7 +83,7 @@ class Sandbox:
         self.leftovers = LeftoverWatch(project, workdir, self._files_to_watch(builder, shared.listing), shared.listing)
 
     def close(self, has_ended_well: bool) -> None:
-        """Take the sandbox away, and keep what the trial has made.
+        """Remove the sandbox and its mounts, and move what the trial has made to its own folder.
 
         What it has made under a shared path goes to the project only if it has ended well. After any other end, that
         may be half a download.

@@ -96,7 +96,10 @@ def import_roots(sources: Sources) -> list[str]:
 
 
 def top_packages(sources: Sources) -> set[Path]:
-    """Return the folders of the stored packages that lie in no other package."""
+    """Return the folders of the stored packages that lie in no other package.
+
+    If one lies outside the project's root, the sandbox must be given it as well.
+    """
     packages = (path.parent for path in sources if path.name == "__init__.py")
     return {package for package in packages if package.parent / "__init__.py" not in sources}
 

@@ -64,7 +64,10 @@ class LightningCallback(Callback):
             self._set_length(trainer, first_epoch=epochs_done, first_step=checkpoint["global_step"])
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        """Note what this config has built, restore the checkpoint, and hook into the ends of steps and epochs."""
+        """Restore the trial's checkpoint as `fit` begins, and hook into the ends of steps and epochs to report there.
+
+        What this config has built is recorded first, so that a fork keeps its own hyperparameters.
+        """
         loop = self._loop
         self._may_set_the_length = False
         self._metrics = LoggedMetrics(trainer, loop)
@@ -83,7 +86,10 @@ class LightningCallback(Callback):
         trainer.fit_loop.epoch_loop.on_advance_end = partial(self._end_batch, trainer)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        """Finish the restore, now that Lightning has restored its optimizers and its loops."""
+        """Restore what must wait for Lightning's optimizers and loops: a fork's own settings, and the random state.
+
+        The place in the data follows as the first epoch starts. tunekit's handler of SIGTERM is also put back.
+        """
         loop = self._loop
         preemption.take_sigterm()  # Lightning's own handler would exit before the checkpoint.
         loop.count_from(trainer.global_step)

@@ -28,7 +28,10 @@ def is_rllib(trainable: Any) -> bool:
 
 
 def registered(name: str) -> Any:
-    """Return the class of an RLlib algorithm by its name. The caller resolves names from `tune.register_trainable`."""
+    """Return the class of an RLlib algorithm, for a search or a Tuner whose trainable is a name such as "PPO".
+
+    The caller resolves names from `tune.register_trainable`.
+    """
     try:
         from ray.rllib.algorithms.registry import ALGORITHMS
     except ImportError as error:

@@ -78,7 +78,10 @@ def without_bookkeeping(result: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_parameters(kind: Any, parameters: Mapping[str, Any]) -> Any:
-    """Return a subclass of this `Trainable` whose `setup` also gets these keywords, as `tune.with_parameters` does."""
+    """Return a subclass of this `Trainable` whose `setup` also gets these keywords, as `tune.with_parameters` does.
+
+    When that is applied around `tunekit.wrap`, its keywords reach only the wrapper, and must be passed on to the class.
+    """
     if not parameters:
         return kind
 

@@ -74,7 +74,10 @@ class SharedImport:
         made.copy_to(self._workdir)
 
     def _note_the_sandbox(self, name: str | None) -> None:
-        """Note which sandbox in the search folder the trial's later attempts must use, or that any will do."""
+        """Write into the trial's notes which sandbox its later attempts must use, as its files may hold paths into it.
+
+        With `None`, any sandbox will do.
+        """
         self._workdir.trial_folder.mkdir(parents=True, exist_ok=True)
         self._workdir.keep_notes(replace(self._workdir.notes(), sandbox=name))
 

@@ -69,7 +69,10 @@ class PlainLoop(GivenLoop):
             self.failure_on_leaving = error
 
     def _is_past_the_loop(self, is_a_score: bool) -> bool:
-        """Tell whether the code has left its `for` statement, even if it still holds the iterator."""
+        """Tell whether a report that comes now is a summary, and so belongs to no turn.
+
+        It is once the code has left its `for` statement, even if it still holds the iterator.
+        """
         if self.is_over:
             return True
         if is_a_score and self._score is None:
@@ -78,14 +81,17 @@ class PlainLoop(GivenLoop):
         return self._site is not None and self._site.is_left()
 
     def _position_of(self, report: Report) -> Position | None:
-        """Return the current turn, or the fractional `epoch` inside it that the report names."""
+        """Return the position at which to record the report: the current turn, or a fractional `epoch` inside that."""
         turn, named = self.position, report.metrics.get("epoch", math.nan)
         if turn and not self._turns_are_steps and turn - 1 < named < turn:
             return as_position(named)
         return turn
 
     def _take_a_score(self, score: float, position: Position) -> None:
-        """Take the objects as they are now, since the rest of the turn may change them."""
+        """Remember the turn's score for its checkpoint, and draft the objects now, as the turn may yet change them.
+
+        A score in mid-turn is saved at once, in a checkpoint from which no restart can go on.
+        """
         has_its_state = self._restartability.holds_the_score(score)
         is_in_mid_turn = position != self.position
         if is_in_mid_turn:
@@ -108,7 +114,7 @@ class PlainLoop(GivenLoop):
             self._state_at_the_score = self._restartability.given.quick_fingerprint()
 
     def _save(self, position: Position, score: float | None) -> None:
-        """Save the objects at the end of a turn, and say whether a restart could go on from them."""
+        """Save the objects at a turn's end if the supervisor wants it, and say if a restart could go on from them."""
         has_left_the_loop = self.position is None
         at_the_score, self._state_at_the_score = self._state_at_the_score, None
         if has_left_the_loop and score is not None and self._is_unchanged_since(at_the_score):
@@ -126,7 +132,10 @@ class PlainLoop(GivenLoop):
         return bool(fingerprint) and fingerprint == self._restartability.given.quick_fingerprint()
 
     def _save_only_the_score(self) -> None:
-        """Save the draft as it is. Objects that have never changed cannot have given the score, and are not saved."""
+        """Save the draft, which has the state behind this turn's score, as a checkpoint that no restart can use.
+
+        Objects that have never changed cannot have given the score, and are not saved.
+        """
         if not self._restartability.has_moved:
             self._checkpointer.drop_draft()
         self._checkpointer.save_draft()

@@ -71,7 +71,8 @@ class Reporter:
 def callers_line() -> str:
     """Return the line of the user's code that has called tunekit, such as `train.py:12`.
 
-    A helper function reports from one line whoever calls it, so the lines of its callers are named too.
+    A report carries it, so that warnings can name the line, and a report from after the loop is told from the loop's. A
+    helper function reports from one line whoever calls it, so the lines of its callers are named too.
     """
     frames = islice(users_frames(sys._getframe()), _MOST_CALLERS)
     return ", called from ".join(map(line_of, frames))

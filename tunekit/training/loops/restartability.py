@@ -9,7 +9,7 @@ from tunekit.training.state.completeness import GivenState, OtherState
 
 class Restartability:
     def __init__(self, link: Link, checkpointer: Checkpointer) -> None:
-        """Note the objects as they were built. Make this before a restore."""
+        """Fingerprint the objects as built, to see later whether they have moved. Make this before a restore."""
         self._link = link
         self._objects = checkpointer.objects
         self._passes = checkpointer.passes

@@ -40,7 +40,11 @@ class RankGroup:
             dist.broadcast(tensor.detach(), src=0)
 
     def sum(self, counts: list[int]) -> list[int]:
-        """Return the total of each count over all ranks."""
+        """Return the total of each count over all ranks.
+
+        The loop adds up a step's batches and examples so, to weight the gradients and to end a pass on all ranks at
+        once.
+        """
         if self._is_alone:
             return counts
         totals = torch.tensor(counts, device=self._device)

@@ -37,6 +37,7 @@ class RandomState:
         self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
     def rewind(self) -> None:
+        """Set torch's generators back to that moment, so that the replay draws the same random numbers."""
         torch.set_rng_state(self._cpu)
         if self._cuda is not None:
             torch.cuda.set_rng_state(self._cuda)

@@ -52,7 +52,10 @@ class GivenState:
         return self._has_moved
 
     def quick_fingerprint(self) -> list[object] | None:
-        """Return something that a change of the objects changes, or `None` if looking would take all ranks."""
+        """Return something that a change of the objects changes, or `None` if looking would take all ranks.
+
+        After a `break`, the loop tells by it whether the objects are still the state that gave the last score.
+        """
         if any(map(is_collective, self._objects)):
             return None
         return self._fingerprint(quick_fingerprint)

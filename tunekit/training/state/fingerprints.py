@@ -121,7 +121,10 @@ def sample_of(tensor: Any) -> str:
 
 
 def storage_of(leaf: Any) -> object:
-    """Return what identifies a tensor's memory, which its views share. Return `None` for any other leaf."""
+    """Return what identifies a tensor's memory, which its views share. Return `None` for any other leaf.
+
+    By it, a variable that is only a view of a saved tensor is not taken for unsaved state.
+    """
     if not is_dense(leaf):
         return None
     return leaf.device, leaf.untyped_storage().data_ptr()

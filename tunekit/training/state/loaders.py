@@ -47,7 +47,7 @@ def order_state(loader: Any) -> dict[str, Any]:
 
 
 def set_order_state(loader: Any, state: dict[str, Any]) -> None:
-    """Restore what `order_state` has returned."""
+    """Restore what `order_state` has returned, so that the loader shuffles as it did then."""
     set_random_state(state["random"])
     for generator, own in zip(generators_of(loader), state["own"], strict=False):
         generator.set_state(as_torch_state(own))
@@ -57,7 +57,7 @@ class Pass:
     """An iterator over a loader that knows its place, and can go to it in another process."""
 
     def __init__(self, loader: Any, begin: Callable[[Any], Iterator[Any]] = iter) -> None:
-        """Prepare a pass. `begin` makes the loader's own iterator, once the pass starts."""
+        """Make a pass that has not started. `begin` makes the loader's own iterator, once the pass starts."""
         self.loader = loader
         self._begin = begin
         self._batches: Any = None

@@ -85,7 +85,7 @@ class OpenPasses:
         return places
 
     def restore(self, places: dict[str, list[PassPlace]]) -> None:
-        """Take the places from a checkpoint. Each is resumed when the code next reads a pass with its key."""
+        """Keep the places from a checkpoint. Each is resumed when the code next reads a pass with its key."""
         self._saved_places = places
         self.has_restored = True
 
@@ -114,7 +114,7 @@ class OpenPasses:
         self._redirect(new)
 
     def mark_as_lasting(self, kept: "_OpenPass") -> None:
-        """Note that this pass outlasts a turn, so that its place is saved. Note also if that place cannot be."""
+        """Have checkpoints save the place of this pass, which outlasts a turn. If they cannot, `obstacle` says why."""
         if kept.key not in self._lasting_keys:
             self._lasting_keys.add(kept.key)
             if _is_in_a_cycle(kept):
@@ -198,7 +198,10 @@ class _OpenPass(Pass):
         return not self.precedes_the_restore and not self.is_read_by_a_generator
 
     def __next__(self) -> Any:
-        """Return the next batch, and keep `OpenPasses` told of when and by whom this pass is read."""
+        """Return the next batch, and register the pass at its first batch in the loop, so that a restart can resume it.
+
+        It becomes lasting if it is read in a later turn than it was made in, and is forgotten once it is used up.
+        """
         passes = self._passes
         if passes.awaits_the_first_turn:
             self.is_ahead_of_the_loop = True

@@ -62,7 +62,10 @@ class RestartState:
         self._gradients = PendingGradients()
 
     def track(self, objects: dict[str, Any]) -> None:
-        """Note how the objects of a plain loop were built. Call this before any restore."""
+        """Record how the objects of a plain loop were built. Call this before any restore.
+
+        Against that, a save finds what the training has changed, and a fork finds the settings of its own config.
+        """
         self.settings = OptimizerSettings(objects.values())
         self.note_constants(objects.values)
         self._in_place = PartsInPlace(objects)

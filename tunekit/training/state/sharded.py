@@ -13,7 +13,10 @@ from tunekit.training.torch_private import unwrapped
 
 
 def from_every_rank(value: Any) -> list[Any]:
-    """Return each rank's `value`, or only this one without a process group. Every rank must call this."""
+    """Return each rank's `value`, or only this one without a process group. Every rank must call this.
+
+    The managed loop gathers its ranks' metrics and their numbers of batches with it.
+    """
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return [value]

@@ -27,7 +27,10 @@ def size_of(state: Any) -> int | None:
 
 
 def copied(state: Any, buffers: Buffers) -> Any:
-    """Return a copy of the state on the CPU. It uses `buffers` as far as they fit, and leaves its own tensors there."""
+    """Return a copy of the state on the CPU. It uses `buffers` as far as they fit, and leaves its own tensors there.
+
+    A save in the background writes the copy while the training goes on. A draft keeps one to see what the turn changes.
+    """
     copier = _Copier(buffers)
     torch = sys.modules.get("torch")
     if torch is None:
@@ -95,7 +98,10 @@ def is_dense(value: Any) -> bool:
 
 
 def are_equal(tensor: Any, on_the_cpu: Any) -> bool:
-    """Tell whether two tensors hold the same values. Comparing bytes is several times quicker than `torch.equal`."""
+    """Tell whether two tensors hold the same values. Comparing bytes is several times quicker than `torch.equal`.
+
+    A checkpoint leaves out a tensor that equals its earlier copy, so that it is stored only once.
+    """
     if (tensor.dtype, tensor.shape) != (on_the_cpu.dtype, on_the_cpu.shape):
         return False
     tensor = tensor.cpu()
