@@ -81,6 +81,7 @@ class OtherState:
         self._resets_each_turn = unit == "epoch" and may_call("reset", frame.f_code, variables)
         """Whether the code resets anything. Under `steps` that does not count, as a meter then spans several turns."""
         self._also_saved = list(also_saved)
+        self._storages = _storages_of(objects)
         self._saved_parts = self._current_parts()
         self._given = {name: value for name, value in carried.items() if _is_among(value, objects)}
         """The variables that hold a given object."""
@@ -110,8 +111,11 @@ class OtherState:
         return sorted(unsaved)
 
     def _current_parts(self) -> set[object]:
-        """Return the ids of all that is saved. They must not be kept for later, as Python reuses a freed part's id."""
-        return _parts_of(self._objects) | set(map(id, self._also_saved))
+        """Return the ids of all that is saved. They must not be kept for later, as Python reuses a freed part's id.
+
+        The tensors' storages are those from the start, since finding them calls `state_dict`, which may be slow.
+        """
+        return _ids_of_parts(self._objects) | self._storages | set(map(id, self._also_saved))
 
     def _is_saved(self, value: Any) -> bool:
         """Tell whether it is one of the given objects, or by now a part of one."""
