@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -464,3 +465,17 @@ def test_a_place_or_a_value_that_cannot_come_back_is_named_and_changes_no_result
         losses(unbroken),
         ["unsaved_state"],
     )
+
+
+def test_an_attribute_that_each_turn_sets_anew_does_not_hide_another_objects_of_that_name(bench):
+    def train(config, trial):
+        args, stopper, state = SimpleNamespace(count=0), SimpleNamespace(count=0), {"weight": 0}
+        for epoch in trial.epochs(state=state):
+            args.count = epoch
+            state["weight"] += args.count
+            stopper.count += 1
+            trial.report(loss=state["weight"] / stopper.count)
+
+    [warning] = bench.run(train, epochs=3).warnings
+
+    assert "the loop changes `stopper`, which it was not given" in warning.message

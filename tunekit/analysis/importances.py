@@ -57,7 +57,10 @@ class _Fit(NamedTuple):
 
 
 def importances_of(record: SearchRecord) -> Importances:
-    """Return the importances. Estimating them is slow, so they are cached in the record."""
+    """Return the importances. Estimating them is slow, so they are cached in the record.
+
+    Forks are left out, as they repeat a config or inherit another's training.
+    """
     trials = [trial for trial in record.trials.values() if trial.parent is None and _has_a_usable_score(trial)]
     cached: Importances | None = record.cache.get("importances")
     if cached is not None and _is_fresh(cached, len(trials), record):

@@ -218,7 +218,10 @@ class Coordinator:
         return f"Now {', '.join(f'{key} is {label(value)}' for key, value in settings.items())}."
 
     def end_early(self, ending: Ending | None) -> None:
-        """The first ending stands, except that an interrupt overrules one that is still under way."""
+        """Start no more trials, and have the loop stop the running ones. `None` changes nothing.
+
+        The first ending stands. But an interrupt replaces it, so that Ctrl-C waits for no slow end or confirmation.
+        """
         if ending and (self.early_ending is None or ending.state == "interrupted"):
             self.early_ending = ending
 

@@ -32,7 +32,10 @@ _ADAPTERS = {
 
 
 def let_the_supervisor_watch(link: Link) -> None:
-    """Let the supervisor read this process's stacks, by py-spy or by a signal, and have a crash print them."""
+    """Let the supervisor read this process's stacks, by py-spy or by a signal, and have a crash print them.
+
+    Under `import_once`, each forked attempt calls this again, as it has a stacks file of its own.
+    """
     allow_tracing_by(link.job.supervisor)
     faulthandler.enable(sys.__stderr__ or sys.stderr)
     stacks = os.open(link.folder.stacks, os.O_WRONLY | os.O_APPEND)

@@ -111,7 +111,10 @@ class LightningCallback(Callback):
             self._metrics.validated = logged_since(self._before_validation, trainer.callback_metrics)
 
     def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        """Remove the hooks that `on_fit_start` has put into Lightning's loops, and leave the trial's loop."""
+        """Leave the trial's loop, so that what is reported from here on is a summary.
+
+        The hooks that `on_fit_start` has put into Lightning's loops act on that loop, and so are removed with it.
+        """
         del trainer.fit_loop.on_advance_end, trainer.fit_loop.epoch_loop.on_advance_end
         self._loop.end()
 

@@ -8,7 +8,7 @@ such as `print(...)` or `logger.info(...)` has no effect on the training.
 import dis
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class LoopVariables(NamedTuple):
     carried: frozenset[str]
     needed_afterwards: frozenset[str] = frozenset()
     """Each turn assigns these, and the code after the loop reads them. So a restart must run at least one turn."""
-    attributes_set_first: frozenset[str] = frozenset()
+    attributes_set_first: frozenset[tuple[str, str]] = frozenset()
     """Each turn sets these before it can read them, as in `self.epoch = epoch`."""
 
 
@@ -59,13 +59,14 @@ def _instructions_of(statements: list[Statement]) -> list[dis.Instruction]:
     return [instruction for statement in statements for instruction in statement.instructions]
 
 
-def _attributes_set_first(statements: list[Statement]) -> frozenset[str]:
-    """Return the attributes that a turn sets before its first call, branch or reading of an attribute.
+def _attributes_set_first(statements: list[Statement]) -> frozenset[tuple[str, str]]:
+    """Return each variable and attribute that a turn sets before its first call, branch or reading of an attribute.
 
     Their earlier values cannot matter, so a change of them is no state that a restart would lose.
     """
     opening = takewhile(lambda each: each.opname.startswith(_MOVES_A_VALUE), _instructions_of(statements))
-    return frozenset(each.argval for each in opening if each.opname == "STORE_ATTR")
+    stores = ((read_by(load), store) for load, store in pairwise(opening) if store.opname == "STORE_ATTR")
+    return frozenset((loaded[-1], store.argval) for loaded, store in stores if loaded)
 
 
 def _variables_that_matter(statements: list[Statement], loop_end: int, cells: set[str]) -> set[str]:

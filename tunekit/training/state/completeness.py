@@ -86,7 +86,7 @@ class OtherState:
         self._given = {name: value for name, value in carried.items() if _is_among(value, objects)}
         """The variables that hold a given object."""
         others = {name: value for name, value in carried.items() if name not in self._given}
-        self._at_the_start = {name: self._fingerprint(value) for name, value in others.items()}
+        self._at_the_start = {name: self._fingerprint(name, value) for name, value in others.items()}
         self._with_iterators = [name for name, value in others.items() if self._holds_an_unsaved_iterator(value)]
 
     def replaced(self, frame: FrameType) -> list[str]:
@@ -102,7 +102,7 @@ class OtherState:
         self._saved_parts = self._current_parts()
         unsaved = set()
         for name, at_the_start in self._at_the_start.items():
-            if name in variables and self._fingerprint(variables[name]) != at_the_start:
+            if name in variables and self._fingerprint(name, variables[name]) != at_the_start:
                 unsaved.add(name)
         # Most iterators hide their place, so one that the loop can use is taken to have moved.
         for name in self._with_iterators:
@@ -129,14 +129,15 @@ class OtherState:
         iterators = filter(_is_an_iterator, leaves_of(value, self._is_left_out))
         return not all(reads_a_loader(each) or _reads_from_tunekit(each) for each in iterators)
 
-    def _fingerprint(self, value: Any) -> list[object]:
+    def _fingerprint(self, variable: str, value: Any) -> list[object]:
         """Return a fingerprint of what a restart would lose of this value.
 
         It leaves out what the value shares with a given object, as DDP's wrapper or the model's head does, and the
         attributes that each turn sets anew.
         """
-        if self._set_in_each_turn and keeps_state_in_attributes(value) and not has_a_state(value):
-            value = {name: part for name, part in vars(value).items() if name not in self._set_in_each_turn}
+        set_anew = {attribute for owner, attribute in self._set_in_each_turn if owner == variable}
+        if set_anew and keeps_state_in_attributes(value) and not has_a_state(value):
+            value = {name: part for name, part in vars(value).items() if name not in set_anew}
         leaves = [leaf for leaf in leaves_of(value, self._is_left_out) if storage_of(leaf) not in self._saved_parts]
         # A write through `.data`, as to an average of the weights, shows only in a tensor's values.
         sampled = islice(filter(is_dense, leaves), _MOST_TENSORS_SAMPLED)
