@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 from tunekit.basics.errors import InputError
+from tunekit.experiment.space.foreign_spellings import own_spelling
 from tunekit.experiment.space.parsing import parse_space
 from tunekit.experiment.space.quantiles import draw_at, quantile
 from tunekit.model.require import meets
@@ -70,3 +71,16 @@ def test_scikit_learns_lists_are_refused_with_the_form(written):
 )
 def test_in_a_rule_floats_that_differ_by_rounding_are_equal(rule, holds):
     assert meets([rule], {"a": 0.1, "b": 0.2, "tiny": 1e-20, "big": 10**12}) == holds
+
+
+@pytest.mark.parametrize(
+    ("written", "spelling"),
+    [
+        ("range(0, 10, 2)", "{int: [0, 9], step: 2}"),
+        ({"_type": "randint", "_value": [0, 10]}, "{int: [0, 9]}"),
+        ({"low": 0, "high": 10, "step": 2}, "{int: [0, 10], step: 2}"),
+        ({"_type": "normal", "_value": [0, 1]}, "{normal: [0, 1]}"),
+    ],
+)
+def test_the_fix_for_another_tools_range_has_the_same_values(written, spelling):
+    assert own_spelling(written) == spelling

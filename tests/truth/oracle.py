@@ -140,7 +140,8 @@ class Truth:
         return {self.trials[each].root.id: place for place, each in reversed(list(enumerate(order)))}
 
     def is_forbidden(self, trial):
-        return trial.x in self.forbidden_xs
+        """The ledger has no config of a trial that was killed before its code began."""
+        return (trial.x if trial.config else trial.shown["config"].get("x")) in self.forbidden_xs
 
     def is_replaced(self, trial):
         forks = self.forks_of(trial)

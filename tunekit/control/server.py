@@ -128,7 +128,10 @@ class ControlServer:
         while self._listener.fileno() >= 0:
             try:
                 connection, _ = self._listener.accept()
+            except TimeoutError:
+                continue
             except OSError:
+                time.sleep(0.05)  # It is being closed, or is out of descriptors until a supervisor leaves.
                 continue
             threading.Thread(target=self._serve, args=(connection,), name="tunekit-lease", daemon=True).start()
 

@@ -259,6 +259,7 @@ def count_pairs(runs: Sequence[tuple[TrialRecord, Position]], grace: float) -> t
     """Return how many pairs of trials kept the order of their first judged scores, and how many swapped it.
 
     Each run is a trial and how far it counts. A pair is compared where both had been judged, and as far as both came.
+    `auto` prunes more strictly when the order holds, and the report tells users from the same counts whether it did.
     """
     judged = []
     for trial, last in runs:

@@ -181,15 +181,19 @@ class Sandbox:
         for path in listing.files:
             builder.copy(path)
         for path, redirect in redirected.items():
-            builder.link(path, self._text_of(redirect))
+            builder.link(path, self._link_target(redirect))
         for path, text in listing.links.items():
             builder.link(path, text)
         for path in {*repositories, *listing.repositories}:
             git.place_repository(builder, self.path, path)
         return listing.environments
 
-    def _text_of(self, redirect: Redirect) -> str:
-        """Return the absolute path to which a redirected link leads in this sandbox."""
+    def _link_target(self, redirect: Redirect) -> str:
+        """Return the absolute path to which a redirected link leads.
+
+        That is the sandbox's version of its target, so that the trial cannot write to the user's file. But devices and
+        installed software work only from their real place.
+        """
         if redirect.is_in_the_sandbox:
             return self.path + redirect.target
         return redirect.target

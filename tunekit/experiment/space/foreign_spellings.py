@@ -37,7 +37,17 @@ def _spelling_of_a_call(text: str) -> str | None:
     kind = _KINDS_BY_FUNCTION.get(call["function"], call["function"])
     if call["log"]:
         kind = f"log{kind}"
-    return f"{{{kind}: [{call['arguments']}]}}"
+    arguments = [argument.strip() for argument in call["arguments"].split(",")]
+    if kind == "choice" or len(arguments) < 2:
+        return f"{{{kind}: [{call['arguments']}]}}"
+    low, high, *step = arguments
+    if kind.endswith("int") and re.fullmatch(r"-?\d+", high):
+        high = str(int(high) - 1)  # `range` and `randint` leave out their upper end, and tunekit does not.
+    return _spelling_of_a_range(kind, f"[{low}, {high}]", next(iter(step), None))
+
+
+def _spelling_of_a_range(kind: str, ends: str, step: object) -> str:
+    return f"{{{kind}: {ends}, step: {step}}}" if step else f"{{{kind}: {ends}}}"
 
 
 def _spelling_of_a_wandb_parameter(value: Mapping[Any, Any]) -> str | None:
@@ -82,6 +92,10 @@ def _spelling_of_ends(ends: list[Any], kind: str, options: Mapping[Any, Any]) ->
     types = set(map(type, ends))
     if not types or not types <= {int, float}:
         return None
+    if kind == "normal":
+        return f"{{normal: {ends[:2]}}}"
+    if kind == "randint" and len(ends) == 2:
+        ends = [ends[0], ends[1] - 1]  # NNI leaves out the upper end.
     is_log = bool("log" in kind or options.get("log") or options.get("log_scale"))
     is_whole = "int" in kind or (not kind and types == {int})
-    return f"{{{range_kind(is_whole, is_log)}: {ends[:2]}}}"
+    return _spelling_of_a_range(range_kind(is_whole, is_log), str(ends[:2]), options.get("step") or options.get("q"))
