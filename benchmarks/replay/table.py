@@ -47,3 +47,17 @@ class Table:
         """The share of rows that have a better epoch than each of these losses."""
         bests = np.sort([np.fmin.reduce([*curve, np.inf]) for curve in self.curves])
         return np.searchsorted(bests, losses) / len(bests)
+
+
+class SeededTable:
+    """Real trainings of each config on several seeds. Each value is the mean of a tenth of the training."""
+
+    def __init__(self, path):
+        with np.load(path) as file:
+            self.name, self.points, self.losses = path.stem, file["points"], -file["returns"].astype(float)
+        _, self.seeds, self.epochs = self.losses.shape
+
+    def split(self, search):
+        """Return the half of the seeds that this search may use, and each row's true loss: its mean on the others."""
+        seen, unseen = np.array_split(np.random.default_rng(search).permutation(self.seeds), 2)
+        return seen, self.losses[:, unseen, -1].mean(axis=1)

@@ -79,7 +79,7 @@ def test_other_ways_to_save_it_give_the_same_search(read, saved):
     ("old", "new", "said"),
     [
         ("epochs: 9\n", "", "exp.yaml: epochs: is missing\n  fix: add the most that a trial may run"),
-        ("trials: 10\n", "", "trials: the search has no end\n  fix: add `trials: 40`"),
+        ("trials: 10\n", "", "trials: the search has no end\n  fix: add `trainings: 15`"),
         ("trials", "trails", "exp.yaml:5: trails: is not a known key\n  fix: did you mean `trials`?"),
         ("epochs: 9", "epochs: many", "exp.yaml:4: epochs: 'many' does not fit here\n  fix: write a whole number"),
         ("epochs: 9", "epochs: 0", "exp.yaml:4: epochs: 0 is out of range"),

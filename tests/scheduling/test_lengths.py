@@ -5,6 +5,7 @@ import pytest
 from support.serial import experiment
 from tunekit.model.events import Reported, TrialEnded
 from tunekit.model.trial_record import TrialRecord
+from tunekit.scheduling.auto import PILOT_TRIALS
 from tunekit.scheduling.pruning import Pruner
 
 ASHA = {"type": "asha"}
@@ -75,7 +76,7 @@ def test_a_trial_that_gets_worse_is_not_pruned_behind_its_own_first_score(score)
 
 def test_the_ids_that_repeats_take_do_not_use_up_the_first_trials_of_auto():
     search = Search("auto")
-    for loss in range(5):
+    for loss in range(PILOT_TRIALS - 1):
         search.train({}, [loss] * 30)
     search.count += 6
 

@@ -35,7 +35,7 @@ def test_without_noise_only_the_winner_gets_all_its_seeds():
 
 def test_under_noise_the_winner_is_better_than_that_of_one_seed():
     def mean_winner(repeats):
-        return sum(run(0.2, repeats=repeats, seed=seed)[1].record.best.config["x"] for seed in range(30)) / 30
+        return sum(run(0.2, repeats=repeats, seed=seed)[1].record.best.config["x"] for seed in range(100)) / 100
 
     assert mean_winner(5) < 0.75 * mean_winner(1)
 
@@ -56,8 +56,23 @@ def test_one_lucky_seed_does_not_reach_the_target():
     assert record.trials_used < 300
 
 
-def test_under_a_time_budget_the_winner_has_had_all_its_seeds():
-    assert len(run(0.2, trials=None, time_budget=400)[1].record.best.repeat_scores) == 5
+@pytest.mark.parametrize("deviation", [0, 0.2])
+@pytest.mark.parametrize(
+    "budget", [{"time_budget": 400}, {"trainings": 5}, {"trainings": 12}, {"trainings": 40}], ids=str
+)
+def test_under_a_budget_the_winner_has_had_all_its_seeds(budget, deviation):
+    record = run(deviation, trials=None, **budget)[1].record
+
+    assert len(record.best.repeat_scores) == 5
+    assert len(record.trials) <= budget.get("trainings", 400)
+
+
+@pytest.mark.parametrize("budget", [{}, {"trials": None, "trainings": 20}], ids=str)
+def test_poor_defaults_have_all_their_seeds_and_do_not_win_by_that(budget):
+    record = run(0.05, defaults={"x": 5}, **budget)[1].record
+
+    assert [len(trial.repeat_scores) for trial in (record.defaults, record.best)] == [5, 5]
+    assert record.best.config["x"] < 1
 
 
 def test_a_serial_search_is_the_same_after_a_kill_at_any_line():

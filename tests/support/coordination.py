@@ -9,6 +9,9 @@ from tunekit.model.events import AttemptStarted, CheckpointSaved, Incident, Repo
 from tunekit.model.search_record import SearchRecord
 from tunekit.scheduling.coordinator import Coordinator
 
+_MOVES_OF_AN_EPOCH = 2
+"""Each move takes a second, so this is how long an epoch of a serial search takes."""
+
 
 class MemoryJournal:
     def __init__(self, events=()):
@@ -63,7 +66,7 @@ def _supervise(coordinator, journal, trial, chance, faults, curve, extendable):
             journal.append(Incident(trial.id, trial.attempts, "diverged", epoch, "epoch", "loss is nan"))
             journal.append(TrialEnded(trial.id, "failed", "diverged"))
             return coordinator.returned(trial)
-        journal.append(Reported(trial.id, trial.attempts, epoch, metrics))
+        journal.append(Reported(trial.id, trial.attempts, epoch, metrics, seconds=_MOVES_OF_AN_EPOCH))
         if extendable is not None:
             journal.append(CheckpointSaved(trial.id, epoch, f"{trial.id}/{epoch}", 1, 0, True, True, extendable))
         yield True

@@ -54,6 +54,8 @@ class Case:
         """Whether it has enough trials and epochs for the default sampler and scheduler to act."""
         self.runs_by_themselves = {}
         self.settings = self._settings(draw.random() < 0.04 if mlflow is None else mlflow)
+        if not form:
+            self.settings |= self._budget_and_defaults(random.Random(f"budget {seed}"))
         self.settings["import_once"] = seed % 4 == 0 and not self.form.metrics
         self.shares_a_gpu = seed % 5 == 1 and not form
         if self.shares_a_gpu:
@@ -184,6 +186,20 @@ class Case:
         if self.resumes == "when told":
             command["resume"] = "--resume"
         return settings | {"command": command, "space": space}
+
+    def _budget_and_defaults(self, draw):
+        settings = {}
+        if draw.random() < 0.25:
+            settings["defaults"] = {"x": draw.choice([self.xs[3], self.xs[-1] + 5])}
+            if self.form_name == "objective":
+                settings["defaults"] = {"x": self.xs[3], "clip": 99}
+            elif not self.form.metrics:
+                settings["defaults"]["weights"] = {}
+        if draw.random() < 0.25 and not self.has_a_population:
+            settings["trainings"] = 2 * self.settings.get("repeats", 1) + draw.randint(0, 2)
+        if draw.random() < 0.1 and not self.has_a_population:
+            settings["plateau"] = draw.randint(2, 3)
+        return settings
 
     @staticmethod
     def target(mode, loss):

@@ -18,9 +18,9 @@ def check_history(before, after, user, retry_failed):
     if after.case.form.keeps == "checkpoint":
         _check_retention(before, after)
         _check_diverged_trials(before, after)
-    if after.status["state"] == "finished" and after.status["reason"] in ("trials", "space"):
+    if after.status["state"] == "finished" and after.status["reason"] in ("trials", "trainings", "plateau", "space"):
         _check_nothing_is_left(after)
-        if not after.case.has_a_population:
+        if not after.case.has_a_population and "trainings" not in after.case.settings:
             _check_no_winner_was_pruned(after, user)
 
 
@@ -55,6 +55,8 @@ def _check_retention(before, after):
     if not before or before.fresh_scores != after.fresh_scores:  # The confirmation may have lifted them only now.
         earlier = after.best_first((trial for trial in after.order if trial.has_ended), with_confirmation=False)
         leaders = [trial for trial in leaders if trial in earlier[:places]]
+        if before and before.repeats:  # Until then, the earlier confirmation may have had other configs' trials ahead.
+            leaders = [trial for trial in leaders if trial is next(each for each in leaders if each.root is trial.root)]
     forks = [trial for trial in after.own if trial.parent and not trial.is_mutated]
     parents = [fork.parent for fork in forks if _held_a_checkpoint_at(after, fork)]
     finalists = [after.trials[each] for each in after.repeats if not _rose_in_a_confirmation(after, each)]
@@ -137,7 +139,7 @@ def _was_not_saved(truth, trial):
     """A slow save is left out where no best score calls for it, and one in the background ends with its attempt."""
     started = [each["serial"] for each in read_journal(truth.folder, "trial_reopened") if each["trial"] == trial.id]
     saves = (each for each in read_journal(truth.folder, "checkpoint_saved") if each["trial"] == trial.id)
-    positions = [each["position"] for each in saves if each["serial"] > max(started, default=0)]
+    positions = [each["position"] for each in saves if each["scored"] and each["serial"] > max(started, default=0)]
     may_be_missing = truth.rule != "best" or "large state" in truth.case.traits["habits"]
     return may_be_missing and trial.scored_turn["position"] not in positions
 
@@ -147,6 +149,10 @@ def _check_nothing_is_left(after):
     assert not unfinished, f"the search finished before its trials: {unfinished}"
     if (winner := after.winner) and winner.status == "completed" and not after.repeats:
         has_lost_one = any(run.status != "completed" for run in winner.raced)
+        # A config that leads only since `require` or `constraints` has changed may find the budget spent.
+        settings = after.case.settings
+        is_spent = after.status["trainings_run"] > settings.get("trainings", math.inf) - 1
+        has_lost_one |= is_spent and bool(settings.keys() & {"require", "constraints"})
         assert has_lost_one or len(winner.scores) == after.case.settings.get("repeats", 1), f"it lacks seeds: {winner}"
 
 

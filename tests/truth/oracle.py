@@ -105,6 +105,11 @@ class Truth:
     def loss(self, value):
         return value if self.case.settings["mode"] == "min" else -value
 
+    @property
+    def defaults_ids(self):
+        """The defaults run first, so this has the id 0, or nothing."""
+        return {0} & self.trials.keys() if "defaults" in self.case.settings else set()
+
     def forks_of(self, trial):
         return [each for each in self.own if each.parent is trial and not each.is_mutated]
 

@@ -8,7 +8,7 @@ import numpy
 from truth.ledger import read_journal
 from truth.oracle import RULES
 
-_PILOTS_OF_AUTO = 8
+_PILOTS_OF_AUTO = 5
 
 
 def check_pruning(truth, user):
@@ -18,6 +18,7 @@ def check_pruning(truth, user):
     for trial in truth.own:
         if trial.status == "pruned" and trial.id not in user.stopped:
             assert scheduler != "none", f"pruned without a scheduler: {trial}"
+            assert trial.id not in truth.defaults_ids, f"the defaults were pruned: {trial}"
             assert not trial.parent, f"a fork was pruned: {trial}"
             assert _was_behind_another(truth, trial), f"pruned though it led throughout: {trial}"
     if _can_be_replayed(truth, user):
@@ -46,7 +47,7 @@ def _can_be_replayed(truth, user):
 
 
 def _check_the_verdicts(truth, trial, earlier):
-    if trial.status not in ("completed", "pruned"):
+    if trial.status not in ("completed", "pruned") or trial.id in truth.defaults_ids:
         return
     last = len(trial.heard)
     if truth.case.scheduler == "auto":

@@ -43,6 +43,8 @@ def _maybe_killed(user):
 def _make_work(user):
     if user.truth and user.truth.status["state"] == "finished":
         user.case.settings["trials"] = max(user.case.settings["trials"], _configs_tried(user.truth)) + 2
+        if "trainings" in user.case.settings:
+            user.case.settings["trainings"] += 2
 
 
 def _configs_tried(truth):
@@ -139,7 +141,9 @@ def raise_length(user):
             leaders = list(dict.fromkeys(trial.root.id for trial in before.order if trial.status == "completed"))
             longer = [trial for trial in user.truth.own if trial.parent and trial.id not in before.trials]
             forked = [trial.root.id for trial in longer if trial.parent.status == "completed" and not trial.is_mutated]
-            assert sorted(forked) == sorted(leaders[: before.keep]), f"the wrong trials train longer: {longer}"
+            wanted = {*leaders[: before.keep], *(before.defaults_ids & set(leaders))}
+            if "trainings" not in case.settings:  # That budget may not pay for them all.
+                assert sorted(forked) == sorted(wanted), f"the wrong trials train longer: {longer}"
             assert {trial.length for trial in longer} <= {case.length}, f"a fork has the wrong length: {longer}"
 
 
@@ -156,11 +160,15 @@ def confirm(user):
     if status != KILLED:
         # An interrupted trial loses its score when it has to start over under edited code.
         scored = (trial for trial in before.order if user.truth.trials[trial.id].score is not None)
-        leaders = list(dict.fromkeys(trial.root.id for trial in scored))[:top]
+        defaults = user.truth.defaults_ids
+        leaders = list(dict.fromkeys(trial.root.id for trial in scored if trial.root.id not in defaults))[:top]
         # Pruned trials that it takes up can cause a second confirmation.
         plans = read_journal(user.case.folder, "confirmation_started")[earlier:]
         first = plans[0]["finalists"] if plans[1:] else user.truth.repeats
         finalists = [user.truth.trials[each].root.id for each in first]
+        if any(each.root.id in defaults and user.truth.is_ranked(each) for each in user.truth.own):
+            assert defaults <= set(finalists), "the defaults have not joined the confirmation"
+        finalists = [each for each in finalists if each not in defaults]
         # A newer trial that might beat a confirmed winner takes the place of a beaten finalist.
         certain = leaders[:1] if before.repeats else leaders
         assert len(finalists) == len(leaders), "the wrong number of finalists"
@@ -265,7 +273,7 @@ def _check_a_refusal(user, refusal, stopped):
         return
     is_confirming = bool(read_journal(user.case.folder, "confirmation_started"))
     is_a_repeat = stopped and truth.trials[stopped[0]].is_repeat
-    is_ending = truth.status["reason"] not in ("trials", "space") or is_confirming
+    is_ending = truth.status["reason"] not in ("trials", "trainings", "plateau", "space") or is_confirming
     assert ("the search is ending" in refusal and is_ending) or is_a_repeat, (
         f"a request was refused for no reason: {refusal}"
     )
@@ -280,8 +288,9 @@ def forbid(user):
         for trial in [*truth.order[:1], *truth.own]
         if trial.attempts and (trial is truth.winner or not trial.has_ended)
     ]
-    if "space" in case.settings:
-        case.settings.setdefault("require", []).append(f"x != {user.random.choice(xs or case.xs)}")
+    x = user.random.choice(xs or case.xs)
+    if "space" in case.settings and x != case.settings.get("defaults", {}).get("x"):
+        case.settings.setdefault("require", []).append(f"x != {x}")
     if user.random.random() < 0.5:
         _make_work(user)
     user.search(**_maybe_killed(user))

@@ -3,6 +3,7 @@
 import json
 
 import tunekit
+from truth.answers import check_answers
 from truth.by_itself import check_against_runs_by_themselves
 from truth.commands import INTERRUPTED, KILLED, printed
 from truth.history import check_history
@@ -62,6 +63,7 @@ class User:
         check_trainings(truth, result, self)
         check_against_runs_by_themselves(truth, result)
         check_pruning(truth, self)
+        check_answers(truth, result, self)
         check_views(truth, result)
         assert status in INTERRUPTED or status == KILLED or truth.status["state"] != "interrupted", output
         if status in (0, 1):

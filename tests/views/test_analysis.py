@@ -68,7 +68,9 @@ def test_the_one_of_fifteen_that_decides_comes_first_and_is_in_every_view():
 def test_the_choice_that_decides_a_conditional_space_matters():
     space = {"kind": {"choice": ["a", "b"]}, "x": UNIT | {"when": {"kind": "a"}}, "y": UNIT | {"when": {"kind": "b"}}}
 
-    assert Result(search(lambda config, epoch: float(config["kind"] == "a"), space)).importances["kind"] > 0.8
+    view = search(lambda config, epoch: float(config["kind"] == "a"), space, sampler="qmc")
+
+    assert Result(view).importances["kind"] > 0.8
 
 
 def test_on_noise_the_data_cannot_tell():
@@ -90,7 +92,7 @@ TRUE_OF = {
     'Widen it to `"x": {"uniform": [1.0, 3.0]}`': (lambda config, epoch: -config["x"], {}),
     "y made no difference": (lambda config, epoch: (config["x"] - 1.5) ** 2, {}),
     "`epochs=24`": (lambda config, epoch: bowl(config, epoch) - epoch / 50, {}),
-    'Prune later, with `scheduler={"grace": 4}`': (late_bloomers, {}),
+    'Prune later, with `scheduler={"grace": 4}`': (late_bloomers, {"trials": None, "trainings": 16}),
     "trials with x of at least 1.7": (
         lambda c, epoch: math.nan if c["x"] > 1.7 else bowl(c, epoch),
         {"sampler": "qmc"},

@@ -56,7 +56,7 @@ def _sentences(view: SearchView) -> list[str]:
     return [
         *_widen_ranges(record, importances),
         *_leave_out_regions(record, regions),
-        *_give_more_time(record),
+        *_give_a_larger_budget(record),
         *_train_longer(record),
         *_prune_later(record),
         *_confirm_a_challenger(view),
@@ -184,13 +184,15 @@ def _choices_outside(region: Region, choices: list[Any]) -> list[Any]:
 # Spend more
 
 
-def _give_more_time(record: SearchRecord) -> Iterator[str]:
-    """Advise twice the time budget if the time ran out before the winner, a pruned trial, could be trained in full."""
+def _give_a_larger_budget(record: SearchRecord) -> Iterator[str]:
+    """Advise twice the budget if it ran out before the winner, a pruned trial, could be trained in full."""
     best, axis = record.best, record.axis
-    if best and best.pruned_at and record.reason == "time_budget":
+    doubled = {"time_budget": 2 * round(record.spent), "trainings": 2 * (record.experiment.get("trainings") or 0)}
+    if best and best.pruned_at and record.reason in doubled:
+        spent = "time" if record.reason == "time_budget" else "budget"
         yield (
-            f"The best trial was pruned at {axis.name(best.pruned_at)} of {axis.end:,}, and the time is spent. "
-            f"Give the search more, with {setting_snippet(record, 'time_budget', 2 * round(record.spent))}."
+            f"The best trial was pruned at {axis.name(best.pruned_at)} of {axis.end:,}, and the {spent} is spent. "
+            f"Give the search more, with {setting_snippet(record, record.reason, doubled[record.reason])}."
         )
 
 
@@ -294,7 +296,8 @@ def _score_on_reaching(trial: TrialRecord, position: Position) -> float:
 def _confirm_a_challenger(view: SearchView) -> Iterator[str]:
     """Advise another confirmation if a trial that ran after the last one might beat its winner."""
     if challengers := view.record.standing.challengers:
-        yield f"Trial {challengers[0].id} has not been confirmed. Try it on fresh seeds, with {_how_to_confirm(view)}."
+        command = wording.how_to_confirm(view)
+        yield f"Trial {challengers[0].id} has not been confirmed. Try it on fresh seeds, with {command}."
 
 
 def _confirm_close_leaders(view: SearchView) -> Iterator[str]:
@@ -313,16 +316,8 @@ def _confirm_close_leaders(view: SearchView) -> Iterator[str]:
         comparison = f"differ by {gap:.2g}, less than" if gap else "tie, within"
         yield (
             f"Trials {first.id} and {second.id} {comparison} the noise in their curves, "
-            f"{noise:.2g}. Run them on fresh seeds, with {_how_to_confirm(view)}."
+            f"{noise:.2g}. Run them on fresh seeds, with {wording.how_to_confirm(view)}."
         )
-
-
-def _how_to_confirm(view: SearchView) -> str:
-    """Return the command, or the Python call if the code or a config's objects exist only in the user's process."""
-    configs_are_recorded = all(trial.literal is not None for trial in view.record.standing.eligible)
-    if wording.is_in_its_folder(view.record) and configs_are_recorded:
-        return f"`tunekit confirm {wording.shown_path(view.folder.path)}`"
-    return "`result.confirm()`"
 
 
 # Spend less

@@ -42,11 +42,14 @@ class ParamAxis:
         return 0.5
 
 
-def axes_of(record: SearchRecord) -> list[ParamAxis]:
-    """Return an axis for each hyperparameter that is in the space, or that differs between trials."""
+def axes_of(record: SearchRecord, has_all_defaults: bool = False) -> list[ParamAxis]:
+    """Return an axis for each hyperparameter that is in the space, or that differs between trials.
+
+    A value of the defaults that lies outside its range is left out, unless `has_all_defaults`.
+    """
     forms = record.searched
     axes = []
-    for name, values in _values_by_name(record).items():
+    for name, values in _values_by_name(record, has_all_defaults).items():
         if name in forms or len(set(values.values())) > 1:
             axes.append(_axis(name, values, forms.get(name, {})))
     return axes
@@ -62,13 +65,28 @@ def hashable(value: Any) -> Any:
     return label(value) if isinstance(value, list | dict) else value
 
 
-def _values_by_name(record: SearchRecord) -> dict[str, dict[int, Any]]:
+def _values_by_name(record: SearchRecord, has_all_defaults: bool) -> dict[str, dict[int, Any]]:
     """Return, for each hyperparameter, the value of each trial by its id."""
     values: defaultdict[str, dict[int, Any]] = defaultdict(dict)
     for trial in record.own_trials:
+        may_be_left_out = record.trials[trial.lineage].origin.is_defaults and not has_all_defaults
         for name, value in searched_values(record, trial).items():
-            values[name][trial.id] = hashable(value)
+            if not (may_be_left_out and _is_outside_a_range(value, record.searched.get(name, {}))):
+                values[name][trial.id] = hashable(value)
     return values
+
+
+def _is_outside_a_range(value: Any, form: dict[str, Any]) -> bool:
+    """Tell whether a default value would distort its axis, as a 0 would a log scale."""
+    if "choice" in form or "grid" in form:
+        return False
+    low, high = form.get(_bounded_kind(form), [-math.inf, math.inf])
+    return not (_are_numbers([value]) and low <= value <= high)
+
+
+def _bounded_kind(form: dict[str, Any]) -> str:
+    """Return the key under which a range has its two bounds, such as "loguniform", if it has any."""
+    return next((kind for kind in form if kind.endswith(("uniform", "int"))), "")
 
 
 def _axis(name: str, values: dict[int, Any], form: dict[str, Any]) -> ParamAxis:
@@ -83,7 +101,7 @@ def _axis(name: str, values: dict[int, Any], form: dict[str, Any]) -> ParamAxis:
 
 def _range_axis(name: str, values: dict[int, Any], form: dict[str, Any]) -> ParamAxis:
     """Build a range that covers both the space's bounds and the trials' values. Without a form, guess its scale."""
-    bounded_kind = next((kind for kind in form if kind.endswith(("uniform", "int"))), "")
+    bounded_kind = _bounded_kind(form)
     distinct = list(dict.fromkeys(values.values()))
     covered = [*distinct, *form.get(bounded_kind, [])]
     if any(isinstance(number, float) for number in covered):

@@ -18,6 +18,7 @@ from tunekit.model.origin import Kind
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.standing import Row
 from tunekit.model.trial_record import TrialRecord
+from tunekit.store.view import SearchView
 
 _VERBS = {
     "hung": "hung",
@@ -157,11 +158,26 @@ def status_word(trial: TrialRecord) -> str:
 def standing_word(row: Row) -> str:
     """Return the status, with whatever else explains the trial's place, such as "completed, finalist, 3 seeds"."""
     words = [status_word(row.trial)]
+    if row.trial.origin.is_defaults:
+        words.append("defaults")
     if row.role and row.role != "winner":
         words.append(row.role)
     if row.trial.repeats:
         words.append(count(len(row.trial.repeat_scores), "seed"))
     return ", ".join(words)
+
+
+def score_text(trial: TrialRecord) -> str:
+    """Return a trial's score for a list of trials, marked if it is not comparable with the whole ones beside it."""
+    return f"{number(trial.score)} (partial)" if trial.has_a_partial_score else number(trial.score)
+
+
+def how_to_confirm(view: SearchView) -> str:
+    """Return the command, or the Python call if the code or a config's objects exist only in the user's process."""
+    configs_are_recorded = all(trial.literal is not None for trial in view.record.standing.eligible)
+    if is_in_its_folder(view.record) and configs_are_recorded:
+        return f"`tunekit confirm {shown_path(view.folder.path)}`"
+    return "`result.confirm()`"
 
 
 def score_place(record: SearchRecord, trial: TrialRecord) -> str:

@@ -19,7 +19,7 @@ from tunekit.store.folder import SearchFolder
 from tunekit.store.view import SearchView
 from tunekit.workspace.sources import Sources
 
-_KEYS_THAT_DEFINE_A_TRAINING = (*COMPARABLE_IF_EQUAL, "space", "start_with", "seed", "patience")
+_KEYS_THAT_DEFINE_A_TRAINING = (*COMPARABLE_IF_EQUAL, "space", "defaults", "start_with", "seed", "patience")
 
 
 def run_search(

@@ -36,19 +36,18 @@ from tunekit.experiment.field_validators import (
 from tunekit.experiment.objects import SamplerObject, SchedulerObject, as_sampler, as_scheduler
 from tunekit.experiment.quantities import Count, Number, OptionalDuration, Whole
 from tunekit.experiment.settings import Section
+from tunekit.experiment.space.defaults import Defaults, nearest_draws, parse_defaults
 from tunekit.experiment.space.domains import draw_label
 from tunekit.experiment.space.parsing import parse_space, parse_start
 from tunekit.experiment.space.quantiles import draw_at
 from tunekit.experiment.space.search_space import Space
-from tunekit.model.axis import Axis, as_position
+from tunekit.model.axis import Axis, as_position, default_grace_in_steps
 from tunekit.model.events import Draws, Mode, ScoreRule
 from tunekit.model.limits import TrialLimits
 from tunekit.model.objective import Objective
 from tunekit.model.require import meets
 
 MOST_TRIALS_COUNTED = 1_000_000
-_DEFAULT_GRACES_PER_TRAINING = 27
-"""Under `steps`, the default grace is this part of the training, as one epoch is of 27."""
 _DEFAULT_INTERVALS_PER_TRAINING = 10
 
 _Paths = Annotated[list[Annotated[str, BeforeValidator(as_path)]], BeforeValidator(as_list)]
@@ -83,12 +82,17 @@ class Experiment(Section):
     """No trial runs longer. This or `steps` is required."""
     steps: Count | None = None
     """Instead of `epochs`, for training that is counted in steps."""
+    trainings: Count | None = None
+    """The budget: the epochs or steps of so many full trainings, over as many trials as that pays for. This, `trials`,
+    `time_budget` or a finite grid is required."""
     trials: Count | None = None
-    """How many trials to run. This, `time_budget` or a finite grid is required."""
+    """Try no more than so many configs."""
     time_budget: OptionalDuration = None
     """End the search after this much running time, over all resumes."""
     target: Number | None = None
     """End the search once a trial reaches this score."""
+    plateau: Count | None = None
+    """End the search after so many trials without a better winner."""
     max_failed_trials: Count | None = None
     """Abort the search after so many failed trials, `diverged` and `oom` aside."""
     patience: Annotated[Count | None, BeforeValidator(or_off)] = None
@@ -117,6 +121,9 @@ class Experiment(Section):
     """Files that every trial starts from, even if it then writes over its own copy."""
     space: Annotated[dict[Any, Any], BeforeValidator(as_mapping)] = Field(default_factory=dict)
     """The config: constants and ranges."""
+    defaults: dict[Any, Any] | None = None
+    """What you would run without a search: a value for each hyperparameter, which may lie outside its range. It runs
+    first and to its end, and the summary says by how much the winner beats it."""
     start_with: list[dict[Any, Any]] = Field(default_factory=list)
     """Configs to try first. Hyperparameters that one leaves out are sampled."""
     warm_start: _WarmStarts = Field(default_factory=list)
@@ -215,7 +222,7 @@ class Experiment(Section):
     @property
     def _default_grace(self) -> float:
         """One epoch, or a 27th of the steps but at least one."""
-        return max((self.steps or 1) / _DEFAULT_GRACES_PER_TRAINING, 1)
+        return default_grace_in_steps(self.steps) if self.steps else 1
 
     @property
     def interval(self) -> int | None:
@@ -237,6 +244,8 @@ class Experiment(Section):
     def planned_trials(self) -> int | None:
         """How many trials will run: `trials`, or a finite space's configs if they are fewer. `None` means unknown."""
         space = self.search_space
+        if self.trainings and not self.trials:
+            return None
         if not space.is_finite or self.require:
             return self.trials
         if self.trials:
@@ -258,6 +267,23 @@ class Experiment(Section):
         if self.search_space.guess:
             starts.append(self.search_space.guess)
         return starts
+
+    @cached_property
+    def parsed_defaults(self) -> Defaults | None:
+        """The draws of `defaults`, with a space that has their values."""
+        if self.defaults is None:
+            return None
+        if self.space:
+            return parse_defaults(self.search_space, self.defaults)
+        return Defaults(self.draws_of(self.defaults), self.search_space)
+
+    @property
+    def guesses(self) -> list[Draws]:
+        """The draws near which the sampler looks first: those of `around`, and the nearest to the `defaults`."""
+        guesses = [self.search_space.guess]
+        if self.parsed_defaults:
+            guesses.append(nearest_draws(self.search_space, self.parsed_defaults.draws))
+        return [draws for draws in guesses if draws]
 
     def draws_of(self, values: Mapping[Any, Any]) -> Draws:
         """Return the draws that give these values of hyperparameters, and refuse a value outside the space.
@@ -281,18 +307,21 @@ class Experiment(Section):
 
     def with_space(self, space: dict[str, Any]) -> "Experiment":
         """Return a copy with another space, and without `start_with`, whose configs may not fit it."""
+        defaults = self.parsed_defaults
         changed = self.model_copy(update={"space": space, "start_with": []})
         for cached in ("search_space", "starts"):  # The copy has taken over what was cached for the old space.
             vars(changed).pop(cached, None)
+        vars(changed)["parsed_defaults"] = defaults
         return changed
 
-    def config_and_seed(self, trial: int, draws: Draws) -> tuple[dict[str, Any], int]:
+    def config_and_seed(self, trial: int, draws: Draws, space: Space | None = None) -> tuple[dict[str, Any], int]:
         """Return the config and the seed of a new trial, as the journal holds them.
 
         Each trial has a seed of its own. But under `repeats` all configs share their seeds, to compare fairly.
+        `space` stands in for the experiment's own, which may lack the values of the `defaults`.
         """
         seed = derive_seed(self.seed, trial if self.repeats == 1 else "repeat")
-        config = self.search_space.config(draws, seed=config_seed(seed, trial, self.repeats))
+        config = (space or self.search_space).config(draws, seed=config_seed(seed, trial, self.repeats))
         return plain(config), seed
 
     # For messages and for the journal
@@ -303,8 +332,8 @@ class Experiment(Section):
 
     def describe(self) -> dict[str, Any]:
         """Return the experiment as the journal records it: in plain values, with the scheduler's defaults filled in."""
-        described = self.model_dump(exclude={"trainable", "space", "start_with", "output"})
-        described |= {"trainable": self.trainable, "start_with": self.start_with}
+        described = self.model_dump(exclude={"trainable", "space", "start_with", "defaults", "output"})
+        described |= {"trainable": self.trainable, "start_with": self.start_with, "defaults": self.defaults}
         # Of a sampler or scheduler that is an object, only the name of its class is recorded.
         if isinstance(self.sampler, SamplerObject):
             described["sampler"] = {"type": self.sampler.type}

@@ -82,8 +82,8 @@ class Checkpoints(Section):
 class SamplerSettings(Section):
     type: Literal["auto", "tpe", "gp", "cmaes", "qmc", "random", "grid"] = "auto"
     """How configs are chosen."""
-    startup_trials: Count = 10
-    """Random trials before `auto`, `tpe` or `gp` uses its model."""
+    startup_trials: Count | None = None
+    """Trials before `auto`, `tpe` or `gp` uses its model. Default: 6 under `auto`, and otherwise 10."""
     population: Annotated[Count, Field(ge=4)] | None = None
     """Trials in a generation of `cmaes`. Default: 6 to about 15, by the number of hyperparameters."""
 

@@ -19,6 +19,7 @@ from pydantic import ValidationError
 
 from tunekit.basics.errors import InputError, KeyPath, Problem, suggest
 from tunekit.basics.secrets import masked
+from tunekit.basics.units import count
 from tunekit.basics.values import plain
 from tunekit.experiment.command import Command, as_command
 from tunekit.experiment.command_checks import argument_problems, placement_problems, program_problems
@@ -26,13 +27,14 @@ from tunekit.experiment.experiment import Experiment, located
 from tunekit.experiment.field_validators import as_typed_section
 from tunekit.experiment.optuna_objective import is_objective
 from tunekit.experiment.pydantic_errors import as_problem
+from tunekit.experiment.space.defaults import parse_defaults
 from tunekit.experiment.space.domains import Choice
 from tunekit.experiment.space.parsing import parse_space, parse_start
 from tunekit.experiment.space.quantiles import random_draws
 from tunekit.experiment.space.search_space import Param, Space
 from tunekit.experiment.trainable import Reference, reference_problems
 from tunekit.model.events import Draws
-from tunekit.model.require import rule_problems
+from tunekit.model.require import meets, rule_problems
 
 LARGEST_GRID = 100_000
 _DEFAULT_POPULATION = 8
@@ -113,7 +115,8 @@ def _with_the_population_as_trials(written: Mapping[str, Any]) -> Mapping[str, A
     scheduler = as_typed_section(written["scheduler"])
     if scheduler.get("type") != "pbt":
         return written
-    return {**written, "trials": scheduler.get("population") or written.get("trials") or _DEFAULT_POPULATION}
+    population = scheduler.get("population") or written.get("trials") or written.get("trainings")
+    return {**written, "trials": population or _DEFAULT_POPULATION}
 
 
 # Checks of the keys as they were written
@@ -165,6 +168,7 @@ def _space_problems(written: Mapping[str, Any], checks_starts: bool) -> Iterator
         yield Problem(("space", *failure.path), f"its sample_from {failure.reason}", "correct that function")
     if checks_starts:
         yield from _start_problems(written.get("start_with"), space)
+        yield from _problems_of_the_defaults(written.get("defaults"), space)
     yield from budget_problems(written, space)
 
 
@@ -181,6 +185,15 @@ def _start_problems(start_with: Any, space: Space) -> Iterator[Problem]:
             yield from _under(("start_with", index), error.problems)
 
 
+def _problems_of_the_defaults(defaults: Any, space: Space) -> Iterator[Problem]:
+    """Yield the reasons why `defaults` is no whole config. A wrong type is left to pydantic."""
+    if isinstance(defaults, Mapping):
+        try:
+            parse_defaults(space, defaults)
+        except InputError as error:
+            yield from _under(("defaults",), error.problems)
+
+
 def budget_problems(written: Mapping[str, Any], space: Space) -> Iterator[Problem]:
     """Yield a problem if the search would never end, or if it cannot cover its grid."""
     is_all_a_grid = _sampler_name(written) == "grid"
@@ -192,7 +205,19 @@ def budget_problems(written: Mapping[str, Any], space: Space) -> Iterator[Proble
     yield from _grid_size_problems(written, space.count(grid, LARGEST_GRID + 1))
     ends_with_its_grid = grid and space.is_finite
     if not _has_a_budget(written) and not ends_with_its_grid:
-        yield Problem(("trials",), "the search has no end", "add `trials: 40` or `time_budget: 2h`")
+        yield Problem(("trials",), "the search has no end", "add `trainings: 15`, `trials: 40` or `time_budget: 2h`")
+    yield from _too_few_trainings(written)
+
+
+def _too_few_trainings(written: Mapping[str, Any]) -> Iterator[Problem]:
+    """Yield a problem if `trainings` cannot pay for all the seeds of one config, and of the defaults."""
+    trainings, repeats = written.get("trainings"), written.get("repeats", 1)
+    if not isinstance(trainings, int) or not isinstance(repeats, int):
+        return
+    configs, what = (1, "one config") if written.get("defaults") is None else (2, "the defaults and one more config")
+    if 0 < trainings < configs * repeats:
+        message = f"{trainings} cannot pay for {what} on {count(repeats, 'seed')}"
+        yield Problem(("trainings",), message, f"raise it to at least {configs * repeats}")
 
 
 def _grid_size_problems(written: Mapping[str, Any], cells: int) -> Iterator[Problem]:
@@ -216,8 +241,9 @@ def _sampler_name(written: Mapping[str, Any]) -> str:
 
 
 def _has_a_budget(written: Mapping[str, Any]) -> bool:
-    """Tell whether `trials` or `time_budget` is set. The word `none` for a time budget is as good as null."""
-    return written.get("trials") is not None or str(written.get("time_budget")).lower() != "none"
+    """Tell whether `trainings`, `trials` or `time_budget` is set. The word `none` for a time is as good as null."""
+    has_a_count = written.get("trainings") is not None or written.get("trials") is not None
+    return has_a_count or str(written.get("time_budget")).lower() != "none"
 
 
 # Checks of the validated experiment
@@ -260,6 +286,10 @@ def _requirement_problems(experiment: Experiment) -> Iterator[Problem]:
     for index, values in enumerate(experiment.start_with):
         if not can_meet_the_rules(experiment, experiment.draws_of(values), generator):
             yield Problem(("start_with", index), "does not meet `require`", "change one of them")
+    if experiment.space and (defaults := experiment.parsed_defaults):
+        config, _ = experiment.config_and_seed(0, defaults.draws, defaults.space)
+        if not meets(experiment.require, config):
+            yield Problem(("defaults",), "does not meet `require`", "change one of them")
 
 
 def _fair_sample(space: Space, generator: random.Random) -> list[Draws]:
@@ -279,6 +309,9 @@ def _population_problems(experiment: Experiment) -> Iterator[Problem]:
     """Yield a problem for each setting under which PBT cannot work."""
     if not experiment.checkpoints:
         yield Problem(("checkpoints",), "are off, but PBT goes on from its leaders' checkpoints", "remove this key")
+    if experiment.trainings and experiment.trials and experiment.trainings < experiment.trials:
+        message = f"{experiment.trainings} cannot pay for a population of {experiment.trials}"
+        yield Problem(("trainings",), message, "raise it, or lower `population`")
     if experiment.confirm or experiment.repeats > 1:
         key = "confirm" if experiment.confirm else "repeats"
         yield Problem((key,), "trains a config again, but PBT finds a schedule", "use `tunekit retrain --set seed=1`")

@@ -1,5 +1,6 @@
 """Estimate from one short trial what a search will take: its trials, training, time and disk."""
 
+import bisect
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from tunekit.experiment.experiment import MOST_TRIALS_COUNTED, Experiment
 from tunekit.integrations.ray.trainables import Bundles
 from tunekit.local.dry_run import Timing
 from tunekit.protocol.plan import Plan
-from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS
+from tunekit.scheduling.auto import LONG_RUN, PILOT_TRIALS, leniency
 from tunekit.system import machine
 
 _SHARE_AFTER_ONE_SCORE = 0.3
@@ -65,10 +66,20 @@ def mean_length(experiment: Experiment, trials: int | None, interval: float = 1)
         if experiment.scheduler.type == "auto":
             age = end / judged[0] if judged else 1
             sure = min(PILOT_TRIALS if age < LONG_RUN else 2, total)
-            reaching = sure + (total - sure) * _SHARE_AFTER_ONE_SCORE / math.sqrt(age)
+            share = math.sqrt(leniency(experiment)) * _SHARE_AFTER_ONE_SCORE / math.sqrt(age)
+            reaching = sure + (total - sure) * min(share, 1)
         else:
             reaching = 1 + (reaching - 1) / experiment.scheduler.reduction
     return length / total
+
+
+def _trials_paid_for(experiment: Experiment, trainings: int, interval: float) -> int:
+    """Return how many trials, pruned as usual, add up to so many full trainings."""
+
+    def trainings_of(trials: int) -> float:
+        return trials * mean_length(experiment, trials, interval) / experiment.axis.end
+
+    return max(bisect.bisect(range(1, MOST_TRIALS_COUNTED), trainings + 1e-9, key=trainings_of), 1)
 
 
 def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency: int) -> Forecast:
@@ -82,6 +93,11 @@ def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency:
     full_trial = overhead + seconds_per_unit * experiment.axis.end
     started = math.ceil(min(trials or math.inf, budget * concurrency / max(usual_trial, 0.01)))
     repeats = min(started, _CONFIGS_REPEATED) * (experiment.repeats - 1)
+    if experiment.trainings:
+        repeats = min(repeats, experiment.trainings // 2)
+        started = min(started, _trials_paid_for(experiment, experiment.trainings - repeats, timing.interval))
+        mean = mean_length(experiment, started, timing.interval)
+        usual_trial = overhead + seconds_per_unit * mean
     rounds, rounds_of_repeats = max(started / concurrency, 1), repeats / concurrency
     # However many are pruned, the search lasts as long as one full trial.
     pruned = max(rounds * usual_trial, full_trial) + rounds_of_repeats * full_trial

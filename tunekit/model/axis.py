@@ -55,3 +55,8 @@ def format_position(position: Position) -> str:
 def ends_an_interval(before: Position, position: Position, interval: int) -> bool:
     """Tell whether a multiple of the interval was reached between two scores in a row, at `before` and `position`."""
     return position // interval > before // interval
+
+
+def default_grace_in_steps(steps: int) -> float:
+    """Return the steps that stand for a first epoch: the part of the training that one epoch is of 27."""
+    return max(steps / 27, 1)

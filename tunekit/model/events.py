@@ -126,6 +126,8 @@ class TrialCreated(_Event):
     """Whether it is a repeat that counts towards its parent's score, rather than in a confirmation."""
     replaces: int | None = None
     """The member of a population whose place it takes."""
+    is_defaults: bool = False
+    """Whether its config is the experiment's `defaults`."""
     event: Literal["trial_created"] = "trial_created"
 
 

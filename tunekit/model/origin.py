@@ -44,3 +44,5 @@ class Origin:
     """The member of a population whose place it takes."""
     repeat: int = 0
     """The number of its seed under `repeats`, from 0."""
+    is_defaults: bool = False
+    """Whether it was created to run the experiment's `defaults`. Such a trial is never pruned."""

@@ -58,9 +58,11 @@ def _leaders(standing: Standing, keep: int) -> set[int]:
 def _that_may_be_trained_again(record: SearchRecord, standing: Standing, keep: int) -> set[int]:
     """Return the finalists, those who may be in the next confirmation, and the parents of forks."""
     last_finalists = len(record.confirmations[-1].finalists) if record.confirmations else 0
-    most = max(keep, last_finalists)
+    most = max(keep + (record.defaults is not None), last_finalists)  # The defaults take no other finalist's place.
     # Finalists rank first whatever newer trials score, so `most` more configs are kept beside them.
     best = standing.leaders(len(standing.confirmed) + most) + standing.leaders(most, among=standing.challengers)
+    if record.defaults:  # They join every confirmation, and may win it.
+        best += [trial for trial in standing.ranking if trial.lineage == record.defaults.id]
     forks = (fork for fork in record.forks if fork.origin.kind in (Kind.CONTINUATION, Kind.CONFIRMATION))
     return {trial.id for trial in best} | {fork.parent for fork in forks if fork.parent is not None}
 

@@ -51,6 +51,8 @@ class SearchRecord:
     forks: list[TrialRecord] = field(default_factory=list)
     """The trials that have a parent, including repeats."""
     confirmations: list[Confirmation] = field(default_factory=list)
+    defaults: TrialRecord | None = None
+    """The trial that was created for the experiment's present `defaults`."""
     first_at_length: int = 0
     """The id of the first trial since the length was last raised, or 0 if it never was."""
     suggested: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -109,6 +111,13 @@ class SearchRecord:
     @property
     def best(self) -> TrialRecord | None:
         return self.standing.winner
+
+    @property
+    def ranked_defaults(self) -> TrialRecord | None:
+        """The best-ranked trial with the defaults' config, which may be a longer training of the first."""
+        if self.defaults is None:
+            return None
+        return next((trial for trial in self.standing.ranking if trial.lineage == self.defaults.id), None)
 
     @property
     def has_a_population(self) -> bool:
@@ -209,6 +218,8 @@ class SearchRecord:
         """From now on, all trials are judged by this experiment's `require` and `constraints`."""
         if self.experiment and Axis.of(experiment).end > self.axis.end:
             self.first_at_length = self.next_trial
+        if experiment.get("defaults") != self.experiment.get("defaults"):
+            self.defaults = None
         self.experiment, self.objective = experiment, Objective.of(experiment)
         self.secrets.update(secrets_in(experiment.get("command")))
         for key, (_, value) in list(self.overrides.items()):
@@ -249,13 +260,15 @@ class SearchRecord:
         self.trials[trial.id] = trial
         self.next_trial = max(self.next_trial, trial.id + 1)
         self.secrets.update(secrets_in(event.config))
+        if event.is_defaults:
+            self.defaults = trial
         if event.is_added:
             self.queue = self.queue[1:]
 
     def _origin_of(self, event: events.TrialCreated) -> Origin:
         origin = Origin(Kind.of(event), event.parent, start=event.start, replaces=event.replaces, repeat=event.repeat)
         if event.parent is None:
-            return origin
+            return replace(origin, is_defaults=event.is_defaults)
         parent = self.trials[event.parent]
         if origin.kind is not Kind.MUTATION:
             origin = replace(origin, first_with_this_config=parent.lineage)

@@ -157,6 +157,11 @@ class TrialRecord:
         return None if can_get_worse or self.violation else self.score
 
     @property
+    def has_a_partial_score(self) -> bool:
+        """Whether its score is a mean over only its first reports, such as two folds of five."""
+        return self.objective.rule == "mean" and self.score is not None and not self.has_completed
+
+    @property
     def settled_score(self) -> float | None:
         """The final score, once the trial has had all its repeats."""
         return self.final_score if len(self.repeat_scores) >= self.objective.repeats else None

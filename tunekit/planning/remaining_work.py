@@ -7,7 +7,7 @@ from tunekit.model.events import ConfirmationStarted, Event, SearchStarted
 from tunekit.model.search_record import SearchRecord
 from tunekit.store.folder import SearchFolder
 
-_KEYS_THAT_BEAR_ON_THE_STANDING = ("epochs", "steps", "require", "constraints", "tradeoff", "repeats")
+_KEYS_THAT_BEAR_ON_THE_STANDING = ("epochs", "steps", "require", "constraints", "tradeoff", "repeats", "defaults")
 
 
 class _ScratchJournal:
@@ -46,5 +46,5 @@ def _would_a_coordinator_act(experiment: Experiment, described: dict[str, Any], 
     coordinator = Coordinator(experiment, journal, retry_failed)
     if coordinator.next_trial() or coordinator.begin_next_phase() or journal.has_begun_a_confirmation:
         return True
-    # A larger budget may only show that the space is used up, which the search must then give as its reason.
-    return coordinator.ending.reason == "space" and reason_before == "trials"
+    # A larger budget may only show that something else ends the search, which it must then give as its reason.
+    return coordinator.ending.reason != reason_before and coordinator.ending.reason in ("space", "plateau")

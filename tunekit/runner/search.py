@@ -43,7 +43,7 @@ from tunekit.tracking.target import Target
 from tunekit.views.display import Display
 from tunekit.workspace.sources import Sources
 
-_NOTHING_LEFT = "Nothing is left to run. A larger `trials` or `time_budget` extends this search; --fresh starts anew."
+_NOTHING_LEFT = "Nothing is left to run. A larger budget extends this search; --fresh starts anew."
 _REFRESH_SECONDS = 0.25
 _TRIALS_BEFORE_ADVICE = 8
 # After an interrupt, the command is gone within ten seconds, unless trials are saving.

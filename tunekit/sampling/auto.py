@@ -27,8 +27,13 @@ _LONGEST_STEP = 0.3
 _MILESTONES_OF_A_LONG_RUN = 4
 _PRIOR_PAIRS = 5
 """So many undecided pairs are added to a correlation, so that a few real ones prove little."""
-_OPTIMISM = 1.0
+_OPTIMISM = 1.25
 """A candidate is credited with so many standard deviations, which makes the search explore."""
+_STARTUP_TRIALS = 6
+_SPAN_OF_THE_FIRST_TRIALS = 0.7
+"""They lie in this middle part of each range. People choose a range around what they believe to be good."""
+_DOUBT_OF_THE_EDGES = 1.5
+"""Before any trial shows otherwise, a corner of the space is expected to be so much worse than its middle."""
 
 
 class AutoProposer(Proposer):
@@ -37,6 +42,11 @@ class AutoProposer(Proposer):
         self._experiment = experiment
         self._cube = Cube(experiment.search_space)
         self._guesses = np.array([self._cube.point(guess) for guess in guesses])
+        self._middle = np.full(self._cube.dimensions, 0.5)
+        """Where the best config is expected before any trial: at the first guess, or else in the middle."""
+        if guesses:
+            self._middle = np.nan_to_num(self._guesses[0], nan=0.5)
+        self._startup_trials = experiment.sampler.startup_trials or _STARTUP_TRIALS
         self._window = OutcomeWindow(_TRIALS_REMEMBERED)
         self._cached_points: dict[tuple[int, int], Array] = {}
         self._trials_learned = 0
@@ -67,24 +77,45 @@ class AutoProposer(Proposer):
         generator = np.random.default_rng(derive_seed(self._experiment.seed, "sampler", trial))
         outcomes = [*self._window.outcomes, *running]
         distinct_losses = {outcome.loss for outcome in outcomes if outcome.curve}
-        if trial < self._experiment.sampler.startup_trials or len(distinct_losses) < 2:
-            return self._cube.draws(self._point_without_a_model(generator), fixed)
+        if trial < self._startup_trials or len(distinct_losses) < 2:
+            return self._cube.draws(self._point_without_a_model(trial, generator), fixed)
         points, targets = self._points_of(outcomes), self._targets(outcomes, trial)
-        model = self._fitted_model(points, targets)
+        model = self._fitted_model(points, targets - self._prior_mean(points))
         best_points = points[np.argsort(targets, kind="stable")[:_BEST_POINTS_REFINED]]
         candidates = self._draw_candidates(best_points, agreement(outcomes), fixed, generator)
         mean, deviation = model.predict(self._cube.features(candidates))
-        for index in np.argsort(mean - _OPTIMISM * deviation, kind="stable"):
+        for index in np.argsort(mean + self._prior_mean(candidates) - _OPTIMISM * deviation, kind="stable"):
             draws = self._cube.draws(candidates[index], fixed)
             if self._experiment.allows(draws, trial):
                 return draws
         return self._cube.draws(candidates[0], fixed)  # None is allowed, so the `Sampler` will look for a replacement.
 
-    def _point_without_a_model(self, generator: np.random.Generator) -> Array:
-        """Return a random point, for the first trials. If there are guesses, half of these points lie near one."""
-        if len(self._guesses) > 0 and generator.random() < 0.5:
+    def _point_without_a_model(self, trial: int, generator: np.random.Generator) -> Array:
+        """Return a point for one of the first trials. If there are guesses, every second one lies near a guess."""
+        if len(self._guesses) > 0 and trial % 2 == 1:
             return np.asarray(_points_near(self._guesses, 1, generator)[0])
-        return generator.random(self._cube.dimensions)
+        return self._point_of_a_design(trial, generator)
+
+    def _point_of_a_design(self, trial: int, generator: np.random.Generator) -> Array:
+        """Return this trial's point of a Latin hypercube, in which the first trials share out each axis evenly."""
+        size = self._startup_trials
+        design, row = divmod(trial, size)
+        shuffler = np.random.default_rng(derive_seed(self._experiment.seed, "design", design))
+        slices = shuffler.permuted(np.tile(np.arange(size), (self._cube.dimensions, 1)), axis=1)[:, row]
+        point = (slices + generator.random(self._cube.dimensions)) / size
+        if design > 0 and len(self._guesses) == 0:
+            return np.asarray(point)  # The middle has given the model nothing to go by, so the edges are tried too.
+        drawn_in = self._middle + (point - self._middle) * _SPAN_OF_THE_FIRST_TRIALS
+        return np.asarray(np.where(self._cube.is_ordered, drawn_in, point))
+
+    def _prior_mean(self, points: Array) -> Array:
+        """Return the targets to expect before any trial: a shallow bowl around the middle, with a mean near 0.
+
+        Without it, the model would be least sure of the corners, and spend a small search on them.
+        """
+        distances = (points - self._middle) / np.maximum(self._middle, 1 - self._middle)
+        heights = np.where(self._cube.is_ordered, distances**2 - 1 / 3, 0)
+        return np.asarray(_DOUBT_OF_THE_EDGES * np.nan_to_num(heights).mean(axis=1))
 
     def _targets(self, outcomes: Sequence[Outcome], trial: int) -> Array:
         """Return what the model is to predict: each outcome's log rank.
@@ -190,7 +221,6 @@ def _points_near(points: Array, count: int, generator: np.random.Generator) -> A
     origins = points[generator.integers(len(points), size=count)]
     step_sizes = _LONGEST_STEP * generator.random((count, 1))
     near = generator.normal(origins, step_sizes)
-    near = 1 - np.abs(
-        1 - np.abs(near) % 2
-    )  # This reflects them at the cube's faces, where clipping would pile them up.
+    # They are reflected at the cube's faces, where clipping would pile them up.
+    near = 1 - np.abs(1 - np.abs(near) % 2)
     return np.asarray(np.where(np.isnan(near), generator.random(near.shape), near))

@@ -26,6 +26,8 @@ _ONE_HOT = 0.4
 class Cube:
     def __init__(self, space: Space) -> None:
         self.dimensions = len(space.params)
+        self.is_ordered = np.array([_is_ordered(param.domain) for param in space.params], dtype=bool)
+        """For each axis, whether its values have an order, and so a middle."""
         self._params = space.params
         self._axes = {param.name: axis for axis, param in enumerate(space.params)}
         self._edges = {param.name: edges_of(param.domain) for param in space.params if param.domain.size <= _MOST_CELLS}

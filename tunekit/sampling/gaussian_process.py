@@ -7,8 +7,8 @@ import numpy as np
 
 from tunekit.sampling.cube import Array
 
-_USUAL_LENGTH = 0.5
-_USUAL_NOISE = 0.2
+_USUAL_LENGTH = 0.7
+_USUAL_NOISE = 0.3
 _DEVIATION_OF_THE_PRIOR = 1.0
 """How far the logarithm of a scale is expected to be from that of its usual value."""
 _FITTING_STEPS = 8

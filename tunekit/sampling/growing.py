@@ -42,8 +42,9 @@ class GrowingSampler:
         proposal = self._sampler.ask(trial, running) or {}
         if wanted is not None:
             return proposal | wanted
-        if self._record.trials_used < len(self._starts):
-            return proposal | self._starts[self._record.trials_used]
+        sampled = self._record.trials_used - (self._record.defaults is not None)
+        if sampled < len(self._starts):
+            return proposal | self._starts[sampled]
         return proposal
 
     def add(self, trial: int, draws: Draws) -> None:

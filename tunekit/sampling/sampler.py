@@ -45,7 +45,7 @@ class Sampler:
         self._milestones = _milestones(experiment)
 
         warm_starts = [self._part_in_the_space(draws) for draws in warm_start_configs]
-        guesses = [draws for draws in (self._space.guess, *warm_starts) if draws]
+        guesses = [*experiment.guesses, *filter(None, warm_starts)]
         self._proposer = _new_proposer(experiment, guesses)
         self._starts = [*experiment.starts, *filter(None, warm_starts[:WARM_START_TRIALS])]
         """The configs to try first that no trial has had yet. They may leave hyperparameters open."""

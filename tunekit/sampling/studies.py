@@ -21,6 +21,7 @@ from tunekit.model.events import Draws
 from tunekit.sampling.encoding import decode, distribution, encode
 from tunekit.sampling.proposer import Outcome, OutcomeWindow, Proposer, finite, ranked_losses, scalarised
 
+_STARTUP_TRIALS = 10
 _TRIALS_REMEMBERED = 150
 
 
@@ -120,7 +121,7 @@ class NamedSamplerProposer(_OptunaProposer):
         """Return Optuna's GP or TPE. With `constant_liar`, TPE keeps away from the configs of running trials."""
         settings = self._experiment.sampler
         # A study never has more trials than are remembered, so a longer start-up would never end.
-        startup_trials = min(settings.startup_trials, _TRIALS_REMEMBERED)
+        startup_trials = min(settings.startup_trials or _STARTUP_TRIALS, _TRIALS_REMEMBERED)
         if settings.type == "gp":
             return GPSampler(seed=seed, n_startup_trials=startup_trials)
         return TPESampler(seed=seed, n_startup_trials=startup_trials, constant_liar=True)

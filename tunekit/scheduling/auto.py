@@ -16,13 +16,14 @@ from dataclasses import dataclass, field
 from itertools import combinations, islice
 from typing import NamedTuple
 
+from tunekit.experiment.experiment import Experiment
 from tunekit.model.curve import Score
 from tunekit.model.events import Decision, Position
 from tunekit.model.trial_record import TrialRecord
 
 LONG_RUN = 4
 """The age from which a trial shows what its first score was worth."""
-PILOT_TRIALS = 8
+PILOT_TRIALS = 5
 """So many first trials make a long run, whatever their scores. One that fails before that is replaced."""
 _LONG_RUNS_COMPARED = 24
 _PRIOR_PAIRS = 5
@@ -32,6 +33,8 @@ _YOUNG = 3
 _ALWAYS_KEPT_WHILE_YOUNG = 4
 """In a small search, a mere share would be too few trials for scores that say so little."""
 _POSITIONS_CACHED = 64
+_FEW_TRIALS = 20
+_MANY_TRIALS = 120
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,19 @@ class Weights:
     trials: float = 0.25
     neighbours: float = 0.7
     """This is no term, but the part of its neighbours' expected gain that a trial without a slope is credited with."""
+
+
+def leniency(experiment: Experiment) -> float:
+    """Return by what factor more trials go on, because the epochs that pruning saves would buy nothing.
+
+    Under `trainings` or `time_budget` they buy further trials. Where `trials` is the limit they only save time, and
+    the fewer the trials are, the more likely it is that any one of them is the winner.
+    """
+    is_short_of_epochs = experiment.trainings and experiment.trainings < (experiment.trials or math.inf) / 2
+    if experiment.trials is None or is_short_of_epochs:
+        return 1.0
+    trials = max(experiment.trials, _FEW_TRIALS)
+    return max(_MANY_TRIALS / trials, 1.0) ** 2
 
 
 class _Neighbour(NamedTuple):
@@ -93,7 +109,8 @@ class _Rivals:
 class AutoScheduler:
     """This has the methods of `Scheduler` in schedulers.py."""
 
-    def __init__(self, rungs: Sequence[float], end: Position, weights: Weights) -> None:
+    def __init__(self, rungs: Sequence[float], end: Position, weights: Weights, leniency: float) -> None:
+        self._leniency = leniency
         self._rungs, self._end, self._weights = rungs, end, weights
         self._rungs_reached: dict[int, int] = {}
         self._seen: set[int] = set()
@@ -159,7 +176,7 @@ class AutoScheduler:
         if gain is None and self._could_overtake_like_its_neighbours(loss, rivals, best):
             return True
         trials = len(ended.losses) + len(unfinished.losses) + self._diverged + 1
-        share = self._share_that_goes_on(
+        share = self._leniency * self._share_that_goes_on(
             age,
             trials,
             gain,

@@ -36,7 +36,15 @@ from tunekit.model.search_record import Journal
 from tunekit.model.trial_record import TrialRecord
 from tunekit.scheduling import forks, population, racing, steering
 from tunekit.scheduling.breaker import Breaker
-from tunekit.scheduling.endings import Ending, budget_ending, count_ending, failure_cap_ending, incident_ending
+from tunekit.scheduling.budget import Budget, is_down_to_its_last_training, tightest_budget
+from tunekit.scheduling.endings import (
+    Ending,
+    budget_ending,
+    count_ending,
+    failure_cap_ending,
+    incident_ending,
+    is_on_a_plateau,
+)
 from tunekit.scheduling.forks import Fork
 from tunekit.scheduling.lost_supervisors import LostSupervisors
 from tunekit.scheduling.new_configs import NewConfigs
@@ -100,13 +108,15 @@ class Coordinator:
         new = (experiment.planned_trials or math.inf) - used
         if experiment.time_budget:
             new = min(new, used * (experiment.time_budget / max(self.spent, 1.0) - 1))
+        if experiment.trainings:
+            new = min(new, used * (1 / max(self._budget.share_spent, 1 / experiment.trainings) - 1))
         return len(self._open) + max(new, 0)
 
     @property
     def ending(self) -> Ending:
         """How the search ends if nothing more runs."""
         if not self.early_ending:
-            return self._ending_of_the_search or count_ending(self.experiment, self._record)
+            return self._ending_of_the_search or count_ending(self.experiment, self._record, self._spent_budget)
         if self.early_ending.reason == "target" and not self._is_at_the_target:
             return Ending("aborted", "target", "the trial that reached the target then failed")
         return self.early_ending
@@ -229,6 +239,8 @@ class Coordinator:
         """Take note that so many seconds have passed since this start or resume."""
         self.spent = self._spent_before + seconds
         self._check_budgets()
+        if self.experiment.time_budget and self._phase is Phase.SEARCHING and not self._open:
+            self._plan_forks()  # Time alone can bring the search to its close, and then no trial's end will say so.
         if self.spent - self._last_tick > _TICK_SECONDS:
             self._last_tick = self.spent
             self._journal.append(Tick())
@@ -295,7 +307,7 @@ class Coordinator:
     def _take_up_wrongly_pruned_trials(self) -> None:
         """Leaders can break a constraint on the fresh seeds, after other trials were pruned behind them."""
         assert self._ending_of_the_search
-        if self.early_ending or self._ending_of_the_search.reason not in ("trials", "space"):
+        if self.early_ending or self._ending_of_the_search.reason not in ("trials", "space", "plateau"):
             return
         phase = self._phase_after_a_confirmation
         # `tunekit confirm` has only the journal, which cannot hold a config with objects in it.
@@ -312,8 +324,23 @@ class Coordinator:
     def _wants_new_configs(self) -> bool:
         if self._phase is not Phase.SEARCHING:
             return False
-        is_within_the_budget = self._record.trials_used < (self.experiment.trials or math.inf)
-        return bool(self._record.queue) or (is_within_the_budget and not self._new_configs.are_used_up)
+        if self._record.queue or self._new_configs.are_the_defaults_due:
+            return True  # The user has asked for these, so they run whatever the budget is.
+        if self._record.trials_used >= (self.experiment.trials or math.inf) or self._new_configs.are_used_up:
+            return False
+        return not self._spent_budget and not is_on_a_plateau(self.experiment, self._record)
+
+    @property
+    def _budget(self) -> Budget:
+        return tightest_budget(self.experiment, self._record, self.spent)
+
+    @property
+    def _spent_budget(self) -> str | None:
+        """The key of the budget that cannot pay for a new config to its end and on all its seeds, if there is one."""
+        budget = self._budget
+        if self._new_configs.are_used_up or budget.pays_for(racing.cost_of_a_new_config(self._record)):
+            return None
+        return budget.key
 
     def _try_a_new_config(self) -> TrialRecord | None:
         if self._breaker.ending(has_work=True) or any(map(_waits_for_memory, self._open.values())):
@@ -327,10 +354,17 @@ class Coordinator:
         return None
 
     def _take_a_waiting_trial(self) -> TrialRecord | None:
-        if not self._waiting:
-            return None
-        waiting = self._waiting.popleft()
-        return self._create(waiting.creation(self._record)) if isinstance(waiting, Fork) else waiting
+        """Return the first waiting trial, or create the first planned fork. One that could not finish is dropped."""
+        while self._waiting:
+            waiting = self._waiting.popleft()
+            if not isinstance(waiting, Fork):
+                return waiting
+            if self._can_afford(waiting):
+                return self._create(waiting.creation(self._record))
+        return None
+
+    def _can_afford(self, fork: Fork) -> bool:
+        return self._phase is not Phase.SEARCHING or self._budget.pays_for(fork.cost(self._record))
 
     def _take_a_paused_trial(self) -> TrialRecord | None:
         """The members of a population go on only after a selection."""
@@ -349,16 +383,21 @@ class Coordinator:
 
     def _plan_forks(self) -> None:
         """Queue the forks that the journal calls for. Repeats are planned anew each time, as the leaders change."""
-        record = self._record
         self._waiting = deque(each for each in self._waiting if not _is_a_planned_repeat(each))
         if any(isinstance(each, Fork) for each in self._waiting):
             return
+        record, budget = self._record, self._budget
         if record.first_at_length:
-            self._waiting += forks.longer_trainings(self.experiment, record)
+            self._queue(forks.longer_trainings(self.experiment, record))
+        if not self._waiting and is_down_to_its_last_training(budget, record):
+            self._queue(forks.wrongly_pruned(record) or forks.best_unfinished(record))
         if not (self._open or self._waiting or self._wants_new_configs):
-            self._waiting += forks.wrongly_pruned(record)
+            self._queue(forks.wrongly_pruned(record))
         if self.experiment.repeats > 1:
-            self._waiting += racing.further_seeds(self.experiment, record, self.spent, self._wants_new_configs)
+            self._queue(racing.further_seeds(self.experiment, record, budget, self._wants_new_configs))
+
+    def _queue(self, planned: list[Fork]) -> None:
+        self._waiting += [fork for fork in planned if self._can_afford(fork)]
 
     @property
     def _is_population_due_to_select(self) -> bool:

@@ -51,15 +51,42 @@ def incident_ending(incident: Incident) -> Ending | None:
     return Ending("aborted", incident.ends_search, message)
 
 
-def count_ending(experiment: Experiment, record: SearchRecord) -> Ending:
-    """Return the ending of a search in which every trial has ended, and there is no new one to start."""
+def count_ending(experiment: Experiment, record: SearchRecord, spent_budget: str | None) -> Ending:
+    """Return the ending of a search in which every trial has ended, and there is no new one to start.
+
+    `spent_budget` is the key of the budget that pays for no further config, if there is one.
+    """
     trials = record.trials_used
     statuses = {trial.status for trial in record.own_trials}
     if experiment.scheduler.type == "pbt" and "failed" in statuses and "completed" not in statuses:
         return Ending("aborted", "population_died", "every member of the population has failed before its end")
     if experiment.trials and trials >= experiment.trials:
         return Ending("finished", "trials", f"it has run its {count(trials, 'trial')}")
+    if is_on_a_plateau(experiment, record):
+        return Ending(
+            "finished", "plateau", f"the last {count(_trials_since_a_gain(record), 'trial')} found nothing better"
+        )
+    if spent_budget == "trainings":
+        budget = count(experiment.trainings or 0, "training")
+        return Ending("finished", "trainings", f"it has spent its {budget}, on {count(trials, 'trial')}")
+    if spent_budget == "time_budget":
+        budget = format_duration(experiment.time_budget or 0)
+        return Ending("finished", "time_budget", f"its {budget} leave no time for another training")
     return Ending("finished", "space", f"every config has been tried, in {count(trials, 'trial')}")
+
+
+def is_on_a_plateau(experiment: Experiment, record: SearchRecord) -> bool:
+    """Tell whether `plateau` new configs have ended since the best trial began."""
+    return experiment.plateau is not None and _trials_since_a_gain(record) >= experiment.plateau
+
+
+def _trials_since_a_gain(record: SearchRecord) -> int:
+    """Count the ended new configs after the winner. A newer trial that might beat a confirmed winner is a gain too."""
+    standing = record.standing
+    leader = next(iter(standing.challengers), standing.winner)
+    if leader is None:
+        return 0
+    return sum(trial.id > leader.id and trial.is_final and trial.parent is None for trial in record.trials.values())
 
 
 def failure_cap_ending(experiment: Experiment, record: SearchRecord) -> Ending | None:

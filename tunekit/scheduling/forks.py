@@ -27,6 +27,11 @@ class Fork(NamedTuple):
     """The seed of a repeat or a confirmation. A continuation keeps its parent's."""
     repeat: int = 0
 
+    def cost(self, record: SearchRecord) -> float:
+        """Return what it takes to train the fork to its end, in full trainings."""
+        event = self.creation(record)
+        return (event.length - event.start) / record.axis.end
+
     def creation(self, record: SearchRecord) -> TrialCreated:
         """Return the event that creates the trial, with its parent's config.
 
@@ -84,8 +89,15 @@ def longer_trainings(experiment: Experiment, record: SearchRecord) -> list[Fork]
     standing = record.standing
     shorter = [trial for trial in standing.eligible if trial.status == "completed" and trial.length < record.axis.end]
     leaders = standing.leaders(_leaders_to_train_longer(experiment, record, earlier), among=shorter)
+    defaults = record.ranked_defaults
+    if defaults and defaults in shorter and defaults.lineage not in _lineages(leaders):
+        leaders.append(defaults)  # The winner is compared with them at the same length.
     parents = [_longest_of_its_config(leader, shorter) for leader in leaders]
     return [Fork(parent) for parent in parents if _needs_a_longer_training(parent, record)]
+
+
+def _lineages(trials: list[TrialRecord]) -> set[int]:
+    return {trial.lineage for trial in trials}
 
 
 def _is_still_to_end(trial: TrialRecord) -> bool:
@@ -181,6 +193,17 @@ def _latest_score(trial: TrialRecord, position: Position) -> Score | None:
     return next((score for score in reversed(trial.scores) if score.position <= position), None)
 
 
+def best_unfinished(record: SearchRecord) -> list[Fork]:
+    """Plan a fork of the pruned trial with the best score, on which the end of a budget can be spent."""
+    if record.has_a_population or record.objective.repeats > 1:
+        return []  # There a trial that is trained on would still lack its selections, or its seeds.
+    for trial in record.standing.eligible:
+        was_pruned_by_the_scheduler = trial.status == "pruned" and trial.pruned_at and not trial.is_told_to_stop
+        if was_pruned_by_the_scheduler and not _forks_at_full_length(trial, record):
+            return [Fork(trial)]
+    return []
+
+
 # Confirming the finalists on fresh seeds
 
 
@@ -194,15 +217,28 @@ def confirmation_due(experiment: Experiment, record: SearchRecord) -> Confirmati
         top = experiment.confirm.top
         seeds = [derive_seed(experiment.seed, "confirm", index) for index in range(experiment.confirm.seeds)]
     elif latest and latest.ended < latest.size:
-        top, seeds = len(latest.finalists), latest.seeds
+        top, seeds = len(_without_the_defaults(latest.finalists, record)), latest.seeds
     else:
         return None
-    standing = record.standing
-    # The winner comes first. Then come the newer trials that might beat it, which earlier finalists would crowd out.
-    finalists = standing.leaders(top, among=[*standing.eligible[:1], *standing.challengers, *standing.eligible])
+    finalists = _finalists(record, top)
     if not finalists or (latest and _is_the_same_confirmation(latest, finalists, seeds, record)):
         return None
     return ConfirmationStarted([finalist.id for finalist in finalists], seeds)
+
+
+def _finalists(record: SearchRecord, top: int) -> list[TrialRecord]:
+    """Return the defaults, which join every confirmation, and the best `top` other configs."""
+    standing = record.standing
+    # The winner comes first. Then come the newer trials that might beat it, which earlier finalists would crowd out.
+    candidates = [*standing.eligible[:1], *standing.challengers, *standing.eligible]
+    finalists = standing.leaders(top, among=_without_the_defaults(candidates, record))
+    if defaults := record.ranked_defaults:
+        finalists.insert(0, defaults)  # In a tie the first wins, and then there is no reason to leave the defaults.
+    return finalists
+
+
+def _without_the_defaults(trials: list[TrialRecord], record: SearchRecord) -> list[TrialRecord]:
+    return [trial for trial in trials if not record.defaults or trial.lineage != record.defaults.id]
 
 
 def _is_the_same_confirmation(
@@ -210,7 +246,7 @@ def _is_the_same_confirmation(
 ) -> bool:
     """Tell whether a confirmation has these configs and seeds, under the search's present length and code."""
     is_current = confirmation.length == record.axis.end and confirmation.code == record.code
-    has_these_configs = {each.lineage for each in confirmation.finalists} == {each.lineage for each in finalists}
+    has_these_configs = _lineages(confirmation.finalists) == _lineages(finalists)
     return is_current and has_these_configs and confirmation.seeds == seeds
 
 

@@ -2,12 +2,14 @@
 
 import random
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from tunekit.basics.secrets import from_the_environment
 from tunekit.basics.values import as_literal, config_seed
 from tunekit.experiment.experiment import Experiment
 from tunekit.experiment.space.quantiles import random_draws
+from tunekit.experiment.space.search_space import Space
 from tunekit.model.events import Draws, Queued, TrialCreated, Warned
 from tunekit.model.origin import Kind
 from tunekit.model.search_record import Journal
@@ -48,8 +50,14 @@ class NewConfigs:
             self._journal.append(Queued(wanted, is_withdrawn=True))
             self._journal.append(Warned(None, "withdrawn", "a queued config is not run, as `require` now forbids it"))
 
+    @property
+    def are_the_defaults_due(self) -> bool:
+        return self._experiment.defaults is not None and self._record.defaults is None
+
     def propose(self, running: Collection[TrialRecord]) -> TrialCreated | None:
-        """Return the next trial: the first queued config, or else the sampler's. `None` means that there is no more."""
+        """Return the next trial: the defaults, a queued config, or the sampler's. `None` means that none is left."""
+        if self.are_the_defaults_due:
+            return self._creation_of_the_defaults()
         number, wanted = self._record.next_trial, next(iter(self._record.queue), None)
         draws = self._sampler.ask(number, running, wanted)
         if draws is None and wanted is None:
@@ -57,7 +65,7 @@ class NewConfigs:
             return None
         # A queued config runs even if the sampler has nothing left with which to complete it.
         draws = draws or random_draws(self._experiment.search_space, wanted or {}, random.Random(number))
-        return self._creation(number, draws, wanted)
+        return self._creation(number, self._experiment.search_space, draws, wanted)
 
     def config_of(self, trial: TrialRecord) -> dict[str, Any]:
         """Return the config as the training code gets it, with the objects that the journal cannot hold."""
@@ -69,10 +77,17 @@ class NewConfigs:
             return {}  # An Optuna objective asks for its values one by one.
         return dict(from_the_environment(trial.exact_config))
 
-    def _creation(self, number: int, draws: Draws, wanted: Draws | None) -> TrialCreated:
+    def _creation_of_the_defaults(self) -> TrialCreated:
+        assert self._experiment.parsed_defaults
+        number, (draws, space) = self._record.next_trial, self._experiment.parsed_defaults
+        self._sampler.add(number, draws)
+        return replace(self._creation(number, space, draws, wanted=draws), is_added=False, is_defaults=True)
+
+    def _creation(self, number: int, space: Space, draws: Draws, wanted: Draws | None) -> TrialCreated:
+        """Return the event for a trial with these draws. `wanted` has those of them that the user has given."""
         experiment = self._experiment
-        config, seed = experiment.config_and_seed(number, draws)
-        exact = experiment.search_space.config(draws, config, config_seed(seed, number, experiment.repeats))
+        config, seed = experiment.config_and_seed(number, draws, space)
+        exact = space.config(draws, config, config_seed(seed, number, experiment.repeats))
         event = TrialCreated(number, config, draws, seed, is_added=wanted is not None, length=experiment.axis.end)
         event.literal = as_literal(exact)
         if not experiment.space:

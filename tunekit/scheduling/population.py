@@ -119,6 +119,7 @@ def _replacements_by_mutation(
 
     All who have had a score in this generation are ranked, even if they have moved on or ended since. So the ranking is
     the same after a kill in mid-selection. But only those that are `due` can be parents, or lose for their rank.
+    The defaults never lose for theirs, since the winner is to be compared with them.
     """
     members = [trial for trial in record.own_trials if trial.length == due[0].length]
     ranked, due_ids = _ranked(members, generation), {trial.id for trial in due}
@@ -128,7 +129,8 @@ def _replacements_by_mutation(
     if not parents:
         return
     worst = [trial for trial in ranked[1:][-quarter:] if trial.id in due_ids]
-    for loser in [*filter(generation.has_lost, members), *worst]:
+    losers = [*filter(generation.has_lost, members), *(trial for trial in worst if not trial.origin.is_defaults)]
+    for loser in losers:
         generator = random.Random(derive_seed(experiment.seed, "mutation", loser.id))
         parent = generator.choice(parents)
         draws = _allowed_mutation(experiment, parent.draws, generator)

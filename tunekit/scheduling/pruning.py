@@ -106,8 +106,8 @@ class Pruner:
         """Tell whether the scheduler's decisions do not apply to this trial now."""
         if trial.position >= (trial.length or self._end):
             return True  # At its end a trial is complete, and not pruned.
-        if trial.parent is not None:
-            return True  # A fork was made in order to reach the end.
+        if trial.parent is not None or trial.origin.is_defaults:
+            return True  # A fork is made in order to reach the end, and so is the trial of the defaults.
         # Its score so far may be that of the untrained model.
         return self._first_scores_may_be_baselines and trial.may_begin_with_a_baseline and trial.best_position == 1
 

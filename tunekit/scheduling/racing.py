@@ -1,7 +1,8 @@
 """Under `repeats`, give further seeds to the configs that can still win, and spare the others.
 
 The leader and its close rivals get one seed after another until the noise can no longer change their order. The leader
-then gets all that it lacks. This is a pure function of the journal's record, so a resume plans the same repeats.
+then gets all that it lacks, and so do the defaults. Enough of the budget is always kept back for those two. This is
+a pure function of the journal's record, so a resume plans the same repeats.
 """
 
 import math
@@ -15,54 +16,86 @@ from tunekit.model.origin import Kind
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.standing import Standing
 from tunekit.model.trial_record import TrialRecord
+from tunekit.scheduling.budget import Budget
 from tunekit.scheduling.forks import Fork
 
-_DEVIATIONS_BEHIND = 1.0
+_DEVIATIONS_BEHIND = 1.5
 """A config can still win if it is less than so many standard deviations behind the leader."""
-_SHARE_WHILE_SEARCHING = 0.15
-"""Until the search is closing, repeats get this share of the training so far, as an early leader is soon overtaken."""
-_SHARE_FOR_NEW_CONFIGS = 0.6
-"""Once this share of a time budget is spent, seeds come before new configs."""
+_SHARE_FOR_NEW_CONFIGS = 0.65
+"""Once this share of the budget is spent, seeds come before new configs."""
 _FEWEST_DEGREES_FOR_PAIRS = 3
 
 
-def further_seeds(experiment: Experiment, record: SearchRecord, spent: float, has_new_configs: bool) -> list[Fork]:
+def cost_of_a_new_config(record: SearchRecord) -> int:
+    """Return the trainings that a budget must have left for a new config to win: its seeds, and the defaults'."""
+    return record.objective.repeats + len(_seeds_of_the_defaults(record))
+
+
+def further_seeds(experiment: Experiment, record: SearchRecord, budget: Budget, has_new_configs: bool) -> list[Fork]:
     """Return the repeats to start now, most needed first.
 
-    Until the search is closing there is at most one, which measures the noise or helps to settle a close race.
+    There are none until the search is closing, since an early leader is soon overtaken.
     """
+    of_the_defaults = [fork for fork in _seeds_of_the_defaults(record) if fork.parent.status == "completed"]
+    spare = budget.free - len(_seeds_of_the_defaults(record))
     # Only completed trials can contend. They are few, so a standing of their own is quick.
     completed = [trial for trial in record.trials.values() if trial.status == "completed"]
     contenders = Standing(completed, record.confirmations).contenders
     contenders = [trial for trial in contenders if not _has_lost_a_seed(trial)]
-    if not contenders:
-        return []
+    contenders = [trial for trial in contenders if _can_have_all_its_seeds(trial, spare, record)] or contenders[:1]
     noise = _noise([_losses(trial) for trial in completed if trial.repeats])
-    if not has_new_configs or _is_closing_early(experiment, contenders, spent, noise):
-        return _seeds_to_decide_the_winner(contenders, noise, experiment.repeats)
-    if _can_afford_a_repeat(record, contenders[0].length):
-        return _next_seeds_of_the_race(contenders, noise, experiment.repeats)[:1]
-    return []
+    if has_new_configs and not _is_closing_early(experiment, contenders, budget, noise):
+        return []
+    planned = _seeds_to_decide_the_winner(contenders, noise, spare)
+    return planned + [fork for fork in of_the_defaults if fork not in planned]
 
 
-def _is_closing_early(experiment: Experiment, contenders: list[TrialRecord], spent: float, noise: float | None) -> bool:
-    """Tell whether seeds must now come before new configs, since a contender is at the target or time is short."""
+def _seeds_of_the_defaults(record: SearchRecord) -> list[Fork]:
+    """Return the repeats that the defaults still lack. They get none once a training of theirs has not completed."""
+    if record.defaults is None or record.objective.repeats == 1:
+        return []
+    longer_trainings = (fork for fork in record.forks if fork.lineage == record.defaults.id and not fork.is_repeat)
+    trial = max([record.defaults, *longer_trainings], key=lambda trial: trial.length)
+    if (trial.is_final and trial.status != "completed") or _has_lost_a_seed(trial):
+        return []
+    return _missing_seeds(trial)
+
+
+def _can_have_all_its_seeds(trial: TrialRecord, spare: float, record: SearchRecord) -> bool:
+    """Tell whether `spare` trainings pay for the seeds that it lacks. The defaults' are set aside already."""
+    is_paid_for = record.defaults is not None and trial.lineage == record.defaults.id
+    return is_paid_for or len(_missing_seeds(trial)) <= max(spare, 0)
+
+
+def _is_closing_early(
+    experiment: Experiment, contenders: list[TrialRecord], budget: Budget, noise: float | None
+) -> bool:
+    """Tell whether seeds now come before new configs, since a contender is at the target or the budget is short."""
     if any(experiment.objective.reaches(trial.score, experiment.target) for trial in contenders):
         return True
-    if not experiment.time_budget:
-        return False
-    if noise == 0:  # There is no race then, so the leader's seeds wait until their time is just enough.
-        return spent > experiment.time_budget - (experiment.repeats + 0.5) * contenders[0].seconds
-    return spent > _SHARE_FOR_NEW_CONFIGS * experiment.time_budget
+    # Without noise there is no race, so the leader's seeds can wait until no new config is affordable.
+    return noise != 0 and budget.share_spent > _SHARE_FOR_NEW_CONFIGS
 
 
-def _seeds_to_decide_the_winner(contenders: list[TrialRecord], noise: float | None, most_seeds: int) -> list[Fork]:
-    """Return all the seeds that the leader lacks once nobody can overtake it, and until then the race's next seeds."""
+def _seeds_to_decide_the_winner(contenders: list[TrialRecord], noise: float | None, spare: float) -> list[Fork]:
+    """Return the race's next seeds, as far as `spare` trainings pay for them beside all that the leader lacks.
+
+    Once the race is decided, or nothing is left for it, return all that the leader lacks.
+    """
+    if not contenders:
+        return []
     leader, *others = contenders
+    most_seeds = leader.objective.repeats
+    for_the_race = spare - len(_missing_seeds(leader))
     must_measure_the_noise = noise is None and bool(others)
-    if must_measure_the_noise or _rivals(contenders, noise, most_seeds):
-        return _next_seeds_of_the_race(contenders, noise, most_seeds)
-    return [_repeat(leader, number) for number in range(_seeds_started(leader), most_seeds)]
+    if for_the_race < 1 or not (must_measure_the_noise or _rivals(contenders, noise, most_seeds)):
+        return _missing_seeds(leader)
+    planned = _next_seeds_of_the_race(contenders, noise, most_seeds)
+    return planned[: math.floor(min(for_the_race, len(planned)))]
+
+
+def _missing_seeds(trial: TrialRecord) -> list[Fork]:
+    return [_repeat(trial, number) for number in range(_seeds_started(trial), trial.objective.repeats)]
 
 
 def _next_seeds_of_the_race(contenders: list[TrialRecord], noise: float | None, most_seeds: int) -> list[Fork]:
@@ -110,13 +143,6 @@ def _repeat(trial: TrialRecord, number: int) -> Fork:
 def _has_lost_a_seed(trial: TrialRecord) -> bool:
     """Tell whether one of its repeats has ended without completing, so that it can never have all its seeds."""
     return any(repeat.is_final and repeat.status != "completed" for repeat in trial.repeats)
-
-
-def _can_afford_a_repeat(record: SearchRecord, length: int) -> bool:
-    """Tell whether one more repeat of this length keeps all repeats within their share of the training so far."""
-    trained = sum(trial.position for trial in record.own_trials if trial.is_final)
-    repeated = sum(fork.length for fork in record.forks if fork.origin.kind is Kind.REPEAT)
-    return repeated + length <= _SHARE_WHILE_SEARCHING * trained
 
 
 def _losses(trial: TrialRecord) -> list[float]:

@@ -22,7 +22,7 @@ from tunekit.experiment.objects import SchedulerObject
 from tunekit.model.curve import Score
 from tunekit.model.events import Decision, Position
 from tunekit.model.trial_record import TrialRecord
-from tunekit.scheduling.auto import AutoScheduler, Weights
+from tunekit.scheduling.auto import AutoScheduler, Weights, leniency
 from tunekit.scheduling.ray_scheduler import RayScheduler
 
 _FEWEST_FOR_A_MEDIAN = 3
@@ -53,7 +53,7 @@ def new_scheduler(experiment: Experiment, weights: Weights) -> Scheduler:
         return RayScheduler(settings, experiment.objective)
     match settings.type:
         case "auto":
-            return AutoScheduler(experiment.rungs or [], experiment.axis.end, weights)
+            return AutoScheduler(experiment.rungs or [], experiment.axis.end, weights, leniency(experiment))
         case "asha":
             return Asha(experiment.rungs or [], settings.reduction, settings.look_back)
         case "median":

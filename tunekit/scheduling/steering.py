@@ -12,7 +12,7 @@ from tunekit.experiment.validation import budget_problems, can_meet_the_rules, v
 from tunekit.model.events import Draws
 from tunekit.model.search_record import SearchRecord
 
-_BUDGETS = ("trials", "time_budget", "target", "max_failed_trials", "concurrency")
+_BUDGETS = ("trainings", "trials", "time_budget", "target", "plateau", "max_failed_trials", "concurrency")
 _SETTABLE = (*_BUDGETS, *(f"watchdog.{name}" for name in Watchdog.model_fields))
 
 
@@ -55,7 +55,7 @@ def changed(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
             written["watchdog"][key.removeprefix("watchdog.")] = value
     checked = validated(written)
     updated = experiment.model_copy(update={key: getattr(checked, key) for key in ("watchdog", *_BUDGETS)})
-    as_in_a_file = updated.model_dump(include={*_BUDGETS, "sampler", "require"})
+    as_in_a_file = updated.model_dump(include={*_BUDGETS, "sampler", "require", "repeats", "defaults"})
     if problems := list(budget_problems(as_in_a_file, experiment.search_space)):
         raise InputError(*problems)
     return updated

@@ -12,6 +12,7 @@ Line = dict[str, Any]
 _NEW_KEYS: dict[str, Any] = {"score": "best", "steps": None, "confirm": None, "notify": None, "repeats": 1}
 _NEW_KEYS |= {"workdir": "private", "shared": ["data"]}
 _NEW_IN_FORMAT_4: dict[str, Any] = {"import_once": False, "root": None, "ignore": [], "inputs": []}
+_NEW_IN_FORMAT_4 |= {"trainings": None, "plateau": None, "defaults": None}
 _NEW_COLLECTIONS = {"warm_start": list, "require": list, "constraints": dict, "tradeoff": dict}
 _NEW_IN_SECTIONS = {
     "command": {"metrics": None, "config": None, "resume": [], "env": {}},

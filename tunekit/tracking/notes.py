@@ -38,12 +38,14 @@ def search_note(view: SearchView) -> str:
     lines = []
     if best:
         lines += _winner_lines(record, best)
+    lines += _fact_lines(summary.defaults_facts(view))
     if record.state != "running":
         lines.append(_code_span(summary.state_line(view)))
     if best:
         lines += [f"Files: {_code_span(str(folder))}" for folder in view.filled_folders(best)]
     lines.append(f"Trials: {wording.status_counts(record)}")
     lines += _lines_on_the_ranking(record)
+    lines += _fact_lines(summary.outlook_facts(record))
     if summary.is_due_for_advice(record):
         lines += [f"**Advice:** {_code_span(sentence)}" for sentence in advice_for(view)]
     return _LINE_BREAK.join(lines)
@@ -65,7 +67,11 @@ def _lines_on_the_ranking(record: SearchRecord) -> list[str]:
     facts = [*summary.confirmation_facts(record), *summary.limit_facts(record), *summary.steering_facts(record)]
     if best := record.best:
         facts += [*summary.repeat_and_schedule_facts(record, best), *summary.luck_facts(record, best)]
-    return lines + [f"{fact.label.title()}: {_code_span(fact.text)}" for fact in facts]
+    return lines + _fact_lines(facts)
+
+
+def _fact_lines(facts: list[wording.Fact]) -> list[str]:
+    return [f"{fact.label.title()}: {_code_span(fact.text)}" for fact in facts]
 
 
 def _code_span(text: str) -> str:

@@ -5,10 +5,13 @@ from collections import Counter
 from typing import get_args
 
 from tunekit.analysis import wording
+from tunekit.analysis.defaults import defaults_json
+from tunekit.analysis.outlook import outlook_json
 from tunekit.analysis.searched import searched_values
 from tunekit.basics.secrets import masked, masked_source
 from tunekit.model.events import CheckpointSaved, Status
 from tunekit.model.search_record import SearchRecord
+from tunekit.model.spending import trainings_used
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.checkpoints import CheckpointError
 from tunekit.store.folder import SearchFolder
@@ -26,6 +29,7 @@ _CHECKPOINT_PREFIX = "checkpoint-trial-"
 _FILES_TAG = "tunekit.files"
 """This tag holds how many lines the journal had when the files were uploaded."""
 _LONGEST_NAME_IN_A_TAG = 230
+_CHANGING_TAGS = ("best.", "defaults.", "outlook.")
 
 
 class ParentRun:
@@ -42,9 +46,9 @@ class ParentRun:
         params = {key: str(record.experiment[key]) for key in ("metric", "mode", record.axis.key)}
         score = record.standing.rows[best.id].value if best else None
         metrics = self._metrics.score_update(parent, score, step=len(record.trials))
-        # An earlier winner may have left tags that this one lacks. Writing them as empty removes them.
-        earlier_winners_tags = {name: "" for name in parent.tags if name.startswith("best.")}
-        runs.write(parent, earlier_winners_tags | self._tags(), params, metrics)
+        # An earlier result may have left tags that this one lacks. Writing them as empty removes them.
+        earlier_tags = {name: "" for name in parent.tags if name.startswith(_CHANGING_TAGS)}
+        runs.write(parent, earlier_tags | self._tags(), params, metrics)
         runs.set_status(parent, record.state, record.updated)
         self._push_leaderboard(runs)
 
@@ -89,6 +93,12 @@ class ParentRun:
         }
         if record.best:
             tags |= self._winners_tags(record.best)
+        for prefix, answer in ("defaults", defaults_json(record)), ("outlook", outlook_json(record)):
+            tags |= {
+                f"{prefix}.{name}": json.dumps(value) for name, value in (answer or {}).items() if value is not None
+            }
+        if record.experiment.get("trainings"):
+            tags["trainings.run"] = f"{trainings_used(record):.1f}"
         return tags
 
     def _winners_tags(self, best: TrialRecord) -> dict[str, str]:

@@ -213,6 +213,8 @@ def _own_tags(record: SearchRecord, row: Row) -> dict[str, str]:
         "length": trial.length,
         "role": row.role,
         "order": leaderboard.order_tag(row),
+        "defaults": _flag(trial.origin.is_defaults),
+        "partial": _flag(trial.has_a_partial_score and trial.is_final),
         "stopped_by_hand": _flag(trial.is_told_to_stop),
         "infeasible": _flag(trial.is_infeasible or row.role == "infeasible"),
         "code": trial.attempt_log.last_code,

@@ -73,7 +73,7 @@ def _leaderboard(record: SearchRecord, leaders: int, failures: int) -> Table:
         config = {label: values[name] for name, label in labels.items() if name in values}
         table.add_row(
             cell(trial.id),
-            cell(wording.number(trial.score)),
+            cell(wording.score_text(trial)),
             cell(format_position(trial.position)),
             cell(wording.standing_word(record.standing.rows[trial.id]), _COLOURS.get(trial.status, "")),
             cell(wording.pairs(config)),

@@ -157,15 +157,19 @@ def _point_in_time(time_axis: TimeAxis, trial: TrialRecord, position: Position, 
     """Place a score at the time of the trial's report at this position, or at the end if it has no such report."""
     report = trial.history.get(position)
     time = report.time if report else time_axis.record.updated
-    return Point(time_axis.place_of(time), score, trial.id)
+    return Point(time_axis.place_of(time), score, _name_beside_its_score(trial))
 
 
 # The hyperparameters
 
 
 def parallel(record: SearchRecord) -> FigureJson:
-    """Plot each ranked trial as a line through its most important hyperparameters and its score."""
-    scores = _ranked_scores_by_id(record)
+    """Plot each ranked trial as a line through its most important hyperparameters and its score.
+
+    A line cannot be marked, so a trial with a partial score is left out.
+    """
+    ranked = _ranked_scores_by_id(record)
+    scores = {number: score for number, score in ranked.items() if not record.trials[number].has_a_partial_score}
     axes = _most_important_axes(record, _MOST_PARALLEL_AXES)
     if not scores or not axes:
         return figure([])
@@ -218,7 +222,7 @@ def _slice_points(axis: ParamAxis, trials: list[TrialRecord]) -> list[Point]:
     for trial in trials:
         if trial.score is not None and trial.id in axis.values:
             value = axis.values[trial.id]
-            points.append(Point(escaped(value) if axis.choices else value, trial.score, trial.id))
+            points.append(Point(escaped(value) if axis.choices else value, trial.score, _name_beside_its_score(trial)))
     return points
 
 
@@ -304,7 +308,7 @@ def front(record: SearchRecord, metric: str = "") -> FigureJson:
 
 def _front_points(trials: list[TrialRecord], metric: str) -> list[Point]:
     """Return the metric and the score of each trial that has both, from left to right."""
-    points = [Point(trial.curve.metric(metric), trial.score, trial.id) for trial in trials]
+    points = [Point(trial.curve.metric(metric), trial.score, _name_beside_its_score(trial)) for trial in trials]
     return sorted(point for point in points if point.x is not None and point.y is not None)
 
 
@@ -416,6 +420,10 @@ def _by_status(record: SearchRecord) -> dict[str, list[TrialRecord]]:
         elif trial.status != "pending":
             groups[trial.status].append(trial)
     return groups
+
+
+def _name_beside_its_score(trial: TrialRecord) -> int | str:
+    return f"{trial.id} (partial)" if trial.has_a_partial_score else trial.id
 
 
 def _dots(points: list[Point], status: str, **style: Any) -> Trace:

@@ -7,6 +7,7 @@ from tunekit.basics.units import format_duration, format_size
 from tunekit.model.axis import format_position
 from tunekit.model.events import Position
 from tunekit.model.search_record import SearchRecord
+from tunekit.model.spending import trainings_used
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
 
@@ -26,12 +27,14 @@ class RunningRow(NamedTuple):
 
 
 def fraction_done(record: SearchRecord) -> float:
-    """Return how much of the search is done, by its trials or by its time, whichever is nearer its budget."""
+    """Return how much of the search is done, by whichever of its budgets is nearest to its end."""
     fraction = 0.0
     if planned := _planned_trials(record):
         fraction = _ended_trials(record) / planned
     if time_budget := record.experiment.get("time_budget"):
         fraction = max(fraction, record.spent / time_budget)
+    if trainings := record.experiment.get("trainings"):
+        fraction = max(fraction, trainings_used(record) / trainings)
     return min(fraction, 1.0)
 
 
@@ -40,7 +43,10 @@ def progress_line(record: SearchRecord) -> str:
     trials = str(_ended_trials(record))
     if planned := _planned_trials(record):
         trials += f"/{planned}"
-    line = f"{trials} trials · {format_duration(record.spent)}"
+    line = f"{trials} trials"
+    if trainings := record.experiment.get("trainings"):
+        line += f" · {trainings_used(record):.1f}/{trainings} trainings"
+    line += f" · {format_duration(record.spent)}"
     done = fraction_done(record)
     if record.state == "running" and done >= _DONE_BEFORE_A_FORECAST:
         line += f" · about {format_duration(record.spent * (1 - done) / done)} left"

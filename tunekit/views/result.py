@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunekit.analysis.confirmation import confirmed_json
+from tunekit.analysis.defaults import defaults_json
+from tunekit.analysis.outlook import outlook_json
 from tunekit.basics.errors import InputError, TunekitError, refusal
 from tunekit.basics.secrets import from_the_environment, masked
 from tunekit.experiment.space.search_space import Space
@@ -49,6 +51,7 @@ class TrialResult:
     length: int
     rank: int | None
     role: Role | None
+    partial: bool
     dir: Path
     workdir: Path
     checkpoint: Path | str | None
@@ -206,6 +209,16 @@ class Result:
     def confirmed(self) -> list[dict[str, Any]]:
         """The confirmed finalists, best first, each with its `trial`, `config`, `scores`, `mean` and `interval`."""
         return confirmed_json(self._record)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any] | None:
+        """The `trial` and `score` of the defaults, the winner's `gain` over them, and its 95% `interval`."""
+        return defaults_json(self._record)
+
+    @cached_property
+    def outlook(self) -> dict[str, Any] | None:
+        """The `gain` to expect from doubling the search and its 80% `interval`, or `None` if it is too early."""
+        return outlook_json(self._record)
 
     @cached_property
     def front(self) -> list[TrialResult]:

@@ -21,6 +21,7 @@ class TrialFields(NamedTuple):
     rank: int | None
     role: Role | None
     feasible: bool
+    partial: bool
 
 
 def fields_of(row: Row) -> dict[str, Any]:
@@ -42,5 +43,6 @@ def fields_of(row: Row) -> dict[str, Any]:
         role=row.role,
         # The role also knows whether the config broke a constraint on another seed.
         feasible=not trial.violation and row.role != "infeasible",
+        partial=trial.has_a_partial_score,
     )
     return fields._asdict()

@@ -8,10 +8,13 @@ from typing import Any
 from tunekit.analysis import wording
 from tunekit.analysis.confirmation import confirmed_json
 from tunekit.analysis.cost import training_cost
+from tunekit.analysis.defaults import defaults_json
+from tunekit.analysis.outlook import outlook_json
 from tunekit.basics.secrets import masked
 from tunekit.model.events import Incident, Warned
 from tunekit.model.origin import Kind
 from tunekit.model.search_record import SearchRecord
+from tunekit.model.spending import trainings_used
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
 from tunekit.views.rows import fields_of
@@ -36,9 +39,12 @@ def status_json(view: SearchView) -> dict[str, Any]:
         "score": record.objective.rule,
         "unit": record.axis.unit,
         **_cost_json(record),
+        "trainings_run": round(trainings_used(record), 3),
         "best": _best_json(view),
         "trials": [_trial_json(view, trial) for trial in record.own_trials],
         "confirmed": confirmed_json(record),
+        "defaults": defaults_json(record),
+        "outlook": outlook_json(record),
         "challengers": [trial.id for trial in record.standing.challengers],
         "confirmation_runs": [_trial_json(view, run) | {"confirms": run.parent} for run in confirmation_runs],
         "repeat_runs": [_trial_json(view, run) | {"repeat": run.origin.repeat} for run in repeat_runs],

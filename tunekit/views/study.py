@@ -27,7 +27,7 @@ def to_study(record: SearchRecord) -> optuna.Study:
 
     Optuna numbers trials as they are added. So a failed trial holds the place of each repeat, and of each lost trial.
     """
-    axes, rows = axes_of(record), record.standing.rows
+    axes, rows = axes_of(record, has_all_defaults=True), record.standing.rows
     study = _empty_study(record)
     study.set_user_attr("ranked_by", wording.ranked_by(record))
     last_id = max((trial.id for trial in record.own_trials), default=-1)

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from tunekit.analysis import wording
 from tunekit.analysis.confirmation import confirmation_lines
 from tunekit.analysis.cost import training_cost
+from tunekit.analysis.defaults import defaults_line
 from tunekit.analysis.intervals import interval_of, interval_text, seed_made_no_difference
 from tunekit.analysis.noise import luck_notes
+from tunekit.analysis.outlook import outlook_line
 from tunekit.analysis.wording import Fact, number, shown_path
 from tunekit.basics.units import count, format_duration
 from tunekit.model.axis import format_position
 from tunekit.model.retention import better_than_the_winner
 from tunekit.model.search_record import SearchRecord
+from tunekit.model.spending import trainings_used
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.remote import Remote
 from tunekit.store.view import SearchView
@@ -45,12 +48,14 @@ def summary_facts(view: SearchView) -> Iterator[Fact]:
     else:
         yield from _no_winner_facts(record)
     yield from confirmation_facts(record)
+    yield from defaults_facts(view)
     yield from limit_facts(record)
     yield from steering_facts(record)
     yield from _why_better_scores_did_not_win(view)
     yield from (Fact("warning", warning.message) for warning in record.damage)
     yield Fact("trials", wording.status_counts(record))
     yield Fact(record.axis.key, _cost_text(record))
+    yield from outlook_facts(record)
     yield from _next_steps(view)
 
 
@@ -96,6 +101,17 @@ def luck_facts(record: SearchRecord, best: TrialRecord) -> list[Fact]:
 
 def confirmation_facts(record: SearchRecord) -> list[Fact]:
     return [Fact("confirmed", line) for line in confirmation_lines(record)]
+
+
+def defaults_facts(view: SearchView) -> list[Fact]:
+    line = view.record.defaults and defaults_line(view.record, wording.how_to_confirm(view))
+    return [Fact("defaults", line)] if line else []
+
+
+def outlook_facts(record: SearchRecord) -> list[Fact]:
+    """Return what a larger search might gain. That is of use only once this one has finished."""
+    line = outlook_line(record) if record.state == "finished" else None
+    return [Fact("outlook", line)] if line else []
 
 
 def repeat_and_schedule_facts(record: SearchRecord, best: TrialRecord) -> Iterator[Fact]:
@@ -268,6 +284,8 @@ def _cost_text(record: SearchRecord) -> str:
     """Return a line such as "120 run; ASHA saved 240 (67%)"."""
     run, saved = training_cost(record)
     text = f"{format_position(run)} run"
+    if trainings := record.experiment.get("trainings"):
+        text += f", which is {trainings_used(record):.1f} of {count(trainings, 'training')}"
     if saved:
         saver = "ASHA" if record.experiment.get("scheduler", {}).get("type") == "asha" else "pruning"
         text += f"; {saver} saved {format_position(saved)} ({saved / (run + saved):.0%})"

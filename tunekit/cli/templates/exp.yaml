@@ -7,7 +7,7 @@ trainable: train.py:train    # the file, and the function in it
 metric: val_loss             # one of the names that it reports
 mode: min                    # or max
 epochs: 9                    # no trial runs longer; poor ones are pruned sooner
-trials: 12                   # raise it later to extend the search
+trainings: 8                 # the budget, in full trainings; raise it to extend the search
 
 # This becomes each trial's `config`.
 space:
@@ -23,6 +23,7 @@ start_with:
   - {lr: 1e-3, optimizer: adamw}
 
 # Optional, and there are more:
+# defaults: {lr: 1e-3, layers: 2, hidden: 32, optimizer: adamw}  # what to beat
 # time_budget: 10m           # end the search after this long
 # target: 0.05               # or once a trial scores this well
 # resources: {gpu: pack}  # several trials on a GPU; by default each has its own

@@ -7,7 +7,7 @@ warning, since the search would otherwise run and vary nothing.
 import graphlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -42,22 +42,30 @@ def parse_space(written: Mapping[Any, Any]) -> Space:
     return Space(template, params, parser.computed, parser.likely_mistakes, parser.guess)
 
 
-def parse_start(space: Space, written: Mapping[Any, Any], path: KeyPath = ()) -> Draws:
-    """Return the draws for one config of `start_with`, which is nested or has dotted names. It must be in the space."""
-    by_name = {param.name: param for param in space.params}
+def parse_start(space: Space, written: Mapping[Any, Any]) -> Draws:
+    """Return the draws for one config of `start_with`. It must be in the space."""
     draws: Draws = {}
+    for param, value, key in written_values(space, written):
+        draw = draw_for(param, value)
+        if draw is None:
+            raise refusal(f"{value!r} is outside {param.domain.describe()}", "change it, or the space", key)
+        draws[param.name] = draw
+    return draws
+
+
+def written_values(
+    space: Space, written: Mapping[Any, Any], path: KeyPath = ()
+) -> Iterator[tuple[Param, Any, KeyPath]]:
+    """Yield each hyperparameter that a nested or dotted config names, with its value and the key it is written at."""
+    by_name = {param.name: param for param in space.params}
     for key, value in written.items():
         here = (*path, key)
         if param := by_name.get(dotted(here)):
-            draw = draw_for(param, value)
-            if draw is None:
-                raise refusal(f"{value!r} is outside {param.domain.describe()}", "change it, or the space", here)
-            draws[param.name] = draw
+            yield param, value, here
         elif isinstance(value, Mapping):
-            draws |= parse_start(space, value, here)
+            yield from written_values(space, value, here)
         else:
             raise refusal("is not a searched hyperparameter", suggest(dotted(here), by_name), here)
-    return draws
 
 
 def draw_for(param: Param, value: Any) -> Draw | None:

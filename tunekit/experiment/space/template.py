@@ -49,11 +49,11 @@ class TemplateFiller:
         return type(node)(map(self.fill, node, recorded))
 
     def _drawn_value(self, name: str, recorded: Any) -> Any:
-        """Return the value for a hyperparameter's draw. A choice that has since left the space is the recorded one."""
+        """Return the value for a hyperparameter's draw. For a label that the space lacks, it is the recorded one."""
         domain, draw = self.domains[name], self.draws[name]
         if isinstance(domain, Choice):
             return domain.by_label.get(str(draw), recorded)
-        return draw
+        return recorded if isinstance(draw, str) else draw
 
     def _fill_dict(self, node: dict[Any, Any], recorded: Any) -> dict[Any, Any]:
         """Fill in each entry. A hyperparameter without a draw is left out, as its `when` does not hold."""
