@@ -100,12 +100,19 @@ class Check:
             yield from first.cost(concurrency, shutil.disk_usage(_nearest_existing(self._folder.path)).free)
 
     def _first_trials(self) -> Iterator[TrialRecord]:
+        """Yield the trials with which the search would begin, if none of them had ended yet."""
         experiment = self._experiment
         sampler = Sampler(experiment, warm_start_configs=build.warm_start_configs(experiment, SearchRecord()))
         for number in range(min(_SAMPLES, experiment.trials or _SAMPLES)):
-            if (draws := sampler.ask(number)) is not None:
-                config, seed = experiment.config_and_seed(number, draws)
-                yield TrialRecord(number, experiment.objective, config, draws, seed, experiment.axis.unit)
+            if number == 0 and experiment.parsed_defaults and experiment.space:
+                draws, space = experiment.parsed_defaults
+                sampler.add(number, draws)
+            elif (sampled := sampler.ask(number)) is not None:
+                draws, space = sampled, experiment.search_space
+            else:
+                return
+            config, seed = experiment.config_and_seed(number, draws, space)
+            yield TrialRecord(number, experiment.objective, config, draws, seed, experiment.axis.unit)
 
     def _pruning(self) -> str:
         """Say where the scheduler can prune a trial."""
