@@ -63,6 +63,29 @@ def test_the_last_training_goes_to_the_best_trial_that_was_pruned():
         assert (fork.parent, fork.status) == (min(pruned, key=lambda trial: trial.score).id, "completed")
 
 
+def test_after_a_raise_the_leaders_and_the_defaults_train_longer_on_top_of_the_budget():
+    _, journal = run(trainings=10, defaults={"x": 0.5})
+    record = journal.record
+    used, gain = trainings_used(record), defaults_json(record)["gain"]
+
+    run(journal, trainings=10, defaults={"x": 0.5}, epochs=EPOCHS + 6)
+
+    assert (record.best.length, record.ranked_defaults.length) == (18, 18)
+    assert trainings_used(record) == used
+    assert defaults_json(record)["gain"] == pytest.approx(gain)
+
+
+def test_the_defaults_get_their_seeds_only_once_the_leader_has_had_its_own():
+    _, journal = run(trainings=12, repeats=3, slots=4, defaults={"x": 2}, scheduler="none")
+
+    parents = [fork.parent for fork in journal.record.forks]
+    assert (parents.count(0), parents[: parents.index(0)].count(parents[0])) == (2, 2)
+
+
+def test_a_space_that_has_been_tried_in_full_has_no_outlook():
+    assert outlook_json(run(trials=12, space={"x": {"grid": list(range(12))}})[1].record) is None
+
+
 def test_whichever_budget_is_reached_first_ends_the_search():
     assert run(trainings=10, trials=4)[0].ending.reason == "trials"
     assert run(trainings=3, trials=400)[0].ending.reason == "trainings"
@@ -174,6 +197,7 @@ def test_the_outlook_is_in_the_metrics_units_and_waits_for_enough_trials():
         ({"defaults": {}}, "defaults: has no value for x"),
         ({"defaults": {"x": 1, "xx": 1}}, "defaults.xx: is not a searched hyperparameter"),
         ({"defaults": {"x": 2}, "require": "x < 1"}, "defaults: does not meet `require`"),
+        ({"defaults": {"x": 9}, "space": {"x": {"grid": [1, 2]}}, "trials": 2}, "all 2 cells of the grid beside the"),
         ({"trainings": 4, "repeats": 5}, "4 cannot pay for one config on 5 seeds"),
         ({"trials": None, "plateau": 5}, "the search has no end"),
     ],

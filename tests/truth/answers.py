@@ -23,8 +23,9 @@ def _check_the_budget(truth, user):
     if not trainings or read_journal(truth.folder, "config_queued") or user.retried:
         return  # What the user asks for by hand runs whatever is left.
     charged = [*truth.own, *(run for trial in truth.own for run in trial.raced)]
-    run = sum(max(trial.heard[-1]["position"] - trial.shown["start"], 0) for trial in charged if trial.heard)
-    assert run <= trainings * truth.case.length, f"{run} are more than the budget"
+    charged = [trial for trial in charged if trial.heard and trial.length == trial.root.length]
+    run = sum(max(trial.heard[-1]["position"] - trial.shown["start"], 0) / trial.length for trial in charged)
+    assert run <= trainings + 1e-9, f"{run} are more than the budget"
     if truth.status["reason"] == "trainings":
         repeats = truth.case.settings.get("repeats", 1)
         assert truth.status["trainings_run"] > trainings - repeats, "it has ended with enough for another config"
@@ -40,7 +41,8 @@ def _check_the_defaults(truth, shown):
     defaults, winner = truth.trials[shown["trial"]], truth.winner
     assert defaults.root.id == 0
     assert defaults.x in (truth.case.settings["defaults"]["x"], None), f"other defaults have run: {defaults}"
-    if defaults.status != "completed" or not winner:
+    lengths = [each.length for each in truth.own if each.root.id == 0 and each.status == "completed"]
+    if defaults.status != "completed" or not winner or max(lengths) < winner.length:
         assert shown["gain"] is None, f"a gain over unfinished defaults: {shown}"
         return
     finalists = {truth.trials[number].root.id: runs for number, runs in truth.repeats.items()}

@@ -142,8 +142,7 @@ def raise_length(user):
             longer = [trial for trial in user.truth.own if trial.parent and trial.id not in before.trials]
             forked = [trial.root.id for trial in longer if trial.parent.status == "completed" and not trial.is_mutated]
             wanted = {*leaders[: before.keep], *(before.defaults_ids & set(leaders))}
-            if "trainings" not in case.settings:  # That budget may not pay for them all.
-                assert sorted(forked) == sorted(wanted), f"the wrong trials train longer: {longer}"
+            assert sorted(forked) == sorted(wanted), f"the wrong trials train longer: {longer}"
             assert {trial.length for trial in longer} <= {case.length}, f"a fork has the wrong length: {longer}"
 
 

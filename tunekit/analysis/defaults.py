@@ -35,12 +35,20 @@ def verdict_on_the_defaults(record: SearchRecord) -> Verdict | None:
         return None
     if defaults.status != "completed" or defaults.score is None or winner is None or winner.score is None:
         return Verdict(defaults, defaults.score if defaults.status != "failed" else None)
+    if not _have_trained_as_long(record, defaults, winner):
+        return Verdict(defaults, defaults.score)
     if confirmed := _compare_by_seed(defaults, winner, _confirmed_scores(record)):
         return confirmed._replace(is_confirmed=True)
     if repeated := _compare_by_seed(defaults, winner, _repeated_scores(record)):
         return repeated
     loss = record.objective.loss
     return Verdict(defaults, defaults.score, loss(defaults.score) - loss(winner.score))
+
+
+def _have_trained_as_long(record: SearchRecord, defaults: TrialRecord, winner: TrialRecord) -> bool:
+    """Tell whether the defaults have completed the winner's length. After a raise, they must first train again."""
+    of_the_defaults = (trial for trial in record.own_trials if trial.lineage == defaults.lineage)
+    return any(trial.status == "completed" and trial.length >= winner.length for trial in of_the_defaults)
 
 
 def _confirmed_scores(record: SearchRecord) -> dict[int, _ScoresBySeed]:
@@ -94,7 +102,7 @@ def defaults_line(record: SearchRecord, how_to_confirm: str) -> str | None:
         return None
     trial = verdict.trial
     if verdict.gain is None:
-        return f"trial {trial.id}, {status_word(trial)}, so there is nothing to compare yet"
+        return f"trial {trial.id}, {status_word(trial)}; there are no two equally long, whole trainings to compare"
     line = f"trial {trial.id}, {record.objective.metric} {number(verdict.score)}; "
     line += _comparison(record, verdict, verdict.gain, how_to_confirm)
     if record.standing.rows[trial.id].role == "infeasible":
@@ -107,7 +115,7 @@ def defaults_line(record: SearchRecord, how_to_confirm: str) -> str | None:
 def _comparison(record: SearchRecord, verdict: Verdict, gain: float, how_to_confirm: str) -> str:
     """Say who is ahead, and claim no more than the seeds can show."""
     if record.best and record.best.lineage == verdict.trial.lineage:
-        return "they win: the search has found nothing better"
+        return "they win"
     lead = f"the winner beats them by {number(gain)}" if gain >= 0 else f"the winner is behind them by {number(-gain)}"
     if verdict.interval is None:
         if record.has_a_population:

@@ -23,13 +23,29 @@ _WEIGHT_OF_THE_SPREAD = 0.7
 def outlook_json(record: SearchRecord) -> dict[str, Any] | None:
     """Return the `gain` to expect and its 80% `interval`, or `None` if it is too early or nothing is left to try."""
     tried = sum(trial.is_final and trial.parent is None for trial in record.own_trials)
-    if record.has_a_population or record.reason == "space" or tried < _FEWEST_TRIALS:
+    if record.has_a_population or record.reason == "space" or not _FEWEST_TRIALS <= tried < _size_of_the_space(record):
         return None
     scores = _scores_of_the_leaders(record)
     if len(scores) < _LEADERS or not all(map(math.isfinite, scores)):
         return None
     room = min(room_to_gain(scores), _distance_to_a_perfect_score(scores, record) / HIGH_GAIN)
     return {"gain": EXPECTED_GAIN * room, "interval": [0.0, HIGH_GAIN * room]}
+
+
+def _size_of_the_space(record: SearchRecord) -> float:
+    """Return how many configs a space of only choices and plain whole numbers has. Any other is taken for endless."""
+    sizes = [
+        len(form.get("grid") or form.get("choice") or ()) or _whole_numbers_in(form)
+        for form in record.searched.values()
+    ]
+    return math.prod(sizes or [math.inf])
+
+
+def _whole_numbers_in(form: dict[str, Any]) -> float:
+    if "int" not in form:
+        return math.inf
+    low, high = form["int"]
+    return int((high - low) // form.get("step", 1) + 1)
 
 
 def room_to_gain(scores: list[float]) -> float:
@@ -44,18 +60,21 @@ def room_to_gain(scores: list[float]) -> float:
 
 def _scores_of_the_leaders(record: SearchRecord) -> list[float]:
     """Return the final scores of the best configs, best first. Only each one's first seed counts, so all are alike."""
-    comparable = [trial for trial in record.standing.eligible if trial.is_final and trial.final_score is not None]
+    ended = (trial for trial in record.standing.eligible if trial.is_final and trial.length == record.axis.end)
+    comparable = [trial for trial in ended if trial.final_score is not None]
     configs = record.standing.leaders(len(comparable), among=comparable)
     scores = [trial.curve.score for trial in configs if trial.curve.score is not None]
     return sorted(scores, key=record.objective.loss)[:_LEADERS]
 
 
 def _distance_to_a_perfect_score(scores: list[float], record: SearchRecord) -> float:
-    """Return how much can be gained at most, if the metric looks like an error above 0 or an accuracy up to 1."""
+    """Return how much can be gained at most, if the metric looks like an error above 0 or an accuracy."""
     if record.objective.mode == "min" and scores[0] >= 0:
         return scores[0]
     if record.objective.mode == "max" and 0 <= scores[0] <= 1:
         return 1 - scores[0]
+    if record.objective.mode == "max" and "acc" in (record.objective.metric or "").lower() and scores[0] <= 100:
+        return 100 - scores[0]
     return math.inf
 
 

@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from tunekit.basics.errors import InputError, KeyPath, Problem, suggest
 from tunekit.basics.secrets import masked
 from tunekit.basics.units import count
-from tunekit.basics.values import plain
+from tunekit.basics.values import flatten, plain
 from tunekit.experiment.command import Command, as_command
 from tunekit.experiment.command_checks import argument_problems, placement_problems, program_problems
 from tunekit.experiment.experiment import Experiment, located
@@ -29,7 +29,7 @@ from tunekit.experiment.optuna_objective import is_objective
 from tunekit.experiment.pydantic_errors import as_problem
 from tunekit.experiment.space.defaults import parse_defaults
 from tunekit.experiment.space.domains import Choice
-from tunekit.experiment.space.parsing import parse_space, parse_start
+from tunekit.experiment.space.parsing import draw_for, parse_space, parse_start
 from tunekit.experiment.space.quantiles import random_draws
 from tunekit.experiment.space.search_space import Param, Space
 from tunekit.experiment.trainable import Reference, reference_problems
@@ -202,7 +202,7 @@ def budget_problems(written: Mapping[str, Any], space: Space) -> Iterator[Proble
         fix = "give each range a `step`, or use another sampler"
         yield Problem(("sampler",), "a grid cannot cover a continuous range", fix)
         return
-    yield from _grid_size_problems(written, space.count(grid, LARGEST_GRID + 1))
+    yield from _grid_size_problems(written, space.count(grid, LARGEST_GRID + 1), _are_defaults_off(grid, written))
     ends_with_its_grid = grid and space.is_finite
     if not _has_a_budget(written) and not ends_with_its_grid:
         yield Problem(("trials",), "the search has no end", "add `trainings: 15`, `trials: 40` or `time_budget: 2h`")
@@ -220,16 +220,26 @@ def _too_few_trainings(written: Mapping[str, Any]) -> Iterator[Problem]:
         yield Problem(("trainings",), message, f"raise it to at least {configs * repeats}")
 
 
-def _grid_size_problems(written: Mapping[str, Any], cells: int) -> Iterator[Problem]:
+def _are_defaults_off(grid: list[Param], written: Mapping[str, Any]) -> bool:
+    """Tell whether the defaults lie in no cell of the grid, and so take a trial beside those of the cells."""
+    defaults = written.get("defaults")
+    if not isinstance(defaults, Mapping):
+        return False
+    values = {**flatten(defaults), **defaults}
+    return any(draw_for(param, values[param.name]) is None for param in grid if param.name in values)
+
+
+def _grid_size_problems(written: Mapping[str, Any], cells: int, needs_one_more: bool) -> Iterator[Problem]:
     """Yield a problem if the grid is too large to list, or has more cells than `trials` can try."""
     trials = written.get("trials")
     # `sampler: grid` may stop partway, and `require` may rule cells out.
     must_try_every_cell = _sampler_name(written) != "grid" and not written.get("require")
     if cells > LARGEST_GRID:
         yield Problem(("space",), f"the grid has over {LARGEST_GRID:,} cells", "sample them with `choice`")
-    elif must_try_every_cell and isinstance(trials, int) and 0 < trials < cells:
-        fix = f"raise it to {cells}, or sample the values with `choice`"
-        yield Problem(("trials",), f"{trials} trials cannot try all {cells} cells of the grid", fix)
+    elif must_try_every_cell and isinstance(trials, int) and 0 < trials < cells + needs_one_more:
+        fix = f"raise it to {cells + needs_one_more}, or sample the values with `choice`"
+        beside = " beside the defaults" if needs_one_more else ""
+        yield Problem(("trials",), f"{trials} trials cannot try all {cells} cells of the grid{beside}", fix)
 
 
 def _sampler_name(written: Mapping[str, Any]) -> str:

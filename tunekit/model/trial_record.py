@@ -129,7 +129,7 @@ class TrialRecord:
 
     @property
     def is_repeat(self) -> bool:
-        """Whether it runs another trial's config on another seed. Such a trial is in no ranking, rung or budget."""
+        """Whether it runs another trial's config on another seed. It is in no ranking or rung, nor among `trials`."""
         return self.origin.kind in (Kind.REPEAT, Kind.CONFIRMATION)
 
     @property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tunekit.experiment.experiment import Experiment
 from tunekit.model.search_record import SearchRecord
-from tunekit.model.spending import charge_for, trainings_promised, trainings_used
+from tunekit.model.spending import share_run, trainings_promised, trainings_used
 
 _ROUNDING = 1e-9
 _TIME_TO_SPARE = 1.1
@@ -22,7 +22,10 @@ class Budget(NamedTuple):
     key: str = ""
     """The experiment's key for it."""
     free: float = math.inf
-    """The full trainings that it has left after the unfinished trials, even if none of those is pruned."""
+    """The full trainings that it has left after the unfinished trials, even if none of those is pruned.
+
+    Under a time budget they keep no new trial from its first training, as that has a slot of its own.
+    """
     in_a_row: float = math.inf
     """The full trainings that it has left for one trial at a time, whatever the others do."""
     share_spent: float = 0.0
@@ -60,7 +63,6 @@ def _budget_of_time(seconds: float, spent: float, record: SearchRecord) -> Budge
     at_work = sum(trial.seconds for trial in record.trials.values()) / max(spent, 1.0)
     if in_a_row == math.inf:
         return Budget("time_budget", share_spent=spent / seconds)
-    # A new trial has a slot of its own, so the unfinished ones cannot keep it from its first training.
     free = max(in_a_row * at_work - promised, min(in_a_row, 1))
     return Budget("time_budget", free, in_a_row, spent / seconds)
 
@@ -79,5 +81,5 @@ def is_down_to_its_last_training(budget: Budget, record: SearchRecord) -> bool:
     """Tell whether one more trial, pruned as early as usual, would leave too little for any trial to finish."""
     if budget.in_a_row >= 2:
         return False
-    costs = [charge_for(trial) / record.axis.end for trial in record.own_trials if trial.status == "pruned"]
+    costs = [share_run(trial) for trial in record.own_trials if trial.status == "pruned"]
     return bool(costs) and budget.in_a_row < 1 + fmean(costs)

@@ -39,11 +39,11 @@ from tunekit.scheduling.breaker import Breaker
 from tunekit.scheduling.budget import Budget, is_down_to_its_last_training, tightest_budget
 from tunekit.scheduling.endings import (
     Ending,
-    budget_ending,
-    count_ending,
+    cutting_short,
     failure_cap_ending,
     incident_ending,
     is_on_a_plateau,
+    natural_ending,
 )
 from tunekit.scheduling.forks import Fork
 from tunekit.scheduling.lost_supervisors import LostSupervisors
@@ -116,7 +116,9 @@ class Coordinator:
     def ending(self) -> Ending:
         """How the search ends if nothing more runs."""
         if not self.early_ending:
-            return self._ending_of_the_search or count_ending(self.experiment, self._record, self._spent_budget)
+            return self._ending_of_the_search or natural_ending(
+                self.experiment, self._record, self._key_of_the_spent_budget
+            )
         if self.early_ending.reason == "target" and not self._is_at_the_target:
             return Ending("aborted", "target", "the trial that reached the target then failed")
         return self.early_ending
@@ -328,15 +330,18 @@ class Coordinator:
             return True  # The user has asked for these, so they run whatever the budget is.
         if self._record.trials_used >= (self.experiment.trials or math.inf) or self._new_configs.are_used_up:
             return False
-        return not self._spent_budget and not is_on_a_plateau(self.experiment, self._record)
+        return not self._key_of_the_spent_budget and not is_on_a_plateau(self.experiment, self._record)
 
     @property
     def _budget(self) -> Budget:
         return tightest_budget(self.experiment, self._record, self.spent)
 
     @property
-    def _spent_budget(self) -> str | None:
-        """The key of the budget that cannot pay for a new config to its end and on all its seeds, if there is one."""
+    def _key_of_the_spent_budget(self) -> str | None:
+        """The key of the budget that cannot pay for a new config to its end and on all its seeds, if there is one.
+
+        A space that is used up has no new config to pay for, and is then the reason for the end.
+        """
         budget = self._budget
         if self._new_configs.are_used_up or budget.pays_for(racing.cost_of_a_new_config(self._record)):
             return None
@@ -364,7 +369,8 @@ class Coordinator:
         return None
 
     def _can_afford(self, fork: Fork) -> bool:
-        return self._phase is not Phase.SEARCHING or self._budget.pays_for(fork.cost(self._record))
+        cost = fork.cost(self._record)
+        return self._phase is not Phase.SEARCHING or cost == 0 or self._budget.pays_for(cost)
 
     def _take_a_paused_trial(self) -> TrialRecord | None:
         """The members of a population go on only after a selection."""
@@ -461,7 +467,7 @@ class Coordinator:
 
     def _check_budgets(self) -> None:
         if self._phase is not Phase.CONFIRMING:
-            self.end_early(budget_ending(self.experiment, self._best_score(self._open.values()), self.spent))
+            self.end_early(cutting_short(self.experiment, self._best_score(self._open.values()), self.spent))
 
     @property
     def _is_at_the_target(self) -> bool:

@@ -18,8 +18,8 @@ class Ending(NamedTuple):
     """How long running trials may take to save, if they get more than a moment."""
 
 
-def budget_ending(experiment: Experiment, best: float | None, spent: float) -> Ending | None:
-    """Return the ending if the best score is at the target, or the time is spent. Both cut running trials short."""
+def cutting_short(experiment: Experiment, best: float | None, spent: float) -> Ending | None:
+    """Return the ending that cuts running trials short: if the best score is at the target, or the time is over."""
     if experiment.objective.reaches(best, experiment.target):
         return Ending("finished", "target", f"a trial reached the target of {experiment.target:g}")
     if experiment.time_budget and spent >= experiment.time_budget:
@@ -51,7 +51,7 @@ def incident_ending(incident: Incident) -> Ending | None:
     return Ending("aborted", incident.ends_search, message)
 
 
-def count_ending(experiment: Experiment, record: SearchRecord, spent_budget: str | None) -> Ending:
+def natural_ending(experiment: Experiment, record: SearchRecord, spent_budget: str | None) -> Ending:
     """Return the ending of a search in which every trial has ended, and there is no new one to start.
 
     `spent_budget` is the key of the budget that pays for no further config, if there is one.

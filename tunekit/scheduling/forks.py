@@ -13,6 +13,7 @@ from tunekit.model.curve import Score
 from tunekit.model.events import ConfirmationStarted, Position, TrialCreated
 from tunekit.model.origin import Kind
 from tunekit.model.search_record import SearchRecord
+from tunekit.model.spending import comes_on_top
 from tunekit.model.trial_record import TrialRecord
 
 _LEADERS_WITHOUT_CHECKPOINTS = 3
@@ -28,9 +29,14 @@ class Fork(NamedTuple):
     repeat: int = 0
 
     def cost(self, record: SearchRecord) -> float:
-        """Return what it takes to train the fork to its end, in full trainings."""
-        event = self.creation(record)
-        return (event.length - event.start) / record.axis.end
+        """Return the full trainings that the budget must have for this fork.
+
+        A longer training and a seed of the defaults need none, as the user has asked for them.
+        """
+        event, first = self.creation(record), record.trials[self.parent.lineage]
+        if comes_on_top(self.kind, event.length, first) or first is record.defaults:
+            return 0.0
+        return 1 - event.start / event.length
 
     def creation(self, record: SearchRecord) -> TrialCreated:
         """Return the event that creates the trial, with its parent's config.

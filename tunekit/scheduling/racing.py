@@ -28,7 +28,7 @@ _FEWEST_DEGREES_FOR_PAIRS = 3
 
 def cost_of_a_new_config(record: SearchRecord) -> int:
     """Return the trainings that a budget must have left for a new config to win: its seeds, and the defaults'."""
-    return record.objective.repeats + len(_seeds_of_the_defaults(record))
+    return record.objective.repeats + len(_missing_seeds_of_the_defaults(record))
 
 
 def further_seeds(experiment: Experiment, record: SearchRecord, budget: Budget, has_new_configs: bool) -> list[Fork]:
@@ -36,21 +36,22 @@ def further_seeds(experiment: Experiment, record: SearchRecord, budget: Budget, 
 
     There are none until the search is closing, since an early leader is soon overtaken.
     """
-    of_the_defaults = [fork for fork in _seeds_of_the_defaults(record) if fork.parent.status == "completed"]
-    spare = budget.free - len(_seeds_of_the_defaults(record))
+    of_the_defaults = [fork for fork in _missing_seeds_of_the_defaults(record) if fork.parent.status == "completed"]
+    spare = budget.free - len(_missing_seeds_of_the_defaults(record))
     # Only completed trials can contend. They are few, so a standing of their own is quick.
     completed = [trial for trial in record.trials.values() if trial.status == "completed"]
     contenders = Standing(completed, record.confirmations).contenders
-    contenders = [trial for trial in contenders if not _has_lost_a_seed(trial)]
-    contenders = [trial for trial in contenders if _can_have_all_its_seeds(trial, spare, record)] or contenders[:1]
+    contenders = _worth_further_seeds(contenders, spare, record.defaults)
     noise = _noise([_losses(trial) for trial in completed if trial.repeats])
     if has_new_configs and not _is_closing_early(experiment, contenders, budget, noise):
         return []
     planned = _seeds_to_decide_the_winner(contenders, noise, spare)
-    return planned + [fork for fork in of_the_defaults if fork not in planned]
+    # The defaults come last. With all their seeds they would outrank a better config whose own were cut off.
+    is_decided = not planned and all(repeat.is_final for trial in contenders for repeat in trial.repeats)
+    return of_the_defaults if is_decided else planned
 
 
-def _seeds_of_the_defaults(record: SearchRecord) -> list[Fork]:
+def _missing_seeds_of_the_defaults(record: SearchRecord) -> list[Fork]:
     """Return the repeats that the defaults still lack. They get none once a training of theirs has not completed."""
     if record.defaults is None or record.objective.repeats == 1:
         return []
@@ -61,10 +62,17 @@ def _seeds_of_the_defaults(record: SearchRecord) -> list[Fork]:
     return _missing_seeds(trial)
 
 
-def _can_have_all_its_seeds(trial: TrialRecord, spare: float, record: SearchRecord) -> bool:
-    """Tell whether `spare` trainings pay for the seeds that it lacks. The defaults' are set aside already."""
-    is_paid_for = record.defaults is not None and trial.lineage == record.defaults.id
-    return is_paid_for or len(_missing_seeds(trial)) <= max(spare, 0)
+def _worth_further_seeds(
+    contenders: list[TrialRecord], spare: float, defaults: TrialRecord | None
+) -> list[TrialRecord]:
+    """Return the contenders for all of whose seeds `spare` trainings can pay, or else the one with the best score.
+
+    The defaults are left out unless theirs is the best score, since they get their seeds at the end anyway.
+    """
+    unbroken = [trial for trial in contenders if not _has_lost_a_seed(trial)]
+    best = sorted(unbroken, key=lambda trial: trial.objective.loss(trial.score or 0.0))[:1]
+    racing = [trial for trial in unbroken if trial in best or not defaults or trial.lineage != defaults.id]
+    return [trial for trial in racing if len(_missing_seeds(trial)) <= max(spare, 0)] or best
 
 
 def _is_closing_early(
