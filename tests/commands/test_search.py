@@ -102,7 +102,7 @@ def test_a_serial_search_with_a_seed_repeats_exactly(project):
                 trial.report(loss=config["x"] + 1 / epoch, python=random.random(), numpy=numpy.random.rand())
     """
     sampler = {"type": "tpe", "startup_trials": 3}
-    project.write(code, trials=10, seed=5, concurrency=1, sampler=sampler, mlflow=False)
+    project.write(code, trials=10, seed=5, concurrency=1, sampler=sampler, scheduler="asha", mlflow=False)
 
     def outcome(*arguments):
         project.search(*arguments)

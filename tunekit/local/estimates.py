@@ -91,7 +91,7 @@ def forecast(experiment: Experiment, timing: Timing, saving: float, concurrency:
     mean = mean_length(experiment, trials, timing.interval)
     usual_trial = overhead + seconds_per_unit * mean
     full_trial = overhead + seconds_per_unit * experiment.axis.end
-    started = math.ceil(min(trials or math.inf, budget * concurrency / max(usual_trial, 0.01)))
+    started = math.ceil(min(trials or MOST_TRIALS_COUNTED, budget * concurrency / max(usual_trial, 0.01)))
     repeats = min(started, _CONFIGS_REPEATED) * (experiment.repeats - 1)
     if experiment.trainings:
         repeats = min(repeats, experiment.trainings // 2)

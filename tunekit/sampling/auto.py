@@ -37,9 +37,13 @@ _DOUBT_OF_THE_EDGES = 1.5
 
 
 class AutoProposer(Proposer):
-    def __init__(self, experiment: Experiment, guesses: Sequence[Draws] = ()) -> None:
-        """Prepare the model. `guesses` are configs near which to look, from `around` or from a warm start."""
+    def __init__(self, experiment: Experiment, guesses: Sequence[Draws] = (), may_skip_some: bool = False) -> None:
+        """Prepare the model. `guesses` are configs near which to look, from `around` or from a warm start.
+
+        `may_skip_some` says that a trial takes only the proposed values that it asks for, as an Optuna objective does.
+        """
         self._experiment = experiment
+        self._may_skip_some = may_skip_some
         self._cube = Cube(experiment.search_space)
         self._guesses = np.array([self._cube.point(guess) for guess in guesses])
         self._middle = np.full(self._cube.dimensions, 0.5)
@@ -83,8 +87,9 @@ class AutoProposer(Proposer):
         model = self._fitted_model(points, targets - self._prior_mean(points))
         best_points = points[np.argsort(targets, kind="stable")[:_BEST_POINTS_REFINED]]
         candidates = self._draw_candidates(best_points, agreement(outcomes), fixed, generator)
-        mean, deviation = model.predict(self._cube.features(candidates))
-        for index in np.argsort(mean + self._prior_mean(candidates) - _OPTIMISM * deviation, kind="stable"):
+        as_they_would_run = self._cube.without_unused(candidates, points) if self._may_skip_some else candidates
+        mean, deviation = model.predict(self._cube.features(as_they_would_run))
+        for index in np.argsort(mean + self._prior_mean(as_they_would_run) - _OPTIMISM * deviation, kind="stable"):
             draws = self._cube.draws(candidates[index], fixed)
             if self._experiment.allows(draws, trial):
                 return draws

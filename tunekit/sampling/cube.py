@@ -19,6 +19,7 @@ _Mask = NDArray[np.bool_]
 _MOST_CELLS = 64
 """To a model, a domain with more values than this is continuous."""
 _MIDDLE = 0.5
+_TRIALS_THAT_SHOW_A_CONDITION = 2
 _ONE_HOT = 0.4
 """A one-hot column has this in place of 1, which sets how far apart two unordered choices are."""
 
@@ -71,6 +72,23 @@ class Cube:
             else:
                 columns += [_ONE_HOT * (is_active & (cells == cell)) for cell in range(len(edges) - 1)]
         return np.column_stack(columns)
+
+    def without_unused(self, candidates: Array, tried: Array) -> Array:
+        """Return the candidates with NaN for each hyperparameter that every tried point with the same choices lacks.
+
+        An Optuna objective has no `when`. Only its trials show which hyperparameters it asks for after which choices.
+        """
+        candidates = candidates.copy()
+        for name, edges in self._edges.items():
+            axis = self._axes[name]
+            has_a_choice = ~np.isnan(tried[:, axis])
+            tried_cells = np.searchsorted(edges[1:-1], tried[:, axis], side="right")
+            cells = np.searchsorted(edges[1:-1], candidates[:, axis], side="right")
+            for cell in np.unique(tried_cells[has_a_choice]):
+                alike = tried[has_a_choice & (tried_cells == cell)]
+                if len(alike) >= _TRIALS_THAT_SHOW_A_CONDITION:
+                    candidates[np.ix_(cells == cell, np.isnan(alike).all(axis=0))] = np.nan
+        return candidates
 
     def _activity(self, points: Array) -> list[_Mask]:
         """Return for each hyperparameter a mask of the points at which it has a value and its `when` holds."""

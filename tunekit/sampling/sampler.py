@@ -46,7 +46,7 @@ class Sampler:
 
         warm_starts = [self._part_in_the_space(draws) for draws in warm_start_configs]
         guesses = [*experiment.guesses, *filter(None, warm_starts)]
-        self._proposer = _new_proposer(experiment, guesses)
+        self._proposer = _new_proposer(experiment, guesses, may_skip_some=not can_run_out)
         self._starts = [*experiment.starts, *filter(None, warm_starts[:WARM_START_TRIALS])]
         """The configs to try first that no trial has had yet. They may leave hyperparameters open."""
 
@@ -173,13 +173,13 @@ def _says_something_of_its_config(trial: TrialRecord) -> bool:
     return trial.status == "pruned" or (trial.status != "failed" and trial.score is not None)
 
 
-def _new_proposer(experiment: Experiment, guesses: Sequence[Draws]) -> Proposer:
+def _new_proposer(experiment: Experiment, guesses: Sequence[Draws], may_skip_some: bool) -> Proposer:
     """Return the proposer for the experiment's `sampler`. Only `auto` makes use of the guesses."""
     if not experiment.search_space.params:
         return RandomProposer(experiment)  # There is nothing to model.
     match experiment.sampler.type:
         case "auto":
-            return AutoProposer(experiment, guesses)
+            return AutoProposer(experiment, guesses, may_skip_some)
         case "random" | "grid":  # A grid fixes every value, so nothing is left to chance.
             return RandomProposer(experiment)
         case "qmc":
