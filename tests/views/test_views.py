@@ -283,20 +283,20 @@ def test_the_ui_opens_on_the_leaderboard(search, mlflow, browser):
         cells = browser.find_elements("css selector", ".ag-pinned-left-cols-container .ag-row")
         return [re.search(r"trial (\d+)", cell.text)[1] for cell in sorted(cells, key=lambda cell: cell.location["y"])]
 
-    # MLflow shows the view's columns at once, and its order only when a second request for the runs has been answered.
-    ranked = [str(trial["id"]) for trial in sorted(search.json["trials"], key=lambda trial: trial["score"])]
+    failures_last = sorted(search.json["trials"], key=lambda trial: (trial["status"] == "failed", trial["score"]))
+    ranked = [str(trial["id"]) for trial in failures_last]
     browser.set_window_size(2400, 900)
     with ui(search) as (leaderboard, plain):
         browser.get(leaderboard)
         wait_for_text(browser, "4 matching runs", "tunekit.status", "tunekit.cause", "hung", "=1+1")
-        assert wait_until(lambda: rows() == ranked, 30), rows()
+        assert rows() == ranked
         browser.find_element("partial link text", f"trial {ranked[0]}").click()
         wait_for_text(browser, "Model metrics", "The leaderboard")
         assert browser.find_element("link text", "The leaderboard").get_attribute("href") == leaderboard
         for way_back in browser.back, browser.refresh:
             way_back()
             wait_for_text(browser, "4 matching runs", "tunekit.status", "best_loss", "hung", "=1+1")
-            assert wait_until(lambda: rows() == ranked, 30), rows()
+            assert rows() == ranked
         browser.find_element("css selector", "input[value=CHART]").find_element("xpath", "./ancestor::label").click()
         assert wait_until(lambda: browser.find_elements("css selector", ".parcoords .dimension"), 60), text_of(browser)
 
@@ -304,7 +304,7 @@ def test_the_ui_opens_on_the_leaderboard(search, mlflow, browser):
         wait_for_text(browser, "Failed: exception.", f"ValueError: {HOSTILE} was refused")
         browser.get(plain)
         wait_for_text(browser, "4 matching runs")
-        assert wait_until(lambda: rows() == ranked, 30), rows()
+        assert rows() == ranked
         browser.get("about:blank")
 
 
