@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
-PROJECT := -e ".[dev,examples,lightning,rllib,tensorboard,transformers]"
+PROJECT := -e ".[dev,examples,jax,keras,lightning,rllib,tensorboard,transformers]"
 NEED_HEAVY_LIBRARIES := docs ray_backend examples notebooks sampling $(addprefix training/test_,gradients.py guard.py managed.py)
 TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis jsonschema hydra-core pyte selenium torchdata
 # These need torch 2.6, MLflow 3, Ray's tokens, SQLAlchemy 2.1's `%` in a path, or the speed of a later Ray or Optuna.

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tunekit.basics.errors import InputError as InputError
     from tunekit.basics.errors import TunekitError as TunekitError
     from tunekit.integrations.huggingface import HuggingFaceCallback as HuggingFaceCallback
+    from tunekit.integrations.keras.callback import KerasCallback as KerasCallback
     from tunekit.integrations.lightning.callback import LightningCallback as LightningCallback
     from tunekit.own_tuner.monitor import Monitor as Monitor
     from tunekit.own_tuner.wrap import wrap as wrap
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "HuggingFaceCallback": "integrations.huggingface",
     "InputError": "basics.errors",
+    "KerasCallback": "integrations.keras.callback",
     "LightningCallback": "integrations.lightning.callback",
     "Monitor": "own_tuner.monitor",
     "Result": "views.result",

@@ -8,6 +8,7 @@ ROOT = Path(__file__).parents[2]
 
 DISTRIBUTIONS = {
     "inotify_simple": "inotify-simple",
+    "ml_dtypes": "ml-dtypes",
     "pynvml": "nvidia-ml-py",
     "ruamel": "ruamel.yaml",
     "pydantic_core": "pydantic",

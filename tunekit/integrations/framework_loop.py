@@ -10,7 +10,7 @@ from tunekit.model.axis import as_position, format_position
 from tunekit.model.events import Position
 from tunekit.training.checkpointer import Writer
 from tunekit.training.current import current_session
-from tunekit.training.loops.restartability import warn_of_new_groups
+from tunekit.training.loops.restartability import warn_of_new_groups, warn_of_starting_over
 from tunekit.training.loops.trainer_loop import TrainerLoop
 from tunekit.training.state.settings import OptimizerSettings
 
@@ -111,6 +111,10 @@ class FrameworkLoop:
         counts_in_another_unit = axis.unit == "epoch" and "steps" in setting
         fix = "count in `steps`" if counts_in_another_unit else f"lower `{axis.key}`"
         self.notice("short_trainer", f"{message}; raise `{setting}`, or {fix}")
+
+    def warn_of_starting_over(self, problem: str, fix: str) -> None:
+        """Warn that the framework has state which no checkpoint holds, so that a restart cannot go on from here."""
+        warn_of_starting_over(self._session.link, problem, fix)
 
     def _move_to(self, step: int, part_of_epoch: float) -> None:
         """Turn the framework's progress into the trial's position, which never goes back or past the trial's end."""

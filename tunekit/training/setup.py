@@ -23,6 +23,7 @@ from tunekit.training.state.loader_generators import watch_for_loaders
 from tunekit.training.state.randomness import seed_everything
 
 _ADAPTERS = {
+    "keras": "keras.callback",
     "lightning.fabric": "lightning.relaunch",
     "lightning_fabric": "lightning.relaunch",
     "mlflow": "mlflow",

@@ -112,7 +112,7 @@ class TrialResult:
     def restore(self, *, epoch: int | None = None, **objects: Any) -> None:
         """Load the best epoch, or a saved `epoch`, into objects named as in `trial.epochs`.
 
-        A trial that used the Lightning or Hugging Face callback has one such object, `model`.
+        A trial that used the Lightning, Hugging Face or Keras callback has one such object, `model`.
         """
         with reading(self._folder.locate(self._checkpoint_of(epoch).path)) as folder:
             if "model" in objects and load_framework_weights(folder, objects["model"]):

@@ -12,7 +12,7 @@ from typing import Any
 
 from tunekit.system.files import is_library
 
-_CALLBACKS = {"LightningCallback", "HuggingFaceCallback"}
+_CALLBACKS = {"LightningCallback", "HuggingFaceCallback", "KerasCallback"}
 _MOST_FUNCTIONS = 500
 
 _Function = tuple[CodeType, Mapping[str, Any]]

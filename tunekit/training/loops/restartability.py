@@ -4,7 +4,8 @@ from tunekit.model.events import UnsavedStateFound
 from tunekit.training.bytecode.loop_site import LoopSite
 from tunekit.training.checkpointer import Checkpointer
 from tunekit.training.link import Link
-from tunekit.training.state.completeness import GivenState, OtherState
+from tunekit.training.state.completeness import GivenNodes, GivenState, OtherState
+from tunekit.training.state.keras_objects import KerasLayout
 
 
 class Restartability:
@@ -16,6 +17,8 @@ class Restartability:
         self._trainable_parts = checkpointer.restart_state.trainable_parts
         self._loaders = checkpointer.restart_state.loader_generators
         self.given = GivenState(self._objects)
+        self._nodes = GivenNodes(self._objects)
+        self._keras_layout = KerasLayout(self._objects)
         self._others: OtherState | None = None
         self._site: LoopSite | None = None
         self._first_score: float | None = None
@@ -54,6 +57,7 @@ class Restartability:
             self._first_score = score
         if replaced := self._replaced():
             fix = f"change it in place, or keep it in a dict, as in {self._loop}(state=state)"
+            fix += f' and state["{replaced[0]}"] = ...'
             self._warn(f"`{replaced[0]}` is bound anew in the loop, so no checkpoint holds it", fix)
         elif not self._objects:
             self._warn(f"{self._loop}() is given nothing to save", "give it the model and the optimizer, or a dict")
@@ -67,8 +71,8 @@ class Restartability:
         if self._trainable_parts.has_gained_groups:
             warn_of_new_groups(self._link)
             return False
-        if self._passes.obstacle:
-            self._warn(*self._passes.obstacle)
+        if obstacle := self._passes.obstacle or self._keras_layout.obstacle or self._nodes.obstacle:
+            self._warn(*obstacle)
             return False
         unsaved = self._unsaved()
         if unsaved:
@@ -94,10 +98,13 @@ class Restartability:
         return self._others.replaced(frame)
 
     def _warn(self, problem: str, fix: str) -> None:
-        """Warn that a restart would start over. That is no loss without checkpoints, or with only one turn."""
-        job = self._link.job
-        if job.checkpoints and job.axis.end > 1:
-            _report_unsaved_state(self._link, f"a restart would start over, as {problem}; {fix}")
+        warn_of_starting_over(self._link, problem, fix)
+
+
+def warn_of_starting_over(link: Link, problem: str, fix: str) -> None:
+    """Warn that a restart would start over. That is no loss without checkpoints, or with only one turn."""
+    if link.job.checkpoints and link.job.axis.end > 1:
+        _report_unsaved_state(link, f"a restart would start over, as {problem}; {fix}")
 
 
 def warn_of_new_groups(link: Link) -> None:

@@ -6,7 +6,9 @@ was when the loop began. Where it is not, the trial starts over, which is always
 
 import inspect
 import io
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from types import FrameType
 from typing import Any
@@ -15,6 +17,7 @@ from tunekit.model.events import Unit
 from tunekit.training.bytecode.look_ahead import may_call
 from tunekit.training.bytecode.loop_variables import loop_variables
 from tunekit.training.state.fingerprints import (
+    Identity,
     has_a_state,
     items_of,
     keeps_state_in_attributes,
@@ -24,6 +27,9 @@ from tunekit.training.state.fingerprints import (
     storage_of,
     thorough_fingerprint,
 )
+from tunekit.training.state.jax_trees import BuiltState, Mold, TreePath, is_jax_array, is_node, node_without_a_mold
+from tunekit.training.state.keras_objects import is_keras_object
+from tunekit.training.state.objects import state_if_readable
 from tunekit.training.state.open_passes import reads_a_loader, with_their_sources
 from tunekit.training.state.sharded import is_collective
 from tunekit.training.state.snapshots import is_dense, is_plain
@@ -64,6 +70,36 @@ class GivenState:
         return [of_a_leaf(leaf) for value in self._objects for leaf in leaves_of(value)]
 
 
+class GivenNodes:
+    """Knows whether a restore could make the JAX nodes in the given objects, which takes their static fields."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        """Note the molds of the nodes as they were built. Make this before a restore."""
+        self._objects = {
+            name: value
+            for name, value in objects.items()
+            if not (is_stateful_loader(value) or is_collective(value) or is_keras_object(value))
+        }
+        self._as_built = {name: _molds_in(value) for name, value in self._objects.items()}
+
+    @property
+    def obstacle(self) -> tuple[str, str] | None:
+        """The problem that keeps a restart from making a node and its fix, or `None` if there is none."""
+        for name, value in self._objects.items():
+            path = node_without_a_mold(_molds_in(value), self._as_built[name])
+            if path is not None:
+                problem = f"the static fields of `{name}/{path}` were not there when the loop began"
+                return problem, "build it before the loop, and keep what changes in its children"
+        return None
+
+
+def _molds_in(value: Any) -> dict[TreePath, Mold]:
+    """Return the molds of the nodes in an object's state. Without JAX there are none, and the state is not read."""
+    if "jax" not in sys.modules:
+        return {}
+    return BuiltState(partial(state_if_readable, value)).molds()
+
+
 class OtherState:
     """Watches the variables that the loop's function carries from turn to turn, besides the given objects."""
 
@@ -85,6 +121,10 @@ class OtherState:
         self._saved_parts = self._current_parts()
         self._given = {name: value for name, value in carried.items() if _is_among(value, objects)}
         """The variables that hold a given object."""
+        # A dict that each turn makes anew is not carried, and yet the checkpoints would hold the first one.
+        for name, value in objects.items():
+            if isinstance(value, dict | list) and variables.get(name) is value:
+                self._given[name] = value
         others = {name: value for name, value in carried.items() if name not in self._given}
         self._at_the_start = {name: self._fingerprint(name, value) for name, value in others.items()}
         self._with_iterators = [name for name, value in others.items() if self._holds_an_unsaved_iterator(value)]
@@ -94,7 +134,7 @@ class OtherState:
         if not self._given:
             return []
         variables = _variables_of(frame)
-        return sorted(name for name in self._given if name in variables and not self._is_saved(variables[name]))
+        return sorted(name for name in self._given if name in variables and self._is_replaced(name, variables[name]))
 
     def unsaved(self, frame: FrameType) -> list[str]:
         """Return the variables that have changed since the loop began, and that no checkpoint holds."""
@@ -117,6 +157,17 @@ class OtherState:
         """
         return _ids_of_parts(self._objects) | self._storages | set(map(id, self._also_saved))
 
+    def _is_replaced(self, variable: str, value: Any) -> bool:
+        """Tell whether this value has taken the place of the given object that the variable held.
+
+        A dict or list is replaced even if the new one is saved too, as by `kept["best"] = params`. A restore would
+        refill the old one, with which the variable begins again.
+        """
+        given = self._given[variable]
+        if isinstance(given, dict | list):
+            return value is not given
+        return not self._is_saved(value)
+
     def _is_saved(self, value: Any) -> bool:
         """Tell whether it is one of the given objects, or by now a part of one."""
         return _is_among(value, self._objects) or id(value) in _parts_of(self._objects)
@@ -133,15 +184,23 @@ class OtherState:
         """Return a fingerprint of what a restart would lose of this value.
 
         It leaves out what the value shares with a given object, as DDP's wrapper or the model's head does, and the
-        attributes that each turn sets anew.
+        attributes that each turn sets anew. It does cover which saved parts the value holds: after
+        `params = state["params"] = update(params)`, a restore would reach the dict and not the variable.
         """
         set_anew = {attribute for owner, attribute in self._set_in_each_turn if owner == variable}
         if set_anew and keeps_state_in_attributes(value) and not has_a_state(value):
             value = {name: part for name, part in vars(value).items() if name not in set_anew}
-        leaves = [leaf for leaf in leaves_of(value, self._is_left_out) if storage_of(leaf) not in self._saved_parts]
+        saved_parts = []
+
+        def note_and_leave_out(part: Any) -> bool:
+            if id(part) in self._saved_parts:
+                saved_parts.append(Identity(part))
+            return self._is_left_out(part)
+
+        leaves = [leaf for leaf in leaves_of(value, note_and_leave_out) if storage_of(leaf) not in self._saved_parts]
         # A write through `.data`, as to an average of the weights, shows only in a tensor's values.
         sampled = islice(filter(is_dense, leaves), _MOST_TENSORS_SAMPLED)
-        return [*map(quick_fingerprint, leaves), *map(sample_of, sampled)]
+        return [*map(quick_fingerprint, leaves), *map(sample_of, sampled), *saved_parts]
 
     def _is_left_out(self, value: Any) -> bool:
         """Tell whether a change of this value loses nothing, because it is saved or begins each turn anew.
@@ -190,12 +249,14 @@ def _parts_of(objects: Mapping[str, Any]) -> set[object]:
 def _ids_of_parts(objects: Mapping[str, Any]) -> set[object]:
     """Return the ids of the objects, and of their items and attributes down to a few levels.
 
-    A variable that holds one of these, such as a layer of the model, is saved along with it.
+    A variable that holds one of these, such as a layer of the model, is saved along with it. That is not so for JAX's
+    arrays and nodes, since a restore makes new ones.
     """
     ids: set[object] = set()
     level = list(objects.values())
     for _ in range(_LEVELS_OF_PARTS):
         new = [value for value in level if not is_plain(value) and id(value) not in ids]
+        new = [value for value in new if _is_among(value, objects) or not (is_jax_array(value) or is_node(value))]
         ids.update(map(id, new))
         level = [part for value in new for part in _items_or_attributes(value)]
     return ids
@@ -213,5 +274,5 @@ def _storages_of(objects: Mapping[str, Any]) -> set[object]:
     storages: set[object] = set()
     for value in objects.values():
         if not is_collective(value):
-            storages.update(storage_of(leaf) for leaf in leaves_of(value) if is_dense(leaf))
-    return storages
+            storages.update(map(storage_of, leaves_of(value)))
+    return storages - {None}

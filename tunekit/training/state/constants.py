@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tunekit.training.state.jax_trees import as_numpy, children_of, is_jax_array, is_named_tuple, is_node, with_children
+from tunekit.training.state.keras_objects import is_keras_object, is_keras_optimizer
 from tunekit.training.state.objects import set_state, state_if_readable, state_of
 from tunekit.training.state.settings import is_optimizer_or_schedule
 from tunekit.training.state.sharded import is_collective
@@ -58,7 +60,8 @@ class Constants:
         takes all ranks.
         """
         for index, value in enumerate(self._objects()):
-            if not (hasattr(value, "param_groups") or is_stateful_loader(value) or is_collective(value)):
+            is_an_optimizer = hasattr(value, "param_groups") or is_keras_optimizer(value)
+            if not (is_an_optimizer or is_stateful_loader(value) or is_collective(value)):
                 yield str(index), value
 
     def _leaves(self) -> Iterator[tuple[str, Any]]:
@@ -67,7 +70,8 @@ class Constants:
             for path, leaf in _leaves_of(state_if_readable(value), root):
                 # `OptimizerSettings` sees to a schedule too, apart from the attributes of its functions.
                 is_a_setting = is_optimizer_or_schedule(value) and "/lr_lambdas/" not in path
-                if not is_a_setting and (self._with_tensors or _number_of_values(leaf) == 1):
+                is_an_optimizers = is_keras_object(value) and path.startswith(f"{root}/optimizer/")
+                if not (is_a_setting or is_an_optimizers) and (self._with_tensors or _number_of_values(leaf) == 1):
                     yield path, leaf
 
     def _with_own_leaves(self, state: Any, path: str, wanted: set[str]) -> Any:
@@ -79,6 +83,9 @@ class Constants:
             return dict_like(state, items)
         if type(state) in (list, tuple):
             return type(state)(self._with_own_leaves(item, f"{path}/{at}", wanted) for at, item in enumerate(state))
+        if is_named_tuple(state) or is_node(state):
+            children = self._with_own_leaves(children_of(state), path, wanted)
+            return with_children(state, list(children.values()))
         return state
 
 
@@ -90,8 +97,15 @@ def _leaves_of(state: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif type(state) in (list, tuple) and len(state) <= _MOST_ITEMS:
         for index, item in enumerate(state):
             yield from _leaves_of(item, f"{path}/{index}")
-    elif is_dense(state) or isinstance(state, int | float | str | list) or type(state).__module__ == "numpy":
+    elif is_named_tuple(state) or is_node(state):
+        yield from _leaves_of(children_of(state), path)
+    elif _is_an_array(state) or isinstance(state, int | float | str | list):
         yield path, state
+
+
+def _is_an_array(value: Any) -> bool:
+    """Tell whether it is a dense tensor, an array of JAX's, or an array or a scalar of NumPy's."""
+    return is_dense(value) or is_jax_array(value) or type(value).__module__ == "numpy"
 
 
 def _number_of_values(leaf: Any) -> int:
@@ -116,6 +130,8 @@ def _checksum(leaf: Any) -> int:
         import torch
 
         return zlib.crc32(leaf.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    if is_jax_array(leaf):
+        leaf = as_numpy(leaf)
     if type(leaf).__name__ == "ndarray":
         return zlib.crc32(leaf.tobytes())
     if hasattr(leaf, "item"):

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from tunekit.basics.errors import TunekitError
+from tunekit.training.state import keras_objects
 from tunekit.training.state.differences import UNCHANGED, differences, with_differences
+from tunekit.training.state.jax_trees import BuiltState, is_jax_array, is_node
 from tunekit.training.state.portable import from_portable, to_portable
 from tunekit.training.state.snapshots import dict_like
 from tunekit.training.torch_private import is_stateful_loader, unwrapped
@@ -31,11 +33,33 @@ def check_objects(objects: Mapping[str, Any]) -> None:
     for name, value in objects.items():
         if not name.isidentifier():
             raise TunekitError(f"{name!r} cannot name a checkpointed object; use letters, digits and _")
-        if not (isinstance(value, dict | list) or any(hasattr(value, way) for way in WAYS_TO_SAVE)):
-            raise TunekitError(
-                f"cannot checkpoint `{name}`, a {type(value).__name__}: pass an object with state_dict() and "
-                "load_state_dict(), a random generator, or a dict or list that holds your values"
-            )
+        if not _can_be_restored_in_place(value):
+            raise _refusal_of(name, value)
+
+
+def _can_be_restored_in_place(value: Any) -> bool:
+    has_a_way = any(hasattr(value, way) for way in WAYS_TO_SAVE)
+    return has_a_way or isinstance(value, dict | list) or keras_objects.is_keras_object(value)
+
+
+def _is_an_immutable_tree(value: Any) -> bool:
+    """Tell whether it is an array, a tuple or a node of JAX code, which that code replaces instead of changing it."""
+    is_a_tree = is_jax_array(value) or is_node(value) or ("jax" in sys.modules and isinstance(value, tuple))
+    return is_a_tree and not _can_be_restored_in_place(value)
+
+
+def _refusal_of(name: str, value: Any) -> TunekitError:
+    """Return the error for an object that a restore could not change, with the fix that suits its kind."""
+    fix = (
+        "pass an object with state_dict() and load_state_dict(), a random generator, "
+        "or a dict or list that holds your values"
+    )
+    if _is_an_immutable_tree(value):
+        fix = (
+            f'a restore cannot change it in place; pass a dict that holds it, as in state = {{"{name}": {name}}}, '
+            f'and write state["{name}"] = ... in the loop'
+        )
+    return TunekitError(f"cannot checkpoint `{name}`, a {type(value).__name__}: {fix}")
 
 
 def has_a_schedule(objects: Mapping[str, Any]) -> bool:
@@ -49,6 +73,8 @@ def has_a_schedule(objects: Mapping[str, Any]) -> bool:
         if any("sched" in each.lower() for each in names):
             return True
         if any("initial_lr" in group for group in getattr(value, "param_groups", ())):
+            return True
+        if not all(map(keras_objects.is_keras_variable, keras_objects.learning_rates_in(value))):
             return True
     return False
 
@@ -80,9 +106,15 @@ def save_states(folder: Path, states: Mapping[str, Any], objects: Mapping[str, A
 
 
 def load_objects(folder: Path, objects: Mapping[str, Any], changes: Sequence[Path] = ()) -> None:
-    """Load each object in place from the folder. `changes` are folders of differences to apply on top, in order."""
-    for name, value in objects.items():
-        set_state(value, from_portable(_read_state(name, [folder, *changes])))
+    """Load each object in place from the folder. `changes` are folders of differences to apply on top, in order.
+
+    Keras's optimizers come last, since loading a model builds the one that it was compiled with.
+    """
+    for name, value in sorted(objects.items(), key=lambda entry: keras_objects.is_keras_optimizer(entry[1])):
+        if _is_an_immutable_tree(value):
+            raise _refusal_of(name, value)
+        built = BuiltState(partial(state_if_readable, value))
+        set_state(value, from_portable(_read_state(name, [folder, *changes]), built))
 
 
 def _read_state(name: str, folders: Sequence[Path], mmap: bool = False) -> Any:
@@ -142,6 +174,8 @@ def _survives_json(state: Any) -> bool:
 
 def state_of(value: Any) -> Any:
     """Return an object's state, by whichever way it has to give it. A dict or a list is its own state."""
+    if keras_objects.is_keras_object(value):  # On torch it also has a `state_dict`, which lacks the optimizer.
+        return keras_objects.keras_state(value)
     if hasattr(value, "state_dict"):
         return unwrapped(value).state_dict()
     if hasattr(value, "get_state"):
@@ -164,7 +198,9 @@ def state_if_readable(value: Any) -> Any:
 
 def set_state(value: Any, state: Any) -> None:
     """Give an object the state that `state_of` has taken. A dict or a list is refilled, as the code holds it."""
-    if hasattr(value, "load_state_dict"):
+    if keras_objects.is_keras_object(value) and keras_objects.is_keras_state(state):
+        keras_objects.set_keras_state(value, state)
+    elif hasattr(value, "load_state_dict"):
         unwrapped(value).load_state_dict(state)
         if is_stateful_loader(value):
             # This builds its iterator now. That draws from the random state, which is restored next.

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from tunekit.standalone.imports import when_imported
+from tunekit.training.keras_private import global_seed_generator
 
 
 def seed_everything(seed: int) -> None:
@@ -36,11 +37,16 @@ def random_state() -> dict[str, Any]:
         state["torch"] = as_text(torch.get_rng_state())
         if torch.cuda.is_initialized():
             state["cuda"] = as_text(torch.cuda.get_rng_state())
+    if keras_generator := global_seed_generator():
+        state["keras"] = keras_generator.state.numpy().tolist()
     return state
 
 
 def set_random_state(state: dict[str, Any]) -> None:
-    """Restore what `random_state` has returned. A library is imported for that if the code has not yet done so."""
+    """Restore what `random_state` has returned. NumPy and torch are imported if the code has not yet done so."""
+    # This comes first, as making the generator draws from Python's.
+    if "keras" in state and (keras_generator := global_seed_generator(create=True)):
+        keras_generator.state.assign(state["keras"])
     version, keys, gauss = state["python"]
     random.setstate((version, tuple(keys), gauss))
     if "numpy" in state:

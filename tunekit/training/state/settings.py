@@ -2,13 +2,15 @@
 
 A fork in a population restores its parent's optimizer, which brings the parent's learning rate with it. So each
 checkpoint notes the settings as they were built, and the fork puts back those that it has built differently.
-The settings are in *holders*: an optimizer's parameter groups, and a schedule's attributes.
+The settings are in *holders*: an optimizer's parameter groups, a schedule's attributes, and Keras's learning rates.
 """
 
 import copy
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from tunekit.training.state.keras_objects import RateSetting, is_keras_variable, learning_rates_in
 
 _MOST_ITEMS = 1000
 """A larger container is data, and is not searched for optimizers."""
@@ -100,14 +102,19 @@ def _is_of_a_replayable_class(schedule: Any) -> bool:
 
 
 def _with_nested_optimizers(objects: list[Any]) -> list[Any]:
-    """Return the objects, and the optimizers and schedules that they hold, as an RL agent does. Each comes once."""
+    """Return the objects, and the optimizers and schedules that they hold, as an RL agent does. Each comes once.
+
+    A Keras optimizer is represented by the variable with its learning rate, the only setting that its state holds.
+    """
+    rates = [rate for owner in objects for rate in learning_rates_in(owner) if is_keras_variable(rate)]
+    objects = [each for each in objects if not is_keras_variable(each)]
     attributes: list[Any] = []
     for owner in objects:
         if hasattr(owner, "state_dict") and not is_optimizer_or_schedule(owner):
             attributes += _attributes_of(owner).values()
     items = [item for value in attributes for item in _items_of_a_small_container(value)]
     nested = [each for each in (*attributes, *items) if {"param_groups", "last_epoch"} & _attributes_of(each).keys()]
-    return list({id(each): each for each in (*objects, *nested)}.values())
+    return list({id(each): each for each in (*objects, *nested, *rates)}.values())
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:
@@ -130,6 +137,8 @@ def _holders(objects: Iterable[Any]) -> Iterator[dict[str, Any]]:
     for value in objects:
         if hasattr(value, "param_groups"):
             yield from value.param_groups
+        elif is_keras_variable(value):
+            yield RateSetting(value)
         elif hasattr(value, "optimizer") and hasattr(value, "step"):
             yield vars(value)
             yield from _holders(vars(value).get("_schedulers", ()))
