@@ -16,9 +16,11 @@ _ELSEWHERE = {
     "lightning": "lightning",
     "mlflow": "mlflow",
     "nn": "torch.nn",
+    "os": "os",
 }
 INPUTS, LABELS = torch.arange(32.0).sin().reshape(8, 4), torch.arange(8) % 2
 
+features, targets = INPUTS.numpy(), LABELS.float().numpy()
 training_set = validation_set = list(zip(INPUTS, LABELS, strict=True))
 train_set = val_set = [{"inputs": inputs, "labels": label} for inputs, label in training_set]
 loader = train_loader = val_loader = DataLoader(train_set, batch_size=4)

@@ -64,7 +64,7 @@ def kind_of(block):
             "search": r"tunekit\.(search|start)\(|tune\.Tuner\(",
             "result": r"\bresult\.",
             "tutorial": r"from train import",
-            "training": r"\btrial\.|tunekit\.(TorchTrainable|LightningCallback)",
+            "training": r"\btrial\.|tunekit\.(TorchTrainable|LightningCallback|KerasCallback)",
         }
         return next((kind for kind, pattern in patterns.items() if re.search(pattern, block.text)), None)
     if block.language in ("text", ""):
