@@ -66,7 +66,9 @@ def test_no_key_is_dropped_in_silence():
         ("${args_no_hyphens}", ["flag=False", "lr=0.5"]),
         ("${args_no_equals}", ["--flag", "False", "--lr", "0.5"]),
         ("${args_no_boolean_flags}", ["--lr=0.5"]),
-        ("${args_override_hydra}", ["++flag=false", "++lr=0.5"]),
+        ("${args_override_hydra}", ["++flag=False", "++lr=0.5"]),
+        ("${args_json}", ['{"flag": false, "lr": 0.5}']),
+        ("no-macro", ["no-macro"]),
     ],
 )
 def test_the_written_experiment_gives_the_program_the_same_words(tmp_path, macro, words):
@@ -91,3 +93,16 @@ def test_a_bad_sweep_is_refused_with_its_line(tmp_path):
 
     with pytest.raises(InputError, match=r"sweep.yaml:3: parameters.x.min"):
         convert_sweep(tmp_path / "sweep.yaml", tmp_path)
+
+
+def test_values_are_spelt_as_the_agent_spells_them_and_in_its_place(tmp_path):
+    parameters = "{augment: {value: off}, text: {value: 'on'}, extra: {value: {a: [1, 2]}}, steps: {value: 3.0e+6}}"
+    (tmp_path / "sweep.yaml").write_text(f"command: [python, t.py, '${{args}}', last]\nparameters: {parameters}")
+    (tmp_path / "t.py").write_text("import wandb")
+
+    convert_sweep(tmp_path / "sweep.yaml", tmp_path)
+
+    experiment = read_experiment(tmp_path / "exp.yaml")
+    words = ["--augment=False", "--text=on", "--extra={'a': [1, 2]}", "--steps=3000000", "last"]
+    assert experiment.command.line(experiment.search_space.config({}), {})[2:] == words
+    assert (experiment.command.style, experiment.command.metrics) == ("wandb", "wandb")

@@ -21,6 +21,9 @@ _STRING_OR_AWKWARD_FLOAT = re.compile(
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _LONGEST_REPR = 200
 
+GAP = "???"
+"""`tunekit init` writes this for a key whose value it could not choose."""
+
 
 def plain(value: Any, is_strict: bool = True) -> Any:
     """Return the value in JSON's types. Any other object becomes a text that is the same in every process.

@@ -16,6 +16,7 @@ from tunekit.basics.secrets import from_the_environment, has_references, masked,
 from tunekit.basics.values import json_text, plain
 from tunekit.experiment.command import Command, filled
 from tunekit.experiment.config_file import as_yaml
+from tunekit.experiment.wandb_arguments import WANDB_PARAMETERS, WANDB_VARIABLE
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
@@ -104,6 +105,9 @@ def _program_words(view: SearchView, trial: TrialRecord, shows_secrets: bool) ->
         "repeat": trial.origin.repeat,
         view.record.axis.key: trial.length,
     }
+    parameters = view.folder.trial(trial.id) / WANDB_PARAMETERS
+    if command.used_style == "wandb":  # Without this file, `wandb.config` would have the script's own values.
+        command = command.model_copy(update={"env": {WANDB_VARIABLE: str(parameters), **command.env}})
     words = [*_env_words(command, config, placeholders), *command.line(config, placeholders)]
     if command.config:
         return _with_the_trials_config_file(words, command.config, str(config_file))

@@ -7,9 +7,10 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 import tunekit
 from tunekit.basics.errors import InputError, TunekitError
@@ -45,18 +46,30 @@ def _options(
     pass  # This function exists only to declare the options that come before a command.
 
 
-@app.command()
-def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Created if need be.")] = Path(),
-    sweep: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="A W&B sweep to convert.")] = None,
-) -> None:
-    """Write a starter project that runs as it is, or an experiment from a sweep. Nothing is overwritten."""
-    from tunekit.cli.init import convert_sweep, write_starter
+class _EndsInAProgram(TyperCommand):
+    """Keeps the words after `--` apart, so that the first of them is not taken for the optional folder."""
 
-    if sweep:
-        convert_sweep(sweep, folder)
-    else:
-        write_starter(folder)
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            own = args.index("--")
+            args, ctx.meta["program"] = args[:own], args[own + 1 :]
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_EndsInAProgram)
+def init(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="[DIR] [-- COMMAND...]", help="Where the files go.")] = Path(),
+    sweep: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="A sweep of W&B's or Hydra's.")] = None,
+    time: Annotated[str, typer.Option("--time", metavar="TIME", help="How long the command may run.")] = "3m",
+) -> None:
+    """Write an experiment for a command, which is run briefly, or from a sweep; or else a starter project.
+
+    For example: tunekit init -- python train.py --data x. Nothing is overwritten.
+    """
+    from tunekit.cli.init import initialize
+
+    initialize(folder, context.meta.get("program"), sweep, time)
 
 
 @app.command()

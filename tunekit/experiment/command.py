@@ -18,6 +18,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tunekit.basics.errors import refusal
 from tunekit.basics.values import flatten, is_within, value_at
+from tunekit.experiment import wandb_arguments
+from tunekit.experiment.config_file import CONFIG_FORMATS
 from tunekit.experiment.settings import Section
 
 OWN_PYTHON = ("python", "python3")
@@ -25,7 +27,6 @@ OWN_PYTHON = ("python", "python3")
 _SHELL_WORDS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(?P<name>config\.[^{}\s]+|[^\W\d]\w*|\{[^\W\d]\w*\})\}")
 """This matches `{config.lr}`, `{seed}` and the escaped `{{name}}`, but not `${NAME}`."""
-_CONFIG_FORMATS = (".yaml", ".yml", ".json", ".toml")
 _PLAIN_FOR_HYDRA = re.compile(r"(?!(true|false|null|inf|nan)$)[A-Za-z/][\w./-]*", re.IGNORECASE | re.ASCII)
 
 
@@ -67,8 +68,8 @@ def _validate_pattern(value: str) -> str:
 
 
 def _validate_config_format(value: str) -> str:
-    if not value.endswith(_CONFIG_FORMATS):
-        raise refusal("is of no known format", f"use one of: {', '.join(_CONFIG_FORMATS)}")
+    if not value.lower().endswith(CONFIG_FORMATS):
+        raise refusal("is of no known format", f"use one of: {', '.join(CONFIG_FORMATS)}")
     return value
 
 
@@ -99,6 +100,15 @@ class MetricFiles(Section):
         return MetricPlace(format_, path)
 
 
+def _as_metrics(value: object) -> object:
+    """Validate files and a tracker's name apart, so that a mistake gets one message and not one for each form."""
+    if isinstance(value, Mapping):
+        return MetricFiles.model_validate(value)
+    if isinstance(value, MetricFiles) or value in (None, "wandb", "mlflow"):
+        return value
+    raise refusal("is no place for metrics", 'write `wandb`, `mlflow`, or a file like {csv: "{dir}/metrics.csv"}')
+
+
 class Command(Section):
     run: Annotated[list[str], BeforeValidator(_as_words), Field(min_length=1)]
     """The program and its fixed arguments. `{config}`, `{config.NAME}`, `{dir}`, `{seed}`, `{trial}`, `{repeat}` and
@@ -109,15 +119,25 @@ class Command(Section):
     """Arguments that are added only when a restart can go on from the program's own files."""
     env: dict[str, Annotated[str, BeforeValidator(_as_text)]] = Field(default_factory=dict)
     """Environment variables, with the same placeholders as `run`."""
-    style: Literal["--k=v", "--k v", "k=v", "hydra", "none"] | None = None
-    """How hyperparameters are added. Default: `--k=v`, or `none` with `config` or `{config}`."""
+    style: Literal["--k=v", "--k v", "k=v", "hydra", "wandb", "none"] | None = None
+    """How hyperparameters are added. `wandb` also puts them into `wandb.config`. Default: `--k=v`, or `none` with
+    `config` or `{config}`."""
     false_flags: Literal["omit", "no", "value", "python", "empty"] = "omit"
     """True is `--k`. False is left out, or `--no-k`. `value` and `python` spell both out, as `false` and as `False`;
     `empty` gives False as an empty text."""
     pattern: Annotated[str, AfterValidator(_validate_pattern)] | None = None
     """A regular expression whose named groups are a report's metrics. Default: JSON or `name=value` lines."""
-    metrics: MetricFiles | None = None
-    """The files in which the program writes its metrics. Default: its output."""
+    metrics: Annotated[MetricFiles | Literal["wandb", "mlflow"] | None, BeforeValidator(_as_metrics)] = None
+    """The files in which the program writes its metrics, or the tracker to which it logs them. Default: its output."""
+
+    @property
+    def metric_files(self) -> MetricFiles | None:
+        return self.metrics if isinstance(self.metrics, MetricFiles) else None
+
+    @property
+    def tracker(self) -> str | None:
+        """The library whose logging calls give the metrics, if they come from one."""
+        return self.metrics if isinstance(self.metrics, str) else None
 
     @property
     def used_style(self) -> str:
@@ -154,14 +174,42 @@ class Command(Section):
 
     def line(self, config: Mapping[str, Any], placeholders: Mapping[str, object], resumes: bool = False) -> list[str]:
         """Return an attempt's command line: `run`, then the appended values, and then `resume` if it resumes."""
-        words = [self._filled_word(word, config, placeholders) for word in self.run]
+        words = []
+        for word in self._run_with_a_macro:
+            if self.used_style == "wandb" and word in wandb_arguments.MACROS:
+                words += wandb_arguments.expanded(word, self._not_placed(config))
+            else:
+                words.append(self._filled_word(word, config, placeholders))
         if words[0] in OWN_PYTHON:
             words[0] = sys.executable
-        for name, value in self.appended(config).items():
-            words += self._arguments_for(name, value)
+        if self.used_style != "wandb":
+            for name, value in self.appended(config).items():
+                words += self._arguments_for(name, value)
         if resumes:
             words += [self._filled_word(word, config, placeholders) for word in self.resume]
         return words
+
+    def options_for(self, config: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Return, for each value that is passed as an argument, the part before any `=` of its first word."""
+        if self.used_style == "wandb":
+            macros = [word for word in self._run_with_a_macro if word in wandb_arguments.MACROS]
+            words = {
+                name: [word for macro in macros for word in wandb_arguments.expanded(macro, {name: value})[:1]]
+                for name, value in self._not_placed(config).items()
+            }
+        else:
+            words = {name: self._arguments_for(name, value)[:1] for name, value in self.appended(config).items()}
+        return {name: [word.partition("=")[0] for word in own] for name, own in words.items() if own}
+
+    @property
+    def _run_with_a_macro(self) -> list[str]:
+        """The words of `run`. Under `style: wandb`, the values come last unless a macro says where and how."""
+        if self.used_style == "wandb" and not any(word in wandb_arguments.MACROS for word in self.run):
+            return [*self.run, "${args}"]
+        return self.run
+
+    def _not_placed(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in config.items() if name not in self.placed}
 
     def _filled_word(self, word: str, config: Mapping[str, Any], placeholders: Mapping[str, object]) -> str:
         """Fill in a word's placeholders. In an override for Hydra, the value is also quoted for Hydra's grammar."""

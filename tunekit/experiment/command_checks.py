@@ -45,8 +45,8 @@ def program_problems(command: Command, root: Path) -> Iterator[Problem]:
     if not command.metrics:
         return
     if command.pattern:
-        yield Problem(("command", "pattern"), "is for the output, but `metrics` names a file", "remove one of them")
-    if command.metrics.tensorboard and not importlib.util.find_spec("tensorboard"):
+        yield Problem(("command", "pattern"), "is for the output, but `metrics` is set", "remove one of them")
+    if command.metric_files and command.metric_files.tensorboard and not importlib.util.find_spec("tensorboard"):
         yield Problem(("command", "metrics"), "needs TensorBoard's reader", "install 'tunekit-ray[tensorboard]'")
 
 
@@ -93,8 +93,8 @@ def _unknown_placeholders(command: Command, length_key: str) -> Iterator[Problem
     listed = ", ".join(f"{{{name}}}" for name in [*known, "config.NAME"])
     # A word with a space, or one after `-c`, is a script or JSON, which has braces of its own.
     words = [word for flag, word in pairwise(["", *command.texts, *command.resume]) if flag != "-c" and " " not in word]
-    if command.metrics:
-        words.append(command.metrics.place.path)
+    if command.metric_files:
+        words.append(command.metric_files.place.path)
     for name in dict.fromkeys(placeholders_in(words)):
         if name not in known and not name.startswith(("config.", "{")):
             fix = f"use one of {listed}; or write {{{{{name}}}}} to pass it to the program as it is"
@@ -111,9 +111,9 @@ def _unknown_hyperparameters(command: Command, configs: Sequence[Mapping[str, An
 
 def _trials_share_their_metrics_file(command: Command, experiment: Experiment) -> bool:
     """Tell whether all trials write their metrics to one path that lies outside their own working folders."""
-    if not command.metrics:
+    if not command.metric_files:
         return False
-    path = command.metrics.place.path
+    path = command.metric_files.place.path
     if "{dir}" in path or "{trial}" in path:
         return False
     is_in_a_shared_folder = any(Path(path).is_relative_to(shared) for shared in experiment.shared)

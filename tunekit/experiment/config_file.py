@@ -14,7 +14,7 @@ from typing import Any
 import tomlkit
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import RoundTripConstructor
-from ruamel.yaml.error import YAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
@@ -22,8 +22,15 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from tunekit.basics.errors import InputError, refusal
 from tunekit.basics.values import flatten, is_within, json_text
 
+CONFIG_FORMATS = (".yaml", ".yml", ".json", ".toml")
 _FLOAT_TAG = "tag:yaml.org,2002:float"
 _KEY = ("command", "config")
+_SYNTAX_ERRORS = (json.JSONDecodeError, tomlkit.exceptions.ParseError, MarkedYAMLError)
+_FIXES_FOR_THE_SYNTAX = {
+    ".json": "correct that place; JSON has double quotes, no comments, and no comma after the last item",
+    ".toml": "correct that place; TOML has `key = value`, text in quotes, and each key and table only once",
+    ".yaml": "correct that place; YAML is indented by spaces, and has a space after each colon",
+}
 
 
 def laid_over(base: Path | None, values: Mapping[Any, Any]) -> bytes:
@@ -31,12 +38,25 @@ def laid_over(base: Path | None, values: Mapping[Any, Any]) -> bytes:
     if base is None:
         return _as_json(values)
     try:
-        return _edited(base.read_text(encoding="utf-8-sig"), base.suffix, values)
+        return _edited(base.read_text(encoding="utf-8-sig"), base.suffix.lower(), values)
     except InputError:
         raise  # It is a `ValueError` too, but has its own message and fix.
+    except _SYNTAX_ERRORS as error:
+        fix = _FIXES_FOR_THE_SYNTAX.get(base.suffix.lower(), _FIXES_FOR_THE_SYNTAX[".yaml"])
+        raise refusal(f"{base.name} cannot be read: {error}", fix, _KEY) from None
     except (OSError, ValueError, TypeError, YAMLError, tomlkit.exceptions.TOMLKitError) as error:
         fix = "save it as a mapping in UTF-8, and give it only values that its format can hold"
         raise refusal(f"the values cannot be laid over {base.name}: {error}", fix, _KEY) from None
+
+
+def values_in(file: Path) -> dict[Any, Any]:
+    """Return a config file's values, as far as they are plain. One that is no mapping is refused."""
+    content, suffix = laid_over(file, {}).decode(), file.suffix.lower()
+    if suffix == ".json":
+        return dict(json.loads(content))
+    if suffix == ".toml":
+        return tomlkit.parse(content).unwrap()
+    return dict(json.loads(json.dumps(YAML().load(content), default=str)))
 
 
 def as_yaml(values: Mapping[Any, Any]) -> str:

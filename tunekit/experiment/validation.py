@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from tunekit.basics.errors import InputError, KeyPath, Problem, suggest
 from tunekit.basics.secrets import masked
 from tunekit.basics.units import count
-from tunekit.basics.values import flatten, plain
+from tunekit.basics.values import GAP, flatten, plain
 from tunekit.experiment.command import Command, as_command
 from tunekit.experiment.command_checks import argument_problems, placement_problems, program_problems
 from tunekit.experiment.experiment import Experiment, located
@@ -50,6 +50,9 @@ def build_experiment(
     the training code may be broken or gone.
     """
     places = places or {}
+    if gaps := [key for key, value in written.items() if isinstance(value, str) and value == GAP]:
+        fix = f"write its value in place of {GAP}"
+        raise InputError(*(located(Problem((key,), "is a gap that `init` has left", fix), places) for key in gaps))
     is_for_optuna = not written.get("space") and is_objective(written.get("trainable"), root)
     if is_for_optuna:
         written = {"score": "last", **written}  # The value that an Optuna objective returns is its score.

@@ -55,7 +55,9 @@ def ranked_configs(study: Any) -> list[dict[str, Any]]:
 
 def _is_feasible(trial: Any) -> bool:
     """Tell whether an Optuna trial meets its constraints. Optuna records a broken one as a number above 0."""
-    return bool(max(trial.system_attrs.get("constraints") or [0]) <= 0)
+    # Optuna 5 names each constraint, and gives those of older studies in the same way.
+    values = trial.constraints.values() if hasattr(trial, "constraints") else trial.system_attrs.get("constraints")
+    return all(value <= 0 for value in values or ())
 
 
 class GivenStudy(str):

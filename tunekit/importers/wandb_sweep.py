@@ -17,15 +17,11 @@ from tunekit.basics.range_forms import range_form
 from tunekit.basics.values import label
 
 _DEFAULT_TRIALS = 50
-_DEFAULT_EPOCHS = 10_000
+LONGEST_TRAINING = 10_000
 _DEFAULT_COMMAND = ["${interpreter}", "${program}", "${args}"]
-_STYLES_BY_MACRO = {
-    "${args}": {"style": "--k=v", "false_flags": "python"},
-    "${args_no_hyphens}": {"style": "k=v", "false_flags": "python"},
-    "${args_no_equals}": {"style": "--k v", "false_flags": "python"},
-    "${args_no_boolean_flags}": {"style": "--k=v", "false_flags": "omit"},
-}
-_HYDRA_PREFIXES_BY_MACRO = {"${args_append_hydra}": "+", "${args_override_hydra}": "++"}
+_MACROS_FOR_VALUES = re.compile(
+    r"\$\{args(_no_hyphens|_no_equals|_no_boolean_flags|_append_hydra|_override_hydra|_json)?\}"
+)
 _WORDS_BY_MACRO = {"${env}": [], "${interpreter}": ["python"], "${args_json_file}": ["{config}"]}
 _WITH_VALUES_AS_BOUNDS = ("uniform", "log_uniform_values", "inv_log_uniform_values")
 _WITH_LOGARITHMS_AS_BOUNDS = ("log_uniform", "inv_log_uniform")
@@ -54,9 +50,6 @@ class Conversion:
         """Convert the sweep into `experiment`, and note in `remarks` each guess and all that has no equivalent."""
         self.remarks: list[str] = []
         self.experiment: dict[str, Any] = {}
-        self._parameter_names: list[str] = []
-        self._group_names: list[str] = []
-        """The dotted names of the parameters that hold nested `parameters`."""
         sweep = dict(sweep)
         method = sweep.pop("method", None)
         self._is_grid = method == "grid"
@@ -65,11 +58,13 @@ class Conversion:
         if sweep.get("name"):
             self.experiment["name"] = re.sub(r"[/\\]", "-", str(sweep.pop("name")))  # It will name a folder.
         self.experiment["command"] = self._command(sweep.pop("program", None), sweep.pop("command", None))
-        self.experiment |= self._objective(_mapping(sweep.pop("metric", {}), ("metric",)))
+        self.experiment |= self._objective(as_section(sweep.pop("metric", {}), ("metric",)))
         self.experiment["epochs"] = self._epochs(space)
         self.experiment |= self._budget(sweep)
         self.experiment["sampler"] = self._sampler(method)
-        self.experiment["scheduler"] = self._scheduler(_mapping(sweep.pop("early_terminate", {}), ("early_terminate",)))
+        self.experiment["scheduler"] = self._scheduler(
+            as_section(sweep.pop("early_terminate", {}), ("early_terminate",))
+        )
         self.experiment["space"] = space
         self._remark_on_leftovers(sweep, ())
 
@@ -104,8 +99,8 @@ class Conversion:
             values = next(iter(form.values()))  # A form's first entry has its bounds or its choices.
         if isinstance(values, list) and all(type(value) is int and value > 0 for value in values):
             return int(max(values))
-        self._remark(("epochs",), f"a sweep has no length, so the limit is {_DEFAULT_EPOCHS}; set the real one")
-        return _DEFAULT_EPOCHS
+        self._remark(("epochs",), f"a sweep has no length, so the limit is {LONGEST_TRAINING}; set the real one")
+        return LONGEST_TRAINING
 
     def _budget(self, sweep: dict[str, Any]) -> dict[str, Any]:
         """Return the key `trials` for the sweep's `run_cap`. Only a grid, which ends by itself, can do without."""
@@ -142,6 +137,8 @@ class Conversion:
             grace = int(_pop_number(rule, "min_iter", key))
         if ("strict", True) in rule.items():  # ASHA needs no such option.
             del rule["strict"]
+        elif "strict" not in rule:
+            self._remark(key, "without `strict`, W&B judges a run by its best value so far, and ASHA by its latest")
         self._remark_on_leftovers(rule, key)
         return {"type": "asha", "grace": grace, "reduction": eta, "look_back": False}
 
@@ -154,32 +151,10 @@ class Conversion:
         words = list(map(str, written or _DEFAULT_COMMAND))
         if "${program}" in words and not program:
             self._remark(("program",), "is not set, so train.py is written; correct it")
-        command: dict[str, Any] = {"run": []}
-        for index, word in enumerate(words):
-            if word in _STYLES_BY_MACRO:
-                command |= _STYLES_BY_MACRO[word]
-                self._remark_on_appended_values(later_words=words[index + 1 :])
-            elif word in _HYDRA_PREFIXES_BY_MACRO:
-                command["run"] += self._hydra_overrides(_HYDRA_PREFIXES_BY_MACRO[word])
-                command["style"] = "hydra"
-            else:
-                command["run"] += self._words_for(word, program)
-        if not any(word.startswith("${args") for word in words):
-            self._remark(("command",), "passes no values, which W&B gives to wandb.init; they are added as --k=v")
-            command |= _STYLES_BY_MACRO["${args}"]
-        return command
-
-    def _remark_on_appended_values(self, later_words: list[str]) -> None:
-        """Say where tunekit's way of appending the values differs from what a macro like `${args}` does."""
-        if later_words:
-            self._remark(("command",), f"the values come last, after {' '.join(later_words)}")
-        if self._group_names:
-            example = f"{self._group_names[0]}.NAME"
-            self._remark(("command",), f"nested values are passed one by one, as {example}, not as a dict")
-
-    def _hydra_overrides(self, prefix: str) -> list[str]:
-        """Return a word like `+lr={config.lr}` for each parameter. No `style` adds Hydra's `+` or `++` by itself."""
-        return [f"{prefix}{name}={{config.{name}}}" for name in self._parameter_names]
+        run = [each for word in words for each in self._words_for(word, program)]
+        if not any(map(_MACROS_FOR_VALUES.fullmatch, words)):
+            run.append("${args_none}")
+        return {"run": run, "style": "wandb", "metrics": "wandb"}
 
     def _words_for(self, word: str, program: Any) -> list[str]:
         """Return what stands in `run` for one word of the sweep's command, which may be a macro like `${program}`."""
@@ -187,9 +162,8 @@ class Conversion:
             return [str(program or "train.py")]
         if word in _WORDS_BY_MACRO:
             return _WORDS_BY_MACRO[word]
-        if word == "${args_json}":
-            self._remark(("command",), "${args_json} has no equivalent, so a JSON file is passed; read that")
-            return ["{config}"]
+        if _MACROS_FOR_VALUES.fullmatch(word):
+            return [word]  # `style: wandb` fills it in.
         if "${envvar:" in word:
             self._remark(("command",), f"{word} is not filled in; write the value, or read it in the program")
         elif re.fullmatch(r"\$\{.*\}", word):
@@ -200,20 +174,18 @@ class Conversion:
 
     # The space
 
-    def _space(self, written: Any, key: KeyPath, prefix: str = "") -> dict[str, Any]:
-        """Return the space for W&B's `parameters`, which may be nested, and note their dotted names for the command."""
-        parameters = _mapping(written, key)
+    def _space(self, written: Any, key: KeyPath) -> dict[str, Any]:
+        """Return the space for W&B's `parameters`, which may be nested."""
+        parameters = as_section(written, key)
         if not parameters:
             raise refusal("names no parameter, so this is not a W&B sweep", "give the sweep's own file", key)
         space = {}
         for name in parameters:
             here = (*key, name)
-            parameter = _mapping(parameters[name], here)
+            parameter = as_section(parameters[name], here)
             if "parameters" in parameter:
-                self._group_names.append(f"{prefix}{name}")
-                space[name] = self._space(parameter.pop("parameters"), (*here, "parameters"), f"{prefix}{name}.")
+                space[name] = self._space(parameter.pop("parameters"), (*here, "parameters"))
             else:
-                self._parameter_names.append(f"{prefix}{name}")
                 space[name] = self._form(parameter, here)
             self._remark_on_leftovers(parameter, here)
         return space
@@ -222,7 +194,7 @@ class Conversion:
         """Return what a space has for one parameter: a constant, a choice, a grid or a range."""
         distribution = _pop_distribution(parameter)
         if "value" in parameter:
-            return _constant(parameter.pop("value"))
+            return as_constant(parameter.pop("value"))
         if "values" in parameter:
             return self._choice(parameter, key)
         if self._is_grid:
@@ -305,7 +277,7 @@ def _bands(max_iter: float, count: int, eta: float) -> list[int]:
     return [band for band in bands if band] or [1]
 
 
-def _constant(value: Any) -> Any:
+def as_constant(value: Any) -> Any:
     """Return a constant for the space. One that could be mistaken for a range is wrapped in `{value: ...}`."""
     if isinstance(value, dict | list) or "(" in str(value):
         return {"value": value}
@@ -375,8 +347,8 @@ def _pop_number(section: dict[str, Any], name: str, key: KeyPath, default: float
     return value  # type: ignore[no-any-return]
 
 
-def _mapping(value: Any, key: KeyPath) -> dict[str, Any]:
+def as_section(value: Any, key: KeyPath) -> dict[str, Any]:
     """Return a copy of a part of the sweep, from which keys can be popped. A part that is left empty has none."""
     if not isinstance(value, Mapping | None):
-        raise refusal("is not a mapping", "write it as W&B does, like {values: [a, b]} or {name: loss}", key)
+        raise refusal("is not a mapping", "write it as keys with values, like {name: loss}", key)
     return dict(value or {})

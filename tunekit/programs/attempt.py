@@ -21,6 +21,7 @@ from tunekit.programs import hints, launchers
 from tunekit.programs.grammar import Ambiguous
 from tunekit.programs.invocation import Invocation
 from tunekit.programs.output import OutputReader
+from tunekit.programs.values import values_not_taken
 from tunekit.programs.writes import LONGEST_WAIT, WriteWatch, files_being_written
 from tunekit.protocol.attempt import (
     Allow,
@@ -77,6 +78,9 @@ class ProgramAttempt(Attempt):
             return hints.where_to_find(metric, self._output_reader.lines_with_numbers, self.files)
         if files.names:
             return f"Its log has no `{metric}`; {suggest(metric, list(files.names)[:500])}"
+        if self._command.tracker:
+            others = hints.where_to_find(metric, [], self.files)
+            return f"It has logged nothing to {self._command.tracker}, or is no Python program. {others}"
         return f"Nothing was logged at {original(files.pattern)}. {hints.where_to_find(metric, [], self.files)}"
 
     def poll(self, seconds: float, also: Sequence[Readable] = ()) -> list[Any]:
@@ -141,7 +145,8 @@ class ProgramAttempt(Attempt):
         """Launch the program's own command in place of Python code, with its `{dir}` made and a port of its own."""
         self._job.files.mkdir(parents=True, exist_ok=True)
         words, ports = launchers.with_a_port(self._invocation.words)
-        env = ports | launch.env | self._invocation.env
+        self._file_reader = self._file_reader or self._invocation.tracker_reader(self.folder)
+        env = ports | launch.env | self._invocation.variables_for_the_hooks(self.folder) | self._invocation.env
         return super()._launches(replace(launch, command=words, env=env, tracer=self._job.supervisor))
 
     def _how_it_ended(self, end: Exited) -> list[Any]:
@@ -175,6 +180,11 @@ class ProgramAttempt(Attempt):
         except Ambiguous as ambiguous:
             self._is_misread = True
             self._made_up.append(Misused("bad_report", *ambiguous.args))
+            return
+        is_the_first_score = not self._has_reported and any(isinstance(message, Report) for message in messages)
+        if is_the_first_score and (fault := values_not_taken(self._command, self.folder)):
+            self._is_misread = True
+            self._made_up.append(fault)
             return
         for message in messages:
             self._made_up.append(message)

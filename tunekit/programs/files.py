@@ -78,7 +78,9 @@ class FileReader:
         except csv.Error as error:
             raise Ambiguous(f"{Path(path).name} is not CSV: {error}", "Correct `metrics`.") from None
         full_names = {self._name_in(path): self._objective}
-        rows = list(_merged([{full_names.get(name, name): value for name, value in row.items()} for row in rows]))
+        rows = list(
+            merged_by_step([{full_names.get(name, name): value for name, value in row.items()} for row in rows])
+        )
         for row in rows:
             self.names |= dict.fromkeys(row)
         return rows
@@ -140,7 +142,7 @@ class FileReader:
             raise Ambiguous(f"`{self._objective}` is ambiguous: it is logged in `{first}` and in `{folder}`", fix)
 
 
-def _merged(rows: list[Row]) -> Iterator[Row]:
+def merged_by_step(rows: list[Row]) -> Iterator[Row]:
     """Join the several rows in which loggers write the values of one step. A metric that comes again begins another."""
     for _, of_one_step in groupby(rows, lambda row: row.get("step", row.get("epoch"))):
         merged: Row = {}

@@ -50,7 +50,7 @@ def _fix_for_arguments(style: str, is_hydra: bool, named_values: list[Any]) -> s
             "Set `false_flags`: `value` for --k=false, `python` for --k=False, `no` for --no-k, "
             "`empty` for type=bool, or `omit` for a switch."
         )
-    if not style.startswith("--") and style != "none":
+    if style in ("k=v", "hydra"):
         return "The program probably wants `style: --k=v`."
     return "Spell each name in `space` as the program does, or place it in `run` as {config.NAME}."
 

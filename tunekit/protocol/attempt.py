@@ -356,6 +356,8 @@ class Misused:
     cause: Cause
     message: str
     fix: str
+    stops_the_search: bool = False
+    """Whether every trial's score would be wrong for the same reason."""
 
 
 @dataclass(frozen=True)

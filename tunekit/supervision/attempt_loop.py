@@ -44,7 +44,6 @@ from tunekit.supervision.routing import Reports
 from tunekit.supervision.running_attempt import SECONDS_TO_ANSWER_A_SIGNAL, RunningAttempt
 from tunekit.supervision.sealing import Sealing
 from tunekit.system import machine
-from tunekit.watchdog.finding import Finding
 from tunekit.watchdog.limits import Pace
 
 _POLL_SECONDS = 0.25
@@ -175,7 +174,7 @@ class AttemptLoop:
                 if message.rank is not None:
                     self._end_the_other_ranks(now)
             case Misused():
-                running.fail_for_an_error(Finding(message.cause, message.message, message.fix, kind="misused"))
+                running.fail_for_an_error(findings.misused(message))
                 running.leave_the_training(Stage.UNWINDING)
                 self._attempt.reply(ProceedAnswer("abort"))
             case RankDied():

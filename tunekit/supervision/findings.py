@@ -12,7 +12,7 @@ from tunekit.basics.units import count, format_duration, format_size
 from tunekit.basics.values import printable
 from tunekit.model.events import Incident, Unit
 from tunekit.model.trial_record import TrialRecord
-from tunekit.protocol.attempt import Raised
+from tunekit.protocol.attempt import Misused, Raised
 from tunekit.system.processes import describe_exit
 from tunekit.watchdog.diagnoses import DISK_FULL, NATIVE_CRASH, diagnose
 from tunekit.watchdog.finding import Finding
@@ -204,3 +204,11 @@ def out_of_memory(used: MemoryUse, limit: int, rate: float | None, unit: Unit) -
         message += f"; {format_size(used.in_children)} is in its worker processes, with shared pages counted once"
         fix = _WORKER_FIX
     return Finding("oom", message, fix, evidence={"limit": limit}, is_over_its_own_limit=True)
+
+
+def misused(message: Misused) -> Finding:
+    """Return the finding for an attempt that cannot be run or read as it is set up."""
+    finding = Finding(message.cause, message.message, message.fix, kind="misused")
+    if message.stops_the_search:
+        return replace(finding, action="stop_search", ends_search="misread", voids_the_training=True)
+    return finding

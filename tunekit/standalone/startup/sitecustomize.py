@@ -17,7 +17,11 @@ def _start() -> None:
     importlib.import_module(f"{_PACKAGE}.sandbox").begin_inside()
     attempt_folder = os.environ.get("TUNEKIT_ATTEMPT", "")
     if os.path.isdir(attempt_folder):
-        imports.when_imported("torch", lambda: _watch_torch(attempt_folder))
+        _listen_to_the_program(attempt_folder)
+        if "TUNEKIT_LIST_OPTIONS" in os.environ:  # This is `tunekit init`, which has no watchdog.
+            importlib.import_module(f"{_PACKAGE}.options").watch(attempt_folder)
+        else:
+            imports.when_imported("torch", lambda: _watch_torch(attempt_folder))
     _run_the_hidden_sitecustomize()
 
 
@@ -26,6 +30,15 @@ def _register_the_package(folder: str) -> None:
     spec = importlib.util.spec_from_file_location(_PACKAGE, f"{folder}/__init__.py")
     assert spec
     sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+
+
+def _listen_to_the_program(attempt_folder: str) -> None:
+    """Add the hooks that the supervisor has asked for. Each is imported only then, to keep Python's start quick."""
+    if "TUNEKIT_TRACKERS" in os.environ:
+        trackers = os.environ["TUNEKIT_TRACKERS"].split(",")
+        importlib.import_module(f"{_PACKAGE}.trackers").listen(trackers, attempt_folder)
+    if "TUNEKIT_VALUES" in os.environ:
+        importlib.import_module(f"{_PACKAGE}.taken_values").watch(attempt_folder)
 
 
 def _watch_torch(attempt_folder: str) -> None:

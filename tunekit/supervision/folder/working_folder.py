@@ -298,9 +298,9 @@ def _logs_of_earlier_runs(project: Project, command: Command) -> list[str]:
 
     Such a log would be taken for the trial's own, if the program repeats its rows.
     """
-    if not command.metrics:
+    if not command.metric_files:
         return []
-    kind, pattern = command.metrics.place
+    kind, pattern = command.metric_files.place
     if "{dir}" in pattern:
         return []  # The log lies in the trial's own folder.
     if kind == "tensorboard":

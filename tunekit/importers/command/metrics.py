@@ -1,0 +1,85 @@
+"""Guess from their names which of a program's metrics is the objective, and whether lower or higher is better."""
+
+import math
+import re
+from typing import Literal
+
+from tunekit.importers.command.observation import Series
+
+_VALIDATION = {"val", "valid", "validation", "validate", "eval", "evaluation", "dev", "cv", "holdout", "oob"}
+_TEST = {"test", "testing"}
+_RETURNS = {"reward", "rewards", "rew", "return", "returns"}
+_HIGHER_IS_BETTER = {
+    "acc",
+    "accuracy",
+    "top1",
+    "acc1",
+    "f1",
+    "auc",
+    "auroc",
+    "map",
+    "iou",
+    "miou",
+    "dice",
+    "bleu",
+    "r2",
+}
+_HIGHER_IS_BETTER |= {"rouge", "rougel", "psnr", "ssim", "ndcg", "mrr", "prec", "score", "correlation", "spearmanr"}
+_HIGHER_IS_BETTER |= _RETURNS
+_ERRORS = {"error", "err", "merror", "rmse", "mse", "mae", "mape", "l1", "l2", "wer", "cer"}
+_LOSSES = {"loss", "losses", "logloss", "mlogloss", "ppl", "perplexity", "nll", "bpc", "ce"}
+_NO_SCORES = {"best", "max", "min", "std", "time", "runtime", "second", "lr", "length", "len", "top5", "acc5", "5"}
+_NO_SCORES |= {"scale", "weight", "coef", "threshold", "hparams", "hp"}
+
+
+def _words_of(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+\d*|\d+", name.lower()))
+
+
+def mode_of(name: str) -> Literal["min", "max"] | None:
+    """Return which way a metric of this name is better, or `None` if it does not sound like a score."""
+    words = _words_of(name)
+    if words & _NO_SCORES:
+        return None
+    if words & (_ERRORS | _LOSSES):
+        return "min"
+    return "max" if words & _HIGHER_IS_BETTER else None
+
+
+def is_held_out(name: str) -> bool:
+    """Tell whether the name speaks of data that is not trained on."""
+    return bool({word.rstrip("0123456789") for word in _words_of(name)} & (_VALIDATION | _TEST))
+
+
+def is_a_return(name: str) -> bool:
+    return bool(_words_of(name) & _RETURNS) and mode_of(name) == "max"
+
+
+def is_fit_to_rank_by(name: str) -> bool:
+    """Tell whether a search can go by this metric. By the training loss, it would reward overfitting."""
+    return mode_of(name) is not None and (is_held_out(name) or is_a_return(name))
+
+
+def likeliest_first(all_series: list[Series]) -> list[Series]:
+    """Return the series that sound like scores, with the likeliest objective first."""
+    scores = (series for series in all_series if mode_of(series.name))
+    return sorted((series for series in scores if _has_a_finite_value(series)), key=_unlikeliness)
+
+
+def _has_a_finite_value(series: Series) -> bool:
+    return any(math.isfinite(row[series.name]) for row in series.rows)
+
+
+def _unlikeliness(series: Series) -> tuple[bool, ...]:
+    """Return what speaks against a series, the weightiest first."""
+    words = {word.rstrip("0123456789") for word in _words_of(series.name)}
+    return (
+        not is_fit_to_rank_by(series.name),
+        series.is_of_batches or "step" in words,
+        bool(words & _TEST) and not words & _VALIDATION,  # The test set is best kept for the end.
+        len(series.rows) == 1,  # Without a curve, no trial can be pruned.
+        series.source == "output",  # A log has exact values, and says what they are.
+        any(word.startswith("train") for word in words),
+        bool(words & _LOSSES),  # A loss often stands in for the metric that is really wanted.
+        series.source in ("tensorboard", "wandb", "mlflow"),  # A plain file is the quickest to read.
+    )
