@@ -126,6 +126,21 @@ def test_files_that_will_fill_the_disk_are_foreseen_once(project, monkeypatch):
     assert "tunekit clean" in too_many
 
 
+def test_a_warm_start_leaves_out_what_breaks_the_studys_constraint():
+    def objective(trial):
+        x = trial.suggest_float("x", 0, 1)
+        trial.set_constraint("at_least_half", 0.5 - x)
+        return x
+
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    study.optimize(objective, 12)
+
+    starts = warm_start_configs(experiment({"x": {"uniform": [0, 1]}}, warm_start=study), SearchRecord())
+
+    assert starts[0] == study.best_params
+    assert min(start["x"] for start in starts) >= 0.5 > min(trial.value for trial in study.trials)
+
+
 def test_an_optuna_study_gives_its_best_configs_and_is_only_read(tmp_path):
     def starts(source):
         return warm_start_configs(experiment({"x": {"uniform": [0, 1]}}, warm_start=source), SearchRecord())

@@ -22,6 +22,8 @@ from tunekit.programs.output import OutputReader
         ("{{'eval_loss': '9.0', 'eval_f1': '{value}', 'epoch': '{n}'}}", "eval_f1", "max"),
         ("[{n}]\ttrain-rmse:9.0\tvalidation_0-rmse:{value}", "validation_rmse", "min"),
         ("Episode {n}0\tLast length: 9\tAverage reward: {value}", "average_reward", "max"),
+        ("|    ep_rew_mean     | {value}   |", "ep_rew_mean", "max"),
+        ("│ 3 │ val_acc │ MulticlassAccuracy │ 0 │\nepoch {n} has a val loss of {value}.", "a_val_loss_of", "min"),
         ("Epoch {n}, test error tensor({value})", "test_error", "min"),
     ],
 )
@@ -47,7 +49,7 @@ def converted(sweeper, **top):
         ("int(interval(1, 5))", {"int": [1, 5]}),
         ("range(0, 10, 2)", {"int": [0, 10], "step": 2}),
         ("range(0, 0.5, 0.25)", {"uniform": [0, 0.5], "step": 0.25}),
-        ("choice(32, 'a b', [1, 2], null)", {"choice": [32, "a b", [1, 2], None]}),
+        ("choice(32, 'a b', [1, 2], true)", {"choice": [32, "a b", [1, 2], True]}),
         ("adam,sgd", {"choice": ["adam", "sgd"]}),
         ("plain", "plain"),
     ],

@@ -187,3 +187,12 @@ def test_the_command_takes_the_words_after_two_hyphens(project):
 
     assert "wrote exp.yaml" in project.run("init", "--time", "1m", "--", "python", "train.py", "--epochs", "2").stdout
     assert read_experiment(project.root / "exp.yaml").epochs == 2
+
+
+def test_of_a_program_with_its_own_parser_the_numbers_in_the_command_are_searched(tmp_path):
+    source = "import sys\nlr, epochs = float(sys.argv[2]), int(sys.argv[3][9:])" + TRAINING
+
+    written = initialized(tmp_path, source, "--lr", "1e-3", "--epochs=3", "--name", "x")
+
+    assert written["command"]["run"] == "python train.py --name x --epochs={epochs}"
+    assert (written["space"], written["epochs"]) == ({"lr": {"loguniform": [1e-4, 1e-2]}}, 3)

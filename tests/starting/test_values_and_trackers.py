@@ -69,7 +69,7 @@ def test_a_wandb_script_gets_its_values_and_is_heard_and_its_own_logging_goes_on
     source = WANDB % mode + (
         "import numpy\nfor epoch in range(2):\n"
         "    print('loss=-9, x is', wandb.config.x)\n"
-        "    wandb.log({'train': {'loss': 7}, 'note': 'text'})\n"
+        "    wandb.log({'train': {'loss': 7}, 'note': 'text', 'epoch': epoch})\n"
         "    run.log({'loss': numpy.float32(wandb.config.x - epoch), 'epoch': epoch})"
     )
     write(project, source, style="wandb", metrics="wandb").search("--set", "epochs=2")
@@ -103,6 +103,27 @@ def test_an_mlflow_script_is_heard_once_for_each_value(project, call, empty_data
         assert len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")) == 3
     """
     write(project, source, metrics="mlflow").search("--set", "epochs=3", "--set", "space.x={grid: [2]}")
+
+    [trial] = project.status()["trials"]
+    assert ([entry["metrics"]["loss"] for entry in trial["history"]], trial["incidents"]) == ([2, 1, 0], [])
+
+
+def test_a_lightning_script_is_heard_after_each_validation_without_a_logger(project):
+    source = """
+        import sys, lightning, torch
+        x = int(sys.argv[1][4:])
+        class Module(lightning.LightningModule):
+            def training_step(self, batch, index):
+                return None
+            def validation_step(self, batch, index):
+                self.log("loss", -99.0 if self.trainer.sanity_checking else float(x - self.current_epoch))
+            def configure_optimizers(self):
+                return None
+        trainer = lightning.Trainer(max_epochs=3, logger=False, enable_checkpointing=False, accelerator="cpu")
+        trainer.fit(Module(), [torch.zeros(1)] * 2, [torch.zeros(1)])
+        trainer.validate(Module(), [torch.zeros(1)])
+    """
+    write(project, source, metrics="lightning").search("--set", "epochs=3", "--set", "space.x={grid: [2]}")
 
     [trial] = project.status()["trials"]
     assert ([entry["metrics"]["loss"] for entry in trial["history"]], trial["incidents"]) == ([2, 1, 0], [])

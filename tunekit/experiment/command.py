@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -100,13 +100,17 @@ class MetricFiles(Section):
         return MetricPlace(format_, path)
 
 
+Tracker = Literal["wandb", "mlflow", "lightning"]
+
+
 def _as_metrics(value: object) -> object:
     """Validate files and a tracker's name apart, so that a mistake gets one message and not one for each form."""
     if isinstance(value, Mapping):
         return MetricFiles.model_validate(value)
-    if isinstance(value, MetricFiles) or value in (None, "wandb", "mlflow"):
+    if isinstance(value, MetricFiles) or value in (None, *get_args(Tracker)):
         return value
-    raise refusal("is no place for metrics", 'write `wandb`, `mlflow`, or a file like {csv: "{dir}/metrics.csv"}')
+    fix = 'write `wandb`, `mlflow`, `lightning`, or a file like {csv: "{dir}/metrics.csv"}'
+    raise refusal("is no place for metrics", fix)
 
 
 class Command(Section):
@@ -127,7 +131,7 @@ class Command(Section):
     `empty` gives False as an empty text."""
     pattern: Annotated[str, AfterValidator(_validate_pattern)] | None = None
     """A regular expression whose named groups are a report's metrics. Default: JSON or `name=value` lines."""
-    metrics: Annotated[MetricFiles | Literal["wandb", "mlflow"] | None, BeforeValidator(_as_metrics)] = None
+    metrics: Annotated[MetricFiles | Tracker | None, BeforeValidator(_as_metrics)] = None
     """The files in which the program writes its metrics, or the tracker to which it logs them. Default: its output."""
 
     @property

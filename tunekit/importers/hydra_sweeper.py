@@ -115,7 +115,8 @@ def _form_of_an_override(name: str, value: Any, key: KeyPath) -> Any:
     try:
         [override] = OverridesParser.create().parse_overrides([f"{name}={value}"])
     except HydraException as error:
-        raise refusal(f"Hydra cannot read it: {str(error).splitlines()[0]}", "correct it", key) from None
+        cause = " ".join(str(error).partition("\nSee http")[0].split())
+        raise refusal(f"Hydra cannot read it: {cause}", "correct it", key) from None
     sweep: Any = override.value()
     if not override.is_sweep_override():
         return as_constant(_plain(sweep))

@@ -30,6 +30,7 @@ from tunekit.programs.log_formats import EventLog, Row, TextLog
 from tunekit.protocol.attempt import ATTEMPT_VARIABLE, Code
 from tunekit.standalone import trackers
 from tunekit.standalone.options import OPTIONS, OPTIONS_VARIABLE
+from tunekit.standalone.trackers import TRACKERS
 from tunekit.supervision.folder.working_folder import WorkingFolder, temporary_search_folder, with_a_survey
 from tunekit.system import machine, processes
 from tunekit.system.clock import Deadline, wait_until
@@ -43,7 +44,6 @@ _SECONDS_FOR_A_SHORT_RUN = 10.0
 """A program gets so long after its first scores to reach its end, which tells its length for certain."""
 _SECONDS_TO_UNWIND = 5.0
 _LARGEST_LOG = 20_000_000
-_TRACKERS = ("wandb", "mlflow")
 
 
 class Run(NamedTuple):
@@ -73,7 +73,7 @@ def observe(words: list[str], directory: Path, seconds: float) -> Run:
 def _run(code: Code, notes: Path, workdir: Workdir, seconds: float) -> int | None:
     """Run the command with the hooks that write into `notes`, and return its exit status if it ends by itself."""
     assert code.command
-    hooks = {ATTEMPT_VARIABLE: str(notes), OPTIONS_VARIABLE: "1", trackers.TRACKERS_VARIABLE: ",".join(_TRACKERS)}
+    hooks = {ATTEMPT_VARIABLE: str(notes), OPTIONS_VARIABLE: "1", trackers.TRACKERS_VARIABLE: ",".join(TRACKERS)}
     # This run is no training of the user's, so W&B's server is not to hear of it.
     env = {**os.environ, **trial_environment(max(int(machine.cpus()), 1)), **code.env, **hooks, "WANDB_MODE": "offline"}
     words = command_inside(code.holder, code.directory, code.command.line({}, {}))
@@ -120,10 +120,23 @@ def _observation(words: list[str], directory: Path, notes: Path, workdir: Workdi
             known = {option.name: option for option in observation.options.get(parsed["source"], [])}
             known |= {fields["name"]: Option(**fields) for fields in parsed["options"]}
             observation.options[parsed["source"]] = list(known.values())
+    if not observation.options:
+        observation.options["parser"] = list(_options_named_in(words))
     if config := _config_named_in(words, directory):
         observation.config_file, values = config
         observation.options["config"] = [Option(name, value) for name, value in flatten(values).items()]
     return observation
+
+
+def _options_named_in(words: list[str]) -> Iterator[Option]:
+    """Yield the numbers that the command line itself sets. They are all that is known of a program's own parser."""
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        flag, equals, value = word.partition("=")
+        if re.fullmatch(r"--\w[\w.-]*", flag):
+            text = value if equals else following
+            option = Option(flag[2:], int(text) if text.isdecimal() else text, [flag])
+            if option.number is not None:
+                yield option
 
 
 def _config_named_in(words: list[str], directory: Path) -> tuple[str, dict[Any, Any]] | None:
@@ -143,7 +156,7 @@ def _output(notes: Path) -> str:
 def _series(notes: Path, workdir: Workdir) -> list[Series]:
     """Return every metric that the command has logged or printed so far."""
     series = printed_series(_output(notes))
-    for tracker in _TRACKERS:
+    for tracker in TRACKERS:
         series += _series_in(Path(trackers.file_of(tracker, str(notes))), tracker, "")
     for name, place in workdir.entries().items():
         kind = "tensorboard" if "tfevents" in place.name else place.suffix.lower().removeprefix(".")

@@ -1,4 +1,4 @@
-"""Copy the metrics that a program gives to W&B or MLflow into a file of JSON lines, from which tunekit reads them.
+"""Copy the metrics that a program gives to W&B, MLflow or Lightning into a file of JSON lines, for tunekit to read.
 
 The program's own logging goes on as before. Nothing here contacts a server, and a fault here never stops the program.
 """
@@ -15,6 +15,7 @@ from typing import Any
 
 from .imports import when_imported
 
+TRACKERS = ("wandb", "mlflow", "lightning")
 TRACKERS_VARIABLE = "TUNEKIT_TRACKERS"
 """It lists the trackers to listen to, with commas between them."""
 
@@ -28,9 +29,13 @@ def listen(trackers: list[str], attempt_folder: str) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
     for tracker in trackers:
-        patch = {"wandb": _listen_to_wandb, "mlflow": _listen_to_mlflow}[tracker]
         write = functools.partial(_write_row, file_of(tracker, attempt_folder))
-        when_imported(tracker, functools.partial(patch, write))
+        if tracker == "lightning":
+            for module in "lightning.pytorch.trainer.call", "pytorch_lightning.trainer.call":
+                when_imported(module, functools.partial(_listen_to_lightning, module, write))
+        else:
+            patch = {"wandb": _listen_to_wandb, "mlflow": _listen_to_mlflow}[tracker]
+            when_imported(tracker, functools.partial(patch, write))
 
 
 def after_each_wandb_init(action: Callable[[Any], None]) -> None:
@@ -113,6 +118,26 @@ def _listen_to_mlflow(write: Callable[[Mapping[str, Any], Any], None]) -> None:
     wrap(mlflow, "log_metrics", several)
     wrap(mlflow.MlflowClient, "log_metric", one_by_the_client)
     wrap(mlflow.MlflowClient, "log_batch", batch)
+
+
+def _listen_to_lightning(module: str, write: Callable[[Mapping[str, Any], Any], None]) -> None:
+    """Copy what a module has logged at the end of each validation of a fit, whichever loggers the trainer has.
+
+    This wraps the function through which Lightning calls its callbacks. A callback of our own would be pickled with
+    the trainer.
+    """
+    calls: Any = sys.modules[module]
+    real = calls._call_callback_hooks
+
+    @functools.wraps(real)
+    def call_callback_hooks(trainer: Any, hook_name: str, *arguments: Any, **keywords: Any) -> Any:
+        result = real(trainer, hook_name, *arguments, **keywords)
+        is_a_validation = hook_name == "on_validation_end" and not trainer.sanity_checking
+        if is_a_validation and trainer.state.fn == "fit" and trainer.is_global_zero:
+            write({**trainer.callback_metrics, "epoch": trainer.current_epoch}, trainer.global_step)
+        return result
+
+    calls._call_callback_hooks = call_callback_hooks
 
 
 def _write_row(path: str, metrics: Mapping[str, Any], step: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from tunekit.basics.values import GAP
 from tunekit.importers.command import metrics, options
 from tunekit.importers.command.observation import Observation, Option, OptionSource, Series
+from tunekit.standalone.trackers import TRACKERS
 
 Ask = Callable[[str, Sequence[str]], str | None]
 """It takes a question and some likely answers, and returns the user's answer, or `None` if nobody can be asked."""
@@ -140,7 +141,7 @@ class Draft:
                 "  # It writes no log that has the metric, so this reads its output.",
                 _line("  pattern", series.place, ""),
             ]
-        if series.source in ("wandb", "mlflow"):
+        if series.source in TRACKERS:
             return [_line("  metrics", series.source, "what it logs there")]
         return [_line("  metrics", {series.source: _for_any_run(series)}, "its own log")]
 

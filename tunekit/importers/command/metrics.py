@@ -9,23 +9,9 @@ from tunekit.importers.command.observation import Series
 _VALIDATION = {"val", "valid", "validation", "validate", "eval", "evaluation", "dev", "cv", "holdout", "oob"}
 _TEST = {"test", "testing"}
 _RETURNS = {"reward", "rewards", "rew", "return", "returns"}
-_HIGHER_IS_BETTER = {
-    "acc",
-    "accuracy",
-    "top1",
-    "acc1",
-    "f1",
-    "auc",
-    "auroc",
-    "map",
-    "iou",
-    "miou",
-    "dice",
-    "bleu",
-    "r2",
-}
-_HIGHER_IS_BETTER |= {"rouge", "rougel", "psnr", "ssim", "ndcg", "mrr", "prec", "score", "correlation", "spearmanr"}
-_HIGHER_IS_BETTER |= _RETURNS
+_ACCURACIES = {"acc", "accuracy", "top1", "acc1", "prec", "f1", "auc", "auroc", "map", "iou", "miou", "dice"}
+_QUALITIES = {"bleu", "rouge", "rougel", "psnr", "ssim", "ndcg", "mrr", "score", "r2", "correlation", "spearmanr"}
+_HIGHER_IS_BETTER = _ACCURACIES | _QUALITIES | _RETURNS
 _ERRORS = {"error", "err", "merror", "rmse", "mse", "mae", "mape", "l1", "l2", "wer", "cer"}
 _LOSSES = {"loss", "losses", "logloss", "mlogloss", "ppl", "perplexity", "nll", "bpc", "ce"}
 _NO_SCORES = {"best", "max", "min", "std", "time", "runtime", "second", "lr", "length", "len", "top5", "acc5", "5"}
@@ -76,10 +62,10 @@ def _unlikeliness(series: Series) -> tuple[bool, ...]:
     return (
         not is_fit_to_rank_by(series.name),
         series.is_of_batches or "step" in words,
+        any(word.startswith("train") for word in words),
         bool(words & _TEST) and not words & _VALIDATION,  # The test set is best kept for the end.
         len(series.rows) == 1,  # Without a curve, no trial can be pruned.
         series.source == "output",  # A log has exact values, and says what they are.
-        any(word.startswith("train") for word in words),
         bool(words & _LOSSES),  # A loss often stands in for the metric that is really wanted.
-        series.source in ("tensorboard", "wandb", "mlflow"),  # A plain file is the quickest to read.
+        series.source not in ("csv", "jsonl"),  # A plain file is the quickest to read.
     )

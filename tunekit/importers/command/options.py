@@ -10,6 +10,8 @@ MOST_SEARCHED = 5
 _EPOCHS = r"((max|num|n|nb|total|train|num_train|training)_?)?epochs?"
 _STEPS = r"(max|num|n|total|train|max_train|num_train|training)_?(steps?|iters?|iterations|timesteps|updates)"
 _ROUNDS = r"n_estimators|num_boost_rounds?|num_rounds?|n_rounds|rounds|num_trees|n_trees|iterations|iters"
+_LEARNING_RATE = r"((base|init(ial)?|peak|max|optim(izer)?|policy|actor|q|critic)_)?(lr|learning_?rate)"
+_LEARNING_RATE += r"|lr_base|eta"
 _SEED = r"(random_|manual_|rng_)?seed(_everything)?|random_state"
 _NEVER_SEARCHED = re.compile(
     r"(^|_)(port|devices?|gpus?|ngpu|cuda|rank|workers?|threads?|jobs|nodes?|world_size|procs?|processes|envs|seed|id"
@@ -28,16 +30,18 @@ def _rounded(number: float) -> float:
 
 
 def _times(factor: float, value: float, most: float = float("inf")) -> dict[str, Any]:
-    return {"loguniform": [_rounded(value / factor), _rounded(min(value * factor, max(most, 2 * value)))]}
+    """Return a range around the value. It ends at `most`, unless the value itself is as large."""
+    high = min(value * factor, most if value < most else 3 * value)
+    return {"loguniform": [_rounded(value / factor), _rounded(high)]}
 
 
 def _learning_rate(value: float) -> Range | None:
-    return Range(_times(10, value, most=1.0), "a learning rate, from a tenth to ten times") if value > 0 else None
+    return Range(_times(10, value, most=1.0), "a learning rate, around its own") if value > 0 else None
 
 
 def _penalty(value: float) -> Range | None:
     if value > 0:
-        return Range(_times(10, value), "a penalty, from a tenth to ten times")
+        return Range(_times(10, value), "a penalty, around its own")
     return Range({"loguniform": [1e-6, 1e-2]}, "a penalty, which the script leaves off")
 
 
@@ -62,7 +66,7 @@ def _share(value: float) -> Range | None:
 
 
 _WHAT_USUALLY_MATTERS: dict[str, Callable[[float], Range | None]] = {
-    r"((base|init|initial|peak|max|optim|optimizer|policy|actor|q|critic)_)?(lr|learning_?rate)|eta": _learning_rate,
+    _LEARNING_RATE: _learning_rate,
     r"weight_?decay|wd|l2|l2_reg|reg_lambda|lambda_l2": _penalty,
     r"drop|dropout|dropout_(rate|p|prob|ratio)|drop_(rate|prob|out)|hidden_dropout_prob": _dropout,
     r"(lr_|num_)?warm_?up(_(steps|ratio|epochs|iters|proportion|frac))?": _warm_up,
@@ -70,12 +74,18 @@ _WHAT_USUALLY_MATTERS: dict[str, Callable[[float], Range | None]] = {
     r"subsample|bagging_fraction|colsample_bytree|feature_fraction": _share,
     r"ent_coef|entropy_coef": lambda value: _penalty(value) if value > 0 else None,
 }
+_WHAT_ELSE_MATTERS: dict[str, Callable[[float], Range | None]] = {r"(train_)?batch_?size": _size}
+"""These are searched only in a program that has none of the above, as they also change what a training costs."""
 
 
 def ranges_that_matter(options: list[Option]) -> dict[str, Range]:
     """Return a range for each of the few options that usually decide a training, most important first."""
+    return _ranges_by(_WHAT_USUALLY_MATTERS, options) or _ranges_by(_WHAT_ELSE_MATTERS, options)
+
+
+def _ranges_by(rules: dict[str, Callable[[float], Range | None]], options: list[Option]) -> dict[str, Range]:
     ranges = {}
-    for pattern, range_around in _WHAT_USUALLY_MATTERS.items():
+    for pattern, range_around in rules.items():
         for option in _named(pattern, options):
             if option.number is not None and (found := range_around(option.number)):
                 ranges[option.name] = found
@@ -91,7 +101,7 @@ def range_to_offer(option: Option) -> dict[str, Any] | None:
         return {"int": [max(value // 2, 1), 2 * value]}
     if 0.8 <= value < 1:  # As for a momentum or a discount, what matters is its distance from 1.
         return {"uniform": [round(max(1 - 3 * (1 - value), 0.5), 6), round(1 - (1 - value) / 3, 6)]}
-    return _times(3, value, most=1.0)
+    return _times(3, value, most=0.95)
 
 
 def length_options(options: list[Option]) -> list[tuple[str, Option]]:

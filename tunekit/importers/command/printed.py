@@ -11,12 +11,12 @@ from typing import NamedTuple
 from tunekit.importers.command.metrics import is_held_out, mode_of
 from tunekit.importers.command.observation import Series
 
-_VALUE = r"[-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)"
+_VALUE = r"[-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|nan|inf)"
 _NUMBER = re.compile(r"(?<![\w@.])(?<![A-Za-z]-)[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b)(?!'s)")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _COUNTS = {"epoch": r"\bepoch\W*$", "step": r"(\b|_)(step|steps|iter|iteration|timesteps)\W*$"}
 _BATCHES = re.compile(r"(?<!epoch)(?<!epoch )(?<!epoch \[)(?<!epoch: )(?<![\d.])\d+ ?/ ?\d+|%\||it/s", re.IGNORECASE)
-_WRAPPERS = re.compile(r"tensor|array|np\.float\d+")
+_FILLER = re.compile(r"\b(tensor|array|np\.float\d+|set|INFO|DEBUG|WARNING)\b")
 _LONGEST_LABEL = 32
 _MOST_LINES = 20_000
 
@@ -71,7 +71,8 @@ def _numbers_in(line: str) -> list[_Number]:
 
 def _name_of(number: _Number, line: str) -> str:
     """Name a number by the last words of its label. "Test set: loss 0.3, accuracy 0.9" has a `test_accuracy`."""
-    clause = re.split(r"[,;|]|\s-\s", _WRAPPERS.sub("", number.label))[-1]
+    label = _FILLER.sub("", number.label).rstrip(" |│")  # In a table, the name is in the cell before the number's.
+    clause = re.split(r"[,;|│]|\s-\s", label)[-1]
     words = re.findall(r"[a-z][a-z0-9]*|(?<=[@-])\d+", clause.lower())[-4:]
     if mode_of("_".join(words)) and not is_held_out("_".join(words)) and not _names_the_training(words):
         earlier = re.findall(r"[a-z]+", line[: number.start].lower())
