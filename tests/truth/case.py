@@ -31,7 +31,8 @@ FORMS = {
     "torch": Form("with_torch.py", 1, "checkpoint", can_go_on=True),
     "objective": Form("objective.py", 2, None),
     "program with output": Form("program.py", 2, "files", "output"),
-    "program with a file": Form("program.py", 2, "files", "file"),
+    "program with a file": Form("program.py", 1, "files", "file"),
+    "program with W&B": Form("program.py", 1, "files", "wandb"),
 }
 
 
@@ -121,6 +122,8 @@ class Case:
     def write(self):
         for name, source in ("train.py", self.form.file), ("model.py", "model.py"):
             (self.root / name).write_text(self.source(source, self.versions[name], self.outside))
+        if self.form.metrics == "wandb":
+            (self.root / "wandb.py").write_text((CODE / "wandb.py").read_text())
         YAML(typ="safe").dump(self.settings, self.root / "exp.yaml")
 
     def source(self, file, version, outside):
@@ -183,6 +186,8 @@ class Case:
         command = {"run": f"python train.py {{dir}} {self.files} {{seed}} {{{self.axis}}} {self.form.metrics}"}
         if self.form.metrics == "file":
             command["metrics"] = {"jsonl": f"{self.files}/metrics.jsonl"}
+        if self.form.metrics == "wandb":
+            command["metrics"] = "wandb"
         if self.resumes == "when told":
             command["resume"] = "--resume"
         return settings | {"command": command, "space": space}

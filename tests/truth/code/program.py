@@ -12,14 +12,20 @@ values = dict(flag.lstrip("-").split("=") for flag in flags)
 config = {"x": int(values["x"]), "clip": float(values["clip"])}
 model = Model(config, int(seed), own, VERSION, lambda: int(length))
 unit, saved = model.traits["axis"][:-1], f"{folder}/model.json"
+if place == "wandb":
+    import wandb
+
+    run = wandb.init()
 
 
 def report(position, value):
     if place == "output":
         print(f"{unit} {position}: loss={value} cost={model.cost}", flush=True)
-        return
-    with open(f"{folder}/metrics.jsonl", "a") as file:
-        file.write(json.dumps({unit: position, "loss": value, "cost": model.cost}) + "\n")
+    elif place == "wandb":
+        run.log({unit: position, "loss": value, "cost": model.cost})
+    else:
+        with open(f"{folder}/metrics.jsonl", "a") as file:
+            file.write(json.dumps({unit: position, "loss": value, "cost": model.cost}) + "\n")
 
 
 if "--resume" in sys.argv or (model.traits["resumes"] == "by itself" and os.path.exists(saved)):
