@@ -24,6 +24,8 @@ from tunekit.programs.output import OutputReader
         ("Episode {n}0\tLast length: 9\tAverage reward: {value}", "average_reward", "max"),
         ("|    ep_rew_mean     | {value}   |", "ep_rew_mean", "max"),
         ("│ 3 │ val_acc │ MulticlassAccuracy │ 0 │\nepoch {n} has a val loss of {value}.", "a_val_loss_of", "min"),
+        ("epoch {n} train_acc: 9.0 valAcc: {value:.2E}", "val_acc", "max"),
+        ("epoch {n} val_acc_gap=9.0 val_neg_mse={value}", "val_neg_mse", "max"),
         ("Epoch {n}, test error tensor({value})", "test_error", "min"),
     ],
 )
@@ -50,6 +52,7 @@ def converted(sweeper, **top):
         ("range(0, 10, 2)", {"int": [0, 10], "step": 2}),
         ("range(0, 0.5, 0.25)", {"uniform": [0, 0.5], "step": 0.25}),
         ("choice(32, 'a b', [1, 2], true)", {"choice": [32, "a b", [1, 2], True]}),
+        ("range(6, 0, -2)", {"choice": [6, 4, 2]}),
         ("adam,sgd", {"choice": ["adam", "sgd"]}),
         ("plain", "plain"),
     ],

@@ -196,3 +196,43 @@ def test_of_a_program_with_its_own_parser_the_numbers_in_the_command_are_searche
 
     assert written["command"]["run"] == "python train.py --name x --epochs={epochs}"
     assert (written["space"], written["epochs"]) == ({"lr": {"loguniform": [1e-4, 1e-2]}}, 3)
+
+
+def test_an_option_of_both_the_file_and_the_parser_is_set_in_both(tmp_path):
+    (tmp_path / "c.json").write_text('{"optim": {"learning_rate": 0.5}, "epochs": 99}')
+
+    written = initialized(tmp_path, ARGPARSE + TRAINING, "--data", "c.json", "-l", "0.002", "--epochs=2")
+
+    assert written["command"]["run"].endswith("c.json --epochs={epochs} --learning-rate={config.optim.learning_rate}")
+    assert (written["defaults"], written["epochs"]) == ({"optim.learning_rate": 0.002}, 2)
+
+
+def test_an_option_goes_before_a_subcommand_and_keeps_to_its_choices(tmp_path):
+    more = 'parser.add_argument("--dropout", type=float, default=0.1, choices=[0.0, 0.1])\n'
+    more += 'parser.add_subparsers().add_parser("fit")\nargs = '
+
+    written = initialized(tmp_path, ARGPARSE.replace("args = ", more) + TRAINING, "--epochs=2", "fit")
+
+    assert written["command"]["run"].endswith("--dropout={config.dropout} --seed={seed} fit")
+    assert written["space"]["dropout"] == {"choice": [0.0, 0.1]}
+
+
+def test_a_path_into_the_project_leads_to_no_file_of_the_users_and_the_validation_log_is_chosen(tmp_path):
+    source = ARGPARSE + 'for split in "a_train", "eval": open(f"{args.data}/{split}.csv", "w").write("loss\\n2\\n1\\n")'
+    (tmp_path / "eval.csv").write_text("mine")
+
+    written = initialized(tmp_path, source, f"--data={tmp_path}", "--epochs=2")
+
+    assert (written["command"]["metrics"], (tmp_path / "eval.csv").read_text()) == ({"csv": "eval.csv"}, "mine")
+    assert str(tmp_path) not in written["command"]["run"]
+
+
+def test_a_secret_is_not_written(tmp_path, capsys):
+    source = ARGPARSE.replace("--data", "--hf-token") + TRAINING
+
+    written = initialized(tmp_path, source, "--hf-token", "hunter2hunter2", "--epochs=2")
+
+    assert written["command"]["run"] == "???"
+    assert "hunter2" not in (tmp_path / "exp.yaml").read_text() + capsys.readouterr().out
+    with pytest.raises(InputError, match="is a gap"):
+        read_experiment(tmp_path / "exp.yaml")

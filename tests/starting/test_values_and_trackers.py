@@ -1,6 +1,5 @@
 """A program must take its values, and one that uses W&B or MLflow runs as it is."""
 
-import shlex
 import subprocess
 
 import pytest
@@ -9,6 +8,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_server")]
 
 SCORE = "\nprint(f'loss={x}')"
 KNOWN_ARGS = "import argparse; parser = argparse.ArgumentParser(); parser.add_argument('--%s', default=1)\n"
+IN_A_CHILD = """
+import multiprocessing, sys
+def read():
+    return %s
+x = "unknown"
+if __name__ == "__main__":
+    x = multiprocessing.get_context("spawn").Pool(1).apply(read)
+"""
 WANDB = "import wandb; run = wandb.init(config={'x': 1}, mode='%s')\n"
 
 
@@ -24,6 +31,7 @@ def write(project, source, **command):
         ("import sys; print(sys.argv[0]); x = 1", {}, "Name each value"),
         (KNOWN_ARGS % "x" + "x = parser.parse_args([]).x", {}, "Name each value"),
         (KNOWN_ARGS % "y" + "x = parser.parse_known_args()[0].y", {}, "Name each value"),
+        (KNOWN_ARGS % "y" + "args, unknown = parser.parse_known_args()\nx = args.y", {}, "Name each value"),
         ("x = 1", {"config": "base.json"}, "Let it read its config file"),
         (WANDB % "disabled" + "x = wandb.config.x", {}, "set `style: wandb`"),
         (WANDB % "disabled" + "x = 1", {"style": "wandb"}, "Let it read `wandb.config`"),
@@ -46,6 +54,10 @@ def test_check_finds_that_too(project):
     ("source", "command"),
     [
         ("from sys import argv; x = argv[1][4:]", {}),
+        ("import cloudpickle, sys; cloudpickle.dumps(lambda: sys); x = sys.argv[1][4:]", {}),
+        (KNOWN_ARGS % "y" + "args, rest = parser.parse_known_args()\nx = rest.pop()[4:]", {}),
+        (IN_A_CHILD % "sys.argv[1][4:]", {}),
+        (IN_A_CHILD % "eval(open('base.json').read())['x']", {"config": "base.json"}),
         (KNOWN_ARGS % "y" + "x = [word[4:] for word in parser.parse_known_args()[1]][0]", {}),
         (
             KNOWN_ARGS % "y"
@@ -80,7 +92,7 @@ def test_a_wandb_script_gets_its_values_and_is_heard_and_its_own_logging_goes_on
     runs = list(project.folder.path.glob("trials/1/work/wandb/offline-run-*/*.wandb"))
     assert len(runs) == (mode == "offline")
     if mode == "disabled":
-        by_hand = shlex.split(project.run("best", "exp.yaml", "--format", "command").stdout)
+        by_hand = ["sh", "-c", project.run("best", "exp.yaml", "--format", "command").stdout]
         assert "x is 2" in subprocess.run(by_hand, cwd=project.root, capture_output=True, text=True, check=True).stdout
 
 

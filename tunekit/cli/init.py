@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 
 from tunekit.analysis.wording import harmless, shown_path
 from tunekit.basics.errors import InputError, refusal
+from tunekit.basics.secrets import MASK, secrets_in
 from tunekit.basics.units import format_duration, parse_duration
 from tunekit.cli.output import yaml_text
 from tunekit.experiment.experiment import located
@@ -71,6 +72,8 @@ def write_for_a_command(words: list[str], folder: Path, seconds: float) -> None:
         raise refusal(f"there is no folder {shown_path(folder)}", "name the one in which the command runs")
     print(f"running it in a private folder, up to its first scores or for {format_duration(seconds)}", flush=True)
     seen, exit_code, output = observe(words, folder.resolve(), seconds)
+    for secret in secrets_in(words):
+        output = output.replace(secret, MASK)
     last_lines = "".join(f"\n  | {harmless(line[-200:])}" for line in output.strip().splitlines()[-_LINES_SHOWN:])
     if exit_code:
         raise refusal(f"the command {describe_exit(exit_code)}{last_lines}", "make it run by itself, and try again")
@@ -131,8 +134,9 @@ def _with_yaml_1_1_booleans(value: Any, text: str) -> Any:
             return list(map(merged, new, old))
         return old if isinstance(old, bool) and str(new).lower() in ("on", "off", "yes", "no") else new
 
+    # At a document's marker, ruamel would go back to YAML 1.2.
     with warnings.catch_warnings(action="ignore"):  # ruamel warns of a float like 1e-5, which stays as it was read.
-        return merged(value, older.load(text))
+        return merged(value, older.load(re.sub(r"(?m)^---", "", text)))
 
 
 def _never_mentions_wandb(folder: Path) -> bool:

@@ -276,6 +276,11 @@ def placeholders_in(texts: Iterable[str]) -> list[str]:
     return [name for text in texts for name in _PLACEHOLDER.findall(text)]
 
 
+def escaped(word: str) -> str:
+    """Return the word so written that a `{name}` in it is passed on, and not taken for a placeholder."""
+    return re.sub(r"(?<!\$)\{[^\W\d]\w*\}", r"{\g<0>}", word)
+
+
 def filled(text: str, config: Mapping[str, Any], placeholders: Mapping[str, object]) -> str:
     """Return the text with each placeholder replaced by its value. Any other text in braces is left as it is."""
     return _PLACEHOLDER.sub(lambda placeholder: _as_text(_value_of(placeholder, config, placeholders)), text)

@@ -50,9 +50,9 @@ def build_experiment(
     the training code may be broken or gone.
     """
     places = places or {}
-    if gaps := [key for key, value in written.items() if isinstance(value, str) and value == GAP]:
+    if gaps := _gaps_in(written):
         fix = f"write its value in place of {GAP}"
-        raise InputError(*(located(Problem((key,), "is a gap that `init` has left", fix), places) for key in gaps))
+        raise InputError(*(located(Problem(key, "is a gap that `init` has left", fix), places) for key in gaps))
     is_for_optuna = not written.get("space") and is_objective(written.get("trainable"), root)
     if is_for_optuna:
         written = {"score": "last", **written}  # The value that an Optuna objective returns is its score.
@@ -109,6 +109,14 @@ def _likely_mistakes_in_searching(param: Param) -> Iterator[Problem]:
         if masked(values, param.name) != values:
             message = "is searched, but looks like a secret, so its values are shown as ***"
             yield Problem(key, message, "if it is none, rename it")
+
+
+def _gaps_in(written: Mapping[str, Any]) -> list[KeyPath]:
+    """Return the keys that `tunekit init` has left for the user to fill in."""
+    values: dict[KeyPath, Any] = {(key,): value for key, value in written.items()}
+    if isinstance(command := written.get("command"), Mapping):
+        values["command", "run"] = command.get("run")
+    return [key for key, value in values.items() if isinstance(value, str) and value == GAP]
 
 
 def _with_the_population_as_trials(written: Mapping[str, Any]) -> Mapping[str, Any]:

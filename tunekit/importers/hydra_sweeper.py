@@ -54,7 +54,7 @@ class SweeperConversion:
 
     def _objective(self, metric: Any, direction: Any) -> dict[str, Any]:
         """Return the keys for the objective. The sweeper takes what the main function returns, a last value."""
-        if isinstance(direction, list):
+        if isinstance(direction, list) and direction:
             self._remark((*_SWEEPER, "direction"), "only the first objective is kept; name the others in `tradeoff`")
             direction = direction[0]
         if str(direction).lower() not in ("minimize", "maximize"):
@@ -89,8 +89,8 @@ class SweeperConversion:
         """Return the space for `params`, and for the `search_space` of older configs."""
         space = {}
         for written, value in as_section(sweeper.pop("params", None), (*_SWEEPER, "params")).items():
-            name = written.lstrip("+")
-            if name != written:  # No `style` adds Hydra's `+`, so the value is placed in the command.
+            name = str(written).lstrip("+")
+            if name != str(written):  # No `style` adds Hydra's `+`, so the value is placed in the command.
                 self._run.append(f"{written}={{config.{name}}}")
             space[name] = _form_of_an_override(name, value, (*_SWEEPER, "params", written))
         for name, entry in as_section(sweeper.pop("search_space", None), (*_SWEEPER, "search_space")).items():
@@ -123,7 +123,7 @@ def _form_of_an_override(name: str, value: Any, key: KeyPath) -> Any:
     if override.is_interval_sweep():
         is_whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
         return range_form(sweep.start, sweep.end, is_whole, "log" in sweep.tags)
-    if override.is_range_sweep() and not sweep.shuffle:
+    if override.is_range_sweep() and not sweep.shuffle and sweep.step > 0:
         # Unlike Hydra's basic sweeper, the Optuna sweeper includes the end of a range.
         is_whole = all(isinstance(number, int) for number in (sweep.start, sweep.stop, sweep.step))
         return range_form(

@@ -18,6 +18,7 @@ import psutil
 from tunekit.attempts.environment import trial_environment
 from tunekit.basics.errors import InputError, refusal
 from tunekit.basics.values import flatten
+from tunekit.experiment.command import escaped
 from tunekit.experiment.config_file import CONFIG_FORMATS, values_in
 from tunekit.experiment.validation import build_experiment
 from tunekit.importers.command import metrics
@@ -55,8 +56,8 @@ class Run(NamedTuple):
 
 def observe(words: list[str], directory: Path, seconds: float) -> Run:
     """Run the command until it has shown some scores, has ended or has had its time. The project stays as it is."""
-    escaped = [re.sub(r"(?<!\$)\{[^\W\d]\w*\}", r"{\g<0>}", word) for word in words]
-    written = {"name": "exp", "command": escaped, "metric": "-", "mode": "min", "epochs": 1, "trials": 1, "shared": []}
+    words = [escaped(words[0]), *(escaped(_with_a_relative_path(word, directory)) for word in words[1:])]
+    written = {"name": "exp", "command": words, "metric": "-", "mode": "min", "epochs": 1, "trials": 1, "shared": []}
     plan = with_a_survey(build.make_plan(build_experiment(written, directory)))
     with ExitStack() as cleanup:
         search_folder = Path(cleanup.enter_context(temporary_search_folder(plan)))
@@ -68,6 +69,15 @@ def observe(words: list[str], directory: Path, seconds: float) -> Run:
         observation = _observation(words, directory, notes, workdir)
         observation.has_ended = exit_code == 0
         return Run(observation, exit_code, with_original_paths(_output(notes)))
+
+
+def _with_a_relative_path(word: str, directory: Path) -> str:
+    """Make a path into the project relative, as in `--save=$PWD/best.pt`. Or it would lead to the user's file."""
+    flag, equals, value = word.rpartition("=")
+    if not os.path.isabs(value):
+        return word
+    path = Path(value).parent.resolve() / Path(value).name
+    return f"{flag}{equals}{path.relative_to(directory)}" if path.is_relative_to(directory) else word
 
 
 def _run(code: Code, notes: Path, workdir: Workdir, seconds: float) -> int | None:
@@ -106,7 +116,7 @@ def _stop(child: "subprocess.Popen[bytes]", tree: list[psutil.Process]) -> None:
 
 def _has_shown_enough(series: list[Series]) -> bool:
     likeliest = metrics.likeliest_first(series)[:1]
-    is_fit = any(metrics.is_fit_to_rank_by(each.name) and not each.is_of_batches for each in likeliest)
+    is_fit = any(metrics.is_fit_to_rank_by(each) and not each.is_of_batches for each in likeliest)
     return is_fit and len(likeliest[0].rows) >= _SCORES_WANTED
 
 

@@ -54,10 +54,14 @@ def _watch_argparse(write: Callable[..., None]) -> None:
     """Wrap the private method that does the parsing, as the parsers that build on argparse replace the public ones."""
 
     def options(parser: Any, parsed: Any) -> Iterator[dict[str, Any]]:
+        forks = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+        subcommands = [name for action in forks for name in action.choices]
         for action in parser._actions:
             if action.option_strings and hasattr(parsed, action.dest):
                 option = _flagged(action.option_strings, getattr(parsed, action.dest))
-                yield {**option, "false_flags": _false_flags_of(action), "is_float": action.type is float}
+                option.update(false_flags=_false_flags_of(action), is_float=action.type is float)
+                choices = list(action.choices) if isinstance(action.choices, (list, tuple, set)) else []
+                yield {**option, "choices": choices, "goes_before": subcommands}
 
     _after(
         argparse.ArgumentParser, "_parse_known_args", lambda out, parser, *_: write("parser", options(parser, out[0]))
@@ -82,7 +86,8 @@ def _watch_click(write: Callable[..., None]) -> None:
                 false_flags = None
                 if getattr(parameter, "is_bool_flag", False):
                     false_flags = "no" if parameter.secondary_opts else "omit"
-                yield {**_flagged(parameter.opts, context.params[parameter.name]), "false_flags": false_flags}
+                option = _flagged(parameter.opts, context.params[parameter.name])
+                yield {**option, "false_flags": false_flags, "goes_before": list(getattr(command, "commands", ()))}
 
     click = sys.modules["click"]
     _after(click.Command, "parse_args", lambda _, command, context, *__: write("parser", options(command, context)))

@@ -7,6 +7,7 @@ at its config file, or at `wandb.config`. In doubt it counts as taken, so a work
 from __future__ import annotations
 
 import argparse
+import copyreg
 import functools
 import json
 import linecache
@@ -24,7 +25,7 @@ VALUES_VARIABLE = "TUNEKIT_VALUES"
 """It holds JSON: the `names` of the values, the `options` that pass some, a `config` file's name, and `wandb`."""
 UNTAKEN = "untaken.json"
 """This file in the attempt's folder lists the names of the values that have not been taken so far."""
-_BYSTANDERS = ("argparse", "wandb", "mlflow", "sentry_sdk", "multiprocessing", "runpy", "warnings", __package__)
+_BYSTANDERS = ("argparse", "wandb", "mlflow", "sentry_sdk", "runpy", "warnings", __package__)
 """These packages read the arguments without acting on them. What argparse accepts is noted by itself."""
 _PASSERS_ON = ("subprocess", "os", "platform", "ctypes", "uuid")
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
@@ -41,6 +42,8 @@ def watch(attempt_folder: str) -> None:
         _watch_argparse(values, given["options"])
     if given["config"]:
         _watch_the_file(values, given["config"])
+    if given["config"] or given["wandb"]:
+        _watch_for_other_programs(values, given["config"])
     if given["wandb"]:
         when_imported("wandb", lambda: after_each_wandb_init(functools.partial(_watch_wandbs_config, values)))
 
@@ -77,7 +80,7 @@ def _package_of(frame: FrameType) -> str:
 
 
 def _watch_argv(values: _Values) -> None:
-    """Make `sys.argv` a property that tells who reads it. The list itself stays a plain one."""
+    """Make `sys.argv` a property that tells who reads it. The list stays a plain one, and `sys` can be pickled."""
 
     class WatchedSys(ModuleType):
         @property
@@ -93,6 +96,7 @@ def _watch_argv(values: _Values) -> None:
         def argv(self, words: Any) -> None:
             vars(sys)["argv"] = words
 
+    copyreg.pickle(WatchedSys, lambda _: (__import__, ("sys",)))  # type: ignore[arg-type,return-value]
     sys.__class__ = WatchedSys
 
 
@@ -104,45 +108,55 @@ def _watch_argparse(values: _Values, options: dict[str, list[str]]) -> None:
         heads = {str(word).partition("=")[0] for word in words}
         return {name for name, own in options.items() if heads.intersection(own)}
 
-    class Leftovers(list):  # type: ignore[type-arg]
-        """The words that a parser has left over. A program that goes through them may take them itself."""
-
-        def __iter__(self) -> Any:
-            values.take_all_if_it_acts(sys._getframe(1))
-            return super().__iter__()
-
-        def __getitem__(self, index: Any) -> Any:
-            values.take_all_if_it_acts(sys._getframe(1))
-            return super().__getitem__(index)
-
-        def __radd__(self, other: Any) -> Any:
-            values.take_all_if_it_acts(sys._getframe(1))
-            return other + list(self)
-
     @functools.wraps(real)
     def parse_known_args(parser: Any, args: Any = None, namespace: Any = None) -> Any:
         words = vars(sys)["argv"][1:] if args is None else list(args)
         parsed, leftovers = real(parser, words, namespace)
         values.take(named_in(words) - named_in(leftovers))
-        return parsed, Leftovers(leftovers) if named_in(leftovers).intersection(values.untaken) else leftovers
+        if leftovers and not _drops_the_leftovers(sys._getframe(1)):
+            values.take_all_if_it_acts(sys._getframe(1))
+        return parsed, leftovers
 
     argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[assignment,method-assign]
 
 
+def _drops_the_leftovers(caller: FrameType) -> bool:
+    """Tell whether the line that calls `parse_known_args` gives its second result no name, or an unused one."""
+    line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+    assignment = re.match(r"\s*[\w.]+\s*,\s*(\w+)\s*=[^=]*parse_known_args", line)
+    if assignment is None:
+        return line.count("parse_known_args") == line.count("parse_known_args()[0]") > 0
+    source = "".join(linecache.getlines(caller.f_code.co_filename))
+    return assignment[1] == "_" or len(re.findall(rf"\b{assignment[1]}\b", source)) == 1
+
+
 def _watch_the_file(values: _Values, name: str) -> None:
-    """Take all values when a file of this name is opened, or another program is started, which might open it."""
+    """Take all values when a file of this name is opened."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if not values.untaken:
-            return
-        if event == "open" and os.path.basename(str(arguments[0])) == name:
+        if event == "open" and values.untaken and os.path.basename(str(arguments[0])) == name:
             values.take_all_if_it_acts(sys._getframe(1))
-        elif event in _STARTS_A_PROGRAM:
-            starter = sys._getframe(1)
-            while starter.f_back and _package_of(starter) in _PASSERS_ON:
-                starter = starter.f_back
-            if "-packages" not in starter.f_code.co_filename or name in str(arguments):
-                values.take_all_if_it_acts(starter)
+
+    sys.addaudithook(audit)
+
+
+def _watch_for_other_programs(values: _Values, config_name: str | None) -> None:
+    """Take all values when another program is started, which might read them in its turn.
+
+    Installed libraries start helpers of their own, such as git. Those count only if they are given the config file.
+    """
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "import" and arguments[0].startswith("multiprocessing.popen_"):
+            values.take(values.untaken)  # `multiprocessing` imports this to start its first process.
+        if event not in _STARTS_A_PROGRAM or not values.untaken:
+            return
+        starter = sys._getframe(1)
+        while starter.f_back and _package_of(starter) in _PASSERS_ON:
+            starter = starter.f_back
+        is_a_library = "-packages" in starter.f_code.co_filename
+        if not is_a_library or (config_name and config_name in str(arguments)):
+            values.take_all_if_it_acts(starter)
 
     sys.addaudithook(audit)
 

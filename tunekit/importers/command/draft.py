@@ -2,14 +2,16 @@
 
 import json
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from tunekit.basics.secrets import masked
 from tunekit.basics.values import GAP
 from tunekit.importers.command import metrics, options
+from tunekit.importers.command.command_line import CommandLine, can_be_appended, joined
 from tunekit.importers.command.observation import Observation, Option, OptionSource, Series
 from tunekit.standalone.trackers import TRACKERS
 
@@ -20,7 +22,9 @@ _TRAININGS = 15
 _MOST_OFFERED = 12
 _COMMENT_COLUMN = 44
 _DOWNLOADS = re.compile(r"(^|/)\.?(data|datasets?|cache|downloads?|corpus|corpora)[\w-]*/", re.IGNORECASE)
-_OUTPUT_OPTION = re.compile(r"(output|out|save|log|logging|checkpoint|ckpt|model|results?)_?(dir|path)")
+_OUTPUT_OPTION = re.compile(r"(output|out|save|log|logging|results?)_?(dir|path)")
+_RESULTS = (".pt", ".pth", ".ckpt", ".safetensors", ".h5", ".keras", ".log")
+"""Any other file that the program writes anew may also be its input, and so is not ignored."""
 
 
 class Draft:
@@ -31,11 +35,11 @@ class Draft:
         self._seen = seen
         self._ask = ask
         self._source = _source_of_the_values(seen)
+        self._line = CommandLine(seen.words, is_for_hydra=self._source == "hydra")
         self._options = seen.options.get(self._source, []) if self._source else []
+        if self._source == "config":
+            self._options = _with_their_flags(self._options, seen.options.get("parser", []), self._line)
         self._ranges = options.ranges_that_matter(self._options)
-        self._words = [re.sub(r"(?<!\$)\{[^\W\d]\w*\}", r"{\g<0>}", word) for word in seen.words]
-        self._placed: set[str] = set()
-        """The options that the command line sets through a placeholder."""
         self._series = self._choose_the_series()
         keys = [*self._objective(), *self._length(), _line("trainings", _TRAININGS, "the budget; raise it to extend")]
         space = self._space()
@@ -46,7 +50,7 @@ class Draft:
     def _choose_the_series(self) -> Series | None:
         """Return the objective's series. A training metric is taken only once the program has shown no better one."""
         likeliest = metrics.likeliest_first(self._seen.series)
-        if likeliest and (self._seen.has_ended or metrics.is_fit_to_rank_by(likeliest[0].name)):
+        if likeliest and (self._seen.has_ended or metrics.is_fit_to_rank_by(likeliest[0])):
             return likeliest[0]
         by_name = {series.name: series for series in reversed([*likeliest, *self._seen.series])}
         return by_name.get(self._ask("Which metric is to be optimized?", list(reversed(by_name))) or "")
@@ -59,7 +63,7 @@ class Draft:
                 self._gap("metric", f"no validation score came; it showed {names}"),
                 self._gap("mode", "min or max"),
             ]
-        reason = "the likeliest score" if metrics.is_fit_to_rank_by(series.name) else "it shows no validation score"
+        reason = "the likeliest score" if metrics.is_fit_to_rank_by(series) else "it shows no validation score"
         lines = [_line("metric", series.name, f"{reason}; it was last {series.rows[-1][series.name]:.4g}")]
         mode = metrics.mode_of(series.name) or self._ask(
             f"Is a lower or a higher {series.name} better?", ["min", "max"]
@@ -75,7 +79,7 @@ class Draft:
         for key, option in options.length_options(self._options):
             length = int(option.number or 0)
             if self._can_be_placed(rows, key, length):
-                self._place(option, f"{{{key}}}")
+                self._line.place(option, f"{{{key}}}")
                 return [_line(key, length, f"the script's own {option.name}")]
         if self._seen.has_ended and rows:
             self._forget_the_counts()
@@ -108,16 +112,19 @@ class Draft:
     def _command(self) -> list[str]:
         """Return the section. This comes after the other guesses, as those put placeholders into the command line."""
         if seed := options.seed_option(self._options):
-            self._place(seed, "{seed}")
+            self._line.place(seed, "{seed}")
         for option in self._options:
             is_absolute = isinstance(option.value, str) and option.value.startswith("/")
-            if is_absolute and _OUTPUT_OPTION.fullmatch(option.key) and self._is_written_to(option):
-                self._place(option, "{dir}")  # Trials that run side by side would overwrite each other there.
-        run = " ".join(word if re.fullmatch(r"[\w{}=./+:@,-]+", word) else shlex.quote(word) for word in self._words)
-        return ["command:", _line("  run", run, ""), *self._style(), *self._reading()]
-
-    def _is_written_to(self, option: Option) -> bool:
-        return not option.key.startswith(("model", "checkpoint", "ckpt"))
+            if is_absolute and _OUTPUT_OPTION.fullmatch(option.key):
+                self._line.place(option, "{dir}")  # Trials that run side by side would overwrite each other there.
+        if self._source == "wandb":
+            self._line.words.append("${args_none}")  # A parser of its own would refuse them as arguments.
+        shown = masked(self._line.words)
+        if shown == self._line.words:
+            run = _line("  run", joined(shown), "")
+        else:
+            run = "  " + self._gap("run", f"{joined(shown)}; a secret is best read from the environment")
+        return ["command:", run, *self._style(), *self._reading()]
 
     def _style(self) -> list[str]:
         match self._source:
@@ -145,24 +152,6 @@ class Draft:
             return [_line("  metrics", series.source, "what it logs there")]
         return [_line("  metrics", {series.source: _for_any_run(series)}, "its own log")]
 
-    def _place(self, option: Option, placeholder: str) -> None:
-        """Set an option in the command line, in place of the user's own value. A config's option cannot be set so."""
-        if self._source in ("parser", "hydra"):
-            self._remove(option)
-            self._placed.add(option.name)
-            flag = option.flags[0] if option.flags else option.name
-            self._words += [f"{flag}={placeholder}"] if not re.match(r"-\w", flag) else [flag, placeholder]
-
-    def _remove(self, option: Option) -> None:
-        """Take an option and its value out of the user's command line."""
-        names = option.flags or [option.name, f"++{option.name}"]
-        kept, is_its_value = [], False
-        for word in self._words:
-            if not is_its_value and word.partition("=")[0] not in names:
-                kept.append(word)
-            is_its_value = word in names
-        self._words = kept
-
     # The space and the files
 
     def _space(self) -> list[str]:
@@ -171,12 +160,12 @@ class Draft:
         lines = []
         for name, (form, reason) in self._ranges.items():
             option = by_name[name]
-            if option.flags and not option.flags[0].startswith("--"):
-                self._place(option, f"{{config.{name}}}")  # No style passes an option with a single hyphen.
-            elif self._source in ("parser", "hydra"):
-                self._remove(option)
+            if self._source == "config" or not can_be_appended(option):
+                self._line.place(option, f"{{config.{name}}}")
+            else:
+                self._line.remove(option)
             lines.append(_line(f"  {_scalar(name)}", form, reason))
-        others = [option for option in self._options if option.name not in {*self._ranges, *self._placed}]
+        others = [option for option in self._options if option.name not in {*self._ranges, *self._line.placed}]
         offers = [(option, offer) for option in others if (offer := options.range_to_offer(option))]
         for option, form in offers[:_MOST_OFFERED]:
             lines.append(_line(f"  # {_scalar(option.name)}", form, f"for `defaults`: {_scalar(option.number)}"))
@@ -189,7 +178,9 @@ class Draft:
     def _files(self) -> list[str]:
         """Return `shared` for the folders that it downloads into, and `ignore` for an earlier run's results."""
         downloads = {path[: found.end() - 1] for path in self._seen.made if (found := _DOWNLOADS.search(path))}
-        earlier = sorted(path for path in self._seen.replaced if not _DOWNLOADS.search(path))
+        earlier = sorted(
+            path for path in self._seen.replaced if path.endswith(_RESULTS) and not _DOWNLOADS.search(path)
+        )
         lines = []
         if downloads - {"data"}:
             lines.append(_line("shared", sorted({"data", *downloads}), "it downloads there, once for all trials"))
@@ -203,12 +194,35 @@ class Draft:
 
 
 def _source_of_the_values(seen: Observation) -> OptionSource | None:
-    """Return the source with the most options that matter. In a tie, the one that the others usually copy wins."""
-    sources: list[OptionSource] = ["hydra", "parser", "config", "wandb"]
+    """Return the first source that has an option that matters, or else the first that has any.
+
+    A config file comes before the parser, which may only override it. `wandb.config` often just records the others.
+    """
+    sources: list[OptionSource] = ["hydra", "config", "parser", "wandb"]
     found = [source for source in sources if seen.options.get(source)]
-    if "wandb" in found and any(options.ranges_that_matter(seen.options[source]) for source in found[:-1]):
-        found.remove("wandb")  # A script that has options of its own only records them in `wandb.config`.
-    return max(found, key=lambda source: len(options.ranges_that_matter(seen.options[source])), default=None)
+    for rules in options.WHAT_USUALLY_MATTERS, options.WHAT_ELSE_MATTERS:
+        for source in found:
+            if options.ranges_by(rules, seen.options[source]):
+                return source
+    return found[0] if found else None
+
+
+def _with_their_flags(of_the_file: list[Option], of_the_parser: list[Option], line: CommandLine) -> list[Option]:
+    """Join each option of a config file with the parser's of the same name, so that a trial's value is set in both.
+
+    It then does not matter which of the two the program prefers.
+    """
+    twins = {option.key: option for option in of_the_parser}
+    keys = Counter(option.key for option in of_the_file)
+    joined_options = []
+    for option in of_the_file:
+        twin = twins.get(option.key) if keys[option.key] == 1 else None
+        if twin is None:
+            joined_options.append(option)
+        else:
+            value = twin.value if line.sets(twin) else option.value
+            joined_options.append(replace(twin, name=option.name, value=value))
+    return joined_options
 
 
 def _for_any_run(series: Series) -> str:

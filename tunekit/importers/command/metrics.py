@@ -15,11 +15,16 @@ _HIGHER_IS_BETTER = _ACCURACIES | _QUALITIES | _RETURNS
 _ERRORS = {"error", "err", "merror", "rmse", "mse", "mae", "mape", "l1", "l2", "wer", "cer"}
 _LOSSES = {"loss", "losses", "logloss", "mlogloss", "ppl", "perplexity", "nll", "bpc", "ce"}
 _NO_SCORES = {"best", "max", "min", "std", "time", "runtime", "second", "lr", "length", "len", "top5", "acc5", "5"}
-_NO_SCORES |= {"scale", "weight", "coef", "threshold", "hparams", "hp"}
+_NO_SCORES |= {"scale", "weight", "coef", "threshold", "hparams", "hp", "gap", "diff", "delta"}
+
+
+def in_lower_case(name: str) -> str:
+    """Return the name in lower case, with a space between the words of one like `valAcc`. `mIoU` stays one word."""
+    return re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower()
 
 
 def _words_of(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+\d*|\d+", name.lower()))
+    return set(re.findall(r"[a-z]+\d*|\d+", in_lower_case(name)))
 
 
 def mode_of(name: str) -> Literal["min", "max"] | None:
@@ -28,7 +33,7 @@ def mode_of(name: str) -> Literal["min", "max"] | None:
     if words & _NO_SCORES:
         return None
     if words & (_ERRORS | _LOSSES):
-        return "min"
+        return "max" if "neg" in words else "min"  # scikit-learn negates its errors, and names them so.
     return "max" if words & _HIGHER_IS_BETTER else None
 
 
@@ -41,28 +46,36 @@ def is_a_return(name: str) -> bool:
     return bool(_words_of(name) & _RETURNS) and mode_of(name) == "max"
 
 
-def is_fit_to_rank_by(name: str) -> bool:
+def is_fit_to_rank_by(series: Series) -> bool:
     """Tell whether a search can go by this metric. By the training loss, it would reward overfitting."""
-    return mode_of(name) is not None and (is_held_out(name) or is_a_return(name))
+    if mode_of(series.name) is None:
+        return False
+    is_of_a_held_out_log = is_held_out(series.title) and not _names_the_training(series.name)
+    return is_held_out(series.name) or is_of_a_held_out_log or is_a_return(series.name)
+
+
+def _names_the_training(name: str) -> bool:
+    return any(word.startswith("train") for word in _words_of(name))
 
 
 def likeliest_first(all_series: list[Series]) -> list[Series]:
     """Return the series that sound like scores, with the likeliest objective first."""
     scores = (series for series in all_series if mode_of(series.name))
-    return sorted((series for series in scores if _has_a_finite_value(series)), key=_unlikeliness)
+    return sorted((series for series in scores if _has_a_real_value(series)), key=_unlikeliness)
 
 
-def _has_a_finite_value(series: Series) -> bool:
-    return any(math.isfinite(row[series.name]) for row in series.rows)
+def _has_a_real_value(series: Series) -> bool:
+    """Tell whether it has ever been more than a placeholder, such as 0 or infinity."""
+    return any(math.isfinite(row[series.name]) and row[series.name] != 0 for row in series.rows)
 
 
 def _unlikeliness(series: Series) -> tuple[bool, ...]:
     """Return what speaks against a series, the weightiest first."""
     words = {word.rstrip("0123456789") for word in _words_of(series.name)}
     return (
-        not is_fit_to_rank_by(series.name),
+        not is_fit_to_rank_by(series),
         series.is_of_batches or "step" in words,
-        any(word.startswith("train") for word in words),
+        _names_the_training(series.name if is_held_out(series.name) else series.title),
         bool(words & _TEST) and not words & _VALIDATION,  # The test set is best kept for the end.
         len(series.rows) == 1,  # Without a curve, no trial can be pruned.
         series.source == "output",  # A log has exact values, and says what they are.

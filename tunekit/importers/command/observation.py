@@ -1,7 +1,9 @@
 """What `tunekit init` has seen of a command in one short run."""
 
+import math
 import re
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, Literal
 
 OptionSource = Literal["hydra", "parser", "config", "wandb"]
@@ -19,6 +21,10 @@ class Option:
     """For a boolean, the `false_flags` that can make it false."""
     is_float: bool = False
     """Whether it is declared a float, though its value may be written as a whole number."""
+    choices: list[Any] = field(default_factory=list)
+    """The only values that it takes, if its parser lists them."""
+    goes_before: list[str] = field(default_factory=list)
+    """The subcommands of its parser. It is not accepted after one of them."""
 
     @property
     def key(self) -> str:
@@ -28,7 +34,7 @@ class Option:
     @property
     def number(self) -> int | float | None:
         """Its value if that is a number. argparse leaves a default such as "1e-3" as text until it has finished."""
-        if type(self.value) in (int, float):
+        if type(self.value) in (int, float) and math.isfinite(self.value):
             return float(self.value) if self.is_float else self.value
         if isinstance(self.value, str) and re.fullmatch(r"-?\d*\.?\d+[eE][-+]?\d+|-?\d*\.\d+", self.value):
             return float(self.value)
@@ -49,10 +55,18 @@ class Series:
     is_of_batches: bool = False
     """Whether it comes in a progress bar, or beside a count of batches."""
 
+    @property
+    def title(self) -> str:
+        """Its name with that of its log, which may be all that says which data it is of, as in `eval.csv`."""
+        if self.source in ("csv", "jsonl"):
+            return f"{PurePath(self.place).stem} {self.name}"
+        return self.name
+
 
 @dataclass
 class Observation:
     words: list[str]
+    """The command, as `run` would have it."""
     options: dict[OptionSource, list[Option]] = field(default_factory=dict)
     config_file: str | None = None
     series: list[Series] = field(default_factory=list)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tunekit.basics.secrets import MASK, masked
 from tunekit.importers.command.observation import Option
 
 MOST_SEARCHED = 5
@@ -65,7 +66,7 @@ def _share(value: float) -> Range | None:
     return Range({"uniform": [0.5, 1.0]}, "the share that each tree sees") if 0 < value <= 1 else None
 
 
-_WHAT_USUALLY_MATTERS: dict[str, Callable[[float], Range | None]] = {
+WHAT_USUALLY_MATTERS: dict[str, Callable[[float], Range | None]] = {
     _LEARNING_RATE: _learning_rate,
     r"weight_?decay|wd|l2|l2_reg|reg_lambda|lambda_l2": _penalty,
     r"drop|dropout|dropout_(rate|p|prob|ratio)|drop_(rate|prob|out)|hidden_dropout_prob": _dropout,
@@ -74,21 +75,21 @@ _WHAT_USUALLY_MATTERS: dict[str, Callable[[float], Range | None]] = {
     r"subsample|bagging_fraction|colsample_bytree|feature_fraction": _share,
     r"ent_coef|entropy_coef": lambda value: _penalty(value) if value > 0 else None,
 }
-_WHAT_ELSE_MATTERS: dict[str, Callable[[float], Range | None]] = {r"(train_)?batch_?size": _size}
+WHAT_ELSE_MATTERS: dict[str, Callable[[float], Range | None]] = {r"(train_)?batch_?size": _size}
 """These are searched only in a program that has none of the above, as they also change what a training costs."""
 
 
 def ranges_that_matter(options: list[Option]) -> dict[str, Range]:
     """Return a range for each of the few options that usually decide a training, most important first."""
-    return _ranges_by(_WHAT_USUALLY_MATTERS, options) or _ranges_by(_WHAT_ELSE_MATTERS, options)
+    return ranges_by(WHAT_USUALLY_MATTERS, options) or ranges_by(WHAT_ELSE_MATTERS, options)
 
 
-def _ranges_by(rules: dict[str, Callable[[float], Range | None]], options: list[Option]) -> dict[str, Range]:
+def ranges_by(rules: dict[str, Callable[[float], Range | None]], options: list[Option]) -> dict[str, Range]:
     ranges = {}
     for pattern, range_around in rules.items():
         for option in _named(pattern, options):
             if option.number is not None and (found := range_around(option.number)):
-                ranges[option.name] = found
+                ranges[option.name] = Range({"choice": option.choices}, "its choices") if option.choices else found
     return dict(list(ranges.items())[:MOST_SEARCHED])
 
 
@@ -97,6 +98,10 @@ def range_to_offer(option: Option) -> dict[str, Any] | None:
     value = option.number
     if _NEVER_SEARCHED.search(option.key) or value is None or value <= 0:
         return None
+    if masked(option.value, option.key) == MASK:
+        return None
+    if option.choices:
+        return {"choice": option.choices}
     if isinstance(value, int):
         return {"int": [max(value // 2, 1), 2 * value]}
     if 0.8 <= value < 1:  # As for a momentum or a discount, what matters is its distance from 1.

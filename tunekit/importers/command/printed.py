@@ -8,14 +8,17 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tunekit.importers.command.metrics import is_held_out, mode_of
+from tunekit.importers.command.metrics import in_lower_case, is_held_out, mode_of
 from tunekit.importers.command.observation import Series
 
-_VALUE = r"[-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|nan|inf)"
-_NUMBER = re.compile(r"(?<![\w@.])(?<![A-Za-z]-)[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b)(?!'s)")
+_DIGITS = r"[\d.,]*\d"
+_VALUE = rf"[-+]?(?:{_DIGITS}(?:[eE][-+]?\d+)?|(?i:nan|inf))"
+_NUMBER = re.compile(r"(?<![\w@.])(?<![A-Za-z]-)[-+]?(?:(?:\d+(?:,\d{3})*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan\b)(?!'s)")
+"""This matches a number that stands by itself, unlike those in `top1`, `Acc@1`, `top-1` and LightGBM's `1's`."""
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _COUNTS = {"epoch": r"\bepoch\W*$", "step": r"(\b|_)(step|steps|iter|iteration|timesteps)\W*$"}
 _BATCHES = re.compile(r"(?<!epoch)(?<!epoch )(?<!epoch \[)(?<!epoch: )(?<![\d.])\d+ ?/ ?\d+|%\||it/s", re.IGNORECASE)
+"""This matches a progress bar, or a fraction such as `64/640` that does not count epochs."""
 _FILLER = re.compile(r"\b(tensor|array|np\.float\d+|set|INFO|DEBUG|WARNING)\b")
 _LONGEST_LABEL = 32
 _MOST_LINES = 20_000
@@ -43,7 +46,7 @@ def printed_series(output: str) -> list[Series]:
 def _rows_in(lines: list[str], pattern: str) -> Iterator[dict[str, float]]:
     for match in filter(None, map(re.compile(pattern).search, lines)):
         try:
-            yield {name: float(text) for name, text in match.groupdict().items()}
+            yield {name: float(text.replace(",", "")) for name, text in match.groupdict().items()}
         except ValueError:
             continue  # It only looks like a number, as a version does.
 
@@ -73,7 +76,7 @@ def _name_of(number: _Number, line: str) -> str:
     """Name a number by the last words of its label. "Test set: loss 0.3, accuracy 0.9" has a `test_accuracy`."""
     label = _FILLER.sub("", number.label).rstrip(" |│")  # In a table, the name is in the cell before the number's.
     clause = re.split(r"[,;|│]|\s-\s", label)[-1]
-    words = re.findall(r"[a-z][a-z0-9]*|(?<=[@-])\d+", clause.lower())[-4:]
+    words = re.findall(r"[a-z][a-z0-9]*|(?<=[@-])\d+", in_lower_case(clause))[-4:]
     if mode_of("_".join(words)) and not is_held_out("_".join(words)) and not _names_the_training(words):
         earlier = re.findall(r"[a-z]+", line[: number.start].lower())
         splits = [word for word in earlier if is_held_out(word) or _names_the_training([word])]
@@ -99,7 +102,7 @@ def _pattern_for(groups: dict[str, _Number], first: _Number) -> str:
     if first not in groups.values() and re.search("[A-Za-z]", first.label):
         parts.append(_literal(first.label.strip()[:_LONGEST_LABEL]))
     for name, number in sorted(groups.items(), key=lambda group: group[1].start):
-        value = r"[\d.]+" if name in _COUNTS else _VALUE
+        value = _DIGITS if name in _COUNTS else _VALUE
         label = re.sub(r"^[^A-Za-z]+", "", number.label[-_LONGEST_LABEL:])
         parts.append(rf"{_literal(label)}(?P<{name}>{value})")
     return ".*?".join(parts)
