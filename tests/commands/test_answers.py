@@ -27,17 +27,19 @@ def test_every_view_says_how_the_winner_compares_with_defaults_outside_the_range
     from mlflow import MlflowClient
 
     space = {"lr": {"loguniform": [1e-5, 1e-1]}}
-    project.write(BOWL, space=space, defaults={"lr": 0}, epochs=8, trials=None, trainings=8)
+    # An outlook needs ten trials, five of them trained to the end. Which are pruned depends on the order of the
+    # reports, and that is fixed only when one trial runs at a time.
+    project.write(BOWL, space=space, defaults={"lr": 0}, epochs=8, trials=None, trainings=12, concurrency=1)
 
     summary = project.search().stdout
-    assert "it has spent its 8 trainings" in summary
+    assert "it has spent its 12 trainings" in summary
     assert "on a single seed; check that with `tunekit confirm" in summary
     assert "over 2 fresh seeds" in project.run("confirm", project.folder.path, "--top", "1", "--seeds", "2").stdout
 
     status, result = project.status(), tunekit.load(project.folder.path)
     low, high = status["defaults"]["interval"]
     assert 15 < low < status["defaults"]["gain"] < high < 20
-    assert (status["epochs_run"] <= 64, result.outlook["interval"][0]) == (True, 0)
+    assert (status["epochs_run"] <= 96, result.outlook["interval"][0]) == (True, 0)
     page = result.report().read_text()
     assert ("the winner beats them by" in page, "twice the search would gain" in page) == (True, True)
     tags = MlflowClient(status["mlflow"]["uri"]).get_run(status["mlflow"]["parent_run_id"]).data.tags

@@ -119,6 +119,7 @@ def flags_of(command):
 
 def mistakes_in(call):
     """`call` is a `tunekit` line, or its usage with brackets."""
+    call, _, _users_own_command = call.partition(" -- ")
     name = call.split()[1]
     if not name.startswith("--") and name not in COMMAND.commands:
         return [f"{call}: no such command"]
@@ -167,7 +168,9 @@ def test_the_prose_names_real_commands_and_its_links_lead_somewhere(page):
 def test_the_reference_has_every_command_with_all_its_flags():
     rows = re.findall(r"^\| `tunekit (\w+)([^`]*)`", prose_of(REFERENCE), re.MULTILINE)
 
-    documented = {name: set(re.findall(r"--[\w-]+", usage)) for name, usage in rows}
+    documented = {name: set() for name, _ in rows}
+    for name, usage in rows:
+        documented[name].update(re.findall(r"--[\w-]+", usage))
     assert documented == {name: flags_of(command) for name, command in COMMAND.commands.items()}
 
 

@@ -5,7 +5,9 @@ import pytest
 from tunekit.basics.errors import InputError
 from tunekit.cli.init import convert_sweep
 from tunekit.experiment.reader import read_experiment
+from tunekit.importers.command.draft import Draft
 from tunekit.importers.command.metrics import likeliest_first, mode_of
+from tunekit.importers.command.observation import Observation, Option, Series
 from tunekit.importers.command.printed import printed_series
 from tunekit.importers.hydra_sweeper import SweeperConversion
 from tunekit.model.axis import Axis
@@ -37,6 +39,27 @@ def test_the_pattern_reads_the_likeliest_score_of_a_line(line, name, mode):
     assert (series.name, mode_of(series.name)) == (name, mode)
     reports = OutputReader(name, Axis(10), series.place).read(output.encode(), is_last=True)
     assert [report.metrics[name] for report in reports] == [0.5, 0.25]
+
+
+def test_a_count_in_thousands_is_not_taken_for_the_step():
+    series = likeliest_first(printed_series("steps: 2k score: 9\nsteps: 4k score: 12\n"))[0]
+
+    assert series.rows == [{"score": 9}, {"score": 12}]
+
+
+def test_a_log_of_each_validation_batch_loses_to_the_printed_score_of_the_epoch():
+    logged = Series("accuracy/valid", "tensorboard", "log", [{"accuracy/valid": 0.5, "step": n} for n in range(12)])
+    printed = printed_series("val_accuracy : 0.5\n" * 3)
+
+    assert likeliest_first([logged, *printed])[0].name == "val_accuracy"
+    assert likeliest_first([logged, *printed_series("val_accuracy : 0.5\n" * 12)])[0].name == "accuracy/valid"
+
+
+def test_a_config_of_presets_leaves_a_gap_rather_than_search_one_that_is_not_used():
+    presets = [Option(f"game{number}.lr", 0.01) for number in range(6)]
+    seen = Observation(["python", "train.py"], {"config": presets}, "a.yml", printed_series("val_loss 1\n"), True)
+
+    assert Draft(seen, ask=lambda *_: None).gaps == ["space"]
 
 
 def converted(sweeper, **top):

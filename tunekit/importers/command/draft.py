@@ -36,7 +36,7 @@ class Draft:
         self._ask = ask
         self._source = _source_of_the_values(seen)
         self._line = CommandLine(seen.words, is_for_hydra=self._source == "hydra")
-        self._options = seen.options.get(self._source, []) if self._source else []
+        self._options = options.without_presets(seen.options.get(self._source, [])) if self._source else []
         if self._source == "config":
             self._options = _with_their_flags(self._options, seen.options.get("parser", []), self._line)
         self._ranges = options.ranges_that_matter(self._options)
@@ -202,7 +202,7 @@ def _source_of_the_values(seen: Observation) -> OptionSource | None:
     found = [source for source in sources if seen.options.get(source)]
     for rules in options.WHAT_USUALLY_MATTERS, options.WHAT_ELSE_MATTERS:
         for source in found:
-            if options.ranges_by(rules, seen.options[source]):
+            if options.ranges_by(rules, options.without_presets(seen.options[source])):
                 return source
     return found[0] if found else None
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Literal
 
 from tunekit.importers.command.observation import Series
@@ -60,8 +61,22 @@ def _names_the_training(name: str) -> bool:
 
 def likeliest_first(all_series: list[Series]) -> list[Series]:
     """Return the series that sound like scores, with the likeliest objective first."""
-    scores = (series for series in all_series if mode_of(series.name))
-    return sorted((series for series in scores if _has_a_real_value(series)), key=_unlikeliness)
+    scores = [series for series in all_series if mode_of(series.name) and _has_a_real_value(series)]
+    marked = (replace(each, is_of_batches=True) if _has_a_rarer_twin(each, scores) else each for each in scores)
+    return sorted(marked, key=_unlikeliness)
+
+
+def _has_a_rarer_twin(series: Series, scores: list[Series]) -> bool:
+    """Tell whether the same score is shown far less often elsewhere. This one is then likely that of single batches."""
+    if all("epoch" in row for row in series.rows):
+        return False
+    twins = (other for other in scores if _meaning_of(other.name) == _meaning_of(series.name))
+    return any(2 <= len(twin.rows) <= len(series.rows) / 2 for twin in twins)
+
+
+def _meaning_of(name: str) -> set[str]:
+    """Return the words of a name, so that `accuracy/valid` has the same as `val_accuracy`."""
+    return {"validation" if word in _VALIDATION else word for word in _words_of(name)}
 
 
 def _has_a_real_value(series: Series) -> bool:

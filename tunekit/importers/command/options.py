@@ -1,6 +1,7 @@
 """Guess from their names what a program's options are for, and in which ranges the ones that matter are searched."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from tunekit.basics.secrets import MASK, masked
 from tunekit.importers.command.observation import Option
 
 MOST_SEARCHED = 5
+_FEWEST_PRESETS = 5
 _EPOCHS = r"((max|num|n|nb|total|train|num_train|training)_?)?epochs?"
 _STEPS = r"(max|num|n|total|train|max_train|num_train|training)_?(steps?|iters?|iterations|timesteps|updates)"
 _ROUNDS = r"n_estimators|num_boost_rounds?|num_rounds?|n_rounds|rounds|num_trees|n_trees|iterations|iters"
@@ -77,6 +79,17 @@ WHAT_USUALLY_MATTERS: dict[str, Callable[[float], Range | None]] = {
 }
 WHAT_ELSE_MATTERS: dict[str, Callable[[float], Range | None]] = {r"(train_)?batch_?size": _size}
 """These are searched only in a program that has none of the above, as they also change what a training costs."""
+
+
+def without_presets(options: list[Option]) -> list[Option]:
+    """Leave out sections that are alternatives, such as one for each environment. Nothing says which of them is used.
+
+    Those are recognised by many sections side by side that share their keys.
+    """
+    sections = [option.name.rpartition(".")[0] for option in options]
+    places = [(section.rpartition(".")[0], option.key) for section, option in zip(sections, options, strict=True)]
+    sections_with = Counter(places)
+    return [option for option, place in zip(options, places, strict=True) if sections_with[place] < _FEWEST_PRESETS]
 
 
 def ranges_that_matter(options: list[Option]) -> dict[str, Range]:

@@ -15,6 +15,7 @@ _DIGITS = r"[\d.,]*\d"
 _VALUE = rf"[-+]?(?:{_DIGITS}(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 _NUMBER = re.compile(r"(?<![\w@.])(?<![A-Za-z]-)[-+]?(?:(?:\d+(?:,\d{3})*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan\b)(?!'s)")
 """This matches a number that stands by itself, unlike those in `top1`, `Acc@1`, `top-1` and LightGBM's `1's`."""
+_THOUSANDS = re.compile(r"[kKM]\b")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _COUNTS = {"epoch": r"\bepoch\W*$", "step": r"(\b|_)(step|steps|iter|iteration|timesteps)\W*$"}
 _BATCHES = re.compile(r"(?<!epoch)(?<!epoch )(?<!epoch \[)(?<!epoch: )(?<![\d.])\d+ ?/ ?\d+|%\||it/s", re.IGNORECASE)
@@ -28,6 +29,8 @@ class _Number(NamedTuple):
     label: str
     text: str
     start: int
+    is_abbreviated: bool
+    """Whether it counts thousands or millions, as in `2k`."""
 
 
 def printed_series(output: str) -> list[Series]:
@@ -67,8 +70,9 @@ def _readings_of(line: str) -> Iterator[tuple[str, str, bool]]:
 def _numbers_in(line: str) -> list[_Number]:
     numbers, end = [], 0
     for match in _NUMBER.finditer(line):
-        numbers.append(_Number(line[end : match.start()], match[0], match.start()))
-        end = match.end()
+        is_abbreviated = bool(_THOUSANDS.match(line, match.end()))
+        numbers.append(_Number(line[end : match.start()], match[0], match.start(), is_abbreviated))
+        end = match.end() + is_abbreviated
     return numbers
 
 
@@ -92,7 +96,7 @@ def _counts_among(numbers: list[_Number]) -> dict[str, _Number]:
     """Return the line's epoch, or else its step. Beside an epoch, a step is only a place inside that."""
     for unit, label in _COUNTS.items():
         for number in numbers:
-            if re.search(label, number.label, re.IGNORECASE):
+            if re.search(label, number.label, re.IGNORECASE) and not number.is_abbreviated:
                 return {unit: number}
     return {}
 
