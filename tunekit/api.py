@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
+from tunekit.basics import spelling
 from tunekit.basics.errors import TunekitError
 from tunekit.basics.values import flatten, plain
 from tunekit.experiment.experiment import Experiment
@@ -59,6 +60,7 @@ def search(
     return running._wait_in_the_foreground()
 
 
+@spelling.for_python()
 def start(
     trainable: Source,
     *,
@@ -89,6 +91,7 @@ def load(path: str | os.PathLike[str]) -> Result:
     return Result(view, partial(_confirm, view.folder.path, None))
 
 
+@spelling.for_python()
 def _confirm(folder: Path, original: Search | None, trainable: Any, top: int, seeds: int, quiet: bool) -> Result:
     """Carry out `Result.confirm`.
 
@@ -126,7 +129,11 @@ class RunningSearch:
 
     def wait(self, timeout: float | None = None) -> Result:
         """Wait for the search's end, and return its result. It watches its own parts, so no `timeout` is needed."""
-        if not self._over.wait(timeout):
+        try:
+            has_ended = self._over.wait(timeout)
+        except KeyboardInterrupt:
+            raise _interrupt("the search goes on; `stop()` ends it") from None
+        if not has_ended:
             raise TimeoutError(f"the search is still running after {timeout:g} s")
         if self._error is not None:
             raise self._error
@@ -159,6 +166,7 @@ class RunningSearch:
     def __repr__(self) -> str:
         return f"<RunningSearch in {self.folder}, {'over' if self.done else 'running'}>"
 
+    @spelling.for_python()
     def _run(self, display: Display, screen: ExitStack) -> None:
         """Run the search on its own thread, and keep its outcome for `wait`."""
         try:
@@ -176,7 +184,7 @@ class RunningSearch:
                 return self.wait()
             except KeyboardInterrupt:
                 self._stop_and_wait("SIGINT", "it was interrupted from the keyboard")
-                raise
+                raise _interrupt("the search has stopped, and can be resumed") from None
 
     def _stop_and_die(self, signal_number: int, frame: object) -> None:
         """On SIGTERM, stop the search, and then let the signal end the process as it would have.
@@ -201,6 +209,13 @@ class RunningSearch:
         if self.done:
             self.wait()  # If the search could not start, this raises the reason.
         return requests.send(self._search.folder, verb, argument, seconds=_SECONDS_TO_ANSWER)
+
+
+def _interrupt(what_follows: str) -> KeyboardInterrupt:
+    """Return an interrupt that IPython shows as one line. Its traceback would only have the wait for a thread."""
+    interrupt = KeyboardInterrupt()
+    vars(interrupt)["_render_traceback_"] = lambda: [f"KeyboardInterrupt: {what_follows}"]
+    return interrupt
 
 
 @contextmanager

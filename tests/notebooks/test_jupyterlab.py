@@ -18,6 +18,9 @@ pytestmark = [pytest.mark.ray, pytest.mark.timeout(400)]
 
 PLOTS = ("curves", "progress", "parallel", "slices", "importances", "timeline")
 SHOWN = "return [...document.querySelectorAll('.jp-OutputArea img')].filter(image => image.naturalWidth > 500).length"
+# Plotly's extension shows a picture pixel for pixel, and crops what is wider than the output.
+FIT = """return [...document.querySelectorAll('.jp-OutputArea img')]
+    .every(image => image.naturalWidth <= image.closest('.jp-OutputArea-output').clientWidth)"""
 
 
 def answers(port):
@@ -41,11 +44,12 @@ def test_every_plot_shows_and_survives_a_reload(project):
     try:
         assert wait_until(lambda: answers(port), 90)
         with chromium() as browser:
-            browser.set_window_size(1400, 3600)
+            browser.set_window_size(1280, 3600)
             browser.get(f"http://127.0.0.1:{port}/lab/tree/plots.ipynb?token=t")
             wait_for_text(browser, "plot.timeline()", "Idle")
             browser.execute_script("jupyterapp.commands.execute('notebook:run-all-cells')")
             assert wait_until(lambda: browser.execute_script(SHOWN) == len(PLOTS) or time.sleep(0.5), 120)
+            assert browser.execute_script(FIT)
             browser.execute_script("jupyterapp.commands.execute('docmanager:save')")
             assert wait_until(lambda: path.read_text().count("image/png") >= len(PLOTS), 30)
             browser.refresh()

@@ -136,17 +136,20 @@ def test_an_object_that_cannot_be_pickled_is_named_before_anything_starts(kernel
 
 
 def test_an_interrupt_stops_hung_trials_and_the_cell_resumes(kernel, folder):
-    cell = "result = tunekit.search(hangs_until_told, **gated('interrupted'))"
+    cell = "result = tunekit.search(hangs_until_told, fresh=True, **gated('interrupted'))"
     request = kernel.send(cell)
     wait_for_a_hang(folder, "interrupted")
     kernel.manager.interrupt_kernel()
 
-    assert errors_in(kernel.collect(request)) == ["KeyboardInterrupt: "]
+    outputs = kernel.collect(request)
+    assert (errors_in(outputs), len(dict(outputs)["error"]["traceback"])) == (["KeyboardInterrupt: "], 1)
+    assert "make the same call again, but without `fresh=True`" in last_display(outputs)["text/plain"]
     so_far = tunekit.load(folder / "runs" / "interrupted")
     assert (so_far.state, so_far.best.score) == ("interrupted", 1.0)
 
     (folder / "interrupted").touch()
-    kernel.run(cell)
+    kernel.run(cell.replace("fresh=True, ", ""))
+    assert not (folder / "runs" / "interrupted.1").exists()
     assert kernel.value("result.history.epoch.tolist()") == [1, 2, 3] * 2
 
 

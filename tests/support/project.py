@@ -105,7 +105,8 @@ class Project:
             assert run.data.tags["tunekit.status"] == trial["status"]
             assert run.data.tags.get("tunekit.cause") == trial["cause"]
             for name, value in trial["config"].items():
-                assert isinstance(value, dict | list) or run.data.params[name] == str(value)
+                read = float if isinstance(value, float) else str
+                assert isinstance(value, dict | list) or read(run.data.params[name]) == read(value)
             for name in {name for entry in trial["history"] for name in entry["metrics"]}:
                 logged = client.get_metric_history(run.info.run_id, name.replace("@", "_at_"))
                 found = [(m.step, m.value if math.isfinite(m.value) and abs(m.value) < 1e308 else None) for m in logged]

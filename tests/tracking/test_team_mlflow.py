@@ -3,11 +3,13 @@
 import http.client
 import http.server
 import itertools
+import math
 import re
 import shutil
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -101,6 +103,64 @@ def test_limits_of_a_gateway_are_honoured_and_block_nothing(served):
     writes = [(at, status) for at, status, path in seen if "/api/2.0/" in path]
     pauses = [later - earlier for (earlier, status), (later, _) in itertools.pairwise(writes) if status == 429]
     assert min(pauses) >= 1
+
+
+LUCKY = """
+    import random
+
+    def train(config, trial):
+        done = []
+        for epoch in trial.epochs(done=done):
+            done.append(epoch)
+            luck = random.Random(trial.seed).random() if trial.seed > 99 else 0
+            trial.report(loss=config["lr"] * 1e4 + luck + 1 / epoch, size=config["lr"])
+"""
+
+
+@pytest.mark.ray
+@pytest.mark.timeout(400)
+@pytest.mark.xdist_group("team_mlflow")
+@pytest.mark.usefixtures("warm_server")
+def test_a_search_that_is_synced_later_shows_every_score_and_what_explains_its_order(served, project):
+    from mlflow import MlflowClient
+
+    server = served[3][0].partition("/#")[0]
+    client = MlflowClient(server)
+    rates = [2.39173024e-05, 2.4e-05, 2.5e-05, 2.6e-05, 9e-05]
+    keys = {"constraints": {"size": {"max": 5e-05}}, "score": "last", "scheduler": "asha", "concurrency": 1}
+    project.write(LUCKY, space={"lr": {"grid": rates}}, trials=None, epochs=2, name="later", mlflow=False, **keys)
+    project.folder = SearchFolder(project.root / "runs" / "later")
+    project.search()
+    project.run("sync", "exp.yaml", "--uri", server)
+    loser = client.search_runs([project.status()["mlflow"]["experiment_id"]], "tags.`tunekit.trial` = '0'")[0]
+    client.set_tag(loser.info.run_id, "mlflow.note.content", "my own words")
+    project.search("--set", "epochs=3")
+    project.run("confirm", "exp.yaml", "--top", "1", "--seeds", "2")
+    leaderboard = re.search(r"http://\S+", project.run("ui", "exp.yaml").stdout)[0]
+
+    status = project.status()
+    runs = {run.data.tags.get("tunekit.trial"): run.data for run in client.search_runs([loser.info.experiment_id])}
+    parent, winner = runs.pop(None), runs[str(status["best"]["id"])]
+    assert {"pruned", "completed"} == {run.tags["tunekit.status"] for run in runs.values()}
+    assert all(math.isfinite(run.metrics["best_loss"]) for run in runs.values())
+    assert (runs["0"].params["lr"], runs["0"].tags["mlflow.note.content"]) == ("0.0000239173024", "my own words")
+    assert (parent.tags["epochs"], "epochs" in parent.params) == ("3", False)
+    assert all(Path(parent.tags[f"best.{name}"]).is_dir() for name in ("dir", "workdir", "checkpoint"))
+    mean = status["confirmed"][0]["mean"]
+    assert winner.metrics["best_loss"] == parent.metrics["best_loss"] == mean
+    assert f"loss {mean:.4g} as the mean over 2 fresh seeds" in project.run("status", "exp.yaml").stdout
+
+    with chromium() as browser:
+        browser.set_window_size(1280, 900)
+        browser.get(leaderboard)
+        wait_for_text(browser, "matching runs", "winner")
+        for column in "tags.`tunekit.role`", "metrics.`best_loss`", "metrics.`size`":
+            heading = browser.find_element("css selector", f".ag-header-cell[col-id='{column}']")
+            assert heading.location["x"] + heading.size["width"] < 920  # The assistant's panel begins there.
+        browser.find_element("partial link text", f"trial {status['best']['id']}").click()
+        wait_for_text(browser, "This is the winner")
+        browser.get(browser.find_element("link text", "Its checkpoint").get_attribute("href"))
+        wait_for_text(browser, "done.json")
 
 
 @pytest.mark.ray

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tunekit.analysis.advice import advice_for
 from tunekit.experiment.document import parse_document
 from tunekit.experiment.reader import assigned
 from tunekit.experiment.validation import build_experiment
@@ -80,6 +81,52 @@ def test_on_noise_the_data_cannot_tell():
     assert "The data cannot tell" in report_html(view)
 
 
+def test_a_share_that_few_trials_cannot_tell_is_missing_and_not_zero():
+    def loss(config, epoch):
+        return 3 * config["x"] + config["y"]
+
+    few, many = (search(loss, {"x": UNIT, "y": UNIT, "z": UNIT}, trials=n, sampler="qmc") for n in (12, 60))
+
+    assert ("x" in Result(few).importances, "z" in Result(few).importances) == (True, False)
+    assert ("cannot tell</td>" in report_html(few), "<td>0%</td>" in report_html(few)) == (True, False)
+    assert Result(many).importances["z"] < 0.02
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_optimum_near_a_bound_with_worse_trials_beyond_it_is_no_reason_to_widen(seed):
+    def loss(config, epoch):
+        return math.log10(config["lr"] / 0.04) ** 2
+
+    view = search(loss, {"lr": {"loguniform": [1e-4, 0.1]}}, epochs=1, trials=25, seed=seed)
+
+    assert not any("Widen" in sentence for sentence in Result(view).advice)
+
+
+def test_a_lone_winner_at_a_bound_is_a_reason_to_widen():
+    losses = {1.2e-4: 6.2, 1.6e-4: 6.1, 3e-4: 6.2, 4e-4: 4.5, 6e-4: 3.1, 1.3e-3: 4.3, 4e-3: 2.1, 0.0299: 0.4}
+    settings = {"space": {"lr": {"loguniform": [1e-4, 0.03]}}, "start_with": [{"lr": lr} for lr in losses]}
+
+    [advice] = Result(search(lambda config, epoch: losses[config["lr"]], epochs=1, trials=8, **settings)).advice
+
+    assert advice.endswith('`"lr": {"loguniform": [0.0001, 0.3]}`.')
+
+
+def test_python_gets_keywords_where_the_command_gets_flags():
+    view = search(lambda config, epoch: bowl(config, epoch) - epoch / 50, file="exp.yaml")
+
+    assert ("`--set epochs=24`" in advice_for(view)[0], "`epochs=24`" in Result(view).advice[0]) == (True, True)
+    assert "--" not in repr(Result(view))
+
+
+def test_a_trial_that_was_run_again_is_no_longer_shown_as_failed():
+    view = search(bowl, trials=2)
+    view.record.apply(Incident(0, 1, "exception", 1, "epoch", "KeyError", outcome="the trial has failed"))
+
+    panel = Result(view)._repr_html_()
+    assert ('class="incident fail"' in panel, "the trial has failed" in panel) == (False, False)
+    assert "is now completed" in panel
+
+
 def wiggle(config, epoch):
     return 1 + (config["x"] - 1.5) ** 2 / 100 + random.Random(f"{config} {epoch}").gauss(0, 0.02)
 
@@ -121,7 +168,7 @@ def test_advice_shows_no_secret_of_a_choice():
 CONDITIONAL = {"kind": {"choice": ["on", "b"]}, "x": UNIT | {"step": 0.05, "when": {"kind": "on"}}}
 TO_CARRY_OUT = {
     "Widen": (lambda config, epoch: -config.get("x", 1), {"space": CONDITIONAL, "scheduler": "none"}),
-    "bound of model.x": (lambda config, epoch: -config["model"]["x"], {"space": {"model": {"x": UNIT}}}),
+    "winner's model.x": (lambda config, epoch: -config["model"]["x"], {"space": {"model": {"x": UNIT}}}),
     "made no difference": TRUE_OF["y made no difference"],
     "Train them longer": TRUE_OF["`epochs=24`"],
     "Prune later": (late_bloomers, {"scheduler": {"type": "asha", "reduction": 2}}),
@@ -137,7 +184,7 @@ def test_advice_can_be_pasted_and_then_has_its_effect(words, file):
     loss, settings = TO_CARRY_OUT[words]
     settings = {"space": {"x": UNIT, "y": UNIT}} | settings
     before = search(loss, file=file, **settings)
-    [advice] = (sentence for sentence in Result(before).advice if words in sentence)
+    [advice] = (sentence for sentence in advice_for(before) if words in sentence)
     pasted = advice.split("`")[-2]
 
     if pasted.startswith("--set"):
@@ -151,7 +198,7 @@ def test_advice_can_be_pasted_and_then_has_its_effect(words, file):
         changed = settings | {"space": settings["space"] | entry}
     after = search(loss, file=file, **changed)
 
-    assert advice not in Result(after).advice
+    assert advice not in advice_for(after)
     if words == "Widen":
         assert after.record.searched["x"] == before.record.searched["x"] | {"uniform": [1, 3]}
     if words == "Prune later":

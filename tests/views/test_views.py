@@ -254,11 +254,21 @@ def test_the_report_fits_a_phone(search, browser):
     report = search.root / search.run("report", "exp.yaml").stdout.strip()
     phone = {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    browser.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": True})
     try:
         browser.get(report.as_uri())
         assert browser.execute_script("return document.documentElement.scrollWidth") <= 390
         assert min(cell.size["width"] for cell in browser.find_elements("css selector", ".answer th")) > 200
+        ends = "return [...document.querySelectorAll('.plot .main-svg')].map(svg => svg.getBoundingClientRect().right)"
+        assert wait_until(lambda: len(browser.find_elements("css selector", ".js-plotly-plot")) == 5, 60)
+        assert max(browser.execute_script(ends)) <= 390
+
+        top = browser.execute_script("document.querySelector('.plot').scrollIntoView(); return scrollY")
+        swipe = {"x": 200, "y": 250, "yDistance": -150, "gestureSourceType": "touch"}
+        browser.execute_cdp_cmd("Input.synthesizeScrollGesture", swipe)
+        assert wait_until(lambda: browser.execute_script("return scrollY") > top + 50, 30)
     finally:
+        browser.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": False})
         browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
@@ -283,20 +293,30 @@ def test_the_ui_opens_on_the_leaderboard(search, mlflow, browser):
         cells = browser.find_elements("css selector", ".ag-pinned-left-cols-container .ag-row")
         return [re.search(r"trial (\d+)", cell.text)[1] for cell in sorted(cells, key=lambda cell: cell.location["y"])]
 
+    def by_the_breadcrumb():
+        browser.find_element("partial link text", f"trial {ranked[0]}").click()
+        wait_for_text(browser, "Model metrics", "The leaderboard")
+        browser.find_elements("css selector", "[class*=breadcrumb] a")[-1].click()
+
     failures_last = sorted(search.json["trials"], key=lambda trial: (trial["status"] == "failed", trial["score"]))
     ranked = [str(trial["id"]) for trial in failures_last]
+    place = f'MLflowLocalStorage-1.1-ExperimentPage-["{search.json["mlflow"]["experiment_id"]}"]-ReactComponentState'
+    own_view = place, '{"selectedColumns": ["params.`x`"]}'
     browser.set_window_size(2400, 900)
     with ui(search) as (leaderboard, plain):
+        browser.get(f"{leaderboard.partition('#')[0]}health")
+        browser.execute_script("localStorage.setItem(...arguments)", *own_view)
         browser.get(leaderboard)
         wait_for_text(browser, "4 matching runs", "tunekit.status", "tunekit.cause", "hung", "=1+1")
         assert rows() == ranked
         browser.find_element("partial link text", f"trial {ranked[0]}").click()
         wait_for_text(browser, "Model metrics", "The leaderboard")
         assert browser.find_element("link text", "The leaderboard").get_attribute("href") == leaderboard
-        for way_back in browser.back, browser.refresh:
+        for way_back in browser.back, browser.refresh, by_the_breadcrumb:
             way_back()
             wait_for_text(browser, "4 matching runs", "tunekit.status", "best_loss", "hung", "=1+1")
             assert rows() == ranked
+        assert browser.execute_script("return localStorage.getItem(arguments[0])", place) == own_view[1]
         browser.find_element("css selector", "input[value=CHART]").find_element("xpath", "./ancestor::label").click()
         assert wait_until(lambda: browser.find_elements("css selector", ".parcoords .dimension"), 60), text_of(browser)
 

@@ -8,7 +8,8 @@ from statistics import median
 from typing import Any
 
 from tunekit.analysis import wording
-from tunekit.analysis.axes import ParamAxis, axes_of, hashable
+from tunekit.analysis.axes import ParamAxis, hashable
+from tunekit.analysis.bounds import UNBOUNDED_KINDS, bounds_to_move
 from tunekit.analysis.failures import INFEASIBLE, Region, Side, failing_regions
 from tunekit.analysis.import_advice import import_once_advice, is_worth_importing_once
 from tunekit.analysis.importances import Importances, importances_of
@@ -25,18 +26,12 @@ from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
 
 _LEADERS = 3
-_MOST_LEADERS = 10
-_SHARE_THAT_MATTERS = 0.15
-_NEAR_A_BOUND = 0.15
 _SHARE_OF_NO_DIFFERENCE = 0.01
-_EXPLAINED_TO_CALL_ONE_IDLE = 0.7
-_FEWEST_TRIALS_TO_CALL_ONE_IDLE = 20
 _MOST_IDLE_NAMED = 3
 _FEWEST_FOR_A_CORRELATION = 8
 _MISLEADING_AGREEMENT = 0.1
 _GOOD_AGREEMENT = 0.6
 _MOST_POSITIONS_TESTED = 50
-_UNBOUNDED_KINDS = {"normal", "scipy"}
 _OPERATOR_FOR_OUTSIDE = {Side.EQUAL: "!=", Side.AT_LEAST: "<", Side.AT_MOST: ">"}
 
 
@@ -54,7 +49,7 @@ def _sentences(view: SearchView) -> list[str]:
     importances = importances_of(record)
     regions = failing_regions(record)
     return [
-        *_widen_ranges(record, importances),
+        *_widen_ranges(record),
         *_leave_out_regions(record, regions),
         *_give_a_larger_budget(record),
         *_train_longer(record),
@@ -69,43 +64,18 @@ def _sentences(view: SearchView) -> list[str]:
 # Widen a range
 
 
-def _widen_ranges(record: SearchRecord, importances: Importances) -> Iterator[str]:
-    """Advise a wider range for each hyperparameter that matters, and whose best values lie at one of its bounds."""
-    axes = {axis.name: axis for axis in axes_of(record)}
-    best_tenth = min(importances.trials // 10, _MOST_LEADERS)
-    leaders = record.standing.leaders(max(best_tenth, _LEADERS))
-    for name, share in importances.shares.items():
-        if share >= _SHARE_THAT_MATTERS and _has_bounds(record, axes[name]):
-            yield from _widen_one_range(record, axes[name], share, leaders)
-
-
-def _has_bounds(record: SearchRecord, axis: ParamAxis) -> bool:
-    """Tell whether the space gives this hyperparameter a range with two ends."""
-    form = record.searched.get(axis.name)
-    if not form or axis.choices:
-        return False
-    return _UNBOUNDED_KINDS.isdisjoint(form)
-
-
-def _widen_one_range(record: SearchRecord, axis: ParamAxis, share: float, leaders: list[TrialRecord]) -> Iterator[str]:
-    """Advise moving the bound at which the leaders crowd, if they crowd at one and it can be moved."""
-    values = [axis.values[trial.id] for trial in leaders if trial.id in axis.values]
-    if len(values) < _LEADERS:
-        return
-    place = median(map(axis.fraction, values))
-    if place < _NEAR_A_BOUND:
-        side, bound, wider = "lower", axis.low, _extended_downwards(axis)
-    elif 1 - place < _NEAR_A_BOUND:
-        side, bound, wider = "upper", axis.high, _extended_upwards(axis)
-    else:
-        return
-    if wider:
-        kind = next(iter(record.searched[axis.name]))
-        yield (
-            f"The best {len(values)} trials crowd at the {side} bound of {axis.name}, {number(bound)}: their median is "
-            f"{number(median(values))}, and it explains {share:.0%} of the scores. "
-            f"Widen it to {range_snippet(record, axis.name, kind, wider)}."
-        )
+def _widen_ranges(record: SearchRecord) -> Iterator[str]:
+    """Advise a wider range wherever a bound seems to hold the winner back, and can be moved."""
+    for bound in bounds_to_move(record):
+        axis = bound.axis
+        wider = _extended_downwards(axis) if bound.side == "lower" else _extended_upwards(axis)
+        if wider and record.best:
+            kind = next(iter(record.searched[axis.name]))
+            yield (
+                f"The winner's {axis.name}, {number(axis.values[record.best.id])}, is close to its {bound.side} bound, "
+                f"{number(bound.value)}, and the scores improve towards that. "
+                f"Widen it to {range_snippet(record, axis.name, kind, wider)}."
+            )
 
 
 def _extended_upwards(axis: ParamAxis) -> list[float] | None:
@@ -167,7 +137,7 @@ def _snippet_without(record: SearchRecord, region: Region) -> str:
     kind = next(iter(form))
     if axis.choices:
         return range_snippet(record, axis.name, kind, _choices_outside(region, form[kind]))
-    if kind in _UNBOUNDED_KINDS:
+    if kind in UNBOUNDED_KINDS:
         kind = "uniform"
     if region.side is Side.AT_LEAST:
         return range_snippet(record, axis.name, kind, [axis.low, max(region.values_outside)])
@@ -328,7 +298,7 @@ def _hold_idle_hyperparameters_constant(
 ) -> Iterator[str]:
     """Advise giving the winner's value to the hyperparameters that made no difference to the score."""
     has_other_aims = record.objective.constraints or record.objective.tradeoff  # They might matter for those.
-    if not record.best or has_other_aims or not _can_rule_out(importances):
+    if not record.best or has_other_aims:
         return
     values = searched_values(record, record.best)
     removable = values.keys() - _names_in_conditions(record) - {region.axis.name for region in regions}
@@ -336,12 +306,6 @@ def _hold_idle_hyperparameters_constant(
     if idle:
         idlest = idle[-1]
         yield _idle_sentence(idle, importances.trials, example=space_snippet(record, idlest, values[idlest]))
-
-
-def _can_rule_out(importances: Importances) -> bool:
-    """Tell whether enough trials have been explained well enough for a tiny share to mean "no difference"."""
-    trials_needed = max(_FEWEST_TRIALS_TO_CALL_ONE_IDLE, 2 * len(importances.shares))
-    return importances.explained >= _EXPLAINED_TO_CALL_ONE_IDLE and importances.trials >= trials_needed
 
 
 def _names_in_conditions(record: SearchRecord) -> set[str]:

@@ -15,6 +15,7 @@ from tunekit.analysis.intervals import (
     seed_made_no_difference,
 )
 from tunekit.analysis.wording import number
+from tunekit.basics import spelling
 from tunekit.basics.secrets import masked
 from tunekit.basics.units import count
 from tunekit.model.confirmation import Confirmed
@@ -62,7 +63,8 @@ def _findings(record: SearchRecord, seeds: int) -> Iterator[str]:
     for result in record.standing.confirmed:
         yield _finalist_line(record, result, seeds)
     if has_failed_repeats(record):
-        yield "search again with --retry-failed, once the cause is mended, to run the seeds that failed"
+        retry = spelling.option("retry_failed")
+        yield f"search again with {retry}, once the cause is mended, to run the seeds that failed"
     comparable = _comparable_results(record, seeds)
     if all(seed_made_no_difference(result.scores) for result in comparable):
         yield "the seed made no difference, so the code fixes its own or uses none; let it use `trial.seed` or {seed}"

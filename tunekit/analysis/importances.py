@@ -6,43 +6,42 @@ that an adaptive sampler has merely held still beside good scores gets no credit
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunekit.analysis.axes import ParamAxis, axes_of
-from tunekit.analysis.thinning import thinned
+from tunekit.analysis.evidence import FEWEST_TRIALS, comparable_losses, features_of, usable_trials, with_gaps_filled
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
-from tunekit.sampling.auto import log_ranks
 from tunekit.sampling.cube import Array
-from tunekit.sampling.proposer import Outcome
 
-FEWEST_TRIALS = 8
 _GROWTH_BETWEEN_ESTIMATES = 1.25
 _TREES = 40
 _MOST_SAMPLES_PER_TREE = 400
-_MOST_MILESTONES = 12
-_MOST_CHOICES = 64
 _CANDIDATES_PER_STEP = 3
 _MOST_SELECTED = 6
 _SMALLEST_SHARE = 0.02
 _STANDARD_ERRORS_OF_A_SURE_GAIN = 2.0
 _STANDARD_ERRORS_FROM_CHANCE = 2.3
 _AGREEMENT_THAT_ALWAYS_SUFFICES = 0.7
+_EXPLAINED_TO_CALL_THE_REST_SMALL = 0.7
+_FEWEST_TRIALS_TO_CALL_ONE_SMALL = 20
 
 
 @dataclass(frozen=True)
 class Importances:
     shares: dict[str, float] = field(default_factory=dict)
-    """Each hyperparameter's share of the scores' variance, largest first. It is empty if the data cannot tell."""
+    """Each hyperparameter's share of the scores' variance, largest first. One that is undetermined is missing."""
     trials: int = 0
     """The number of trials that the estimate is based on."""
 
-    @property
-    def explained(self) -> float:
-        """The share of the variance that all hyperparameters explain together."""
-        return sum(self.shares.values())
+
+class _Estimate(NamedTuple):
+    shares: Array
+    is_sure: NDArray[np.bool_]
+    """For each hyperparameter, whether it surely has an effect."""
 
 
 class _Fit(NamedTuple):
@@ -57,22 +56,14 @@ class _Fit(NamedTuple):
 
 
 def importances_of(record: SearchRecord) -> Importances:
-    """Return the importances. Estimating them is slow, so they are cached in the record.
-
-    Forks are left out, as they repeat a config or inherit another's training.
-    """
-    trials = [trial for trial in record.trials.values() if trial.parent is None and _has_a_usable_score(trial)]
+    """Return the importances. Estimating them is slow, so they are cached in the record."""
+    trials = usable_trials(record)
     cached: Importances | None = record.cache.get("importances")
     if cached is not None and _is_fresh(cached, len(trials), record):
         return cached
     importances = Importances(_shares_by_name(record, trials), len(trials))
     record.cache["importances"] = importances
     return importances
-
-
-def _has_a_usable_score(trial: TrialRecord) -> bool:
-    """Tell whether it ended with a finite score. An infeasible trial counts too, as `failures.py` explains those."""
-    return trial.status in ("completed", "pruned") and trial.score is not None and math.isfinite(trial.score)
 
 
 def _is_fresh(cached: Importances, trials: int, record: SearchRecord) -> bool:
@@ -93,55 +84,30 @@ def _shares_by_name(record: SearchRecord, trials: list[TrialRecord]) -> dict[str
     used_axes = [axis for axis in axes_of(record) if not ids.isdisjoint(axis.values)]
     if not used_axes:
         return {}
-    shares = _estimate_shares([_features(axis, trials) for axis in used_axes], _comparable_losses(trials))
-    if shares is None:
+    estimate = _estimate_shares([features_of(axis, trials) for axis in used_axes], comparable_losses(trials))
+    if estimate is None:
         return {}
-    by_name = {axis.name: float(share) for axis, share in zip(used_axes, shares, strict=True)}
+    by_name = {}
+    for axis, share, is_sure in zip(used_axes, estimate.shares, estimate.is_sure, strict=True):
+        if is_sure or _is_known_to_be_small(axis, estimate, trials):
+            by_name[axis.name] = float(share)
     return dict(sorted(by_name.items(), key=lambda name_and_share: -name_and_share[1]))
 
 
-def _comparable_losses(trials: list[TrialRecord]) -> Array:
-    """Return a loss for each trial that does not punish a pruned one for having trained less.
+def _is_known_to_be_small(axis: ParamAxis, estimate: _Estimate, trials: list[TrialRecord]) -> bool:
+    """Tell whether finding no effect means that there is little. Otherwise it may only mean too few trials.
 
-    The trials are ranked by comparing them only at equal positions. Their losses are then dealt out in that order.
+    That takes enough trials which have used the hyperparameter, and little variance left for it to explain.
     """
-    pruned_at = {trial.scores[-1].position for trial in trials if trial.status == "pruned" and trial.scores}
-    milestones = [*thinned(sorted(pruned_at), _MOST_MILESTONES), math.inf]
-    standing = log_ranks([Outcome.by_score(trial, milestones) for trial in trials])
-    ranks = np.searchsorted(np.sort(standing), standing)
-    sorted_losses = np.sort([trial.objective.loss(trial.score or 0.0) for trial in trials])
-    return np.asarray(_with_outliers_capped(sorted_losses)[ranks])
+    used_by = sum(trial.id in axis.values for trial in trials)
+    trials_needed = max(_FEWEST_TRIALS_TO_CALL_ONE_SMALL, 2 * len(estimate.shares))
+    return used_by >= trials_needed and estimate.shares.sum() >= _EXPLAINED_TO_CALL_THE_REST_SMALL
 
 
-def _with_outliers_capped(losses: Array) -> Array:
-    """Cap the losses far above the upper quartile. Otherwise one that has blown up would be all there is to explain."""
-    lower_quartile, upper_quartile = np.percentile(losses, [25, 75])
-    if upper_quartile > lower_quartile:
-        return np.asarray(np.minimum(losses, upper_quartile + 3 * (upper_quartile - lower_quartile)))
-    return losses
-
-
-def _features(axis: ParamAxis, trials: list[TrialRecord]) -> Array:
-    """Return one hyperparameter as a matrix with a row for each trial. The row is NaN if the trial did not use it."""
-    rows = {trial.id: _encoded(axis, axis.values[trial.id]) for trial in trials if trial.id in axis.values}
-    width = len(next(iter(rows.values())))
-    unused = [math.nan] * width
-    return np.array([rows.get(trial.id, unused) for trial in trials], dtype=float)
-
-
-def _encoded(axis: ParamAxis, value: Any) -> list[float]:
-    """Return the value as a forest can take it: one number if the values have an order, and one-hot otherwise."""
-    if not axis.choices:
-        return [axis.fraction(value)]
-    if axis.is_numeric:
-        return [axis.choices.index(value)]
-    return [float(value == choice) for choice in axis.choices[:_MOST_CHOICES]]
-
-
-def _estimate_shares(features: list[Array], losses: Array) -> Array | None:
+def _estimate_shares(features: list[Array], losses: Array) -> _Estimate | None:
     """Return a share for each hyperparameter, given a matrix of features for each. Return `None` for mere noise."""
     random = np.random.default_rng(0)
-    features = [_with_gaps_filled(matrix, random) for matrix in features]
+    features = [with_gaps_filled(matrix, random) for matrix in features]
     fit_of_all = _fit(features, losses, random)
     needed = min(_STANDARD_ERRORS_FROM_CHANCE / math.sqrt(len(losses)), _AGREEMENT_THAT_ALWAYS_SUFFICES)
     beats_chance = fit_of_all.agreement > needed
@@ -156,18 +122,7 @@ def _estimate_shares(features: list[Array], losses: Array) -> Array | None:
     sure_shares = np.array([selected.get(index, 0.0) for index in range(len(features))])
     # What the others add is not sure, so they share a part of what is left, by how much the first forest used them.
     left = (1 - sure_shares.sum()) * fit_of_all.agreement**2 / 2
-    return np.where(sure_shares, sure_shares, left * rises / rises.sum())
-
-
-def _with_gaps_filled(matrix: Array, random: np.random.Generator) -> Array:
-    """Give each trial that did not use the hyperparameter the value of a random trial that did.
-
-    A special value for "unused" would reveal the condition, and take credit from the hyperparameter that decides it.
-    """
-    is_unused = np.isnan(matrix[:, 0])
-    filled = matrix.copy()
-    filled[is_unused] = random.choice(matrix[~is_unused], is_unused.sum())
-    return filled
+    return _Estimate(np.where(sure_shares, sure_shares, left * rises / rises.sum()), sure_shares > _SMALLEST_SHARE)
 
 
 def _select_one_by_one(

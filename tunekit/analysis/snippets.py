@@ -1,7 +1,7 @@
 """Write a change to an experiment so that its user can paste it.
 
-A search from an experiment file gets YAML or `--set`, one from Python gets Python, and an Optuna objective gets a call
-of `trial.suggest_*`. Each snippet is in backticks, which the report turns into a code span.
+An experiment file gets YAML, the command gets `--set`, Python gets keywords, and an Optuna objective gets a call of
+`trial.suggest_*`. Each snippet is in backticks, which the report turns into a code span.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 import shlex
 from typing import Any
 
+from tunekit.basics import spelling
 from tunekit.basics.values import label
 from tunekit.experiment.settings import sections
 from tunekit.model.search_record import SearchRecord
@@ -17,8 +18,8 @@ _NEEDS_NO_QUOTES_IN_YAML = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[a-z
 
 
 def setting_snippet(record: SearchRecord, key: str, value: Any) -> str:
-    """Return what sets a dotted key: `--set epochs=24` for a search from a file, and otherwise `epochs=24`."""
-    if _has_a_file(record):
+    """Return what sets a dotted key: `--set epochs=24` for the command, and otherwise `epochs=24`."""
+    if _has_a_file(record) and not spelling.is_for_python():
         assignment = f"{key}={_written(value, in_yaml=True)}"
         return f"`--set {shlex.quote(assignment)}`"
     section, _, option = key.partition(".")
@@ -47,6 +48,9 @@ def space_snippet(record: SearchRecord, name: str, value: Any) -> str:
     if not is_nested:
         in_yaml = _has_a_file(record)
         return f"`{_written(name, in_yaml)}: {_written(value, in_yaml)}`"
+    if _has_a_file(record) and spelling.is_for_python():
+        section, _, last = name.rpartition(".")
+        return f"`{_written(last, in_yaml=True)}: {_written(value, in_yaml=True)}` under space.{section}"
     if _has_a_file(record):
         return setting_snippet(record, f"space.{name}", value)
     subscripts = "".join(map(_subscript, name.split(".")))

@@ -7,9 +7,11 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from tunekit.analysis.searched import searched_values
+from tunekit.basics import spelling
 from tunekit.basics.secrets import masked, masked_words
 from tunekit.basics.units import count
 from tunekit.model.axis import format_position
@@ -173,9 +175,9 @@ def score_text(trial: TrialRecord) -> str:
 
 
 def how_to_confirm(view: SearchView) -> str:
-    """Return the command, or the Python call if the code or a config's objects exist only in the user's process."""
+    """Return the command or the Python call. Only the call can confirm code or objects of the user's process."""
     configs_are_recorded = all(trial.literal is not None for trial in view.record.standing.eligible)
-    if is_in_its_folder(view.record) and configs_are_recorded:
+    if is_in_its_folder(view.record) and configs_are_recorded and not spelling.is_for_python():
         return f"`tunekit confirm {shown_path(view.folder.path)}`"
     return "`result.confirm()`"
 
@@ -186,6 +188,26 @@ def score_place(record: SearchRecord, trial: TrialRecord) -> str:
         return f"as the mean over {count(len(trial.repeat_scores), 'seed')}"
     lead = {"mean": "as the mean up to", "recent": "as the mean of the tenth up to"}.get(record.objective.rule, "at")
     return f"{lead} {record.axis.name(trial.best_position or 0)}"
+
+
+def winning_score(record: SearchRecord, best: TrialRecord) -> tuple[str, str]:
+    """Return the number by which the best trial has won, and where that comes from.
+
+    After a confirmation it is the mean on fresh seeds. The search's own score is partly the luck that got it chosen.
+    """
+    own_score, place = number(best.score), score_place(record, best)
+    for finalist, scores in record.standing.confirmed:
+        if finalist is best and scores:
+            seeds = count(len(scores), "fresh seed")
+            return number(fmean(scores)), f"as the mean over {seeds}; in the search, {own_score} {place}"
+    return own_score, place
+
+
+def parent_text(record: SearchRecord, trial: TrialRecord) -> str:
+    """Return the trial that this one was forked from and where, such as "3 at epoch 8", or an empty text."""
+    if trial.parent is None:
+        return ""
+    return f"{trial.parent} at {record.axis.name(trial.start)}" if trial.start else str(trial.parent)
 
 
 def schedule_of(record: SearchRecord, trial: TrialRecord) -> list[dict[str, Any]]:
@@ -277,6 +299,18 @@ def incident_text(incident: Incident, folder: Path) -> str:
         lines.append(hint)
     lines.append(f"{incident.outcome} · details: tunekit explain {shown_path(folder)} {incident.trial}")
     return "\n  ".join(lines)
+
+
+def is_repaired(record: SearchRecord, incident: Incident) -> bool:
+    """Tell whether the incident failed its trial, but that has been run again since."""
+    return incident.action == "fail" and record.trials[incident.trial].status != "failed"
+
+
+def outcome_by_now(record: SearchRecord, incident: Incident) -> str:
+    """Return what was done about the incident, unless a later run of its trial has made that untrue."""
+    if is_repaired(record, incident):
+        return f"since then it was run again, and is now {record.trials[incident.trial].status}"
+    return incident.outcome
 
 
 def alike_line(incidents: list[Incident]) -> str:

@@ -11,6 +11,10 @@ KeyPath = tuple[str | int, ...]
 class TunekitError(Exception):
     """The user can act on this error, so the command prints it without a traceback."""
 
+    def _render_traceback_(self) -> list[str]:
+        """Return the lines that IPython shows in place of a traceback, which would only bury the message."""
+        return f"{type(self).__name__}: {self}".splitlines()
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -37,10 +41,6 @@ class InputError(TunekitError, ValueError):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
-
-    def _render_traceback_(self) -> list[str]:
-        """Return the lines that IPython shows in place of a traceback, which would only bury the problems."""
-        return f"{type(self).__name__}: {self}".splitlines()
 
 
 def refusal(message: str, fix: str = "", key: KeyPath = ()) -> InputError:

@@ -27,7 +27,7 @@ def sync_search(path: Path, uri: str | None) -> None:
         print(f"The running search syncs by itself; MLflow lags by {format_duration(view.mlflow_lag)}.")
         return
 
-    target = _target(view, uri)
+    target = target_of(view, uri)
     shown_uri = masked_uri(target.uri)
     with closing(Sync(view.folder, target, _warn)) as sync:
         is_up_to_date = sync.finish()
@@ -40,15 +40,21 @@ def sync_search(path: Path, uri: str | None) -> None:
     raise TunekitError(f"MLflow at {shown_uri} is not up to date; try again when it answers")
 
 
-def _target(view: SearchView, uri: str | None) -> Target:
-    """Return where to sync to. A search that ran with `mlflow: false` gets the defaults that it would have had."""
+def target_of(view: SearchView, uri: str | None = None) -> Target:
+    """Return the store at `uri`, or else the search's own.
+
+    For a search that ran with `mlflow: false`, that is where it was synced to, or else the default store.
+    """
     experiment = view.record.experiment
     settings = experiment["mlflow"] or {"uri": None, "experiment": None}
     target = Target.of(experiment | {"mlflow": settings}, view.folder)
     assert target
-    if uri or not view.uses_mlflow:
-        return replace(target, uri=resolve_uri(uri, Path.cwd()) or target.uri)
-    return target
+    if view.uses_mlflow and not uri:
+        return target
+    last_synced = replace(target, uri=view.tracking.uri)
+    if not uri and last_synced.can_be_opened_again:
+        return last_synced
+    return replace(target, uri=resolve_uri(uri, Path.cwd()) or target.uri)
 
 
 def _warn(message: str) -> None:

@@ -5,9 +5,9 @@ import signal
 from pathlib import Path
 from typing import NoReturn
 
-from tunekit.basics.errors import TunekitError, refusal
+from tunekit.basics.errors import TunekitError
 from tunekit.cli.signals import exit_on
-from tunekit.cli.sync import sync_search
+from tunekit.cli.sync import sync_search, target_of
 from tunekit.model.search_record import SearchRecord
 from tunekit.store.view import SearchView
 from tunekit.tracking import leaderboard
@@ -18,9 +18,7 @@ from tunekit.tracking.target import Target
 def serve_ui(path: Path, port: int | None) -> None:
     """Bring the store up to date, and print the links. A store that has no server of its own is served until Ctrl-C."""
     view = SearchView.read(path)
-    target = Target.of(view.record.experiment, view.folder)
-    if target is None:
-        raise refusal("this search ran with `mlflow: false`", "use `tunekit report`, or run it again with MLflow on")
+    target = target_of(view)
     if _needs_a_sync(view, target):
         sync_search(path, None)
     experiment_id = SearchView.read(path).tracking.experiment_id
@@ -37,9 +35,9 @@ def serve_ui(path: Path, port: int | None) -> None:
 
 
 def _needs_a_sync(view: SearchView, target: Target) -> bool:
-    """Tell whether the store may lack something. A running search syncs itself, and an interrupt skips the files."""
+    """Tell whether the store may lack something. A search syncs itself, but skips the files after an interrupt."""
     if view.record.state == "running":
-        return False
+        return not view.uses_mlflow
     return view.record.state != "finished" or not target.holds(view)
 
 

@@ -117,7 +117,7 @@ class SearchLoop:
         project = self.plan.code.project
         if project and (edited := edited_in_place(project)):
             message = f"{edited} changed, and under `workdir: project` later trials would run that edit"
-            ending = Ending("aborted", "code_edited", f"{message}; undo it, or resume with --code new")
+            ending = Ending("aborted", "code_edited", f"{message}; undo it, or resume and choose the new code")
             self._coordinator.end_early(ending)
         if self._coordinator.early_ending or not self._supervisors.holds(slot):
             return None
@@ -154,6 +154,8 @@ class SearchLoop:
                 self._coordinator.lost(trial, "node_lost", slot.loss_message())
             else:
                 self._coordinator.returned(trial)
+        if trial.is_final:
+            self.recorder.folder.make_the_folders_of(trial.id)
         if trial.is_final and (warning := self._disk.warning_after(trial, self._coordinator.trials_left)):
             self.recorder.append(Warned(None, "disk", warning))
 

@@ -7,13 +7,12 @@ not the code, the objective, or a constant of the training.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tunekit.basics import spelling
 from tunekit.basics.errors import KeyPath, Problem
 from tunekit.basics.secrets import masked, masked_source, may_be_replaced
 from tunekit.basics.values import label
 
 COMPARABLE_IF_EQUAL = ("trainable", "command", "metric", "mode", "score", "epochs", "steps", "ranks", "repeats")
-_FIX = "change it back, or start anew with --fresh or fresh=True (which keeps the old folder), or another output"
-_FIX_FOR_A_SPACE = f"{_FIX}, where `warm_start: [this search's folder]` starts from its best configs"
 
 
 def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Problem]:
@@ -24,11 +23,11 @@ def unsound_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     for key in COMPARABLE_IF_EQUAL:
         before, after = old.get(key), new.get(key)
         if key in old and before != after and not _is_an_allowed_raise(key, before, after):
-            yield _changed((key,), masked_source(label(before), ()), masked_source(label(after), ()), _FIX)
+            yield _changed((key,), masked_source(label(before), ()), masked_source(label(after), ()), _fix())
     if "space" in old:
         yield from _unsound_changes_of_the_space(old["space"], new["space"])
     else:
-        yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", _FIX)
+        yield Problem(("output",), "holds the search of a Tuner, which only Tune could resume", _fix())
 
 
 def _without_resume_arguments(described: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -51,7 +50,7 @@ def _unsound_changes_of_the_space(old: Mapping[str, Any], new: Mapping[str, Any]
     for name in old_roles | new_roles:
         before, after = old_roles.get(name, "absent"), new_roles.get(name, "absent")
         if before != after or _is_changed_behind_its_mask(name, old["constants"], new["constants"]):
-            yield _changed(("space", *name.split(".")), before, after, _FIX_FOR_A_SPACE)
+            yield _changed(("space", *name.split(".")), before, after, _fix_for_a_space())
 
 
 def _roles(space: Mapping[str, Any]) -> dict[str, str]:
@@ -77,3 +76,12 @@ def _is_changed_behind_its_mask(name: str, old_constants: Mapping[str, Any], new
 
 def _changed(key: KeyPath, before: str, after: str, fix: str) -> Problem:
     return Problem(key, f"was {before} when this search began, and is now {after}", fix)
+
+
+def _fix() -> str:
+    fresh = spelling.option("fresh")
+    return f"change it back, or start anew with {fresh} (which keeps the old folder), or another output"
+
+
+def _fix_for_a_space() -> str:
+    return f"{_fix()}, where `warm_start: [this search's folder]` starts from its best configs"

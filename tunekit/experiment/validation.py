@@ -17,6 +17,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tunekit.basics import spelling
 from tunekit.basics.errors import InputError, KeyPath, Problem, suggest
 from tunekit.basics.secrets import masked
 from tunekit.basics.units import count
@@ -140,7 +141,8 @@ def _axis_problems(written: Mapping[str, Any]) -> Iterator[Problem]:
         fix = "add the most that a trial may run, like `epochs: 27` or `steps: 20000`, so that every trial ends"
         yield Problem(("epochs",), "is missing", fix)
     if has_epochs and has_steps:
-        yield Problem(("steps",), "is given as well as `epochs`", "remove one of them; with --set, write epochs=null")
+        without_epochs = "epochs=None" if spelling.is_for_python() else "--set epochs=null"
+        yield Problem(("steps",), "is given as well as `epochs`", f"remove one of them, as with `{without_epochs}`")
 
 
 def _concern_the_code(problems: list[Problem]) -> bool:

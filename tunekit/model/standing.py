@@ -62,7 +62,8 @@ class Standing:
         """The latest that is complete."""
         self.confirmed = self.confirmation.results() if self.confirmation else []
         self._places = {finalist.lineage: place for place, (finalist, _) in enumerate(self.confirmed)}
-        self._confirmed_means = {finalist.id: fmean(scores) for finalist, scores in self.confirmed if scores}
+        self.confirmed_means = {finalist.id: fmean(scores) for finalist, scores in self.confirmed if scores}
+        """Each finalist's mean on the fresh seeds, by its id."""
         self._continued = _continued_trials(trials)
         self._violations_on_other_seeds = _violations_on_other_seeds(trials)
 
@@ -133,7 +134,7 @@ class Standing:
         if role in ("repeat", "forbidden", "replaced") or trial.status == "failed" or trial.score is None:
             return Row(trial, None, role)
         key = self._key(trial)
-        value = None if key.constraint_violation else self._confirmed_means.get(trial.id, trial.final_score)
+        value = None if key.constraint_violation else self.confirmed_means.get(trial.id, trial.final_score)
         return Row(trial, key, role, value)
 
     def _key(self, trial: TrialRecord) -> RankKey:

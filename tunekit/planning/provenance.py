@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunekit.basics import spelling
 from tunekit.basics.errors import refusal
 from tunekit.basics.secrets import MASK, masked
 from tunekit.basics.units import count
@@ -116,7 +117,8 @@ def refuse_to_hide_what_was_read(record: SearchRecord, project: Project, folder:
     for trial in record.trials.values():
         if trial.is_final and trial.scores and (names := no_longer_seen(project, folder.workdir(trial.id))):
             message = f"now hides {listed(names)}, which trial {trial.id} has read on its way to its score"
-            raise refusal(message, "start anew with --fresh or fresh=True, which keeps the old folder", ("ignore",))
+            fix = f"start anew with {spelling.option('fresh')}, which keeps the old folder"
+            raise refusal(message, fix, ("ignore",))
 
 
 def range_edits(record: SearchRecord, described: dict[str, Any]) -> Iterator[str]:
@@ -126,7 +128,7 @@ def range_edits(record: SearchRecord, described: dict[str, Any]) -> Iterator[str
         if before.get(name, form) != form:
             edit = f"`{name}` was {label(masked(before[name], name))} and is now {label(masked(form, name))}"
             earlier = count(len(record.trials), "trial")
-            yield f"{edit}, and {earlier} began before that; --fresh (fresh=True) starts anew"
+            yield f"{edit}, and {earlier} began before that; {spelling.option('fresh')} starts anew"
 
 
 def _code_digest(experiment: Experiment) -> str | None:

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Literal
 
+from tunekit.basics import spelling
 from tunekit.basics.errors import TunekitError, refusal
 from tunekit.experiment.experiment import Experiment
 from tunekit.model.search_record import SearchRecord
@@ -15,8 +16,6 @@ from tunekit.workspace.project import UP
 from tunekit.workspace.sources import Sources
 
 CodeChoice = Literal["old", "new"]
-
-_GO_ON = "`--code new` (code='new') goes on with the edit, and ranks old and new scores together; --fresh starts anew"
 
 
 def check_the_choice(code: str | None) -> None:
@@ -63,7 +62,7 @@ def for_a_retraining(record: SearchRecord, folder: SearchFolder, experiment: Exp
         return None
     if stored := _runnable_stored_code(record, folder, experiment):
         return stored
-    fix = "undo that, or add `--code new` to train with the edit"
+    fix = f"undo that, or add {spelling.option('code', 'new')} to train with the edit"
     raise refusal(f"the code has changed ({edits}), and the old cannot be run", fix, _key_of_the_code(experiment))
 
 
@@ -78,12 +77,14 @@ def resolve_edits(
     if callable(experiment.trainable) and record.experiment["source"]["code"] != described["source"]["code"]:
         stored = None  # The function itself has changed, and the folder holds only files.
     key = _key_of_the_code(experiment)
+    old, new, fresh = spelling.option("code", "old"), spelling.option("code", "new"), spelling.option("fresh")
+    go_on = f"{new} goes on with the edit, and ranks old and new scores together; {fresh} starts anew"
     if choice == "old":
         if stored is None:
-            raise refusal(f"the code has changed ({edits}), and the old cannot be run", f"undo that; or {_GO_ON}", key)
+            raise refusal(f"the code has changed ({edits}), and the old cannot be run", f"undo that; or {go_on}", key)
         return stored
     if any(trial.score is not None for trial in record.trials.values()):
-        fix = _GO_ON if stored is None else f"`--code old` (code='old') goes on with the stored code; {_GO_ON}"
+        fix = go_on if stored is None else f"{old} goes on with the stored code; {go_on}"
         raise refusal(f"the code has changed since this search's scores were made ({edits})", fix, key)
     return None
 

@@ -42,7 +42,8 @@ class Notifier:
         """Tell of the search's end, and give all deliveries a few seconds to finish."""
         record, text, leader = view.record, state_line(view), None
         if best := record.best:
-            text += f"; best is trial {best.id}, {record.objective.metric} {wording.number(best.score)}"
+            score, _ = wording.winning_score(record, best)
+            text += f"; best is trial {best.id}, {record.objective.metric} {score}"
             leader = {"id": best.id, "score": best.score, "config": masked(best.config)}
         self._send(view, text, event="end", reason=record.reason, best=leader)
         if not wait_until(lambda: not any(thread.is_alive() for thread in self._threads), _SECONDS_AT_THE_END):

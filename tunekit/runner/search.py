@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any
 
 from tunekit.analysis.wording import shown_path
+from tunekit.basics import spelling
 from tunekit.basics.errors import TunekitError
 from tunekit.basics.units import format_duration
 from tunekit.driver.messages import Done, Failed, StartSearch
@@ -43,7 +44,6 @@ from tunekit.tracking.target import Target
 from tunekit.views.display import Display
 from tunekit.workspace.sources import Sources
 
-_NOTHING_LEFT = "Nothing is left to run. A larger budget extends this search; --fresh starts anew."
 _REFRESH_SECONDS = 0.25
 _TRIALS_BEFORE_ADVICE = 8
 # After an interrupt, the command is gone within ten seconds, unless trials are saving.
@@ -89,6 +89,8 @@ class Search:
         self._has_started = False
         self._forget_the_journal()
         self._prepared = Preparation(experiment, tune_callbacks, sources, only_confirms)
+        if fresh:  # The same call would start over, so the summary of an interrupted search must not advise it.
+            self._prepared.described["source"]["fresh"] = True
 
     @property
     def space(self) -> Space:
@@ -148,7 +150,8 @@ class Search:
             return
         for warning in warnings:
             self._warn(warning)
-        self._display.say(_NOTHING_LEFT)
+        fresh = spelling.option("fresh")
+        self._display.say(f"Nothing is left to run. A larger budget extends this search; {fresh} starts anew.")
         if sync and target and not target.holds(SearchView.of(self.folder, self._record)):
             sync.finish(lambda: not self.interrupt.ending)
 

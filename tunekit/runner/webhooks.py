@@ -3,23 +3,57 @@
 import html
 import re
 import urllib.request
+from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.error import HTTPError
+from urllib.parse import urljoin, urlsplit
 
 from tunekit.basics.values import json_text
 from tunekit.system.version import VERSION
 
 _LONGEST_TEXT = 2000
 """This is Discord's limit, which is the lowest."""
+_REDIRECTS = (301, 302, 307, 308)
+_MOST_REQUESTS = 5
 # Discord refuses urllib's own User-Agent.
 _HEADERS = {"Content-Type": "application/json; charset=UTF-8", "User-Agent": f"tunekit/{VERSION}"}
 
 Message = dict[str, Any]
 
 
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow a redirect with a GET, which has no message, and take its answer for a delivery."""
+
+    def redirect_request(self, *_: object) -> None:
+        return None
+
+
 def post(url: str, message: Message, seconds: float) -> None:
+    """Deliver the message, or raise an `OSError`. It is posted again after a redirect within the same host."""
     data = json_text(_body_for(urlsplit(url).path, message)).encode()
-    urllib.request.urlopen(urllib.request.Request(url, data, _HEADERS), timeout=seconds).close()
+    opener = urllib.request.build_opener(_NoRedirects)
+    for _ in range(_MOST_REQUESTS):
+        try:
+            opener.open(urllib.request.Request(url, data, _HEADERS), timeout=seconds).close()
+        except HTTPError as answer:
+            if answer.code == HTTPStatus.SEE_OTHER:  # This says that the message was taken, and where the reply is.
+                return
+            url = _redirected(url, answer)
+        else:
+            return
+    raise OSError("its URL redirects in a circle")
+
+
+def _redirected(url: str, answer: HTTPError) -> str:
+    """Return where to post next. Nothing is sent to a host that the user has not named, or without its encryption."""
+    location = answer.headers.get("Location")
+    if not (answer.code in _REDIRECTS and location):
+        raise answer
+    target = urljoin(url, location)
+    old, new = urlsplit(url), urlsplit(target)
+    if new.hostname != old.hostname or new.scheme not in (old.scheme, "https"):
+        raise OSError(f"its URL redirects to {new.scheme}://{new.hostname}; if that is meant, make it `notify.url`")
+    return target
 
 
 def _body_for(path: str, message: Message) -> Message:

@@ -220,7 +220,7 @@ class Coordinator:
     def change(self, values: Mapping[str, Any]) -> str:
         """Change settings of the experiment, by their dotted keys."""
         if self.early_ending:
-            raise refusal("the search is ending", "resume it with --set")
+            raise refusal("the search is ending", "resume it with the new settings")
         self.experiment = steering.changed(self.experiment, values)
         described = self.experiment.describe()
         settings = {key: value_at(described, key) for key in values}

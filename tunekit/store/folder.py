@@ -54,6 +54,12 @@ class SearchFolder:
     def workdir(self, trial: int) -> Workdir:
         return Workdir(self.trial(trial))
 
+    def make_the_folders_of(self, trial: int) -> None:
+        """Create those that an ended trial has left empty, so that `dir` and `workdir` of its result can be opened."""
+        for folder in self.files(trial), self.workdir(trial).path:
+            with suppress(OSError):  # They hold nothing, so a full disk need not fail the trial over them.
+                folder.mkdir(parents=True, exist_ok=True)
+
     def made_by(self, trial: int) -> list[Path]:
         """Return the files that the trial has made, in `trial.dir` and in its working folder.
 
@@ -203,7 +209,7 @@ class SearchFolder:
             lock = FileLock.acquire(self.lock, seconds=1.0)
             if lock is None:
                 message = f"a search is already running in {self.path}: {self.holder()}"
-                raise refusal(message, "wait for it, end it with `tunekit stop`, or use another --output")
+                raise refusal(message, "wait for it, end it with `tunekit stop`, or give another output")
             holder = {"pid": os.getpid(), "host": socket.gethostname(), "since": time.strftime("%F %T")}
             self.lock.write_text(json.dumps(holder))
             self.stop_request.unlink(missing_ok=True)

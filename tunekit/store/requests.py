@@ -32,7 +32,7 @@ def send(folder: SearchFolder, verb: str, argument: Any, seconds: float = _SECON
     """
     require_the_owner(folder)
     if not folder.is_held:
-        raise refusal(f"no search is running in {folder.path}", "edit its file or use --set, and resume it")
+        raise refusal(f"no search is running in {folder.path}", "resume it with the new settings")
     folder.requests.mkdir(mode=0o700, exist_ok=True)
     request = folder.requests / f"{time.time_ns()}-{os.getpid()}.request"
     replace_file(request, json.dumps([verb, argument]).encode())

@@ -289,7 +289,7 @@ class Supervisor:
         action = recovery.action()
         self._emit(recovery.incident(action))
         if action == "keep":
-            again = "; --retry-failed runs that part again" if failure.phase == "finishing" else ""
+            again = "; retrying the failed trials runs that part again" if failure.phase == "finishing" else ""
             message = f"it was killed after its last {self.record.unit}: {failure.finding.message}{again}"
             self._emit(Warned(self.record.id, "after_last_epoch", message))
         elif action in ("retry", "restart") and recovery.rewinds_to is not None:

@@ -13,7 +13,9 @@ from tunekit.model.search_record import SearchRecord
 from tunekit.model.standing import Row
 
 MOST_COLUMNS = 8
-_TAG_COLUMNS = ("tunekit.role", "tunekit.status", "tunekit.cause", "tunekit.restarts")
+_ROOM_FOR_A_LETTER, _ROOM_BESIDE_A_HEADING, _LEAST_WIDTH = 7, 30, 110
+_WIDTHS_OF_THE_FIXED_COLUMNS = {"attributes.`Run Name`": 130, "runDateAndNestInfo": 40}
+"""MLflow always shows these two first. The second keeps only its icon of the status."""
 _SIGN_BIT = 1 << 63
 _ALL_BITS = (1 << 64) - 1
 _DEFAULT_STATE: dict[str, object] = {
@@ -55,16 +57,18 @@ def _sortable_hex(number: float) -> str:
     return f"{bits ^ flipped:016x}"
 
 
-def shared_view(record: SearchRecord, score_metric: str, table_params: list[str], chart_params: list[str]) -> str:
+def shared_view(record: SearchRecord, metrics: list[str], table_params: list[str], chart_params: list[str]) -> str:
     """Return the JSON of a view that has a table of the trials and a parallel-coordinates chart.
 
-    MLflow's default view would mix all searches of the experiment, and would not put the winner on top.
+    MLflow's default view would mix all searches of the experiment, and would not put the winner on top. The first of
+    the `metrics` is the score.
     """
+    columns = _columns(record, metrics, table_params)
     chart = {
         "uuid": "parallel",
         "type": "PARALLEL",
         "selectedParams": chart_params,
-        "selectedMetrics": [score_metric],
+        "selectedMetrics": metrics[:1],
         "metricSectionId": "search",
         "deleted": False,
         "isGenerated": False,
@@ -73,11 +77,9 @@ def shared_view(record: SearchRecord, score_metric: str, table_params: list[str]
     section = {"uuid": "search", "name": "Search", "display": True, "isReordered": False, "columns": 1}
     state = {
         **_filter_and_order(record),
-        "selectedColumns": [
-            f"metrics.`{score_metric}`",
-            *(f"params.`{name}`" for name in table_params),
-            *(f"tags.`{name}`" for name in _TAG_COLUMNS),
-        ],
+        "selectedColumns": list(columns),
+        "columnOrder": [*_WIDTHS_OF_THE_FIXED_COLUMNS, *columns],
+        "columnWidths": _WIDTHS_OF_THE_FIXED_COLUMNS | columns,
         "runsHiddenMode": "SHOWALL",
         "compareRunSections": [section],
         "isAccordionReordered": True,  # Otherwise MLflow would sort its own sections above this one.
@@ -93,6 +95,29 @@ def shared_view(record: SearchRecord, score_metric: str, table_params: list[str]
             "state": json.dumps(state),
         }
     )
+
+
+def _columns(record: SearchRecord, metrics: list[str], params: list[str]) -> dict[str, int]:
+    """Return each column's width in pixels. Those that explain the order come first, so that a laptop shows them."""
+    explaining = []
+    if record.objective.repeats > 1:
+        explaining.append("tunekit.seeds")
+    if record.first_at_length:
+        explaining.append("tunekit.length")
+    if any(trial.parent is not None for trial in record.own_trials):
+        explaining.append("tunekit.parent")
+    groups = [
+        ("tags", ["tunekit.role"]),
+        ("metrics", metrics),
+        ("tags", [*explaining, "tunekit.status"]),
+        ("params", params),
+        ("tags", ["tunekit.cause", "tunekit.restarts"]),
+    ]
+    return {f"{kind}.`{name}`": _width_for(name) for kind, names in groups for name in names}
+
+
+def _width_for(heading: str) -> int:
+    return max(_ROOM_FOR_A_LETTER * len(heading) + _ROOM_BESIDE_A_HEADING, _LEAST_WIDTH)
 
 
 def links(server: str, experiment_id: str, record: SearchRecord) -> LeaderboardLinks:

@@ -17,6 +17,13 @@ from tunekit.tracking.names import Names
 from tunekit.tracking.runs import Run, milliseconds
 
 
+def shown_score(record: SearchRecord, trial: TrialRecord) -> float | None:
+    """Return a finalist's confirmed mean, and any other trial's own score. Only a failed trial shows none."""
+    if trial.status == "failed":
+        return None
+    return record.standing.confirmed_means.get(trial.id, trial.score)
+
+
 class SearchMetrics:
     def __init__(self, record: SearchRecord, names: Names) -> None:
         self._record = record
@@ -27,6 +34,10 @@ class SearchMetrics:
     def score_name(self) -> str:
         """MLflow's name for the metric that holds a run's score, such as `best_val_loss`."""
         return self._names[self._raw_score_name]
+
+    def name_of(self, reported: str) -> str:
+        """Return MLflow's name for a metric that the training code reports."""
+        return self._names[reported]
 
     def of_event(self, event: Event, trial: TrialRecord) -> list[Metric]:
         """Return the metrics that an event of this trial holds. Most kinds of event hold none."""

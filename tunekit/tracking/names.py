@@ -2,8 +2,21 @@
 
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal
+
+from tunekit.basics.values import label
 
 _LONGEST = 240
+_FITS_ANY_COLUMN = 8
+
+
+def param_text(value: object) -> str:
+    """Return a config's value as a param. A float has no exponent, as MLflow would cut 8.391e-05 to "8.39…"."""
+    if isinstance(value, list | dict):
+        return label(value)
+    if isinstance(value, float) and len(repr(value)) > _FITS_ANY_COLUMN:
+        return f"{Decimal(repr(value)):f}"
+    return str(value)
 
 
 class Names:

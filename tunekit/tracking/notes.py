@@ -10,26 +10,44 @@ from tunekit.analysis.advice import advice_for
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
+from tunekit.tracking import leaderboard, winners_files
 from tunekit.views import summary
 
 _LINE_BREAK = "  \n"
 _LONGEST_CODE_SPAN = 1500
 
 
-def trial_note(trial: TrialRecord, leaderboard_link: str) -> str:
-    """Return a link to the leaderboard, and the latest incident if any. MLflow shows only four lines of it."""
-    link = f"[The leaderboard]({leaderboard_link})"
-    if not trial.incidents:
-        return link
+def trial_note(view: SearchView, trial: TrialRecord, experiment_id: str, parent_run_id: str) -> str:
+    """Return a link to the leaderboard, the winner's checkpoint and the latest incident. MLflow shows four lines."""
+    lines = [f"[The leaderboard]({leaderboard.link_within_the_ui(experiment_id, view.record)})"]
+    if trial is view.record.best and view.record.state != "running":
+        artifacts = f"#/experiments/{experiment_id}/runs/{parent_run_id}/artifacts"
+        lines.append(f"**This is the winner.** {_where_its_model_is(view, trial, artifacts)}".rstrip())
+    if trial.incidents:
+        lines += _incident_lines(view.record, trial)
+    return _LINE_BREAK.join(lines)
+
+
+def _where_its_model_is(view: SearchView, winner: TrialRecord, artifacts_link: str) -> str:
+    """Return the path of the winner's checkpoint, with a link to its copy among the parent run's artifacts."""
+    place = view.places_of(winner)["checkpoint"]
+    if place is None:
+        return ""
+    name = winner.best_checkpoint and winners_files.artifact_name(view.record, winner.best_checkpoint)
+    words = f"[Its checkpoint]({artifacts_link}/{name})" if name else "Its checkpoint"
+    return f"{words} is {_code_span(str(place))}"
+
+
+def _incident_lines(record: SearchRecord, trial: TrialRecord) -> list[str]:
     incident = trial.incidents[-1]
     lead = f"**Failed: {trial.cause}.**" if trial.cause else f"**Incident: {incident.cause}.**"
-    details = [wording.location_line(incident), incident.fix, incident.outcome]
-    lines = [
-        f"{lead} {_code_span(wording.headline(incident))} · {link}",
+    details = [wording.location_line(incident), incident.fix, wording.outcome_by_now(record, incident)]
+    evidence = "The stacks are" if any(each.stack for each in trial.incidents) else "The details are"
+    return [
+        f"{lead} {_code_span(wording.headline(incident))}",
         *(_code_span(text) for text in details if text),
-        "The stacks are in the artifact `incidents.txt`.",
+        f"{evidence} in the artifact `incidents.txt`.",
     ]
-    return _LINE_BREAK.join(lines)
 
 
 def search_note(view: SearchView) -> str:
@@ -52,8 +70,8 @@ def search_note(view: SearchView) -> str:
 
 
 def _winner_lines(record: SearchRecord, best: TrialRecord) -> list[str]:
-    score = _code_span(f"{record.objective.metric} {wording.number(best.score)}")
-    lines = [f"**Best: trial {best.id}**, {score} {wording.score_place(record, best)}"]
+    score, place = wording.winning_score(record, best)
+    lines = [f"**Best: trial {best.id}**, {_code_span(f'{record.objective.metric} {score}')} {place}"]
     if config := wording.config_line(record, best):
         lines.append(_code_span(config))
     return lines
@@ -65,6 +83,7 @@ def _lines_on_the_ranking(record: SearchRecord) -> list[str]:
     if not wording.is_ranked_by_score_alone(record):
         lines.append(f"The leaderboard is ordered by {wording.ranked_by(record)}.")
     facts = [*summary.confirmation_facts(record), *summary.limit_facts(record), *summary.steering_facts(record)]
+    facts += summary.population_facts(record)
     if best := record.best:
         facts += [*summary.repeat_and_schedule_facts(record, best), *summary.luck_facts(record, best)]
     return lines + _fact_lines(facts)

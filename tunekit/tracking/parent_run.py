@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 from typing import get_args
 
 from tunekit.analysis import wording
@@ -18,14 +19,12 @@ from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Live, Tracking
 from tunekit.store.remote import reading
 from tunekit.store.view import SearchView
-from tunekit.tracking import leaderboard, notes
-from tunekit.tracking.metrics import SearchMetrics
-from tunekit.tracking.names import NameTables
+from tunekit.tracking import leaderboard, notes, winners_files
+from tunekit.tracking.metrics import SearchMetrics, shown_score
+from tunekit.tracking.names import NameTables, param_text
 from tunekit.tracking.runs import Run, Runs
 from tunekit.views.columns import chosen_names
 
-_LARGEST_CHECKPOINT = 100_000_000
-_CHECKPOINT_PREFIX = "checkpoint-trial-"
 _FILES_TAG = "tunekit.files"
 """This tag holds how many lines the journal had when the files were uploaded."""
 _LONGEST_NAME_IN_A_TAG = 230
@@ -43,8 +42,8 @@ class ParentRun:
     def push(self, runs: Runs, parent: Run) -> None:
         """Bring the run and the leaderboard up to date, except for the run's files."""
         record, best = self._record, self._record.best
-        params = {key: str(record.experiment[key]) for key in ("metric", "mode", record.axis.key)}
-        score = record.standing.rows[best.id].value if best else None
+        params = {key: str(record.experiment[key]) for key in ("metric", "mode")}
+        score = shown_score(record, best) if best else None
         metrics = self._metrics.score_update(parent, score, step=len(record.trials))
         # An earlier result may have left tags that this one lacks. Writing them as empty removes them.
         earlier_tags = {name: "" for name in parent.tags if name.startswith(_CHANGING_TAGS)}
@@ -58,7 +57,7 @@ class ParentRun:
             return
         best = self._record.best
         runs.upload_texts(parent, self._texts())
-        outdated = [_CHECKPOINT_PREFIX]
+        outdated = [winners_files.CHECKPOINT_PREFIX]
         if not best:  # An earlier winner may have left this, and there is no new one to overwrite it.
             outdated.append("best-config.json")
         runs.delete_files(parent, outdated)
@@ -81,6 +80,7 @@ class ParentRun:
         source = record.experiment.get("source", {})
         counts = Counter(trial.status for trial in record.own_trials)
         tags = {
+            record.axis.key: str(record.axis.end),  # It can be raised, and a param could not change.
             "tunekit.status": record.state,
             "tunekit.reason": record.message,
             "tunekit.ranked_by": wording.ranked_by(record),
@@ -105,9 +105,10 @@ class ParentRun:
         """Return the winner, its files and its config. They are tags because a param could never change."""
         tags = {"best.trial": str(best.id), "best.epoch": str(best.best_epoch)}
         for name, place in self._view.places_of(best).items():
-            tags[f"best.{name}"] = str(place or "")
+            is_missing = place is None or (isinstance(place, Path) and not place.exists())
+            tags[f"best.{name}"] = "" if is_missing else str(place)
         for name, value in searched_values(self._record, best).items():
-            tags[f"best.config.{self._names.params[name][:_LONGEST_NAME_IN_A_TAG]}"] = str(value)
+            tags[f"best.config.{self._names.params[name][:_LONGEST_NAME_IN_A_TAG]}"] = param_text(value)
         return tags
 
     def _push_leaderboard(self, runs: Runs) -> None:
@@ -115,7 +116,8 @@ class ParentRun:
         record = self._record
         table_params = [self._names.params[name] for name in chosen_names(record, leaderboard.MOST_COLUMNS)]
         chart_params = [self._names.params[name] for name in _names_for_the_chart(record)]
-        view = leaderboard.shared_view(record, self._metrics.score_name, table_params, chart_params)
+        metrics = [self._metrics.score_name, *map(self._metrics.name_of, wording.other_metrics(record))]
+        view = leaderboard.shared_view(record, metrics, table_params, chart_params)
         if view != self._pushed_leaderboard:
             runs.tag_experiment(leaderboard.view_tag_name(record), view)
             self._pushed_leaderboard = view
@@ -152,10 +154,9 @@ class ParentRun:
 
     def _upload_checkpoint(self, runs: Runs, parent: Run, saved: CheckpointSaved) -> None:
         """Upload the winner's checkpoint unless it is too large. The tag `best.checkpoint` has its path either way."""
-        if saved.size > _LARGEST_CHECKPOINT:
-            return
-        with reading(self._folder.locate(saved.path)) as folder:
-            runs.upload(parent, folder, f"{_CHECKPOINT_PREFIX}{saved.trial}-{self._record.axis.unit}-{saved.position}")
+        if name := winners_files.artifact_name(self._record, saved):
+            with reading(self._folder.locate(saved.path)) as folder:
+                runs.upload(parent, folder, name)
 
 
 def _names_for_the_chart(record: SearchRecord) -> list[str]:

@@ -7,7 +7,7 @@ journal's timestamp, so MLflow merges it with an earlier copy. So the sync may b
 from collections.abc import Callable
 from importlib import import_module
 
-from tunekit.analysis.importances import FEWEST_TRIALS
+from tunekit.analysis.evidence import FEWEST_TRIALS
 from tunekit.model.events import Event
 from tunekit.model.search_record import SearchRecord
 from tunekit.store.folder import SearchFolder

@@ -6,6 +6,7 @@ Each write sends only what the run lacks, so it can be repeated. A team's server
 import os
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -28,6 +29,8 @@ _CUT_MARK = " [cut]"
 _METRICS_PER_BATCH = 800
 _REQUESTS_PER_SECOND = 10
 _TRACKING_URI = "MLFLOW_TRACKING_URI"
+_NOTE_TAG = "mlflow.note.content"
+_CHECKSUM_TAG = "tunekit.note_checksum"
 _SKIPPED_TAG = "tunekit.skipped_files"
 _SECONDS_TO_CREATE_A_DATABASE = 120.0
 _SLOWEST_BYTES_PER_SECOND = 500_000
@@ -90,8 +93,9 @@ class Runs:
         if self._is_server:
             self._load_runs()
 
-    def create(self, trial: int | None, name: str, start: float, tags: Mapping[str, str]) -> Run:
+    def create(self, trial: int | None, name: str, start: float, tags: Mapping[str, str], description: str = "") -> Run:
         """Create the run of a trial, or the `PARENT`. It has its tags from the start, so a later sync can find it."""
+        tags = {**tags, **_description_tags(description)}
         tags = {tag: cut(text, _LONGEST_TAG) for tag, text in tags.items() if text}
         tags = {"tunekit.search": self._search_uid, **tags}
         run = Run.of(self._request().create_run(self.experiment_id, milliseconds(start), tags, name))
@@ -117,6 +121,18 @@ class Runs:
         run.tags |= tags
         run.params |= new_params
         run.metrics |= {metric.key: metric.value for metric in metrics}
+
+    def describe(self, run: Run, description: str) -> None:
+        """Replace the run's description, unless a user has edited the last one. Its checksum tells."""
+        wanted = _description_tags(description)
+        if run.tags.get(_CHECKSUM_TAG) == wanted[_CHECKSUM_TAG]:
+            return
+        current = self._request().get_run(run.id).data.tags
+        is_edited = _description_tags(current.get(_NOTE_TAG, ""))[_CHECKSUM_TAG] != current.get(_CHECKSUM_TAG, "")
+        if is_edited:
+            run.tags[_CHECKSUM_TAG] = wanted[_CHECKSUM_TAG]  # So MLflow is not asked again at every push.
+        else:
+            self.write(run, wanted, params={})
 
     def set_status(self, run: Run, status: str, ended: float) -> None:
         """Give the run MLflow's status for that of a trial or a search. `ended` counts only if the run is over.
@@ -251,6 +267,11 @@ class Runs:
             f"such files are skipped, and named in the run's tag {_SKIPPED_TAG}"
         )
         self._tell(SyncProgress(warning=warning))
+
+
+def _description_tags(description: str) -> dict[str, str]:
+    text = cut(description, _LONGEST_TAG)
+    return {_NOTE_TAG: text, _CHECKSUM_TAG: text and f"{zlib.crc32(text.encode()):08x}"}
 
 
 def cut(text: str, longest: int) -> str:

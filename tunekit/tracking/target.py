@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from tunekit.basics.secrets import from_the_environment, masked_uri
+from tunekit.basics.secrets import MASK, from_the_environment, masked_uri
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import Tracking
 from tunekit.store.view import SearchView
@@ -43,6 +43,11 @@ class Target:
             return None
         path, _, _ = self.uri.removeprefix(_SQLITE).partition("?")
         return Path(unquote(path))
+
+    @property
+    def can_be_opened_again(self) -> bool:
+        """Whether a recorded URI still leads to its store. It may have lost its password, and a file may have moved."""
+        return bool(self.uri) and MASK not in self.uri and (self.database is None or self.database.exists())
 
     @property
     def deleted_experiment_message(self) -> str:

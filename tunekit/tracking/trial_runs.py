@@ -12,16 +12,17 @@ from mlflow.entities import Metric
 
 from tunekit.analysis import wording
 from tunekit.basics.secrets import masked, masked_text
-from tunekit.basics.values import flatten, label
+from tunekit.basics.values import flatten
 from tunekit.model.events import Event, SearchEnded, SearchStarted, Suggested, Summarized, TrialCreated
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.standing import Row
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.folder import SearchFolder
-from tunekit.store.live import Tracking
+from tunekit.store.live import Live, Tracking
+from tunekit.store.view import SearchView
 from tunekit.tracking import leaderboard, notes
-from tunekit.tracking.metrics import SearchMetrics
-from tunekit.tracking.names import NameTables
+from tunekit.tracking.metrics import SearchMetrics, shown_score
+from tunekit.tracking.names import NameTables, param_text
 from tunekit.tracking.runs import LONGEST_PARAM, Run, Runs, cut
 from tunekit.views.explanation import incident_details
 
@@ -73,13 +74,13 @@ class TrialRuns:
         rows = self._record.standing.rows
         for number, row in rows.items():
             # A running trial may have made MLflow calls of its own, of which the journal knows nothing.
-            if row.trial.status == "running" or self._pushed_places.get(number) != _place(row):
+            if row.trial.status == "running" or self._pushed_places.get(number) != self._place(row):
                 self._changed.add(number)
         runs.unsent = sum(map(len, self._queued.values()))
         for number in sorted(self._changed):
             self._push_trial(runs, rows[number], parent)
             self._changed.remove(number)  # They go one by one, so that after an error the rest are still due.
-            self._pushed_places[number] = _place(rows[number])
+            self._pushed_places[number] = self._place(rows[number])
         runs.unsent = 0
 
     def push_files(self, runs: Runs) -> None:
@@ -89,6 +90,15 @@ class TrialRuns:
             runs.upload_texts(run, self._texts(self._record.trials[number]))
             runs.upload(run, self._folder.spool(number).artifacts)
             self._files_due.remove(number)
+
+    @property
+    def _view(self) -> SearchView:
+        return SearchView(self._folder, self._record, Live(), self._tracking)
+
+    def _place(self, row: Row) -> object:
+        """Return what a run shows that can change without any event of the trial's own."""
+        is_the_final_winner = row.role == "winner" and self._record.state != "running"
+        return row.order, row.role, shown_score(self._record, row.trial), is_the_final_winner
 
     def _queue(self, event: Event, trial: TrialRecord) -> None:
         line = self._record.lines
@@ -107,13 +117,15 @@ class TrialRuns:
         trial = row.trial
         if not (trial.attempts or trial.is_final or row.rank):
             return
-        tags = self._tags(runs, row, parent)
+        tags = self._tags(row, parent)
         _delete_the_run_if_rewound(runs, trial.id, tags)
         lines_sent = self._tracking.lines if trial.id in runs.known else 0
-        run = runs.known.get(trial.id) or runs.create(trial.id, f"trial {trial.id}", trial.created, tags)
+        note = notes.trial_note(self._view, trial, runs.experiment_id, parent.id)
+        run = runs.known.get(trial.id) or runs.create(trial.id, f"trial {trial.id}", trial.created, tags, note)
+        runs.describe(run, note)
 
         metrics = [metric for line, metric in self._queued[trial.id] if line > lines_sent]
-        metrics += self._metrics.score_update(run, row.value, step=math.ceil(trial.position))
+        metrics += self._metrics.score_update(run, shown_score(self._record, trial), step=math.ceil(trial.position))
         runs.write(run, tags, self._params(trial), metrics)
         del self._queued[trial.id]
         self._push_own_calls(runs, run, trial)
@@ -127,23 +139,19 @@ class TrialRuns:
             return False
         return is_sent_anew or (trial.ended or 0) >= self._tracking.through
 
-    def _tags(self, runs: Runs, row: Row, parent: Run) -> dict[str, str]:
+    def _tags(self, row: Row, parent: Run) -> dict[str, str]:
         """Return all tags of a trial's run. An empty one is to be absent."""
         trial = row.trial
         tags = _own_tags(self._record, row) | {"mlflow.parentRunId": parent.id}
         for name, value in masked(trial.user_attrs).items():
             tags[self._names.tags[f"attr.{name}"]] = str(value)
-        # The user may have edited the description of an existing run. Only an incident is worth overwriting that.
-        if trial.incidents or trial.id not in runs.known:
-            link = leaderboard.link_within_the_ui(runs.experiment_id, self._record)
-            tags["mlflow.note.content"] = notes.trial_note(trial, link)
         return tags
 
     def _params(self, trial: TrialRecord) -> dict[str, str]:
         """Return the trial's config as MLflow's params: flat, as text, and with secrets masked."""
         params = {}
         for name, value in flatten(masked(trial.config)).items():
-            params[self._names.params[name]] = label(value) if isinstance(value, list | dict) else str(value)
+            params[self._names.params[name]] = param_text(value)
         return params
 
     def _push_own_calls(self, runs: Runs, run: Run, trial: TrialRecord) -> None:
@@ -151,8 +159,10 @@ class TrialRuns:
         logged, offset = self._folder.spool(trial.id).read(run.spool_offset)
         metrics = self._metrics.of_logged(logged)
         params = {}
+        config = flatten(trial.config)
         for name, text in logged.params.items():
-            shown = self._without_secrets(name, text)
+            repeats_the_config = name in config and isinstance(config[name], float) and text == str(config[name])
+            shown = param_text(config[name]) if repeats_the_config else self._without_secrets(name, text)
             params[self._name_for_a_logged_param(run, name, shown)] = shown
         tags = {self._names.tags[name]: self._without_secrets(name, text) for name, text in logged.tags.items()}
         runs.write(run, tags, params, metrics)
@@ -182,11 +192,6 @@ class TrialRuns:
         if long_params := {name: text for name, text in params.items() if len(text) > LONGEST_PARAM}:
             texts["long-params.json"] = masked_text(json.dumps(long_params, indent=1), secrets)
         return texts
-
-
-def _place(row: Row) -> object:
-    """Return what a run shows of the trial's standing. Other trials can change that without any event of its own."""
-    return row.order, row.role, row.value
 
 
 def _delete_the_run_if_rewound(runs: Runs, trial: int, tags: dict[str, str]) -> None:

@@ -1,30 +1,15 @@
-"""Serve MLflow's web app with one script added to its page.
-
-MLflow forgets a shared view at Back or a reload, and falls back to the view that the browser has saved. So the script
-saves the view of a leaderboard's link there.
-"""
+"""Serve MLflow's web app with `web_app.js` added to its page, which keeps the user on a search's leaderboard."""
 
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from flask import request
 from mlflow.server import app
 
 _FASTAPI_APP = "mlflow.server.fastapi_app"
-_SCRIPT = b"""<script>
-(function saveSharedView() {
-  addEventListener("hashchange", saveSharedView, { once: true });
-  const link = location.hash.match(/experiments\\/(\\w+)\\/runs\\?.*viewStateShareKey=(\\w+)$/);
-  if (!link) return;
-  const query = new XMLHttpRequest();
-  query.open("GET", "ajax-api/2.0/mlflow/experiments/get?experiment_id=" + link[1], false);
-  query.send();
-  const tag = JSON.parse(query.responseText).experiment.tags.find(tag => tag.key.endsWith("State." + link[2]));
-  const place = `MLflowLocalStorage-1.1-ExperimentPage-["${link[1]}"]-ReactComponentState`;
-  if (tag) localStorage.setItem(place, JSON.parse(tag.value).state);
-})();
-</script>"""
+_SCRIPT = b"<script>" + Path(__file__).with_suffix(".js").read_bytes() + b"</script>"
 
 
 def create_app() -> Any:

@@ -7,11 +7,11 @@ from rich.text import Text
 
 from tunekit.analysis import wording
 from tunekit.analysis.searched import searched_names, searched_values
-from tunekit.model.axis import format_position
 from tunekit.model.search_record import SearchRecord
 from tunekit.store.view import SearchView
 from tunekit.views import progress
 from tunekit.views.columns import by_importance, short_names
+from tunekit.views.leaderboard import columns_for
 
 _LEADERS = 5
 _ROOM_FOR_A_CONFIG = 80
@@ -59,22 +59,22 @@ def _table(*columns: str) -> Table:
 
 def _leaderboard(record: SearchRecord, leaders: int, failures: int) -> Table:
     """Return a table of so many of the best trials, followed by so many of the latest that failed."""
-    table = _table("trial", record.objective.metric or "score", record.axis.key, "status", "config")
-    if not wording.is_ranked_by_score_alone(record):
-        table.caption = cell(f"Ordered by {wording.ranked_by(record)}.", "dim")
-        table.caption_justify = "left"
     trials = record.standing.ranking[:leaders]
     if failures:
         failed = [trial for trial in record.own_trials if trial.status == "failed"]
         trials += failed[-failures:]
+    columns = columns_for(record, trials)
+    table = _table("trial", *(column.heading for column in columns), "status", "config")
+    if not wording.is_ranked_by_score_alone(record):
+        table.caption = cell(f"Ordered by {wording.ranked_by(record)}.", "dim")
+        table.caption_justify = "left"
     labels = _config_labels(record)
-    for trial in trials:
+    for index, trial in enumerate(trials):
         values = searched_values(record, trial)
         config = {label: values[name] for name, label in labels.items() if name in values}
         table.add_row(
             cell(trial.id),
-            cell(wording.score_text(trial)),
-            cell(format_position(trial.position)),
+            *(cell(column.texts[index]) for column in columns),
             cell(wording.standing_word(record.standing.rows[trial.id]), _COLOURS.get(trial.status, "")),
             cell(wording.pairs(config)),
         )

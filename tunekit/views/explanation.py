@@ -23,12 +23,15 @@ _SILENT_SECONDS = 3.0
 def incident_groups(record: SearchRecord) -> list[list[Incident]]:
     """Return the incidents in groups of like ones, the largest group first.
 
-    One fault may hit hundreds of trials, so `explain` and the report show one example of each group.
+    One fault may hit hundreds of trials, so `explain` and the report show only the last of each group. That is one
+    whose trial has not been repaired, if there is any.
     """
     groups: defaultdict[str, list[Incident]] = defaultdict(list)
     for trial in record.trials.values():
         for incident in trial.incidents:
             groups[incident.signature].append(incident)
+    for group in groups.values():
+        group.sort(key=lambda incident: not wording.is_repaired(record, incident))
     return sorted(groups.values(), key=len, reverse=True)
 
 
@@ -101,9 +104,8 @@ def _group_text(view: SearchView, incidents: list[Incident]) -> str:
     if alike := wording.alike_line(incidents):
         lines.append(f"{alike}. For example:")
     lines.append(wording.incident_text(example, view.folder.path))
-    status = view.record.trials[example.trial].status
-    if example.action == "fail" and status != "failed":
-        lines.append(f"  since then it was run again, and is now {status}")
+    if wording.is_repaired(view.record, example):
+        lines.append(f"  {wording.outcome_by_now(view.record, example)}")
     elif example.fix:
         lines.append(f"  fix: {example.fix}")
     return "\n".join(lines)

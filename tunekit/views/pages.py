@@ -17,13 +17,13 @@ from tunekit.analysis.failures import failing_regions
 from tunekit.analysis.importances import importances_of
 from tunekit.basics.secrets import masked
 from tunekit.basics.values import flatten
-from tunekit.model.axis import format_position
 from tunekit.model.search_record import SearchRecord
 from tunekit.store.view import SearchView
 from tunekit.views import figures, progress, summary
 from tunekit.views.columns import by_importance, chosen_names, short_names
 from tunekit.views.explanation import incident_groups
 from tunekit.views.figure_parts import FigureJson
+from tunekit.views.leaderboard import columns_for
 
 
 class _PlotSection(NamedTuple):
@@ -37,14 +37,16 @@ _MODULES = {"progress": progress, "searched": searched, "wording": wording}
 _PLOTS = [
     _PlotSection("The winner's schedule", "Each dot is a fork along its ancestry.", figures.schedule),
     _PlotSection(
-        "What mattered", "The share of the scores' variance that each hyperparameter explains.", figures.importances
+        "What mattered",
+        "The share of the scores' variance that each explains, where the trials can tell.",
+        figures.importances,
     ),
     _PlotSection(
         "Slices", "The score against the hyperparameters that matter most. Pruned trials trained less.", figures.slices
     ),
     _PlotSection("Best score over time", "Each dot is a trial's score.", figures.progress),
     _PlotSection("Learning curves", "A cross marks where a trial was pruned or failed.", figures.curves),
-    _PlotSection("Parallel coordinates", "Darker is better. Drag along an axis to select trials.", figures.parallel),
+    _PlotSection("Parallel coordinates", "Darker is better. A mouse can select along an axis.", figures.parallel),
     _PlotSection("Timeline", "Each bar is an attempt.", figures.timeline),
 ]
 
@@ -70,6 +72,7 @@ def report_html(view: SearchView) -> str:
         names_by_importance=by_importance(record),
         ranges={name: _range_text(masked(form, name)) for name, form in record.searched.items() if name in best_values},
         shares=importances_of(record).shares,
+        trials_behind_the_shares=importances_of(record).trials,
         regions=failing_regions(record),
         plots=_plots(record),
         early_scores=early_score_facts(record),
@@ -78,17 +81,11 @@ def report_html(view: SearchView) -> str:
 
 
 def _score_heading(record: SearchRecord) -> str:
-    """Return the words above the winner's score, such as "lowest val_loss" or "highest mean reward".
-
-    A confirmed winner has won by its mean on fresh seeds, so its own score need not be the lowest or highest.
-    """
+    """Return the words above the winner's score, such as "lowest val_loss" or "highest mean reward"."""
     objective = record.objective
     if record.standing.confirmed:
-        whose = "the confirmed winner's"
-    elif objective.mode == "min":
-        whose = "lowest"
-    else:
-        whose = "highest"
+        return f"confirmed {objective.metric}"
+    whose = "lowest" if objective.mode == "min" else "highest"
     if objective.rule == "best":
         return f"{whose} {objective.metric}"
     return f"{whose} {objective.rule} {objective.metric}"
@@ -137,7 +134,7 @@ def _render(template_name: str, view: SearchView, **own_values: Any) -> str:
         incident_groups=incident_groups(record),
         leaderboard_names=chosen_names(record, _MOST_COLUMNS),
         short_names=short_names(searched.searched_names(record)),
-        format_position=format_position,
+        leaderboard_columns=columns_for,
         **_MODULES,
         **own_values,
     )

@@ -12,16 +12,16 @@ from matplotlib.figure import Figure
 
 from tunekit.views.figure_parts import FigureJson, Trace
 
-WIDTH = 900
+_WIDTH = 700
+"""Plotly's extension shows the picture until the mouse enters it, pixel for pixel, and crops one that is too wide."""
 _PIXELS_PER_INCH = 100
-_OVERSAMPLING = 1.5
 _MARKERS = {"x-thin": "x", "diamond": "D"}
 
 
 def as_png(figure: FigureJson) -> bytes:
     """Return the figure as a picture. It is on white, so that it reads the same in a light and a dark theme."""
     layout = figure["layout"]
-    inches = WIDTH / _PIXELS_PER_INCH, layout.get("height", 380) / _PIXELS_PER_INCH
+    inches = _WIDTH / _PIXELS_PER_INCH, layout.get("height", 380) / _PIXELS_PER_INCH
     picture = Figure(inches, layout="constrained", facecolor="white")
     panels = _draw_traces(picture, figure)
     for suffix, panel in panels.items():
@@ -33,7 +33,7 @@ def as_png(figure: FigureJson) -> bytes:
     for note in layout.get("annotations", []):
         picture.text(0.5, 0.5, _literal(note["text"]), ha="center")
     data = io.BytesIO()
-    picture.savefig(data, format="png", dpi=_PIXELS_PER_INCH * _OVERSAMPLING)
+    picture.savefig(data, format="png", dpi=_PIXELS_PER_INCH)
     return data.getvalue()
 
 

@@ -58,7 +58,7 @@ class _FigureWithAPicture(Figure):  # type: ignore[misc]
         """Send the notebook both forms. IPython calls this for the value of a cell."""
         from IPython.display import display
 
-        from tunekit.views.pictures import WIDTH, as_png
+        from tunekit.views.pictures import as_png
 
         figure = json.loads(self.to_json())
         bundle = {"application/vnd.plotly.v1+json": figure, "text/plain": "<Figure>"}
@@ -66,7 +66,7 @@ class _FigureWithAPicture(Figure):  # type: ignore[misc]
             bundle["image/png"] = b64encode(as_png(figure)).decode()
         except (KeyError, TypeError, ValueError) as error:  # The user has added a trace that `as_png` cannot draw.
             bundle["text/plain"] = f"<Figure that only Plotly's extension can show: {error!r}>"
-        display(bundle, metadata={"image/png": {"width": WIDTH}}, raw=True)
+        display(bundle, raw=True)
 
     def show(self, *arguments: Any, **keywords: Any) -> Any:
         """Show it with its picture in a notebook. Elsewhere, or with any option, this is Plotly's own `show`."""

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tunekit.analysis.confirmation import confirmed_json
 from tunekit.analysis.defaults import defaults_json
 from tunekit.analysis.outlook import outlook_json
+from tunekit.basics import spelling
 from tunekit.basics.errors import InputError, TunekitError, refusal
 from tunekit.basics.secrets import from_the_environment, masked
 from tunekit.experiment.space.search_space import Space
@@ -235,6 +236,7 @@ class Result:
         return pd.Series(importances_of(self._record).shares, dtype=float, name="importance")
 
     @cached_property
+    @spelling.for_python()
     def advice(self) -> list[str]:
         """What to try next, with the evidence."""
         from tunekit.analysis.advice import advice_for
@@ -273,9 +275,11 @@ class Result:
         with _refusing_if_unwritable(Path(folder)):
             return export(self._record, Path(folder).expanduser(), format)
 
+    @spelling.for_python()
     def __repr__(self) -> str:
         return summary_text(self._view)
 
+    @spelling.for_python()
     def _repr_html_(self) -> str:
         from tunekit.views.pages import panel_html
 

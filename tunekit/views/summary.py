@@ -15,6 +15,7 @@ from tunekit.analysis.intervals import interval_of, interval_text, seed_made_no_
 from tunekit.analysis.noise import luck_notes
 from tunekit.analysis.outlook import outlook_line
 from tunekit.analysis.wording import Fact, number, shown_path
+from tunekit.basics import spelling
 from tunekit.basics.units import count, format_duration
 from tunekit.model.axis import format_position
 from tunekit.model.retention import better_than_the_winner
@@ -53,6 +54,7 @@ def summary_facts(view: SearchView) -> Iterator[Fact]:
     yield from steering_facts(record)
     yield from _why_better_scores_did_not_win(view)
     yield from (Fact("warning", warning.message) for warning in record.damage)
+    yield from population_facts(record)
     yield Fact("trials", wording.status_counts(record))
     yield Fact(record.axis.key, _cost_text(record))
     yield from outlook_facts(record)
@@ -65,11 +67,14 @@ def summary_facts(view: SearchView) -> Iterator[Fact]:
 def _winner_facts(view: SearchView, best: TrialRecord) -> Iterator[Fact]:
     """Yield the winner's score and how far to trust it, its config and other metrics, and where its files are."""
     record, objective = view.record, view.record.objective
-    yield Fact("best", f"trial {best.id}, {objective.metric} {number(best.score)} {wording.score_place(record, best)}")
+    score, place = wording.winning_score(record, best)
+    yield Fact("best", f"trial {best.id}, {objective.metric} {score} {place}")
     yield from luck_facts(record, best)
     yield from repeat_and_schedule_facts(record, best)
     if best.parent is not None and best.origin.replaces is None:
         yield Fact("origin", f"forked from trial {best.parent}, to train {record.axis.amount(best.length)}")
+    elif best.parent is not None:
+        yield Fact("origin", f"forked from its parent, trial {wording.parent_text(record, best)}")
     if best.final_score is None:
         yield Fact("note", f"it has not run to its end, so this {objective.rule} value is from a part of a training")
     if config := wording.config_line(record, best):
@@ -101,6 +106,15 @@ def luck_facts(record: SearchRecord, best: TrialRecord) -> list[Fact]:
 
 def confirmation_facts(record: SearchRecord) -> list[Fact]:
     return [Fact("confirmed", line) for line in confirmation_lines(record)]
+
+
+def population_facts(record: SearchRecord) -> list[Fact]:
+    """Return what PBT has done, without which its many pruned trials and their forks could not be understood."""
+    if not record.has_a_population:
+        return []
+    members = count(sum(trial.parent is None for trial in record.own_trials), "member")
+    forks = sum(trial.origin.replaces is not None for trial in record.own_trials)
+    return [Fact("population", f"{members}; {count(forks, 'fork')} of the best took the places of the worst")]
 
 
 def defaults_facts(view: SearchView) -> list[Fact]:
@@ -304,10 +318,16 @@ def _next_steps(view: SearchView) -> Iterator[Fact]:
     if view.uses_mlflow:
         yield Fact("MLflow", _mlflow_text(view))
     if record.state in ("interrupted", "aborted"):
-        text = "run the same command again"
-        if any(trial.status == "failed" for trial in record.own_trials):
-            text += ", with --retry-failed after a fix"
-        yield Fact("resume", text)
+        yield Fact("resume", _how_to_resume(record))
+
+
+def _how_to_resume(record: SearchRecord) -> str:
+    text = "make the same call again" if spelling.is_for_python() else "run the same command again"
+    if record.experiment.get("source", {}).get("fresh"):
+        text += f", but without {spelling.option('fresh')}"
+    if any(trial.status == "failed" for trial in record.own_trials):
+        text += f", with {spelling.option('retry_failed')} after a fix"
+    return text
 
 
 def is_due_for_advice(record: SearchRecord) -> bool:
