@@ -49,7 +49,7 @@ def gateway(upstream, seen):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, empty_database):
+def served(tmp_path_factory, empty_database, warm_server):
     """A search with a conditional space that has logged through the gateway, and its server's own address."""
     folder, seen = tmp_path_factory.mktemp("server"), []
     with (
@@ -120,7 +120,6 @@ LUCKY = """
 @pytest.mark.ray
 @pytest.mark.timeout(400)
 @pytest.mark.xdist_group("team_mlflow")
-@pytest.mark.usefixtures("warm_server")
 def test_a_search_that_is_synced_later_shows_every_score_and_what_explains_its_order(served, project):
     from mlflow import MlflowClient
 
@@ -132,14 +131,15 @@ def test_a_search_that_is_synced_later_shows_every_score_and_what_explains_its_o
     project.folder = SearchFolder(project.root / "runs" / "later")
     project.search()
     project.run("sync", "exp.yaml", "--uri", server)
-    loser = client.search_runs([project.status()["mlflow"]["experiment_id"]], "tags.`tunekit.trial` = '0'")[0]
+    experiments = [client.get_experiment_by_name("later").experiment_id]
+    [loser] = client.search_runs(experiments, "tags.`tunekit.trial` = '0'")
     client.set_tag(loser.info.run_id, "mlflow.note.content", "my own words")
     project.search("--set", "epochs=3")
     project.run("confirm", "exp.yaml", "--top", "1", "--seeds", "2")
     leaderboard = re.search(r"http://\S+", project.run("ui", "exp.yaml").stdout)[0]
 
     status = project.status()
-    runs = {run.data.tags.get("tunekit.trial"): run.data for run in client.search_runs([loser.info.experiment_id])}
+    runs = {run.data.tags.get("tunekit.trial"): run.data for run in client.search_runs(experiments)}
     parent, winner = runs.pop(None), runs[str(status["best"]["id"])]
     assert {"pruned", "completed"} == {run.tags["tunekit.status"] for run in runs.values()}
     assert all(math.isfinite(run.metrics["best_loss"]) for run in runs.values())

@@ -144,7 +144,7 @@ TRUE_OF = {
         lambda c, epoch: math.nan if c["x"] > 1.7 else bowl(c, epoch),
         {"sampler": "qmc"},
     ),
-    "`tunekit confirm runs/x`": (wiggle, {"scheduler": "none"}),
+    "`result.confirm()`": (wiggle, {"scheduler": "none"}),
 }
 
 

@@ -143,8 +143,9 @@ def artifacts(run):
     return Path(run.info.artifact_uri.removeprefix("file://"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def browser():
+    """One that stayed open would start helpers of its own later, which another test would take for its leftovers."""
     with chromium() as browser:
         yield browser
 
@@ -264,8 +265,10 @@ def test_the_report_fits_a_phone(search, browser):
         assert max(browser.execute_script(ends)) <= 390
 
         top = browser.execute_script("document.querySelector('.plot').scrollIntoView(); return scrollY")
-        swipe = {"x": 200, "y": 250, "yDistance": -150, "gestureSourceType": "touch"}
-        browser.execute_cdp_cmd("Input.synthesizeScrollGesture", swipe)
+        swipe = [("touchStart", 250), *(("touchMove", y) for y in range(240, 90, -10)), ("touchEnd", None)]
+        for kind, y in swipe:
+            touch = {"type": kind, "touchPoints": [{"x": 200, "y": y}] if y else []}
+            browser.execute_cdp_cmd("Input.dispatchTouchEvent", touch)
         assert wait_until(lambda: browser.execute_script("return scrollY") > top + 50, 30)
     finally:
         browser.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": False})

@@ -21,7 +21,7 @@ UNBOUNDED_KINDS = {"normal", "scipy"}
 # These three are shares of the range, on its own scale.
 _NEAR = 0.15
 _CLEARLY_NEARER = 0.03
-_PLACE_OF_THE_SLOPE = 0.1
+_PLACE_OF_THE_SLOPE = 0.25
 _STANDARD_ERRORS_OF_A_SURE_SLOPE = 2.0
 _RIDGE = 0.01
 

@@ -19,13 +19,14 @@ _LONGEST_CODE_SPAN = 1500
 
 def trial_note(view: SearchView, trial: TrialRecord, experiment_id: str, parent_run_id: str) -> str:
     """Return a link to the leaderboard, the winner's checkpoint and the latest incident. MLflow shows four lines."""
-    lines = [f"[The leaderboard]({leaderboard.link_within_the_ui(experiment_id, view.record)})"]
+    lines = []
     if trial is view.record.best and view.record.state != "running":
         artifacts = f"#/experiments/{experiment_id}/runs/{parent_run_id}/artifacts"
         lines.append(f"**This is the winner.** {_where_its_model_is(view, trial, artifacts)}".rstrip())
     if trial.incidents:
         lines += _incident_lines(view.record, trial)
-    return _LINE_BREAK.join(lines)
+    link = f"[The leaderboard]({leaderboard.link_within_the_ui(experiment_id, view.record)})"
+    return _LINE_BREAK.join([" · ".join([*lines[:1], link]), *lines[1:]])
 
 
 def _where_its_model_is(view: SearchView, winner: TrialRecord, artifacts_link: str) -> str:
