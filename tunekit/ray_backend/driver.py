@@ -29,6 +29,7 @@ from tunekit.planning.shipping import Shipment, pack
 from tunekit.protocol.attempt import STACK_SIGNAL
 from tunekit.ray_backend import node_check, ray_start
 from tunekit.ray_backend.cluster import Cluster
+from tunekit.ray_backend.environment import token_file
 from tunekit.ray_backend.node_check import NodeCheck
 from tunekit.ray_backend.ray_private import has_tokens
 from tunekit.ray_backend.tuner import TuneBackend
@@ -138,7 +139,7 @@ class Driver:
     ) -> Cluster:
         """Put Ray's address and token into the search folder while the search runs, for `tunekit worker` to find."""
         assert order.plan.code.project
-        address, token = ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
+        address, token = ray.get_runtime_context().gcs_address, token_file(self._scratch).read_text()
         invitation = Invitation(address, token, node_check.build(), experiment.watchdog.sigterm)
         folder, own_snapshot = order.plan.placement.folder, order.plan.code.project.snapshot
         snapshot = cleanup.enter_context(inviting(folder, invitation, own_snapshot))

@@ -1,5 +1,6 @@
 """Ray's folder, and the environment variables that must be set before Ray is imported."""
 
+import os
 import secrets
 from pathlib import Path
 
@@ -38,6 +39,21 @@ def ray_environment(address: str | None, has_workers: bool = False) -> dict[str,
     private = _FOR_A_PRIVATE_RAY | (_WITH_WORKERS if has_workers else {})
     # A token of its own keeps other users of the machine out, and Ray out of the home folder.
     return _FOR_ANY_RAY | ({} if address else private | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+
+
+def move_the_token_to_a_file(scratch: Path) -> None:
+    """Have Ray read its token from a private file, so that no process which it starts has it in its environment.
+
+    Training code often logs its environment, and whoever has the token can run code as this user.
+    """
+    if token := os.environ.pop("RAY_AUTH_TOKEN", None):
+        token_file(scratch).touch(0o600)
+        token_file(scratch).write_text(token)
+        os.environ["RAY_AUTH_TOKEN_PATH"] = str(token_file(scratch))
+
+
+def token_file(scratch: Path) -> Path:
+    return scratch / "token"
 
 
 def ray_folder(scratch: Path) -> Path:

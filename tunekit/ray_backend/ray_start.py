@@ -10,7 +10,7 @@ import ray
 
 from tunekit.basics.errors import TunekitError
 from tunekit.driver.backend import Node
-from tunekit.ray_backend.environment import ray_folder
+from tunekit.ray_backend.environment import move_the_token_to_a_file, ray_folder
 from tunekit.ray_backend.ray_private import start_worker_node, without_api_server
 from tunekit.system import gpus, machine
 from tunekit.system.clock import wait_until
@@ -26,6 +26,7 @@ def join_ray(address: str, code: Path | None) -> None:
 
 def start_ray(scratch: Path, host: str | None = None) -> None:
     """Start a private Ray. Without a `host` to listen at, `ray_environment` keeps it on loopback."""
+    move_the_token_to_a_file(scratch)
     place = {"_temp_dir": str(ray_folder(scratch))} | ({"_node_ip_address": host} if host else {})
     with without_api_server():
         ray.init(address="local", include_dashboard=False, **_prepare_node(machine.cpus()), **place, **_QUIET)
@@ -33,6 +34,7 @@ def start_ray(scratch: Path, host: str | None = None) -> None:
 
 def start_node(scratch: Path, address: str, host: str, cpus: int) -> None:
     """Add this machine to the Ray at `address`, on ports that are free."""
+    move_the_token_to_a_file(scratch)
     with without_api_server():
         start_worker_node(
             gcs_address=address, node_ip_address=host, temp_dir=str(ray_folder(scratch)), **_prepare_node(cpus)
