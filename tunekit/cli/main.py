@@ -250,11 +250,12 @@ def worker(
     cpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: all that it may use.")] = None,
     gpus: Annotated[int | None, typer.Option(min=0, metavar="N", help="Default: all that it sees.")] = None,
     wait: Annotated[str, typer.Option(metavar="TIME", help="For the search to start, or to be resumed.")] = "30m",
+    launch: Annotated[str, typer.Option(hidden=True, help="The search gives this to a worker that it launches.")] = "",
 ) -> None:
     """Run trials on this machine for a search with `ray: {workers: true}`, until that ends."""
     from tunekit.cli.worker import run_worker
 
-    raise typer.Exit(run_worker(folder, cpus, gpus, wait))
+    raise typer.Exit(run_worker(folder, cpus, gpus, wait, launch))
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """Carry out `tunekit worker`, which lends this machine to a search that runs elsewhere."""
 
 import signal
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 
 from tunekit.basics.errors import refusal
@@ -12,17 +12,23 @@ from tunekit.store.view import named_folder
 from tunekit.system import gpus, machine
 
 
-def run_worker(path: Path, cpus: int | None, gpu_count: int | None, wait: str) -> int:
+def run_worker(path: Path, cpus: int | None, gpu_count: int | None, wait: str, launch: str) -> int:
     """Run trials until the search ends or a signal comes, and return the exit status."""
     if gpu_count is not None:
         _offer_only_the_first_gpus(gpu_count)
-    worker = Worker(named_folder(path), cpus or machine.cpus(), parse_duration(wait), partial(print, flush=True))
+    worker = Worker(named_folder(path), cpus or machine.cpus(), parse_duration(wait), _say, launch)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, frame: worker.signals.append(received))
     worker.run()
     if worker.signals:
         return exit_status_after(worker.signals[0])
     return 0
+
+
+def _say(message: str) -> None:
+    """Print a line. If nobody reads it any more, as after `ssh` has ended, the worker must still leave in order."""
+    with suppress(OSError):
+        print(message, flush=True)
 
 
 def _offer_only_the_first_gpus(wanted: int) -> None:

@@ -10,12 +10,20 @@ from tunekit.protocol.driver import Ticket
 from tunekit.protocol.plan import Assignment, Plan
 from tunekit.store.recorder import Recorder
 
+LAUNCH_MARK = "launch-"
+"""The node of a worker that the search has launched has a resource whose name begins with this."""
+
 
 class Node(NamedTuple):
     id: str
     name: str
     address: str
     resources: Mapping[str, float]
+
+    @property
+    def launch(self) -> str:
+        """The name of the launch that has started this node, if any."""
+        return next((name.removeprefix(LAUNCH_MARK) for name in self.resources if name.startswith(LAUNCH_MARK)), "")
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,17 @@ class Capacity:
             return self.wanted
         return min(self.wanted, self.fit) if self.wanted else self.fit
 
+    def holds_a_trial(self, node: Node) -> bool:
+        """Tell whether the node is large enough for a trial, or for one of its further reservations."""
+        return any(machine.fits(bundle, node.resources) for bundle in self._request if bundle)
+
+    def lacks_machines(self, under_way: int, may_have_more: bool) -> bool:
+        """Tell whether another machine would get work, when so many trials are under way and no more can start."""
+        if under_way > _fit(self._request, self._nodes()):
+            return True
+        is_at_the_concurrency = self.wanted is not None and under_way >= self.wanted
+        return may_have_more and not is_at_the_concurrency
+
     def request_of(self, trial: TrialRecord) -> Request:
         """Return what to reserve for this trial. Under `gpu: auto`, one that needs no GPU leaves it to others."""
         self.gpu_need.note(trial)

@@ -24,6 +24,7 @@ from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import Ending, disk_ending
 from tunekit.store import requests
 from tunekit.store.cleaning import DiskForecast
+from tunekit.store.live import Demand
 from tunekit.store.recorder import Recorder
 from tunekit.system.clock import Deadline, WatchClock
 from tunekit.workspace.sources import edited_in_place
@@ -32,6 +33,7 @@ _SECONDS_TO_KILL = 2.0
 _SECONDS_BETWEEN_REQUESTS = 0.1
 _SECONDS_BEFORE_A_WARNING = 60.0
 _WAIT_ON_ONE_MACHINE = 180.0
+_WAIT_IN_A_QUEUE = 24 * 3600.0
 
 
 class SearchLoop:
@@ -53,6 +55,8 @@ class SearchLoop:
         self._live_status, self._disk = LiveStatus(recorder.folder), DiskForecast(recorder.folder)
         self._next_requests = Deadline(0.0)
         self._has_warned_of_the_wait = False
+        self._may_have_more_trials = True
+        """It is false from when the coordinator has had no trial for a free slot until something changes."""
         self._interrupted_for: Ending | None = None
         self._give_up_at = math.inf
         """When supervisors that have not ended after an interrupt are killed."""
@@ -102,6 +106,7 @@ class SearchLoop:
             self._start_trials()
         if coordinator.early_ending:
             self._interrupt(coordinator.early_ending)
+        self._write_the_live_status()
         if self._has_trials_to_wait_for:
             return True
         for slot in self._supervisors.slots.values():
@@ -132,6 +137,8 @@ class SearchLoop:
             with self.recorder.lock:
                 has_room = self._capacity.has_room_beside([slot.request for slot in slots.values()])
                 trial = self._coordinator.next_trial() if has_room else None
+                if has_room:
+                    self._may_have_more_trials = trial is not None
                 if trial is None:
                     return
                 request = self._capacity.request_of(trial)
@@ -146,6 +153,7 @@ class SearchLoop:
         if not self._supervisors.holds(slot):
             return
         self._supervisors.remove(slot)
+        self._may_have_more_trials = True
         with self.recorder.lock:
             self._capacity.gpu_need.note(trial)
             if ended.error:
@@ -166,19 +174,36 @@ class SearchLoop:
             self._coordinator.end_early(Ending("aborted", "unfit_node", message))
 
     def _watch_the_supervisors(self) -> None:
-        """Kill frozen supervisors, learn whether running trials use their GPUs, and write the live status."""
+        """Kill frozen supervisors, and learn whether running trials use their GPUs."""
         backend, supervisors = self._backend, self._supervisors
         for slot in supervisors.give_up_frozen_ones(backend.has_a_supervisor):
             backend.kill(slot)
         with self.recorder.lock:
             for slot in supervisors.slots.values():
                 self._capacity.gpu_need.note(slot.trial)
-        self._live_status.update(supervisors.server.vitals(), backend.nodes() if backend.has_other_nodes else ())
+
+    def _write_the_live_status(self) -> None:
+        nodes = self._backend.nodes() if self._backend.has_other_nodes else ()
+        self._live_status.update(self._supervisors.server.vitals(), nodes, self._demand)
+
+    def _demand(self) -> Demand:
+        """Return what the process that launches workers must know in order to start and dismiss them."""
+        if self._coordinator.early_ending or not self.plan.placement.takes_workers:
+            return Demand()
+        capacity, slots, nodes = self._capacity, self._supervisors.slots, self._backend.nodes()
+        return Demand(
+            lacks_machines=capacity.lacks_machines(len(slots), self._may_have_more_trials),
+            is_starting_a_trial=bool(slots.keys() - self._supervisors.server.vitals().keys()),
+            has_a_fitting_machine=any(map(capacity.holds_a_trial, nodes)),
+            too_small=[node.launch for node in nodes if node.launch and not capacity.holds_a_trial(node)],
+        )
 
     def _watch_the_queue(self) -> None:
         """End the search if no trial has been given its resources for too long, and warn of that beforehand."""
         supervisors, has_other_nodes = self._supervisors, self._backend.has_other_nodes
-        wait = self._coordinator.experiment.ray.wait or (WAIT_ON_A_CLUSTER if has_other_nodes else _WAIT_ON_ONE_MACHINE)
+        settings = self._coordinator.experiment.ray
+        usual_wait = WAIT_ON_A_CLUSTER if has_other_nodes else _WAIT_ON_ONE_MACHINE
+        wait = settings.wait or (_WAIT_IN_A_QUEUE if settings.launch_commands else usual_wait)
         warn_after = min(_SECONDS_BEFORE_A_WARNING, wait / 2)
         if supervisors.unplaced_for > wait:
             waiting = list(supervisors.slots.values())
@@ -190,6 +215,8 @@ class SearchLoop:
             self._has_warned_of_the_wait = True
             takes_workers = self.plan.placement.takes_workers
             fix = "run `tunekit worker` on a machine that has them" if takes_workers else "free or add some"
+            if settings.launch_commands:
+                fix = "a launched worker must join, and `tunekit status` shows those that wait"
             message = f"{nothing_placed(warn_after)}; {fix}, or the search ends after {format_duration(wait)}"
             self.recorder.append(Warned(None, "unplaced", message))
 
@@ -227,6 +254,7 @@ class SearchLoop:
     def _carry_out(self, verb: str, argument: Any) -> str:
         """Carry out `tunekit add`, `stop` or `set`, and return the answer for the user."""
         coordinator, capacity = self._coordinator, self._capacity
+        self._may_have_more_trials = True
         with self.recorder.lock:
             if verb == "add":
                 return coordinator.add(argument)

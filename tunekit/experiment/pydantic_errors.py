@@ -7,7 +7,7 @@ from pydantic_core import ErrorDetails
 from tunekit.basics.errors import InputError, KeyPath, Problem, suggest
 from tunekit.experiment.command import Command, MetricFiles
 from tunekit.experiment.experiment import Experiment
-from tunekit.experiment.settings import Bounds, Section, sections
+from tunekit.experiment.settings import Bounds, Section, Workers, sections
 
 _FIXES_FOR_MISSING_KEYS = {
     "metric": "name the reported metric to optimize, like `metric: val_loss`",
@@ -84,6 +84,8 @@ def _section_around(key: KeyPath) -> type[Section]:
             return Command
         case ["command", *_]:
             return MetricFiles
+        case ["ray", "workers", _]:
+            return Workers
         case ["constraints", *_]:
             return Bounds
     return sections().get(str(key[0]), Experiment)

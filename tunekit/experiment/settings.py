@@ -5,9 +5,10 @@ section's own docstring would be copied too, so the sections have comments inste
 """
 
 import os
+import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from tunekit.basics.errors import refusal
 from tunekit.experiment.quantities import (
@@ -134,13 +135,70 @@ class Mlflow(Section):
     """Default: the search's name."""
 
 
+def _validate_launch(value: object) -> object:
+    """Refuse a `launch` that is neither a command nor a list of commands."""
+    if value is None:
+        return None
+    commands = value if isinstance(value, list) else [value]
+    if not commands or not all(isinstance(command, str) and command.strip() for command in commands):
+        raise refusal("is not a command, nor a list of commands", "write one like `srun --gpus=1` or `ssh HOST`")
+    for command in commands:
+        try:
+            shlex.split(str(command))
+        except ValueError as error:
+            raise refusal(f"cannot be split into words ({error})", "close the quote") from None
+    return value
+
+
+class Workers(Section):
+    launch: Annotated[str | list[str] | None, BeforeValidator(_validate_launch)] = None
+    """A command that runs a worker and lasts as long as it does, such as `srun`. A list starts one worker each."""
+    count: Annotated[Count, Field(le=1000)] | None = None
+    """How many workers one `launch` command starts. Default: 1."""
+    local: bool = True
+    """Whether trials also run on the search's own machine."""
+
+    @model_validator(mode="after")
+    def _refuse_a_count_without_one_command(self) -> "Workers":
+        if self.count and self.launch is None:
+            raise refusal("`count` needs a `launch` command", "add one, like `launch: srun --gpus=1`")
+        if self.count and isinstance(self.launch, list) and self.count != len(self.launch):
+            raise refusal("a list of `launch` commands starts one worker each", "remove `count`")
+        return self
+
+    @property
+    def commands(self) -> list[str]:
+        """The launch command of each worker."""
+        if isinstance(self.launch, str):
+            return [self.launch] * (self.count or 1)
+        return self.launch or []
+
+
+def _as_workers(value: object) -> object:
+    """Choose between the two forms of `workers`, so that a mistake is not reported once for each of them."""
+    if isinstance(value, dict | Workers):
+        return Workers.model_validate(value)
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise refusal(f"{value!r} does not fit here", "write `true`, or like `{launch: srun, count: 4}`") from None
+
+
 class Ray(Section):
     address: str | None = None
     """Default: `RAY_ADDRESS`, else a private local Ray."""
     wait: AutoDuration = None
     """How long to wait for resources while no trial can run. Set it on a cluster that can grow."""
-    workers: bool = False
-    """Let other machines join with `tunekit worker`. The search's own Ray then listens beyond loopback."""
+    workers: Annotated[bool | Workers, BeforeValidator(_as_workers)] = False
+    """Let other machines join, or start them with `launch`, `count` and `local`. Ray then listens beyond loopback."""
+
+    @property
+    def launch_commands(self) -> list[str]:
+        return self.workers.commands if isinstance(self.workers, Workers) else []
+
+    @property
+    def runs_trials_locally(self) -> bool:
+        return self.workers.local if isinstance(self.workers, Workers) else True
 
     @model_validator(mode="after")
     def _refuse_workers_for_another_ray(self) -> "Ray":

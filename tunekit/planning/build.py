@@ -97,7 +97,8 @@ def make_plan(experiment: Experiment, sources: Sources | None = None) -> Plan:
     placement = Placement(
         SearchFolder(experiment.folder),
         threads=experiment.threads,
-        takes_workers=experiment.ray.workers,
+        takes_workers=bool(experiment.ray.workers),
+        runs_trials_locally=experiment.ray.runs_trials_locally,
         has_default_cpu=experiment.resources.cpu is None,
         memory=experiment.resources.memory and experiment.resources.memory * experiment.ranks,
         ranks=experiment.ranks,

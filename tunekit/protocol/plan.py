@@ -79,6 +79,8 @@ class Placement:
     preload: Sequence[str] = ()
     fork_server: Path | None = None
     takes_workers: bool = False
+    runs_trials_locally: bool = True
+    """Whether trials may run on the search's own machine."""
 
 
 @dataclass(frozen=True)

@@ -51,15 +51,18 @@ def main() -> None:
     sys.setswitchinterval(0.0005)  # A trial waits for the thread that answers it, and that for Tune's loop.
     processes.adopt_orphans()
     processes.wake_when_orphaned()
-    Driver(processes.wire_to_parent(), Path(sys.argv[2]), sys.argv[3] or None, sys.argv[4] or None).serve()
+    scratch, address, host, runs_trials = sys.argv[2:]
+    Driver(processes.wire_to_parent(), Path(scratch), address or None, host or None, bool(runs_trials)).serve()
 
 
 class Driver:
-    def __init__(self, owner: Wire, scratch: Path, address: str | None, host: str | None = None) -> None:
+    def __init__(
+        self, owner: Wire, scratch: Path, address: str | None, host: str | None = None, runs_trials: bool = True
+    ) -> None:
         """It joins the Ray at `address`, or else starts one, which workers can join if it has a `host`."""
         self._owner = owner
         self._scratch = scratch
-        self._address, self._host = address, host
+        self._address, self._host, self._runs_trials = address, host, runs_trials
         self._orders: queue.Queue[StartSearch] = queue.Queue()
         self._stop: Ending | None = None
         self._ray_processes: dict[str, psutil.Process] = {}
@@ -156,7 +159,7 @@ class Driver:
 
     def _start_private_ray(self) -> None:
         """Start a Ray for this search alone, and note the processes of its head, so that `_listen` sees them die."""
-        ray_start.start_ray(self._scratch, self._host if has_tokens() else None)
+        ray_start.start_ray(self._scratch, self._host if has_tokens() else None, self._runs_trials)
         named = {processes.name_of(child): child for child in psutil.Process().children()}
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
 

@@ -97,7 +97,9 @@ def _examine(check: NodeCheck, node: str) -> NodeSetup:
     """Try whatever a trial will need here, down to importing the training code."""
     plan, folder = check.plan, check.plan.placement.folder
     _try_the_driver(check.driver)
-    sees_folder = folder.holder() == check.holder and os.access(folder.path, os.W_OK)
+    # A worker must see the folder, so a network disk that fails for a moment is asked again.
+    patience = _SECONDS_FOR_A_NETWORK_FOLDER if plan.placement.takes_workers else 0.0
+    sees_folder = wait_until(lambda: folder.holder() == check.holder and os.access(folder.path, os.W_OK), patience)
     sees_project = sees_folder and plan.code.directory.is_dir()
     if plan.placement.takes_workers and not sees_project:
         unseen = plan.code.directory if sees_folder else folder.path

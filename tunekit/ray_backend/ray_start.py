@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from tunekit.basics.errors import TunekitError
-from tunekit.driver.backend import Node
+from tunekit.driver.backend import LAUNCH_MARK, Node
 from tunekit.ray_backend.environment import move_the_token_to_a_file, ray_folder
 from tunekit.ray_backend.ray_private import start_worker_node, without_api_server
 from tunekit.system import gpus, machine
@@ -24,21 +24,28 @@ def join_ray(address: str, code: Path | None) -> None:
     ray.init(address=address, runtime_env={"working_dir": str(code)} if code else None, **_QUIET)
 
 
-def start_ray(scratch: Path, host: str | None = None) -> None:
+def start_ray(scratch: Path, host: str | None = None, runs_trials: bool = True) -> None:
     """Start a private Ray. Without a `host` to listen at, `ray_environment` keeps it on loopback."""
     move_the_token_to_a_file(scratch)
     place = {"_temp_dir": str(ray_folder(scratch))} | ({"_node_ip_address": host} if host else {})
+    offer = _prepare_node(machine.cpus())
+    if not runs_trials:
+        offer |= {"num_cpus": 0, "num_gpus": 0}
     with without_api_server():
-        ray.init(address="local", include_dashboard=False, **_prepare_node(machine.cpus()), **place, **_QUIET)
+        ray.init(address="local", include_dashboard=False, **offer, **place, **_QUIET)
 
 
-def start_node(scratch: Path, address: str, host: str, cpus: int) -> None:
-    """Add this machine to the Ray at `address`, on ports that are free."""
+def start_node(scratch: Path, address: str, host: str, cpus: int, launch: str) -> None:
+    """Add this machine to the Ray at `address`, on ports that are free.
+
+    If the search has launched this worker, the node carries the name of that `launch` as a resource.
+    """
     move_the_token_to_a_file(scratch)
+    offer = _prepare_node(cpus)
+    if launch:
+        offer["resources"][LAUNCH_MARK + launch] = 1
     with without_api_server():
-        start_worker_node(
-            gcs_address=address, node_ip_address=host, temp_dir=str(ray_folder(scratch)), **_prepare_node(cpus)
-        )
+        start_worker_node(gcs_address=address, node_ip_address=host, temp_dir=str(ray_folder(scratch)), **offer)
 
 
 def _prepare_node(cpus: int) -> dict[str, Any]:

@@ -19,9 +19,9 @@ def main() -> None:
     """
     processes.adopt_orphans()
     processes.wake_when_orphaned()
-    owner, (scratch, address, host, cpus) = processes.wire_to_parent(), sys.argv[2:]
+    owner, (scratch, address, host, cpus, launch) = processes.wire_to_parent(), sys.argv[2:]
     try:
-        ray_start.start_node(Path(scratch), address, host, int(cpus))
+        ray_start.start_node(Path(scratch), address, host, int(cpus), launch)
         [raylet] = (child for child in psutil.Process().children() if processes.name_of(child) == "raylet")
         owner.try_send(Alive())
         while processes.is_alive(raylet) and not owner.closed:

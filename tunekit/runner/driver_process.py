@@ -21,8 +21,13 @@ _BYTES_KEPT_OF_A_LOG = 50_000
 
 
 class DriverProcess:
-    def __init__(self, address: str | None, takes_workers: bool = False, preloads: bool = False) -> None:
-        """With `preloads`, Ray's workers import a supervisor's code before they are needed."""
+    def __init__(
+        self, address: str | None, takes_workers: bool = False, preloads: bool = False, runs_trials: bool = True
+    ) -> None:
+        """With `preloads`, Ray's workers import a supervisor's code before they are needed.
+
+        Without `runs_trials`, this machine offers Ray no CPU and no GPU.
+        """
         self._scratch = make_scratch()
         self._log = self._scratch / "driver.log"
         with self._log.open("ab") as log:
@@ -31,6 +36,7 @@ class DriverProcess:
                 str(self._scratch),
                 address or "",
                 reachable_address() if takes_workers else "",
+                "runs-trials" if runs_trials else "",
                 env=ray_environment(address, takes_workers) | (PRELOADING_SUPERVISORS if preloads else {}),
                 log=log,
                 leads_a_session=True,

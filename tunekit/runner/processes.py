@@ -24,7 +24,8 @@ class SearchProcesses:
         self._expiry: threading.Timer | None = None
         self.fork_server = ForkServer(*self._libraries)
         try:
-            self.driver = DriverProcess(address, plan.placement.takes_workers, _has_a_trial_on_each_cpu(plan))
+            takes_workers, is_local = plan.placement.takes_workers, plan.placement.runs_trials_locally
+            self.driver = DriverProcess(address, takes_workers, _has_a_trial_on_each_cpu(plan), is_local)
         except BaseException:
             self.fork_server.close()
             raise

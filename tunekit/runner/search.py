@@ -27,6 +27,7 @@ from tunekit.planning import build, stored_code
 from tunekit.planning.remaining_work import has_work
 from tunekit.planning.stored_code import CodeChoice
 from tunekit.runner.driver_process import DriverProcess
+from tunekit.runner.launching.launcher_process import LauncherProcess
 from tunekit.runner.notifier import Notifier
 from tunekit.runner.preparation import Preparation
 from tunekit.runner.processes import SearchProcesses
@@ -204,7 +205,11 @@ class Search:
             self._has_started = True
             if sync:
                 sync.follow()
-            unrecorded_ending = self._follow(processes.driver, sync)
+            launcher = None
+            if commands := prepared.experiment.ray.launch_commands:
+                launcher = LauncherProcess(self.folder, commands, prepared.experiment.directory, self._warn)
+                until_the_end.callback(launcher.close)
+            unrecorded_ending = self._follow(processes.driver, sync, launcher)
             if sync and not unrecorded_ending:
                 sync.begin_to_finish()  # It works while Ray is taken down.
             if self._can_keep_its_processes and not unrecorded_ending:
@@ -254,7 +259,7 @@ class Search:
         place = self.folder.code(prepared.described["source"]["snapshot"])
         stored_code.store(prepared.sources, prepared.experiment.directory, place)
 
-    def _follow(self, driver: DriverProcess, sync: Sync | None) -> Ending | None:
+    def _follow(self, driver: DriverProcess, sync: Sync | None, launcher: LauncherProcess | None) -> Ending | None:
         """Show the search until the driver is done. Return an ending if the driver could not record one itself."""
         next_refresh, passed_on = 0.0, None
         while True:
@@ -275,6 +280,8 @@ class Search:
                 with suppress(OSError):  # The message matters more than the logs.
                     driver.save_logs(self.folder.driver_log)
                 return Ending("aborted", "driver_failed", f"{outcome.message} (see driver.log in the search folder)")
+            elif launcher and driver.is_searching and (ending := launcher.poll()):
+                driver.stop(ending)
 
     def _can_the_driver_end(self, driver: DriverProcess, interrupt: Ending) -> bool:
         """Tell whether to leave an interrupt to the driver, which lets trials save, instead of killing it.

@@ -1,6 +1,7 @@
 """Lend this machine to a search, as a node of that search's own Ray.
 
 The worker finds the search through an invitation in its folder. It outlasts a resume, and leaves at the search's end.
+One that the search has launched joins only once, as the search launches another when it needs one.
 """
 
 import shutil
@@ -8,7 +9,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tunekit.analysis.wording import shown_path
@@ -18,8 +19,9 @@ from tunekit.ray_backend import worker_folder
 from tunekit.ray_backend.environment import ray_environment
 from tunekit.ray_backend.node_check import build
 from tunekit.ray_backend.worker_folder import WorkerFolder
+from tunekit.runner.invitation_watch import InvitationWatch
 from tunekit.store.folder import SearchFolder
-from tunekit.store.invitation import Invitation, read_invitation
+from tunekit.store.invitation import Invitation
 from tunekit.system import gpus, processes
 from tunekit.system.clock import Deadline, wait_until
 from tunekit.system.files import make_scratch
@@ -27,16 +29,23 @@ from tunekit.system.files import make_scratch
 _POLL_SECONDS, _SECONDS_BETWEEN_READS = 0.25, 2.0
 _SECONDS_TO_JOIN = 120.0
 _SECONDS_FOR_AN_EXTENSION = 30.0
+_SECONDS_TO_FIND_ITS_SEARCH = 70.0  # NFS may show a folder's old entries for a minute.
 _SECONDS_TO_END = 5.0
 _MOST_FAILED_JOINS = 3
 
 
 class Worker:
-    def __init__(self, folder: SearchFolder, cpus: int, wait: float, say: Callable[[str], None]) -> None:
-        """`wait` is how long the search may take to start, or to be resumed."""
+    def __init__(
+        self, folder: SearchFolder, cpus: int, wait: float, say: Callable[[str], None], launch: str = ""
+    ) -> None:
+        """`wait` is how long the search may take to start, or to be resumed.
+
+        `launch` is the name that the search has given this worker, if it has launched it.
+        """
         self.signals: list[int] = []
         """A signal handler adds to this. After a single SIGTERM, trials get time to save."""
         self._folder, self._cpus, self._wait, self._say = folder, cpus, wait, say
+        self._launch, self._watch = launch, InvitationWatch(folder, launch)
         self._has_joined = self._has_said_that_it_waits = False
 
     def run(self) -> None:
@@ -46,17 +55,33 @@ class Worker:
         changed meanwhile, the search has only ended or started again, so that failure does not count.
         """
         failures = 0
-        while invitation := self._await_invitation():
+        await_invitation = self._find_its_search if self._launch else self._await_invitation
+        while invitation := await_invitation():
             if invitation.build != build():
                 message = f"tunekit is {build()} here, but {invitation.build} in the search"
                 raise refusal(message, "use the same installation on every machine")
             with ExitStack() as cleanup:
                 failure = self._serve(invitation, cleanup)
-            has_failed_to_join = failure and read_invitation(self._folder) == invitation
+            has_failed_to_join = failure and self._watch.still_stands(invitation)
             failures = failures + 1 if has_failed_to_join else 0
             if failures == _MOST_FAILED_JOINS:
                 fix = "let the machines reach each other's TCP ports"
                 raise TunekitError(f"cannot join the search at {invitation.address}: {failure}; {fix}")
+
+    def _find_its_search(self) -> Invitation | None:
+        """Return the invitation of the search that has launched this worker, or `None` if it is no longer needed."""
+        deadline = Deadline(_SECONDS_TO_FIND_ITS_SEARCH)
+        while not (self.signals or self._has_joined):
+            if invitation := self._watch.find():
+                return invitation
+            if self._watch.is_dismissed:
+                self._say(f"Leaving, as no search in {self._folder.path} needs this worker.")
+                return None
+            if deadline.passed:
+                fix = "mount its folder at the same path, and let the machines reach each other's TCP ports"
+                raise TunekitError(f"cannot find the search in {self._folder.path}: {self._watch.obstacle}; {fix}")
+            time.sleep(_POLL_SECONDS)
+        return None
 
     def _await_invitation(self) -> Invitation | None:
         """Wait until the search invites workers, as a worker may start before it or outlast an interrupt.
@@ -68,14 +93,17 @@ class Worker:
         time_for_an_extension = Deadline(0 if self._has_joined else _SECONDS_FOR_AN_EXTENSION)
         self._has_said_that_it_waits = False
         while not self.signals:
-            if invitation := read_invitation(self._folder):
+            if invitation := self._watch.find():
                 return invitation
             if next_read.passed:
                 next_read = Deadline(_SECONDS_BETWEEN_READS)
-                if not self._is_worth_waiting(may_be_extended=not time_for_an_extension.passed):
-                    return None
+                with suppress(OSError):  # A network disk fails now and then, and the deadline ends a long failure.
+                    if not self._is_worth_waiting(may_be_extended=not time_for_an_extension.passed):
+                        return None
             if deadline.passed:
                 message = f"no search has taken workers in {self._folder.path} for {format_duration(self._wait)}"
+                if self._watch.obstacle:
+                    message += f" ({self._watch.obstacle})"
                 raise TunekitError(f"{message}; start or resume it with `ray: {{workers: true}}`, or raise --wait")
             time.sleep(_POLL_SECONDS)
         return None
@@ -111,7 +139,7 @@ class Worker:
         cleanup.callback(shutil.rmtree, scratch.path, ignore_errors=True)
         node = self._start_a_node(invitation, host, scratch, cleanup)
         is_up, deadline = False, Deadline(_SECONDS_TO_JOIN)
-        while not self.signals and read_invitation(self._folder) == invitation:
+        while not self.signals and self._watch.still_stands(invitation):
             if node.wire.drain(_POLL_SECONDS):
                 is_up = self._has_joined = True
                 head, offer = invitation.address.rpartition(":")[0], count(self._cpus, "CPU")
@@ -136,7 +164,7 @@ class Worker:
         own_variables = {"RAY_AUTH_TOKEN": invitation.token, worker_folder.VARIABLE: str(scratch.path)}
         node = processes.Helper(
             "tunekit.ray_backend.worker_node",
-            *[str(scratch.path), invitation.address, host, str(self._cpus)],
+            *[str(scratch.path), invitation.address, host, str(self._cpus), self._launch],
             env=ray_environment(None, has_workers=True) | own_variables,
             log=cleanup.enter_context((scratch.path / "log").open("wb")),
             leads_a_session=True,

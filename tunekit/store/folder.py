@@ -32,6 +32,8 @@ class SearchFolder:
         self.stop_request = path / "stop"
         self.requests = path / ".requests"
         self.workers = path / ".workers"
+        self.launches = path / "launches"
+        self.launch_status = self.launches / "status.json"
         self.tracking = path / "mlflow.json"
         self.sync_lock = path / ".mlflow.lock"
         self.driver_log = path / "driver.log"
@@ -40,6 +42,10 @@ class SearchFolder:
     def code(self, version: str) -> Path:
         """Return the folder in which this version of the code is stored."""
         return self.path / "code" / version
+
+    def permit(self, launch: str) -> Path:
+        """Return the file that lets a launched worker stay. The search removes it to dismiss that worker."""
+        return self.workers / f"{launch}.permit"
 
     def trial(self, trial: int) -> Path:
         return self.path / "trials" / str(trial)

@@ -54,14 +54,22 @@ def read_invitation(folder: SearchFolder) -> Invitation | None:
 
     A killed search leaves its invitation behind, so one counts only while its lock is held.
     """
+    invitation = written_invitation(folder)
+    return invitation if invitation and is_invitation_locked(folder) else None
+
+
+def written_invitation(folder: SearchFolder) -> Invitation | None:
+    """Return the invitation that lies in the folder, whether or not its search still runs."""
     try:
         _require_privacy(folder)
     except FileNotFoundError:
         return None
     invitation = _FILE.read(folder.workers / "ray.json")
-    if invitation.token and FileLock.is_held(folder.workers / "lock"):
-        return invitation
-    return None
+    return invitation if invitation.token else None
+
+
+def is_invitation_locked(folder: SearchFolder) -> bool:
+    return FileLock.is_held(folder.workers / "lock")
 
 
 def _require_privacy(folder: SearchFolder) -> None:

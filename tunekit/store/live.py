@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -10,6 +10,7 @@ from tunekit.model.events import Phase, Position
 from tunekit.system.files import replace_file
 
 T = TypeVar("T")
+LaunchState = Literal["waiting", "joined", "leaving", "not needed", "retrying", "given up"]
 
 
 @dataclass
@@ -42,6 +43,33 @@ class Machine:
     cpus: float
     gpus: float
     trials: list[int]
+    launch: str = ""
+    """The name of the launch that has started it, if the search has."""
+
+
+@dataclass
+class Demand:
+    """What the driver knows about the need for workers."""
+
+    lacks_machines: bool = False
+    """Whether another worker would get a trial."""
+    is_starting_a_trial: bool = False
+    """Whether a trial is on its way to a machine, which may therefore only seem idle."""
+    has_a_fitting_machine: bool = False
+    too_small: list[str] = field(default_factory=list)
+    """The launches whose workers can hold no trial."""
+
+
+@dataclass
+class LaunchStatus:
+    """One of the workers that the search starts by itself."""
+
+    worker: int
+    command: str
+    state: LaunchState
+    since: float
+    launches: int
+    log: str
 
 
 @dataclass
@@ -51,6 +79,12 @@ class Live:
     time: float = 0.0
     trials: dict[int, Vitals] = field(default_factory=dict)
     machines: list[Machine] = field(default_factory=list)
+    demand: Demand = field(default_factory=Demand)
+
+
+@dataclass
+class Launches:
+    workers: list[LaunchStatus] = field(default_factory=list)
 
 
 @dataclass
@@ -91,4 +125,5 @@ class HintFile(Generic[T]):
 
 
 LIVE = HintFile(Live)
+LAUNCHES = HintFile(Launches)
 TRACKING = HintFile(Tracking)

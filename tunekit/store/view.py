@@ -10,7 +10,7 @@ from tunekit.basics.units import count
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.folder import SearchFolder
-from tunekit.store.live import LIVE, TRACKING, Live, Machine, Tracking
+from tunekit.store.live import LAUNCHES, LIVE, TRACKING, LaunchStatus, Live, Machine, Tracking
 from tunekit.store.remote import Remote
 from tunekit.workspace.workdir import Workdir
 
@@ -114,6 +114,14 @@ class SearchView:
     def machines(self) -> list[Machine]:
         """The machines that the search uses now. There are none once it has ended."""
         return self.live.machines if self.record.state == "running" else []
+
+    @property
+    def launches(self) -> list[LaunchStatus]:
+        """The workers that the search starts by itself. There are none once it has ended."""
+        workers = self.record.experiment.get("ray", {}).get("workers")
+        if self.record.state == "running" and isinstance(workers, dict) and workers.get("launch"):
+            return LAUNCHES.read(self.folder.launch_status).workers
+        return []
 
     def report_age(self, trial: TrialRecord) -> float | None:
         """Return the seconds since the trial's last report, or `None` if it is not running or has not reported.

@@ -95,13 +95,16 @@ def reachable_address() -> str:
 
 
 def _network_addresses() -> list[str]:
-    """Return the IPv4 addresses of the interfaces that are up, without those of loopback."""
+    """Return the IPv4 addresses of the interfaces that are up, without loopback and link-local ones.
+
+    A link-local address often belongs to a server's management port, which no other machine can reach.
+    """
     up = [name for name, status in psutil.net_if_stats().items() if status.isup]
     own = []
     for name, addresses in psutil.net_if_addrs().items():
         if name in up:
             own += [each.address for each in addresses if each.family == socket.AF_INET]
-    return [address for address in own if not address.startswith("127.")]
+    return [address for address in own if not address.startswith(("127.", "169.254."))]
 
 
 def fits(needs: Mapping[str, float], has: Mapping[str, float]) -> int:

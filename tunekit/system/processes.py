@@ -208,6 +208,12 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def terminate_with_parent() -> None:
+    """Let SIGTERM through to this process, and have the kernel send it one when its parent dies."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGTERM)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 def wake_when_orphaned() -> None:
     """Have the kernel continue this process when its parent dies, since it could not clean up while stopped."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)

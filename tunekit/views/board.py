@@ -7,6 +7,7 @@ from rich.text import Text
 
 from tunekit.analysis import wording
 from tunekit.analysis.searched import searched_names, searched_values
+from tunekit.basics.units import format_duration
 from tunekit.model.axis import format_position
 from tunekit.model.search_record import SearchRecord
 from tunekit.store.view import SearchView
@@ -42,7 +43,12 @@ def live_board(view: SearchView) -> RenderableType:
 def tables(view: SearchView, leaders: int = _LEADERS, failures: int = 0) -> list[RenderableType]:
     """Return the leaderboard, the running trials and the machines, each after a blank line and only if it has rows."""
     parts: list[RenderableType] = []
-    for table in (_leaderboard(view.record, leaders, failures), _running_trials(view), _machines(view)):
+    for table in (
+        _leaderboard(view.record, leaders, failures),
+        _running_trials(view),
+        _machines(view),
+        _launches(view),
+    ):
         if table.rows:
             parts += ["", table]
     return parts
@@ -94,6 +100,17 @@ def _running_trials(view: SearchView) -> Table:
     table = _table(*progress.running_columns(view.record))
     for row in progress.running_rows(view):
         table.add_row(*map(cell, row.cells), cell(row.note, "yellow" if row.is_silent else ""))
+    return table
+
+
+def _launches(view: SearchView) -> Table:
+    """Return the launched workers that are not among the machines, such as those that wait in a queue."""
+    table = _table("worker", "state", "for", "launch")
+    for launch in view.launches:
+        if launch.state not in ("joined", "not needed"):
+            state = "waiting to start" if launch.state == "waiting" else launch.state
+            texts = [str(launch.worker), state, format_duration(max(view.now - launch.since, 0)), launch.command]
+            table.add_row(*map(cell, texts))
     return table
 
 

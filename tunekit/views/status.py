@@ -50,6 +50,7 @@ def status_json(view: SearchView) -> dict[str, Any]:
         "repeat_runs": [_trial_json(view, run) | {"repeat": run.origin.repeat} for run in repeat_runs],
         "front": [trial.id for trial in record.standing.front],
         "machines": [asdict(machine) for machine in view.machines],
+        "launches": [asdict(launch) for launch in view.launches],
         "queued": len(record.queue),
         "changed": {key: value for key, (_, value) in record.overrides.items()},
         "warnings": list(map(_warning_json, record.warnings)),

@@ -1,0 +1,72 @@
+"""Whole searches that launch their own workers, on a host in a network namespace."""
+
+import signal
+import tempfile
+
+import psutil
+import pytest
+
+from support.hosts import can_make_hosts, private_network
+from support.project import TUNEKIT
+from tunekit.system import processes
+from tunekit.system.clock import wait_until
+
+pytestmark = [pytest.mark.ray, pytest.mark.skipif(not can_make_hosts(), reason="needs root, for network namespaces")]
+
+CODE = """
+    import os, time
+    from pathlib import Path
+
+    def train(config, trial):
+        token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text()
+        has_token = any(token in text for text in [Path("/proc/self/environ").read_text(), *os.environ.values()])
+        state = {"sum": 0}
+        for epoch in trial.epochs(state=state):
+            time.sleep(0.1)
+            state["sum"] += 1
+            trial.report(loss=1 / state["sum"], has_token=int(has_token), worker=int(os.environ["WORKER"]))
+"""
+
+
+@pytest.fixture
+def start(project, monkeypatch):
+    with tempfile.TemporaryDirectory(prefix="w") as scratch, private_network() as hosts:
+        monkeypatch.setenv("TMPDIR", scratch)
+
+        def start(launch):
+            workers = {"launch": launch, "local": False}
+            project.write(CODE, epochs=2000, trials=4, scheduler="none", mlflow=False, ray={"workers": workers})
+            with (project.root / "output.txt").open("a") as output:
+                return hosts.start(1, TUNEKIT, "search", "exp.yaml", cwd=project.root, stdout=output, stderr=output)
+
+        yield start
+
+
+@pytest.mark.timeout(300)
+def test_a_worker_is_launched_again_and_all_end_with_a_killed_search(project, start):
+    search = start(["env WORKER=7", "sh -c 'exec sleep 600'"])
+    project.wait_for(lambda record: record.trials and record.trials[0].position)
+    record = project.folder.read()
+    assert {(each.metrics["has_token"], each.metrics["worker"]) for each in record.trials[0].history.values()} == {
+        (0, 7)
+    }
+    assert [launch["state"] for launch in project.status()["launches"]] == ["joined", "waiting"]
+    assert "waiting to start" in project.run("status", "exp.yaml").stdout
+
+    root = psutil.Process(search.pid)
+    [worker] = (each for each in root.children(True) if each.cmdline()[3:5] == ["tunekit", "worker"])
+    worker.send_signal(signal.SIGTERM)
+    assert wait_until(lambda: not processes.is_alive(worker), 60)
+    reports = sum(trial.position for trial in project.folder.read().trials.values())
+    project.wait_for(lambda record: sum(trial.position for trial in record.trials.values()) > reports)
+
+    everything = root.children(True)
+    search.kill()
+    assert wait_until(lambda: not any(map(processes.is_alive, everything)), 20)
+
+
+@pytest.mark.timeout(300)
+def test_a_search_ends_once_no_worker_can_be_launched(project, start):
+    assert start("sh -c 'echo invalid $0; exit 1'").wait(200) == 1
+    assert project.folder.read().reason == "launch_failed"
+    assert "    invalid /" in project.output()

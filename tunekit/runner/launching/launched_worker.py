@@ -1,0 +1,121 @@
+"""Decide when one of the search's `count` workers is launched, launched again, dismissed, or given up.
+
+A launch has failed if it ends by itself before its worker has had a trial. One that ends later, as at a time limit, is
+simply launched again.
+"""
+
+import textwrap
+import time
+from pathlib import Path
+
+from tunekit.runner.launching.launch import Launch
+from tunekit.store.folder import SearchFolder
+from tunekit.store.live import LaunchState, LaunchStatus, Live
+from tunekit.system.clock import Deadline
+from tunekit.system.processes import describe_exit
+
+IDLE_SECONDS = 30.0
+PAUSES = (1.0, 5.0)
+"""The seconds before the next try after each failure in a row. One more failure gives the worker up."""
+_PAUSES_ONCE_IT_HAS_WORKED = (5.0, 30.0, 120.0, 600.0)
+"""A command that has worked before is tried for longer, as its cluster may only be down for a while."""
+_SECONDS_AFTER_ITS_NODE_IS_LOST = 15.0
+_TOO_SMALL = "started a worker that has too few CPUs or GPUs, or too little memory, for a trial"
+
+
+class LaunchedWorker:
+    def __init__(self, number: int, command: str, folder: SearchFolder, directory: Path) -> None:
+        self.command = command
+        self.failure = ""
+        """Why it was given up, with its output."""
+        self._number, self._folder, self._directory = number, folder, directory
+        self._log = folder.launches / f"{number}.log"
+        self._state: LaunchState = "not needed"
+        self._since, self._launches, self._failures = time.time(), 0, 0
+        self._launch: Launch | None = None
+        self._has_ever_had_a_trial = self._has_had_a_trial = False
+        self._fault = ""
+        """What is wrong with a launch that has been dismissed for it."""
+        self._pause = self._until_idle = self._until_lost = Deadline(0.0)
+
+    @property
+    def status(self) -> LaunchStatus:
+        return LaunchStatus(self._number, self.command, self._state, self._since, self._launches, str(self._log))
+
+    @property
+    def is_running(self) -> bool:
+        return self._launch is not None and self._launch.poll() is None
+
+    def tend(self, live: Live) -> None:
+        """Take the next step, given how the search stands. Call this a few times a second."""
+        if self._launch is None:
+            if not self.failure and self._pause.passed:
+                self._launch_if(live.demand.lacks_machines)
+        elif (status := self._launch.poll()) is not None:
+            self._note_the_end(self._launch, status)
+        elif not self._launch.is_dismissed:
+            self._watch(self._launch, live)
+
+    def dismiss(self, fault: str = "") -> None:
+        if self._launch and not self._launch.is_dismissed:
+            self._fault = fault
+            self._launch.dismiss(has_joined=self._state == "joined")
+            self._enter("leaving")
+
+    def _launch_if(self, is_needed: bool) -> None:
+        if not is_needed:
+            self._enter("not needed")
+            return
+        self._launches += 1
+        self._has_had_a_trial, self._until_idle = False, Deadline(IDLE_SECONDS)
+        try:
+            self._launch = Launch(self.command, self._folder, self._directory, self._log)
+        except OSError as error:
+            self._note_a_failure(f"could not be started: {error}", output="")
+        else:
+            self._enter("waiting")
+
+    def _watch(self, launch: Launch, live: Live) -> None:
+        """Dismiss the worker, or take it out of its queue, once it is of no use."""
+        machines = [machine for machine in live.machines if machine.launch == launch.name]
+        if machines:
+            self._enter("joined")
+            self._until_lost = Deadline(_SECONDS_AFTER_ITS_NODE_IS_LOST)
+        is_busy = any(machine.trials for machine in machines)
+        if is_busy:
+            self._has_ever_had_a_trial = self._has_had_a_trial = True
+            self._failures = 0
+        if is_busy or live.demand.lacks_machines:
+            self._until_idle = Deadline(IDLE_SECONDS)
+        if launch.name in live.demand.too_small:
+            self.dismiss(_TOO_SMALL)
+        elif self._state == "joined" and self._until_lost.passed:
+            self.dismiss("" if self._has_had_a_trial else "started a worker that was lost")
+        elif self._until_idle.passed and not live.demand.is_starting_a_trial:
+            self.dismiss()
+
+    def _note_the_end(self, launch: Launch, status: int) -> None:
+        self._launch = None
+        if launch.is_dismissed and self._fault:
+            self._note_a_failure(self._fault, launch.last_output())
+        elif launch.is_dismissed or self._has_had_a_trial:
+            self._enter("not needed")
+        else:
+            self._note_a_failure(f"{describe_exit(status)} before its worker had a trial", launch.last_output())
+
+    def _note_a_failure(self, what_happened: str, output: str) -> None:
+        pauses = _PAUSES_ONCE_IT_HAS_WORKED if self._has_ever_had_a_trial else PAUSES
+        self._failures += 1
+        if self._failures <= len(pauses):
+            self._pause = Deadline(pauses[self._failures - 1])
+            self._enter("retrying")
+            return
+        self.failure = f"worker {self._number} is given up after {self._failures} launches in a row have failed"
+        self.failure += f": `{self.command}` {what_happened}"
+        if output:
+            self.failure += f". From {self._log}:\n{textwrap.indent(output, '    ')}"
+        self._enter("given up")
+
+    def _enter(self, state: LaunchState) -> None:
+        if state != self._state:
+            self._state, self._since = state, time.time()
