@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from tunekit.experiment.settings import Ray
 from tunekit.runner.launching import launch, launched_worker
 from tunekit.runner.launching.launched_worker import LaunchedWorker
 from tunekit.store.folder import SearchFolder
@@ -111,3 +112,18 @@ def test_a_launch_that_ignores_sigterm_is_killed(make, folder, monkeypatch):
 def test_the_folder_arrives_as_one_word_also_through_the_shell_of_ssh(folder):
     assert str(folder.path) in launch.command_line("srun --gpus=1", folder, "a")
     assert str(folder.path) in shlex.split(" ".join(launch.command_line("ssh host", folder, "a")))
+
+
+@pytest.mark.parametrize(
+    ("workers", "commands"),
+    [
+        (True, []),
+        ({"local": False}, []),
+        ({"launch": "srun", "count": 2}, ["srun"] * 2),
+        ({"launch": ["a", "b"]}, ["a", "b"]),
+    ],
+)
+def test_each_form_of_the_setting_gives_its_commands(workers, commands):
+    settings = Ray(workers=workers)
+    assert settings.workers
+    assert settings.launch_commands == commands

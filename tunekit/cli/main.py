@@ -250,7 +250,7 @@ def worker(
     cpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: all that it may use.")] = None,
     gpus: Annotated[int | None, typer.Option(min=0, metavar="N", help="Default: all that it sees.")] = None,
     wait: Annotated[str, typer.Option(metavar="TIME", help="For the search to start, or to be resumed.")] = "30m",
-    launch: Annotated[str, typer.Option(hidden=True, help="The search gives this to a worker that it launches.")] = "",
+    launch: Annotated[str, typer.Option(metavar="NAME", help="A search sets this when it launches the worker.")] = "",
 ) -> None:
     """Run trials on this machine for a search with `ray: {workers: true}`, until that ends."""
     from tunekit.cli.worker import run_worker
