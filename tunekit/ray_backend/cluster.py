@@ -29,7 +29,9 @@ class Cluster:
         """By node, a reference to its `NodeSetup` or to what is wrong with it."""
         # Each node connects to this socket once, to prove that its supervisors will be able to reach the driver.
         self._listener = listen_at(ray.util.get_node_ip_address())
-        self._check = ray.put(cloudpickle.dumps(replace(check, driver=self._listener.getsockname()[:2])))
+        # This travels with each call, and not through Ray's object store. A new node would fetch a stored object from
+        # any node that has a copy, and lose ten seconds or more whenever it picks one that has just died.
+        self._check = cloudpickle.dumps(replace(check, driver=self._listener.getsockname()[:2]))
         self._own_bundle = own_bundle
         self._ask = ray.remote(num_cpus=0, max_retries=3)(_portable_question())
         self._awaited: dict[Any, str] = {}
