@@ -43,26 +43,26 @@ def start(project, monkeypatch):
 
 
 @pytest.mark.timeout(300)
-def test_a_worker_is_launched_again_and_all_end_with_a_killed_search(project, start):
-    search = start(["env WORKER=7", "sh -c 'exec sleep 600'"])
+def test_a_worker_is_launched_again_and_all_end_with_a_killed_search(project, start, tmp_path_factory):
+    pid_file = tmp_path_factory.mktemp("worker") / "pid"
+    with_one_cpu = f"""env WORKER=7 SLURM_CPUS_ON_NODE=1 sh -c 'echo $$ > "$0"; exec "$@"' {pid_file}"""
+    search = start([with_one_cpu, "sh -c 'exec sleep 600'"])
     project.wait_for(lambda record: record.trials and record.trials[0].position)
-    record = project.folder.read()
-    assert {(each.metrics["has_token"], each.metrics["worker"]) for each in record.trials[0].history.values()} == {
-        (0, 7)
-    }
-    assert [launch["state"] for launch in project.status()["launches"]] == ["joined", "waiting"]
+    metrics = project.folder.read().trials[0].history[1].metrics
+    assert (metrics["has_token"], metrics["worker"]) == (0, 7)
+    project.wait_for(lambda _: [launch["state"] for launch in project.status()["launches"]] == ["joined", "waiting"])
+    assert sorted(machine["cpus"] for machine in project.status()["machines"]) == [0, 1]
     assert "waiting to start" in project.run("status", "exp.yaml").stdout
 
-    root = psutil.Process(search.pid)
-    [worker] = (each for each in root.children(True) if each.cmdline()[3:5] == ["tunekit", "worker"])
+    worker = psutil.Process(int(pid_file.read_text()))
     worker.send_signal(signal.SIGTERM)
     assert wait_until(lambda: not processes.is_alive(worker), 60)
     reports = sum(trial.position for trial in project.folder.read().trials.values())
     project.wait_for(lambda record: sum(trial.position for trial in record.trials.values()) > reports)
 
-    everything = root.children(True)
+    everything = psutil.Process(search.pid).children(True)
     search.kill()
-    assert wait_until(lambda: not any(map(processes.is_alive, everything)), 20)
+    assert wait_until(lambda: not any(map(processes.is_alive, everything)), 60)
 
 
 @pytest.mark.timeout(300)

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from support.hosts import NETWORK, can_make_hosts, kill, private_network
 from support.network_guard import NetworkGuard
 from support.project import TUNEKIT
 from tunekit.basics.errors import InputError
+from tunekit.runner.invitation_watch import InvitationWatch
 from tunekit.store.invitation import Invitation, inviting, read_invitation
 from tunekit.system import machine
 
@@ -50,7 +52,7 @@ KILLED_WHILE_INVITING = """
 import os, pathlib, sys
 from tunekit.store.folder import SearchFolder
 from tunekit.store.invitation import Invitation, inviting
-with inviting(SearchFolder(pathlib.Path(sys.argv[1])), Invitation("10.0.0.1:1", "secret"), None):
+with inviting(SearchFolder(pathlib.Path(sys.argv[1])), Invitation(sys.argv[2], "secret"), None):
     os._exit(0)
 """
 CPUS = machine.cpus() + 1  # So that no trial fits the search's own machine.
@@ -138,10 +140,13 @@ def test_the_token_is_for_the_owner_alone_and_only_while_the_search_runs(project
 def test_a_killed_searchs_invitation_is_void_while_its_resume_starts(project):
     folder = project.folder
     folder.path.mkdir(parents=True)
-    subprocess.run([sys.executable, "-c", KILLED_WHILE_INVITING, folder.path], check=True, timeout=60)
-    assert "secret" in (folder.workers / "ray.json").read_text()
-    with folder.held():
-        assert read_invitation(folder) is None
+    with socket.socket() as dead_ray:
+        dead_ray.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{dead_ray.getsockname()[1]}"
+        subprocess.run([sys.executable, "-c", KILLED_WHILE_INVITING, folder.path, address], check=True, timeout=60)
+        assert "secret" in (folder.workers / "ray.json").read_text()
+        with folder.held():
+            assert InvitationWatch(folder).find() is None
 
 
 def test_a_worker_gives_up_on_a_search_that_never_starts(project):

@@ -1,10 +1,12 @@
 """The search's loop on a backend that the test plays, with a clock that the test moves."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from support.coordination import experiment_of
+from tunekit.driver import live_status
 from tunekit.driver.backend import Ended, Node
 from tunekit.driver.capacity import Capacity
 from tunekit.driver.loop import SearchLoop
@@ -14,6 +16,7 @@ from tunekit.protocol.attempt import Code
 from tunekit.protocol.plan import Placement, Plan, Rules
 from tunekit.scheduling.coordinator import Coordinator
 from tunekit.store.folder import SearchFolder
+from tunekit.store.live import LIVE, Demand
 from tunekit.store.recorder import Recorder
 from tunekit.system.clock import WatchClock
 
@@ -71,8 +74,9 @@ def complete(backend, slot):
 def search(tmp_path, backend, make_coordinator=Coordinator, **settings):
     experiment, folder = experiment_of(**{"trials": 2} | settings), SearchFolder(tmp_path)
     plan = Plan(Code(tmp_path), Rules(experiment.objective, experiment.axis), Placement(folder))
+    plan = plan.with_placement(takes_workers=bool(experiment.ray.workers))
     with closing(Recorder.start_search(folder, None, experiment.describe(), {})) as recorder:
-        capacity = Capacity([{"CPU": 1}], plan.placement, backend.nodes, wanted=None)
+        capacity = Capacity([{"CPU": 1}], plan.placement, backend.nodes, experiment.concurrency)
         clock = WatchClock(lambda: backend.seconds)
         SearchLoop(make_coordinator(experiment, recorder), recorder, plan, backend, capacity, lambda: None, clock).run()
     return recorder.record
@@ -115,3 +119,30 @@ def test_the_coordinator_reads_the_trials_only_under_the_lock_that_a_rewind_take
     search(tmp_path, Played(complete), make_coordinator)
 
     assert set(was_locked) == {True}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "settings", "expected"),
+    [
+        (0.5, {}, Demand(lacks_machines=True, too_small=["a"])),
+        (1, {}, Demand(lacks_machines=True, has_a_fitting_machine=True)),
+        (1, {"concurrency": 1}, Demand(has_a_fitting_machine=True)),
+        (3, {}, Demand(has_a_fitting_machine=True)),
+    ],
+    ids=["too small", "a trial is left", "at the concurrency", "no trial is left"],
+)
+def test_workers_are_asked_for_only_while_one_would_get_a_trial(tmp_path, monkeypatch, cpus, settings, expected):
+    monkeypatch.setattr(live_status, "_SECONDS_BETWEEN_WRITES", 0.0)
+    demands = []
+
+    def play(backend, slot):
+        demands.append(LIVE.read(SearchFolder(tmp_path).live).demand)
+        complete(backend, slot)
+
+    backend = Played(play)
+    backend.nodes = lambda: [Node("there", "there", backend.host, {"CPU": cpus, "launch-a": 1})]
+
+    search(tmp_path, backend, ray={"workers": {"launch": "srun"}}, **settings)
+
+    # No supervisor that the test plays sends vitals, so each trial is still starting.
+    assert demands[0] == replace(expected, is_starting_a_trial=True)

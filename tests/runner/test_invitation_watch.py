@@ -54,10 +54,16 @@ def test_a_stale_file_handle_ends_a_worker_only_if_it_lasts(search, monkeypatch,
     assert watch.find() == search.invitation
 
 
-def test_a_launched_worker_stays_only_while_it_has_its_permit(search):
+def test_a_launched_worker_stays_only_while_it_has_its_permit(search, monkeypatch):
     watch = InvitationWatch(search.folder, "a")
     search.folder.permit("a").touch()
     assert watch.find() == search.invitation
+    real_stat, stale = os.stat, failing_with(errno.ESTALE)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            os, "stat", lambda path, **how: stale() if str(path).endswith("permit") else real_stat(path, **how)
+        )
+        assert watch.still_stands(search.invitation)
     search.folder.permit("a").unlink()
     assert not watch.still_stands(search.invitation)
     assert watch.is_dismissed

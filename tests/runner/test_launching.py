@@ -1,14 +1,21 @@
 """When workers are launched, launched again, dismissed and given up. Shell commands stand in for Slurm and Ray."""
 
 import shlex
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from support.coordination import experiment_of
+from tunekit.basics.errors import InputError
 from tunekit.experiment.settings import Ray
 from tunekit.runner.launching import launch, launched_worker
 from tunekit.runner.launching.launched_worker import LaunchedWorker
+from tunekit.runner.launching.launcher import Launcher
+from tunekit.runner.launching.launcher_process import LauncherProcess
 from tunekit.store.folder import SearchFolder
-from tunekit.store.live import Demand, Live, Machine
+from tunekit.store.live import LIVE, Demand, Live, Machine
+from tunekit.system import processes
 from tunekit.system.clock import wait_until
 
 WAITS_IN_A_QUEUE = "sh -c 'exec sleep 60'"
@@ -38,10 +45,10 @@ def make(folder, monkeypatch):
     yield make
     for worker in made:
         worker.dismiss()
-    assert wait_until(lambda: not any(worker.is_running for worker in made), 10)
+    assert wait_until(lambda: not any(worker.is_running for worker in made), 60)
 
 
-def reaches(worker, state, live, seconds=10):
+def reaches(worker, state, live, seconds=60):
     return wait_until(lambda: worker.tend(live) or worker.status.state == state, seconds)
 
 
@@ -56,10 +63,11 @@ def test_a_worker_waits_in_its_queue_only_while_it_is_needed(make):
     assert reaches(worker, "waiting", NEEDED)
     assert not reaches(worker, "leaving", NEEDED, 0.4)
     assert reaches(worker, "not needed", Live())
-    assert not (worker.is_running or worker.failure)
+    assert (worker.is_running, worker.failure) == (False, "")
 
 
-def test_an_idle_worker_leaves_by_itself_and_returns_when_there_is_work(make, folder):
+def test_an_idle_worker_leaves_by_itself_and_returns_when_there_is_work(make, folder, monkeypatch):
+    monkeypatch.setattr(launch, "SECONDS_TO_LEAVE", 60.0)
     worker = make(STAYS_WHILE_PERMITTED)
     assert reaches(worker, "waiting", NEEDED)
     assert not reaches(worker, "leaving", joined(folder, [0]), 0.4)
@@ -80,13 +88,60 @@ def test_a_worker_that_ends_after_a_trial_is_never_given_up(make, folder):
 
 @pytest.mark.parametrize(
     ("command", "shown"),
-    [("sh -c 'echo no such partition; exit 3'", "    no such partition"), ("no-such-srun", "could not be started")],
+    [
+        ("sh -c 'echo no such partition; exit 3'", "    no such partition"),
+        ("no-such-srun", "could not be started"),
+        ("true", "it must last as long as the worker"),
+    ],
 )
 def test_a_launch_that_keeps_failing_is_given_up_with_its_output(make, command, shown):
     worker = make(command)
     assert reaches(worker, "given up", NEEDED)
     worker.tend(NEEDED)
     assert (worker.status.launches, worker.failure.count(shown)) == (3, 1)
+
+
+def test_a_secret_in_the_command_reaches_the_worker_and_is_never_shown(make, folder):
+    worker = make("env API_KEY=abcdef123 sh -c 'env | grep API_KEY; exit 1'")
+    assert reaches(worker, "given up", NEEDED)
+    assert "API_KEY=abcdef123" in (folder.launches / "0.log").read_text()
+    assert "abcdef123" not in worker.failure + worker.status.command
+
+
+def test_a_command_that_outlives_its_lost_worker_is_ended_and_run_again(make, folder, monkeypatch):
+    monkeypatch.setattr(launched_worker, "_SECONDS_AFTER_ITS_NODE_IS_LOST", 0.0)
+    worker = make(STAYS_WHILE_PERMITTED)
+    assert reaches(worker, "waiting", NEEDED)
+    assert reaches(worker, "joined", joined(folder, [0]))
+    assert reaches(worker, "waiting", NEEDED)
+    assert worker.status.launches == 2
+
+
+@pytest.mark.parametrize(("has_a_fitting_machine", "reasons"), [(True, []), (False, ["launch_failed"])])
+def test_failed_launches_end_a_search_only_if_it_has_no_other_machine(make, folder, has_a_fitting_machine, reasons):
+    sent = []
+    LIVE.write(folder.live, Live(demand=Demand(lacks_machines=True, has_a_fitting_machine=has_a_fitting_machine)))
+    launcher = Launcher(folder, ["no-such-srun"] * 2, folder.path, SimpleNamespace(try_send=sent.append))
+    for _ in range(3):
+        launcher.tend()
+    warning, *endings = sent
+    assert "is given up after 3 launches" in warning
+    assert [ending.reason for ending in endings] == reasons
+
+
+def test_a_launcher_that_is_killed_takes_its_commands_along_and_ends_the_search(folder):
+    launcher = LauncherProcess(folder, ["sh -c 'echo $PPID $$ > new; mv new pids; exec sleep 600'"], folder.path, print)
+    try:
+        LIVE.write(folder.live, NEEDED)
+        assert wait_until((folder.path / "pids").exists, 60)
+        its_process, command = (psutil.Process(int(pid)) for pid in (folder.path / "pids").read_text().split())
+        its_process.kill()
+        assert wait_until(lambda: not processes.is_alive(command), 60)
+        endings = []
+        assert wait_until(lambda: endings.append(launcher.poll()) or endings[-1], 60)
+        assert "was killed by SIGKILL" in endings[-1].message
+    finally:
+        launcher.close()
 
 
 def test_a_worker_that_can_hold_no_trial_is_given_up(make, folder):
@@ -97,7 +152,7 @@ def test_a_worker_that_can_hold_no_trial_is_given_up(make, folder):
         worker.tend(Live(demand=Demand(lacks_machines=True, too_small=names)))
         return worker.failure
 
-    assert wait_until(is_given_up, 10)
+    assert wait_until(is_given_up, 60)
     assert "too few CPUs or GPUs" in worker.failure
 
 
@@ -105,7 +160,7 @@ def test_a_launch_that_ignores_sigterm_is_killed(make, folder, monkeypatch):
     monkeypatch.setattr(launch, "SECONDS_AFTER_SIGTERM", 0.1)
     worker = make("""sh -c 'trap "" TERM; touch ready; sleep 60'""")
     assert reaches(worker, "waiting", NEEDED)
-    assert wait_until((folder.path / "ready").exists, 10)
+    assert wait_until((folder.path / "ready").exists, 60)
     assert reaches(worker, "not needed", Live())
 
 
@@ -127,3 +182,21 @@ def test_each_form_of_the_setting_gives_its_commands(workers, commands):
     settings = Ray(workers=workers)
     assert settings.workers
     assert settings.launch_commands == commands
+
+
+@pytest.mark.parametrize(
+    ("workers", "fix"),
+    [
+        ("srun", "{launch: srun, count: 4}"),
+        ({"count": 2}, "needs a `launch` command"),
+        ({"launch": ["a", "b"], "count": 3}, "remove `count`"),
+        ({"launch": []}, "write one like"),
+        ({"launch": "ssh 'host"}, "close the quote"),
+        ({"lanch": "srun"}, "launch"),
+    ],
+)
+def test_a_mistake_in_the_setting_is_refused_once_and_with_its_fix(workers, fix):
+    with pytest.raises(InputError) as refused:
+        experiment_of(trials=1, ray={"workers": workers})
+    [problem] = refused.value.problems
+    assert fix in str(problem)

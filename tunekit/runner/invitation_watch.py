@@ -7,7 +7,7 @@ to each host, or fail to give one. So where no lock is seen, the watch asks whet
 import socket
 
 from tunekit.store.folder import SearchFolder
-from tunekit.store.invitation import Invitation, is_invitation_locked, written_invitation
+from tunekit.store.invitation import Invitation, is_invitation_locked, read_invitation
 from tunekit.system.clock import Deadline
 
 _SECONDS_BETWEEN_CALLS = 1.0
@@ -36,6 +36,7 @@ class InvitationWatch:
                 self._call(invitation)
         except OSError as error:
             self.obstacle = str(error)
+            # The search has been killed, and a resume launches workers of its own.
             self.is_dismissed = bool(self._launch) and isinstance(error, ConnectionRefusedError)
             return None
         self.obstacle = ""
@@ -61,10 +62,19 @@ class InvitationWatch:
         return True
 
     def _read(self) -> Invitation | None:
+        """Return the invitation that lies in the folder, unless this worker has been dismissed."""
         if self._launch:
             self._folder.path.stat()  # A folder that is not mounted here must not be taken for a dismissal.
-            self.is_dismissed = not self._folder.permit(self._launch).exists()
-        return None if self.is_dismissed else written_invitation(self._folder)
+            self.is_dismissed = not self._has_a_permit()
+        return None if self.is_dismissed else read_invitation(self._folder)
+
+    def _has_a_permit(self) -> bool:
+        """Raise if the disk fails. Newer Pythons' `Path.exists` would take ESTALE for a missing file."""
+        try:
+            self._folder.permit(self._launch).stat()
+        except FileNotFoundError:
+            return False
+        return True
 
     def _call(self, invitation: Invitation) -> None:
         """Raise `OSError` unless something listens at the invitation's address."""

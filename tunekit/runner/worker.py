@@ -75,7 +75,8 @@ class Worker:
             if invitation := self._watch.find():
                 return invitation
             if self._watch.is_dismissed:
-                self._say(f"Leaving, as no search in {self._folder.path} needs this worker.")
+                reason = self._watch.obstacle or f"no search in {self._folder.path} needs this worker"
+                self._say(f"Leaving, as {reason}.")
                 return None
             if deadline.passed:
                 fix = "mount its folder at the same path, and let the machines reach each other's TCP ports"

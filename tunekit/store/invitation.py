@@ -50,15 +50,6 @@ def inviting(folder: SearchFolder, invitation: Invitation, snapshot: Path | None
 
 
 def read_invitation(folder: SearchFolder) -> Invitation | None:
-    """Return the search's invitation, or `None` unless the search is running and takes workers.
-
-    A killed search leaves its invitation behind, so one counts only while its lock is held.
-    """
-    invitation = written_invitation(folder)
-    return invitation if invitation and is_invitation_locked(folder) else None
-
-
-def written_invitation(folder: SearchFolder) -> Invitation | None:
     """Return the invitation that lies in the folder, whether or not its search still runs."""
     try:
         _require_privacy(folder)
@@ -69,6 +60,7 @@ def written_invitation(folder: SearchFolder) -> Invitation | None:
 
 
 def is_invitation_locked(folder: SearchFolder) -> bool:
+    """Tell whether this host sees the invitation's lock, which proves that its search is alive."""
     return FileLock.is_held(folder.workers / "lock")
 
 

@@ -27,6 +27,7 @@ def command_line(command: str, folder: SearchFolder, name: str) -> list[str]:
     """Return the launch command followed by the worker's, which names this Python and so needs no `PATH`."""
     words = shlex.split(command)
     worker = [sys.executable, "-P", "-m", "tunekit", "worker", str(folder.path.absolute()), "--launch", name]
+    # `ssh` joins its words, and the other host's shell splits them again.
     goes_through_a_shell = any(Path(word).name == "ssh" for word in words)
     return [*words, *(map(shlex.quote, worker) if goes_through_a_shell else worker)]
 
@@ -82,8 +83,8 @@ class Launch:
             with self._log.open("rb") as log:
                 log.seek(max(self._start_of_its_output, os.fstat(log.fileno()).st_size - _BYTES_READ))
                 return "\n".join(log.read().decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:])
-        except OSError:
-            return ""
+        except OSError as error:
+            return f"(The log cannot be read: {error})"
 
     def _remove_the_permit(self) -> None:
         with suppress(OSError):  # The search's end removes all permits.

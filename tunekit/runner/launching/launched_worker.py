@@ -8,6 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
+from tunekit.basics.secrets import masked_source
 from tunekit.runner.launching.launch import Launch
 from tunekit.store.folder import SearchFolder
 from tunekit.store.live import LaunchState, LaunchStatus, Live
@@ -21,14 +22,16 @@ _PAUSES_ONCE_IT_HAS_WORKED = (5.0, 30.0, 120.0, 600.0)
 """A command that has worked before is tried for longer, as its cluster may only be down for a while."""
 _SECONDS_AFTER_ITS_NODE_IS_LOST = 15.0
 _TOO_SMALL = "started a worker that has too few CPUs or GPUs, or too little memory, for a trial"
+_ENDED_EARLY = "ended before its worker had a trial; it must last as long as the worker, as `srun` and `bsub -K` do"
 
 
 class LaunchedWorker:
     def __init__(self, number: int, command: str, folder: SearchFolder, directory: Path) -> None:
-        self.command = command
+        self.shown_command = masked_source(command, ())
+        """The command without its secrets, for messages and the status."""
         self.failure = ""
         """Why it was given up, with its output."""
-        self._number, self._folder, self._directory = number, folder, directory
+        self._number, self._command, self._folder, self._directory = number, command, folder, directory
         self._log = folder.launches / f"{number}.log"
         self._state: LaunchState = "not needed"
         self._since, self._launches, self._failures = time.time(), 0, 0
@@ -40,7 +43,7 @@ class LaunchedWorker:
 
     @property
     def status(self) -> LaunchStatus:
-        return LaunchStatus(self._number, self.command, self._state, self._since, self._launches, str(self._log))
+        return LaunchStatus(self._number, self.shown_command, self._state, self._since, self._launches, str(self._log))
 
     @property
     def is_running(self) -> bool:
@@ -57,6 +60,7 @@ class LaunchedWorker:
             self._watch(self._launch, live)
 
     def dismiss(self, fault: str = "") -> None:
+        """Begin to end the running launch, if any. With a `fault`, that launch counts as a failure."""
         if self._launch and not self._launch.is_dismissed:
             self._fault = fault
             self._launch.dismiss(has_joined=self._state == "joined")
@@ -69,7 +73,7 @@ class LaunchedWorker:
         self._launches += 1
         self._has_had_a_trial, self._until_idle = False, Deadline(IDLE_SECONDS)
         try:
-            self._launch = Launch(self.command, self._folder, self._directory, self._log)
+            self._launch = Launch(self._command, self._folder, self._directory, self._log)
         except OSError as error:
             self._note_a_failure(f"could not be started: {error}", output="")
         else:
@@ -85,25 +89,29 @@ class LaunchedWorker:
         if is_busy:
             self._has_ever_had_a_trial = self._has_had_a_trial = True
             self._failures = 0
-        if is_busy or live.demand.lacks_machines:
-            self._until_idle = Deadline(IDLE_SECONDS)
         if launch.name in live.demand.too_small:
             self.dismiss(_TOO_SMALL)
-        elif self._state == "joined" and self._until_lost.passed:
+        elif self._state == "joined" and not machines and self._until_lost.passed:
             self.dismiss("" if self._has_had_a_trial else "started a worker that was lost")
+        elif is_busy or live.demand.lacks_machines:
+            self._until_idle = Deadline(IDLE_SECONDS)
         elif self._until_idle.passed and not live.demand.is_starting_a_trial:
             self.dismiss()
 
     def _note_the_end(self, launch: Launch, status: int) -> None:
+        """Count the launch as a failure, unless it has been of use or was dismissed through no fault of its own."""
         self._launch = None
         if launch.is_dismissed and self._fault:
             self._note_a_failure(self._fault, launch.last_output())
         elif launch.is_dismissed or self._has_had_a_trial:
             self._enter("not needed")
+        elif status == 0:
+            self._note_a_failure(_ENDED_EARLY, launch.last_output())
         else:
             self._note_a_failure(f"{describe_exit(status)} before its worker had a trial", launch.last_output())
 
     def _note_a_failure(self, what_happened: str, output: str) -> None:
+        """Pause before the next try, or give the worker up if it has had all its tries."""
         pauses = _PAUSES_ONCE_IT_HAS_WORKED if self._has_ever_had_a_trial else PAUSES
         self._failures += 1
         if self._failures <= len(pauses):
@@ -111,9 +119,9 @@ class LaunchedWorker:
             self._enter("retrying")
             return
         self.failure = f"worker {self._number} is given up after {self._failures} launches in a row have failed"
-        self.failure += f": `{self.command}` {what_happened}"
+        self.failure += f": `{self.shown_command}` {what_happened}"
         if output:
-            self.failure += f". From {self._log}:\n{textwrap.indent(output, '    ')}"
+            self.failure += f". From {self._log}:\n{textwrap.indent(masked_source(output, ()), '    ')}"
         self._enter("given up")
 
     def _enter(self, state: LaunchState) -> None:

@@ -38,7 +38,6 @@ def main() -> None:
 class Launcher:
     def __init__(self, folder: SearchFolder, commands: list[str], directory: Path, owner: Wire) -> None:
         """The `owner` is sent each warning as a text, and an `Ending` once no trial can run any more."""
-        folder.launches.mkdir(exist_ok=True)
         self._folder, self._owner = folder, owner
         self._workers = [LaunchedWorker(number, command, folder, directory) for number, command in enumerate(commands)]
         self._live = Live()
@@ -50,8 +49,8 @@ class Launcher:
             self._live = LIVE.read(self._folder.live)
         for worker in self._workers:
             worker.tend(self._live)
-            if worker.failure and worker.command not in self._commands_warned_of:
-                self._commands_warned_of.add(worker.command)
+            if worker.failure and worker.shown_command not in self._commands_warned_of:
+                self._commands_warned_of.add(worker.shown_command)
                 self._owner.try_send(worker.failure)
         demand = self._live.demand
         if demand.lacks_machines and not demand.has_a_fitting_machine and all(each.failure for each in self._workers):

@@ -1,6 +1,5 @@
 """The command's side of the process that launches workers."""
 
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,8 +16,10 @@ class LauncherProcess:
         folder.live.unlink(missing_ok=True)  # That of a killed search would still ask for them.
         self._warn = warn
         self._has_given_an_ending = False
-        module = "tunekit.runner.launching.launcher"
-        self._helper = processes.Helper(module, log=subprocess.DEVNULL, leads_a_session=True)
+        folder.launches.mkdir(exist_ok=True)
+        self._log = folder.launches / "launcher.log"
+        with self._log.open("ab") as log:
+            self._helper = processes.Helper("tunekit.runner.launching.launcher", log=log, leads_a_session=True)
         self._helper.wire.try_send((folder.path, commands, directory))
 
     def poll(self) -> Ending | None:
@@ -30,7 +31,8 @@ class LauncherProcess:
             else:
                 self._warn(message)
         if (status := self._helper.exit_code) is not None:
-            ending = Ending("aborted", "launch_failed", f"the launcher of workers {processes.describe_exit(status)}")
+            what_happened = f"the launcher of workers {processes.describe_exit(status)}"
+            ending = Ending("aborted", "launch_failed", f"{what_happened} (see {self._log})")
         if ending is None or self._has_given_an_ending:
             return None
         self._has_given_an_ending = True
