@@ -8,6 +8,8 @@ import pytest
 
 from support.hosts import can_make_hosts, private_network
 from support.project import TUNEKIT
+from tunekit.model.events import TrialEnded
+from tunekit.store.journal import JournalReader
 from tunekit.system import processes
 from tunekit.system.clock import wait_until
 
@@ -22,7 +24,7 @@ CODE = """
         has_token = any(token in text for text in [Path("/proc/self/environ").read_text(), *os.environ.values()])
         state = {"sum": 0}
         for epoch in trial.epochs(state=state):
-            time.sleep(0.1)
+            time.sleep(0.5)
             state["sum"] += 1
             trial.report(loss=1 / state["sum"], has_token=int(has_token), worker=int(os.environ["WORKER"]))
 """
@@ -55,8 +57,10 @@ def test_a_worker_is_launched_again_and_all_end_with_a_killed_search(project, st
     assert "waiting to start" in project.run("status", "exp.yaml").stdout
 
     worker = psutil.Process(int(pid_file.read_text()))
-    worker.send_signal(signal.SIGTERM)
-    assert wait_until(lambda: not processes.is_alive(worker), 60)
+    # At a time limit, Slurm sends SIGTERM more than once.
+    assert wait_until(lambda: processes.send([worker], signal.SIGTERM) or not processes.is_alive(worker), 120)
+    events = JournalReader(project.folder.journal).read()
+    assert [(event.trial, event.status) for event in events if isinstance(event, TrialEnded)] == [(0, "interrupted")]
     reports = sum(trial.position for trial in project.folder.read().trials.values())
     project.wait_for(lambda record: sum(trial.position for trial in record.trials.values()) > reports)
 

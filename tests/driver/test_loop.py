@@ -146,3 +146,19 @@ def test_workers_are_asked_for_only_while_one_would_get_a_trial(tmp_path, monkey
 
     # No supervisor that the test plays sends vitals, so each trial is still starting.
     assert demands[0] == replace(expected, is_starting_a_trial=True)
+
+
+@pytest.mark.parametrize(("attempts_begin", "status"), [(1, "completed"), (3, "failed")])
+def test_a_lost_worker_counts_against_a_trial_only_if_an_attempt_was_running(tmp_path, attempts_begin, status):
+    def play(backend, slot):
+        losses = len(slot.trial.incidents)
+        if losses < attempts_begin:
+            backend.loop.recorder.append(AttemptStarted(0, losses + 1))
+        if losses < 5:
+            backend.end(slot, is_lost=True)
+        else:
+            complete(backend, slot)
+
+    record = search(tmp_path, Played(play), trials=1, ray={"workers": True})
+
+    assert record.trials[0].status == status

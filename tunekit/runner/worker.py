@@ -43,7 +43,7 @@ class Worker:
         `launch` is the name that the search has given this worker, if it has launched it.
         """
         self.signals: list[int] = []
-        """A signal handler adds to this. After a single SIGTERM, trials get time to save."""
+        """A signal handler adds to this. After SIGTERM trials get time to save, unless Ctrl-C comes too."""
         self._folder, self._cpus, self._wait, self._say = folder, cpus, wait, say
         self._launch, self._watch = launch, InvitationWatch(folder, launch)
         self._has_joined = self._has_said_that_it_waits = False
@@ -151,7 +151,7 @@ class Worker:
                 return ""
             if not is_up and (node.wire.closed or deadline.passed):
                 return _last_line_of(scratch.path / "log") or "Ray did not start"
-        if self.signals == [signal.SIGTERM]:
+        if self.signals and signal.SIGINT not in self.signals:
             self._let_the_trials_save(node, scratch, invitation.seconds_to_save)
         return ""
 
@@ -177,14 +177,15 @@ class Worker:
     def _let_the_trials_save(self, node: processes.Helper, scratch: WorkerFolder, seconds: float) -> None:
         """Pass SIGTERM on to each busy supervisor, so that its trial saves and can go on on another machine.
 
-        This waits until none is left, or a second signal comes.
+        This waits until none is left, or Ctrl-C comes. A second SIGTERM changes nothing, as Slurm sends two at a
+        time limit.
         """
 
         def are_all_done() -> bool:
             busy = scratch.supervisors()
             supervisors = [each for each in processes.descendants(node.process) if each.pid in busy]
             processes.send(supervisors, signal.SIGTERM)
-            return not supervisors or len(self.signals) > 1
+            return not supervisors or signal.SIGINT in self.signals
 
         self._say(f"Leaving, as it got SIGTERM. Trials get up to {format_duration(seconds)} to save.")
         wait_until(are_all_done, seconds + _SECONDS_TO_END)

@@ -22,8 +22,10 @@ class LostSupervisors:
     def record(
         self, experiment: Experiment, trial: TrialRecord, cause: Cause, message: str, stack: str
     ) -> Ending | None:
-        # Workers come and go. One that leaves in good order, or before the trial began, says little about the trial.
-        is_routine = experiment.ray.workers and cause == "node_lost" and trial.status != "running"
+        # Workers come and go. One that leaves in good order, or before the attempt began, says little about the trial.
+        # Tune may even hand the trial to the idle supervisors of several workers that have left, one after another.
+        was_training = trial.status == "running" and not trial.incident_of_the_last_attempt
+        is_routine = experiment.ray.workers and cause == "node_lost" and not was_training
         place = trial.id, trial.position
         self._losses[place] += _WEIGHT_OF_A_ROUTINE_LOSS if is_routine else 1
         gives_up = cause == "unschedulable" or self._losses[place] >= _MOST_LOSSES_AT_ONE_POSITION
