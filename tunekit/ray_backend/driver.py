@@ -29,6 +29,7 @@ from tunekit.planning.shipping import Shipment, pack
 from tunekit.protocol.attempt import STACK_SIGNAL
 from tunekit.ray_backend import node_check, ray_start
 from tunekit.ray_backend.cluster import Cluster
+from tunekit.ray_backend.environment import token_file
 from tunekit.ray_backend.node_check import NodeCheck
 from tunekit.ray_backend.ray_private import has_tokens
 from tunekit.ray_backend.tuner import TuneBackend
@@ -50,15 +51,18 @@ def main() -> None:
     sys.setswitchinterval(0.0005)  # A trial waits for the thread that answers it, and that for Tune's loop.
     processes.adopt_orphans()
     processes.wake_when_orphaned()
-    Driver(processes.wire_to_parent(), Path(sys.argv[2]), sys.argv[3] or None, sys.argv[4] or None).serve()
+    scratch, address, host, runs_trials = sys.argv[2:]
+    Driver(processes.wire_to_parent(), Path(scratch), address or None, host or None, bool(runs_trials)).serve()
 
 
 class Driver:
-    def __init__(self, owner: Wire, scratch: Path, address: str | None, host: str | None = None) -> None:
+    def __init__(
+        self, owner: Wire, scratch: Path, address: str | None, host: str | None = None, runs_trials: bool = True
+    ) -> None:
         """It joins the Ray at `address`, or else starts one, which workers can join if it has a `host`."""
         self._owner = owner
         self._scratch = scratch
-        self._address, self._host = address, host
+        self._address, self._host, self._runs_trials = address, host, runs_trials
         self._orders: queue.Queue[StartSearch] = queue.Queue()
         self._stop: Ending | None = None
         self._ray_processes: dict[str, psutil.Process] = {}
@@ -138,7 +142,7 @@ class Driver:
     ) -> Cluster:
         """Put Ray's address and token into the search folder while the search runs, for `tunekit worker` to find."""
         assert order.plan.code.project
-        address, token = ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
+        address, token = ray.get_runtime_context().gcs_address, token_file(self._scratch).read_text()
         invitation = Invitation(address, token, node_check.build(), experiment.watchdog.sigterm)
         folder, own_snapshot = order.plan.placement.folder, order.plan.code.project.snapshot
         snapshot = cleanup.enter_context(inviting(folder, invitation, own_snapshot))
@@ -155,7 +159,7 @@ class Driver:
 
     def _start_private_ray(self) -> None:
         """Start a Ray for this search alone, and note the processes of its head, so that `_listen` sees them die."""
-        ray_start.start_ray(self._scratch, self._host if has_tokens() else None)
+        ray_start.start_ray(self._scratch, self._host if has_tokens() else None, self._runs_trials)
         named = {processes.name_of(child): child for child in psutil.Process().children()}
         self._ray_processes = {name: named[name] for name in ("gcs_server", "raylet") if name in named}
 

@@ -50,18 +50,18 @@ def inviting(folder: SearchFolder, invitation: Invitation, snapshot: Path | None
 
 
 def read_invitation(folder: SearchFolder) -> Invitation | None:
-    """Return the search's invitation, or `None` unless the search is running and takes workers.
-
-    A killed search leaves its invitation behind, so one counts only while its lock is held.
-    """
+    """Return the invitation that lies in the folder, whether or not its search still runs."""
     try:
         _require_privacy(folder)
     except FileNotFoundError:
         return None
     invitation = _FILE.read(folder.workers / "ray.json")
-    if invitation.token and FileLock.is_held(folder.workers / "lock"):
-        return invitation
-    return None
+    return invitation if invitation.token else None
+
+
+def is_invitation_locked(folder: SearchFolder) -> bool:
+    """Tell whether this host sees the invitation's lock, which proves that its search is alive."""
+    return FileLock.is_held(folder.workers / "lock")
 
 
 def _require_privacy(folder: SearchFolder) -> None:
