@@ -49,6 +49,22 @@ UNTIL_A_GPU_IS_SHARED = """
             if epoch >= 100 and os.path.exists("PROJECT/shared"):
                 break
 """
+# Its second epoch lasts until the GPU has been looked at several times.
+MOSTLY_IDLE = """
+    import argparse, os, time
+    import pynvml
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--lr", type=float, default=0.1)
+    lr = parser.parse_args().lr
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    pynvml.allocate(1)
+    print(f"epoch 1: val_loss={lr}", flush=True)
+    looks = pynvml.looks()
+    while pynvml.looks() < looks + 5:
+        time.sleep(0.05)
+    print(f"epoch 2: val_loss={lr / 2}")
+"""
 SETTINGS = {"mlflow": False, "scheduler": "none", "trials": None}
 
 
@@ -65,6 +81,38 @@ def seen(project, metric):
     trials = project.folder.read().trials.values()
     assert {trial.status for trial in trials} == {"completed"}
     return [max(report.metrics[metric] for report in trial.history.values()) for trial in trials]
+
+
+def test_a_program_that_leaves_its_gpu_idle_is_told_to_pack_by_init_check_and_the_summary(project, cards):
+    cards(1)
+    # It goes on until it has been looked at several times, which a GPU's simulation notes.
+    project.write("""
+        import argparse, os, time
+        import pynvml
+
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--lr", type=float, default=0.1)
+        lr = parser.parse_args().lr
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+        pynvml.allocate(1)
+        print(f"step 0: val_loss={lr}", flush=True)
+        import torch
+
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        looks = pynvml.looks()
+        while pynvml.looks() < looks + 4:
+            optimizer.step()
+            time.sleep(0.05)
+        print(f"epoch 1: val_loss={lr}")
+    """, trainable=None, command="python train.py", metric="val_loss", epochs=1, trials=2, mlflow=False,
+        space={"lr": {"uniform": [0, 1]}})  # fmt: skip
+    advice = "A trial uses 10% of a GPU's time and 1% of its memory"
+
+    assert advice in project.run("check", "exp.yaml").stdout
+    assert advice in project.search().stdout
+    (project.root / "exp.yaml").unlink()
+    project.run("init", "--", "python", "train.py")
+    assert "resources: {gpu: pack}" in (project.root / "exp.yaml").read_text()
 
 
 def test_by_default_a_trial_has_a_gpu_and_its_cores_to_itself(project, cards):

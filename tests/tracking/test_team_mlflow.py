@@ -136,7 +136,7 @@ def test_a_search_that_is_synced_later_shows_every_score_and_what_explains_its_o
     client.set_tag(loser.info.run_id, "mlflow.note.content", "my own words")
     project.search("--set", "epochs=3")
     project.run("confirm", "exp.yaml", "--top", "1", "--seeds", "2")
-    leaderboard = re.search(r"http://\S+", project.run("ui", "exp.yaml").stdout)[0]
+    leaderboard = re.search(r"http://\S+ShareKey\S+", project.run("ui", "exp.yaml").stdout)[0]
 
     status = project.status()
     runs = {run.data.tags.get("tunekit.trial"): run.data for run in client.search_runs(experiments)}

@@ -14,6 +14,7 @@ from tunekit.analysis.failures import INFEASIBLE, Region, Side, failing_regions
 from tunekit.analysis.import_advice import import_once_advice, is_worth_importing_once
 from tunekit.analysis.importances import Importances, importances_of
 from tunekit.analysis.noise import noise_of, score_gap
+from tunekit.analysis.pack_advice import is_worth_packing, pack_advice
 from tunekit.analysis.searched import searched_values
 from tunekit.analysis.snippets import range_snippet, setting_snippet, space_snippet
 from tunekit.analysis.thinning import thinned
@@ -21,6 +22,7 @@ from tunekit.analysis.wording import number
 from tunekit.basics.secrets import masked, masked_text
 from tunekit.basics.values import label
 from tunekit.model.events import Position
+from tunekit.model.gpu_load import usual_load
 from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.view import SearchView
@@ -45,7 +47,7 @@ def _sentences(view: SearchView) -> list[str]:
     has_mutated_configs = any(trial.origin.replaces is not None for trial in record.trials.values())
     if has_mutated_configs:
         # The other advice assumes that a config holds for a whole training, which under PBT it does not.
-        return [*_train_longer(record), *_import_once(record)]
+        return [*_train_longer(record), *_import_once(record), *_pack(record)]
     importances = importances_of(record)
     regions = failing_regions(record)
     return [
@@ -58,6 +60,7 @@ def _sentences(view: SearchView) -> list[str]:
         *_confirm_close_leaders(view),
         *_hold_idle_hyperparameters_constant(record, importances, regions),
         *_import_once(record),
+        *_pack(record),
     ]
 
 
@@ -338,3 +341,10 @@ def _import_once(record: SearchRecord) -> Iterator[str]:
     saved = sum(import_times) / concurrency - one_import
     if is_worth_importing_once(saved, record.spent):
         yield import_once_advice(setting_snippet(record, "import_once", True), one_import, saved)
+
+
+def _pack(record: SearchRecord) -> Iterator[str]:
+    """Advise `gpu: pack` if the trials left most of their GPUs idle."""
+    load = usual_load([trial.attempt_log.gpu_load for trial in record.trials.values() if trial.attempt_log.gpu_load])
+    if load and is_worth_packing(record.experiment, load):
+        yield pack_advice(setting_snippet(record, "resources.gpu", "pack"), load)

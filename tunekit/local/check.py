@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.analysis import wording
+from tunekit.analysis.pack_advice import is_worth_packing, pack_advice
 from tunekit.attempts.launcher import ForkServer
 from tunekit.basics.errors import refusal
 from tunekit.basics.secrets import masked_uri
@@ -92,6 +93,8 @@ class Check:
         if plan.placement.gpu_rule and cards:
             concurrency, text = estimates.gpu_plan(plan, cards, trial.attempt_log.gpu_memory, concurrency)
             yield Remark("GPUs", text, "ok")
+        if (load := trial.attempt_log.gpu_load) and is_worth_packing(described, load):
+            yield Remark("GPUs", pack_advice("`resources: {gpu: pack}`", load))
         if first.is_sound:
             yield first.checkpoint()
         yield from (Remark("trial 0", warning.message, "warning") for warning in trial.warnings)

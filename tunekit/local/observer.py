@@ -24,6 +24,7 @@ from tunekit.experiment.validation import build_experiment
 from tunekit.importers.command import metrics
 from tunekit.importers.command.observation import Observation, Option, Series
 from tunekit.importers.command.printed import printed_series
+from tunekit.model.gpu_load import GpuLoad, usual_load
 from tunekit.planning import build
 from tunekit.programs.files import merged_by_step
 from tunekit.programs.grammar import Ambiguous
@@ -33,7 +34,7 @@ from tunekit.standalone import trackers
 from tunekit.standalone.options import OPTIONS, OPTIONS_VARIABLE
 from tunekit.standalone.trackers import TRACKERS
 from tunekit.supervision.folder.working_folder import WorkingFolder, temporary_search_folder, with_a_survey
-from tunekit.system import machine, processes
+from tunekit.system import gpus, machine, processes
 from tunekit.system.clock import Deadline, wait_until
 from tunekit.workspace.namespace import command_inside
 from tunekit.workspace.paths import with_original_paths
@@ -65,9 +66,11 @@ def observe(words: list[str], directory: Path, seconds: float) -> Run:
         workdir = Workdir(search_folder / "trials" / "0")
         folder = WorkingFolder(plan.code, plan.placement, workdir)
         cleanup.callback(folder.close, has_ended_well=False)
-        exit_code = _run(folder.open(), notes, workdir, seconds)
+        exit_code, gpu_load = _run(folder.open(), notes, workdir, seconds)
         observation = _observation(words, directory, notes, workdir)
         observation.has_ended = exit_code == 0
+        if gpu_load and gpu_load.leaves_room:
+            observation.idle_gpu = str(gpu_load)
         return Run(observation, exit_code, with_original_paths(_output(notes)))
 
 
@@ -80,8 +83,11 @@ def _with_a_relative_path(word: str, directory: Path) -> str:
     return f"{flag}{equals}{path.relative_to(directory)}" if path.is_relative_to(directory) else word
 
 
-def _run(code: Code, notes: Path, workdir: Workdir, seconds: float) -> int | None:
-    """Run the command with the hooks that write into `notes`, and return its exit status if it ends by itself."""
+def _run(code: Code, notes: Path, workdir: Workdir, seconds: float) -> tuple[int | None, GpuLoad | None]:
+    """Run the command with the hooks that write into `notes`.
+
+    Return its exit status if it ends by itself, and its load on a GPU once it has shown a metric.
+    """
     assert code.command
     hooks = {ATTEMPT_VARIABLE: str(notes), OPTIONS_VARIABLE: "1", trackers.TRACKERS_VARIABLE: ",".join(TRACKERS)}
     # This run is no training of the user's, so W&B's server is not to hear of it.
@@ -95,13 +101,18 @@ def _run(code: Code, notes: Path, workdir: Workdir, seconds: float) -> int | Non
     try:
         deadline = Deadline(seconds)
         after_the_scores: Deadline | None = None
+        gpu_loads: list[GpuLoad] = []
         while child.poll() is None and not deadline.passed and not (after_the_scores and after_the_scores.passed):
             began = time.monotonic()
-            if not after_the_scores and _has_shown_enough(_series(notes, workdir)):
-                after_the_scores = Deadline(_SECONDS_FOR_A_SHORT_RUN)
+            if not after_the_scores:
+                series = _series(notes, workdir)
+                after_the_scores = Deadline(_SECONDS_FOR_A_SHORT_RUN) if _has_shown_enough(series) else None
+            use = gpus.use_by([process.pid for process in processes.with_descendants([root])])
+            if series and use and use.memory:
+                gpu_loads.append(GpuLoad(use.utilization, use.memory / use.size))
             # Reading a long output takes time, which the command should get most of.
             wait_until(lambda: child.poll() is not None, max(_SECONDS_BETWEEN_LOOKS, 4 * (time.monotonic() - began)))
-        return child.poll()
+        return child.poll(), usual_load(gpu_loads)
     finally:
         _stop(child, processes.with_descendants([root]))
 

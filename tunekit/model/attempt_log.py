@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tunekit.model.events import AttemptEnded, AttemptStarted
+from tunekit.model.gpu_load import GpuLoad
 
 
 @dataclass
@@ -23,6 +24,8 @@ class AttemptLog:
     """The summary metrics that the latest attempt has given itself. Only these outlast a rewind."""
     gpu_memory: int | None = None
     """The most that the latest attempt has held, if that is known."""
+    gpu_load: GpuLoad | None = None
+    """That of the latest attempt for which it was measured."""
     last_report: float | None = None
     """The time of the latest report."""
     last_heard: float = 0.0
@@ -43,6 +46,8 @@ class AttemptLog:
     def end(self, event: AttemptEnded) -> None:
         self.seconds = self._seconds_of_earlier_attempts + event.seconds
         self.import_seconds += event.import_seconds
+        if event.gpu_load:
+            self.gpu_load = GpuLoad(*event.gpu_load)
         self._end_span(event.attempt, event.time)
 
     def _end_span(self, attempt: int, time: float) -> None:

@@ -235,6 +235,8 @@ class AttemptEnded(_Event):
     """How long start-up and the work after the last epoch took, if they came to a healthy end."""
     import_seconds: float = 0.0
     """How long its own import of the code took, if `import_once` could have spared that."""
+    gpu_load: list[float] | None = None
+    """The shares of its GPU's time and memory that it used while it trained, if those were measured."""
     event: Literal["attempt_ended"] = "attempt_ended"
 
 

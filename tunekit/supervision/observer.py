@@ -2,6 +2,7 @@
 
 import math
 import socket
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from tunekit.attempts.stacks import Stacks
 from tunekit.attempts.step_profile import StepProfile
 from tunekit.attempts.usage import MemoryMeter, MemoryUse, Usage, UsageMeter
 from tunekit.model.events import Event, Measured, Position, SilenceEnded, Warned
+from tunekit.model.gpu_load import GpuLoad
 from tunekit.model.timings import LearnedTimings
 from tunekit.model.trial_record import TrialRecord
 from tunekit.protocol.attempt import NO_MORE_TURNS
@@ -27,6 +29,7 @@ from tunekit.watchdog.watch import WARN_AT, Reading, Watch
 _SAMPLE_SECONDS = 0.5
 _RECORD_SECONDS = 10.0
 _MOST_WARNINGS = 3
+_MOST_GPU_READINGS = 2000
 _SAMPLES_OF_AN_IDLE_GPU = 20
 # Left to the rest of the machine, so that a trial is stopped before the kernel picks a victim.
 _MEMORY_RESERVE = 0.05
@@ -44,6 +47,8 @@ class Observer:
         self.memory = MemoryUse()
         self.turns = 0
         """The turns that the attempt's loop has finished."""
+        self.gpu_loads: deque[GpuLoad] = deque(maxlen=_MOST_GPU_READINGS)
+        """The latest readings of its GPU since it began to train."""
         self._plan = plan
         self._record = record
         self._attempt = attempt
@@ -104,6 +109,8 @@ class Observer:
         self._peak = max(self._peak, self.memory.total)
         self._look_for_life(now)
         self._gpu_was_used |= self.usage.gpu != 0
+        if self._gpu and self._gpu.memory and (self._beats.steps or self._has_scored):
+            self.gpu_loads.append(GpuLoad(self._gpu.utilization, self._gpu.memory / self._gpu.size))
         self._samples += 1
         self._record_usage(now)
         return True

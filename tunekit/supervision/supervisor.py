@@ -32,6 +32,7 @@ from tunekit.model.events import (
     TrialEnded,
     Warned,
 )
+from tunekit.model.gpu_load import usual_load
 from tunekit.programs.attempt import ProgramAttempt, RankedProgramAttempt
 from tunekit.programs.invocation import Invocation, with_config_file
 from tunekit.programs.unread_scores import record_unread_scores
@@ -225,6 +226,8 @@ class Supervisor:
         imported, obstacle = self.loop.imported, why_no_shared_import(self._plan)
         if imported and not imported.obstacle and not obstacle:
             ended.import_seconds = round(imported.seconds, 3)
+        if load := usual_load(running.observer.gpu_loads):
+            ended.gpu_load = list(load)
         self._emit(ended)
         if self._plan.placement.import_once and obstacle:
             running.progress.warn_once("import_once", f"each trial imports the code itself, as {obstacle}")

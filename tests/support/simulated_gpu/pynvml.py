@@ -38,6 +38,18 @@ def allocate(gibibytes):
     return card
 
 
+def looks():
+    """How often any process has read a card's utilization."""
+    with open(os.environ["SIMULATED_GPUS"] + ".looks", "a") as marks:
+        return marks.tell()
+
+
+def nvmlDeviceGetUtilizationRates(card):
+    with open(os.environ["SIMULATED_GPUS"] + ".looks", "a") as marks:
+        marks.write(".")
+    return SimpleNamespace(gpu=10 * len(_processes(card)))
+
+
 def nvmlDeviceGetMemoryInfo(card, version=None):
     used = sum(process.usedGpuMemory for process in _processes(card))
     return SimpleNamespace(total=SIZE * GIB, used=used, free=SIZE * GIB - used)
@@ -47,4 +59,3 @@ nvmlInit = nvmlDeviceGetGraphicsRunningProcesses = lambda *_: []
 nvmlDeviceGetComputeRunningProcesses = nvmlDeviceGetProcessUtilization = lambda card, *_: _processes(card)
 nvmlDeviceGetCount = lambda: len(_cards())  # noqa: E731
 nvmlDeviceGetHandleByIndex = lambda index: _cards()[index]  # noqa: E731
-nvmlDeviceGetUtilizationRates = lambda card: SimpleNamespace(gpu=10 * len(_processes(card)))  # noqa: E731

@@ -43,7 +43,7 @@ class Draft:
         self._series = self._choose_the_series()
         keys = [*self._objective(), *self._length(), _line("trainings", _TRAININGS, "the budget; raise it to extend")]
         space = self._space()
-        self.text = "\n".join([*self._command(), *keys, *self._files(), "", *space]) + "\n"
+        self.text = "\n".join([*self._command(), *keys, *self._resources(), *self._files(), "", *space]) + "\n"
 
     # The objective and the length
 
@@ -174,6 +174,11 @@ class Draft:
             return [self._gap("space", f"{found}; give some ranges"), *lines]
         defaults = {name: by_name[name].number for name in self._ranges}
         return ["space:", *lines, _line("defaults", defaults, "the script's own values, to beat")]
+
+    def _resources(self) -> list[str]:
+        if not self._seen.idle_gpu:
+            return []
+        return [_line("resources", {"gpu": "pack"}, f"it uses {self._seen.idle_gpu}, so trials can share one")]
 
     def _files(self) -> list[str]:
         """Return `shared` for the folders that it downloads into, and `ignore` for an earlier run's results."""

@@ -72,6 +72,8 @@ class Observation:
     series: list[Series] = field(default_factory=list)
     has_ended: bool = False
     """Whether it ran to its own end, and was not stopped."""
+    idle_gpu: str = ""
+    """How little of a GPU it has used, in words, if that leaves room for other trials."""
     made: list[str] = field(default_factory=list)
     """The files that it has written, relative to its folder."""
     replaced: list[str] = field(default_factory=list)
