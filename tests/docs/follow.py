@@ -101,6 +101,23 @@ def run_python(code):
     with on_the_warm_ray() if "tune.Tuner(" in code else nullcontext():
         exec(compile(code, "example.py", "exec"), names)
     sys.path.pop(0)
+    sys.modules.pop("train", None)  # The next page has its own.
+    return names
+
+
+def save_a_tiny_language_model():
+    import tokenizers
+    import transformers
+
+    words = ["<end>", "the", "cat", "sat", "down"]
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<end>"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>", model_max_length=8)
+    tokenizer.save_pretrained("base-model")
+    sizes = {"vocab_size": len(words), "hidden_size": 8, "intermediate_size": 8}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained("base-model")
+    Path("texts.txt").write_text("the cat sat down\nthe cat sat\n" * 10)
 
 
 def follow(page, blocks):
@@ -108,13 +125,18 @@ def follow(page, blocks):
         shutil.copytree("../tutorial/spirals", ".", symlinks=True, dirs_exist_ok=True)
     if page == "noisy-training":
         shutil.copytree((Path(__file__).parents[2] / CARTPOLE).parent, Path(CARTPOLE).parent)
+    if page == "lora":
+        save_a_tiny_language_model()
     if page == "slurm":
         run_tunekit("init")
     for language, file_name, text in blocks:
         if file_name:
             Path(file_name).write_text(text)
         elif language == "python":
-            run_python(text)
+            names = run_python(text)
+            if page == "lora":  # A new adapter's second matrix is zero, so this one has been trained.
+                assert all(weight.any() for name, weight in names["model"].named_parameters() if "lora_B" in name)
+                assert names["model"].peft_config["default"].r == names["best"].config["rank"]
         elif (page, text) != CHECKED_ELSEWHERE:
             run_shell(text)
 

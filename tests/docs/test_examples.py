@@ -59,6 +59,8 @@ def kind_of(block):
         return "not run"
     if block.language == "python" and block.file_name:
         return "file"
+    if block.file_name == "config.yaml":  # It is a program's own.
+        return "file"
     if block.language == "python":
         patterns = {
             "search": r"tunekit\.(search|start)\(|tune\.Tuner\(",
