@@ -22,6 +22,7 @@ from tunekit.driver import supervisors
 from tunekit.driver.backend import Ended, Node
 from tunekit.driver.messages import Done
 from tunekit.driver.search import run_search
+from tunekit.model.place import Place
 from tunekit.runner import search
 from tunekit.store.recorder import Recorder
 from tunekit.supervision.supervisor import Supervisor
@@ -124,12 +125,14 @@ class ThreadBackend:
         pass
 
     def _supervise(self, slot, plan, assignment, ticket):
+        plan = plan.with_placement(place=Place("here"))
         plan = plan.with_its_gpus("here", self.resources, ("0",)) if assignment.has_gpu else plan.on_a_node({}, False)
         idle = self._idle_launchers[plan.placement.fork_server]
         try:
             launcher = idle.pop()
         except IndexError:
             launcher = Launcher.of(plan.placement)
+        uplink = None
         try:
             with closing(DriverUplink(ticket)) as uplink:
                 uplink.rules = plan.rules
@@ -138,7 +141,8 @@ class ThreadBackend:
             if not slot.lease.revoked:
                 self._errors.append(error)
         idle.append(launcher)
-        self._ended.append(Ended(slot))
+        if not (uplink and uplink.has_given_back):  # Such an actor stays until it is killed.
+            self._ended.append(Ended(slot))
         self._wake.set()
 
 

@@ -138,3 +138,32 @@ def test_a_neighbours_use_counts_only_where_nvml_cannot_tell_it_apart(two_cards,
 @pytest.mark.parametrize(("share", "trials"), [(0.6, 2), (0.3, 6), (0.5, 4), (2, 1)])
 def test_a_fraction_does_not_span_gpus(share, trials):
     assert machine.fits({"CPU": 1, "GPU": share}, {"CPU": 64, "GPU": 2}) == trials
+
+
+@pytest.mark.usefixtures("two_cards")
+@pytest.mark.parametrize(
+    ("text", "count"), [("MIG-a,MIG-b,MIG-c", 3), ("NoDevFiles", 0), ("none", 0), ("-1,0", 0), ("1,-1,0", 1)]
+)
+def test_gpus_are_counted_as_cuda_reads_the_variable(monkeypatch, text, count):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", text)
+
+    assert gpus.count() == len(gpus.device_names()) == count
+
+
+def test_the_memory_of_a_mig_slice_is_read_without_its_utilization(two_cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a")
+    two_cards.nvmlDeviceGetHandleByUUID = str
+    two_cards.nvmlDeviceGetUtilizationRates = {}.__getitem__
+    two_cards.nvmlDeviceGetComputeRunningProcesses = lambda card: [SimpleNamespace(pid=ME, usedGpuMemory=2**29)]
+
+    assert gpus.use_by([ME]) == gpus.GpuUse(None, 2**29, 2**33)
+
+
+@pytest.mark.parametrize(("pid", "memory"), [(ME, None), (OF_ANOTHER_NAMESPACE + 1, 2**30)], ids=["WSL", "container"])
+def test_memory_that_nvml_cannot_assign_is_shared_out_equally(two_cards, monkeypatch, pid, memory):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", CARD_1)
+    found = [SimpleNamespace(pid=each, smUtil=0, usedGpuMemory=memory) for each in (pid, OF_ANOTHER_NAMESPACE)]
+    two_cards.nvmlDeviceGetComputeRunningProcesses = two_cards.nvmlDeviceGetProcessUtilization = lambda *_: found
+    two_cards.nvmlDeviceGetMemoryInfo = lambda *_: SimpleNamespace(used=2**31, total=2**33)
+
+    assert gpus.use_by([ME]).memory == 2**30

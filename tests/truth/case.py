@@ -53,6 +53,7 @@ class Case:
         self.xs = range(12) if draw.random() < 0.25 and not is_large else range(20, 32)
         self.is_large = draw.random() < 0.08 if is_large is None else is_large
         """Whether it has enough trials and epochs for the default sampler and scheduler to act."""
+        self.hardware_faults = random.Random(f"hardware {seed}")
         self.runs_by_themselves = {}
         self.settings = self._settings(draw.random() < 0.04 if mlflow is None else mlflow)
         if not form:

@@ -53,7 +53,11 @@ def _configs_tried(truth):
 
 def _arm_faults(user):
     for number in range(user.random.randint(1, 3)):
-        name = f"{user.random.choice(['crash', 'crash', 'raise'])}-{user.random.randint(0, user.case.length)}-{number}"
+        kind, position = user.random.choice(["crash", "crash", "raise"]), user.random.randint(0, user.case.length)
+        # Three hardware faults in a row would set the only machine aside, so there are two at most.
+        if number < 2 and user.case.hardware_faults.random() < 0.3:
+            kind = "hardware"
+        name = f"{kind}-{position}-{number}"
         (user.case.outside / "faults" / name).touch()
         user.diary.append(f"  fault {name}")
 

@@ -66,6 +66,7 @@ def _was_retried(trial, retried):
 def _check_ending(truth, trial, user):
     if trial.status == "failed":
         assert any(each.fault for each in trial.attempts), f"failed without a fault: {trial}, {trial.shown['cause']}"
+        assert trial.attempts[-1].fault != "hardware", f"failed for a fault of the hardware: {trial}"
         is_curable = trial.attempts[-1].fault in ("crash", "hang") and not truth.case.shares_a_gpu
         curable_faults = sum(each.fault in ("crash", "hang") for each in trial.attempts)
         assert curable_faults > 1 or not is_curable, f"a crash or a hang was not retried: {trial}"

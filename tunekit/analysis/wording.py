@@ -31,6 +31,7 @@ _VERBS = {
     "bad_report": "made no usable report (bad_report)",
     "unschedulable": "was unschedulable",
     "node_lost": "lost its supervisor (node_lost)",
+    "hardware": "met a hardware fault (hardware)",
 }
 _STATUS_ORDER: list[Status] = ["completed", "pruned", "failed", "interrupted", "paused", "running", "pending"]
 _MOST_TRIALS_LISTED = 20
@@ -227,7 +228,7 @@ def headline(incident: Incident) -> str:
 
 
 def _what_happened(incident: Incident) -> str:
-    is_restarted_for_a_leak = incident.cause == "oom" and incident.action == "restart"
+    is_restarted_for_a_leak = incident.cause == "oom" and incident.action == "restart" and not incident.need
     if is_restarted_for_a_leak:
         return "is leaking memory (oom)"
     if incident.ends_search == "misread":

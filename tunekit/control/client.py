@@ -11,15 +11,21 @@ from tunekit.basics.errors import TunekitError
 from tunekit.control.file_transfer import Chunk, FileSender, RequestFiles
 from tunekit.model.events import AttemptEnded, Decision, Event
 from tunekit.model.limits import TrialLimits
+from tunekit.model.place import Place
 from tunekit.model.trial_record import TrialRecord
 from tunekit.protocol.driver import (
     Answer,
     Ask,
+    AskAboutFault,
     AskForGpu,
+    AskForPlaces,
     AskForRetries,
+    FaultAnswer,
+    GiveBack,
     GpuAnswer,
     Heartbeat,
     Hello,
+    PlacesAnswer,
     RetriesAnswer,
     Ticket,
 )
@@ -47,6 +53,7 @@ class DriverUplink(Uplink):
         self._wire = Wire(connection)
         self._wire.send(Hello.of(psutil.Process()))
         self.is_search_ending = False
+        self.can_move = ticket.can_move
         self._answers: list[Any] = []
         self._sender: FileSender | None = None
         self._last_heartbeat, self._closing = time.monotonic(), threading.Event()
@@ -79,7 +86,7 @@ class DriverUplink(Uplink):
                 self._on_interrupt(message)
             elif isinstance(message, Rules):
                 self.rules = message
-            elif isinstance(message, Answer | GpuAnswer | RetriesAnswer):
+            elif isinstance(message, Answer | FaultAnswer | GpuAnswer | PlacesAnswer | RetriesAnswer):
                 self._answers.append(message)
             elif isinstance(message, Chunk) and self._sender:
                 self._sender.deliver(message)
@@ -131,6 +138,29 @@ class DriverUplink(Uplink):
     def wait_for_the_driver(self) -> None:
         """Return once it has dealt with everything that was sent before."""
         self._answer_to(Ask())
+
+    def usable_places(self, places: list[Place]) -> list[Place]:
+        """Return those of the places that the driver has not set aside, or sent this trial away from."""
+        if not self.can_move:
+            return places
+        answer: PlacesAnswer = self._answer_to(AskForPlaces(places))
+        return answer.places
+
+    def restarts_after_a_hardware_error(self, trial: TrialRecord) -> bool:
+        if not self.can_move:
+            return super().restarts_after_a_hardware_error(trial)
+        answer: FaultAnswer = self._answer_to(AskAboutFault(names_the_hardware=True))
+        return answer.restarts
+
+    def moves_after_a_failure(self, may_be_the_machines: bool) -> bool:
+        if not self.can_move:
+            return False
+        answer: FaultAnswer = self._answer_to(AskAboutFault(False, may_be_the_machines))
+        return answer.restarts
+
+    def give_back(self) -> None:
+        self._wire.send(GiveBack())
+        self.has_given_back = True
 
     def ask_for_gpu(self, node: str, devices: tuple[str, ...], alone: bool) -> str | None:
         """Return the device that the driver gives the next attempt, or `None` if that must wait for its turn."""

@@ -12,22 +12,29 @@ import time
 
 from tunekit.basics.errors import TunekitError
 from tunekit.control.file_transfer import Chunk, RequestFiles, TrialFiles
-from tunekit.model.events import AttemptEnded, Event
+from tunekit.model.events import AttemptEnded, AttemptStarted, Event
 from tunekit.model.limits import Decider
+from tunekit.model.place import Place
 from tunekit.protocol.driver import (
     Answer,
     Ask,
+    AskAboutFault,
     AskForGpu,
+    AskForPlaces,
     AskForRetries,
+    FaultAnswer,
+    GiveBack,
     GpuAnswer,
     Heartbeat,
     Hello,
+    PlacesAnswer,
     RetriesAnswer,
     Ticket,
 )
 from tunekit.protocol.plan import Rules
 from tunekit.protocol.uplink import Interrupt
 from tunekit.scheduling.gpu_queue import GpuQueue
+from tunekit.scheduling.hardware import Hardware
 from tunekit.store.live import Vitals
 from tunekit.store.recorder import Recorder
 from tunekit.system import processes
@@ -37,7 +44,8 @@ from tunekit.system.wire import Wire, listen_at
 _KEY_BYTES = 32
 _SECONDS_TO_STOP = 10.0
 
-_Message = Hello | Heartbeat | Ask | AskForRetries | AskForGpu | Chunk | RequestFiles | Event
+_AboutHardware = AskForPlaces | AskAboutFault | GiveBack
+_Message = Hello | Heartbeat | Ask | AskForRetries | AskForGpu | _AboutHardware | Chunk | RequestFiles | Event
 
 
 class Lease:
@@ -56,17 +64,30 @@ class Lease:
         """Whether its socket is busy with files, so that another message would block the sender."""
         self.asked_after: float = 0
         """The position at which it last asked, by when all the metrics there were in."""
+        self.places: list[Place] = []
+        """Those at which its supervisor could run an attempt."""
+        self.place: Place | None = None
+        """That of its latest attempt."""
+        self.is_given_back = False
 
 
 class ControlServer:
     """A thread per supervisor writes its events to the journal as they come."""
 
-    def __init__(self, recorder: Recorder, host: str, decider: Decider, gpus: GpuQueue | None = None) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        host: str,
+        decider: Decider,
+        gpus: GpuQueue | None = None,
+        hardware: Hardware | None = None,
+    ) -> None:
         self.failure: Exception | None = None
         """What keeps the search from going on, such as an error of a user's scheduler."""
         self._rules: Rules | None = None
         self._decider = decider
         self._gpus = gpus or GpuQueue()
+        self._hardware = hardware
         self._recorder = recorder
         self._listener = listen_at(host)
         self._listener.settimeout(1.0)
@@ -81,7 +102,7 @@ class ControlServer:
         Any earlier one is revoked, so that a trial has one writer.
         """
         self.revoke(trial)
-        ticket = Ticket(self._listener.getsockname()[:2], secrets.token_bytes(_KEY_BYTES))
+        ticket = Ticket(self._listener.getsockname()[:2], secrets.token_bytes(_KEY_BYTES), self._hardware is not None)
         lease = self._leases[trial] = Lease(trial, ticket)
         return lease
 
@@ -179,6 +200,10 @@ class ControlServer:
                     lease.suspension = processes.SuspensionWatch(process)
             case Chunk() | RequestFiles():
                 self._transfer(lease, wire, message)
+            case AskForPlaces() | AskAboutFault() | GiveBack():
+                with self._recorder.lock:
+                    if not lease.revoked:
+                        self._answer_about_hardware(lease, wire, message)
             case _:
                 with self._recorder.lock:
                     if not lease.revoked:
@@ -210,11 +235,34 @@ class ControlServer:
             case AskForGpu():
                 candidates = [(message.node, device) for device in message.devices]
                 granted = self._gpus.request(lease.trial, candidates, message.alone, time.monotonic())
+                if granted:
+                    lease.place = next((place for place in lease.places if place.gpus == (granted[1],)), None)
                 wire.try_send(GpuAnswer(granted[1] if granted else None))
             case _:
                 self._recorder.append(message)
+                if isinstance(message, AttemptStarted) and self._hardware:
+                    self._hardware.stop_avoiding(lease.trial)
                 if isinstance(message, AttemptEnded):
                     self._gpus.release(lease.trial, time.monotonic())
+
+    def _answer_about_hardware(self, lease: Lease, wire: Wire, message: _AboutHardware) -> None:
+        """Say where the trial may run or what follows its fault, or note that it is to run elsewhere."""
+        hardware, trial = self._hardware, self._recorder.record.trials[lease.trial]
+        assert hardware
+        match message:
+            case AskForPlaces():
+                usable = hardware.usable(trial.id, message.places)
+                lease.places, lease.place = message.places, next(iter(usable), None)
+                wire.try_send(PlacesAnswer(usable))
+            case AskAboutFault():
+                assert lease.place is not None
+                if message.names_the_hardware:
+                    restarts = hardware.restarts_after_a_fault(trial, lease.place)
+                else:
+                    restarts = hardware.moves_after_a_failure(trial, lease.place, message.may_be_the_machines)
+                wire.try_send(FaultAnswer(restarts))
+            case GiveBack():
+                lease.is_given_back = True
 
     def _answer(self, lease: Lease, wire: Wire) -> None:
         """Send the decision on the trial. An error is kept in `failure`, since on this thread it would reach nobody."""

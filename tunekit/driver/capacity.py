@@ -1,5 +1,6 @@
 """What each trial asks for, and how many may be under way at once."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
@@ -7,6 +8,7 @@ from tunekit.basics.errors import refusal
 from tunekit.basics.units import format_amounts
 from tunekit.driver.backend import Node
 from tunekit.driver.supervisors import Request
+from tunekit.model.place import Place
 from tunekit.model.trial_record import TrialRecord
 from tunekit.protocol.plan import Placement
 from tunekit.scheduling.gpu_need import GpuNeed
@@ -44,12 +46,15 @@ class Capacity:
         gets_a_gpu = self._fit_with_gpus > 0 and self.gpu_need.is_needed_by(trial)
         return self._request_with_gpus if gets_a_gpu else self._request
 
-    def has_room_beside(self, requests: Collection[Request]) -> bool:
+    def has_room_beside(self, requests: Collection[Request], held: Collection[Request] = ()) -> bool:
         """Tell whether another trial could start now, beside those that have made these requests.
 
         A config is chosen only when it can start, since one that is chosen later has learned from more trials.
+        `held` are the reservations that keep trials from bad hardware. They take room, but are no trials.
         """
         if len(requests) >= self.trials:
+            return False
+        if held and len(requests) + len(held) >= self.fit:
             return False
         if self.queues_for_nodes:
             return True
@@ -57,10 +62,28 @@ class Capacity:
             cards = {node.id: int(node.resources.get("GPU", 0)) for node in self._nodes()}
             return len(requests) < max(self.gpu_queue.capacity(cards), 1)
         if fit := self._fit_with_gpus:
-            with_gpus = sum(request is self._request_with_gpus for request in requests)
+            with_gpus = sum(request is self._request_with_gpus for request in (*requests, *held))
             # While the next trial may need no GPU, one more can be started.
             return with_gpus < fit + self.gpu_need.may_go_without
         return True
+
+    def has_a_place_besides(self, places: Collection[Place]) -> bool:
+        """Tell whether a trial that has run at one of these places could run at another.
+
+        For a trial with GPUs, each GPU or group of them is a place. For one without, each node is.
+        """
+        with_gpus = [place for place in places if place.gpus]
+        request = self._request_with_gpus if with_gpus and self._gpu_rule == "auto" else self._request
+        for node in self._nodes():
+            if not machine.fits(request[0], node.resources):
+                continue
+            if with_gpus:
+                taken = {gpu for place in with_gpus if place.node == node.id for gpu in place.gpus}
+                if node.resources.get("GPU", 0) - len(taken) >= math.ceil(request[0].get("GPU", 1)):
+                    return True
+            elif all(place.node != node.id for place in places):
+                return True
+        return False
 
     def refuse_what_never_fits(self) -> None:
         """Refuse the search if not even one trial fits on the nodes, as Ray would only let it wait."""

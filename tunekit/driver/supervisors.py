@@ -10,6 +10,7 @@ from tunekit.model.limits import Decider
 from tunekit.model.trial_record import TrialRecord
 from tunekit.protocol.driver import Ticket
 from tunekit.scheduling.gpu_queue import GpuQueue
+from tunekit.scheduling.hardware import Hardware
 from tunekit.store.recorder import Recorder
 from tunekit.system.clock import WatchClock
 from tunekit.system.files import DISK
@@ -56,8 +57,9 @@ class Supervisors:
         decider: Decider,
         gpus: GpuQueue | None = None,
         clock: WatchClock | None = None,
+        hardware: Hardware | None = None,
     ) -> None:
-        self.server = ControlServer(recorder, host, decider, gpus)
+        self.server = ControlServer(recorder, host, decider, gpus, hardware)
         self.slots: dict[int, Slot] = {}
         """By the id of the trial."""
         self.clock = clock or WatchClock()

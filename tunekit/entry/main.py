@@ -8,6 +8,7 @@ from tunekit.basics.errors import nearest
 from tunekit.basics.values import flatten
 from tunekit.entry.forms import runner_for
 from tunekit.entry.loading import load_code, load_pickled
+from tunekit.entry.visible_gpus import warning_of_other_gpus
 from tunekit.integrations.ray import trainables
 from tunekit.protocol.attempt import Explanation, Loaded, Raised, Returned
 from tunekit.training.ending import describe, exit_quickly
@@ -49,7 +50,8 @@ def _train(link: Link, load: Callable[[Session], Any]) -> Returned | Raised:
 def _load_and_run(link: Link, load: Callable[[Session], Any]) -> None:
     """Run the code with its config. A job that only loads it, before a search, tells what it has found instead."""
     session = begin_session(link)
-    trainable = load(session)
+    with warning_of_other_gpus(link):
+        trainable = load(session)
     job = link.job  # A fork of the code server has another job after the load than before it.
     config = load_pickled(job.config)
     parameters = load_pickled(job.parameters) if job.parameters else {}
@@ -62,7 +64,8 @@ def _load_and_run(link: Link, load: Callable[[Session], Any]) -> None:
         return
     seed_everything(job.seed)
     try:
-        run(config, session)
+        with warning_of_other_gpus(link):
+            run(config, session)
     except KeyError as error:
         _suggest_a_key(error, config)
         raise

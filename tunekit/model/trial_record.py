@@ -202,8 +202,8 @@ class TrialRecord:
 
     @property
     def is_failure_of_the_code(self) -> bool:
-        """Divergence and running out of memory say something about a config, and not about the code."""
-        return self.status == "failed" and self.cause not in ("diverged", "oom")
+        """Divergence and running out of memory are faults of a config, and `hardware` is one of the machine."""
+        return self.status == "failed" and self.cause not in ("diverged", "oom", "hardware")
 
     @property
     def incident_of_the_last_attempt(self) -> Incident | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import psutil
 
 from tunekit.model.events import Decision
+from tunekit.model.place import Place
 from tunekit.store.live import Vitals
 
 
@@ -15,6 +16,8 @@ class Ticket:
 
     address: tuple[str, int]
     key: bytes
+    can_move: bool = False
+    """Whether the driver places the trials. In a user's own Tuner it does not."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,36 @@ class AskForRetries:
 @dataclass(frozen=True)
 class RetriesAnswer:
     left: int
+
+
+@dataclass(frozen=True)
+class AskForPlaces:
+    """This asks at which of these places the next attempt may run."""
+
+    places: list[Place]
+
+
+@dataclass(frozen=True)
+class PlacesAnswer:
+    places: list[Place]
+
+
+@dataclass(frozen=True)
+class AskAboutFault:
+    """This asks whether the trial is restarted for free, as the place of its failed attempt may be at fault."""
+
+    names_the_hardware: bool
+    may_be_the_machines: bool = True
+
+
+@dataclass(frozen=True)
+class FaultAnswer:
+    restarts: bool
+
+
+@dataclass(frozen=True)
+class GiveBack:
+    """The supervisor is done with its trial, which is to run elsewhere. It keeps its reservation until it is killed."""
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from tunekit.model.axis import Axis
 from tunekit.model.events import Position
 from tunekit.model.limits import TrialLimits
 from tunekit.model.objective import Objective
+from tunekit.model.place import Place
 from tunekit.model.trial_record import TrialRecord
 from tunekit.protocol.attempt import Code
+from tunekit.store import remote
 from tunekit.store.folder import SearchFolder
-from tunekit.store.remote import Place
 from tunekit.system import gpus, machine
 
 
@@ -54,7 +55,7 @@ class Placement:
     """Where a trial's files go, what it has reserved, and how its processes start."""
 
     folder: SearchFolder
-    storage: Place | None = None
+    storage: remote.Place | None = None
     """If it is set, checkpoints go here and not into `folder`."""
     lends_files: bool = False
     """Whether this machine may be given up for lost, and later write to `folder` again."""
@@ -68,6 +69,8 @@ class Placement:
     node: str = ""
     shared_gpus: tuple[str, ...] = ()
     """If it has only a share of a GPU, the devices of that node from which the driver picks one."""
+    place: Place = field(default_factory=Place)
+    """The node, and the GPUs that Ray has reserved there."""
     memory: int | None = None
     room: int = 1
     """How many trials fit on this machine."""
@@ -79,6 +82,11 @@ class Placement:
     preload: Sequence[str] = ()
     fork_server: Path | None = None
     takes_workers: bool = False
+
+    @property
+    def places(self) -> list[Place]:
+        """The places at which an attempt could run. There are several only if the driver picks its GPU."""
+        return [self.place._replace(gpus=(device,)) for device in self.shared_gpus] or [self.place]
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,7 @@ class Plan:
         A trial with only a fraction of a GPU also gets the devices among which the driver picks one for each attempt.
         """
         plan, placement = self.on_a_node(offer, has_gpu=True), self.placement
+        plan = plan.with_placement(place=placement.place._replace(node=node, gpus=reserved))
         if not 0 < placement.gpu * placement.ranks < 1:
             return plan
         # Ray would fill one GPU before it uses the next. Only on a Ray of the search's own may it be overruled.

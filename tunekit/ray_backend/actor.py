@@ -1,13 +1,14 @@
 """The Tune actor: a supervisor that is reused from trial to trial, and never imports the user's code."""
 
 import secrets
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import ray
 from ray import tune
@@ -15,6 +16,7 @@ from ray import tune
 from tunekit.attempts.launcher import Hosts
 from tunekit.basics.errors import TunekitError
 from tunekit.control.client import DriverUplink
+from tunekit.model.place import Place
 from tunekit.protocol.driver import Ticket
 from tunekit.protocol.plan import Assignment, Plan
 from tunekit.ray_backend.cluster import read_answer
@@ -70,6 +72,8 @@ class SupervisorActor(tune.Trainable):
                 with closing(DriverUplink(ticket)) as uplink:
                     with worker.supervising() if (worker := WorkerFolder.of_this_node()) else nullcontext():
                         self._supervise(assignment, uplink, answers)
+                    if uplink.has_given_back:
+                        self._hold_the_reservation()
                     if uplink.is_preempted:  # A worker ends once all its trials have saved.
                         others = uplink.rules.watchdog.sigterm if worker and uplink.rules else 0
                         _await_the_end(uplink, others + _SECONDS_TO_HEAR_OF_SIGTERM)
@@ -85,6 +89,12 @@ class SupervisorActor(tune.Trainable):
         if self._hosts:
             self._hosts.close()
 
+    def _hold_the_reservation(self) -> NoReturn:
+        """Stay idle until the driver kills this actor, so that Ray places no trial on its hardware."""
+        self.cleanup()
+        while True:
+            time.sleep(60)
+
     def _supervise(self, assignment: Assignment, uplink: DriverUplink, answers: Mapping[str, Any]) -> None:
         """Fit the search's plan to this node and its GPUs, and run the trial's supervisor.
 
@@ -99,7 +109,8 @@ class SupervisorActor(tune.Trainable):
         local_copy = self._local_copy = self._local_copy or Path(
             tempfile.gettempdir(), f"tunekit-{secrets.token_hex(8)}"
         )
-        plan = setup.adapt(self._plan, local_copy)
+        place = Place(ray.get_runtime_context().get_node_id(), socket.gethostname())
+        plan = setup.adapt(self._plan, local_copy).with_placement(place=place)
         plan = plan.with_its_gpus(*_surroundings()) if assignment.has_gpu else plan.on_a_node({}, has_gpu=False)
         uplink.rules = uplink.rules or plan.rules
         with ExitStack() as cleanup:

@@ -47,7 +47,7 @@ def _prepare_node(cpus: int) -> dict[str, Any]:
     os.environ[gpus.OF_THE_NODE] = ",".join(gpus.device_names())
     return {
         "num_cpus": cpus,
-        "num_gpus": gpus.count() or None,
+        "num_gpus": 0 if gpus.visible() == [] else gpus.count() or None,  # With `None`, Ray counts them.
         "resources": {"TPU": 0},  # On a TPU host Ray would ask the metadata server about it.
         "object_store_memory": max(100_000_000, min(2_000_000_000, machine.memory().total // 10)),
     }

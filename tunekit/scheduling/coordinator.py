@@ -83,6 +83,7 @@ class Coordinator:
         """The trials of this phase that have not ended. Each of them runs, waits or is paused."""
         self._waiting: deque[TrialRecord | Fork] = deque()
         self._paused: list[TrialRecord] = []
+        self._lets_a_new_config_go_first = False
         self._best_ended_score: float | None = None
 
         self._warn_of_objects_that_cannot_resume()
@@ -128,7 +129,9 @@ class Coordinator:
         self._check_budgets()
         if not self.has_work:
             return None
-        trial = self._try_a_new_config() if self._wants_new_configs and not self._waiting else None
+        is_a_new_configs_turn = self._lets_a_new_config_go_first or not self._waiting
+        self._lets_a_new_config_go_first = False
+        trial = self._try_a_new_config() if self._wants_new_configs and is_a_new_configs_turn else None
         if self._is_population_due_to_select:
             self._select()
         trial = trial or self._take_a_waiting_trial() or self._take_a_paused_trial()
@@ -167,6 +170,19 @@ class Coordinator:
             self._waiting.appendleft(trial)
         else:
             self.lost(trial, "node_lost", "its supervisor gave it up before its end")
+
+    def moved(self, trial: TrialRecord) -> None:
+        """Take back a trial that is to run on other hardware.
+
+        After two faults in a row it lets another trial go first, which shows whether the hardware fails that one too.
+        """
+        self._end_if_due(trial)
+        if trial.is_final:
+            self.returned(trial)
+            return
+        self._waiting.append(trial)
+        causes = [incident.cause for incident in trial.incidents[-2:]]
+        self._lets_a_new_config_go_first = causes == ["hardware", "hardware"]
 
     def lost(self, trial: TrialRecord, cause: Cause, message: str, stack: str = "") -> None:
         """Take back a trial whose supervisor is gone. It waits for another, unless that keeps happening."""

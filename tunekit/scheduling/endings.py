@@ -1,11 +1,13 @@
 """Each function here checks one reason for a search to end, and puts it into words. `None` means that it goes on."""
 
 import errno
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunekit.basics.units import count, format_duration
 from tunekit.experiment.experiment import Experiment
 from tunekit.model.events import Incident, State
+from tunekit.model.place import Place
 from tunekit.model.search_record import SearchRecord
 
 
@@ -33,6 +35,13 @@ def disk_ending(failure: OSError | None) -> Ending | None:
         return None
     reason = "disk_full" if failure.errno in (errno.ENOSPC, errno.EDQUOT) else "disk_error"
     return Ending("aborted", reason, f"cannot write to the search folder: {failure.strerror}")
+
+
+def hardware_ending(set_aside: Sequence[Place]) -> Ending:
+    """Return the ending of a search that has trials to run, and nowhere to run them."""
+    places = " and ".join(map(str, set_aside))
+    fix = "repair or replace that hardware, or leave a GPU out of CUDA_VISIBLE_DEVICES, and resume"
+    return Ending("aborted", "hardware", f"no room for a trial is left without {places}; {fix}")
 
 
 def incident_ending(incident: Incident) -> Ending | None:

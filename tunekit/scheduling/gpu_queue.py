@@ -25,7 +25,7 @@ class _Gpu:
     running: dict[int, Load] = field(default_factory=dict)
     ended: deque[Load] = field(default_factory=lambda: deque(maxlen=_ATTEMPTS_REMEMBERED))
     memory: int = 0
-    """Its size in bytes, or 0 until a trial has measured that."""
+    """Its bytes, less those that other users hold. It is 0 until a trial has measured that."""
     kept_for: list[int] = field(default_factory=list)
     """The trials that are to have it to themselves, in turn."""
 
@@ -76,6 +76,9 @@ class GpuQueue:
             if load := gpu.running.get(trial):
                 gpu.memory = vitals.gpu_size or gpu.memory
                 load.memory = max(load.memory, vitals.gpu_memory)
+                if vitals.gpu_free is not None:
+                    held_by_trials = sum(each.memory for each in gpu.running.values())
+                    gpu.memory = min(gpu.memory, max(vitals.gpu_free + held_by_trials, 1))
                 stepping = sum(each is load or each.first_step is not None for each in gpu.running.values())
                 load.note_steps(now, vitals.steps, stepping)
 

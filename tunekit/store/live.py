@@ -30,6 +30,7 @@ class Vitals:
     """The steps that this attempt has made, in the finest unit that it shows."""
     gpu_memory: int = 0
     gpu_size: int = 0
+    gpu_free: int | None = None
     node: str = ""
 
 

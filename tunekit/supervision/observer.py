@@ -217,6 +217,7 @@ class Observer:
             node=self._plan.placement.node,
             gpu_memory=self._gpu_peak or 0,
             gpu_size=self._gpu.size if self._gpu else 0,
+            gpu_free=self._gpu.free if self._gpu else None,
         )
 
     def evidence(self) -> dict[str, float]:

@@ -25,6 +25,8 @@ class Recovery:
 
         A fault that only a restart has caused is not the trial's, and so costs no retry.
         """
+        if self._finding.need == "healthy_hardware":
+            return "restart"
         if self._running.has_ended_well:
             return self._action_after_the_loop()
         if self.rewinds_to is not None:
@@ -126,6 +128,8 @@ class Recovery:
                 return (
                     f"{self._way_to_go_on()}, attempt {record.attempts + 1} of {record.attempts + self._retries_left}"
                 )
+            case "restart" if self._finding.need == "healthy_hardware":
+                return f"{self._way_to_go_on()}, on other hardware if there is any, which uses up no retry"
             case "restart":
                 how = "with a GPU to itself" if self._finding.need in ("gpu", "whole_gpu") else "in a clean process"
                 return f"{self._way_to_go_on()} {how}, which uses up no retry"

@@ -32,13 +32,14 @@ from tunekit.model.events import (
     TrialEnded,
     Warned,
 )
+from tunekit.model.place import Place
 from tunekit.programs.attempt import ProgramAttempt, RankedProgramAttempt
 from tunekit.programs.invocation import Invocation, with_config_file
 from tunekit.programs.unread_scores import record_unread_scores
 from tunekit.protocol.attempt import Job
 from tunekit.protocol.plan import Assignment, Plan
 from tunekit.protocol.uplink import Uplink
-from tunekit.supervision import crowding, findings
+from tunekit.supervision import crowding, findings, relocation
 from tunekit.supervision.attempt_loop import AttemptLoop
 from tunekit.supervision.attempt_state import Failure, Stage
 from tunekit.supervision.folder.earlier_files import EarlierFiles
@@ -94,10 +95,16 @@ class Supervisor:
         if project and has_lost_what_it_read(project, self._workdir):
             self._rewind(0)  # It may have gone on from an earlier run's file, which later trials do not get.
         try:
-            while running := self._run_an_attempt():
+            while places := self._uplink.usable_places(self._plan.placement.places):
+                running = self._run_an_attempt(places)
+                if running is None:
+                    break
                 self._record_the_attempts_end(running)
                 if self._end_the_trial_unless_it_is_retried(running):
                     return
+            else:
+                self._move()
+                return
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -110,7 +117,7 @@ class Supervisor:
 
     # One attempt
 
-    def _run_an_attempt(self) -> RunningAttempt | None:
+    def _run_an_attempt(self, places: list[Place]) -> RunningAttempt | None:
         """Run it in a working folder of its own. Return `None` if the trial is interrupted before it starts."""
         plan, workdir, running = self._plan, self._workdir, None
         workdir.take_files_out()
@@ -119,7 +126,7 @@ class Supervisor:
         with with_config_file(plan.code, self._assignment.config, self.record, workdir.trial_folder) as code:
             folder = WorkingFolder(code, plan.placement, workdir, shared_import.sandbox, self._needs_a_copy)
             try:
-                running = self._launch_and_follow(folder, shared_import)
+                running = self._launch_and_follow(folder, shared_import, places)
                 if running and (question := folder.question()):
                     running.disqualify(question)
             finally:
@@ -132,7 +139,9 @@ class Supervisor:
             running.failure = self._explained_by_its_folder(running.failure, folder)
         return running
 
-    def _launch_and_follow(self, folder: WorkingFolder, shared_import: SharedImport) -> RunningAttempt | None:
+    def _launch_and_follow(
+        self, folder: WorkingFolder, shared_import: SharedImport, places: list[Place]
+    ) -> RunningAttempt | None:
         """Launch the attempt in the opened folder, follow it to its end, and leave none of its processes behind.
 
         A program may have logged scores that nobody had read when it was stopped. They are recorded here, as it goes on
@@ -141,7 +150,7 @@ class Supervisor:
         code = folder.open()
         self._earlier_files.watch(code.holder)
         host = self._hosts.host(self._keep_waiting, code)
-        if host is None or not self._keep_waiting() or not self._take_a_shared_gpu():
+        if host is None or not self._keep_waiting() or not self._take_a_shared_gpu(places):
             return None
         code = replace(code, env=code.env | attempt_environment(self._plan.placement))
         if self._earlier_files.kept:
@@ -177,7 +186,7 @@ class Supervisor:
         host = self._hosts.host(self._keep_waiting, self._plan.code)
         return host.code_server if isinstance(host, Reaper) else None
 
-    def _take_a_shared_gpu(self) -> bool:
+    def _take_a_shared_gpu(self, places: list[Place]) -> bool:
         """If the trial has only a share of a GPU, wait until the driver gives it a device, and make only that visible.
 
         Return false if the trial is interrupted first. The wait needs no limit, as the trials before it have deadlines
@@ -186,7 +195,8 @@ class Supervisor:
         placement, alone = self._plan.placement, self.record.has_needed("whole_gpu")
         if not placement.shared_gpus:
             return True
-        while not (device := self._uplink.ask_for_gpu(placement.node, placement.shared_gpus, alone)):
+        devices = tuple(place.gpus[0] for place in places)
+        while not (device := self._uplink.ask_for_gpu(placement.node, devices, alone)):
             time.sleep(_SECONDS_BETWEEN_ASKS)
             if not self._keep_waiting():
                 return False
@@ -251,10 +261,13 @@ class Supervisor:
         Before a retry it waits for any memory that the attempt lacked.
         """
         if running.failure:
-            failure = replace(running.failure, finding=crowding.blame(running.failure, self._plan, self.record))
+            failure = self._blamed(running.failure, running)
             action = self._record_the_incident(failure, running)
             if action == "fail":
                 self._end("failed", failure.finding.cause)
+                return True
+            if failure.finding.need == "healthy_hardware" and self._uplink.can_move:
+                self._move()
                 return True
             if action in ("retry", "restart") and failure.finding.need != "gpu":
                 self._wait_for_memory(failure)
@@ -264,6 +277,24 @@ class Supervisor:
                 return True
         self._end_by_its_outcome(running)
         return True
+
+    def _blamed(self, failure: Failure, running: RunningAttempt) -> Failure:
+        """Return the failure with a `need`, if the trial's neighbours or its hardware may be at fault."""
+        is_result_settled = running.has_ended_well and (running.outcome != "completed" or failure.phase != "finishing")
+        if not is_result_settled:
+            failure = replace(failure, finding=relocation.with_a_hardware_error_from_its_log(failure))
+            if failure.finding.cause == "hardware":
+                return replace(
+                    failure, finding=relocation.after_a_hardware_error(failure.finding, self.record, self._uplink)
+                )
+        failure = replace(failure, finding=crowding.blame(failure, self._plan, self.record))
+        would_fail = self._recovery(failure, running).action() == "fail"
+        return replace(failure, finding=relocation.after_another_failure(failure.finding, would_fail, self._uplink))
+
+    def _move(self) -> None:
+        """Give the trial back to the driver, to go on at another place."""
+        self._end("interrupted")
+        self._uplink.give_back()
 
     def _end_by_its_outcome(self, running: RunningAttempt) -> None:
         """Give the trial its status. One that has ended well but has no score fails, since it could not be ranked."""

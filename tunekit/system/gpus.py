@@ -8,8 +8,9 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,15 +31,22 @@ _SAMPLED_SECONDS = 2.0
 
 
 def visible() -> list[str] | None:
-    """Return the GPUs to which a variable restricts this process, or `None` if no variable does."""
+    """Return the GPUs to which a variable restricts this process, or `None` if no variable does.
+
+    As in CUDA, the list ends before the first word that names no GPU, such as `-1` or Slurm's `NoDevFiles`.
+    """
     for variable in VISIBILITY_VARIABLES:
         if variable in os.environ:
-            return [name for name in os.environ[variable].split(",") if name not in ("", "-1")]
+            return list(takewhile(_names_a_gpu, map(str.strip, os.environ[variable].split(","))))
     return None
 
 
+def _names_a_gpu(word: str) -> bool:
+    return word.isdigit() or word.startswith(("GPU-", "MIG-"))
+
+
 def count() -> int:
-    """Count the GPUs that this process may use, as Ray does: physical cards, and one on Apple Silicon."""
+    """Count the GPUs that this process may use: its cards, or the MIG slices that are named. Apple Silicon has one."""
     if is_apple_silicon():
         return 1
     nvml = _nvml()
@@ -46,6 +54,8 @@ def count() -> int:
     names = visible()
     if names is None:
         return cards
+    if cards and any(name.startswith("MIG-") for name in names):
+        return len(set(names))  # One card has several slices.
     return min(cards, len(set(names)))
 
 
@@ -75,42 +85,57 @@ def make_visible(*devices: str) -> None:
 
 @dataclass(frozen=True)
 class GpuUse:
-    utilization: float
-    """The share of the time in which the GPU works for the processes, from 0 to 1."""
+    utilization: float | None
+    """The share of the time in which the GPU works for the processes, from 0 to 1. A MIG slice does not tell."""
     memory: int
     size: int
     """The GPU's memory."""
+    free: int | None = field(default=None, compare=False)
+    """The part of it that no process of any user holds."""
 
 
 def use_by(pids: Collection[int]) -> GpuUse | None:
     """Return these processes' use of the visible GPU that they use most, or `None` if NVML cannot tell."""
-    return max(_read(partial(_use_by, pids)), key=lambda use: (use.utilization, use.memory), default=None)
+    return max(_read(partial(_use_by, pids)), key=lambda use: (use.utilization or 0, use.memory), default=None)
 
 
 def _use_by(pids: Collection[int], nvml: Any, gpu: Any) -> GpuUse:
     """Return these processes' use of one GPU, apart from that of their neighbours where NVML can tell them apart."""
     memory = nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2)
     listed = [*nvml.nvmlDeviceGetComputeRunningProcesses(gpu), *nvml.nvmlDeviceGetGraphicsRunningProcesses(gpu)]
-    own_memory = {each.pid: each.usedGpuMemory or memory.used for each in listed if each.pid in pids}
-    utilization = nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
+    # On WSL, NVML gives no memory by process. Each then counts for an equal part.
+    equal_part = _equal_part(memory.used, listed)
+    own_memory = {each.pid: each.usedGpuMemory or equal_part for each in listed if each.pid in pids}
+    utilization = _utilization(nvml, gpu)
     if not own_memory:
         return _use_by_unlisted_processes(listed, utilization, memory)
     has_neighbours = any(each.pid not in own_memory for each in listed)
-    if has_neighbours:
+    if has_neighbours and utilization is not None:
         utilization = _own_share(utilization, own_memory, nvml, gpu)
-    return GpuUse(utilization, sum(own_memory.values()), memory.total)
+    return GpuUse(utilization, sum(own_memory.values()), memory.total, memory.total - memory.used)
 
 
-def _use_by_unlisted_processes(listed: list[Any], utilization: float, memory: Any) -> GpuUse:
+def _utilization(nvml: Any, gpu: Any) -> float | None:
+    try:
+        return float(nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100)
+    except nvml.NVMLError:
+        return None  # It is a MIG slice, whose memory can be read all the same.
+
+
+def _equal_part(used: int, listed: list[Any]) -> int:
+    return used // max(len({each.pid for each in listed}), 1)
+
+
+def _use_by_unlisted_processes(listed: list[Any], utilization: float | None, memory: Any) -> GpuUse:
     """Return the use by processes that are not among those which NVML has `listed` for a GPU.
 
     If all listed ones are other processes here, they use nothing. But in a container, NVML may name processes by the
-    host's ids, or not at all. Then all of the GPU's use counts as theirs.
+    host's ids, or not at all. Then all of the GPU's work counts as theirs, and an equal part of its memory.
     """
     if listed and all(each.pid > 1 and psutil.pid_exists(each.pid) for each in listed):
-        return GpuUse(0.0, 0, memory.total)
+        return GpuUse(0.0, 0, memory.total, memory.total - memory.used)
     used = memory.used if memory.used > _LEAST_CONTEXT else 0
-    return GpuUse(utilization, used, memory.total)
+    return GpuUse(utilization, _equal_part(used, listed), memory.total, memory.total - memory.used)
 
 
 def _own_share(utilization: float, pids: Collection[int], nvml: Any, gpu: Any) -> float:

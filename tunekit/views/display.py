@@ -101,7 +101,15 @@ class TerminalDisplay(Display):
             case Warned():
                 self._print_warning(event)
             case TrialEnded() if not self._console.is_interactive:
-                self._print(wording.ended_line(view.record, view.record.trials[event.trial]))
+                self._print_end(view, event)
+
+    def _print_end(self, view: SearchView, end: TrialEnded) -> None:
+        """Print how the trial has ended, unless it only moves to other hardware, which its incident has said."""
+        trial = view.record.trials[end.trial]
+        incident = next((each for each in reversed(trial.incidents) if each.serial < end.serial), None)
+        is_moving = end.status == "interrupted" and incident is not None and incident.need == "healthy_hardware"
+        if not is_moving:
+            self._print(wording.ended_line(view.record, trial))
 
     def _print_start(self, view: SearchView, start: SearchStarted) -> None:
         """Print the search's name and folder, and say if it resumes, as the same command starts and resumes one."""

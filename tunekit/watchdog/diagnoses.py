@@ -86,9 +86,22 @@ GPU_OUT_OF_MEMORY = Diagnosis(
     cause="oom",
 )
 NATIVE_CRASH = Diagnosis("Native code crashed. The log's tail has the Python stack at that moment.")
+BAD_HARDWARE = Diagnosis(
+    "The GPU is at fault, or another user holds it. Look at nvidia-smi and the kernel's log on that machine.",
+    cause="hardware",
+)
+
+HARDWARE_ERRORS = (
+    r"uncorrectable (ECC|NVLink) error|cudaError(ECCUncorrectable|NvlinkUncorrectable|DevicesUnavailable)"
+    r"|CUDA_ERROR_(ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE|DEVICE_UNAVAILABLE)|hipErrorECCNotCorrectable"
+    r"|fallen off the bus|GPU is lost|GPU requires reset|Unable to determine the device handle for GPU"
+    r"|CUDA-capable devices?(\(s\))? (is/are|are|is) busy or unavailable"
+)
+"""No config causes these. An illegal address or a failed launch is left out, as a bug in a kernel gives those too."""
 
 # Each pattern is searched in an exception's text, and the first match wins.
 DIAGNOSES = {
+    HARDWARE_ERRORS: BAD_HARDWARE,
     r"Function '.*' returned nan values": BAD_GRADIENT,
     r"'dict' object has no attribute 'suggest_": Diagnosis(
         "For an Optuna objective, leave out `space`, set `score: last`, and name its argument `trial`.",

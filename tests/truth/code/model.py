@@ -72,6 +72,8 @@ class Model:
                 self._write("fault", kind=kind, position=position)
                 if kind == "hang":
                     time.sleep(600)
+                if kind == "hardware":
+                    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
                 if kind == "crash" and self.traits["shares_a_gpu"]:
                     raise RuntimeError("CUDA error: out of memory")
                 if kind == "crash":
