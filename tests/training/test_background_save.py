@@ -144,4 +144,4 @@ def test_lightning_saves_in_the_background_and_restarts_from_that(bench_with):
 
     assert (trial.attempts, [score.value for score in trial.scores]) == (2, [-1, -2, -3, -4])
     assert "restarting from epoch" in trial.incidents[0].outcome
-    assert [file.name for file in bench.folder.files(trial.id).iterdir()] == ["tunekit-save"]
+    assert [file.name for file in bench.folder.files(trial.id).iterdir()] == ["tunekit-save_0"]

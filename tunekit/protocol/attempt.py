@@ -246,6 +246,8 @@ class SaveAnswer:
     """Save for this position, or not at all."""
     headroom: int | None = None
     """The bytes by which the attempt may grow, if it may save in the background."""
+    may_replace: bool = False
+    """Whether this state may take the place of one that still waits in memory to be written."""
 
 
 @dataclass(frozen=True)
@@ -265,10 +267,15 @@ class Saved:
 
 @dataclass(frozen=True)
 class Sealed:
-    """A save in the background has ended."""
+    """The oldest save in the background has ended."""
 
     size: int
     error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Replaced:
+    """The newest save in the background will never be written, as a newer state has taken its place in memory."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,12 @@ def complete_checkpoint(folder: Path, position: Position, fill: Callable[[Path],
     return size
 
 
+def discard_checkpoint(folder: Path) -> None:
+    """Delete what has been written of a checkpoint that will never be sealed."""
+    with _draft_of(folder) as draft:
+        shutil.rmtree(draft)
+
+
 def seal_checkpoint(folder: Path, position: Position) -> None:
     """Sync a checkpoint's draft, add its manifest, and give it its name. Afterwards it outlasts a power cut.
 

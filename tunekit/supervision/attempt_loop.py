@@ -26,6 +26,7 @@ from tunekit.protocol.attempt import (
     ProceedAnswer,
     Raised,
     RankDied,
+    Replaced,
     Report,
     Resumed,
     Returned,
@@ -135,6 +136,8 @@ class AttemptLoop:
                     self._watch.enter("epoch", now)
             case Sealed():
                 self._sealing.on_sealed_in_the_background(message)
+            case Replaced():
+                self._sealing.on_replaced()
             case Imported():
                 self._on_imported(message)
             case Loading():

@@ -57,7 +57,7 @@ class CheckIns:
         if not self._checkpointing.should_save(question, now, self._is_the_last_chance_to_save, is_saving):
             return SaveAnswer(None)
         self._running.watch.enter("checkpoint", now)
-        return SaveAnswer(self._progress.position, self._headroom())
+        return SaveAnswer(self._progress.position, self._headroom(), self._checkpointing.outdates_earlier_saves)
 
     def whether_to_proceed(self, question: AskToProceed) -> ProceedAnswer:
         """Answer with the verdict, and with where to check in next.

@@ -42,6 +42,17 @@ class Checkpointing:
             self._warn_if_saving_is_slow(now)
         return gives_the_score and is_automatic
 
+    @property
+    def outdates_earlier_saves(self) -> bool:
+        """Whether a state that is saved now makes one that is not yet written needless.
+
+        It does if it gives the trial's score, which the earlier one then no longer does. But a checkpoint that the user
+        has asked for with `every` is always written, and so is one from which a population may fork.
+        """
+        rules = self._progress.rules
+        is_automatic = rules.checkpoints is not None and rules.checkpoints.every is None
+        return is_automatic and not rules.interval and self._progress.value is not None and self._gives_the_score
+
     def should_save_final(self, now: float) -> bool:
         """Tell whether to save the state behind a score from after the loop.
 

@@ -29,6 +29,8 @@ class Sealing:
         self._running, self._checkpointing = running, checkpointing
         self._unsealed: tuple[Path, CheckpointSaved] | None = None
         self._in_the_background: list[CheckpointSaved] = []
+        """The checkpoint that the attempt's thread is writing, and then any that waits for its turn."""
+        self._has_lost_one = False
 
     @property
     def is_saving_in_the_background(self) -> bool:
@@ -50,13 +52,23 @@ class Sealing:
             self._running.emit(event)
 
     def on_sealed_in_the_background(self, sealed: Sealed) -> None:
-        """Record the checkpoint that the attempt's thread has sealed, unless its reports were refused meanwhile."""
+        """Record the checkpoint that the attempt's thread has sealed, unless its reports were refused meanwhile.
+
+        None is recorded after one that has failed. A restart from it would never save the lost one's score again.
+        """
         event, progress = self._in_the_background.pop(0), self._running.progress
+        if self._has_lost_one:
+            return
         if sealed.error:
+            self._has_lost_one = True
             self._fail(sealed.error)
         elif not progress.misreading:
             progress.has_news = True
             self._running.emit(replace(event, size=sealed.size))
+
+    def on_replaced(self) -> None:
+        """Forget the checkpoint that was waiting. The journal has never heard of it."""
+        self._in_the_background.pop()
 
     def seal(self) -> None:
         """Seal and record the checkpoint that the attempt has left to its supervisor, if there is one."""

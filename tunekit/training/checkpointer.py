@@ -19,10 +19,11 @@ from typing import Any
 
 from tunekit.basics.errors import TunekitError
 from tunekit.model.events import Position
-from tunekit.protocol.attempt import AskToSave, Drafted, Loading, Resumed, SaveAnswer, Saved, Sealed
+from tunekit.protocol.attempt import AskToSave, Drafted, Loading, Replaced, Resumed, SaveAnswer, Saved, Sealed
 from tunekit.store.checkpoints import (
     CheckpointError,
     complete_checkpoint,
+    discard_checkpoint,
     fill_checkpoint,
     open_checkpoint,
     seal_checkpoint,
@@ -82,6 +83,8 @@ class Checkpointer:
         self._draft: _Draft | None = None
         self._unwritten: Writer | None = None
         """Writes the states that `write_now_or_later` has left to the background."""
+        self._is_the_latest_resumable = False
+        """Whether a restart could go on from the latest checkpoint."""
 
     def track(self, objects: dict[str, Any]) -> None:
         """Make these the objects that every checkpoint holds, and find those that need all ranks to save.
@@ -153,7 +156,7 @@ class Checkpointer:
         """
         if self._rank or self._job.checkpoints is None:
             return
-        if self._ask_to_save(offered=is_needed, alone=True, only_for_the_score=only_for_the_score) is None:
+        if self._ask_to_save(score, offered=is_needed, alone=True, only_for_the_score=only_for_the_score) is None:
             return
         began = time.monotonic()
         folder = self._new_draft_folder(self._job.checkpoints)
@@ -244,7 +247,7 @@ class Checkpointer:
         If `offered`, `write` only copies what the code has written. Otherwise every rank must call this.
         """
         is_of_use = self.can_restart or score is not None
-        position = self._ask_to_save(offered=offered, possible=write is not None and is_of_use, position=at)
+        position = self._ask_to_save(score, offered=offered, possible=write is not None and is_of_use, position=at)
         if position is None or write is None:
             return
         if not offered:
@@ -266,16 +269,23 @@ class Checkpointer:
             save_states(folder, states, objects)
         return copy
 
-    def _ask_to_save(self, *, offered: bool = False, possible: bool = True, **details: Any) -> Position | None:
+    def _ask_to_save(
+        self, score: float | None = None, *, offered: bool = False, possible: bool = True, **details: Any
+    ) -> Position | None:
         """Return the position for which the supervisor wants a checkpoint, or `None` if it wants none.
 
-        The arguments are the fields of `AskToSave`. Before a new save begins, the one in the background must end.
+        `score` is given if the state that is about to be taken gave it. The other arguments are fields of `AskToSave`.
         """
         question = AskToSave(offered, possible and self._job.checkpoints is not None, **details)
         answer: SaveAnswer = self._link.ask(question)
-        if answer.position is not None:
+        if answer.position is None:
+            return None
+        if answer.headroom is None:  # This state is written in place, and the earlier ones come first.
             self.background.wait()
-            self.background.headroom = answer.headroom
+        # A place to restart from is not given up for a state that no restart could use.
+        loses_a_restart = self._is_the_latest_resumable and (question.only_for_the_score or not self.can_restart)
+        self.background.may_replace = answer.may_replace and score is not None and not loses_a_restart
+        self.background.headroom = answer.headroom
         return answer.position
 
     def _write_the_turn(self, folder: Path, states: dict[str, Any], draft: _Draft | None) -> None:
@@ -293,7 +303,7 @@ class Checkpointer:
         draft.move_to(folder)
         at_the_report = draft.copy.get if draft.copy else saved_in(folder)
         save_states(folder / _AFTER_REPORT, drafted, self.objects, base=at_the_report)
-        # These are written at once, as there is room in memory for only one copy, which the draft may have.
+        # These are written at once, as a checkpoint has only one copy in memory, which the draft may have.
         save_states(folder, collective, self.objects)
 
     def _save_on_all_ranks(self, position: Position, write: Writer, score: float | None) -> None:
@@ -358,6 +368,7 @@ class Checkpointer:
         unwritten, self._unwritten = self._unwritten, None
         if draft and unwritten is None:
             unwritten = draft.unwritten
+        self._is_the_latest_resumable = resumable
         self._have_it_sealed(folder, position, saved(folder, size), unwritten)
 
     def _have_it_sealed(self, folder: Path, position: Position, saved: Saved, unwritten: Writer | None) -> None:
@@ -366,6 +377,8 @@ class Checkpointer:
         The supervisor seals a small one. A large one would keep it from watching, so a thread here seals that.
         """
         is_written = unwritten is None
+        if is_written:
+            self.background.wait()  # Checkpoints are recorded in order, and only a copy can wait for its turn.
         if is_written and saved.size <= SMALL_BYTES:
             self._link.tell(replace(saved, sealed_by="supervisor"))
         elif is_written and self.background.headroom is None:  # Nothing may be left to the background.
@@ -373,7 +386,13 @@ class Checkpointer:
             self._link.tell(saved)
         else:
             self._link.tell(replace(saved, sealed_by="background", has_a_copy=not is_written))
-            self.background.start(partial(self._complete_in_the_background, folder, position, unwritten))
+            complete = partial(self._complete_in_the_background, folder, position, unwritten)
+            self.background.start(complete, partial(self._discard, folder), has_a_copy=not is_written)
+
+    def _discard(self, folder: Path) -> None:
+        """Give up the checkpoint whose copy was waiting, as a newer state takes its place."""
+        self._link.tell(Replaced())
+        discard_checkpoint(folder)
 
     def _complete_in_the_background(self, folder: Path, position: Position, unwritten: Writer | None) -> None:
         """Write what the checkpoint still lacks, seal it, and tell the supervisor its size or the error."""

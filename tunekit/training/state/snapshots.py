@@ -4,9 +4,11 @@ import ctypes
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, set)
+_BYTES_IN_A_PIECE = 2**24
 
 Buffers = list[Any]
 """The tensors of a copy, in order."""
@@ -26,12 +28,13 @@ def size_of(state: Any) -> int | None:
     return sum(sizes.values())
 
 
-def copied(state: Any, buffers: Buffers) -> Any:
+def copied(state: Any, buffers: Buffers, may_pin: bool = False) -> Any:
     """Return a copy of the state on the CPU. It uses `buffers` as far as they fit, and leaves its own tensors there.
 
     A save in the background writes the copy while the training goes on. A draft keeps one to see what the turn changes.
+    With `may_pin`, new buffers for CUDA tensors are pinned, as a GPU fills those several times quicker.
     """
-    copier = _Copier(buffers)
+    copier = _Copier(buffers, may_pin)
     torch = sys.modules.get("torch")
     if torch is None:
         return copier.copy(state)
@@ -43,8 +46,8 @@ def copied(state: Any, buffers: Buffers) -> Any:
 class _Copier:
     """Makes one copy of a state. Its n-th distinct tensor goes into the n-th buffer, so tied weights stay one."""
 
-    def __init__(self, buffers: Buffers) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: Buffers, may_pin: bool) -> None:
+        self._buffers, self._may_pin = buffers, may_pin
         self._index_of: dict[object, int] = {}
 
     def copy(self, part: Any) -> Any:
@@ -78,7 +81,18 @@ class _Copier:
             buffers[index].copy_(tensor.detach())
         else:
             del buffers[index:]
-            buffers.append(tensor.detach().to("cpu", copy=True))
+            buffers.append(self._in_a_new_buffer(tensor.detach()))
+
+    def _in_a_new_buffer(self, tensor: Any) -> Any:
+        """Return a copy on the CPU. If the system refuses to pin more memory, the rest of the state does without."""
+        if self._may_pin and tensor.is_cuda and not tensor.is_quantized:
+            try:
+                buffer = sys.modules["torch"].empty_like(tensor, device="cpu", pin_memory=True)
+            except RuntimeError:
+                self._may_pin = False
+            else:
+                return buffer.copy_(tensor)
+        return tensor.to("cpu", copy=True)
 
 
 def is_plain(value: Any) -> bool:
@@ -104,12 +118,33 @@ def are_equal(tensor: Any, on_the_cpu: Any) -> bool:
     """
     if (tensor.dtype, tensor.shape) != (on_the_cpu.dtype, on_the_cpu.shape):
         return False
+    if tensor.is_cuda and _is_one_run_of_bytes(tensor) and _is_one_run_of_bytes(on_the_cpu):
+        with suppress(sys.modules["torch"].cuda.OutOfMemoryError):  # On a full GPU, they are compared on the CPU.
+            return _are_equal_on_its_device(tensor, on_the_cpu)
     tensor = tensor.cpu()
-    can_compare_bytes = tensor.is_contiguous() and on_the_cpu.is_contiguous() and not tensor.is_quantized
-    if not can_compare_bytes:
+    if not (_is_one_run_of_bytes(tensor) and _is_one_run_of_bytes(on_the_cpu)):
         return bool(tensor.equal(on_the_cpu))
     first, second = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_void_p(on_the_cpu.data_ptr())
     return not ctypes.pythonapi.memcmp(first, second, ctypes.c_size_t(tensor.nbytes))
+
+
+def _is_one_run_of_bytes(tensor: Any) -> bool:
+    """Tell whether its values lie in memory in their order, and just as they are meant."""
+    return tensor.is_contiguous() and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def _are_equal_on_its_device(tensor: Any, on_the_cpu: Any) -> bool:
+    """Send the copy to the GPU piece by piece, and compare it there.
+
+    Fetching the tensor instead would copy the whole state into new pageable memory, which is the slowest way.
+    """
+    pieces = zip(_bytes_in_pieces(tensor), _bytes_in_pieces(on_the_cpu), strict=True)
+    return all(own.equal(copy.to(own.device)) for own, copy in pieces)
+
+
+def _bytes_in_pieces(tensor: Any) -> Any:
+    flat = tensor.detach().as_strided([tensor.numel()], [1])
+    return flat.view(sys.modules["torch"].uint8).split(_BYTES_IN_A_PIECE)
 
 
 def dict_like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
