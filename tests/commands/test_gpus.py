@@ -121,3 +121,32 @@ def test_pack_uses_every_gpu_first_and_then_adds_what_fits(project, cards):
     assert sorted(seen(project, "gpu")[:2]) == [0, 1]
     assert max(seen(project, "beside")) == 1
     assert not any(trial.incidents for trial in project.folder.read().trials.values())
+
+
+GPU_0_IS_BROKEN = """
+    import os, time
+
+    def may_end():
+        # Each trial here outlasts one more fault, or this GPU could run them all before the other has a supervisor.
+        journal = open("PROJECT/runs/exp/journal.jsonl").read()
+        return "set_aside" in journal or journal.count('"incident"') > journal.count('"completed"')
+
+    def train(config, trial):
+        if os.environ["CUDA_VISIBLE_DEVICES"] == "0":
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        with trial.allow("2m"):
+            while not may_end():
+                time.sleep(0.1)
+        trial.report(loss=config["x"], gpu=int(os.environ["CUDA_VISIBLE_DEVICES"]))
+"""
+
+
+def test_trials_leave_a_broken_gpu_until_it_is_set_aside_and_all_complete_on_the_other(project, cards):
+    cards(2)
+    settings = SETTINGS | {"trials": 7, "epochs": 1, "watchdog": {"retries": 0}}
+    project.write(GPU_0_IS_BROKEN, resources={"cpu": 0.25, "gpu": 1}, **settings).search()
+
+    record = project.folder.read()
+    assert seen(project, "gpu") == [1] * 7
+    assert [warning.message.split(" of ")[0] for warning in record.warnings] == ["GPU 0"]
+    assert [each.cause for trial in record.trials.values() for each in trial.incidents] == ["hardware"] * 3

@@ -90,6 +90,25 @@ def crash(user):
             assert following.first_position != 1 or not is_saved, f"healthy work was lost: {following.name}"
 
 
+@step(1, is_first=True)
+def break_the_machine(user):
+    """Every attempt meets an error of the hardware, until the next command."""
+    _make_work(user)
+    case = user.case
+    for position in range(case.length + 1):
+        for number in range(12):
+            (case.outside / "faults" / f"hardware-{position}-{number}").touch()
+    earlier = len(_journal_lines(case))
+    if user.search(**_maybe_killed(user)) == KILLED:
+        return
+    lines, status = _journal_lines(case)[earlier:], user.truth.status
+    if any(each["event"] == "incident" for each in lines):
+        assert (status["state"], status["reason"]) == ("aborted", "hardware"), "it did not give the machine up"
+        [said] = (each["message"] for each in lines if each.get("kind") == "set_aside")
+        assert said in [each["message"] for each in status["warnings"]], "the status lacks the warning"
+        assert said in " ".join(user.commands.output.split()), "the terminal lacks the warning"
+
+
 @step(3, is_first=True)
 def interrupt(user):
     """Ctrl-C or SIGTERM comes at any moment."""

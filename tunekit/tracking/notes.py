@@ -44,6 +44,7 @@ def search_note(view: SearchView) -> str:
     if best:
         lines += [f"Files: {_code_span(str(folder))}" for folder in view.filled_folders(best)]
     lines.append(f"Trials: {wording.status_counts(record)}")
+    lines += [_code_span(wording.warning_text(each)) for each in record.warnings if each.kind == "set_aside"]
     lines += _lines_on_the_ranking(record)
     lines += _fact_lines(summary.outlook_facts(record))
     if summary.is_due_for_advice(record):

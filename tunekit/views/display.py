@@ -128,10 +128,13 @@ class TerminalDisplay(Display):
             self._print(wording.incident_text(incident, view.folder.path), style)
 
     def _print_warning(self, warning: Warned) -> None:
-        """Print each kind of warning once. A near miss is printed as often as the incident that it may turn into."""
+        """Print each kind of warning once. A near miss is printed as often as the incident that it may turn into.
+
+        Each piece of hardware that is set aside is named.
+        """
         self._occurrences[warning.kind] += 1
         most = _MOST_ALIKE if wording.is_a_near_miss(warning) else 1
-        if self._occurrences[warning.kind] <= most:
+        if self._occurrences[warning.kind] <= most or warning.kind == "set_aside":
             self.say(wording.warning_text(warning))
 
     def _print(self, text: str, style: str = "") -> None:
