@@ -109,8 +109,7 @@ class SupervisorActor(tune.Trainable):
         local_copy = self._local_copy = self._local_copy or Path(
             tempfile.gettempdir(), f"tunekit-{secrets.token_hex(8)}"
         )
-        place = Place(ray.get_runtime_context().get_node_id(), socket.gethostname())
-        plan = setup.adapt(self._plan, local_copy).with_placement(place=place)
+        plan = setup.adapt(self._plan, local_copy).with_placement(place=_this_node())
         plan = plan.with_its_gpus(*_surroundings()) if assignment.has_gpu else plan.on_a_node({}, has_gpu=False)
         uplink.rules = uplink.rules or plan.rules
         with ExitStack() as cleanup:
@@ -120,6 +119,12 @@ class SupervisorActor(tune.Trainable):
                 uplink.start_file_sender(plan.placement.folder, assignment.record.id)
             self._hosts = self._hosts or hosts_for(plan)
             Supervisor(plan, assignment, self._hosts, uplink).run()
+
+
+def _this_node() -> Place:
+    """Return the node that runs this actor. Outside Ray it has no id, and asking for one would start a Ray."""
+    node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
+    return Place(node, socket.gethostname())
 
 
 @cache
