@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -191,6 +192,35 @@ def test_two_searches_get_their_own_code_and_gpus_and_one_stops_alone(cluster):
     assert trial["score"] < 2
     assert Path(trial["checkpoint"]).is_relative_to(storage)
     assert [len(list(home.glob("trials/0/checkpoints/*"))) for home in Path(storage).iterdir()] == [1, 1]
+
+
+FAILS_ON_NODE_A = """
+    import os, socket, time
+
+    def train(config, trial):
+        meeting = config["meeting"]
+        if socket.gethostname() == "node-a":
+            open(f"{meeting}/failed-{trial.id}", "w").close()
+            raise FileNotFoundError("No such file or directory: '/data/train'")
+        # A trial that has moved here outlasts the next failure, or this node could run all the others.
+        if trial.attempt > 1:
+            open(f"{meeting}/moved-{trial.id}", "w").close()
+        count = lambda word: sum(name.startswith(word) for name in os.listdir(meeting))
+        with trial.allow("2m"):
+            while count("failed") < min(count("moved") + 1, 3):
+                time.sleep(0.1)
+        trial.report(loss=config["x"])
+"""
+
+
+def test_a_node_that_fails_every_trial_is_set_aside_and_its_trials_complete_on_the_other(cluster):
+    search = Search(cluster, cluster.private / "bad-node", checkpoints=False, epochs=1, trials=8)
+    (search.root / "train.py").write_text(textwrap.dedent(FAILS_ON_NODE_A))
+
+    output = search.search().stdout
+
+    assert "node-a is set aside" in output
+    assert [trial["status"] for trial in search.status()["trials"]] == ["completed"] * 8
 
 
 def test_a_node_that_joins_with_another_tunekit_ends_the_search_with_the_difference(cluster):

@@ -126,16 +126,18 @@ def test_pack_uses_every_gpu_first_and_then_adds_what_fits(project, cards):
 GPU_0_IS_BROKEN = """
     import os, time
 
-    def may_end():
-        # Each trial here outlasts one more fault, or this GPU could run them all before the other has a supervisor.
-        journal = open("PROJECT/runs/exp/journal.jsonl").read()
-        return "set_aside" in journal or journal.count('"incident"') > journal.count('"completed"')
+    def count(word):
+        return sum(name.startswith(word) for name in os.listdir("PROJECT/"))
 
     def train(config, trial):
         if os.environ["CUDA_VISIBLE_DEVICES"] == "0":
+            open(f"PROJECT/failed-{trial.id}", "w").close()
             raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        # A trial that has moved here outlasts the next fault, or this GPU could run all the others.
+        if trial.attempt > 1:
+            open(f"PROJECT/moved-{trial.id}", "w").close()
         with trial.allow("2m"):
-            while not may_end():
+            while count("failed") < min(count("moved") + 1, 3):
                 time.sleep(0.1)
         trial.report(loss=config["x"], gpu=int(os.environ["CUDA_VISIBLE_DEVICES"]))
 """
