@@ -169,3 +169,34 @@ def test_pack_uses_every_gpu_first_and_then_adds_what_fits(project, cards):
     assert sorted(seen(project, "gpu")[:2]) == [0, 1]
     assert max(seen(project, "beside")) == 1
     assert not any(trial.incidents for trial in project.folder.read().trials.values())
+
+
+GPU_0_IS_BROKEN = """
+    import os, time
+
+    def count(word):
+        return sum(name.startswith(word) for name in os.listdir("PROJECT/"))
+
+    def train(config, trial):
+        if os.environ["CUDA_VISIBLE_DEVICES"] == "0":
+            open(f"PROJECT/failed-{trial.id}", "w").close()
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        # A trial that has moved here outlasts the next fault, or this GPU could run all the others.
+        if trial.attempt > 1:
+            open(f"PROJECT/moved-{trial.id}", "w").close()
+        with trial.allow("2m"):
+            while count("failed") < min(count("moved") + 1, 3):
+                time.sleep(0.1)
+        trial.report(loss=config["x"], gpu=int(os.environ["CUDA_VISIBLE_DEVICES"]))
+"""
+
+
+def test_trials_leave_a_broken_gpu_until_it_is_set_aside_and_all_complete_on_the_other(project, cards):
+    cards(2)
+    settings = SETTINGS | {"trials": 7, "epochs": 1, "watchdog": {"retries": 0}}
+    project.write(GPU_0_IS_BROKEN, resources={"cpu": 0.25, "gpu": 1}, **settings).search()
+
+    record = project.folder.read()
+    assert seen(project, "gpu") == [1] * 7
+    assert [warning.message.split(" of ")[0] for warning in record.warnings] == ["GPU 0"]
+    assert [each.cause for trial in record.trials.values() for each in trial.incidents] == ["hardware"] * 3

@@ -50,8 +50,9 @@ def blocks_of(page):
 
 
 def leading_blocks_of(page):
-    """Those above its first section."""
-    lines = page.read_text("utf-8").partition("\n## ")[0].count("\n")
+    """Those above its first section. The Slurm page's first recipe needs Slurm, so there it is the second."""
+    heading = "\n## With a job array" if page.stem == "slurm" else "\n## "
+    lines = page.read_text("utf-8").partition(heading)[0].count("\n")
     return [block for block in blocks_of(page) if block.line <= lines]
 
 

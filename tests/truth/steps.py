@@ -53,7 +53,11 @@ def _configs_tried(truth):
 
 def _arm_faults(user):
     for number in range(user.random.randint(1, 3)):
-        name = f"{user.random.choice(['crash', 'crash', 'raise'])}-{user.random.randint(0, user.case.length)}-{number}"
+        kind, position = user.random.choice(["crash", "crash", "raise"]), user.random.randint(0, user.case.length)
+        # Three hardware faults in a row would set the only machine aside, so there are two at most.
+        if number < 2 and user.case.hardware_faults.random() < 0.3:
+            kind = "hardware"
+        name = f"{kind}-{position}-{number}"
         (user.case.outside / "faults" / name).touch()
         user.diary.append(f"  fault {name}")
 
@@ -84,6 +88,25 @@ def crash(user):
             # A large state may still be on its way to the disk.
             is_saved = (broken.fault_at or 0) > 1 and "large state" not in user.case.traits["habits"]
             assert following.first_position != 1 or not is_saved, f"healthy work was lost: {following.name}"
+
+
+@step(1, is_first=True)
+def break_the_machine(user):
+    """Every attempt meets an error of the hardware, until the next command."""
+    _make_work(user)
+    case = user.case
+    for position in range(case.length + 1):
+        for number in range(12):
+            (case.outside / "faults" / f"hardware-{position}-{number}").touch()
+    earlier = len(_journal_lines(case))
+    if user.search(**_maybe_killed(user)) == KILLED:
+        return
+    lines, status = _journal_lines(case)[earlier:], user.truth.status
+    if any(each["event"] == "incident" for each in lines):
+        assert (status["state"], status["reason"]) == ("aborted", "hardware"), "it did not give the machine up"
+        [said] = (each["message"] for each in lines if each.get("kind") == "set_aside")
+        assert said in [each["message"] for each in status["warnings"]], "the status lacks the warning"
+        assert said in " ".join(user.commands.output.split()), "the terminal lacks the warning"
 
 
 @step(3, is_first=True)

@@ -101,7 +101,15 @@ class TerminalDisplay(Display):
             case Warned():
                 self._print_warning(event)
             case TrialEnded() if not self._console.is_interactive:
-                self._print(wording.ended_line(view.record, view.record.trials[event.trial]))
+                self._print_end(view, event)
+
+    def _print_end(self, view: SearchView, end: TrialEnded) -> None:
+        """Print how the trial has ended, unless it only moves to other hardware, which its incident has said."""
+        trial = view.record.trials[end.trial]
+        incident = next((each for each in reversed(trial.incidents) if each.serial < end.serial), None)
+        is_moving = end.status == "interrupted" and incident is not None and incident.need == "healthy_hardware"
+        if not is_moving:
+            self._print(wording.ended_line(view.record, trial))
 
     def _print_start(self, view: SearchView, start: SearchStarted) -> None:
         """Print the search's name and folder, and say if it resumes, as the same command starts and resumes one."""
@@ -120,10 +128,13 @@ class TerminalDisplay(Display):
             self._print(wording.incident_text(incident, view.folder.path), style)
 
     def _print_warning(self, warning: Warned) -> None:
-        """Print each kind of warning once. A near miss is printed as often as the incident that it may turn into."""
+        """Print each kind of warning once. A near miss is printed as often as the incident that it may turn into.
+
+        Each piece of hardware that is set aside is named.
+        """
         self._occurrences[warning.kind] += 1
         most = _MOST_ALIKE if wording.is_a_near_miss(warning) else 1
-        if self._occurrences[warning.kind] <= most:
+        if self._occurrences[warning.kind] <= most or warning.kind == "set_aside":
             self.say(wording.warning_text(warning))
 
     def _print(self, text: str, style: str = "") -> None:
