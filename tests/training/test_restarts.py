@@ -427,7 +427,7 @@ def test_the_summary_says_that_a_restarted_script_may_have_saved_a_later_model(p
             if epoch == 2:
                 os._exit(os.kill(os.getpid(), 9))
     """
-    project.write(script, trainable=None, command="python train.py", trials=1, mlflow=False)
+    project.write(script, trainable=None, command="python train.py", space={}, trials=1, mlflow=False)
 
     assert "it was restarted after epoch 1, and a script" in " ".join(project.search().stdout.split())
 
