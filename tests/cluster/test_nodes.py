@@ -194,12 +194,12 @@ def test_two_searches_get_their_own_code_and_gpus_and_one_stops_alone(cluster):
     assert [len(list(home.glob("trials/0/checkpoints/*"))) for home in Path(storage).iterdir()] == [1, 1]
 
 
-FAILS_ON_NODE_A = """
+FAILS_ON_ONE_NODE = """
     import os, socket, time
 
     def train(config, trial):
         meeting = config["meeting"]
-        if socket.gethostname() == "node-a":
+        if socket.gethostname() == "BAD_NODE":
             open(f"{meeting}/failed-{trial.id}", "w").close()
             raise FileNotFoundError("No such file or directory: '/data/train'")
         # A trial that has moved here outlasts the next failure, or this node could run all the others.
@@ -215,11 +215,12 @@ FAILS_ON_NODE_A = """
 
 def test_a_node_that_fails_every_trial_is_set_aside_and_its_trials_complete_on_the_other(cluster):
     search = Search(cluster, cluster.private / "bad-node", checkpoints=False, epochs=1, trials=8)
-    (search.root / "train.py").write_text(textwrap.dedent(FAILS_ON_NODE_A))
+    bad_node = min(cluster.nodes)  # Earlier tests replace nodes by others.
+    (search.root / "train.py").write_text(textwrap.dedent(FAILS_ON_ONE_NODE).replace("BAD_NODE", bad_node))
 
     output = search.search().stdout
 
-    assert "node-a is set aside" in output
+    assert f"{bad_node} is set aside" in output
     assert [trial["status"] for trial in search.status()["trials"]] == ["completed"] * 8
 
 
@@ -287,7 +288,7 @@ FORMS = """
     "form",
     [
         {"trainable": "train.py:ranked", "ranks": 2, "resources": {"cpu": 0.5}},
-        {"trainable": None, "command": "python train.py"},
+        {"trainable": None, "command": "python train.py --x={config.x}"},
         {"trainable": "train.py:nested", "isolation": "ray"},
     ],
     ids=["ranks", "program", "nested"],

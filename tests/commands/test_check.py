@@ -121,7 +121,7 @@ def test_code_that_only_returns_a_score_needs_no_checkpoint(project, epochs, ver
 def test_a_short_program_is_followed_to_its_end(project):
     code = "import time\ntime.sleep(1.1)\nfor epoch in range(4):\n    print(f'loss={0.5 + epoch}')\n"
 
-    found = remarks(project, code, trainable=None, command="python train.py")
+    found = remarks(project, code, trainable=None, command="python train.py", space={})
 
     assert found["metric"] == "ok: loss is 0.5 at epoch 1"
     assert found["epoch"].startswith("ok: trial 0 ran 4 epochs")
@@ -129,7 +129,8 @@ def test_a_short_program_is_followed_to_its_end(project):
 
 @pytest.mark.parametrize(("lengths", "verdict"), [([2, 4], "ok"), ([3, 4], "warning")])
 def test_a_program_may_end_early_at_a_swept_length(project, lengths, verdict):
-    code, space = "print('epoch 1/2 loss=2'); print('epoch 2/2 loss=1')", {"length": {"grid": lengths}}
+    code = "import sys; print(*sys.argv); print('epoch 1/2 loss=2'); print('epoch 2/2 loss=1')"
+    space = {"length": {"grid": lengths}}
 
     found = remarks(project, code, trainable=None, command="python train.py", epochs=4, space=space)
 

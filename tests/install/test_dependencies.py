@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 DISTRIBUTIONS = {
+    "hydra": "hydra-core",
     "inotify_simple": "inotify-simple",
     "ml_dtypes": "ml-dtypes",
     "pynvml": "nvidia-ml-py",

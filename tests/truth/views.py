@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 import pytest
@@ -25,6 +26,12 @@ def check_views(truth, result):
 
 def _winner(truth):
     return truth.winner and truth.winner.id
+
+
+def _shown_score(truth, trial):
+    """A finalist is shown with its confirmed mean, and any other trial with its own score."""
+    fresh_scores = truth.fresh_scores.get(trial.id)
+    return fmean(fresh_scores) if fresh_scores else trial.shown["score"]
 
 
 def _fields(trial):
@@ -77,6 +84,9 @@ def _check_table(truth, result, ranked):
 def _check_terminal(truth, result, ranked):
     text = printed("status", truth.folder)
     assert named_best(text) == _winner(truth), f"the terminal's winner:\n{text}"
+    if truth.winner:
+        headline = re.search(r"^  best +trial \d+, \S+ (\S+)", text, re.MULTILINE)[1]
+        assert float(headline) == pytest.approx(_shown_score(truth, truth.winner), rel=1e-3), f"the headline:\n{text}"
     rows = [int(number) for number in re.findall(r"^(\d+) ", text, re.MULTILINE)]
     assert rows[: len(ranked[:_SHOWN])] == ranked[:_SHOWN], f"the terminal's order:\n{text}"
 
@@ -115,6 +125,11 @@ def _check_mlflow(truth, ranked):
     roles = {int(run.data.tags["tunekit.trial"]): run.data.tags.get("tunekit.role") for run in runs}
     assert list(roles)[: len(ranked)] == ranked, "MLflow's order"
     assert roles == {number: truth.trials[number].shown["role"] for number in roles}, "MLflow's roles"
+    scores = {int(run.data.tags["tunekit.trial"]): run.data.metrics.get("best_loss") for run in runs}
+    expected_scores = [_shown_score(truth, truth.trials[number]) for number in ranked]
+    assert [scores[number] for number in ranked] == pytest.approx(expected_scores), "MLflow's scores"
+    places = [path for name, path in parent.data.tags.items() if name in ("best.dir", "best.workdir")]
+    assert all(Path(path).exists() for path in places), "MLflow's folders"
     assert parent.data.tags.get("best.trial") == (truth.winner and str(truth.winner.id)), "MLflow's winner"
     copies = list(Path(parent.info.artifact_uri.removeprefix("file://")).glob("checkpoint-trial-*"))
     checkpoint = truth.winner and truth.case.form.keeps == "checkpoint" and truth.winner.shown["checkpoint"]

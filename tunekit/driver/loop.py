@@ -14,15 +14,15 @@ from tunekit.basics.errors import Problem
 from tunekit.basics.units import format_duration
 from tunekit.driver.backend import Backend, Ended
 from tunekit.driver.capacity import Capacity
-from tunekit.driver.held_slots import HeldSlots
 from tunekit.driver.live_status import LiveStatus
+from tunekit.driver.places import Places
 from tunekit.driver.supervisors import WAIT_ON_A_CLUSTER, Slot, Supervisors, nothing_placed
 from tunekit.model.events import Warned
 from tunekit.protocol.driver import Ticket
 from tunekit.protocol.plan import Assignment, Plan
 from tunekit.protocol.uplink import INTERRUPT_SECONDS, Interrupt
 from tunekit.scheduling.coordinator import Coordinator
-from tunekit.scheduling.endings import Ending, disk_ending, hardware_ending
+from tunekit.scheduling.endings import Ending, disk_ending
 from tunekit.scheduling.hardware import Hardware
 from tunekit.store import requests
 from tunekit.store.cleaning import DiskForecast
@@ -36,7 +36,6 @@ _SECONDS_BETWEEN_REQUESTS = 0.1
 _SECONDS_BEFORE_A_WARNING = 60.0
 _WAIT_ON_ONE_MACHINE = 180.0
 _WAIT_IN_A_QUEUE = 24 * 3600.0
-_WAIT_FOR_ANOTHER_PLACE = 30.0
 
 
 class SearchLoop:
@@ -54,10 +53,9 @@ class SearchLoop:
         self.plan, self.recorder = plan, recorder
         self._coordinator, self._backend, self._capacity, self._check_in = coordinator, backend, capacity, check_in
         self._hardware = Hardware(recorder, capacity.has_a_place_besides)
-        self._held = HeldSlots(self._hardware, backend.kill)
         self._supervisors = Supervisors(recorder, backend.host, coordinator, capacity.gpu_queue, clock, self._hardware)
-        self._without_hardware_since: float | None = None
-        """Since when trials have been waiting with all the hardware set aside."""
+        may_gain_nodes = plan.placement.takes_workers or capacity.queues_for_nodes
+        self._places = Places(coordinator, self._supervisors, capacity, self._hardware, backend.kill, may_gain_nodes)
         self._budget_clock = WatchClock(longest_gap=30.0)  # A slow sampler's time counts towards the budget.
         self._live_status, self._disk = LiveStatus(recorder.folder), DiskForecast(recorder.folder)
         self._next_requests = Deadline(0.0)
@@ -102,7 +100,8 @@ class SearchLoop:
                 self._reap(news)
             else:
                 self._on_an_unfit_node(news)
-        self._take_back_trials_that_move()
+        with self.recorder.lock:
+            self._places.take_back_trials_that_move()
         coordinator.end_early(self._check_in())
         coordinator.end_early(disk_ending(self.recorder.failure))
         self._serve_requests()
@@ -110,9 +109,12 @@ class SearchLoop:
             coordinator.advance(self._budget_clock.now())
         self._watch_the_supervisors()
         if not coordinator.early_ending:
-            if self._without_hardware_since is None:
+            if not self._places.waits_for_hardware:
                 self._watch_the_queue()
-            self._start_trials_on_good_hardware()
+            with self.recorder.lock:
+                has_a_good_place = self._places.look_for_a_good_one()
+            if has_a_good_place:
+                self._start_trials()
         if coordinator.early_ending:
             self._interrupt(coordinator.early_ending)
         self._write_the_live_status()
@@ -120,7 +122,7 @@ class SearchLoop:
             return True
         for slot in self._supervisors.slots.values():
             self._backend.kill(slot)
-        self._held.release_all()
+        self._places.held.release_all()
         return False
 
     def assign(self, slot: Slot) -> tuple[Assignment, Ticket] | None:
@@ -140,56 +142,11 @@ class SearchLoop:
         has_gpu = any("GPU" in bundle for bundle in slot.request)
         return Assignment(slot.trial, config, has_gpu=has_gpu), self._supervisors.lease(slot)
 
-    def _start_trials_on_good_hardware(self) -> None:
-        """Start trials, unless all the hardware is set aside. A trial that finds no other place may use its old one."""
-        supervisors, held = self._supervisors, self._held
-        with self.recorder.lock:
-            held.release_unneeded()
-            is_all_set_aside = self._hardware.is_all_set_aside
-            if supervisors.unplaced_for > _WAIT_FOR_ANOTHER_PLACE:
-                held.make_room()
-            while not supervisors.slots and not self._has_room and held.make_room():
-                pass
-            # The held slots may have taken all the cores, although a good GPU is left.
-            is_full_of_held_slots = bool(held.requests) and not supervisors.slots and not self._has_room
-            is_idle = not any(slot.lease for slot in supervisors.slots.values())
-            has_work = self._coordinator.has_work or bool(supervisors.slots)
-            if has_work and (is_full_of_held_slots or (is_all_set_aside and is_idle)):
-                self._wait_for_hardware_or_abort()
-                return
-        self._without_hardware_since = None
-        if not is_all_set_aside:
-            self._start_trials()
-
-    def _wait_for_hardware_or_abort(self) -> None:
-        """Abort the search, which has no place left. Where further nodes may come, it first waits for them."""
-        now = self._supervisors.clock.now()
-        if self._without_hardware_since is None:
-            self._without_hardware_since = now
-        may_grow = self.plan.placement.takes_workers or self._capacity.queues_for_nodes
-        wait = self._coordinator.experiment.ray.wait or WAIT_ON_A_CLUSTER
-        if not may_grow or now - self._without_hardware_since > wait:
-            self._coordinator.end_early(hardware_ending(self._hardware.set_aside))
-
-    @property
-    def _has_room(self) -> bool:
-        requests = [slot.request for slot in self._supervisors.slots.values()]
-        return self._capacity.has_room_beside(requests, self._held.requests)
-
-    def _take_back_trials_that_move(self) -> None:
-        """Queue the trials that are to run elsewhere, and hold their slots so that Ray does not put them back there."""
-        for slot in list(self._supervisors.slots.values()):
-            if slot.lease and slot.lease.is_given_back:
-                self._supervisors.remove(slot)
-                self._held.add(slot)
-                with self.recorder.lock:
-                    self._coordinator.moved(slot.trial)
-
     def _start_trials(self) -> None:
         """Start the coordinator's next trials for as long as there is room, so that no resource stays idle."""
         while True:
             with self.recorder.lock:
-                has_room = self._has_room
+                has_room = self._places.has_room
                 trial = self._coordinator.next_trial() if has_room else None
                 if has_room:
                     self._may_have_more_trials = trial is not None
@@ -204,7 +161,7 @@ class SearchLoop:
         A slot that was given up earlier, as when its wait for resources ran out, has been dealt with already.
         """
         slot, trial = ended.slot, ended.slot.trial
-        self._held.forget(slot)
+        self._places.held.forget(slot)
         if not self._supervisors.holds(slot):
             return
         self._supervisors.remove(slot)
@@ -300,7 +257,7 @@ class SearchLoop:
         """Whether the loop must go on. After an early ending, it waits only for trials that began, and not for ever."""
         slots = self._supervisors.slots.values()
         if not self._coordinator.early_ending:
-            return bool(slots) or self._without_hardware_since is not None
+            return bool(slots) or self._places.waits_for_hardware
         have_begun = any(slot.lease for slot in slots)
         return have_begun and self._supervisors.clock.now() <= self._give_up_at
 

@@ -108,8 +108,8 @@ def _run(code: Code, notes: Path, workdir: Workdir, seconds: float) -> tuple[int
                 series = _series(notes, workdir)
                 after_the_scores = Deadline(_SECONDS_FOR_A_SHORT_RUN) if _has_shown_enough(series) else None
             use = gpus.use_by([process.pid for process in processes.with_descendants([root])])
-            if series and (load := GpuLoad.of(use)):
-                gpu_loads.append(load)
+            if series and use and use.shares:
+                gpu_loads.append(GpuLoad(*use.shares))
             # Reading a long output takes time, which the command should get most of.
             wait_until(lambda: child.poll() is not None, max(_SECONDS_BETWEEN_LOOKS, 4 * (time.monotonic() - began)))
         return child.poll(), usual_load(gpu_loads)

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from tunekit.system.gpus import GpuUse
-
 _FEWEST_READINGS = 2
 _MOST_TIME_THAT_LEAVES_ROOM = 0.5
 _MOST_MEMORY_THAT_LEAVES_ROOM = 0.4
@@ -16,13 +14,6 @@ class GpuLoad(NamedTuple):
 
     time: float
     memory: float
-
-    @classmethod
-    def of(cls, use: GpuUse | None) -> "GpuLoad | None":
-        """Return the load in one reading, unless the driver cannot tell or the training holds no GPU memory."""
-        if use is None or use.utilization is None or not use.memory:
-            return None
-        return cls(use.utilization, use.memory / use.size)
 
     @property
     def leaves_room(self) -> bool:

@@ -109,8 +109,8 @@ class Observer:
         self._peak = max(self._peak, self.memory.total)
         self._look_for_life(now)
         self._gpu_was_used |= self.usage.gpu != 0
-        if (self._beats.steps or self._has_scored) and (load := GpuLoad.of(self._gpu)):
-            self.gpu_loads.append(load)
+        if (self._beats.steps or self._has_scored) and self._gpu and self._gpu.shares:
+            self.gpu_loads.append(GpuLoad(*self._gpu.shares))
         self._samples += 1
         self._record_usage(now)
         return True

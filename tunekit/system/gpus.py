@@ -93,6 +93,13 @@ class GpuUse:
     free: int | None = field(default=None, compare=False)
     """The part of it that no process of any user holds."""
 
+    @property
+    def shares(self) -> tuple[float, float] | None:
+        """Their shares of the GPU's time and memory, unless the driver cannot tell or they hold no memory."""
+        if self.utilization is None or not self.memory:
+            return None
+        return self.utilization, self.memory / self.size
+
 
 def use_by(pids: Collection[int]) -> GpuUse | None:
     """Return these processes' use of the visible GPU that they use most, or `None` if NVML cannot tell."""
