@@ -28,8 +28,8 @@ def answers(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def test_every_plot_shows_and_survives_a_reload(project):
-    project.write("def train(config): return config['x']", trials=10, epochs=1).search()
+def test_every_plot_shows_and_survives_a_reload(project, warm_server):
+    project.write("def train(config): return config['x']", trials=10, epochs=1, mlflow=False).search()
     cells = ["import tunekit; plot = tunekit.load('runs/exp').plot", *(f"plot.{name}()" for name in PLOTS)]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel)
