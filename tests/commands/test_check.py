@@ -118,6 +118,21 @@ def test_code_that_only_returns_a_score_needs_no_checkpoint(project, epochs, ver
     assert found["checkpoint"].startswith(f"{verdict}: the code saved none")
 
 
+@pytest.mark.parametrize("after_the_loop", ["len(losses)", "loss"])
+def test_code_after_the_loop_may_use_what_the_loop_has_made(project, after_the_loop):
+    code = f"""
+        def train(config, trial):
+            losses = []
+            for epoch in trial.epochs(losses=losses):
+                loss = 1 / epoch
+                losses.append(loss)
+                trial.report(loss=loss)
+            trial.report(final={after_the_loop})
+    """
+
+    assert remarks(project, code)["checkpoint"].startswith("ok")
+
+
 def test_a_short_program_is_followed_to_its_end(project):
     code = "import time\ntime.sleep(1.1)\nfor epoch in range(4):\n    print(f'loss={0.5 + epoch}')\n"
 

@@ -180,8 +180,8 @@ def _train_longer(record: SearchRecord) -> Iterator[str]:
     if 2 * len(gains) <= len(leaders):
         return
     sentence = (
-        f"The leaders were still improving at the end: {record.objective.metric} gained {median(gains):.2g} in the "
-        f"last quarter of the training. Train them longer, with {setting_snippet(record, axis.key, 2 * axis.end)}"
+        f"The leaders were still improving at the end: {record.objective.metric} gained about {median(gains):.2g} in "
+        f"their last quarter. Train them longer, with {setting_snippet(record, axis.key, 2 * axis.end)}"
     )
     command, placeholder = record.experiment.get("command"), "{" + axis.key + "}"
     if command and placeholder not in label(command):  # Without it, a program would stop at its own length.

@@ -115,7 +115,9 @@ def defaults_line(record: SearchRecord, how_to_confirm: str) -> str | None:
 def _comparison(record: SearchRecord, verdict: Verdict, gain: float, how_to_confirm: str) -> str:
     """Say who is ahead, and claim no more than the seeds can show."""
     if record.best and record.best.lineage == verdict.trial.lineage:
-        return "they win"
+        if record.standing.confirmed or record.objective.repeats > 1 or record.has_a_population:
+            return "they win"
+        return f"they win, on a single seed; check that with {how_to_confirm}"
     lead = f"the winner beats them by {number(gain)}" if gain >= 0 else f"the winner is behind them by {number(-gain)}"
     if verdict.interval is None:
         if record.has_a_population:

@@ -60,9 +60,11 @@ class FirstTrial:
         last = trial.checkpoints[-1]
         saved = f"{format_size(last.size)} saved in {_seconds(last.seconds)}"
         restored_position = self._dry_run.restore()
-        if trial.incidents:
+        # The check gives the restored trial no turn to run. If the code after the loop needs one, it is restarted.
+        has_only_lacked_a_turn = [(each.action, each.phase) for each in trial.incidents] == [("restart", "finishing")]
+        if trial.incidents and not has_only_lacked_a_turn:
             return Remark("checkpoint", f"{saved}, but on restoring it {_incident_text(trial.incidents[0])}", "failed")
-        if not restored_position:
+        if not (restored_position or has_only_lacked_a_turn):
             return Remark("checkpoint", f"{saved}, but the code does not read it back, {_STARTS_OVER}", "warning")
         return Remark("checkpoint", f"{saved}, and restored in a new process", "ok")
 

@@ -1,6 +1,7 @@
 """Import the training code once before a search starts, so that a mistake in it costs nothing."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -73,6 +74,6 @@ def _refuse_unless_a_trial_would_work(error: Raised, plan: Plan, folder: Working
         raise refusal(finding.message.removeprefix("TunekitError: "), key=("trainable",))
     fix = finding.fix or "correct that line"
     if finding.error_type == "ModuleNotFoundError":
-        fix = "install that package, or correct its name"
+        fix = f"install that package for {sys.executable}, or run the code with its own Python as a `command`"
     where = f" at {finding.location}" if any(map(is_users, error.frames)) else ""
     raise refusal(f"importing it failed{where}: {finding.message}", fix, ("trainable",))

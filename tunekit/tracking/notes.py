@@ -34,7 +34,9 @@ def _where_its_model_is(view: SearchView, winner: TrialRecord, artifacts_link: s
     place = view.places_of(winner)["checkpoint"]
     if place is None:
         return ""
-    name = winner.best_checkpoint and winners_files.artifact_name(view.record, winner.best_checkpoint)
+    if not winner.best_checkpoint:
+        return f"Its files are in {_code_span(str(place))}"
+    name = winners_files.artifact_name(view.record, winner.best_checkpoint)
     words = f"[Its checkpoint]({artifacts_link}/{name})" if name else "Its checkpoint"
     return f"{words} is {_code_span(str(place))}"
 

@@ -19,7 +19,8 @@ _SEED = r"(random_|manual_|rng_)?seed(_everything)?|random_state"
 _NEVER_SEARCHED = re.compile(
     r"(^|_)(port|devices?|gpus?|ngpu|cuda|rank|workers?|threads?|jobs|nodes?|world_size|procs?|processes|envs|seed|id"
     r"|dir|path|file|verbose|verbosity|debug|log|logging|print|save|eval|test|val|valid|checkpoint|ckpt|resume|start"
-    r"|freq|frequency|interval|every|timeout|classes|epochs?|limit|cache|prefetch|precision|bits|samples)($|_)"
+    r"|freq|frequency|interval|every|timeout|classes|epochs?|limit|cache|prefetch|precision|bits|samples"
+    r"|input|output|vocab)($|_)"
 )
 
 

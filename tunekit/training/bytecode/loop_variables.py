@@ -43,7 +43,10 @@ def loop_variables(code: CodeType, offset: int) -> LoopVariables:
     important = _variables_that_matter(statements, loop_end, cells)
     # No two runs repeat the reading of a clock, so a restart need not either.
     clocks = _assigned_in(each for each in statements if each.reads_a_clock)
-    assigned_in_the_loop = _assigned_in(each for each in statements if each.end.offset < loop_end)
+    # A list that a turn only appends to has its value without one.
+    assigned_in_the_loop = {
+        name for each in instructions[head:] if each.offset < loop_end for name in assigned_by(each)
+    }
     return LoopVariables(
         carried=frozenset((_read_first_in_a_turn(important, instructions, head) | cells) - clocks),
         needed_afterwards=frozenset(_read_first(assigned_in_the_loop & important, instructions, loop_end)),
