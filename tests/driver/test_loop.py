@@ -12,6 +12,7 @@ from tunekit.driver.capacity import Capacity
 from tunekit.driver.loop import SearchLoop
 from tunekit.driver.supervisors import SUPERVISOR_SILENCE
 from tunekit.model.events import AttemptStarted, Reported, TrialEnded
+from tunekit.model.place import Place
 from tunekit.protocol.attempt import Code
 from tunekit.protocol.plan import Placement, Plan, Rules
 from tunekit.scheduling.coordinator import Coordinator
@@ -162,3 +163,29 @@ def test_a_lost_worker_counts_against_a_trial_only_if_an_attempt_was_running(tmp
     record = search(tmp_path, Played(play), trials=1, ray={"workers": True})
 
     assert record.trials[0].status == status
+
+
+def test_a_worker_that_is_set_aside_is_named_and_the_search_waits_in_the_queue_for_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(live_status, "_SECONDS_BETWEEN_WRITES", 0.0)
+    monkeypatch.setattr("tunekit.driver.places.WAIT_ON_A_CLUSTER", 5)
+    demands = {}
+
+    def play(backend, slot):
+        if backend.seconds == 1:
+            backend.loop._hardware.set_aside.append(Place("bad"))
+            slot.lease.places, slot.lease.is_given_back = [Place("bad")], True
+        elif not slot.lease.is_given_back:
+            complete(backend, slot)
+
+    def nodes():
+        demands[backend.seconds] = LIVE.read(SearchFolder(tmp_path).live).demand
+        name = "bad" if backend.seconds < 20 else "good"
+        return [Node(name, name, backend.host, {"CPU": 2, f"launch-{name}": 1})]
+
+    backend = Played(play)
+    backend.nodes = nodes
+
+    record = search(tmp_path, backend, trials=1, ray={"workers": {"launch": "srun"}})
+
+    assert demands[3] == Demand(lacks_machines=True, set_aside=["bad"])
+    assert (record.state, record.trials[0].status) == ("finished", "completed")

@@ -200,3 +200,29 @@ def test_a_mistake_in_the_setting_is_refused_once_and_with_its_fix(workers, fix)
         experiment_of(trials=1, ray={"workers": workers})
     [problem] = refused.value.problems
     assert fix in str(problem)
+
+
+def test_a_worker_that_is_set_aside_finishes_its_trials_and_is_launched_only_once_more(make, folder, monkeypatch):
+    monkeypatch.setattr(launched_worker, "_PAUSES_ONCE_IT_HAS_WORKED", (0.0,) * 4)
+    worker = make(STAYS_WHILE_PERMITTED)
+    for next_state in "retrying", "given up":
+        assert reaches(worker, "waiting", NEEDED)
+        [permit] = folder.workers.iterdir()
+        demand = {"lacks_machines": True, "set_aside": [permit.stem]}
+        assert not reaches(worker, "leaving", joined(folder, [0], **demand), 0.1)
+        assert reaches(worker, next_state, joined(folder, [], **demand))
+    assert "whose hardware was set aside" in worker.failure
+
+
+def test_a_search_whose_workers_only_get_bad_hardware_ends_for_that_reason(make, folder):
+    sent = []
+    launcher = Launcher(folder, [WAITS_IN_A_QUEUE], folder.path, SimpleNamespace(try_send=sent.append))
+
+    def has_ended():
+        names = [permit.stem for permit in folder.workers.iterdir()]
+        LIVE.write(folder.live, Live(demand=Demand(lacks_machines=True, set_aside=names)))
+        launcher.tend()
+        return sent
+
+    assert wait_until(has_ended, 60)
+    assert sent[-1].reason == "hardware"

@@ -79,22 +79,24 @@ class Capacity:
         return True
 
     def has_a_place_besides(self, places: Collection[Place]) -> bool:
-        """Tell whether a trial that has run at one of these places could run at another.
+        """Tell whether a trial that has run at one of these places could run at another."""
+        return any(self._has_a_place_on(node, besides=places) for node in self._nodes())
 
-        For a trial with GPUs, each GPU or group of them is a place. For one without, each node is.
-        """
-        with_gpus = [place for place in places if place.gpus]
+    def is_used_up_by(self, node: Node, places: Collection[Place]) -> bool:
+        """Tell whether some of these places are on the node, and it has no other."""
+        its_own = [place for place in places if place.node == node.id]
+        return bool(its_own) and not self._has_a_place_on(node, besides=its_own)
+
+    def _has_a_place_on(self, node: Node, besides: Collection[Place]) -> bool:
+        """For a trial with GPUs, each GPU or group of them is a place. For one without, each node is."""
+        with_gpus = [place for place in besides if place.gpus]
         request = self._request_with_gpus if with_gpus and self._gpu_rule == "auto" else self._request
-        for node in self._nodes():
-            if not machine.fits(request[0], node.resources):
-                continue
-            if with_gpus:
-                taken = {gpu for place in with_gpus if place.node == node.id for gpu in place.gpus}
-                if node.resources.get("GPU", 0) - len(taken) >= math.ceil(request[0].get("GPU", 1)):
-                    return True
-            elif all(place.node != node.id for place in places):
-                return True
-        return False
+        if not machine.fits(request[0], node.resources):
+            return False
+        if not with_gpus:
+            return all(place.node != node.id for place in besides)
+        taken = {gpu for place in with_gpus if place.node == node.id for gpu in place.gpus}
+        return node.resources.get("GPU", 0) - len(taken) >= math.ceil(request[0].get("GPU", 1))
 
     def refuse_what_never_fits(self) -> None:
         """Refuse the search if not even one trial fits on the nodes, as Ray would only let it wait."""

@@ -16,7 +16,7 @@ from tunekit.driver.backend import Backend, Ended
 from tunekit.driver.capacity import Capacity
 from tunekit.driver.live_status import LiveStatus
 from tunekit.driver.places import Places
-from tunekit.driver.supervisors import WAIT_ON_A_CLUSTER, Slot, Supervisors, nothing_placed
+from tunekit.driver.supervisors import WAIT_IN_A_QUEUE, WAIT_ON_A_CLUSTER, Slot, Supervisors, nothing_placed
 from tunekit.model.events import Warned
 from tunekit.protocol.driver import Ticket
 from tunekit.protocol.plan import Assignment, Plan
@@ -35,7 +35,6 @@ _SECONDS_TO_KILL = 2.0
 _SECONDS_BETWEEN_REQUESTS = 0.1
 _SECONDS_BEFORE_A_WARNING = 60.0
 _WAIT_ON_ONE_MACHINE = 180.0
-_WAIT_IN_A_QUEUE = 24 * 3600.0
 
 
 class SearchLoop:
@@ -101,7 +100,8 @@ class SearchLoop:
             else:
                 self._on_an_unfit_node(news)
         with self.recorder.lock:
-            self._places.take_back_trials_that_move()
+            if self._places.take_back_trials_that_move():
+                self._may_have_more_trials = True
         coordinator.end_early(self._check_in())
         coordinator.end_early(disk_ending(self.recorder.failure))
         self._serve_requests()
@@ -207,11 +207,13 @@ class SearchLoop:
         if self._coordinator.early_ending or not self.plan.placement.takes_workers:
             return Demand()
         capacity, slots, nodes = self._capacity, self._supervisors.slots, self._backend.nodes()
+        bad_nodes = [node for node in nodes if capacity.is_used_up_by(node, self._hardware.set_aside)]
         return Demand(
             lacks_machines=capacity.lacks_machines(len(slots), self._may_have_more_trials),
             is_starting_a_trial=bool(slots.keys() - self._supervisors.server.vitals().keys()),
-            has_a_fitting_machine=any(map(capacity.holds_a_trial, nodes)),
+            has_a_fitting_machine=any(capacity.holds_a_trial(node) for node in nodes if node not in bad_nodes),
             too_small=[node.launch for node in nodes if node.launch and not capacity.holds_a_trial(node)],
+            set_aside=[node.launch for node in bad_nodes if node.launch],
         )
 
     def _watch_the_queue(self) -> None:
@@ -219,7 +221,7 @@ class SearchLoop:
         supervisors, has_other_nodes = self._supervisors, self._backend.has_other_nodes
         settings = self._coordinator.experiment.ray
         usual_wait = WAIT_ON_A_CLUSTER if has_other_nodes else _WAIT_ON_ONE_MACHINE
-        wait = settings.wait or (_WAIT_IN_A_QUEUE if settings.launch_commands else usual_wait)
+        wait = settings.wait or (WAIT_IN_A_QUEUE if settings.launch_commands else usual_wait)
         warn_after = min(_SECONDS_BEFORE_A_WARNING, wait / 2)
         if supervisors.unplaced_for > wait:
             waiting = list(supervisors.slots.values())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tunekit.driver.capacity import Capacity
 from tunekit.driver.held_slots import HeldSlots
-from tunekit.driver.supervisors import WAIT_ON_A_CLUSTER, Slot, Supervisors
+from tunekit.driver.supervisors import WAIT_IN_A_QUEUE, WAIT_ON_A_CLUSTER, Slot, Supervisors
 from tunekit.scheduling.coordinator import Coordinator
 from tunekit.scheduling.endings import hardware_ending
 from tunekit.scheduling.hardware import Hardware
@@ -38,13 +38,17 @@ class Places:
         requests = [slot.request for slot in self._supervisors.slots.values()]
         return self._capacity.has_room_beside(requests, self.held.requests)
 
-    def take_back_trials_that_move(self) -> None:
-        """Queue the trials that are to run elsewhere, and hold their slots so that Ray does not put them back there."""
-        for slot in list(self._supervisors.slots.values()):
-            if slot.lease and slot.lease.is_given_back:
-                self._supervisors.remove(slot)
-                self.held.add(slot)
-                self._coordinator.moved(slot.trial)
+    def take_back_trials_that_move(self) -> bool:
+        """Queue the trials that are to run elsewhere, and return whether there were any.
+
+        Their slots are held, so that Ray does not put them back where they were.
+        """
+        given_back = [slot for slot in self._supervisors.slots.values() if slot.lease and slot.lease.is_given_back]
+        for slot in given_back:
+            self._supervisors.remove(slot)
+            self.held.add(slot)
+            self._coordinator.moved(slot.trial)
+        return bool(given_back)
 
     def look_for_a_good_one(self) -> bool:
         """Tell whether trials may start. If there is work and no place for it, wait for one or abort the search."""
@@ -74,6 +78,7 @@ class Places:
         now = self._supervisors.clock.now()
         if self._waiting_since is None:
             self._waiting_since = now
-        wait = self._coordinator.experiment.ray.wait or WAIT_ON_A_CLUSTER
+        settings = self._coordinator.experiment.ray
+        wait = settings.wait or (WAIT_IN_A_QUEUE if settings.launch_commands else WAIT_ON_A_CLUSTER)
         if not self._may_gain_nodes or now - self._waiting_since > wait:
             self._coordinator.end_early(hardware_ending(self._hardware.set_aside))

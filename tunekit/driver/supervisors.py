@@ -18,6 +18,7 @@ from tunekit.system.files import DISK
 SUPERVISOR_SILENCE = 30.0
 """A supervisor sends a heartbeat twice a second, and every few seconds while it waits, as for a slow disk."""
 WAIT_ON_A_CLUSTER = 1800.0
+WAIT_IN_A_QUEUE = 24 * 3600.0
 
 Request = Sequence[Mapping[str, float]]
 """The resources of one trial, as Ray's bundles. The first is for its supervisor and its attempt."""

@@ -59,6 +59,8 @@ class Demand:
     has_a_fitting_machine: bool = False
     too_small: list[str] = field(default_factory=list)
     """The launches whose workers can hold no trial."""
+    set_aside: list[str] = field(default_factory=list)
+    """The launches whose workers have only hardware that is set aside."""
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Decide when one of the search's `count` workers is launched, launched again, dismissed, or given up.
 
 A launch has failed if it ends by itself before its worker has had a trial. One that ends later, as at a time limit, is
-simply launched again.
+simply launched again. One whose hardware is set aside is launched once more, as a queue may then place it elsewhere.
 """
 
 import textwrap
@@ -21,6 +21,8 @@ PAUSES = (1.0, 5.0)
 _PAUSES_ONCE_IT_HAS_WORKED = (5.0, 30.0, 120.0, 600.0)
 """A command that has worked before is tried for longer, as its cluster may only be down for a while."""
 _SECONDS_AFTER_ITS_NODE_IS_LOST = 15.0
+_MOST_LAUNCHES_ON_BAD_HARDWARE = 2
+_BAD_HARDWARE = "started a worker whose hardware was set aside"
 _TOO_SMALL = "started a worker that has too few CPUs or GPUs, or too little memory, for a trial"
 _ENDED_EARLY = "ended before its worker had a trial; it must last as long as the worker, as `srun` and `bsub -K` do"
 
@@ -36,6 +38,8 @@ class LaunchedWorker:
         self._state: LaunchState = "not needed"
         self._since, self._launches, self._failures = time.time(), 0, 0
         self._launch: Launch | None = None
+        self._launches_on_bad_hardware = 0
+        """These are counted in a row, and apart from `_failures`, which any trial that arrives sets back to 0."""
         self._has_ever_had_a_trial = self._has_had_a_trial = False
         self._fault = ""
         """What is wrong with a launch that has been dismissed for it."""
@@ -48,6 +52,11 @@ class LaunchedWorker:
     @property
     def is_running(self) -> bool:
         return self._launch is not None and self._launch.poll() is None
+
+    @property
+    def has_only_bad_hardware(self) -> bool:
+        """Whether it was given up because its hardware kept being set aside."""
+        return self._launches_on_bad_hardware >= _MOST_LAUNCHES_ON_BAD_HARDWARE
 
     def tend(self, live: Live) -> None:
         """Take the next step, given how the search stands. Call this a few times a second."""
@@ -91,6 +100,8 @@ class LaunchedWorker:
             self._failures = 0
         if launch.name in live.demand.too_small:
             self.dismiss(_TOO_SMALL)
+        elif launch.name in live.demand.set_aside and not is_busy:
+            self.dismiss(_BAD_HARDWARE)
         elif self._state == "joined" and not machines and self._until_lost.passed:
             self.dismiss("" if self._has_had_a_trial else "started a worker that was lost")
         elif is_busy or live.demand.lacks_machines:
@@ -101,7 +112,15 @@ class LaunchedWorker:
     def _note_the_end(self, launch: Launch, status: int) -> None:
         """Count the launch as a failure, unless it has been of use or was dismissed through no fault of its own."""
         self._launch = None
-        if launch.is_dismissed and self._fault:
+        had_bad_hardware = launch.is_dismissed and self._fault == _BAD_HARDWARE
+        if had_bad_hardware:
+            self._launches_on_bad_hardware += 1
+        elif self._has_had_a_trial:
+            self._launches_on_bad_hardware = 0
+
+        if self.has_only_bad_hardware:
+            self._give_up(self._launches_on_bad_hardware, _BAD_HARDWARE, output="")
+        elif launch.is_dismissed and self._fault:
             self._note_a_failure(self._fault, launch.last_output())
         elif launch.is_dismissed or self._has_had_a_trial:
             self._enter("not needed")
@@ -117,8 +136,11 @@ class LaunchedWorker:
         if self._failures <= len(pauses):
             self._pause = Deadline(pauses[self._failures - 1])
             self._enter("retrying")
-            return
-        self.failure = f"worker {self._number} is given up after {self._failures} launches in a row have failed"
+        else:
+            self._give_up(self._failures, what_happened, output)
+
+    def _give_up(self, failures: int, what_happened: str, output: str) -> None:
+        self.failure = f"worker {self._number} is given up after {failures} launches in a row have failed"
         self.failure += f": `{self.shown_command}` {what_happened}"
         if output:
             self.failure += f". From {self._log}:\n{textwrap.indent(masked_source(output, ()), '    ')}"

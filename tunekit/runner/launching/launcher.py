@@ -19,6 +19,7 @@ from tunekit.system.wire import Wire
 SECONDS_TO_END = SECONDS_TO_LEAVE + SECONDS_AFTER_SIGTERM + 0.5
 _POLL_SECONDS = 0.25
 _NONE_LEFT = "no worker could be launched; mend `ray.workers.launch`, whose output is in launches/ in the search folder"
+_ONLY_BAD_HARDWARE = "no worker with healthy hardware is left; keep `ray.workers.launch` off the bad one, and resume"
 
 
 def main() -> None:
@@ -54,7 +55,7 @@ class Launcher:
                 self._owner.try_send(worker.failure)
         demand = self._live.demand
         if demand.lacks_machines and not demand.has_a_fitting_machine and all(each.failure for each in self._workers):
-            self._owner.try_send(Ending("aborted", "launch_failed", _NONE_LEFT))
+            self._owner.try_send(self._ending_without_workers())
         self._write_the_status()
 
     def end_all(self) -> None:
@@ -64,6 +65,11 @@ class Launcher:
         wait_until(lambda: not [worker for worker in self._workers if worker.is_running], SECONDS_TO_END)
         with suppress(OSError):
             self._folder.launch_status.unlink()
+
+    def _ending_without_workers(self) -> Ending:
+        if any(worker.has_only_bad_hardware for worker in self._workers):
+            return Ending("aborted", "hardware", _ONLY_BAD_HARDWARE)
+        return Ending("aborted", "launch_failed", _NONE_LEFT)
 
     def _write_the_status(self) -> None:
         launches = Launches([worker.status for worker in self._workers])
