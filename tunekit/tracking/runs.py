@@ -4,6 +4,7 @@ Each write sends only what the run lacks, so it can be repeated. A team's server
 """
 
 import os
+import re
 import tempfile
 import time
 import zlib
@@ -31,6 +32,9 @@ _REQUESTS_PER_SECOND = 10
 _TRACKING_URI = "MLFLOW_TRACKING_URI"
 _NOTE_TAG = "mlflow.note.content"
 _CHECKSUM_TAG = "tunekit.note_checksum"
+_DESCRIPTION_OF_AN_OLDER_RELEASE = re.compile(
+    r"\[The leaderboard\]\(\S+\)|\*\*(Failed|Incident): .* in the artifact `incidents\.txt`\.", re.DOTALL
+)
 _SKIPPED_TAG = "tunekit.skipped_files"
 _SECONDS_TO_CREATE_A_DATABASE = 120.0
 _SLOWEST_BYTES_PER_SECOND = 500_000
@@ -128,8 +132,7 @@ class Runs:
         if run.tags.get(_CHECKSUM_TAG) == wanted[_CHECKSUM_TAG]:
             return
         current = self._request().get_run(run.id).data.tags
-        is_edited = _description_tags(current.get(_NOTE_TAG, ""))[_CHECKSUM_TAG] != current.get(_CHECKSUM_TAG, "")
-        if is_edited:
+        if _is_edited(current.get(_NOTE_TAG, ""), current.get(_CHECKSUM_TAG, "")):
             run.tags[_CHECKSUM_TAG] = wanted[_CHECKSUM_TAG]  # So MLflow is not asked again at every push.
         else:
             self.write(run, wanted, params={})
@@ -272,6 +275,13 @@ class Runs:
 def _description_tags(description: str) -> dict[str, str]:
     text = cut(description, _LONGEST_TAG)
     return {_NOTE_TAG: text, _CHECKSUM_TAG: text and f"{zlib.crc32(text.encode()):08x}"}
+
+
+def _is_edited(description: str, checksum: str) -> bool:
+    """Tell whether a user has changed a description. Releases up to 0.3.0 left no checksum, so their form tells."""
+    if not checksum and _DESCRIPTION_OF_AN_OLDER_RELEASE.fullmatch(description):
+        return False
+    return _description_tags(description)[_CHECKSUM_TAG] != checksum
 
 
 def cut(text: str, longest: int) -> str:
