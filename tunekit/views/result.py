@@ -256,6 +256,7 @@ class Result:
 
         return to_study(self._record)
 
+    @spelling.for_python()
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the HTML report, by default as `report.html` in the search folder, and return its path."""
         from tunekit.views.pages import report_html
