@@ -33,8 +33,11 @@ class Machines:
         trial.apply(Incident(number, trial.attempts, "hardware", 1, "epoch", "ECC", "restart"))
         return restarts
 
-    def fail(self, number, place, may_be_the_machines=True):
-        return self.hardware.moves_after_a_failure(self.attempt(number), place, may_be_the_machines)
+    def fail(self, number, place, may_be_the_machines=True, signature="exception | KeyError | train.py:3"):
+        trial = self.attempt(number)
+        moves = self.hardware.moves_after_a_failure(trial, place, may_be_the_machines, signature)
+        trial.apply(Incident(number, trial.attempts, "exception", 1, "epoch", "", "restart", signature=signature))
+        return moves
 
 
 def test_a_trial_avoids_the_place_of_its_fault_only_if_there_is_another():
@@ -111,6 +114,15 @@ def test_a_failure_stands_where_trials_have_ended_well_or_there_is_no_other_plac
     assert not machines.fail(2, B, may_be_the_machines=False)
     assert not Machines(A).fail(0, A)
     assert machines.fail(3, A, may_be_the_machines=False)
+
+
+def test_a_bug_that_has_followed_a_trial_to_healthy_hardware_moves_no_further_trial():
+    machines = Machines(A, B)
+    machines.hardware.ended_well(0, B)
+    assert [machines.fail(1, A), machines.fail(1, B)] == [True, False]
+
+    assert not any(machines.fail(trial, A) for trial in range(2, 6))
+    assert machines.fail(6, A, signature="exception | OSError | train.py:9")
 
 
 @pytest.mark.parametrize(("free", "is_taken"), [(80, True), (10, False)])

@@ -152,10 +152,10 @@ class DriverUplink(Uplink):
         answer: FaultAnswer = self._answer_to(AskAboutFault(names_the_hardware=True))
         return answer.restarts
 
-    def moves_after_a_failure(self, may_be_the_machines: bool) -> bool:
+    def moves_after_a_failure(self, may_be_the_machines: bool, signature: str) -> bool:
         if not self.can_move:
             return False
-        answer: FaultAnswer = self._answer_to(AskAboutFault(False, may_be_the_machines))
+        answer: FaultAnswer = self._answer_to(AskAboutFault(False, may_be_the_machines, signature))
         return answer.restarts
 
     def give_back(self) -> None:

@@ -259,7 +259,9 @@ class ControlServer:
                 if message.names_the_hardware:
                     restarts = hardware.restarts_after_a_fault(trial, lease.place)
                 else:
-                    restarts = hardware.moves_after_a_failure(trial, lease.place, message.may_be_the_machines)
+                    restarts = hardware.moves_after_a_failure(
+                        trial, lease.place, message.may_be_the_machines, message.signature
+                    )
                 wire.try_send(FaultAnswer(restarts))
             case GiveBack():
                 lease.is_given_back = True

@@ -78,6 +78,8 @@ class AskAboutFault:
 
     names_the_hardware: bool
     may_be_the_machines: bool = True
+    signature: str = ""
+    """That of the failure, unless it is too vague to tell one bug by."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Uplink:
         """Tell whether the trial goes on. Without a driver there is no other place, so it soon fails."""
         return sum(incident.cause == "hardware" for incident in trial.incidents) < _RESTARTS_ON_THE_SAME_HARDWARE
 
-    def moves_after_a_failure(self, may_be_the_machines: bool) -> bool:
+    def moves_after_a_failure(self, may_be_the_machines: bool, signature: str) -> bool:
         """Tell whether a trial that is about to fail is first tried elsewhere."""
         return False
 

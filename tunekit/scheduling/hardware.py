@@ -51,6 +51,8 @@ class Hardware:
         """The places at which each trial has failed in another way, and from which it was moved."""
         self._avoided: dict[int, set[Place]] = {}
         """The places that each trial's next attempt is kept from."""
+        self._bugs: set[str] = set()
+        """The signatures of the failures that have followed a trial, to or from a place where others had ended well."""
 
     @property
     def is_all_set_aside(self) -> bool:
@@ -88,13 +90,18 @@ class Hardware:
             self.stop_avoiding(trial.id)
         return True
 
-    def moves_after_a_failure(self, trial: TrialRecord, place: Place, may_be_the_machines: bool) -> bool:
+    def moves_after_a_failure(
+        self, trial: TrialRecord, place: Place, may_be_the_machines: bool, signature: str
+    ) -> bool:
         """Note a failure that would end the trial, and tell whether it is tried elsewhere first.
 
         That happens if the place is in doubt: the trial before has failed there too, or none has ended well there yet
-        and the error is of a kind that a machine can cause.
+        and the error is of a kind that a machine can cause. A known bug of the code casts no doubt, as a move can keep
+        the place idle until another is free.
         """
         health, tried = self._health[place], self._failed_at[trial.id]
+        if signature in self._bugs and not tried:
+            return False
         is_in_doubt = bool(health.failed_trials - {trial.id}) or (may_be_the_machines and not health.has_worked)
         health.failed_trials.add(trial.id)
         # Until some place has worked, a second failure is most likely a bug that every place would show.
@@ -107,6 +114,9 @@ class Hardware:
             # It has failed wherever it ran, so it says nothing about those places.
             for each in tried | {place}:
                 self._health[each].failed_trials.discard(trial.id)
+            has_failed_alike = any(incident.signature == signature for incident in trial.incidents)
+            if has_failed_alike and any(self._health[each].has_worked for each in tried | {place}):
+                self._bugs.add(signature)
         return False
 
     def ended_well(self, trial: int, place: Place) -> None:

@@ -54,7 +54,7 @@ class Recovery:
             fix=finding.fix,
             stack=finding.stack,
             log_tail=failure.log_tail,
-            signature=" | ".join([finding.cause, finding.kind, finding.location]),
+            signature=finding.signature,
             evidence=finding.evidence,
             ends_search=finding.ends_search if action == "stop_search" else None,
             position=failure.position,

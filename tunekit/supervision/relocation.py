@@ -32,7 +32,7 @@ def after_a_hardware_error(finding: Finding, trial: TrialRecord, uplink: Uplink)
     """Return the finding with its action: a restart, unless the error follows this trial wherever it runs."""
     if uplink.restarts_after_a_hardware_error(trial):
         return replace(finding, action="restart", need="healthy_hardware")
-    fix = "This trial keeps meeting that error. If its code is not the reason, resume with --retry-failed."
+    fix = "This trial keeps meeting that error. If its code is not the reason, retry the failed trials."
     return replace(finding, action="fail", fix=fix)
 
 
@@ -49,6 +49,8 @@ def after_another_failure(finding: Finding, would_fail: bool, uplink: Uplink) ->
         or is_from_the_environment(finding.message)
         or bool(_NAMES_THE_GPU.search(finding.message))
     )
-    if uplink.moves_after_a_failure(may_be_the_machines):
+    # Without a line of the user's code, as for a bare exit status, a bug and a bad machine would look alike.
+    signature = finding.signature if finding.location else ""
+    if uplink.moves_after_a_failure(may_be_the_machines, signature):
         return replace(finding, action="restart", need="healthy_hardware")
     return finding

@@ -32,6 +32,11 @@ class Finding:
     voids_the_training: bool = False
     """Whether none of the trial's reports or files may be kept."""
 
+    @property
+    def signature(self) -> str:
+        """Failures that share this are alike."""
+        return " | ".join([self.cause, self.kind, self.location])
+
     def diagnosed(self, known: Diagnosis | None) -> "Finding":
         """Return a copy with the fix and the action of a known failure, and with its cause if it has one."""
         if known is None:
