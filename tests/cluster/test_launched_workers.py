@@ -28,6 +28,14 @@ CODE = """
             state["sum"] += 1
             trial.report(loss=1 / state["sum"], has_token=int(has_token), worker=int(os.environ["WORKER"]))
 """
+FAILS_ON_A_BAD_WORKER = """
+    import os
+
+    def train(config, trial):
+        if "BAD" in os.environ:
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        trial.report(loss=1)
+"""
 
 
 @pytest.fixture
@@ -35,9 +43,9 @@ def start(project, monkeypatch):
     with tempfile.TemporaryDirectory(prefix="w") as scratch, private_network() as hosts:
         monkeypatch.setenv("TMPDIR", scratch)
 
-        def start(launch):
+        def start(launch, code=CODE, epochs=2000):
             workers = {"launch": launch, "local": False}
-            project.write(CODE, epochs=2000, trials=4, scheduler="none", mlflow=False, ray={"workers": workers})
+            project.write(code, epochs=epochs, trials=4, scheduler="none", mlflow=False, ray={"workers": workers})
             with (project.root / "output.txt").open("a") as output:
                 return hosts.start(1, TUNEKIT, "search", "exp.yaml", cwd=project.root, stdout=output, stderr=output)
 
@@ -74,3 +82,15 @@ def test_a_search_ends_once_no_worker_can_be_launched(project, start):
     assert start("sh -c 'echo invalid $0; exit 1'").wait(200) == 1
     assert project.folder.read().reason == "launch_failed"
     assert "    invalid /" in project.output()
+
+
+@pytest.mark.timeout(300)
+def test_a_search_outlasts_its_only_worker_being_set_aside_and_leaving(project, start, tmp_path_factory):
+    mark = tmp_path_factory.mktemp("worker") / "launched"
+    bad_at_first = f"""env SLURM_CPUS_ON_NODE=1 sh -c 'mkdir "$0" && export BAD=1; exec "$@"' {mark}"""
+
+    assert start(bad_at_first, FAILS_ON_A_BAD_WORKER, epochs=1).wait(200) == 0
+
+    record = project.folder.read()
+    assert [trial.status for trial in record.trials.values()] == ["completed"] * 4
+    assert "set_aside" in [warning.kind for warning in record.warnings]

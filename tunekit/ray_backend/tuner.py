@@ -5,6 +5,7 @@ Tune carries a result only when a step ends, and a hung trial never ends one.
 """
 
 import contextlib
+import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from tunekit.ray_backend.actor import SupervisorActor, packed
 from tunekit.ray_backend.cluster import Cluster
 from tunekit.ray_backend.user_callbacks import UserCallbacks
 
+_SECONDS_BETWEEN_IDLE_TURNS = 0.1
 _NO_LIMIT = 1_000_000
 """The search's loop keeps the real limit of concurrent trials, as that changes with the cluster."""
 
@@ -70,19 +72,22 @@ class TuneBackend(tune.Callback):
         """Call `loop.turn` until it returns false, which ends one phase of the search.
 
         Tune only runs inside `Tuner.fit`, so its steps turn the loop. The first turn comes before that, so that Tune
-        finds trials waiting, and a phase with none needs no Tuner.
+        finds trials waiting, and a phase with none needs no Tuner. A Tuner ends once it has no trial, which also
+        happens while the search waits for healthy hardware. Another one then takes the later trials.
         """
         self._loop, self._plan = loop, packed(loop.plan)
         self.unsuggested.clear()
         self.queued.clear()
-        if not loop.turn():
-            return
-        with (
-            contextlib.suppress(_Over),
-            ray_private.without_tunes_overhead(),
-            ray_private.keeping_idle_actors(self._request, loop.supervisors_to_keep),
-        ):
-            self._tuner().fit()
+        with contextlib.suppress(_Over):
+            while loop.turn():
+                if not self.unsuggested:
+                    time.sleep(_SECONDS_BETWEEN_IDLE_TURNS)
+                    continue
+                with (
+                    ray_private.without_tunes_overhead(),
+                    ray_private.keeping_idle_actors(self._request, loop.supervisors_to_keep),
+                ):
+                    self._tuner().fit()
 
     def start(self, slot: Slot) -> None:
         self.unsuggested.append(slot)
