@@ -47,7 +47,7 @@ EMPTY_EPOCH = Diagnosis(
     "used up, or a `continue` that every batch takes. If a GradScaler skipped the steps, pass it to trial.guard."
 )
 STORAGE_FAILED = Diagnosis(
-    "Check the store and its credentials on that node, then run the same command to resume.",
+    "Check the store and its credentials on that node, then resume the search.",
     action="stop_search",
     ends_search="storage_failed",
 )
@@ -59,7 +59,7 @@ NO_CHECKPOINT_FOR_PBT = Diagnosis(
 )
 UNREAD_HYPERPARAMETER = Diagnosis("", action="stop_search", ends_search="misread")
 DISK_FULL = Diagnosis(
-    "The disk is full. Make room, as with `tunekit clean`, then run the same command to resume.",
+    "The disk is full. Make room, as with `tunekit clean`, then resume the search.",
     action="stop_search",
     ends_search="disk_full",
 )
