@@ -28,6 +28,8 @@ def heavy(config, trial):
     import psutil
     import torch
 
-    for _ in trial.epochs(model=torch.nn.Linear(12_500, 10_000, bias=False)):
+    model = torch.nn.Linear(12_500, 10_000, bias=False)
+    for _ in trial.epochs(model=model):
+        torch.nn.init.ones_(model.weight)  # A state that never changes is not saved.
         trial.report(loss=config["x"])
     trial.report(written=psutil.Process().io_counters().write_chars)
