@@ -7,7 +7,7 @@ NEED_HEAVY_LIBRARIES := docs ray_backend examples notebooks sampling $(addprefix
 TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis jsonschema hydra-core pyte selenium torchdata
 # These need torch 2.6, MLflow 3, Ray's tokens, SQLAlchemy 2.1's `%` in a path, or the speed of a later Ray or Optuna.
 NEED_NEWER := fsdp or sharded_model or logged_models or model_loads or (hugging and hang) or test_store or prestarted
-NEED_NEWER += or (divergence_alone and tpe) or keeps_to_loopback or ui_opens
+NEED_NEWER += or (divergence_alone and tpe) or keeps_to_loopback or ui_opens or synced_later
 MEET_DEPENDENCIES := experiment store sampling views tracking training ray_backend forms/test_contract.py commands/test_search.py
 
 .PHONY: demo setup tour test test-quick test-lowest soak lint docs

@@ -84,7 +84,7 @@ def test_the_leaderboard_of_a_server_charts_every_trial_and_a_trial_leads_back_t
 
         browser.get("about:blank")
         browser.get(plain)
-        wait_for_text(browser, "3 matching runs")
+        wait_for_text(browser, "3 matching runs", "trial 0", "trial 1", "trial 2")  # The rows come after the count.
         browser.find_element("partial link text", f"trial {project.status()['best']['id']}").click()
         wait_for_text(browser, "The leaderboard")
         assert browser.find_element("link text", "The leaderboard").get_attribute("href") == leaderboard

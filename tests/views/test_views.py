@@ -326,7 +326,7 @@ def test_the_ui_opens_on_the_leaderboard(search, mlflow, browser):
         browser.get(f"{leaderboard.partition('?')[0]}/{mlflow[2][search.by_kind[HOSTILE]['id']].info.run_id}")
         wait_for_text(browser, "Failed: exception.", f"ValueError: {HOSTILE} was refused")
         browser.get(plain)
-        wait_for_text(browser, "4 matching runs")
+        wait_for_text(browser, "4 matching runs", *(f"trial {number}" for number in ranked))
         assert rows() == ranked
         browser.get("about:blank")
 
