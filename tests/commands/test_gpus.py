@@ -49,22 +49,6 @@ UNTIL_A_GPU_IS_SHARED = """
             if epoch >= 100 and os.path.exists("PROJECT/shared"):
                 break
 """
-# Its second epoch lasts until the GPU has been looked at several times.
-MOSTLY_IDLE = """
-    import argparse, os, time
-    import pynvml
-
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--lr", type=float, default=0.1)
-    lr = parser.parse_args().lr
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
-    pynvml.allocate(1)
-    print(f"epoch 1: val_loss={lr}", flush=True)
-    looks = pynvml.looks()
-    while pynvml.looks() < looks + 5:
-        time.sleep(0.05)
-    print(f"epoch 2: val_loss={lr / 2}")
-"""
 SETTINGS = {"mlflow": False, "scheduler": "none", "trials": None}
 
 

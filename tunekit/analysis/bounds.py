@@ -15,8 +15,6 @@ from tunekit.model.search_record import SearchRecord
 from tunekit.model.trial_record import TrialRecord
 from tunekit.sampling.cube import Array
 
-Side = Literal["lower", "upper"]
-
 UNBOUNDED_KINDS = {"normal", "scipy"}
 # These three are shares of the range, on its own scale.
 _NEAR = 0.15
@@ -28,7 +26,7 @@ _RIDGE = 0.01
 
 class Bound(NamedTuple):
     axis: ParamAxis
-    side: Side
+    side: Literal["lower", "upper"]
 
     @property
     def value(self) -> float:

@@ -22,7 +22,7 @@ _WEIGHT_OF_THE_SPREAD = 0.7
 
 def outlook_json(record: SearchRecord) -> dict[str, Any] | None:
     """Return the `gain` to expect and its 80% `interval`, or `None` if it is too early or nothing is left to try."""
-    tried = sum(trial.is_final and trial.parent is None for trial in record.own_trials)
+    tried = record.trials_ended
     if record.has_a_population or record.reason == "space" or not _FEWEST_TRIALS <= tried < _size_of_the_space(record):
         return None
     scores = _scores_of_the_leaders(record)

@@ -120,6 +120,11 @@ class SearchRecord:
         return next((trial for trial in self.standing.ranking if trial.lineage == self.defaults.id), None)
 
     @property
+    def trials_ended(self) -> int:
+        """How many of the trials that use up the budget of `trials` have ended. Forks are not among those."""
+        return sum(trial.is_final and trial.parent is None for trial in self.trials.values())
+
+    @property
     def has_a_population(self) -> bool:
         return bool(self.experiment.get("scheduler", {}).get("type") == "pbt")
 

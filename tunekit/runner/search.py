@@ -280,11 +280,15 @@ class Search:
                     driver.stop(passed_on := interrupt)
                     self._display.say_for_now(_stopping(interrupt))
             elif isinstance(outcome, Failed):
-                with suppress(OSError):  # The message matters more than the logs.
-                    driver.save_logs(self.folder.driver_log)
-                return Ending("aborted", "driver_failed", f"{outcome.message} (see driver.log in the search folder)")
+                return self._ending_of_a_failed_driver(driver, outcome)
             elif launcher and driver.is_searching and (ending := launcher.poll()):
                 driver.stop(ending)
+
+    def _ending_of_a_failed_driver(self, driver: DriverProcess, failure: Failed) -> Ending:
+        """Keep the driver's logs in the search folder, and return an ending that points to them."""
+        with suppress(OSError):  # The message matters more than the logs.
+            driver.save_logs(self.folder.driver_log)
+        return Ending("aborted", "driver_failed", f"{failure.message} (see driver.log in the search folder)")
 
     def _can_the_driver_end(self, driver: DriverProcess, interrupt: Ending) -> bool:
         """Tell whether to leave an interrupt to the driver, which lets trials save, instead of killing it.

@@ -111,13 +111,16 @@ class Hardware:
             tried.add(place)
             return True
         if tried:
-            # It has failed wherever it ran, so it says nothing about those places.
-            for each in tried | {place}:
-                self._health[each].failed_trials.discard(trial.id)
-            has_failed_alike = any(incident.signature == signature for incident in trial.incidents)
-            if has_failed_alike and any(self._health[each].has_worked for each in tried | {place}):
-                self._bugs.add(signature)
+            self._blame_the_trial(trial, tried | {place}, signature)
         return False
+
+    def _blame_the_trial(self, trial: TrialRecord, places: set[Place], signature: str) -> None:
+        """Clear the places of a trial that has failed at all of them. If one of them works, its error is a bug."""
+        for each in places:
+            self._health[each].failed_trials.discard(trial.id)
+        has_failed_alike = any(incident.signature == signature for incident in trial.incidents)
+        if has_failed_alike and any(self._health[each].has_worked for each in places):
+            self._bugs.add(signature)
 
     def ended_well(self, trial: int, place: Place) -> None:
         """Clear this place, and blame those at which the same trial had failed."""

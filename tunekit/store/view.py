@@ -30,6 +30,11 @@ class SearchView:
         return cls(folder, record, live, TRACKING.read(folder.tracking))
 
     @classmethod
+    def of_the_journal(cls, folder: SearchFolder, record: SearchRecord) -> "SearchView":
+        """Return the view without the folder's hints, which takes no reading."""
+        return cls(folder, record, Live(), Tracking())
+
+    @classmethod
     def read(cls, path: Path) -> "SearchView":
         """Read the search that the path names, or refuse if none has begun there."""
         folder = find_folder(path)

@@ -222,7 +222,7 @@ class Supervisor:
     # What follows an attempt
 
     def _record_the_attempts_end(self, running: RunningAttempt) -> None:
-        """Record that the attempt has ended, and give the warnings that only a whole attempt can show.
+        """Record that the attempt has ended, with what it has shown about time and the GPU.
 
         Only a healthy attempt's times are passed on, since the watchdog learns its limits from them. The import's time
         lets the summary say what `import_once` would save.
@@ -239,11 +239,15 @@ class Supervisor:
         if load := usual_load(running.observer.gpu_loads):
             ended.gpu_load = list(load)
         self._emit(ended)
+        self._warn_after_the_attempt(running, is_healthy, obstacle)
+
+    def _warn_after_the_attempt(self, running: RunningAttempt, is_healthy: bool, obstacle: str | None) -> None:
+        """Give the warnings that only a whole attempt can show. `obstacle` is why its import could not be shared."""
         if self._plan.placement.import_once and obstacle:
             running.progress.warn_once("import_once", f"each trial imports the code itself, as {obstacle}")
         if self._log.failure:
             running.progress.warn_once("log", f"its log is incomplete: {self._log.failure}")
-        if is_healthy and (repeated := find_repeated_download(self._plan.placement.folder, record.id)):
+        if is_healthy and (repeated := find_repeated_download(self._plan.placement.folder, self.record.id)):
             name, size = repeated
             fix = "if it is a download or a cache, list it under `shared`"
             running.progress.warn_once(

@@ -16,7 +16,6 @@ from tunekit.model.spending import trainings_used
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.checkpoints import CheckpointError
 from tunekit.store.folder import SearchFolder
-from tunekit.store.live import Live, Tracking
 from tunekit.store.remote import reading
 from tunekit.store.view import SearchView
 from tunekit.tracking import leaderboard, notes, winners_files
@@ -71,8 +70,7 @@ class ParentRun:
 
     @property
     def _view(self) -> SearchView:
-        """The search as the journal alone shows it."""
-        return SearchView(self._folder, self._record, Live(), Tracking())
+        return SearchView.of_the_journal(self._folder, self._record)
 
     def _tags(self) -> dict[str, str]:
         """Return all tags of the run, as docs/mlflow.md lists them. An empty one is to be absent."""

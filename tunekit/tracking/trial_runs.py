@@ -18,7 +18,7 @@ from tunekit.model.search_record import SearchRecord
 from tunekit.model.standing import Row
 from tunekit.model.trial_record import TrialRecord
 from tunekit.store.folder import SearchFolder
-from tunekit.store.live import Live, Tracking
+from tunekit.store.live import Tracking
 from tunekit.store.view import SearchView
 from tunekit.tracking import leaderboard, notes
 from tunekit.tracking.metrics import SearchMetrics, shown_score
@@ -91,10 +91,6 @@ class TrialRuns:
             runs.upload(run, self._folder.spool(number).artifacts)
             self._files_due.remove(number)
 
-    @property
-    def _view(self) -> SearchView:
-        return SearchView(self._folder, self._record, Live(), self._tracking)
-
     def _place(self, row: Row) -> object:
         """Return what a run shows that can change without any event of the trial's own."""
         is_the_final_winner = row.role == "winner" and self._record.state != "running"
@@ -120,7 +116,8 @@ class TrialRuns:
         tags = self._tags(row, parent)
         _delete_the_run_if_rewound(runs, trial.id, tags)
         lines_sent = self._tracking.lines if trial.id in runs.known else 0
-        note = notes.trial_note(self._view, trial, runs.experiment_id, parent.id)
+        view = SearchView.of_the_journal(self._folder, self._record)
+        note = notes.trial_note(view, trial, runs.experiment_id, parent.id)
         run = runs.known.get(trial.id) or runs.create(trial.id, f"trial {trial.id}", trial.created, tags, note)
         runs.describe(run, note)
 

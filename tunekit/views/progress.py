@@ -30,7 +30,7 @@ def fraction_done(record: SearchRecord) -> float:
     """Return how much of the search is done, by whichever of its budgets is nearest to its end."""
     fraction = 0.0
     if planned := _planned_trials(record):
-        fraction = _ended_trials(record) / planned
+        fraction = record.trials_ended / planned
     if time_budget := record.experiment.get("time_budget"):
         fraction = max(fraction, record.spent / time_budget)
     if trainings := record.experiment.get("trainings"):
@@ -40,7 +40,7 @@ def fraction_done(record: SearchRecord) -> float:
 
 def progress_line(record: SearchRecord) -> str:
     """Return a line such as "12/40 trials · 3 min · about 7 min left"."""
-    trials = str(_ended_trials(record))
+    trials = str(record.trials_ended)
     if planned := _planned_trials(record):
         trials += f"/{planned}"
     line = f"{trials} trials"
@@ -98,8 +98,3 @@ def _live_position(view: SearchView, trial: TrialRecord) -> Position:
 
 def _planned_trials(record: SearchRecord) -> int | None:
     return record.experiment.get("planned_trials", record.experiment.get("trials"))
-
-
-def _ended_trials(record: SearchRecord) -> int:
-    """Count the ended trials that use up the budget, which forks do not."""
-    return sum(trial.is_final and trial.parent is None for trial in record.trials.values())
