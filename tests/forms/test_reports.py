@@ -7,6 +7,8 @@ import pytest
 
 from support.bench import losses
 from support.sources import contents, held, write
+from tunekit.model.events import Decided, Decision, Reported
+from tunekit.protocol.uplink import Interrupt
 
 CSV = {"run": "python train.py", "metrics": {"csv": "metrics.csv"}}
 
@@ -28,6 +30,34 @@ def test_the_next_epoch_begins_when_a_name_is_reported_again(bench):
     assert [report.metrics for report in trial.history.values()] == [
         {"train_loss": epoch, "loss": 1 / epoch, "rate": epoch / 10} for epoch in range(1, 5)
     ]
+
+
+def scores_after_another_report(config, trial):
+    for epoch in range(1, 5):
+        trial.report(train_loss=epoch, **({"epoch": epoch} if config["counts"] else {}))
+        trial.report(loss=1 / epoch)
+
+
+@pytest.mark.parametrize("counts", [True, False])
+@pytest.mark.parametrize("epoch", [1, 2])
+def test_a_trial_that_was_pruned_just_before_a_kill_trains_to_that_score_again(bench, epoch, counts):
+    def interrupt_at_the_score(event, uplink):
+        if isinstance(event, Reported) and event.position == epoch and "loss" in event.metrics:
+            uplink.interrupt = Interrupt(10)
+
+    trial = bench.run(scores_after_another_report, config={"counts": counts}, on_event=interrupt_at_the_score)
+    bench.recorder.append(Decided(trial.id, epoch, Decision.PRUNE))
+    assert trial.status == "interrupted"
+
+    trial = bench.run(scores_after_another_report, config={"counts": counts}, resume=trial)
+
+    assert (trial.status, trial.position, trial.score) == ("pruned", epoch, 1 / epoch)
+
+
+def test_a_tuners_scheduler_is_shown_a_score_that_is_not_the_first_report_of_its_epoch(bench):
+    bench.run(scores_after_another_report, config={"counts": True})
+
+    assert bench.judged_scores == [1, 1 / 2, 1 / 3, 1 / 4]
 
 
 def test_code_with_its_own_loop_runs_on_after_its_last_report(bench):

@@ -47,7 +47,7 @@ class Bench:
         self.launcher = launcher
         self.recorder = Recorder(self.folder, keep=3)
         self.recorder.append(SearchStarted({"name": "bench", "metric": "loss", "mode": "min", "epochs": 4}))
-        self.judged = []
+        self.judged, self.judged_scores = [], []
 
     def run(self, train, *, config=None, resume=None, prune_at=None, on_event=lambda event, uplink: None, **settings):
         """Returns the trial as the journal has it. `settings` are fields of the plan's parts."""
@@ -78,10 +78,12 @@ class Bench:
             record = self.recorder.record.trials[number]
             record.length = axis.end
             assignment = Assignment(copy.deepcopy(record), pickle.dumps(config or {}))
-        self.judged = []
+        self.judged, self.judged_scores = [], []
 
         def judge(report):
             self.judged.append(report.position)
+            if objective.metric in report.metrics:
+                self.judged_scores.append(report.metrics[objective.metric])
             return Decision.PRUNE if report.position == prune_at else Decision.GO
 
         Supervisor(plan, assignment, self.launcher, JournalUplink(self.recorder, on_event), judge=judge).run()

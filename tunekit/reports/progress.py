@@ -53,7 +53,7 @@ class Progress:
         self.has_news = False
         """Whether it has recorded anything that the driver has not been asked about."""
         self.score_may_follow = False
-        """Whether the code may report other metrics at its last position first, and only then its score."""
+        """Whether the code may report other metrics at a position first, and only then its score."""
         self.awaits_result = False
         """Whether the code ends only by returning its score, or by giving up."""
         self.misreading: Finding | None = None
@@ -93,8 +93,17 @@ class Progress:
     @property
     def is_complete(self) -> bool:
         """Whether the code has said that it is done, or has reached its length and given its score there."""
+        return self._is_done or self.has_reached(self._axis.end)
+
+    def has_reached(self, position: Position) -> bool:
+        """Tell whether the attempt has come as far as this position, and has no score left to give there.
+
+        An attempt that is ended at a position waits for this, or it would be cut off between two reports of one epoch.
+        """
+        if self.position != position:
+            return self.position > position
         awaits_the_score = self.score_may_follow and self.value is None and self.rules.objective.metric is not None
-        return self._is_done or (self.position >= self._axis.end and not awaits_the_score)
+        return not awaits_the_score
 
     def resumed(self, position: Position) -> None:
         """Go on from the checkpoint that the code has restored at this position, or from the start at 0.
@@ -104,7 +113,7 @@ class Progress:
         if self.sources:
             self.refuse("a score before its loop was counted as a part of the training", "add step=0 to that report")
         self.resumed_by_itself(position)
-        self.can_resume, self.value = True, None
+        self.can_resume, self.value, self.score_may_follow = True, None, False
 
     def resumed_by_itself(self, position: Position) -> None:
         """Take note that the attempt goes on from this position, whoever has restored it."""

@@ -159,7 +159,7 @@ class CheckIns:
     @property
     def _is_pruned(self) -> bool:
         """A restart from an earlier checkpoint first trains up to where the decision was made."""
-        return self._record.pruned_at is not None and self._progress.position >= self._record.pruned_at
+        return self._record.pruned_at is not None and self._progress.has_reached(self._record.pruned_at)
 
     @property
     def _is_out_of_patience(self) -> bool:
@@ -167,7 +167,7 @@ class CheckIns:
 
     @property
     def _is_at_the_latest_score(self) -> bool:
-        return bool(self._record.scores) and self._progress.position >= self._record.scores[-1].position
+        return bool(self._record.scores) and self._progress.has_reached(self._record.scores[-1].position)
 
     @property
     def _is_saved(self) -> bool:

@@ -82,7 +82,7 @@ class Supervisor:
         self._files = folder.lend_files(record.id) if plan.placement.lends_files else folder.files(record.id)
         self._workdir = folder.workdir(record.id)
         self._earlier_files = EarlierFiles(folder, record)
-        self._judged_up_to = record.position
+        self._last_judged = self._latest_news
         self._needs_a_copy = False
         """Whether an attempt has failed at something that only an overlay refuses."""
         self._import_seconds_saved = 0.0
@@ -376,17 +376,23 @@ class Supervisor:
     def _ask_for_a_decision(self) -> Decision:
         """Return what the trial does next, and note that in the record as the driver's journal does.
 
-        If the uplink lets it go on, `judge` is asked too, once for each new position.
+        If the uplink lets it go on, `judge` is asked too, once for each new position and each new score.
         """
         record = self.record
         decision = self._uplink.ask(record, self._plan.rules.limits)
-        if decision is Decision.GO and record.pruned_at is None and self._judged_up_to < record.position:
-            self._judged_up_to = record.position
+        if decision is Decision.GO and record.pruned_at is None and self._last_judged < self._latest_news:
+            self._last_judged = self._latest_news
             decision = self._judge(record.history[record.position])
         record.is_pausing = decision is Decision.PAUSE
         if decision is Decision.PRUNE:
             record.pruned_at = record.pruned_at or record.position
         return decision
+
+    @property
+    def _latest_news(self) -> tuple[Position, bool]:
+        """The trial's position and whether it has its score there, which may come in a later report of that epoch."""
+        position = self.record.position
+        return position, self.record.score_at(position) is not None
 
     def _keep_waiting(self) -> bool:
         """Show the driver that this supervisor is alive, and return false once it is interrupted."""
