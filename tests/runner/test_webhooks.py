@@ -47,3 +47,11 @@ def test_the_message_is_not_sent_on_to_another_host(hook):
     with pytest.raises(OSError, match="redirects to http://localhost"):
         post(f"{url}/301?{url.replace('127.0.0.1', 'localhost')}/new", {"text": "done"}, 30)
     assert received == []
+
+
+def test_being_sent_to_another_page_does_not_count_as_a_delivery(hook):
+    url, received = hook
+
+    with pytest.raises(OSError, match="may not have taken the message"):
+        post(f"{url}/303?/login", {"text": "done"}, 30)
+    assert received == []

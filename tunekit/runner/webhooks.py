@@ -36,8 +36,6 @@ def post(url: str, message: Message, seconds: float) -> None:
         try:
             opener.open(urllib.request.Request(url, data, _HEADERS), timeout=seconds).close()
         except HTTPError as answer:
-            if answer.code == HTTPStatus.SEE_OTHER:  # This says that the message was taken, and where the reply is.
-                return
             url = _redirected(url, answer)
         else:
             return
@@ -46,6 +44,9 @@ def post(url: str, message: Message, seconds: float) -> None:
 
 def _redirected(url: str, answer: HTTPError) -> str:
     """Return where to post next. Nothing is sent to a host that the user has not named, or without its encryption."""
+    if answer.code == HTTPStatus.SEE_OTHER:
+        # A form that has taken the message answers so, and posting again would repeat it. But so does a login page.
+        raise OSError("its URL answers with another page, as before a login, so it may not have taken the message")
     location = answer.headers.get("Location")
     if not (answer.code in _REDIRECTS and location):
         raise answer
