@@ -102,6 +102,16 @@ def actor_of(tune_trial: Any) -> Any:
     return require(require(tune_trial, "temporary_state"), "ray_actor")
 
 
+def is_its_actor_starting(tune_controller: Any, pending_trial: Any) -> bool:
+    """Tell whether Ray has given the trial its resources, so that it only waits for its actor to be ready.
+
+    `tune_controller` is the wrapper that Tune gives to a scheduler.
+    """
+    controller = require(tune_controller, "_tune_controller")
+    actor = require(controller, "_trial_to_actor").get(pending_trial)
+    return actor is not None and require(require(controller, "_actor_manager"), "is_actor_started")(actor)
+
+
 def trial_folder(trainable: Any) -> Path:
     """Return the folder of a Tune trial's results if that is on a local disk, or else its working folder.
 

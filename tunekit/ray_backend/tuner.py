@@ -233,7 +233,7 @@ class _Searcher(tune.search.Searcher):
 
 
 class _Queue(FIFOScheduler):
-    """Tune's own FIFO scheduler would walk through every trial that has ended to find the next one."""
+    """This orders the waiting trials. Tune's own scheduler would walk through all that have ended to find the next."""
 
     def __init__(self, backend: TuneBackend) -> None:
         super().__init__()
@@ -248,5 +248,11 @@ class _Queue(FIFOScheduler):
         queued.tune_trial, trial.placement_group_factory = trial, _as_tunes(queued.slot.request)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """Return the trial that gets a free actor. It is the first that waits, unless its own actor is starting.
+
+        Tune would discard that actor. If trials end more often than an actor takes to start, none would ever be added,
+        and the search would leave CPUs or whole machines idle. Such a trial is chosen only if no other waits.
+        """
         trials = (queued.tune_trial for queued in self._queued.values())
-        return next((trial for trial in trials if trial and trial.status == "PENDING"), None)
+        waiting = [trial for trial in trials if trial and trial.status == "PENDING"]
+        return min(waiting, key=lambda trial: ray_private.is_its_actor_starting(tune_controller, trial), default=None)
