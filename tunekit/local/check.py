@@ -63,6 +63,7 @@ class Check:
                 yield remark
 
     def _run(self, cleanup: ExitStack) -> Iterator[Remark]:
+        """Look at the experiment, then at the machine and the search folder, and last at a real first trial."""
         experiment, space = self._experiment, self._experiment.search_space
         plan = with_a_survey(build.make_plan(experiment))
         described = build.describe(experiment)
@@ -79,14 +80,19 @@ class Check:
         loaded = None if experiment.command else probe(plan, corners, self._may_go_on)
         self._end_if_stopped()
         plan, bundles = build.with_resources(experiment, plan, loaded)
-        cards = gpus.count()  # Before the trial is given some of them.
         concurrency, remark = self._room(bundles)
         yield remark
         yield self._earlier_search(described)
         if experiment.checkpoints and described["storage"]:
             yield _try_the_storage(place(described["storage"], Path()))
+        yield from self._try_a_trial(trials[0], plan, described, concurrency, cleanup)
 
-        trial = trials[0]
+    def _try_a_trial(
+        self, trial: TrialRecord, plan: Plan, described: dict[str, Any], concurrency: int, cleanup: ExitStack
+    ) -> Iterator[Remark]:
+        """Train the trial briefly, and say what that shows of the code, the GPUs and the cost of the search."""
+        experiment, space = self._experiment, self._experiment.search_space
+        cards = gpus.count()  # They are counted before the trial is given some of them.
         config = pickling.dumps(space.config(trial.draws, trial.config, config_seed(trial.seed, 0, experiment.repeats)))
         first = FirstTrial(experiment, trial, cleanup.enter_context(closing(DryRun(plan, trial, config, self._uplink))))
         yield from first.training()

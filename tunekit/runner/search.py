@@ -271,18 +271,24 @@ class Search:
                 next_refresh = time.monotonic() + _REFRESH_SECONDS
                 self._refresh(sync)
             if isinstance(outcome, Done):
-                is_recorded = self._record.experiment and self._record.state != "running"
-                return None if is_recorded else Ending("aborted", "disk_full", "the disk is full")
+                return self._ending_of_a_driver_that_is_done()
             if not self._may_go_on() and (interrupt := self.interrupt.ending):
                 if outcome or not self._can_the_driver_end(driver, interrupt):
                     return interrupt
                 if passed_on != interrupt:
-                    driver.stop(passed_on := interrupt)
+                    passed_on = interrupt
+                    driver.stop(interrupt)
                     self._display.say_for_now(_stopping(interrupt))
             elif isinstance(outcome, Failed):
                 return self._ending_of_a_failed_driver(driver, outcome)
             elif launcher and driver.is_searching and (ending := launcher.poll()):
                 driver.stop(ending)
+
+    def _ending_of_a_driver_that_is_done(self) -> Ending | None:
+        """Return `None` if the journal has the search's end. Only a full disk keeps a driver from writing that."""
+        if self._record.experiment and self._record.state != "running":
+            return None
+        return Ending("aborted", "disk_full", "the disk is full")
 
     def _ending_of_a_failed_driver(self, driver: DriverProcess, failure: Failed) -> Ending:
         """Keep the driver's logs in the search folder, and return an ending that points to them."""

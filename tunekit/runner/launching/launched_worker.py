@@ -11,7 +11,7 @@ from pathlib import Path
 from tunekit.basics.secrets import masked_source
 from tunekit.runner.launching.launch import Launch
 from tunekit.store.folder import SearchFolder
-from tunekit.store.live import LaunchState, LaunchStatus, Live
+from tunekit.store.live import Demand, LaunchState, LaunchStatus, Live
 from tunekit.system.clock import Deadline
 from tunekit.system.processes import describe_exit
 
@@ -89,7 +89,7 @@ class LaunchedWorker:
             self._enter("waiting")
 
     def _watch(self, launch: Launch, live: Live) -> None:
-        """Dismiss the worker, or take it out of its queue, once it is of no use."""
+        """Note whether the worker has joined and whether it has trials, and dismiss it if it is of no use."""
         machines = [machine for machine in live.machines if machine.launch == launch.name]
         if machines:
             self._enter("joined")
@@ -98,15 +98,20 @@ class LaunchedWorker:
         if is_busy:
             self._has_ever_had_a_trial = self._has_had_a_trial = True
             self._failures = 0
-        if launch.name in live.demand.too_small:
+        is_lost = self._state == "joined" and not machines and self._until_lost.passed
+        self._dismiss_if_useless(launch, live.demand, is_busy, is_lost)
+
+    def _dismiss_if_useless(self, launch: Launch, demand: Demand, is_busy: bool, is_lost: bool) -> None:
+        """Dismiss a worker that is too small, set aside, lost, or long idle. That also takes it out of its queue."""
+        if launch.name in demand.too_small:
             self.dismiss(_TOO_SMALL)
-        elif launch.name in live.demand.set_aside and not is_busy:
+        elif launch.name in demand.set_aside and not is_busy:
             self.dismiss(_BAD_HARDWARE)
-        elif self._state == "joined" and not machines and self._until_lost.passed:
+        elif is_lost:
             self.dismiss("" if self._has_had_a_trial else "started a worker that was lost")
-        elif is_busy or live.demand.lacks_machines:
+        elif is_busy or demand.lacks_machines:
             self._until_idle = Deadline(IDLE_SECONDS)
-        elif self._until_idle.passed and not live.demand.is_starting_a_trial:
+        elif self._until_idle.passed and not demand.is_starting_a_trial:
             self.dismiss()
 
     def _note_the_end(self, launch: Launch, status: int) -> None:
