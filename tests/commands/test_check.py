@@ -83,6 +83,11 @@ def test_a_metric_that_comes_late_is_waited_for(project):
     assert remarks(project, code)["metric"].endswith("at epoch 3")
 
 
+@pytest.mark.parametrize(("constrained", "verdict"), [("latency", "warning"), ("loss", "ok")])
+def test_a_constraint_on_a_metric_that_is_not_reported_gets_a_warning(project, constrained, verdict):
+    assert remarks(project, constraints={constrained: {"max": 5}})["metric"].startswith(verdict)
+
+
 def test_a_hang_is_shown_with_its_line(project):
     code = "import time\ndef train(config):\n    time.sleep(600)\n"
 

@@ -51,6 +51,7 @@ class FirstTrial:
             yield Remark("baseline", f"{baseline}, which is never judged")
         text = f"{self._experiment.metric} is {wording.number(trial.score)} at {axis.name(trial.best_position or 0)}"
         yield Remark("metric", text, "ok")
+        yield from self._missing_metrics()
 
     def checkpoint(self) -> Remark:
         """Restore its checkpoint in a new process, and say how that went."""
@@ -98,6 +99,16 @@ class FirstTrial:
         reports = forecast.length * len(trial.history) / trial.position
         journal = reports * (_JOURNAL_BYTES_PER_REPORT + _JOURNAL_BYTES_PER_METRIC * metrics)
         return checkpoints + journal + self._bytes_made * forecast.trials
+
+    def _missing_metrics(self) -> Iterator[Remark]:
+        """Warn of each metric of the `constraints` and the `tradeoff` that the trial has not reported."""
+        trial, fix = self._trial, "report it with the score, or after the loop"
+        if self._experiment.command:
+            fix = "print it on the score's line, or log it in the file that `metrics` names"
+        so_far = "" if trial.status == "completed" else " so far"
+        for name in trial.objective.ranked_metrics[1:]:
+            if trial.curve.metric(name) is None:
+                yield Remark("metric", f"trial 0 has no `{name}`{so_far}, by which trials are ranked; {fix}", "warning")
 
     def _failure(self, incident: Incident) -> Remark:
         """Return the remark that fails the check for this incident. It says if the check has cut the trial short."""
