@@ -255,4 +255,5 @@ class _Queue(FIFOScheduler):
         """
         trials = (queued.tune_trial for queued in self._queued.values())
         waiting = [trial for trial in trials if trial and trial.status == "PENDING"]
-        return min(waiting, key=lambda trial: ray_private.is_its_actor_starting(tune_controller, trial), default=None)
+        without_an_actor = (trial for trial in waiting if not ray_private.is_its_actor_starting(tune_controller, trial))
+        return next(without_an_actor, waiting[0] if waiting else None)
