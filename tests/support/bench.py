@@ -73,6 +73,8 @@ class Bench:
             if not resume:
                 described = self.recorder.record.experiment | {"steps": None, axis.key: axis.end}
                 described |= {"metric": objective.metric, "mode": objective.mode, "score": objective.rule}
+                bounds = {name: {"min": low, "max": high} for name, low, high in objective.constraints}
+                described["constraints"] = bounds
                 self.recorder.record.experiment, self.recorder.record.objective = described, Objective.of(described)
                 self.recorder.append(TrialCreated(number, {}, {}, seed=7))
             record = self.recorder.record.trials[number]

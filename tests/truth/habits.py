@@ -128,6 +128,8 @@ class Training:
         self.break_epoch = draw.randint(3, self.last_epoch)
         self.breaks_at = draw.choice([f"start of {self.break_epoch}", f"end of {self.break_epoch}", "the end"])
         self.how = draw.choices(["crash", "interrupt", "hang"], [6, 3, 1])[0]
+        self.other_report_comes_last = draw.random() < 0.5
+        self.other_report_is_counted = draw.random() < 0.5
 
     @property
     def has_all_its_state_saved(self):
@@ -137,13 +139,16 @@ class Training:
     @property
     def source(self):
         head, count = _LOOPS[self.loop]
+        reports = [
+            f"trial.report({count * self.other_report_is_counted}train_loss=2 * loss)" * self.reports_twice,
+            f"note(epoch, loss); trial.report({count}loss=loss)",
+        ]
         turn = [
             "moment(config, trial, f'start of {epoch}')",
             *(habit.in_each_turn for habit in self.habits),
             f"loss = random.random() + {' + '.join(habit.term for habit in self.habits)}",
             "pathlib.Path(f'epoch-{epoch}').write_text(str(loss))",
-            f"trial.report({count}train_loss=2 * loss)" * self.reports_twice,
-            f"note(epoch, loss); trial.report({count}loss=loss)",
+            *(reversed(reports) if self.other_report_comes_last else reports),
             "moment(config, trial, f'end of {epoch}')",
             f"if epoch == {self.last_epoch}:\n    break" * (self.last_epoch < EPOCHS),
         ]

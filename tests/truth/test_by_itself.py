@@ -42,6 +42,8 @@ def check(bench, root, tmp_path, training):
     assert trial.status == "completed", trial.incidents
     assert {epoch: loss for epoch, loss in losses(trial).items() if epoch and loss is not None} == wanted.losses
     assert trial.score == wanted.score
+    if training.reports_twice:
+        assert all(trial.history[epoch].metrics["train_loss"] == 2 * loss for epoch, loss in wanted.losses.items())
     reported = trial.history[trial.position].metrics | trial.summary
     assert {name: reported.get(name) for name in wanted.summary} == wanted.summary
     assert contents(bench.folder.workdir(trial.id).path) == wanted.files

@@ -81,6 +81,13 @@ class Curve:
             value = next((report.metrics[name] for report in newest_first if name in report.metrics), math.nan)
         return value if math.isfinite(value) else None
 
+    def awaits(self, name: str) -> bool:
+        """Tell whether this metric may still follow the score in a later report, as the score before it had one."""
+        if len(self.scores) < 2 or self.score_position != self.position or name in self.summary:
+            return False
+        before, latest = self.history[self.scores[-2].position], self.history[self.position]
+        return name in before.metrics and name not in latest.metrics
+
     def add_summary(self, metrics: dict[str, float]) -> None:
         """Under `score: last`, a value of the objective from after the loop becomes the score."""
         self.summary |= metrics

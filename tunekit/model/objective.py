@@ -53,6 +53,16 @@ class Objective:
         """Whether a trial's score is a mean of its values, and not a single one of them."""
         return self.rule in ("mean", "recent")
 
+    @property
+    def ranked_metrics(self) -> list[str]:
+        """The names of all metrics that decide a trial's rank: the objective, the constraints and the `tradeoff`."""
+        others = [each.metric for each in self.constraints] + [each.metric for each in self.tradeoff]
+        return others if self.metric is None else [self.metric, *others]
+
+    def may_be_in(self, metrics: Mapping[str, float]) -> bool:
+        """Tell whether a report has the objective. Where none is named, any report may have what a scheduler wants."""
+        return self.metric is None or self.metric in metrics
+
     def value(self, metrics: Mapping[str, float]) -> float | None:
         """Return the objective's value among a report's metrics, or `None` if the report lacks it."""
         if self.metric is None:

@@ -184,7 +184,7 @@ class TrialRecord:
         """The metrics of the `tradeoff`, turned so that lower is better. It is `None` unless the trial has them all."""
         losses = []
         for name, mode in self.objective.tradeoff:
-            if (value := self.curve.metric(name)) is None:
+            if (value := self.metric(name)) is None:
                 return None
             losses.append(value if mode == "min" else -value)
         return losses
@@ -241,6 +241,12 @@ class TrialRecord:
 
     def score_at(self, position: Position) -> float | None:
         return self.curve.score_at(position)
+
+    def metric(self, name: str) -> float | None:
+        """Return the value that goes with the score. While that may still come, an older one does not stand for it."""
+        if self.curve.awaits(name) and not self.has_completed:
+            return None
+        return self.curve.metric(name)
 
     @property
     def restart_points(self) -> list[CheckpointSaved]:
@@ -328,7 +334,7 @@ class TrialRecord:
 
     def _excesses(self) -> list[float | None]:
         """Return how far each constraint is exceeded, relative to its bound, or `None` where the metric is missing."""
-        return [_excess(self.curve.metric(name), low, high) for name, low, high in self.objective.constraints]
+        return [_excess(self.metric(name), low, high) for name, low, high in self.objective.constraints]
 
     def _scored_checkpoints(self, until: Position) -> list[CheckpointSaved]:
         in_range = (saved for saved in self.checkpoints if saved.position <= until)

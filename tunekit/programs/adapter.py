@@ -5,10 +5,11 @@ model with loss=0.5". Often only a later line tells which.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tunekit.model.events import Position
 from tunekit.model.timings import LearnedTimings
-from tunekit.protocol.attempt import Report
+from tunekit.protocol.attempt import LateRow, Report
 from tunekit.reports.adapter import Doubt, Stray
 from tunekit.reports.counter import counts_in
 from tunekit.reports.own_loop import OwnLoopAdapter
@@ -38,6 +39,9 @@ class ProgramAdapter(OwnLoopAdapter):
 
         One that lacks the usual count is held back. If a counted one follows, it was an aside, and is dropped.
         """
+        if isinstance(report, LateRow):
+            self._take_a_late_row(report)
+            return "none"
         if self._lacks_the_count(report):
             self._uncounted.append(report)
             return "none"
@@ -53,6 +57,9 @@ class ProgramAdapter(OwnLoopAdapter):
         An aside does not. Nor does one epoch too many in a count from 0, whose first report may have been a baseline.
         That report is held back, and `end` records it if no other follows.
         """
+        if isinstance(report, LateRow):
+            self._take_a_late_row(report)
+            return False
         if report.origin in self._asides:
             return False
         if not self._has_passed_the_end and self._is_one_epoch_too_many(report):
@@ -91,13 +98,24 @@ class ProgramAdapter(OwnLoopAdapter):
         A program may evaluate once before it trains. Counted as epoch 1, that would shift every later score by one.
         """
         first = self._doubtful_count
-        if first is None:
+        if first is None or isinstance(report, LateRow):
             return False
         own = _counts(report.metrics)
         is_counted_otherwise = bool(own.keys() - first.keys()) or 0 < own.get("epoch", 0) < 1
         if self._progress.position == 1 and is_counted_otherwise:
             return True
         return bool(first) and self._learned().has_epoch_0_baseline
+
+    def _take_a_late_row(self, row: LateRow) -> None:
+        """Add its metrics to the latest score, wherever that has been placed or is held back."""
+        progress = self._progress
+        if self._one_too_many:
+            self._one_too_many = replace(self._one_too_many, metrics=row.metrics | self._one_too_many.metrics)
+        elif progress.position:
+            progress.add_to_the_epoch(row)
+            progress.add_metrics(row.metrics, row.others)
+        else:
+            progress.take_a_baseline(row.metrics)
 
     def _take_a_line(self, report: Report, now: float) -> Advance:
         """Record a report. If it shows that the first was a baseline, the earlier ones move back by one epoch."""

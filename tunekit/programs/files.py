@@ -1,7 +1,7 @@
 """Turn the files in which a program logs its metrics into reports, while they grow.
 
-A row with the objective is a report. The rows before it add their metrics to it.
-Those after the last score are a summary.
+A row with the objective is a report. The rows before it add their metrics to it, and so do those after it that are of
+the same epoch. Any others after the last score are a summary.
 """
 
 import csv
@@ -14,7 +14,7 @@ from pathlib import Path
 from tunekit.model.axis import Axis
 from tunekit.programs.grammar import Ambiguous
 from tunekit.programs.log_formats import COUNTS, EventLog, Row, TextLog
-from tunekit.protocol.attempt import Report, Summary
+from tunekit.protocol.attempt import LateRow, Report, Summary
 
 
 class FileReader:
@@ -29,28 +29,34 @@ class FileReader:
         self._first_step: float | None = None
         self._folder_of_the_objective: str | None = None
         self._since_the_last_score: Row = {}
+        self._latest_score: Row = {}
+        """All that has been logged for the latest score so far, with its counts as the log has them."""
+        self._names_after_a_score: set[str] = set()
+        self._late_or_summary: Row = {}
+        """New names after the latest score. They are of its epoch if another score comes, and otherwise a summary."""
         self._rows_of_add_hparams: list[tuple[Row, str]] = []
         self._scores = 0
         self._old_logs = 0
         self.earlier = self.read(is_last=False, is_old=True)
         """The reports that were in the files before this attempt. `read` never gives them again."""
         self._old_logs = len(self._logs)
+        self._latest_score, self._late_or_summary = {}, {}  # No new row adds to a score of an earlier attempt.
 
     def read(self, is_last: bool, is_old: bool = False) -> list[Report]:
         """Return the new reports. Set `is_last` once the program has ended well. Raises `Ambiguous`."""
         self._find_logs()
-        reports = []
+        reports: list[Report] = []
         for path, log in self._logs.items():
             rows = self._new_rows(path, is_last, is_old)
             # `add_hparams` writes a file of its own, which mostly repeats a score of the real log, at step 0.
             is_beside_a_real_log = log.is_of_add_hparams and len(self._logs) > self._old_logs + 1
             if not is_beside_a_real_log:
-                reports += [self._report(row, path, is_old) for row in rows]
+                reports += [report for row in rows for report in self._reports_of(row, path, is_old)]
             elif not is_old:
                 self._rows_of_add_hparams += [(row, path) for row in rows]
         if is_last:
             reports += self._last_reports()
-        return [report for report in reports if report]
+        return reports
 
     def _find_logs(self) -> None:
         """Begin to follow each new file that matches the pattern. A program creates its logs only as it runs."""
@@ -85,31 +91,59 @@ class FileReader:
             self.names |= dict.fromkeys(row)
         return rows
 
-    def _last_reports(self) -> list[Report | None]:
+    def _last_reports(self) -> list[Report]:
         """Return what counts only at the end: `add_hparams` if no other log had a score, and what followed the last."""
-        reports = []
+        reports: list[Report] = []
         if not self._folder_of_the_objective:
-            reports += [self._report(row, path, is_old=False) for row, path in self._rows_of_add_hparams]
-        rest = {name: value for name, value in self._since_the_last_score.items() if name not in COUNTS}
+            for row, path in self._rows_of_add_hparams:
+                reports += self._reports_of(row, path, is_old=False)
+        rest = _without_counts(self._late_or_summary | self._since_the_last_score)
         if self._scores and rest:
             reports.append(Summary(rest))
         return reports
 
-    def _report(self, row: Row, path: str, is_old: bool) -> Report | None:
+    def _reports_of(self, row: Row, path: str, is_old: bool) -> Iterator[Report]:
+        """Return the reports that this row completes.
+
+        A row that is of the latest score's epoch is reported at once if such rows are known to follow a score.
+        """
+        if not self._is_of_the_latest_score(row):
+            yield from self._reports_of_the_next_score(row, path, is_old)
+            return
+        self._latest_score |= row
+        metrics = _without_counts(row)
+        if self._names_after_a_score.isdisjoint(metrics):
+            self._late_or_summary |= metrics
+        else:
+            yield LateRow(metrics, origin=path)
+
+    def _is_of_the_latest_score(self, row: Row) -> bool:
+        """It is if no later epoch has begun, and it has no other count than that score and repeats no other name."""
+        latest = self._latest_score
+        if not latest or self._since_the_last_score or self._objective in row:
+            return False
+        has_another_count = any(row[name] != latest.get(name) for name in row.keys() & COUNTS)
+        return not has_another_count and latest.keys().isdisjoint(_without_counts(row))
+
+    def _reports_of_the_next_score(self, row: Row, path: str, is_old: bool) -> Iterator[Report]:
         """Return the report of a row with a score. Any other row is kept, and adds to the next score of its epoch."""
         if "epoch" in row and row["epoch"] != self._since_the_last_score.get("epoch"):
             self._since_the_last_score = {}
         self._since_the_last_score |= row
         if self._objective not in row:
-            return None
+            return
+        if self._late_or_summary:
+            self._names_after_a_score |= self._late_or_summary.keys()
+            yield LateRow(self._late_or_summary, origin=path)
         metrics, self._since_the_last_score = self._since_the_last_score, {}
+        self._latest_score, self._late_or_summary = dict(metrics), {}
         self._scores += 1
         self._interpret_the_step(metrics)
         if not is_old:
             self._check_folder(Path(path).parent.name)
         counts = " ".join(f"{name}={row[name]:g}" for name in ("epoch", "step") if name in row)
         source = f"in {Path(path).name}, {counts}".removesuffix(", ")
-        return Report(metrics, source=source, origin=path)
+        yield Report(metrics, source=source, origin=path)
 
     def _interpret_the_step(self, metrics: Row) -> None:
         """Rename a report's `step` for a search in epochs, as TensorBoard calls any count a step.
@@ -140,6 +174,10 @@ class FileReader:
         if folder != first:
             fix = f"Name the one that you mean, like `metric: {folder}/{self._objective}`, or narrow `metrics`."
             raise Ambiguous(f"`{self._objective}` is ambiguous: it is logged in `{first}` and in `{folder}`", fix)
+
+
+def _without_counts(row: Row) -> Row:
+    return {name: value for name, value in row.items() if name not in COUNTS}
 
 
 def merged_by_step(rows: list[Row]) -> Iterator[Row]:

@@ -9,7 +9,7 @@ from tunekit.model.trial_record import TrialRecord
 from tunekit.programs.adapter import ProgramAdapter
 from tunekit.programs.grammar import Ambiguous
 from tunekit.programs.invocation import Invocation
-from tunekit.protocol.attempt import Job, Report
+from tunekit.protocol.attempt import Job, LateRow, Report
 from tunekit.protocol.plan import Plan
 from tunekit.reports.counter import counts_in
 from tunekit.reports.progress import Progress
@@ -28,8 +28,12 @@ def record_unread_scores(plan: Plan, job: Job, record: TrialRecord, emit: Callab
     if record.history:
         reports = _after(last, reports)
     progress = Progress(plan.rules, record, emit, 0.0)
+    progress.resumed_by_itself(record.position)
     adapter = ProgramAdapter(progress, LearnedTimings)
     for report in reports:
+        if isinstance(report, LateRow):
+            adapter.take(report, 0.0)
+            continue
         is_over = progress.is_complete or plan.rules.limits.decide(record) is Decision.COMPLETE
         if is_over or counts_in(report.metrics) <= last:
             return

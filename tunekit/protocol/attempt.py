@@ -194,11 +194,18 @@ class Report:
     """Whether it was read from a program's progress bar."""
     is_optunas: bool = False
     """Whether an Optuna objective made it. Only its returned value is the score, and the others serve pruning."""
+    has_a_checkpoint: bool = False
+    """Whether the code has written a checkpoint of its own, and gives it with this report."""
 
 
 @dataclass(frozen=True)
 class Summary(Report):
     """A report from after the loop."""
+
+
+@dataclass(frozen=True)
+class LateRow(Report):
+    """Metrics that a program has logged after a score, and that belong to that score's position."""
 
 
 @dataclass(frozen=True)

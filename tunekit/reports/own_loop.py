@@ -3,6 +3,8 @@
 A report is placed by its `step` or `epoch`. Without one, the next epoch begins when a name is reported again.
 """
 
+from dataclasses import replace
+
 from tunekit.basics.units import count
 from tunekit.model.events import Position
 from tunekit.protocol.attempt import Report
@@ -18,12 +20,34 @@ class OwnLoopAdapter(Adapter):
     def __init__(self, progress: Progress) -> None:
         super().__init__(progress)
         self._counter = self._new_counter()
-        self._names: set[str] = set()
-        """Those that have been reported at this position."""
+        self._names_before_the_score: set[str] = set()
+        """Those that have come without a count before the first score, and so are taken to precede each score."""
+        self._has_uncounted_batches = False
+        """Whether a count has shown that the reports without one are no epochs."""
+        self._early_metrics: dict[str, float] | None = None
+        """The metrics of reports without a count, which are held back until the next count gives their position."""
         self._sources_of_the_loop: set[str] = set()
         self._source_of_the_score: str | None = None
         self._held_refusal: tuple[str, str] | None = None
         """A refusal of several values at one count waits until that moves on. Otherwise the trial is only stale."""
+
+    def take(self, report: Report, now: float) -> Advance:
+        """Record a report, or hold it back if only the next report with a count can tell where it belongs."""
+        if not (self._progress.sources or self._counter.is_counted(report.metrics) or self._is_a_score(report)):
+            self._names_before_the_score.update(report.metrics)
+        if self._must_wait_for_a_count(report):
+            self._hold_back(report)
+            return "none"
+        if self._early_metrics and not report.is_returned:
+            report = replace(report, metrics=self._early_metrics | report.metrics)
+        self._early_metrics = None
+        return super().take(report, now)
+
+    def take_a_summary(self, report: Report) -> None:
+        """Record a report from after the loop, which shows that the last epoch is over."""
+        self._progress.epoch.is_over = True
+        self._progress.has_a_stray_checkpoint = report.has_a_checkpoint
+        super().take_a_summary(report)
 
     def take_after_the_end(self, report: Report) -> bool:
         """Tell whether a report shows that code which was left to finish trains on, and so must be stopped.
@@ -38,10 +62,11 @@ class OwnLoopAdapter(Adapter):
         value, has_the_last_count = self._value_in(report), self._counter.is_unchanged(report.metrics)
         is_of_the_last_epoch = has_the_last_count if is_counted else not self._begins_an_epoch(report)
         if value is None and is_of_the_last_epoch:
-            self._names.update(report.metrics)
+            self._progress.add_to_the_epoch(report)
             self._progress.add_metrics(report.metrics, report.others)
             return False
         if value is not None and has_the_last_count and self._counts_as_a_further_value(report):
+            self._progress.add_to_the_epoch(report)
             self._progress.add_a_further_value(value)
             return False
         return self._take_past_the_end(report)
@@ -52,7 +77,29 @@ class OwnLoopAdapter(Adapter):
         Code that was stopped is not refused, since its real fault may be a stuck count.
         """
         if is_by_itself:
+            self._progress.epoch.is_over = True
             self._refuse_if_held()
+
+    def _must_wait_for_a_count(self, report: Report) -> bool:
+        """Tell whether this report, of code that counts its others, might be wrongly taken for the next epoch's.
+
+        It might under `steps`, and once that has happened. Nor does such a report ever end the trial.
+        """
+        progress = self._progress
+        if not self._counter.is_in_use or self._counter.is_counted(report.metrics):
+            return False
+        if self._is_a_score(report) or report.done or report.is_returned:
+            return False
+        is_no_epoch = self._axis.unit == "step" or self._has_uncounted_batches or progress.position + 1 > self._axis.end
+        return is_no_epoch and (self._early_metrics is not None or self._begins_an_epoch(report))
+
+    def _hold_back(self, report: Report) -> None:
+        """Keep its metrics for the next report. Its checkpoint cannot wait, and so has no known position."""
+        self._early_metrics = report.metrics | (self._early_metrics or {})
+        self._progress.has_a_stray_checkpoint = report.has_a_checkpoint
+        if report.has_a_checkpoint:
+            problem = f"no restart can use the checkpoints from {report.source}, as that report has no position"
+            self._progress.warn_once("uncounted_checkpoint", f"{problem}; add `{self._axis.unit}` to it")
 
     def _take_past_the_end(self, report: Report) -> bool:
         """Return whether the code must be stopped. It may simply loop for ever, so only a later fold is remarked on.
@@ -96,7 +143,10 @@ class OwnLoopAdapter(Adapter):
         progress, end = self._progress, self._axis.end
         if not progress.position and not self._counter.is_in_use:
             progress.resumed_by_itself(self._counter.resumed_at(report.metrics))
-        position = self._counter.place(report.metrics, progress.position, self._begins_an_epoch(report))
+        position = self._counter.place(report.metrics, self._begins_an_epoch(report))
+        if position and position < progress.position:
+            self._has_uncounted_batches = True
+            progress.go_back(position)
         progress.score_may_follow = self._counter.has_placed
         ends_a_rollout = progress.position < end < (position or 0) <= end * _LONGEST_OVERRUN
         return end if ends_a_rollout and self._axis.unit == "step" else position
@@ -109,20 +159,26 @@ class OwnLoopAdapter(Adapter):
         progress = self._progress
         if self._value_in(report) is not None and (position != progress.position or progress.value is None):
             self._source_of_the_score = self._source_of(report)
-        if position and position <= self._axis.end:
-            if position > progress.position:
-                self._refuse_if_held()
-                self._names.clear()
-            self._names.update(report.metrics)
+        is_in_the_training = bool(position and position <= self._axis.end)
+        if position and is_in_the_training and position > progress.position:
+            self._refuse_if_held()
+        advance = super()._take_at(position, report, now)
+        if is_in_the_training:
+            progress.add_to_the_epoch(report)
             self._sources_of_the_loop.add(self._source_of(report))
-        return super()._take_at(position, report, now)
+        return advance
 
     def _begins_an_epoch(self, report: Report) -> bool:
         """Tell whether a report without a count begins an epoch, which it does by repeating a name of the last."""
         if self._progress.rules.objective.metric is None:
             return True  # In a Tuner that names no objective, any report may be what its scheduler wants.
-        is_the_first, is_empty = not self._names, not report.metrics
-        return is_the_first or is_empty or not self._names.isdisjoint(report.metrics)
+        follows_a_counted_score = self._counter.is_in_use and self._progress.value is not None
+        if follows_a_counted_score and not self._names_before_the_score.isdisjoint(report.metrics):
+            return True
+        return self._progress.epoch.is_ended_by(report)
+
+    def _is_a_score(self, report: Report) -> bool:
+        return self._progress.rules.objective.may_be_in(report.metrics)
 
     def _counts_as_a_further_value(self, report: Report) -> bool:
         """Tell whether a second value of the objective at one position counts towards the score, and so is no stray.
@@ -181,4 +237,4 @@ class OwnLoopAdapter(Adapter):
         return report.source
 
     def _new_counter(self) -> OwnCounter:
-        return OwnCounter(self._axis, self._record, self._progress.warn_once, self._refuse)
+        return OwnCounter(self._progress, self._refuse)

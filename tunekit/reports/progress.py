@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from tunekit.model.events import Event, Position, Reported, Rewound, Summarized, Warned
 from tunekit.model.trial_record import TrialRecord
+from tunekit.protocol.attempt import Report
 from tunekit.protocol.plan import Rules
+from tunekit.reports.epoch import Epoch
 from tunekit.reports.mistakes import mistakes_in
 from tunekit.watchdog.finding import Finding
 
@@ -42,6 +44,8 @@ class Progress:
         self.checked_in_at: Position = 0
         self.value: float | None = None
         """The objective as this attempt has reported it at this position."""
+        self.epoch = Epoch.first(rules.objective, record)
+        """What a loop of the code's own has given at this position. Any other loop says when its turn is over."""
         self.others: dict[str, Any] = {}
         """The values at this position that are not numbers."""
         self.sources: dict[Position, str] = {}
@@ -54,6 +58,8 @@ class Progress:
         """Whether it has recorded anything that the driver has not been asked about."""
         self.score_may_follow = False
         """Whether the code may report other metrics at a position first, and only then its score."""
+        self.has_a_stray_checkpoint = False
+        """Whether the code has just given a checkpoint that is of no epoch, such as one from after its loop."""
         self.awaits_result = False
         """Whether the code ends only by returning its score, or by giving up."""
         self.misreading: Finding | None = None
@@ -96,10 +102,7 @@ class Progress:
         return self._is_done or self.has_reached(self._axis.end)
 
     def has_reached(self, position: Position) -> bool:
-        """Tell whether the attempt has come as far as this position, and has no score left to give there.
-
-        An attempt that is ended at a position waits for this, or it would be cut off between two reports of one epoch.
-        """
+        """Tell whether the attempt is past this position, or is at it and cannot be about to give its score there."""
         if self.position != position:
             return self.position > position
         awaits_the_score = self.score_may_follow and self.value is None and self.rules.objective.metric is not None
@@ -113,7 +116,8 @@ class Progress:
         if self.sources:
             self.refuse("a score before its loop was counted as a part of the training", "add step=0 to that report")
         self.resumed_by_itself(position)
-        self.can_resume, self.value, self.score_may_follow = True, None, False
+        self.can_resume, self.value = True, None
+        self.score_may_follow = False  # The restored epoch is whole, and the code will not report it again.
 
     def resumed_by_itself(self, position: Position) -> None:
         """Take note that the attempt goes on from this position, whoever has restored it."""
@@ -122,8 +126,13 @@ class Progress:
     def arrive(self, position: Position) -> None:
         """Move on to the position that the attempt has trained to, if further, and clear the last one's values."""
         if position > self.position:
-            self.position, self.value, self.others = position, None, {}
-            self.has_unchecked_progress = True
+            self._move_to(position)
+
+    def go_back(self, position: Position) -> None:
+        """Drop what lies beyond this position, as reports that were taken for epochs have turned out to be none."""
+        self._rewind(position)
+        self._move_to(position)
+        self.value = self.record.score_at(position)
 
     def finish(self) -> None:
         """Take note that the training is complete, whatever its position."""
@@ -161,6 +170,12 @@ class Progress:
             self._interval_began = now
             return "interval"
         return "position" if is_new else "none"
+
+    def add_to_the_epoch(self, report: Report) -> None:
+        """Take note of the parts that a loop of the code's own has given at this position."""
+        self.epoch.add(report)
+        self.has_a_stray_checkpoint = False
+        self.has_unchecked_progress |= report.has_a_checkpoint
 
     def add_metrics(self, metrics: dict[str, float], others: dict[str, Any], seconds: float = 0.0) -> None:
         """Record them at the present position, where the first value of each name stands.
@@ -236,6 +251,10 @@ class Progress:
     def warn_once(self, kind: str, message: str) -> None:
         if not any(warning.kind == kind for warning in self.record.warnings):
             self._emit(Warned(self.record.id, kind, message))
+
+    def _move_to(self, position: Position) -> None:
+        self.position, self.value, self.others, self.epoch = position, None, {}, self.epoch.next()
+        self.has_unchecked_progress = True
 
     def _emit(self, event: Event) -> None:
         self.has_news = True

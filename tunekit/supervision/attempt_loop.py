@@ -81,7 +81,7 @@ class AttemptLoop:
             now = running.clock.now()
             running.observer.count_beats(now)
             if running.stage is Stage.EXITED or self._interruption.must_kill(now) or now >= running.kill_at:
-                self._sealing.seal()
+                self._sealing.close()
                 return
             if running.observer.sample(now):
                 self._apply_the_watchdog(now)

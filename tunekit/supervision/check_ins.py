@@ -50,7 +50,11 @@ class CheckIns:
             is_due = is_possible and self._checkpointing.should_save_final(now)
             return SaveAnswer(self._record.best_position if is_due else None)
         self._progress.arrive(question.position or 0)
-        if self._running.stage is not Stage.TRAINING or not self._progress.has_unchecked_progress:
+        stage = self._running.stage
+        is_finishing = stage is Stage.FINISHING
+        if stage <= Stage.FINISHING and self._checkpointing.takes_an_offer_out_of_turn(question, now, is_finishing):
+            return SaveAnswer(self._progress.position)
+        if stage is not Stage.TRAINING or not self._progress.has_unchecked_progress:
             return SaveAnswer(None)
         self._look_at_its_resources(question, now)
         is_saving = self._sealing.is_saving_in_the_background
@@ -76,14 +80,14 @@ class CheckIns:
     def _verdict(self, question: AskToProceed) -> Verdict:
         """Tell the attempt what to do now.
 
-        The driver is asked only if there is news for it, as that holds up the training.
+        The driver is asked only if there is news for it, as that holds up the training, and only about whole epochs.
         """
         running, progress = self._running, self._progress
         if running.stage is not Stage.TRAINING:
             return "end" if running.stage is Stage.FINISHING else "abort"
         had_progress = progress.has_unchecked_progress
         progress.has_unchecked_progress, progress.checked_in_at = False, progress.position
-        if progress.has_news and question.can_be_pruned:
+        if progress.has_news and question.can_be_pruned and not progress.epoch.is_open:
             self._get_a_new_decision()
         if self._checkpointing.lacks_checkpoints_for_pbt():
             finding = Finding("bad_report", "it has no checkpoint to pause at").diagnosed(NO_CHECKPOINT_FOR_PBT)
@@ -142,10 +146,13 @@ class CheckIns:
         """How the attempt ends here, or `None` if it trains on.
 
         An Optuna objective, which `awaits_result`, is neither completed nor pruned from here, as it must end by itself.
+        An open epoch is not cut short. At the trial's end the code is left to finish, and gives the rest of it then.
         """
+        if self._progress.is_complete and not self._progress.awaits_result:
+            return "completed"
+        if self._progress.epoch.is_open:
+            return None
         if not self._progress.awaits_result:
-            if self._progress.is_complete:
-                return "completed"
             if self._is_pruned:
                 return "pruned"
             if self._is_out_of_patience:
@@ -171,7 +178,8 @@ class CheckIns:
 
     @property
     def _is_saved(self) -> bool:
-        return self._progress.can_resume and self._saves.position == self._progress.position
+        progress = self._progress
+        return progress.can_resume and self._saves.position == progress.position and not progress.epoch.is_open
 
     @property
     def _is_the_last_chance_to_save(self) -> bool:

@@ -63,6 +63,18 @@ class Checkpointing:
         self._saves_final = bool(position and record.curve.score != record.score_at(position))
         return self._saves_final
 
+    def takes_an_offer_out_of_turn(self, question: AskToSave, now: float, is_finishing: bool) -> bool:
+        """Tell whether to keep a checkpoint that the code has given outside its epochs, or after its last score.
+
+        The code has asked for it, so it is kept. After a score from after the loop, it is that score's state.
+        """
+        progress = self._progress
+        is_given = progress.has_a_stray_checkpoint or (is_finishing and progress.epoch.has_a_checkpoint)
+        if not (question.offered and question.possible and is_given and progress.position and not progress.misreading):
+            return False
+        self.should_save_final(now)
+        return True
+
     def saved(self, saved: Saved, path: str, now: float) -> CheckpointSaved:
         """Return the event, which may be recorded only once the checkpoint is sealed.
 
@@ -76,11 +88,12 @@ class Checkpointing:
             return CheckpointSaved(
                 record.id, position, path, saved.size, round(seconds, 4), scored=True, resumable=False
             )
-        self.policy.saved(position if saved.resumable else None, seconds, now)
+        resumable = saved.resumable and not self._progress.has_a_stray_checkpoint
+        self.policy.saved(position if resumable else None, seconds, now)
         self._progress.has_news = True
         scored = saved.score is not None and saved.score == record.score_at(position)
         return CheckpointSaved(
-            record.id, position, path, saved.size, round(seconds, 4), scored, saved.resumable, saved.extendable
+            record.id, position, path, saved.size, round(seconds, 4), scored, resumable, saved.extendable
         )
 
     def lacks_checkpoints_for_pbt(self) -> bool:

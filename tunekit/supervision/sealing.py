@@ -2,15 +2,20 @@
 
 The attempt writes the files. A small checkpoint is then sealed here, while the training goes on. A large one would keep
 the supervisor from watching, so a thread of the attempt seals it and says when it has.
+
+A checkpoint that the code gives in an open epoch also waits for the rest of that epoch. A restart from it would never
+report that rest, and its score may be in it.
 """
 
 import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from tunekit.model.events import CheckpointSaved
 from tunekit.protocol.attempt import Saved, Sealed
+from tunekit.reports.epoch import Epoch
 from tunekit.store.checkpoints import seal_checkpoint
 from tunekit.supervision import findings
 from tunekit.supervision.checkpointing import Checkpointing
@@ -22,14 +27,25 @@ _SECONDS_TO_SEAL = 1500.0
 """A shared disk can stall for minutes."""
 
 
+class _Unrecorded(NamedTuple):
+    event: CheckpointSaved
+    epoch: Epoch | None
+    """The epoch in which it was given, if any."""
+
+    def changed(self, **fields: Any) -> "_Unrecorded":
+        return _Unrecorded(replace(self.event, **fields), self.epoch)
+
+
 class Sealing:
     def __init__(self, running: RunningAttempt, checkpointing: Checkpointing) -> None:
         self.has_held_a_copy = False
         """Whether the attempt has kept a second copy of its state in memory, for a save in the background."""
         self._running, self._checkpointing = running, checkpointing
-        self._unsealed: tuple[Path, CheckpointSaved] | None = None
-        self._in_the_background: list[CheckpointSaved] = []
+        self._unsealed: tuple[Path, _Unrecorded] | None = None
+        self._in_the_background: list[_Unrecorded] = []
         """The checkpoint that the attempt's thread is writing, and then any that waits for its turn."""
+        self._sealed: _Unrecorded | None = None
+        """The checkpoint that is whole on the disk, and waits for the rest of its epoch."""
         self._has_lost_one = False
 
     @property
@@ -42,21 +58,23 @@ class Sealing:
         The journal must never list a checkpoint that a crash could still lose.
         """
         path = self._running.plan.placement.folder.as_recorded(saved.folder)
-        event = self._checkpointing.saved(saved, path, now)
+        progress = self._running.progress
+        epoch = None if progress.has_a_stray_checkpoint else progress.epoch
+        checkpoint = _Unrecorded(self._checkpointing.saved(saved, path, now), epoch)
         self.has_held_a_copy |= saved.has_a_copy
         if saved.sealed_by == "supervisor" and isinstance(saved.folder, Path):
-            self._unsealed = saved.folder, event
+            self._unsealed = saved.folder, checkpoint
         elif saved.sealed_by == "background":
-            self._in_the_background.append(event)
+            self._in_the_background.append(checkpoint)
         else:
-            self._running.emit(event)
+            self._take_a_sealed_one(checkpoint)
 
     def on_sealed_in_the_background(self, sealed: Sealed) -> None:
         """Record the checkpoint that the attempt's thread has sealed, unless its reports were refused meanwhile.
 
         None is recorded after one that has failed. A restart from it would never save the lost one's score again.
         """
-        event, progress = self._in_the_background.pop(0), self._running.progress
+        checkpoint, progress = self._in_the_background.pop(0), self._running.progress
         if self._has_lost_one:
             return
         if sealed.error:
@@ -64,27 +82,61 @@ class Sealing:
             self._fail(sealed.error)
         elif not progress.misreading:
             progress.has_news = True
-            self._running.emit(replace(event, size=sealed.size))
+            self._take_a_sealed_one(checkpoint.changed(size=sealed.size))
 
     def on_replaced(self) -> None:
         """Forget the checkpoint that was waiting. The journal has never heard of it."""
         self._in_the_background.pop()
 
     def seal(self) -> None:
-        """Seal and record the checkpoint that the attempt has left to its supervisor, if there is one."""
+        """Record any checkpoint whose epoch is now whole, and seal any that the attempt has left to its supervisor."""
+        self._record_unless_its_epoch_is_open()
         if not self._unsealed:
             return
-        (folder, event), self._unsealed = self._unsealed, None
+        (folder, checkpoint), self._unsealed = self._unsealed, None
         began = time.monotonic()
         try:
-            call_within(_SECONDS_TO_SEAL, partial(seal_checkpoint, folder, event.position))
+            call_within(_SECONDS_TO_SEAL, partial(seal_checkpoint, folder, checkpoint.event.position))
         except OSError as error:
             self._fail(error)
             return
         seconds = time.monotonic() - began
         self._running.watch.discard_silence(self._running.clock.now())  # The attempt may have waited for an answer.
         self._checkpointing.policy.sealed(seconds)
-        self._running.emit(replace(event, seconds=round(event.seconds + seconds, 4)))
+        self._take_a_sealed_one(checkpoint.changed(seconds=round(checkpoint.event.seconds + seconds, 4)))
+
+    def close(self) -> None:
+        """Record what is left, now that the attempt has ended."""
+        self.seal()
+        self._record()
+
+    def _take_a_sealed_one(self, checkpoint: _Unrecorded) -> None:
+        """Only the latest checkpoint waits for its epoch, so that retention can delete those before it."""
+        self._record()
+        self._sealed = checkpoint
+        self._record_unless_its_epoch_is_open()
+
+    def _record_unless_its_epoch_is_open(self) -> None:
+        if self._sealed and not (self._sealed.epoch and self._sealed.epoch.is_open):
+            self._record()
+
+    def _record(self) -> None:
+        """Record the sealed checkpoint, unless the reports at its position no longer count.
+
+        It is the score's also if the two came in different reports. No restart goes on from an epoch that is open.
+        """
+        if self._sealed is None:
+            return
+        (event, epoch), self._sealed = self._sealed, None
+        progress = self._running.progress
+        if epoch and epoch.has_a_checkpoint:
+            if progress.misreading or event.position > progress.position:
+                return
+            score = epoch.score_of_its_checkpoint
+            is_the_scores = score is not None and score == progress.record.score_at(event.position)
+            can_restart = event.resumable and not epoch.is_open
+            event = replace(event, scored=event.scored or is_the_scores, resumable=can_restart)
+        self._running.emit(event)
 
     def _fail(self, error: Exception) -> None:
         """Fail the attempt as if its own save had raised, so that a full disk gets its usual diagnosis."""

@@ -82,7 +82,8 @@ class Supervisor:
         self._files = folder.lend_files(record.id) if plan.placement.lends_files else folder.files(record.id)
         self._workdir = folder.workdir(record.id)
         self._earlier_files = EarlierFiles(folder, record)
-        self._last_judged = self._latest_news
+        self._judged_position = record.position
+        self._judged_score_position = record.scores[-1].position if record.scores else 0
         self._needs_a_copy = False
         """Whether an attempt has failed at something that only an overlay refuses."""
         self._import_seconds_saved = 0.0
@@ -380,19 +381,28 @@ class Supervisor:
         """
         record = self.record
         decision = self._uplink.ask(record, self._plan.rules.limits)
-        if decision is Decision.GO and record.pruned_at is None and self._last_judged < self._latest_news:
-            self._last_judged = self._latest_news
-            decision = self._judge(record.history[record.position])
+        while decision is Decision.GO and record.pruned_at is None and (report := self._take_an_unjudged_report()):
+            decision = self._judge(report)
         record.is_pausing = decision is Decision.PAUSE
         if decision is Decision.PRUNE:
             record.pruned_at = record.pruned_at or record.position
         return decision
 
-    @property
-    def _latest_news(self) -> tuple[Position, bool]:
-        """The trial's position and whether it has its score there, which may come in a later report of that epoch."""
-        position = self.record.position
-        return position, self.record.score_at(position) is not None
+    def _take_an_unjudged_report(self) -> Reported | None:
+        """Return the earliest score that `judge` has not seen, or else the latest report if its position is new.
+
+        There can be two such scores, as none is judged while its epoch is open.
+        """
+        record = self.record
+        scored = [score.position for score in record.scores[-2:] if score.position > self._judged_score_position]
+        if scored:
+            position = self._judged_score_position = scored[0]
+        elif record.position > self._judged_position:
+            position = record.position
+        else:
+            return None
+        self._judged_position = max(self._judged_position, position)
+        return record.history[position]
 
     def _keep_waiting(self) -> bool:
         """Show the driver that this supervisor is alive, and return false once it is interrupted."""

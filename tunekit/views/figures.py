@@ -308,7 +308,7 @@ def front(record: SearchRecord, metric: str = "") -> FigureJson:
 
 def _front_points(trials: list[TrialRecord], metric: str) -> list[Point]:
     """Return the metric and the score of each trial that has both, from left to right."""
-    points = [Point(trial.curve.metric(metric), trial.score, _name_beside_its_score(trial)) for trial in trials]
+    points = [Point(trial.metric(metric), trial.score, _name_beside_its_score(trial)) for trial in trials]
     return sorted(point for point in points if point.x is not None and point.y is not None)
 
 

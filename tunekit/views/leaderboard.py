@@ -30,7 +30,7 @@ def columns_for(record: SearchRecord, trials: Sequence[TrialRecord]) -> list[Col
     scores = [wording.score_text(trial) for trial in trials]
     columns.append(Column(record.objective.metric or "score", scores, is_decisive=not means))
     for name in wording.other_metrics(record):
-        columns.append(Column(name, [wording.number(trial.curve.metric(name)) for trial in trials]))
+        columns.append(Column(name, [wording.number(trial.metric(name)) for trial in trials]))
     columns.append(Column(record.axis.key, [format_position(trial.position) for trial in trials]))
     if any(trial.parent is not None for trial in trials):
         columns.append(Column("parent", [wording.parent_text(record, trial) for trial in trials]))

@@ -73,7 +73,7 @@ class TrialResult:
         self.schedule = [{"position": at, "config": each.exact_config} for at, each in view.record.ancestry(record)]
         self.seed = record.seed
         self.summary = dict(record.summary)
-        self.tradeoff = {name: record.curve.metric(name) for name, _ in record.objective.tradeoff}
+        self.tradeoff = {name: record.metric(name) for name, _ in record.objective.tradeoff}
 
     @cached_property
     def config(self) -> dict[str, Any]:

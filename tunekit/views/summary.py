@@ -94,7 +94,7 @@ def _no_winner_facts(record: SearchRecord) -> Iterator[Fact]:
     nearest = record.standing.ranking[0]
     values = {}
     for name, _, _ in record.objective.constraints:
-        value = nearest.curve.metric(name)
+        value = nearest.metric(name)
         values[name] = "unreported" if value is None else value
     yield Fact("best", "none: no trial meets the constraints")
     yield Fact("nearest", f"trial {nearest.id}, {wording.pairs(values)} · {wording.config_line(record, nearest)}")

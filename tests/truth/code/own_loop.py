@@ -11,7 +11,7 @@ def train(config, trial):
         count = model.count(position)
         loss = model.train(position)
         if "several reports" in model.habits:
-            trial.report(cost=model.cost, **count)
+            trial.report(cost=model.cost, **(count if config["x"] % 2 else {}))
             trial.report(loss=loss, **count)
         else:
             trial.report(loss=loss, cost=model.cost, **count)

@@ -34,7 +34,8 @@ class OwnLoop:
         `checkpoint` fills the folder of the report's checkpoint. If `is_written`, the code has made that checkpoint
         already, and it is always kept. Otherwise the function is called only when a save is due.
         """
-        report = replace(report, source=report.source or callers_line())
+        has_a_checkpoint = checkpoint is not None and is_written
+        report = replace(report, source=report.source or callers_line(), has_a_checkpoint=has_a_checkpoint)
         ends_an_epoch = checkpoint or report.done or report.is_returned
         if not ends_an_epoch and self._may_be_a_baseline(report):
             self._held.append(report)

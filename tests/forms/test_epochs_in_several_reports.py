@@ -1,0 +1,205 @@
+"""An epoch that the code gives in several reports has the result that it would have in a single one."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.bench import losses
+from support.sources import held, write
+from tunekit.model.objective import Constraint, Objective
+
+FAST_ENOUGH = Objective("loss", "min", constraints=(Constraint("latency", None, 10),))
+LOSSES = {1: 0.9, 2: 0.5, 3: 0.1, 4: 0.4}
+LATENCIES = {1: 5, 2: 6, 3: 50, 4: 7}
+
+
+def scores(trial):
+    return {score.position: score.value for score in trial.scores}
+
+
+@pytest.mark.parametrize(
+    ("unit", "first", "stride", "reports_before"),
+    [
+        ("epoch", 1, 1, 1),
+        ("epoch", 0, 1, 1),
+        ("epoch", 1, 1, 3),
+        ("epoch", 2, 2, 2),
+        ("epoch", 0.5, 0.5, 1),
+        ("step", 100, 100, 1),
+        ("step", 100, 100, 3),
+    ],
+)
+def test_reports_without_a_count_do_not_move_those_that_have_one(bench, unit, first, stride, reports_before):
+    def train(config, trial):
+        for turn in range(6):
+            for _ in range(reports_before):
+                trial.report(train_loss=turn)
+            trial.report(loss=1 / (turn + 1), **{unit: first + turn * stride})
+
+    trial = bench.run(train, **{f"{unit}s": int(6 * stride)})
+
+    assert (trial.status, trial.warnings) == ("completed", [])
+    assert scores(trial) == {stride * turn: 1 / turn for turn in range(1, 7)}
+    assert [trial.history[position].metrics["train_loss"] for position in list(scores(trial))[1:]] == [1, 2, 3, 4, 5]
+
+
+def test_batches_without_a_count_do_not_end_a_trial_that_counts_its_epochs(bench):
+    def train(config, trial):
+        for epoch, loss in LOSSES.items():
+            trial.report(rate=0.1, epoch=epoch)
+            for batch in range(20):
+                trial.report(train_loss=batch)
+            trial.report(loss=loss, epoch=epoch)
+
+    assert losses(bench.run(train, epochs=5)) == LOSSES
+
+
+def test_a_count_that_comes_after_the_score_is_of_the_same_epoch(bench):
+    def train(config, trial):
+        for epoch, loss in LOSSES.items():
+            trial.report(loss=loss)
+            trial.report(latency=LATENCIES[epoch], epoch=epoch)
+
+    trial = bench.run(train, objective=FAST_ENOUGH)
+
+    assert (losses(trial), trial.metric("latency")) == (LOSSES, 50)
+
+
+def latency_after_the_score(config, trial):
+    for epoch, loss in LOSSES.items():
+        trial.report(loss=loss)
+        if epoch == config.get("dies_in"):
+            raise ValueError("the benchmark has failed")
+        trial.report(latency=LATENCIES[epoch])
+
+
+def test_the_target_is_not_reached_on_the_latency_of_the_epoch_before(bench):
+    trial = bench.run(latency_after_the_score, objective=FAST_ENOUGH, target=0.2)
+
+    assert (trial.status, trial.is_infeasible) == ("completed", True)
+
+
+def test_a_trial_is_pruned_once_its_epoch_is_whole(bench):
+    trial = bench.run(latency_after_the_score, objective=FAST_ENOUGH, prune_at=3)
+
+    assert (trial.status, trial.position, trial.is_infeasible) == ("pruned", 3, True)
+
+
+def test_a_score_whose_latency_never_came_does_not_meet_the_constraint(bench):
+    trial = bench.run(latency_after_the_score, config={"dies_in": 3}, objective=FAST_ENOUGH)
+
+    assert (trial.score, trial.final_score) == (0.1, None)
+
+
+def test_no_score_is_kept_from_the_scheduler_by_a_report_that_does_not_come_again(bench):
+    def train(config, trial):
+        for epoch in range(1, 9):
+            trial.report(loss=epoch)
+            trial.report(**{f"only_in_{epoch}": 1})
+
+    trial = bench.run(train, epochs=8, prune_at=4)
+
+    assert (trial.status, bench.judged_scores) == ("pruned", [1, 2, 3, 4])
+
+
+def ray_function(config):
+    """`order` has the parts of each report. It dies once in epoch 3, before report `dies_before`."""
+    from ray import tune
+
+    restored = tune.get_checkpoint()
+    done = int(Path(restored.path, "epoch").read_text()) if restored else 0
+    for epoch in range(done + 1, 5):
+        values = {"loss": LOSSES[epoch], "latency": LATENCIES[epoch], "train_loss": epoch}
+        for number, parts in enumerate(config["order"]):
+            if (epoch, number) == (3, config.get("dies_before")) and not os.path.exists(config["mark"]):
+                Path(config["mark"]).touch()
+                os._exit(1)
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "epoch").write_text(str(epoch))
+                checkpoint = tune.Checkpoint.from_directory(folder) if "checkpoint" in parts else None
+                tune.report({name: values[name] for name in parts if name in values}, checkpoint=checkpoint)
+
+
+def epoch_in(bench, saved):
+    return int((bench.folder.path / saved.path / "epoch").read_text())
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        [["train_loss", "checkpoint"], ["loss", "latency"]],
+        [["loss", "checkpoint"], ["latency"]],
+        [["loss", "latency"], ["checkpoint"]],
+    ],
+    ids=["checkpoint first", "latency last", "checkpoint alone"],
+)
+def test_a_restart_between_two_reports_loses_neither_a_metric_nor_the_scores_state(bench, tmp_path, order):
+    config = {"order": order, "dies_before": 1, "mark": str(tmp_path / "died")}
+
+    trial = bench.run(ray_function, config=config, objective=FAST_ENOUGH)
+
+    assert (trial.status, trial.attempts, losses(trial)) == ("completed", 2, LOSSES)
+    assert {epoch: report.metrics["latency"] for epoch, report in trial.history.items()} == LATENCIES
+    assert (epoch_in(bench, trial.best_checkpoint), epoch_in(bench, trial.restart_points[-1])) == (3, 4)
+
+
+def test_a_checkpoint_from_the_middle_of_an_epoch_is_not_offered_as_the_scores(bench):
+    order = [["train_loss", "checkpoint"], ["train_loss"], ["loss"]]
+
+    def train(config):
+        from ray import tune
+
+        with tempfile.TemporaryDirectory() as folder:
+            for epoch, loss in LOSSES.items():
+                for parts in order:
+                    checkpoint = tune.Checkpoint.from_directory(folder) if "checkpoint" in parts else None
+                    tune.report({parts[0]: loss, "epoch": epoch}, checkpoint=checkpoint)
+
+    trial = bench.run(train)
+
+    assert (losses(trial), trial.best_checkpoint) == (LOSSES, None)
+
+
+@pytest.mark.parametrize(("metrics", "is_the_scores"), [({"test": 1}, False), ({"loss": 0.3}, True)])
+def test_a_checkpoint_from_after_the_loop_is_kept(bench, metrics, is_the_scores):
+    def train(config):
+        from ray import tune
+
+        for loss in LOSSES.values():
+            tune.report({"loss": loss})
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "epoch").write_text("4")
+            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+
+    trial = bench.run(train, score="last")
+
+    assert [(epoch_in(bench, saved), saved.scored, saved.resumable) for saved in trial.checkpoints] == [
+        (4, is_the_scores, False)
+    ]
+
+
+@pytest.mark.parametrize("counted", [("loss", "latency"), ("loss",), ()])
+def test_a_programs_row_after_its_score_is_of_that_epoch_however_late_it_comes(bench, root, counted):
+    rows = [
+        {name: values[epoch]} | ({"epoch": epoch} if name in counted else {})
+        for epoch in LOSSES
+        for name, values in (("loss", LOSSES), ("latency", LATENCIES))
+    ]
+    lines = [json.dumps(row) for row in [*rows, {"test": 0.7}]]
+    source = f"""
+        import time
+        for line in {lines}:
+            with open("log.jsonl", "a") as log:
+                print(line, file=log)
+            time.sleep(0.3)
+    """
+    write(root, {"train.py": source})
+    command = {"run": "python train.py", "metrics": {"jsonl": "log.jsonl"}}
+
+    trial = bench.run(held(root, command=command), objective=FAST_ENOUGH)
+
+    assert {epoch: report.metrics.get("latency") for epoch, report in trial.history.items()} == LATENCIES
+    assert (trial.summary, trial.is_infeasible) == ({"test": 0.7}, True)
