@@ -82,10 +82,11 @@ def test_the_target_is_not_reached_on_the_latency_of_the_epoch_before(bench):
     assert (trial.status, trial.is_infeasible) == ("completed", True)
 
 
-def test_a_trial_is_pruned_once_its_epoch_is_whole(bench):
-    trial = bench.run(latency_after_the_score, objective=FAST_ENOUGH, prune_at=3)
+@pytest.mark.parametrize("epoch", [1, 3])
+def test_a_trial_is_pruned_once_its_epoch_is_whole(bench, epoch):
+    trial = bench.run(latency_after_the_score, objective=FAST_ENOUGH, prune_at=epoch)
 
-    assert (trial.status, trial.position, trial.is_infeasible) == ("pruned", 3, True)
+    assert (trial.status, trial.position, trial.metric("latency")) == ("pruned", epoch, LATENCIES[epoch])
 
 
 def test_a_score_whose_latency_never_came_does_not_meet_the_constraint(bench):
@@ -98,9 +99,10 @@ def test_no_score_is_kept_from_the_scheduler_by_a_report_that_does_not_come_agai
     def train(config, trial):
         for epoch in range(1, 9):
             trial.report(loss=epoch)
-            trial.report(**{f"only_in_{epoch}": 1})
+            if epoch % 2 == 0:
+                trial.report(latency=1)
 
-    trial = bench.run(train, epochs=8, prune_at=4)
+    trial = bench.run(train, epochs=8, objective=FAST_ENOUGH, prune_at=4)
 
     assert (trial.status, bench.judged_scores) == ("pruned", [1, 2, 3, 4])
 
@@ -143,24 +145,55 @@ def test_a_restart_between_two_reports_loses_neither_a_metric_nor_the_scores_sta
 
     assert (trial.status, trial.attempts, losses(trial)) == ("completed", 2, LOSSES)
     assert {epoch: report.metrics["latency"] for epoch, report in trial.history.items()} == LATENCIES
-    assert (epoch_in(bench, trial.best_checkpoint), epoch_in(bench, trial.restart_points[-1])) == (3, 4)
+    assert {(saved.position, epoch_in(bench, saved)) for saved in trial.checkpoints} == {(3, 3), (4, 4)}
+    is_known_to_be_the_scores = ["loss", "checkpoint"] in order
+    assert bool(trial.best_checkpoint) == is_known_to_be_the_scores != bool(trial.warnings)
 
 
-def test_a_checkpoint_from_the_middle_of_an_epoch_is_not_offered_as_the_scores(bench):
-    order = [["train_loss", "checkpoint"], ["train_loss"], ["loss"]]
-
-    def train(config):
+def test_a_restart_from_a_checkpoint_that_was_filed_too_early_keeps_the_scores(bench, tmp_path):
+    def train(config, trial):
         from ray import tune
 
-        with tempfile.TemporaryDirectory() as folder:
-            for epoch, loss in LOSSES.items():
-                for parts in order:
-                    checkpoint = tune.Checkpoint.from_directory(folder) if "checkpoint" in parts else None
-                    tune.report({parts[0]: loss, "epoch": epoch}, checkpoint=checkpoint)
+        restored = tune.get_checkpoint()
+        done = int(Path(restored.path, "epoch").read_text()) if restored else 0
+        for turn in range(done + 1, 5):
+            if (turn, trial.attempt) == (4, 1):
+                os._exit(1)
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "epoch").write_text(str(turn))
+                tune.report({"train_loss": turn}, checkpoint=tune.Checkpoint.from_directory(folder))
+            tune.report({"loss": LOSSES[turn], "step": 100 * turn})
 
-    trial = bench.run(train)
+    trial = bench.run(train, steps=400)
 
-    assert (losses(trial), trial.best_checkpoint) == (LOSSES, None)
+    assert (scores(trial), trial.best_checkpoint) == ({100 * turn: loss for turn, loss in LOSSES.items()}, None)
+
+
+def test_code_that_resumes_by_itself_keeps_its_scores_though_its_first_report_has_no_count(bench):
+    def train(config, trial):
+        done = trial.dir / "done"
+        for epoch in range(int(done.read_text()) + 1 if done.exists() else 1, 5):
+            if (epoch, trial.attempt) == (4, 1):
+                os._exit(1)
+            trial.report(train_loss=epoch)
+            trial.report(loss=LOSSES[epoch], epoch=epoch)
+            done.write_text(str(epoch))
+
+    assert losses(bench.run(train)) == LOSSES
+
+
+@pytest.mark.parametrize("unit", ["epoch", "step"])
+def test_a_report_after_a_counted_score_stays_with_it_though_it_repeats_a_name(bench, unit):
+    def train(config, trial):
+        for epoch, loss in LOSSES.items():
+            trial.report(loss=loss, seconds=1, **{unit: epoch})
+            trial.report(latency=LATENCIES[epoch], seconds=2)
+        trial.report(test=0.7, seconds=3)
+
+    trial = bench.run(train, **{f"{unit}s": 5})
+
+    assert {epoch: report.metrics["latency"] for epoch, report in trial.history.items()} == LATENCIES
+    assert trial.metric("test") == 0.7
 
 
 @pytest.mark.parametrize(("metrics", "is_the_scores"), [({"test": 1}, False), ({"loss": 0.3}, True)])
@@ -181,8 +214,8 @@ def test_a_checkpoint_from_after_the_loop_is_kept(bench, metrics, is_the_scores)
     ]
 
 
-@pytest.mark.parametrize("counted", [("loss", "latency"), ("loss",), ()])
-def test_a_programs_row_after_its_score_is_of_that_epoch_however_late_it_comes(bench, root, counted):
+def run_a_program_that_logs(bench, root, counted, pauses):
+    """`counted` has the names whose rows have a count. `pauses` has the seconds before each row."""
     rows = [
         {name: values[epoch]} | ({"epoch": epoch} if name in counted else {})
         for epoch in LOSSES
@@ -191,15 +224,29 @@ def test_a_programs_row_after_its_score_is_of_that_epoch_however_late_it_comes(b
     lines = [json.dumps(row) for row in [*rows, {"test": 0.7}]]
     source = f"""
         import time
-        for line in {lines}:
+        for line, pause in zip({lines}, {pauses}):
+            time.sleep(pause)
             with open("log.jsonl", "a") as log:
                 print(line, file=log)
-            time.sleep(0.3)
     """
     write(root, {"train.py": source})
     command = {"run": "python train.py", "metrics": {"jsonl": "log.jsonl"}}
+    return bench.run(held(root, command=command), objective=FAST_ENOUGH)
 
-    trial = bench.run(held(root, command=command), objective=FAST_ENOUGH)
+
+@pytest.mark.parametrize(
+    ("counted", "pauses"),
+    [(("loss", "latency"), [0.3] * 9), (("loss", "latency"), [0] * 7 + [0.6, 0]), ((), [0.3] * 9)],
+    ids=["each row late", "the last row late", "no counts"],
+)
+def test_a_programs_row_after_its_score_is_of_that_epoch_however_late_it_comes(bench, root, counted, pauses):
+    trial = run_a_program_that_logs(bench, root, counted, pauses)
 
     assert {epoch: report.metrics.get("latency") for epoch, report in trial.history.items()} == LATENCIES
-    assert (trial.summary, trial.is_infeasible) == ({"test": 0.7}, True)
+    assert (trial.metric("test"), trial.is_infeasible) == (0.7, True)
+
+
+def test_rows_without_a_count_that_turn_out_to_follow_their_scores_stop_the_search(bench, root):
+    trial = run_a_program_that_logs(bench, root, ("loss",), [0] * 9)
+
+    assert (trial.score, [incident.ends_search for incident in trial.incidents]) == (None, ["misread"])

@@ -95,6 +95,10 @@ class DryRun:
             return trial.seconds > _SECONDS_FOR_A_PROGRAM and (len(trial.scores) > 1 or is_long)
         if (trial.unit == "epoch" and trial.position >= _MOST_EPOCHS) or is_long:
             return True
+        progress = self._single.supervisor.loop.running.progress
+        has_a_checkpoint = trial.checkpoints or progress.epoch.has_a_checkpoint
+        if progress.can_resume and progress.score_may_follow and not has_a_checkpoint:
+            return len(trial.scores) > 1  # A loop of the code's own may give its checkpoint after its score.
         may_be_mostly_startup = self._timing().overhead is None and trial.seconds > _NEGLIGIBLE_STARTUP
         return trial.score is not None and not may_be_mostly_startup
 

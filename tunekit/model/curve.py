@@ -82,11 +82,11 @@ class Curve:
         return value if math.isfinite(value) else None
 
     def awaits(self, name: str) -> bool:
-        """Tell whether this metric may still follow the score in a later report, as the score before it had one."""
+        """Tell whether this metric may still follow the score in a later report, as the two scores before had it."""
         if len(self.scores) < 2 or self.score_position != self.position or name in self.summary:
             return False
-        before, latest = self.history[self.scores[-2].position], self.history[self.position]
-        return name in before.metrics and name not in latest.metrics
+        had_it = all(name in self.history[score.position].metrics for score in self.scores[-3:-1])
+        return had_it and name not in self.history[self.position].metrics
 
     def add_summary(self, metrics: dict[str, float]) -> None:
         """Under `score: last`, a value of the objective from after the loop becomes the score."""

@@ -70,7 +70,7 @@ def _that_may_be_trained_again(record: SearchRecord, standing: Standing, keep: i
 def _needed_checkpoints(
     trial: TrialRecord, is_a_leader: bool, winner: TrialRecord | None
 ) -> list[CheckpointSaved | None]:
-    best, latest = trial.best_saved(), trial.restart_points[-1:]
+    best, latest = trial.best_saved() or _last_before_its_score(trial), trial.restart_points[-1:]
     if trial.is_final and trial.cause in CAUSES_THAT_START_OVER:
         return [better_than_the_winner(trial, winner)]
     if not trial.is_final or trial.status == "failed":
@@ -85,3 +85,9 @@ def _needed_checkpoints(
         # A longer training goes on from a completed trial's latest checkpoint.
         return [best, *latest] if trial.status == "completed" else [best]
     return [*latest] if trial.can_be_retried else []
+
+
+def _last_before_its_score(trial: TrialRecord) -> CheckpointSaved | None:
+    """Where no checkpoint is known to hold a score's state, this one is the most likely to hold the best score's."""
+    until = trial.best_position or 0
+    return next((saved for saved in reversed(trial.checkpoints) if saved.position <= until), None)

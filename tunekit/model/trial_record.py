@@ -244,7 +244,8 @@ class TrialRecord:
 
     def metric(self, name: str) -> float | None:
         """Return the value that goes with the score. While that may still come, an older one does not stand for it."""
-        if self.curve.awaits(name) and not self.has_completed:
+        has_ended_at_a_whole_epoch = self.has_completed or (self.status == "pruned" and self.pruned_at is not None)
+        if self.curve.awaits(name) and not has_ended_at_a_whole_epoch:
             return None
         return self.curve.metric(name)
 

@@ -68,6 +68,16 @@ class ProgramAdapter(OwnLoopAdapter):
         self._one_too_many = None
         return super().take_after_the_end(report)
 
+    def take_a_summary(self, report: Report) -> None:
+        """Record the rows after the last score, unless they show that each such row was given to the next score."""
+        for name in self._progress.rules.objective.ranked_metrics[1:]:
+            has_it = [name in self._record.history[score.position].metrics for score in self._record.scores]
+            if name in report.metrics and len(has_it) > 1 and not has_it[0] and all(has_it[1:]):
+                problem = f"the rows with `{name}` have no count, and may belong to the score before or after them"
+                self._progress.refuse(problem, f"log `{name}` in the score's row, or give its row the same count")
+                return
+        super().take_a_summary(report)
+
     def end(self, is_by_itself: bool, now: float) -> None:
         """Record the reports that were held back, now that the program has ended and no later line can explain them.
 
@@ -123,7 +133,7 @@ class ProgramAdapter(OwnLoopAdapter):
         if self.reveals_a_baseline(report) or self._is_one_epoch_too_many(report):
             self._progress.make_the_first_report_a_baseline()
             self._has_baseline = True
-            self._counter = self._new_counter()
+            self._count_anew()
         advance = super().take(report, now)
         if not self._progress.position:
             self._has_baseline = True  # This report has been placed before the training.

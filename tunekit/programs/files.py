@@ -2,6 +2,10 @@
 
 A row with the objective is a report. The rows before it add their metrics to it, and so do those after it that are of
 the same epoch. Any others after the last score are a summary.
+
+    {"epoch": 9, "loss": 0.1}
+    {"epoch": 9, "latency": 50}   This is of epoch 9, as earlier epochs have had a latency too.
+    {"epoch": 9, "test": 0.7}     This name is new. It is of epoch 9 if another score follows, and otherwise a summary.
 """
 
 import csv
@@ -31,7 +35,7 @@ class FileReader:
         self._since_the_last_score: Row = {}
         self._latest_score: Row = {}
         """All that has been logged for the latest score so far, with its counts as the log has them."""
-        self._names_after_a_score: set[str] = set()
+        self._names_of_earlier_epochs: set[str] = set()
         self._late_or_summary: Row = {}
         """New names after the latest score. They are of its epoch if another score comes, and otherwise a summary."""
         self._rows_of_add_hparams: list[tuple[Row, str]] = []
@@ -40,6 +44,7 @@ class FileReader:
         self.earlier = self.read(is_last=False, is_old=True)
         """The reports that were in the files before this attempt. `read` never gives them again."""
         self._old_logs = len(self._logs)
+        self._names_of_earlier_epochs.update(self._latest_score)
         self._latest_score, self._late_or_summary = {}, {}  # No new row adds to a score of an earlier attempt.
 
     def read(self, is_last: bool, is_old: bool = False) -> list[Report]:
@@ -99,42 +104,43 @@ class FileReader:
                 reports += self._reports_of(row, path, is_old=False)
         rest = _without_counts(self._late_or_summary | self._since_the_last_score)
         if self._scores and rest:
-            reports.append(Summary(rest))
+            reports.append(Summary(rest, origin=self.pattern))
         return reports
 
     def _reports_of(self, row: Row, path: str, is_old: bool) -> Iterator[Report]:
         """Return the reports that this row completes.
 
-        A row that is of the latest score's epoch is reported at once if such rows are known to follow a score.
+        A row that is of the latest score's epoch is reported at once if earlier epochs have had its names too.
         """
         if not self._is_of_the_latest_score(row):
             yield from self._reports_of_the_next_score(row, path, is_old)
             return
         self._latest_score |= row
         metrics = _without_counts(row)
-        if self._names_after_a_score.isdisjoint(metrics):
+        if self._names_of_earlier_epochs.isdisjoint(metrics):
             self._late_or_summary |= metrics
         else:
             yield LateRow(metrics, origin=path)
 
     def _is_of_the_latest_score(self, row: Row) -> bool:
-        """It is if no later epoch has begun, and it has no other count than that score and repeats no other name."""
+        """It is if no later epoch has begun, and it is counted as that score is and repeats no other name."""
         latest = self._latest_score
         if not latest or self._since_the_last_score or self._objective in row:
             return False
-        has_another_count = any(row[name] != latest.get(name) for name in row.keys() & COUNTS)
-        return not has_another_count and latest.keys().isdisjoint(_without_counts(row))
+        counts, of_the_score = _counts_of(row), _counts_of(latest)
+        has_its_count = counts.items() <= of_the_score.items() if counts else not of_the_score
+        return has_its_count and latest.keys().isdisjoint(_without_counts(row))
 
     def _reports_of_the_next_score(self, row: Row, path: str, is_old: bool) -> Iterator[Report]:
         """Return the report of a row with a score. Any other row is kept, and adds to the next score of its epoch."""
-        if "epoch" in row and row["epoch"] != self._since_the_last_score.get("epoch"):
+        if "epoch" in row and row["epoch"] != self._since_the_last_score.get("epoch", row["epoch"]):
             self._since_the_last_score = {}
         self._since_the_last_score |= row
         if self._objective not in row:
             return
         if self._late_or_summary:
-            self._names_after_a_score |= self._late_or_summary.keys()
             yield LateRow(self._late_or_summary, origin=path)
+        self._names_of_earlier_epochs.update(self._latest_score)
         metrics, self._since_the_last_score = self._since_the_last_score, {}
         self._latest_score, self._late_or_summary = dict(metrics), {}
         self._scores += 1
@@ -174,6 +180,10 @@ class FileReader:
         if folder != first:
             fix = f"Name the one that you mean, like `metric: {folder}/{self._objective}`, or narrow `metrics`."
             raise Ambiguous(f"`{self._objective}` is ambiguous: it is logged in `{first}` and in `{folder}`", fix)
+
+
+def _counts_of(row: Row) -> Row:
+    return {name: value for name, value in row.items() if name in COUNTS}
 
 
 def _without_counts(row: Row) -> Row:

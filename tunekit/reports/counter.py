@@ -44,7 +44,8 @@ class OwnCounter:
     def __init__(self, progress: Progress, refuse: Callable[[str, str], None]) -> None:
         self._progress, self._axis, self._record, self._refuse = progress, progress.rules.axis, progress.record, refuse
         self._last: _Count | None = None
-        self._has_counted = False
+        self.has_counted = False
+        """Whether a report of this attempt has had a count."""
         self._anchor: Position = 0
         self._anchor_lacks_a_count = False
 
@@ -69,23 +70,23 @@ class OwnCounter:
         name, history = given[0], self._record.history.items()
         return max((at for at, report in history if 0 <= _count_in(report.metrics, name) < metrics[name]), default=0)
 
-    def place(self, metrics: Mapping[str, float], repeats_a_name: bool) -> Position | None:
+    def place(self, metrics: Mapping[str, float], begins_an_epoch: bool) -> Position | None:
         """Return the report's position: 0 for a baseline, and `None` if its count has gone back without being a fold.
 
-        Without a count, the next epoch begins when the report `repeats_a_name` of the present one. A count may then
-        show that it had not, and so give a position before the present one.
+        `begins_an_epoch` decides about a report without a count. A later count may show that this was wrong, and so
+        give a position before the present one.
         """
         count, current, is_the_first = _Count.of(metrics), self._progress.position, self._last is None
-        if is_the_first or (current == self._progress.began_at and not self.is_in_use):
+        if is_the_first or (current == self._progress.began_at and not self.has_counted):
             self._recall_the_anchor()
         if self._is_a_baseline(count, is_the_very_first=is_the_first and not current):
             if current and self._axis.unit == "step" and self._takes_folds:
                 self._last = count  # A new fold begins with it.
             return 0
         if self._own(count) == _NOT_GIVEN:
-            return self._place_without_a_count(metrics, repeats_a_name)
-        position = self._place_by_its_count(count, repeats_a_name)
-        self._has_counted = True
+            return self._place_without_a_count(metrics, begins_an_epoch)
+        position = self._place_by_its_count(count, begins_an_epoch)
+        self.has_counted = True
         if position is not None:
             self._anchor, self._anchor_lacks_a_count = position, False
         return position
@@ -113,20 +114,20 @@ class OwnCounter:
                 self._last, self._anchor = _Count.of(report.metrics), position
                 return
 
-    def _place_without_a_count(self, metrics: Mapping[str, float], repeats_a_name: bool) -> Position:
+    def _place_without_a_count(self, metrics: Mapping[str, float], begins_an_epoch: bool) -> Position:
         assert self._last is not None
         current = self._progress.position
         is_in_a_counted_step = self._last.step != _NOT_GIVEN and self._axis.unit == "step"
-        position = self._next(current) if repeats_a_name and not is_in_a_counted_step else current
+        position = self._next(current) if begins_an_epoch and not is_in_a_counted_step else current
         if self._record.objective.may_be_in(metrics) and position > self._anchor:
             self._anchor, self._anchor_lacks_a_count = position, True
         return position
 
-    def _place_by_its_count(self, count: _Count, repeats_a_name: bool) -> Position | None:
+    def _place_by_its_count(self, count: _Count, begins_an_epoch: bool) -> Position | None:
         assert self._last is not None
         last, current, began_at = self._last, self._progress.position, self._progress.began_at
         own, before, anchor = self._own(count), self._own(last), min(self._anchor, current)
-        if self._anchor_lacks_a_count and anchor == current and self._axis.unit == "epoch" and not repeats_a_name:
+        if self._anchor_lacks_a_count and anchor == current and self._axis.unit == "epoch" and not begins_an_epoch:
             self._last = count
             return current  # The score of this epoch has come first, without the count.
         if own > before >= 0:
@@ -148,7 +149,7 @@ class OwnCounter:
     def _begins_to_count(self, own: float, before: float) -> bool:
         """Tell whether this is the code's first count, the first epoch of this attempt, or the start of a new fold."""
         begins_a_fold = own < before and self._takes_folds
-        return before == _NOT_GIVEN or (not self._has_counted and self._axis.unit == "epoch") or begins_a_fold
+        return before == _NOT_GIVEN or (not self.has_counted and self._axis.unit == "epoch") or begins_a_fold
 
     @property
     def _takes_folds(self) -> bool:

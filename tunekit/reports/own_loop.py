@@ -1,9 +1,7 @@
 """Reports of code that runs its own loop.
 
-A report is placed by its `step` or `epoch`. Without one, the next epoch begins when a name is reported again.
+`OwnCounter` places a report by its `step` or `epoch`, and `UncountedReports` decides about one that has neither.
 """
-
-from dataclasses import replace
 
 from tunekit.basics.units import count
 from tunekit.model.events import Position
@@ -11,6 +9,7 @@ from tunekit.protocol.attempt import Report
 from tunekit.reports.adapter import FOR_FOLDS, Adapter, Doubt, Stray
 from tunekit.reports.counter import OwnCounter
 from tunekit.reports.progress import Advance, Progress
+from tunekit.reports.uncounted import UncountedReports
 
 _LONGEST_OVERRUN = 1.25
 """A rollout may end past the last step. Up to this multiple of the length, its report is taken for the last one."""
@@ -19,13 +18,7 @@ _LONGEST_OVERRUN = 1.25
 class OwnLoopAdapter(Adapter):
     def __init__(self, progress: Progress) -> None:
         super().__init__(progress)
-        self._counter = self._new_counter()
-        self._names_before_the_score: set[str] = set()
-        """Those that have come without a count before the first score, and so are taken to precede each score."""
-        self._has_uncounted_batches = False
-        """Whether a count has shown that the reports without one are no epochs."""
-        self._early_metrics: dict[str, float] | None = None
-        """The metrics of reports without a count, which are held back until the next count gives their position."""
+        self._count_anew()
         self._sources_of_the_loop: set[str] = set()
         self._source_of_the_score: str | None = None
         self._held_refusal: tuple[str, str] | None = None
@@ -33,20 +26,14 @@ class OwnLoopAdapter(Adapter):
 
     def take(self, report: Report, now: float) -> Advance:
         """Record a report, or hold it back if only the next report with a count can tell where it belongs."""
-        if not (self._progress.sources or self._counter.is_counted(report.metrics) or self._is_a_score(report)):
-            self._names_before_the_score.update(report.metrics)
-        if self._must_wait_for_a_count(report):
-            self._hold_back(report)
-            return "none"
-        if self._early_metrics and not report.is_returned:
-            report = replace(report, metrics=self._early_metrics | report.metrics)
-        self._early_metrics = None
-        return super().take(report, now)
+        if self._uncounted_reports.hold_back(report):
+            return self._note_a_held_report(report)
+        return super().take(self._uncounted_reports.with_the_held_metrics(report), now)
 
     def take_a_summary(self, report: Report) -> None:
         """Record a report from after the loop, which shows that the last epoch is over."""
-        self._progress.epoch.is_over = True
-        self._progress.has_a_stray_checkpoint = report.has_a_checkpoint
+        self._progress.epoch.close()
+        self._progress.has_an_unplaced_checkpoint = report.has_a_checkpoint
         super().take_a_summary(report)
 
     def take_after_the_end(self, report: Report) -> bool:
@@ -60,7 +47,7 @@ class OwnLoopAdapter(Adapter):
             self.take_a_summary(report)
             return False
         value, has_the_last_count = self._value_in(report), self._counter.is_unchanged(report.metrics)
-        is_of_the_last_epoch = has_the_last_count if is_counted else not self._begins_an_epoch(report)
+        is_of_the_last_epoch = has_the_last_count if is_counted else not self._uncounted_reports.begins_an_epoch(report)
         if value is None and is_of_the_last_epoch:
             self._progress.add_to_the_epoch(report)
             self._progress.add_metrics(report.metrics, report.others)
@@ -77,29 +64,18 @@ class OwnLoopAdapter(Adapter):
         Code that was stopped is not refused, since its real fault may be a stuck count.
         """
         if is_by_itself:
-            self._progress.epoch.is_over = True
+            self._progress.epoch.close()
             self._refuse_if_held()
 
-    def _must_wait_for_a_count(self, report: Report) -> bool:
-        """Tell whether this report, of code that counts its others, might be wrongly taken for the next epoch's.
-
-        It might under `steps`, and once that has happened. Nor does such a report ever end the trial.
-        """
-        progress = self._progress
-        if not self._counter.is_in_use or self._counter.is_counted(report.metrics):
-            return False
-        if self._is_a_score(report) or report.done or report.is_returned:
-            return False
-        is_no_epoch = self._axis.unit == "step" or self._has_uncounted_batches or progress.position + 1 > self._axis.end
-        return is_no_epoch and (self._early_metrics is not None or self._begins_an_epoch(report))
-
-    def _hold_back(self, report: Report) -> None:
-        """Keep its metrics for the next report. Its checkpoint cannot wait, and so has no known position."""
-        self._early_metrics = report.metrics | (self._early_metrics or {})
-        self._progress.has_a_stray_checkpoint = report.has_a_checkpoint
-        if report.has_a_checkpoint:
-            problem = f"no restart can use the checkpoints from {report.source}, as that report has no position"
-            self._progress.warn_once("uncounted_checkpoint", f"{problem}; add `{self._axis.unit}` to it")
+    def _note_a_held_report(self, report: Report) -> Advance:
+        """Its checkpoint cannot wait, and so is of no epoch. It is progress only where it repeats recorded epochs."""
+        progress, uncounted = self._progress, self._uncounted_reports
+        progress.has_an_unplaced_checkpoint = report.has_a_checkpoint
+        if report.has_a_checkpoint and progress.position:
+            problem = f"a restart cannot use most checkpoints from {report.source}, as that report has no position"
+            progress.warn_once("uncounted_checkpoint", f"{problem}; add `{self._axis.unit}` to it")
+        repeats_an_epoch = uncounted.may_have_resumed_by_itself and uncounted.held_reports <= self._record.position
+        return "position" if repeats_an_epoch else "none"
 
     def _take_past_the_end(self, report: Report) -> bool:
         """Return whether the code must be stopped. It may simply loop for ever, so only a later fold is remarked on.
@@ -138,18 +114,34 @@ class OwnLoopAdapter(Adapter):
     def _place(self, report: Report) -> Position | None:
         """Return the report's position by the code's own count: 0 for a baseline, and `None` if that has gone back.
 
-        The first report also shows whether the code has resumed by itself.
+        The first count also shows whether the code has resumed further on than tunekit knows.
         """
-        progress, end = self._progress, self._axis.end
-        if not progress.position and not self._counter.is_in_use:
-            progress.resumed_by_itself(self._counter.resumed_at(report.metrics))
-        position = self._counter.place(report.metrics, self._begins_an_epoch(report))
+        progress, end, counter = self._progress, self._axis.end, self._counter
+        had_counted = counter.has_counted
+        if not had_counted and self._has_an_unsure_start:
+            resumed_at = counter.resumed_at(report.metrics)
+            if resumed_at > progress.began_at:
+                progress.resumed_by_itself(resumed_at)
+        position = counter.place(report.metrics, self._uncounted_reports.begins_an_epoch(report))
         if position and position < progress.position:
-            self._has_uncounted_batches = True
+            # A first count from 0 is one behind the reports before it, though these are epochs.
+            self._uncounted_reports.are_no_epochs |= had_counted or not self._axis.is_whole_epoch(position)
             progress.go_back(position)
         progress.score_may_follow = self._counter.has_placed
         ends_a_rollout = progress.position < end < (position or 0) <= end * _LONGEST_OVERRUN
         return end if ends_a_rollout and self._axis.unit == "step" else position
+
+    @property
+    def _has_an_unsure_start(self) -> bool:
+        """Whether the code may have gone on from files of its own, or from a checkpoint that is filed too early.
+
+        A checkpoint that came without the score may be of the training that followed that score.
+        """
+        progress = self._progress
+        if not progress.began_at:
+            return not progress.position
+        restored = [saved for saved in self._record.restart_points if saved.position == progress.began_at]
+        return bool(restored) and not (restored[-1].scored or progress.sources)
 
     def _take_at(self, position: Position | None, report: Report, now: float) -> Advance:
         """Record the report at this position, and remember its names and its line, by which later ones are placed.
@@ -167,18 +159,6 @@ class OwnLoopAdapter(Adapter):
             progress.add_to_the_epoch(report)
             self._sources_of_the_loop.add(self._source_of(report))
         return advance
-
-    def _begins_an_epoch(self, report: Report) -> bool:
-        """Tell whether a report without a count begins an epoch, which it does by repeating a name of the last."""
-        if self._progress.rules.objective.metric is None:
-            return True  # In a Tuner that names no objective, any report may be what its scheduler wants.
-        follows_a_counted_score = self._counter.is_in_use and self._progress.value is not None
-        if follows_a_counted_score and not self._names_before_the_score.isdisjoint(report.metrics):
-            return True
-        return self._progress.epoch.is_ended_by(report)
-
-    def _is_a_score(self, report: Report) -> bool:
-        return self._progress.rules.objective.may_be_in(report.metrics)
 
     def _counts_as_a_further_value(self, report: Report) -> bool:
         """Tell whether a second value of the objective at one position counts towards the score, and so is no stray.
@@ -236,5 +216,6 @@ class OwnLoopAdapter(Adapter):
     def _source_of(self, report: Report) -> str:
         return report.source
 
-    def _new_counter(self) -> OwnCounter:
-        return OwnCounter(self._progress, self._refuse)
+    def _count_anew(self) -> None:
+        self._counter = OwnCounter(self._progress, self._refuse)
+        self._uncounted_reports = UncountedReports(self._progress, self._counter)

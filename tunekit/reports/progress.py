@@ -58,7 +58,7 @@ class Progress:
         """Whether it has recorded anything that the driver has not been asked about."""
         self.score_may_follow = False
         """Whether the code may report other metrics at a position first, and only then its score."""
-        self.has_a_stray_checkpoint = False
+        self.has_an_unplaced_checkpoint = False
         """Whether the code has just given a checkpoint that is of no epoch, such as one from after its loop."""
         self.awaits_result = False
         """Whether the code ends only by returning its score, or by giving up."""
@@ -174,7 +174,7 @@ class Progress:
     def add_to_the_epoch(self, report: Report) -> None:
         """Take note of the parts that a loop of the code's own has given at this position."""
         self.epoch.add(report)
-        self.has_a_stray_checkpoint = False
+        self.has_an_unplaced_checkpoint = False
         self.has_unchecked_progress |= report.has_a_checkpoint
 
     def add_metrics(self, metrics: dict[str, float], others: dict[str, Any], seconds: float = 0.0) -> None:
@@ -253,6 +253,7 @@ class Progress:
             self._emit(Warned(self.record.id, kind, message))
 
     def _move_to(self, position: Position) -> None:
+        self.epoch.close()
         self.position, self.value, self.others, self.epoch = position, None, {}, self.epoch.next()
         self.has_unchecked_progress = True
 

@@ -52,7 +52,8 @@ class CheckIns:
         self._progress.arrive(question.position or 0)
         stage = self._running.stage
         is_finishing = stage is Stage.FINISHING
-        if stage <= Stage.FINISHING and self._checkpointing.takes_an_offer_out_of_turn(question, now, is_finishing):
+        if stage <= Stage.FINISHING and self._checkpointing.is_offered_out_of_turn(question, is_finishing):
+            self._checkpointing.begin_a_late_save(now)
             return SaveAnswer(self._progress.position)
         if stage is not Stage.TRAINING or not self._progress.has_unchecked_progress:
             return SaveAnswer(None)

@@ -58,22 +58,21 @@ class Checkpointing:
 
         If that score is the last report's, so is the state, and it is saved already.
         """
+        self.begin_a_late_save(now)
+        return self._saves_final
+
+    def is_offered_out_of_turn(self, question: AskToSave, is_finishing: bool) -> bool:
+        """Tell whether the code gives a checkpoint outside its epochs, or after its last score. It is always kept."""
+        progress = self._progress
+        is_out_of_turn = progress.has_an_unplaced_checkpoint or (is_finishing and progress.epoch.has_a_checkpoint)
+        can_be_filed = question.possible and progress.position > 0 and not progress.misreading
+        return question.offered and is_out_of_turn and can_be_filed
+
+    def begin_a_late_save(self, now: float) -> None:
+        """Start the clock of a save out of turn. After a score from after the loop, it holds that score's state."""
         record, position = self._record, self._record.best_position
         self._save_began = now
         self._saves_final = bool(position and record.curve.score != record.score_at(position))
-        return self._saves_final
-
-    def takes_an_offer_out_of_turn(self, question: AskToSave, now: float, is_finishing: bool) -> bool:
-        """Tell whether to keep a checkpoint that the code has given outside its epochs, or after its last score.
-
-        The code has asked for it, so it is kept. After a score from after the loop, it is that score's state.
-        """
-        progress = self._progress
-        is_given = progress.has_a_stray_checkpoint or (is_finishing and progress.epoch.has_a_checkpoint)
-        if not (question.offered and question.possible and is_given and progress.position and not progress.misreading):
-            return False
-        self.should_save_final(now)
-        return True
 
     def saved(self, saved: Saved, path: str, now: float) -> CheckpointSaved:
         """Return the event, which may be recorded only once the checkpoint is sealed.
@@ -88,7 +87,7 @@ class Checkpointing:
             return CheckpointSaved(
                 record.id, position, path, saved.size, round(seconds, 4), scored=True, resumable=False
             )
-        resumable = saved.resumable and not self._progress.has_a_stray_checkpoint
+        resumable = saved.resumable and not self._progress.has_an_unplaced_checkpoint
         self.policy.saved(position if resumable else None, seconds, now)
         self._progress.has_news = True
         scored = saved.score is not None and saved.score == record.score_at(position)

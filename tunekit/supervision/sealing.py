@@ -4,7 +4,7 @@ The attempt writes the files. A small checkpoint is then sealed here, while the 
 the supervisor from watching, so a thread of the attempt seals it and says when it has.
 
 A checkpoint that the code gives in an open epoch also waits for the rest of that epoch. A restart from it would never
-report that rest, and its score may be in it.
+report that rest. So a checkpoint is first unsealed or in the background, then sealed, and last recorded.
 """
 
 import time
@@ -59,7 +59,7 @@ class Sealing:
         """
         path = self._running.plan.placement.folder.as_recorded(saved.folder)
         progress = self._running.progress
-        epoch = None if progress.has_a_stray_checkpoint else progress.epoch
+        epoch = None if progress.has_an_unplaced_checkpoint else progress.epoch
         checkpoint = _Unrecorded(self._checkpointing.saved(saved, path, now), epoch)
         self.has_held_a_copy |= saved.has_a_copy
         if saved.sealed_by == "supervisor" and isinstance(saved.folder, Path):
@@ -90,7 +90,7 @@ class Sealing:
 
     def seal(self) -> None:
         """Record any checkpoint whose epoch is now whole, and seal any that the attempt has left to its supervisor."""
-        self._record_unless_its_epoch_is_open()
+        self._journal_it_unless_its_epoch_is_open()
         if not self._unsealed:
             return
         (folder, checkpoint), self._unsealed = self._unsealed, None
@@ -108,22 +108,23 @@ class Sealing:
     def close(self) -> None:
         """Record what is left, now that the attempt has ended."""
         self.seal()
-        self._record()
+        self._journal_it()
 
     def _take_a_sealed_one(self, checkpoint: _Unrecorded) -> None:
         """Only the latest checkpoint waits for its epoch, so that retention can delete those before it."""
-        self._record()
+        self._journal_it()
         self._sealed = checkpoint
-        self._record_unless_its_epoch_is_open()
+        self._journal_it_unless_its_epoch_is_open()
 
-    def _record_unless_its_epoch_is_open(self) -> None:
+    def _journal_it_unless_its_epoch_is_open(self) -> None:
         if self._sealed and not (self._sealed.epoch and self._sealed.epoch.is_open):
-            self._record()
+            self._journal_it()
 
-    def _record(self) -> None:
+    def _journal_it(self) -> None:
         """Record the sealed checkpoint, unless the reports at its position no longer count.
 
-        It is the score's also if the two came in different reports. No restart goes on from an epoch that is open.
+        No restart goes on from an epoch that is open. Nor is a checkpoint known to be the score's if it came in another
+        report, as the code may have trained between the two.
         """
         if self._sealed is None:
             return
@@ -132,10 +133,10 @@ class Sealing:
         if epoch and epoch.has_a_checkpoint:
             if progress.misreading or event.position > progress.position:
                 return
-            score = epoch.score_of_its_checkpoint
-            is_the_scores = score is not None and score == progress.record.score_at(event.position)
-            can_restart = event.resumable and not epoch.is_open
-            event = replace(event, scored=event.scored or is_the_scores, resumable=can_restart)
+            event = replace(event, resumable=event.resumable and not epoch.is_open)
+            if epoch.has_a_score and not (event.scored or progress.record.best_saved()):
+                problem = "its checkpoint and its score come in different reports, so none is offered as the score's"
+                progress.warn_once("checkpoint_apart", f"{problem}; give both in one report")
         self._running.emit(event)
 
     def _fail(self, error: Exception) -> None:
