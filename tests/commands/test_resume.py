@@ -220,3 +220,13 @@ def test_retry_failed_runs_only_the_failed_trials_with_the_fixed_code(project, w
     assert ran == ["123456", "1234" + "456", "123456"]  # The files of a training that diverged are set aside.
     assert all(entry["metrics"]["loss"] < 2 for entry in status["trials"][2]["history"])
     project.assert_mlflow_matches(status)
+
+
+def test_more_trials_that_the_trainings_cannot_pay_for_change_the_reason(project):
+    code = "def train(config): return config['x']"
+    project.write(code, space={"x": {"uniform": [0, 1]}}, epochs=1, trials=2, trainings=2, mlflow=False).search()
+    assert project.status()["reason"] == "trials"
+
+    project.search("--set", "trials=3")
+
+    assert project.status()["reason"] == "trainings"

@@ -8,6 +8,7 @@ from tunekit.model.search_record import SearchRecord
 from tunekit.store.folder import SearchFolder
 
 _KEYS_THAT_BEAR_ON_THE_STANDING = ("epochs", "steps", "require", "constraints", "tradeoff", "repeats", "defaults")
+_OTHER_LIMITS = ("space", "plateau", "trainings", "time_budget")
 
 
 class _ScratchJournal:
@@ -47,4 +48,4 @@ def _would_a_coordinator_act(experiment: Experiment, described: dict[str, Any], 
     if coordinator.next_trial() or coordinator.begin_next_phase() or journal.has_begun_a_confirmation:
         return True
     # A larger budget may only show that something else ends the search, which it must then give as its reason.
-    return coordinator.ending.reason != reason_before and coordinator.ending.reason in ("space", "plateau")
+    return coordinator.ending.reason != reason_before and coordinator.ending.reason in _OTHER_LIMITS
