@@ -223,8 +223,7 @@ class Coordinator:
         """Stop a trial for good. If it is running, its supervisor learns of that with its next heartbeat."""
         trial = self._open.get(number)
         if trial is None or trial.is_final:
-            known = self._record.trials.get(number)
-            message = f"trial {number} has ended, as {known.status}" if known else f"there is no trial {number}"
+            message = steering.why_it_cannot_be_stopped(self._record, number)
             raise refusal(message, f"the open trials are {', '.join(map(str, self._open)) or 'none'}")
         self._journal.append(StopRequested(number))
         for queue in (self._waiting, self._paused):

@@ -59,3 +59,13 @@ def changed(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
     if problems := list(budget_problems(as_in_a_file, experiment.search_space)):
         raise InputError(*problems)
     return updated
+
+
+def why_it_cannot_be_stopped(record: SearchRecord, number: int) -> str:
+    """Describe a trial that is not open. One that has not ended is of another phase, or is excluded by `require`."""
+    trial = record.trials.get(number)
+    if trial is None:
+        return f"there is no trial {number}"
+    if trial.is_final:
+        return f"trial {number} has ended, as {trial.status}"
+    return f"trial {number} is not due to run now"
