@@ -60,13 +60,22 @@ def _check_retention(before, after):
     forks = [trial for trial in after.own if trial.parent and not trial.is_mutated]
     parents = [fork.parent for fork in forks if _held_a_checkpoint_at(after, fork)]
     finalists = [after.trials[each] for each in after.repeats if not _rose_in_a_confirmation(after, each)]
+    finalists = [trial for trial in finalists if trial.shown["cause"] != "diverged"]  # These have their own check.
     for trial in [*leaders, *parents, *finalists]:
         is_excused = _had_no_checkpoint(before, trial) or _was_killed_before_saving(after, trial)
+        is_excused = is_excused or _was_pruned_during_a_slow_save(after, trial)
         assert trial.shown["checkpoint"] or is_excused or _has_its_last_state(after, trial), (
             f"a checkpoint is lost: {trial}"
         )
     for trial in after.trials.values():
         assert not trial.shown["checkpoint"] or Path(trial.shown["checkpoint"]).is_dir(), f"deleted: {trial}"
+
+
+def _was_pruned_during_a_slow_save(truth, trial):
+    """A score that is not known to be the last may be left unsaved. The trial must then keep an earlier checkpoint."""
+    is_slow = "large state" in truth.case.traits["habits"] and truth.case.form_name == "torch"
+    has_an_earlier_one = any(truth.folder.glob(f"trials/{trial.id}/checkpoints/*-*"))
+    return is_slow and trial.status == "pruned" and truth.rule != "best" and has_an_earlier_one
 
 
 def _has_its_last_state(truth, trial):

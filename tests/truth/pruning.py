@@ -27,8 +27,13 @@ def check_pruning(truth, user):
 
 
 def _was_behind_another(truth, trial):
-    """Whatever a scheduler compares, it cannot prune a trial whose every value beats all that others had by then."""
-    position, worst = trial.heard[-1]["position"], max(truth.loss(turn["value"]) for turn in trial.heard)
+    """Whatever a scheduler compares, it cannot prune a trial whose every value beats all that others had by then.
+
+    The verdict may be on an attempt that was killed after it, and then stands for the next.
+    """
+    position = trial.heard[-1]["position"]
+    own = [*trial.heard, *(turn for attempt in trial.attempts for turn in attempt.turns[:position])]
+    worst = max(truth.loss(turn["value"]) for turn in own)
     attempts = (attempt for other in truth.trials.values() if other is not trial for attempt in other.attempts)
     return any(truth.loss(turn["value"]) <= worst for attempt in attempts for turn in attempt.turns[:position])
 
@@ -41,6 +46,8 @@ def _can_be_replayed(truth, user):
     has_one_length = len({start["era"][0] for start in starts}) == 1
     upsets = ("rewind", "trial_reopened", "settings_changed", "stop_requested")
     is_undisturbed = not any(read_journal(truth.folder, kind) for kind in upsets)
+    # A trial that is moved off bad hardware may let a later one go first.
+    is_serial &= not any(each["cause"] == "hardware" for each in read_journal(truth.folder, "incident"))
     has_no_gap = all(len(each.heard) == each.heard[-1]["position"] for each in truth.own if each.heard)
     # An `x` below the length may be taken for a trial's own length, and then keeps it from being pruned.
     return is_serial and is_plain and has_one_length and is_undisturbed and has_no_gap and truth.case.xs[0] > 0
