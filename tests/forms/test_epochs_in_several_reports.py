@@ -169,6 +169,50 @@ def test_a_restart_from_a_checkpoint_that_was_filed_too_early_keeps_the_scores(b
     assert (scores(trial), trial.best_checkpoint) == ({100 * turn: loss for turn, loss in LOSSES.items()}, None)
 
 
+def saves_apart(config, trial):
+    """It gives a checkpoint in a report of its own, in each epoch that `every` divides, and dies once in epoch 3."""
+    from ray import tune
+
+    def save(moment, epoch, done):
+        if moment == config["saves"] and epoch % config["every"] == 0:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "epoch").write_text(str(done))
+                metrics = {"epoch": done} if "checkpoint" in config["counts"] else {}
+                tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+
+    restored = tune.get_checkpoint()
+    for epoch in range(int(Path(restored.path, "epoch").read_text()) + 1 if restored else 1, 5):
+        if (epoch, trial.attempt) == (3, 1):
+            os._exit(1)
+        with open(config["log"], "a") as log:
+            log.write(str(epoch))
+        save("before the training", epoch, done=epoch - 1)
+        save("before the score", epoch, done=epoch)
+        tune.report({"loss": LOSSES[epoch]} | ({"epoch": epoch} if "score" in config["counts"] else {}))
+        save("after the score", epoch, done=epoch)
+
+
+@pytest.mark.parametrize(
+    ("saves", "every", "counts", "trained"),
+    [
+        ("before the training", 1, [], "121234"),
+        ("before the training", 1, ["score"], "121234"),
+        ("before the score", 2, [], "121234"),
+        ("before the score", 2, ["score", "checkpoint"], "1234"),
+        ("after the score", 1, ["score", "checkpoint"], "1234"),
+    ],
+)
+def test_a_restart_uses_a_checkpoint_apart_from_its_score_only_if_it_has_a_count(
+    bench, tmp_path, saves, every, counts, trained
+):
+    log = tmp_path / "trained"
+
+    trial = bench.run(saves_apart, config={"saves": saves, "every": every, "counts": counts, "log": str(log)})
+
+    assert (losses(trial), log.read_text()) == (LOSSES, trained)
+    assert [warning.kind for warning in trial.warnings] == ["checkpoint_apart"]
+
+
 def test_code_that_resumes_by_itself_keeps_its_scores_though_its_first_report_has_no_count(bench):
     def train(config, trial):
         done = trial.dir / "done"

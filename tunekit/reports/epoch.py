@@ -27,6 +27,8 @@ class Epoch:
     expected_after_the_checkpoint: set[str]
     sources: set[str] = field(default_factory=set)
     """The lines of code that have reported in it."""
+    has_placed_its_checkpoint: bool = False
+    """Whether its latest checkpoint came in a report with the score or with the code's count."""
     _arrivals: dict[str, int] = field(default_factory=dict)
     """For each part, how many reports of this epoch came before the first that had it."""
     _reports: int = 0

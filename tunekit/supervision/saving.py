@@ -62,6 +62,10 @@ class SavePolicy:
         if position is not None:
             self.position, self._cost, self._last_saved = position, seconds, now
 
+    def fall_back_to(self, position: Position) -> None:
+        """Take note that the latest checkpoint has turned out to be no place to go on from, unlike this earlier one."""
+        self.position = position
+
     def sealed(self, seconds: float) -> None:
         """Add the time that sealing took. It counts too, as on a slow disk the next report waits for it."""
         self._total_cost += seconds

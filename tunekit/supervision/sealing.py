@@ -31,9 +31,11 @@ class _Unrecorded(NamedTuple):
     event: CheckpointSaved
     epoch: Epoch | None
     """The epoch in which it was given, if any."""
+    is_placed: bool
+    """Whether its own report says where the training stood, by the score or by the code's count."""
 
     def changed(self, **fields: Any) -> "_Unrecorded":
-        return _Unrecorded(replace(self.event, **fields), self.epoch)
+        return self._replace(event=replace(self.event, **fields))
 
 
 class Sealing:
@@ -60,7 +62,8 @@ class Sealing:
         path = self._running.plan.placement.folder.as_recorded(saved.folder)
         progress = self._running.progress
         epoch = None if progress.has_an_unplaced_checkpoint else progress.epoch
-        checkpoint = _Unrecorded(self._checkpointing.saved(saved, path, now), epoch)
+        event = self._checkpointing.saved(saved, path, now)
+        checkpoint = _Unrecorded(event, epoch, progress.epoch.has_placed_its_checkpoint)
         self.has_held_a_copy |= saved.has_a_copy
         if saved.sealed_by == "supervisor" and isinstance(saved.folder, Path):
             self._unsealed = saved.folder, checkpoint
@@ -123,21 +126,35 @@ class Sealing:
     def _journal_it(self) -> None:
         """Record the sealed checkpoint, unless the reports at its position no longer count.
 
-        No restart goes on from an epoch that is open. Nor is a checkpoint known to be the score's if it came in another
-        report, as the code may have trained between the two.
+        No restart goes on from an epoch that is open.
         """
         if self._sealed is None:
             return
-        (event, epoch), self._sealed = self._sealed, None
+        (event, epoch, is_placed), self._sealed = self._sealed, None
         progress = self._running.progress
         if epoch and epoch.has_a_checkpoint:
             if progress.misreading or event.position > progress.position:
                 return
             event = replace(event, resumable=event.resumable and not epoch.is_open)
-            if epoch.has_a_score and not (event.scored or progress.record.best_saved()):
-                problem = "its checkpoint and its score come in different reports, so none is offered as the score's"
-                progress.warn_once("checkpoint_apart", f"{problem}; give both in one report")
+            if epoch.has_a_score and not event.scored:
+                event = self._apart_from_its_score(event, is_placed)
         self._running.emit(event)
+
+    def _apart_from_its_score(self, event: CheckpointSaved, is_placed: bool) -> CheckpointSaved:
+        """Return the event for a checkpoint that came in another report than its epoch's score.
+
+        The code may have trained between the two. So unless it has counted in that report, a restart from there could
+        skip or repeat an epoch unnoticed.
+        """
+        progress, record = self._running.progress, self._running.progress.record
+        if not record.best_saved():
+            lost = "none is offered as the score's" if is_placed else "neither the result nor a restart can use it"
+            problem = f"its checkpoint and its score come in different reports, so {lost}"
+            progress.warn_once("checkpoint_apart", f"{problem}; give both in one report")
+        if is_placed:
+            return event
+        self._checkpointing.policy.fall_back_to(max((saved.position for saved in record.restart_points), default=0))
+        return replace(event, resumable=False)
 
     def _fail(self, error: Exception) -> None:
         """Fail the attempt as if its own save had raised, so that a full disk gets its usual diagnosis."""
