@@ -16,7 +16,6 @@ from typing import Any
 from tunekit.basics.errors import refusal
 from tunekit.basics.values import label, value_at
 from tunekit.experiment.experiment import Experiment
-from tunekit.experiment.objects import resume_caveats
 from tunekit.model.events import (
     Cause,
     Decided,
@@ -25,18 +24,13 @@ from tunekit.model.events import (
     SettingsChanged,
     StopRequested,
     Tick,
-    TrialCreated,
-    TrialEnded,
-    TrialReopened,
-    Warned,
 )
 from tunekit.model.origin import Kind
-from tunekit.model.retention import CAUSES_THAT_START_OVER
 from tunekit.model.search_record import Journal
 from tunekit.model.trial_record import TrialRecord
-from tunekit.scheduling import forks, population, racing, steering
+from tunekit.scheduling import forks, population, racing, recovering, steering
 from tunekit.scheduling.breaker import Breaker
-from tunekit.scheduling.budget import Budget, is_down_to_its_last_training, tightest_budget
+from tunekit.scheduling.budget import Budget, tightest_budget
 from tunekit.scheduling.endings import (
     Ending,
     cutting_short,
@@ -45,9 +39,9 @@ from tunekit.scheduling.endings import (
     is_on_a_plateau,
     natural_ending,
 )
-from tunekit.scheduling.forks import Fork
 from tunekit.scheduling.lost_supervisors import LostSupervisors
 from tunekit.scheduling.new_configs import NewConfigs
+from tunekit.scheduling.open_trials import OpenTrials
 from tunekit.scheduling.pruning import Pruner
 from tunekit.scheduling.twins import Twins
 
@@ -79,16 +73,14 @@ class Coordinator:
         """How the searching phase has ended. Later phases leave that as it is, unless they are cut short."""
         self._pruner, self._new_configs = Pruner(experiment), NewConfigs(experiment, journal)
         self._breaker, self._losses, self._twins = Breaker(self._record), LostSupervisors(journal), Twins()
-        self._open: dict[int, TrialRecord] = {}
-        """The trials of this phase that have not ended. Each of them runs, waits or is paused."""
-        self._waiting: deque[TrialRecord | Fork] = deque()
-        self._paused: list[TrialRecord] = []
+        self._open = OpenTrials(journal)
+        """The trials of this phase that have not ended."""
         self._lets_a_new_config_go_first = False
         self._best_ended_score: float | None = None
 
-        self._warn_of_objects_that_cannot_resume()
+        recovering.warn_of_objects_that_cannot_resume(experiment, journal)
         for trial in self._record.trials.values():
-            self._reopen_or_end(trial, retry_failed)
+            recovering.reopen_or_end(trial, journal, retry_failed)
             if self._phase is Phase.SEARCHING:
                 self._replay(trial)
         self._best_ended_score = self._best_score(trial for trial in self._record.standing.eligible if trial.is_final)
@@ -100,7 +92,7 @@ class Coordinator:
     @property
     def has_work(self) -> bool:
         """Whether there may be a trial to start."""
-        return not self.early_ending and bool(self._waiting or self._paused or self._wants_new_configs)
+        return not self.early_ending and bool(self._open.waiting or self._open.paused or self._wants_new_configs)
 
     @property
     def trials_left(self) -> float:
@@ -129,12 +121,13 @@ class Coordinator:
         self._check_budgets()
         if not self.has_work:
             return None
-        is_a_new_configs_turn = self._lets_a_new_config_go_first or not self._waiting
+        is_a_new_configs_turn = self._lets_a_new_config_go_first or not self._open.waiting
         self._lets_a_new_config_go_first = False
         trial = self._try_a_new_config() if self._wants_new_configs and is_a_new_configs_turn else None
-        if self._is_population_due_to_select:
-            self._select()
-        trial = trial or self._take_a_waiting_trial() or self._take_a_paused_trial()
+        if self.experiment.interval and self._open.have_all_paused:
+            for replaced in self._open.select(self.experiment):
+                self.returned(replaced)
+        trial = trial or self._take_an_open_trial()
         if trial and not trial.is_repeat:
             self._breaker.started(trial)
         return trial
@@ -155,10 +148,10 @@ class Coordinator:
 
     def returned(self, trial: TrialRecord) -> None:
         """Take a trial back from its supervisor, which is done with it."""
-        self._end_if_due(trial)
+        recovering.end_if_due(trial, self._journal)
         incident = trial.incident_of_the_last_attempt
         if trial.status == "paused":
-            self._paused.append(trial)
+            self._open.paused.append(trial)
         elif trial.is_final:
             self._close(trial)
         elif incident:
@@ -167,7 +160,7 @@ class Coordinator:
         if trial.is_final or trial.status == "paused" or self.early_ending:
             return
         if incident and incident.need == "gpu":
-            self._waiting.appendleft(trial)
+            self._open.waiting.appendleft(trial)
         else:
             self.lost(trial, "node_lost", "its supervisor gave it up before its end")
 
@@ -176,23 +169,23 @@ class Coordinator:
 
         After two faults in a row it lets another trial go first, which shows whether the hardware fails that one too.
         """
-        self._end_if_due(trial)
+        recovering.end_if_due(trial, self._journal)
         if trial.is_final:
             self.returned(trial)
             return
-        self._waiting.append(trial)
+        self._open.waiting.append(trial)
         causes = [incident.cause for incident in trial.incidents[-2:]]
         self._lets_a_new_config_go_first = causes == ["hardware", "hardware"]
 
     def lost(self, trial: TrialRecord, cause: Cause, message: str, stack: str = "") -> None:
         """Take back a trial whose supervisor is gone. It waits for another, unless that keeps happening."""
-        self._end_if_due(trial)
+        recovering.end_if_due(trial, self._journal)
         if not trial.is_final and not self.early_ending:
             self.end_early(self._losses.record(self.experiment, trial, cause, message, stack))
         if trial.is_final:
             self.returned(trial)
         else:
-            self._waiting.append(trial)
+            self._open.waiting.append(trial)
 
     def unschedulable(self, trials: list[TrialRecord], message: str) -> None:
         """Fail these trials, which have waited in vain for their resources, and end the search."""
@@ -224,12 +217,11 @@ class Coordinator:
         trial = self._open.get(number)
         if trial is None or trial.is_final:
             message = steering.why_it_cannot_be_stopped(self._record, number)
-            raise refusal(message, f"the open trials are {', '.join(map(str, self._open)) or 'none'}")
+            numbers = ", ".join(str(each.id) for each in self._open)
+            raise refusal(message, f"the open trials are {numbers or 'none'}")
         self._journal.append(StopRequested(number))
-        for queue in (self._waiting, self._paused):
-            if trial in queue:
-                queue.remove(trial)
-                self.returned(trial)
+        if self._open.withdraw(trial):
+            self.returned(trial)
         return f"Trial {number} is told to stop, and counts as pruned."
 
     def change(self, values: Mapping[str, Any]) -> str:
@@ -262,29 +254,7 @@ class Coordinator:
             self._last_tick = self.spent
             self._journal.append(Tick())
 
-    # Taking up the journal
-
-    def _warn_of_objects_that_cannot_resume(self) -> None:
-        for kind, message in resume_caveats(self.experiment.sampler, self.experiment.scheduler):
-            if all(warning.message != message for warning in self._record.warnings):
-                self._journal.append(Warned(None, kind, message))
-
-    def _reopen_or_end(self, trial: TrialRecord, retry_failed: bool) -> None:
-        self._end_if_due(trial)
-        has_run_other_code = trial.attempt_log.last_code not in (None, self._record.code)
-        if retry_failed and trial.can_be_retried and not trial.is_forbidden:
-            self._journal.append(TrialReopened(trial.id, from_scratch=trial.cause in CAUSES_THAT_START_OVER))
-        elif trial.status == "interrupted" and has_run_other_code:
-            self._journal.append(TrialReopened(trial.id, from_scratch=True))
-
-    def _end_if_due(self, trial: TrialRecord) -> None:
-        """A kill can come between the line that fails or stops a trial and the line that ends it."""
-        if trial.is_final:
-            return
-        if trial.cause:
-            self._journal.append(TrialEnded(trial.id, "failed", trial.cause))
-        elif trial.is_told_to_stop:
-            self._journal.append(TrialEnded(trial.id, "pruned"))
+    # Phases
 
     def _replay(self, trial: TrialRecord) -> None:
         """Show the sampler and the scheduler what they knew of a trial before this start."""
@@ -296,30 +266,19 @@ class Coordinator:
             is_undecided = bool(trial.scores) and trial.scores[-1].position == trial.position > trial.decided_at
             self._pruner.judge(trial, len(trial.scores) - is_undecided)
 
-    # Phases
-
     def _begin_searching(self) -> None:
         for trial in self._record.trials.values():
-            if trial.origin.kind is Kind.CONFIRMATION or trial.is_final or trial.is_forbidden:
-                continue
-            self._open[trial.id] = trial
-            queue = self._paused if self._is_paused(trial) else self._waiting
-            queue.append(trial)
+            if not (trial.origin.kind is Kind.CONFIRMATION or trial.is_final or trial.is_forbidden):
+                self._open.add(trial, recovering.is_paused(trial, self.experiment))
         self.end_early(failure_cap_ending(self.experiment, self._record))
         self._check_budgets()
         self._plan_forks()
-
-    def _is_paused(self, trial: TrialRecord) -> bool:
-        """A kill can come between the decision to pause and the checkpoint, which a population's selection needs."""
-        is_saved = any(saved.position >= trial.position for saved in trial.restart_points)
-        return trial.is_pausing and (is_saved or not self.experiment.interval)
 
     def _begin_confirming(self) -> None:
         self._phase = Phase.CONFIRMING
         if event := forks.confirmation_due(self.experiment, self._record):
             self._journal.append(event)
-        self._waiting, self._paused = deque(forks.missing_confirmations(self._record)), []
-        self._open = {each.id: each for each in self._waiting if isinstance(each, TrialRecord)}
+        self._open = OpenTrials(self._journal, forks.missing_confirmations(self._record))
 
     def _take_up_wrongly_pruned_trials(self) -> None:
         """Leaders can break a constraint on the fresh seeds, after other trials were pruned behind them."""
@@ -331,7 +290,7 @@ class Coordinator:
         if phase is Phase.CATCHING_UP and any(trial.literal is None for trial in self._record.own_trials):
             return
         if pruned := forks.wrongly_pruned(self._record):
-            self._phase, self._waiting = phase, deque(pruned)
+            self._phase, self._open.waiting = phase, deque(pruned)
             if phase is Phase.SEARCHING:
                 self._ending_of_the_search = None
 
@@ -363,83 +322,26 @@ class Coordinator:
         return budget.key
 
     def _try_a_new_config(self) -> TrialRecord | None:
-        if self._breaker.ending(has_work=True) or any(map(_waits_for_memory, self._open.values())):
+        if self._breaker.ending(has_work=True) or any(map(_waits_for_memory, self._open)):
             return None
         self._new_configs.withdraw_forbidden_requests()
         if not self._wants_new_configs:
             return None
-        if event := self._new_configs.propose(running=self._open.values()):
-            return self._create(event)
+        if event := self._new_configs.propose(running=list(self._open)):
+            return self._open.create(event)
         self._plan_forks()  # The space is used up, so the search is closing.
         return None
 
-    def _take_a_waiting_trial(self) -> TrialRecord | None:
-        """Return the first waiting trial, or create the first planned fork. One that could not finish is dropped."""
-        while self._waiting:
-            waiting = self._waiting.popleft()
-            if not isinstance(waiting, Fork):
-                return waiting
-            if self._can_afford(waiting):
-                return self._create(waiting.creation(self._record))
-        return None
-
-    def _can_afford(self, fork: Fork) -> bool:
-        cost = fork.cost(self._record)
-        return self._phase is not Phase.SEARCHING or cost == 0 or self._budget.pays_for(cost)
-
-    def _take_a_paused_trial(self) -> TrialRecord | None:
-        """The members of a population go on only after a selection."""
-        if not self._paused or self.experiment.interval:
-            return None
-        trial = self._paused.pop(0)
-        self._journal.append(Decided(trial.id, trial.position, Decision.GO))
-        return trial
-
-    def _create(self, event: TrialCreated) -> TrialRecord | None:
-        """Return `None` if the disk is full, so that the journal has not taken the trial."""
-        self._journal.append(event)
-        if trial := self._record.trials.get(event.trial):
-            self._open[trial.id] = trial
-        return trial
+    def _take_an_open_trial(self) -> TrialRecord | None:
+        """Only the searching phase keeps to the budget. The members of a population go on only after a selection."""
+        budget = self._budget if self._phase is Phase.SEARCHING and self._open.waiting else None
+        if trial := self._open.take_a_waiting_trial(budget):
+            return trial
+        return None if self.experiment.interval else self._open.take_a_paused_trial()
 
     def _plan_forks(self) -> None:
-        """Queue the forks that the journal calls for. Repeats are planned anew each time, as the leaders change."""
-        self._waiting = deque(each for each in self._waiting if not _is_a_planned_repeat(each))
-        if any(isinstance(each, Fork) for each in self._waiting):
-            return
-        record, budget = self._record, self._budget
-        if record.first_at_length:
-            self._queue(forks.longer_trainings(self.experiment, record))
-        if not self._waiting and is_down_to_its_last_training(budget, record):
-            self._queue(forks.wrongly_pruned(record) or forks.best_unfinished(record))
-        if not (self._open or self._waiting or self._wants_new_configs):
-            self._queue(forks.wrongly_pruned(record))
-        if self.experiment.repeats > 1:
-            self._queue(racing.further_seeds(self.experiment, record, budget, self._wants_new_configs))
-
-    def _queue(self, planned: list[Fork]) -> None:
-        self._waiting += [fork for fork in planned if self._can_afford(fork)]
-
-    @property
-    def _is_population_due_to_select(self) -> bool:
-        have_all_paused = 0 < len(self._paused) == len(self._open)
-        return bool(self.experiment.interval) and have_all_paused and not self._waiting
-
-    def _select(self) -> None:
-        """Replace the worst members of the population by forks of the best, and let the others go on."""
-        for event in population.select(self.experiment, self._record, self._paused):
-            if not isinstance(event, TrialCreated):
-                self._journal.append(event)
-            elif fork := self._create(event):
-                self._waiting.append(fork)
-        members, self._paused = self._paused, []
-        for trial in members:
-            if not trial.is_final:
-                queue = self._paused if trial.is_pausing else self._waiting
-                queue.append(trial)
-        for trial in members:
-            if trial.is_final:
-                self.returned(trial)
+        keeps_to_the_budget = self._phase is Phase.SEARCHING
+        self._open.plan_forks(self.experiment, self._budget, self._wants_new_configs, keeps_to_the_budget)
 
     # Judging and ending trials
 
@@ -456,7 +358,7 @@ class Coordinator:
 
     def _close(self, trial: TrialRecord) -> None:
         """Draw the consequences of a trial's end."""
-        self._open.pop(trial.id, None)
+        self._open.close(trial)
         if trial.origin.kind is Kind.CONFIRMATION:
             return
         self._learn_from(trial)
@@ -482,20 +384,16 @@ class Coordinator:
 
     def _check_budgets(self) -> None:
         if self._phase is not Phase.CONFIRMING:
-            self.end_early(cutting_short(self.experiment, self._best_score(self._open.values()), self.spent))
+            self.end_early(cutting_short(self.experiment, self._best_score(self._open), self.spent))
 
     @property
     def _is_at_the_target(self) -> bool:
-        return self.experiment.objective.reaches(self._best_score(self._open.values()), self.experiment.target)
+        return self.experiment.objective.reaches(self._best_score(self._open), self.experiment.target)
 
     def _best_score(self, trials: Iterable[TrialRecord]) -> float | None:
         """Return the best settled score of these trials and of all that have ended."""
         scores = [self._best_ended_score, *(trial.settled_score for trial in trials if trial.status != "failed")]
         return min((score for score in scores if score is not None), key=self.experiment.objective.loss, default=None)
-
-
-def _is_a_planned_repeat(waiting: TrialRecord | Fork) -> bool:
-    return isinstance(waiting, Fork) and waiting.kind is Kind.REPEAT
 
 
 def _waits_for_memory(trial: TrialRecord) -> bool:
