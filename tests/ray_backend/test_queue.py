@@ -1,29 +1,25 @@
 """On real Tune, a supervisor that is slow to start is not discarded for one that has become free."""
 
-import json
-
 import pytest
 
-from support.project import shared_project
+from support.own_ray import seen_by
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("ray_queue")]
 
 SEARCHES = """
-    import json, os, shutil, sys, time
+    import os
     from types import SimpleNamespace
 
     from tunekit.ray_backend.environment import ray_environment
 
     os.environ.update(ray_environment(None))
 
-    import ray
     from ray import tune
 
+    from support.own_ray import observing
     from tunekit.driver.supervisors import Slot
     from tunekit.ray_backend import ray_start, tuner
-    from tunekit.system import processes
     from tunekit.system.clock import wait_until
-    from tunekit.system.files import make_scratch
 
     REQUEST = [{"CPU": 0.5}]
 
@@ -85,27 +81,17 @@ SEARCHES = """
         (folder / "let").touch()
         return loop.names()
 
-    processes.adopt_orphans()
-    scratch = make_scratch()
-    try:
+    with observing(seen := {}) as scratch:
         ray_start.machine.cpus = lambda: 2
         ray_start.start_ray(scratch)
-        seen = {"short": search(3), "long": search(300)}
-    finally:
-        ray.shutdown()
-        processes.kill_descendants()
-        shutil.rmtree(scratch)
-    with open("seen.json", "w") as file:
-        json.dump(seen, file)
+        seen |= {"short": search(3), "long": search(300)}
 """
 
 
 @pytest.fixture(scope="module")
 def supervisors(tmp_path_factory):
     """The supervisor of each trial, in a short search and in a long one."""
-    with shared_project(tmp_path_factory.mktemp("queue")) as project:
-        project.python(SEARCHES)
-    return json.loads((project.root / "seen.json").read_text())
+    return seen_by(SEARCHES, tmp_path_factory.mktemp("queue"))
 
 
 def test_a_supervisor_gets_to_start_though_many_trials_end_meanwhile(supervisors):

@@ -1,17 +1,16 @@
 """The private names of Ray's that tunekit relies on. A failure here means that a Ray release has changed one."""
 
-import json
 import re
 
 import pytest
 
-from support.project import shared_project
+from support.own_ray import seen_by
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("ray_contract")]
 
 # This Ray is started by hand, so it relies on the test session's home folder to make no outside request.
 OBSERVE = """
-    import json, os, shutil, sys
+    import os, sys
 
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1")
 
@@ -20,11 +19,10 @@ OBSERVE = """
     from ray import tune
     from ray._private.node import Node
 
+    from support.own_ray import observing
     from tunekit.ray_backend import ray_private
     from tunekit.ray_backend.ray_private import actor_of
-    from tunekit.system import processes
     from tunekit.system.clock import wait_until
-    from tunekit.system.files import make_scratch
 
     seen = {}
 
@@ -51,9 +49,8 @@ OBSERVE = """
     def idle_workers():
         return [child.pid for child in raylet.children() if "ray::IDLE" in " ".join(child.cmdline())]
 
-    processes.adopt_orphans()
-    scratch, original = make_scratch(), Node.start_api_server
-    try:
+    original = Node.start_api_server
+    with observing(seen) as scratch:
         with ray_private.without_api_server():
             ray.init(address="local", num_cpus=1, resources={"TPU": 0}, include_dashboard=False, _temp_dir=str(scratch))
         seen["restored"] = Node.start_api_server is original
@@ -72,20 +69,12 @@ OBSERVE = """
         with ray_private.without_tunes_overhead():
             tune.Tuner(Actor, run_config=run_config).fit()
         seen["imported mlflow"] = "mlflow" in sys.modules
-    finally:
-        ray.shutdown()
-        processes.kill_descendants()
-        shutil.rmtree(scratch)
-    with open("seen.json", "w") as file:
-        json.dump(seen, file)
 """
 
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    with shared_project(tmp_path_factory.mktemp("contract")) as project:
-        project.python(OBSERVE)
-    return json.loads((project.root / "seen.json").read_text())
+    return seen_by(OBSERVE, tmp_path_factory.mktemp("contract"))
 
 
 def test_without_the_api_server_a_head_starts_no_dashboard_process(seen):
