@@ -188,6 +188,8 @@ def saves_apart(config, trial):
             log.write(str(epoch))
         save("before the training", epoch, done=epoch - 1)
         save("before the score", epoch, done=epoch)
+        if (epoch, trial.attempt) == (config.get("dies_before_the_score_of"), 1):
+            os._exit(1)
         tune.report({"loss": LOSSES[epoch]} | ({"epoch": epoch} if "score" in config["counts"] else {}))
         save("after the score", epoch, done=epoch)
 
@@ -211,6 +213,14 @@ def test_a_restart_uses_a_checkpoint_apart_from_its_score_only_if_it_has_a_count
 
     assert (losses(trial), log.read_text()) == (LOSSES, trained)
     assert [warning.kind for warning in trial.warnings] == ["checkpoint_apart"]
+
+
+def test_the_first_checkpoint_waits_for_its_score_though_earlier_epochs_had_none(bench, tmp_path):
+    config = {"saves": "before the score", "every": 2, "counts": ["score", "checkpoint"], "log": str(tmp_path / "log")}
+
+    trial = bench.run(saves_apart, config=config | {"dies_before_the_score_of": 2})
+
+    assert (trial.attempts, losses(trial)) == (2, LOSSES)
 
 
 def test_code_that_resumes_by_itself_keeps_its_scores_though_its_first_report_has_no_count(bench):

@@ -91,8 +91,8 @@ class Epoch:
         if not self.expected_after_the_score <= self._arrivals.keys():
             # Parts that come by turns must not keep every epoch open.
             after_the_score &= self.expected_after_the_score
-        # If this epoch has no checkpoint, a later one may give it as early as with its first report.
-        after_the_checkpoint = self._parts_after(self._arrivals.get(_CHECKPOINT, 0))
+        # If this epoch has no checkpoint, a later one may give it even before its first metric.
+        after_the_checkpoint = self._parts_after(self._arrivals.get(_CHECKPOINT, -1))
         return Epoch(self.objective, after_the_score, after_the_checkpoint)
 
     def _parts_after(self, report: int) -> set[str]:
