@@ -47,7 +47,7 @@ class TerminalDisplay(Display):
 
     def update(self, view: SearchView, events: Sequence[Event]) -> None:
         """Print the new events and redraw the live board. A pipe can have no board, so it gets a sign of life."""
-        for event in events:
+        for event in _without_outdated_ends(view, events):
             self._print_event(view, event)
         if view.record.state != "running":
             return
@@ -141,3 +141,13 @@ class TerminalDisplay(Display):
         """Print the text without wrapping it, so that paths and commands can be copied."""
         self._console.print(board.cell(text, style), soft_wrap=True)
         self._last_printed_at = time.monotonic()
+
+
+def _without_outdated_ends(view: SearchView, events: Sequence[Event]) -> list[Event]:
+    """Drop a pause or an interruption that its trial has already left, as a line shows the trial as it is now."""
+    last_ends = {event.trial: event for event in events if isinstance(event, TrialEnded)}
+
+    def is_outdated(end: TrialEnded) -> bool:
+        return end is not last_ends[end.trial] or end.status != view.record.trials[end.trial].status
+
+    return [event for event in events if not (isinstance(event, TrialEnded) and is_outdated(event))]
