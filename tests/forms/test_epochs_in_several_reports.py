@@ -169,58 +169,68 @@ def test_a_restart_from_a_checkpoint_that_was_filed_too_early_keeps_the_scores(b
     assert (scores(trial), trial.best_checkpoint) == ({100 * turn: loss for turn, loss in LOSSES.items()}, None)
 
 
-def saves_apart(config, trial):
-    """It gives a checkpoint in a report of its own, in each epoch that `every` divides, and dies once in epoch 3."""
+def saves_now_and_then(config, trial):
+    """It saves at `moment` in every `saves`th epoch, has a score in every `scores`th, and dies once in epoch 4."""
     from ray import tune
 
-    def save(moment, epoch, done):
-        if moment == config["saves"] and epoch % config["every"] == 0:
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "epoch").write_text(str(done))
-                metrics = {"epoch": done} if "checkpoint" in config["counts"] else {}
-                tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+    def report(metrics, epoch, saved):
+        metrics = metrics | ({"epoch": epoch} if config["counts"] else {})
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "epoch").write_text(str(saved))
+            tune.report(metrics, checkpoint=None if saved is None else tune.Checkpoint.from_directory(folder))
+
+    def die(moment, epoch):
+        if (moment, epoch, trial.attempt) == (config["dies"], 4, 1):
+            os._exit(1)
 
     restored = tune.get_checkpoint()
-    for epoch in range(int(Path(restored.path, "epoch").read_text()) + 1 if restored else 1, 5):
-        if (epoch, trial.attempt) == (3, 1):
-            os._exit(1)
+    for epoch in range(int(Path(restored.path, "epoch").read_text()) + 1 if restored else 1, 7):
+        moment = config["moment"] if epoch % config["saves"] == 0 else None
+        if moment == "at the top":
+            report({}, epoch, saved=epoch - 1)
+        die("in the training", epoch)
         with open(config["log"], "a") as log:
             log.write(str(epoch))
-        save("before the training", epoch, done=epoch - 1)
-        save("before the score", epoch, done=epoch)
-        if (epoch, trial.attempt) == (config.get("dies_before_the_score_of"), 1):
-            os._exit(1)
-        tune.report({"loss": LOSSES[epoch]} | ({"epoch": epoch} if "score" in config["counts"] else {}))
-        save("after the score", epoch, done=epoch)
+        if moment in ("alone before", "with a metric before"):
+            report({} if moment == "alone before" else {"size": 1}, epoch, saved=epoch)
+        die("before the score", epoch)
+        score = {"loss": -epoch} if epoch % config["scores"] == 0 else {}
+        report({"train_loss": 1} | score, epoch, saved=epoch if moment == "in the one report" else None)
 
 
 @pytest.mark.parametrize(
-    ("saves", "every", "counts", "trained"),
+    ("moment", "saves", "scores", "counts", "dies", "trained"),
     [
-        ("before the training", 1, [], "121234"),
-        ("before the training", 1, ["score"], "121234"),
-        ("before the score", 2, [], "121234"),
-        ("before the score", 2, ["score", "checkpoint"], "1234"),
-        ("after the score", 1, ["score", "checkpoint"], "1234"),
+        ("at the top", 1, 1, False, "in the training", "123123456"),
+        ("at the top", 1, 1, True, "in the training", "123123456"),
+        ("at the top", 1, 2, False, "in the training", "123123456"),
+        ("alone before", 2, 1, False, "in the training", "123123456"),
+        ("with a metric before", 2, 1, False, "in the training", "123123456"),
+        ("with a metric before", 2, 1, True, "in the training", "1233456"),
+        ("with a metric before", 4, 1, True, "before the score", "1234123456"),
+        ("in the one report", 3, 2, True, "in the training", "123456"),
+        ("in the one report", 3, 2, False, "in the training", "123456"),
     ],
 )
-def test_a_restart_uses_a_checkpoint_apart_from_its_score_only_if_it_has_a_count(
-    bench, tmp_path, saves, every, counts, trained
+def test_a_restart_uses_a_checkpoint_without_its_score_only_if_its_epoch_is_sure(
+    bench, tmp_path, moment, saves, scores, counts, dies, trained
 ):
     log = tmp_path / "trained"
+    config = {"moment": moment, "saves": saves, "scores": scores, "counts": counts, "dies": dies, "log": str(log)}
 
-    trial = bench.run(saves_apart, config={"saves": saves, "every": every, "counts": counts, "log": str(log)})
+    trial = bench.run(saves_now_and_then, config=config, epochs=6)
 
-    assert (losses(trial), log.read_text()) == (LOSSES, trained)
-    assert [warning.kind for warning in trial.warnings] == ["checkpoint_apart"]
+    assert {score.position: -score.value for score in trial.scores} == {at: at for at in range(scores, 7, scores)}
+    assert log.read_text() == trained
 
 
-def test_the_first_checkpoint_waits_for_its_score_though_earlier_epochs_had_none(bench, tmp_path):
-    config = {"saves": "before the score", "every": 2, "counts": ["score", "checkpoint"], "log": str(tmp_path / "log")}
+def test_a_step_in_each_report_of_an_epoch_does_not_begin_the_next(bench):
+    def train(config, trial):
+        for epoch, loss in LOSSES.items():
+            trial.report(train_loss=epoch, step=100 * epoch)
+            trial.report(loss=loss, step=100 * epoch)
 
-    trial = bench.run(saves_apart, config=config | {"dies_before_the_score_of": 2})
-
-    assert (trial.attempts, losses(trial)) == (2, LOSSES)
+    assert losses(bench.run(train)) == LOSSES
 
 
 def test_code_that_resumes_by_itself_keeps_its_scores_though_its_first_report_has_no_count(bench):

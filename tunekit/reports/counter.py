@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 from tunekit.model.axis import as_position
 from tunekit.model.events import Position
+from tunekit.reports.epoch import COUNTS
 from tunekit.reports.progress import Progress
 
-_COUNTS = ("epoch", "step", "global_step")
-"""A program's log has `global_step` for a step that is not in the search's unit."""
 _NOT_GIVEN = -1
 
 
 def counts_in(metrics: Mapping[str, float]) -> tuple[float, ...]:
     """Return the counts that a report carries, in an order in which later reports compare as greater."""
-    return tuple(metrics[name] for name in _COUNTS if name in metrics)
+    return tuple(metrics[name] for name in COUNTS if name in metrics)
 
 
 class _Count(NamedTuple):
@@ -64,7 +63,7 @@ class OwnCounter:
         That is the last recorded report with a lower count. tunekit has not restored such code, and so has no other way
         to know.
         """
-        given = [name for name in (self._axis.unit, *_COUNTS) if _count_in(metrics, name) != _NOT_GIVEN]
+        given = [name for name in (self._axis.unit, *COUNTS) if _count_in(metrics, name) != _NOT_GIVEN]
         if not given:
             return 0
         name, history = given[0], self._record.history.items()

@@ -15,6 +15,9 @@ from tunekit.model.objective import Objective
 from tunekit.model.trial_record import TrialRecord
 from tunekit.protocol.attempt import Report
 
+_STEPS = ("step", "global_step")
+"""A program's log has `global_step` for a step that is not in the search's unit."""
+COUNTS = ("epoch", *_STEPS)
 _CHECKPOINT = "<checkpoint>"
 
 
@@ -25,10 +28,12 @@ class Epoch:
     objective: Objective
     expected_after_the_score: set[str]
     expected_after_the_checkpoint: set[str]
+    usual_first_parts: set[str] = field(default_factory=set)
+    """The parts of the first report of the last epoch with a score."""
     sources: set[str] = field(default_factory=set)
     """The lines of code that have reported in it."""
-    has_placed_its_checkpoint: bool = False
-    """Whether its latest checkpoint came in a report with the score or with the code's count."""
+    names_beside_the_checkpoint: frozenset[str] = frozenset()
+    """The metrics of the report that has given its latest checkpoint."""
     _arrivals: dict[str, int] = field(default_factory=dict)
     """For each part, how many reports of this epoch came before the first that had it."""
     _reports: int = 0
@@ -66,11 +71,12 @@ class Epoch:
         """Tell whether the report has a name that this epoch has already, or is the very first.
 
         A report of nothing but a checkpoint repeats that. One of nothing at all can only mean that an epoch has passed.
+        A step may stand in every report of an epoch, and so says nothing.
         """
         if not self._arrivals:
             return True
-        if report.metrics:
-            return not self._arrivals.keys().isdisjoint(report.metrics)
+        if names := report.metrics.keys() - _STEPS:
+            return not self._arrivals.keys().isdisjoint(names)
         return self.has_a_checkpoint or not report.has_a_checkpoint
 
     def add(self, report: Report) -> None:
@@ -78,6 +84,11 @@ class Epoch:
         self._arrivals = dict.fromkeys(parts, self._reports) | self._arrivals
         self._reports += 1
         self.sources.add(report.source)
+        if report.has_a_checkpoint:
+            self.names_beside_the_checkpoint = frozenset(report.metrics)
+            if self.objective.metric and not self.names_beside_the_checkpoint <= self.usual_first_parts:
+                # The last epoch says nothing about a report that it did not have, so the score may still follow.
+                self.expected_after_the_checkpoint = self.expected_after_the_checkpoint | {self.objective.metric}
 
     def close(self) -> None:
         """Take note that the code has moved on, so that nothing more can come."""
@@ -86,14 +97,20 @@ class Epoch:
     def next(self) -> "Epoch":
         """Return the next epoch, which expects the order of this one. Only an epoch with a score shows that order."""
         if self.objective.metric is None or not self.has_a_score:
-            return Epoch(self.objective, self.expected_after_the_score, self.expected_after_the_checkpoint)
+            return Epoch(
+                self.objective,
+                self.expected_after_the_score,
+                self.expected_after_the_checkpoint,
+                self.usual_first_parts,
+            )
         after_the_score = self._parts_after(self._arrivals[self.objective.metric])
         if not self.expected_after_the_score <= self._arrivals.keys():
             # Parts that come by turns must not keep every epoch open.
             after_the_score &= self.expected_after_the_score
-        # If this epoch has no checkpoint, a later one may give it even before its first metric.
-        after_the_checkpoint = self._parts_after(self._arrivals.get(_CHECKPOINT, -1))
-        return Epoch(self.objective, after_the_score, after_the_checkpoint)
+        # If this epoch has no checkpoint, a later one may give it as early as with its first report.
+        after_the_checkpoint = self._parts_after(self._arrivals.get(_CHECKPOINT, 0))
+        first_parts = {part for part, report in self._arrivals.items() if report == 0}
+        return Epoch(self.objective, after_the_score, after_the_checkpoint, first_parts)
 
     def _parts_after(self, report: int) -> set[str]:
         """Return the parts worth waiting for that came after the report with this number."""

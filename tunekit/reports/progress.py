@@ -174,9 +174,6 @@ class Progress:
     def add_to_the_epoch(self, report: Report) -> None:
         """Take note of the parts that a loop of the code's own has given at this position."""
         self.epoch.add(report)
-        if report.has_a_checkpoint:
-            is_a_score = self.rules.objective.may_be_in(report.metrics)
-            self.epoch.has_placed_its_checkpoint = is_a_score or self._axis.unit in report.metrics
         self.has_an_unplaced_checkpoint = False
         self.has_unchecked_progress |= report.has_a_checkpoint
 

@@ -52,7 +52,7 @@ def incident_ending(incident: Incident) -> Ending | None:
         case "misread":
             message = f"trial {incident.trial}'s score would be wrong: {incident.message}"
         case "no_checkpoint":
-            message = f"PBT needs a checkpoint, and trial {incident.trial} saves none"
+            message = f"PBT needs a checkpoint, and trial {incident.trial} saves none to go on from"
         case "disk_full":
             message = f"the disk is full ({incident.message})"
         case _:  # The storage has failed, and the exception's own text says how. The name of its class is left out.

@@ -78,7 +78,10 @@ class OpenTrials:
     def plan_forks(
         self, experiment: Experiment, budget: Budget, wants_new_configs: bool, keeps_to_the_budget: bool
     ) -> None:
-        """Queue the forks that the journal calls for. Repeats are planned anew each time, as the leaders change."""
+        """Queue the forks that the journal calls for. Repeats are planned anew each time, as the leaders change.
+
+        The budget always shapes the plan. Only with `keeps_to_the_budget` is a fork dropped because it costs too much.
+        """
         self.waiting = deque(each for each in self.waiting if not _is_a_planned_repeat(each))
         if any(isinstance(each, Fork) for each in self.waiting):
             return

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tunekit.model.events import CheckpointSaved
 from tunekit.protocol.attempt import Saved, Sealed
-from tunekit.reports.epoch import Epoch
+from tunekit.reports.epoch import COUNTS, Epoch
 from tunekit.store.checkpoints import seal_checkpoint
 from tunekit.supervision import findings
 from tunekit.supervision.checkpointing import Checkpointing
@@ -31,8 +31,8 @@ class _Unrecorded(NamedTuple):
     event: CheckpointSaved
     epoch: Epoch | None
     """The epoch in which it was given, if any."""
-    is_placed: bool
-    """Whether its own report says where the training stood, by the score or by the code's count."""
+    names: frozenset[str]
+    """The metrics of the report that has given it, if it came with one."""
 
     def changed(self, **fields: Any) -> "_Unrecorded":
         return self._replace(event=replace(self.event, **fields))
@@ -63,7 +63,7 @@ class Sealing:
         progress = self._running.progress
         epoch = None if progress.has_an_unplaced_checkpoint else progress.epoch
         event = self._checkpointing.saved(saved, path, now)
-        checkpoint = _Unrecorded(event, epoch, progress.epoch.has_placed_its_checkpoint)
+        checkpoint = _Unrecorded(event, epoch, progress.epoch.names_beside_the_checkpoint)
         self.has_held_a_copy |= saved.has_a_copy
         if saved.sealed_by == "supervisor" and isinstance(saved.folder, Path):
             self._unsealed = saved.folder, checkpoint
@@ -130,27 +130,29 @@ class Sealing:
         """
         if self._sealed is None:
             return
-        (event, epoch, is_placed), self._sealed = self._sealed, None
+        (event, epoch, names), self._sealed = self._sealed, None
         progress = self._running.progress
         if epoch and epoch.has_a_checkpoint:
             if progress.misreading or event.position > progress.position:
                 return
             event = replace(event, resumable=event.resumable and not epoch.is_open)
-            if epoch.has_a_score and not event.scored:
-                event = self._apart_from_its_score(event, is_placed)
+            if not event.scored:
+                event = self._without_its_score(event, epoch, names)
         self._running.emit(event)
 
-    def _apart_from_its_score(self, event: CheckpointSaved, is_placed: bool) -> CheckpointSaved:
-        """Return the event for a checkpoint that came in another report than its epoch's score.
+    def _without_its_score(self, event: CheckpointSaved, epoch: Epoch, names: frozenset[str]) -> CheckpointSaved:
+        """Return the event for a checkpoint whose report had these metrics, and not the score.
 
-        The code may have trained between the two. So unless it has counted in that report, a restart from there could
-        skip or repeat an epoch unnoticed.
+        A restart from it must neither skip nor repeat an epoch. So its report needs a metric, which shows that the
+        epoch has been trained. If another report has the score, it also needs the count, which shows that both are of
+        one epoch.
         """
         progress, record = self._running.progress, self._running.progress.record
-        if not record.best_saved():
+        is_placed = bool(names.difference(COUNTS)) and (progress.rules.axis.unit in names or not epoch.has_a_score)
+        if (epoch.has_a_score or not is_placed) and not record.best_saved():
             lost = "none is offered as the score's" if is_placed else "neither the result nor a restart can use it"
             problem = f"its checkpoint and its score come in different reports, so {lost}"
-            progress.warn_once("checkpoint_apart", f"{problem}; give both in one report")
+            progress.warn_once("checkpoint_apart", f"{problem}; give the checkpoint with all the epoch's metrics")
         if is_placed:
             return event
         self._checkpointing.policy.fall_back_to(max((saved.position for saved in record.restart_points), default=0))

@@ -15,7 +15,7 @@ from tunekit.supervision.folder.earlier_files import EarlierFiles
 
 class SupervisedTrial:
     loop: AttemptLoop
-    """That of the latest attempt."""
+    """That of the latest attempt, which the `AttemptRunner` sets at each launch."""
 
     def __init__(
         self,

@@ -52,8 +52,8 @@ STORAGE_FAILED = Diagnosis(
     ends_search="storage_failed",
 )
 NO_CHECKPOINT_FOR_PBT = Diagnosis(
-    "PBT goes on from its leaders' checkpoints. Loop over trial.epochs(model=..., optimizer=...) or add a Trainer's "
-    "callback, or use another scheduler.",
+    "PBT goes on from its leaders' checkpoints. Loop over trial.epochs(model=..., optimizer=...), add a Trainer's "
+    "callback, or give `tune.report` the checkpoint and the score together. Or use another scheduler.",
     action="stop_search",
     ends_search="no_checkpoint",
 )
