@@ -186,8 +186,8 @@ def saves_now_and_then(config, trial):
     restored = tune.get_checkpoint()
     for epoch in range(int(Path(restored.path, "epoch").read_text()) + 1 if restored else 1, 7):
         moment = config["moment"] if epoch % config["saves"] == 0 else None
-        if moment == "at the top":
-            report({}, epoch, saved=epoch - 1)
+        if moment in ("at the top", "with a metric at the top"):
+            report({} if moment == "at the top" else {"size": 1}, epoch, saved=epoch - 1)
         die("in the training", epoch)
         with open(config["log"], "a") as log:
             log.write(str(epoch))
@@ -204,6 +204,9 @@ def saves_now_and_then(config, trial):
         ("at the top", 1, 1, False, "in the training", "123123456"),
         ("at the top", 1, 1, True, "in the training", "123123456"),
         ("at the top", 1, 2, False, "in the training", "123123456"),
+        ("with a metric at the top", 1, 1, True, "in the training", "1233456"),
+        ("with a metric at the top", 1, 2, True, "in the training", "1233456"),
+        ("with a metric at the top", 1, 2, False, "in the training", "123123456"),
         ("alone before", 2, 1, False, "in the training", "123123456"),
         ("with a metric before", 2, 1, False, "in the training", "123123456"),
         ("with a metric before", 2, 1, True, "in the training", "1233456"),

@@ -146,7 +146,12 @@ class OwnCounter:
         return count.step == 0 and (self._axis.unit == "step" or (is_the_very_first and count.epoch <= 1))
 
     def _begins_to_count(self, own: float, before: float) -> bool:
-        """Tell whether this is the code's first count, the first epoch of this attempt, or the start of a new fold."""
+        """Tell whether this is the code's first count, the first epoch of this attempt, or the start of a new fold.
+
+        Code that has saved at the top of an epoch gives that epoch's count again after a restart, which begins nothing.
+        """
+        if own == before and self._progress.has_restored_an_unscored_state:
+            return False
         begins_a_fold = own < before and self._takes_folds
         return before == _NOT_GIVEN or (not self.has_counted and self._axis.unit == "epoch") or begins_a_fold
 

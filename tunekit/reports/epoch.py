@@ -67,6 +67,10 @@ class Epoch:
     def has_a_checkpoint(self) -> bool:
         return _CHECKPOINT in self._arrivals
 
+    @property
+    def comes_in_several_reports(self) -> bool:
+        return self._reports > 1
+
     def is_repeated_by(self, report: Report) -> bool:
         """Tell whether the report has a name that this epoch has already, or is the very first.
 

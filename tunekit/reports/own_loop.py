@@ -140,8 +140,7 @@ class OwnLoopAdapter(Adapter):
         progress = self._progress
         if not progress.began_at:
             return not progress.position
-        restored = [saved for saved in self._record.restart_points if saved.position == progress.began_at]
-        return bool(restored) and not (restored[-1].scored or progress.sources)
+        return progress.has_restored_an_unscored_state and not progress.sources
 
     def _take_at(self, position: Position | None, report: Report, now: float) -> Advance:
         """Record the report at this position, and remember its names and its line, by which later ones are placed.

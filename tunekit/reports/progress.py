@@ -101,6 +101,12 @@ class Progress:
         """Whether the code has said that it is done, or has reached its length and given its score there."""
         return self._is_done or self.has_reached(self._axis.end)
 
+    @property
+    def has_restored_an_unscored_state(self) -> bool:
+        """Whether it goes on from a checkpoint that came without a score, and so may be filed an epoch off."""
+        restored = [saved for saved in self.record.restart_points if saved.position == self.began_at]
+        return bool(restored) and not restored[-1].scored
+
     def has_reached(self, position: Position) -> bool:
         """Tell whether the attempt is past this position, or is at it and cannot be about to give its score there."""
         if self.position != position:

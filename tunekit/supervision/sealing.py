@@ -143,12 +143,12 @@ class Sealing:
     def _without_its_score(self, event: CheckpointSaved, epoch: Epoch, names: frozenset[str]) -> CheckpointSaved:
         """Return the event for a checkpoint whose report had these metrics, and not the score.
 
-        A restart from it must neither skip nor repeat an epoch. So its report needs a metric, which shows that the
-        epoch has been trained. If another report has the score, it also needs the count, which shows that both are of
-        one epoch.
+        A restart from it must neither skip nor repeat an epoch. A report without a metric is no epoch's. If the epoch
+        has other reports, the code may have trained between them, so only a count can show where a restart goes on.
         """
         progress, record = self._running.progress, self._running.progress.record
-        is_placed = bool(names.difference(COUNTS)) and (progress.rules.axis.unit in names or not epoch.has_a_score)
+        is_counted = progress.rules.axis.unit in names
+        is_placed = bool(names.difference(COUNTS)) and (is_counted or not epoch.comes_in_several_reports)
         if (epoch.has_a_score or not is_placed) and not record.best_saved():
             lost = "none is offered as the score's" if is_placed else "neither the result nor a restart can use it"
             problem = f"its checkpoint and its score come in different reports, so {lost}"
