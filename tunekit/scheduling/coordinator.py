@@ -334,9 +334,10 @@ class Coordinator:
 
     def _take_an_open_trial(self) -> TrialRecord | None:
         """Only the searching phase keeps to the budget. The members of a population go on only after a selection."""
-        budget = self._budget if self._phase is Phase.SEARCHING and self._open.waiting else None
-        if trial := self._open.take_a_waiting_trial(budget):
-            return trial
+        if self._open.waiting:
+            budget = self._budget if self._phase is Phase.SEARCHING else Budget()
+            if trial := self._open.take_a_waiting_trial(budget):
+                return trial
         return None if self.experiment.interval else self._open.take_a_paused_trial()
 
     def _plan_forks(self) -> None:

@@ -58,7 +58,7 @@ class OpenTrials:
                 return True
         return False
 
-    def take_a_waiting_trial(self, budget: Budget | None) -> TrialRecord | None:
+    def take_a_waiting_trial(self, budget: Budget) -> TrialRecord | None:
         """Return the first waiting trial, or create the first planned fork. One that `budget` cannot pay is dropped."""
         while self.waiting:
             waiting = self.waiting.popleft()
@@ -85,7 +85,7 @@ class OpenTrials:
         self.waiting = deque(each for each in self.waiting if not _is_a_planned_repeat(each))
         if any(isinstance(each, Fork) for each in self.waiting):
             return
-        record, limit = self._record, budget if keeps_to_the_budget else None
+        record, limit = self._record, budget if keeps_to_the_budget else Budget()
         if record.first_at_length:
             self._queue(forks.longer_trainings(experiment, record), limit)
         if not self.waiting and is_down_to_its_last_training(budget, record):
@@ -115,12 +115,12 @@ class OpenTrials:
                 self.add(trial, is_paused=trial.is_pausing)
         return [trial for trial in members if trial.is_final]
 
-    def _queue(self, planned: list[Fork], budget: Budget | None) -> None:
+    def _queue(self, planned: list[Fork], budget: Budget) -> None:
         self.waiting += [fork for fork in planned if self._can_afford(fork, budget)]
 
-    def _can_afford(self, fork: Fork, budget: Budget | None) -> bool:
+    def _can_afford(self, fork: Fork, budget: Budget) -> bool:
         cost = fork.cost(self._record)
-        return budget is None or cost == 0 or budget.pays_for(cost)
+        return cost == 0 or budget.pays_for(cost)
 
 
 def _is_a_planned_repeat(waiting: TrialRecord | Fork) -> bool:

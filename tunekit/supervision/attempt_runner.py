@@ -63,10 +63,11 @@ class AttemptRunner:
                 self._trial.earlier_files.stop_watching()
                 has_failed = running is not None and running.failure is not None
                 shared_import.release(_was_killed(running), may_go_on=has_failed or not has_ended_well)
-        if running and running.failure:
+        if running is None:
+            return None
+        if running.failure:
             running.failure = self._explained_by_its_folder(running.failure, folder)
-        if running:
-            self._record_the_attempts_end(running)
+        self._record_the_attempts_end(running)
         return running
 
     def _launch_and_follow(
