@@ -207,12 +207,16 @@ def saves_now_and_then(config, trial):
         ("with a metric at the top", 1, 1, True, "in the training", "1233456"),
         ("with a metric at the top", 1, 2, True, "in the training", "1233456"),
         ("with a metric at the top", 1, 2, False, "in the training", "123123456"),
+        ("with a metric at the top", 1, 3, False, "in the training", "123123456"),
+        ("with a metric at the top", 1, 6, False, "in the training", "123123456"),
         ("alone before", 2, 1, False, "in the training", "123123456"),
         ("with a metric before", 2, 1, False, "in the training", "123123456"),
         ("with a metric before", 2, 1, True, "in the training", "1233456"),
         ("with a metric before", 4, 1, True, "before the score", "1234123456"),
         ("in the one report", 3, 2, True, "in the training", "123456"),
         ("in the one report", 3, 2, False, "in the training", "123456"),
+        ("in the one report", 1, 6, True, "in the training", "1233456"),
+        ("in the one report", 1, 6, False, "in the training", "123123456"),
     ],
 )
 def test_a_restart_uses_a_checkpoint_without_its_score_only_if_its_epoch_is_sure(
@@ -225,6 +229,34 @@ def test_a_restart_uses_a_checkpoint_without_its_score_only_if_its_epoch_is_sure
 
     assert {score.position: -score.value for score in trial.scores} == {at: at for at in range(scores, 7, scores)}
     assert log.read_text() == trained
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_code_that_scores_only_at_its_end_is_told_to_count_its_epochs(bench, tmp_path, counts):
+    config = {"moment": "in the one report", "saves": 1, "scores": 6, "counts": counts, "dies": None}
+
+    trial = bench.run(saves_now_and_then, config=config | {"log": str(tmp_path / "trained")}, epochs=6)
+
+    assert [warning.kind for warning in trial.warnings] == ([] if counts else ["uncounted_checkpoint"])
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_score_at_the_top_of_an_epoch_that_a_restart_gives_again_is_not_counted_twice(bench, first):
+    def train(config, trial):
+        from ray import tune
+
+        restored = tune.get_checkpoint()
+        for turn in range(int(Path(restored.path, "epoch").read_text()) if restored else 1, 5):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "epoch").write_text(str(turn))
+                metrics = {"loss": LOSSES[turn], "epoch": turn - 1 + first}
+                tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+            if (turn, trial.attempt) == (3, 1):
+                os._exit(1)
+
+    trial = bench.run(train)
+
+    assert (trial.attempts, losses(trial), epoch_in(bench, trial.best_checkpoint)) == (2, LOSSES, 3)
 
 
 def test_a_step_in_each_report_of_an_epoch_does_not_begin_the_next(bench):

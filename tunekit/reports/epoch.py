@@ -68,8 +68,16 @@ class Epoch:
         return _CHECKPOINT in self._arrivals
 
     @property
-    def comes_in_several_reports(self) -> bool:
-        return self._reports > 1
+    def saves_after_its_training(self) -> bool:
+        """Whether its checkpoint is known to follow its training: it came in its only report, which is the score's.
+
+        Code that validates now and then leaves the score out of that report in between. Any other report may stand at
+        the top of the epoch. Where no objective is named, every report counts as the score's.
+        """
+        if self.objective.metric is None:
+            return True
+        has_given_the_score = self.names_beside_the_checkpoint | {self.objective.metric} <= self.usual_first_parts
+        return self._reports == 1 and has_given_the_score
 
     def is_repeated_by(self, report: Report) -> bool:
         """Tell whether the report has a name that this epoch has already, or is the very first.

@@ -143,13 +143,16 @@ class Sealing:
     def _without_its_score(self, event: CheckpointSaved, epoch: Epoch, names: frozenset[str]) -> CheckpointSaved:
         """Return the event for a checkpoint whose report had these metrics, and not the score.
 
-        A restart from it must neither skip nor repeat an epoch. A report without a metric is no epoch's. If the epoch
-        has other reports, the code may have trained between them, so only a count can show where a restart goes on.
+        A restart from it must neither skip nor repeat an epoch. A report without a metric is no epoch's. Any other may
+        come before the epoch's training or after it, and then only a count can show where a restart goes on.
         """
         progress, record = self._running.progress, self._running.progress.record
-        is_counted = progress.rules.axis.unit in names
-        is_placed = bool(names.difference(COUNTS)) and (is_counted or not epoch.comes_in_several_reports)
-        if (epoch.has_a_score or not is_placed) and not record.best_saved():
+        unit, has_a_metric = progress.rules.axis.unit, bool(names.difference(COUNTS))
+        is_placed = has_a_metric and (unit in names or epoch.saves_after_its_training)
+        if has_a_metric and not (is_placed or epoch.has_a_score):
+            problem = f"a restart cannot use a checkpoint whose report has neither the score nor `{unit}`"
+            progress.warn_once("uncounted_checkpoint", f"{problem}; add `{unit}` to that report")
+        elif (epoch.has_a_score or not is_placed) and not record.best_saved():
             lost = "none is offered as the score's" if is_placed else "neither the result nor a restart can use it"
             problem = f"its checkpoint and its score come in different reports, so {lost}"
             progress.warn_once("checkpoint_apart", f"{problem}; give the checkpoint with all the epoch's metrics")
