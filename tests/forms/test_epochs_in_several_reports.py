@@ -204,8 +204,8 @@ def saves_now_and_then(config, trial):
         ("at the top", 1, 1, False, "in the training", "123123456"),
         ("at the top", 1, 1, True, "in the training", "123123456"),
         ("at the top", 1, 2, False, "in the training", "123123456"),
-        ("with a metric at the top", 1, 1, True, "in the training", "1233456"),
-        ("with a metric at the top", 1, 2, True, "in the training", "1233456"),
+        ("with a metric at the top", 1, 1, True, "in the training", "123123456"),
+        ("with a metric at the top", 1, 2, True, "in the training", "123123456"),
         ("with a metric at the top", 1, 2, False, "in the training", "123123456"),
         ("with a metric at the top", 1, 3, False, "in the training", "123123456"),
         ("with a metric at the top", 1, 6, False, "in the training", "123123456"),
@@ -237,26 +237,49 @@ def test_code_that_scores_only_at_its_end_is_told_to_count_its_epochs(bench, tmp
 
     trial = bench.run(saves_now_and_then, config=config | {"log": str(tmp_path / "trained")}, epochs=6)
 
-    assert [warning.kind for warning in trial.warnings] == ([] if counts else ["uncounted_checkpoint"])
+    assert [warning.kind for warning in trial.warnings] == ([] if counts else ["checkpoint_apart"])
 
 
-@pytest.mark.parametrize("first", [0, 1])
-def test_a_score_at_the_top_of_an_epoch_that_a_restart_gives_again_is_not_counted_twice(bench, first):
-    def train(config, trial):
-        from ray import tune
+def repeats_the_restored_epoch(config, trial):
+    """Its loss shows how many epochs it has trained. It dies in its first attempt, and in the one that starts over."""
+    from ray import tune
 
-        restored = tune.get_checkpoint()
-        for turn in range(int(Path(restored.path, "epoch").read_text()) if restored else 1, 5):
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "epoch").write_text(str(turn))
-                metrics = {"loss": LOSSES[turn], "epoch": turn - 1 + first}
-                tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
-            if (turn, trial.attempt) == (3, 1):
-                os._exit(1)
+    def report(epoch, trained):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "epoch").write_text(str(epoch))
+            Path(folder, "trained").write_text(str(trained))
+            tune.report({"loss": -trained, "epoch": epoch}, checkpoint=tune.Checkpoint.from_directory(folder))
 
-    trial = bench.run(train)
+    restored = tune.get_checkpoint()
+    start, trained = (int(Path(restored.path, name).read_text()) if restored else 0 for name in ("epoch", "trained"))
+    for epoch in range(start, 4):
+        if config["reports"] == "before the training":
+            report(epoch, trained)
+        if epoch == 2 and trial.attempt in (1, 3):
+            os._exit(1)
+        trained += 1
+        if config["reports"] == "after the training":
+            report(epoch, trained)
 
-    assert (trial.attempts, losses(trial), epoch_in(bench, trial.best_checkpoint)) == (2, LOSSES, 3)
+
+@pytest.mark.parametrize(("reports", "first"), [("before the training", 0), ("after the training", 1)])
+def test_code_that_reports_the_restored_epoch_again_starts_over_and_is_not_restored_again(bench, reports, first):
+    trial = bench.run(repeats_the_restored_epoch, config={"reports": reports}, retries=2)
+
+    assert losses(trial) == {position: -(position - 1 + first) for position in (1, 2, 3, 4)}
+    assert epoch_in(bench, trial.best_checkpoint) == 3
+    assert [(each.cause, each.action) for each in trial.incidents] == [
+        ("crashed", "retry"),
+        ("bad_report", "restart"),
+        ("crashed", "retry"),
+    ]
+
+
+def test_a_member_of_a_population_that_reports_the_restored_epoch_again_stops_the_search(bench):
+    trial = bench.run(repeats_the_restored_epoch, config={"reports": "before the training"}, interval=9)
+
+    assert (trial.score, trial.incidents[-1].ends_search) == (None, "misread")
+    assert "go on with the next epoch" in trial.incidents[-1].fix
 
 
 def test_a_step_in_each_report_of_an_epoch_does_not_begin_the_next(bench):

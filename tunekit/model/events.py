@@ -38,7 +38,7 @@ Action = Literal[
 ]
 SearchFault = Literal["disk_full", "storage_failed", "misread", "no_checkpoint"]
 """A fault that any other trial would have too, and that therefore ends the search."""
-Need = Literal["gpu", "whole_gpu", "memory", "gpu_memory", "healthy_hardware"]
+Need = Literal["gpu", "whole_gpu", "memory", "gpu_memory", "healthy_hardware", "unbroken_training"]
 """What an attempt lacked through no fault of its config, and what the next one must be given."""
 Draws = dict[str, int | float | str]
 """What the sampler drew for each hyperparameter; a choice is given by its label."""

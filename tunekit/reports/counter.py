@@ -84,10 +84,7 @@ class OwnCounter:
             return 0
         if self._own(count) == _NOT_GIVEN:
             return self._place_without_a_count(metrics, begins_an_epoch)
-        if self._repeats_the_restored_epoch(metrics):
-            position: Position | None = self._progress.began_at
-        else:
-            position = self._place_by_its_count(count, begins_an_epoch)
+        position = self._place_by_its_count(count, begins_an_epoch)
         self.has_counted = True
         if position is not None:
             self._anchor, self._anchor_lacks_a_count = position, False
@@ -115,18 +112,6 @@ class OwnCounter:
             if 0 < position <= self._progress.position and is_an_anchor:
                 self._last, self._anchor = _Count.of(report.metrics), position
                 return
-
-    def _repeats_the_restored_epoch(self, metrics: Mapping[str, float]) -> bool:
-        """Tell whether code that has saved at the top of an epoch gives that epoch's report again after a restart.
-
-        It has the same count. If the checkpoint came with a score, it has that too; another would show more training.
-        """
-        progress, record = self._progress, self._record
-        if self.has_counted or not progress.began_at or not self.is_unchanged(metrics):
-            return False
-        score = record.objective.value(metrics)
-        repeats_the_score = score is not None and score == record.score_at(progress.began_at)
-        return repeats_the_score or progress.has_restored_an_unscored_state
 
     def _place_without_a_count(self, metrics: Mapping[str, float], begins_an_epoch: bool) -> Position:
         assert self._last is not None

@@ -68,16 +68,16 @@ class Epoch:
         return _CHECKPOINT in self._arrivals
 
     @property
-    def saves_after_its_training(self) -> bool:
-        """Whether its checkpoint is known to follow its training: it came in its only report, which is the score's.
+    def saves_where_it_usually_scores(self) -> bool:
+        """Whether its only report has the checkpoint, and is like the one that had the score in an earlier epoch.
 
-        Code that validates now and then leaves the score out of that report in between. Any other report may stand at
-        the top of the epoch. Where no objective is named, every report counts as the score's.
+        Code that validates now and then leaves the score out of that report in between, and it still follows the
+        epoch's training. Where no objective is named, every report counts as the score's.
         """
         if self.objective.metric is None:
             return True
-        has_given_the_score = self.names_beside_the_checkpoint | {self.objective.metric} <= self.usual_first_parts
-        return self._reports == 1 and has_given_the_score
+        with_the_score = self.names_beside_the_checkpoint | {self.objective.metric}
+        return self._reports == 1 and with_the_score <= self.usual_first_parts
 
     def is_repeated_by(self, report: Report) -> bool:
         """Tell whether the report has a name that this epoch has already, or is the very first.

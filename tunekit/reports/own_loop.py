@@ -26,6 +26,10 @@ class OwnLoopAdapter(Adapter):
 
     def take(self, report: Report, now: float) -> Advance:
         """Record a report, or hold it back if only the next report with a count can tell where it belongs."""
+        if self._repeats_the_restored_epoch(report):
+            problem = f"after a restart it reported epoch {report.metrics['epoch']:g} again, which its checkpoint has"
+            self._progress.start_over(problem, "save after an epoch's training, and go on with the next epoch")
+            return "none"
         if self._uncounted_reports.hold_back(report):
             return self._note_a_held_report(report)
         return super().take(self._uncounted_reports.with_the_held_metrics(report), now)
@@ -66,6 +70,20 @@ class OwnLoopAdapter(Adapter):
         if is_by_itself:
             self._progress.epoch.close()
             self._refuse_if_held()
+
+    def _repeats_the_restored_epoch(self, report: Report) -> bool:
+        """Tell whether the first count after a restore is the one that came with the checkpoint.
+
+        The code may have saved at the top of that epoch, or may be training it a second time. The two look alike, and
+        to mistake one for the other would shift every later score. A user's own Tuner counts each report, as Tune does.
+        """
+        progress = self._progress
+        if self._counter.has_counted or report.is_returned or progress.rules.judges_checkpoints:
+            return False
+        if self._axis.unit != "epoch" or not (progress.can_resume and progress.began_at):
+            return False
+        restored = self._record.history.get(progress.began_at)
+        return bool(restored and "epoch" in report.metrics and report.metrics["epoch"] == restored.metrics.get("epoch"))
 
     def _note_a_held_report(self, report: Report) -> Advance:
         """Its checkpoint cannot wait, and so is of no epoch. It is progress only where it repeats recorded epochs."""
@@ -140,7 +158,8 @@ class OwnLoopAdapter(Adapter):
         progress = self._progress
         if not progress.began_at:
             return not progress.position
-        return progress.has_restored_an_unscored_state and not progress.sources
+        restored = [saved for saved in self._record.restart_points if saved.position == progress.began_at]
+        return bool(restored) and not (restored[-1].scored or progress.sources)
 
     def _take_at(self, position: Position | None, report: Report, now: float) -> Advance:
         """Record the report at this position, and remember its names and its line, by which later ones are placed.

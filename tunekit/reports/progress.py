@@ -101,12 +101,6 @@ class Progress:
         """Whether the code has said that it is done, or has reached its length and given its score there."""
         return self._is_done or self.has_reached(self._axis.end)
 
-    @property
-    def has_restored_an_unscored_state(self) -> bool:
-        """Whether it goes on from a checkpoint that came without a score, and so may be filed an epoch off."""
-        restored = [saved for saved in self.record.restart_points if saved.position == self.began_at]
-        return bool(restored) and not restored[-1].scored
-
     def has_reached(self, position: Position) -> bool:
         """Tell whether the attempt is past this position, or is at it and cannot be about to give its score there."""
         if self.position != position:
@@ -250,9 +244,20 @@ class Progress:
 
     def refuse(self, problem: str, fix: str) -> None:
         """Stop the search, and drop the trial's reports, as its score would be wrong."""
-        fix = f"{fix[0].upper()}{fix[1:]}."
-        self.misreading = Finding("bad_report", problem, fix, action="stop_search", ends_search="misread")
+        self.misreading = Finding(
+            "bad_report", problem, _as_a_sentence(fix), action="stop_search", ends_search="misread"
+        )
         self._rewind(0)
+
+    def start_over(self, problem: str, fix: str) -> None:
+        """End the attempt and train from the start, as the code does not go on from where its checkpoint was filed.
+
+        A member of a population has its state from other configs, and so cannot. It is refused instead.
+        """
+        if self.rules.interval:
+            self.refuse(problem, fix)
+        else:
+            self.misreading = Finding("bad_report", problem, _as_a_sentence(fix), need="unbroken_training")
 
     def warn_once(self, kind: str, message: str) -> None:
         if not any(warning.kind == kind for warning in self.record.warnings):
@@ -323,3 +328,7 @@ class Progress:
         if not kept:
             return {}
         return kept | {name: metrics[name] for name in ("epoch", "step") if name in metrics}
+
+
+def _as_a_sentence(fix: str) -> str:
+    return f"{fix[0].upper()}{fix[1:]}."

@@ -87,7 +87,9 @@ class Checkpointing:
             return CheckpointSaved(
                 record.id, position, path, saved.size, round(seconds, 4), scored=True, resumable=False
             )
-        resumable = saved.resumable and not self._progress.has_an_unplaced_checkpoint
+        # Code that has once gone on from the wrong place would do so again, and could be restarted for ever.
+        would_mislead = self._progress.has_an_unplaced_checkpoint or record.has_needed("unbroken_training")
+        resumable = saved.resumable and not would_mislead
         self.policy.saved(position if resumable else None, seconds, now)
         self._progress.has_news = True
         scored = saved.score is not None and saved.score == record.score_at(position)

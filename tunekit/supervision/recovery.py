@@ -98,11 +98,13 @@ class Recovery:
         return self._finding.is_unfinished or (was_killed and self._usual_action == "retry")
 
     def _position_to_go_back_to(self, had_files: bool) -> Position | None:
-        """Return where to go on from if the exception seems to come from resuming, or `None` if it is the code's own.
+        """Return where to go on from if the failure seems to come from resuming, or `None` if it is the code's own.
 
-        An unbroken training would not have raised it, so it must not fail the trial.
+        An unbroken training would not have had it, so it must not fail the trial.
         """
         finding, progress = self._finding, self._progress
+        if finding.need == "unbroken_training":
+            return 0
         if finding.cause != "exception" or finding.ends_search:
             return None
         if had_files and not progress.position:

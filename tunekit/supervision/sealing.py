@@ -141,25 +141,32 @@ class Sealing:
         self._running.emit(event)
 
     def _without_its_score(self, event: CheckpointSaved, epoch: Epoch, names: frozenset[str]) -> CheckpointSaved:
-        """Return the event for a checkpoint whose report had these metrics, and not the score.
+        """Return the event for a checkpoint whose report had these names, and not the score.
 
-        A restart from it must neither skip nor repeat an epoch. A report without a metric is no epoch's. Any other may
-        come before the epoch's training or after it, and then only a count can show where a restart goes on.
+        A restart from it must neither skip nor repeat an epoch. A report with no metric, or only a count, is of no
+        epoch. Any other may come before the epoch's training or after it, so it needs a count, or must be the report
+        that usually has the score.
         """
         progress, record = self._running.progress, self._running.progress.record
-        unit, has_a_metric = progress.rules.axis.unit, bool(names.difference(COUNTS))
-        is_placed = has_a_metric and (unit in names or epoch.saves_after_its_training)
-        if has_a_metric and not (is_placed or epoch.has_a_score):
-            problem = f"a restart cannot use a checkpoint whose report has neither the score nor `{unit}`"
-            progress.warn_once("uncounted_checkpoint", f"{problem}; add `{unit}` to that report")
-        elif (epoch.has_a_score or not is_placed) and not record.best_saved():
-            lost = "none is offered as the score's" if is_placed else "neither the result nor a restart can use it"
-            problem = f"its checkpoint and its score come in different reports, so {lost}"
-            progress.warn_once("checkpoint_apart", f"{problem}; give the checkpoint with all the epoch's metrics")
-        if is_placed:
+        axis, has_a_metric = progress.rules.axis, bool(names.difference(COUNTS))
+        if has_a_metric and (axis.unit in names or epoch.saves_where_it_usually_scores):
+            if epoch.has_a_score:
+                self._warn_that_it_comes_apart("none is offered as the score's")
             return event
+        if has_a_metric and not epoch.has_a_score:
+            problem = f"a restart cannot use the checkpoint of {axis.name(event.position)}, as it came without a score"
+            progress.warn_once("checkpoint_apart", f"{problem}; add `{axis.unit}` to its report")
+        else:
+            self._warn_that_it_comes_apart("neither the result nor a restart can use it")
         self._checkpointing.policy.fall_back_to(max((saved.position for saved in record.restart_points), default=0))
         return replace(event, resumable=False)
+
+    def _warn_that_it_comes_apart(self, loss: str) -> None:
+        """Code that also gives checkpoints with their scores loses little, and is not warned."""
+        progress = self._running.progress
+        if not progress.record.best_saved():
+            problem = f"its checkpoint and its score come in different reports, so {loss}"
+            progress.warn_once("checkpoint_apart", f"{problem}; give the checkpoint with all the epoch's metrics")
 
     def _fail(self, error: Exception) -> None:
         """Fail the attempt as if its own save had raised, so that a full disk gets its usual diagnosis."""
