@@ -135,13 +135,20 @@ def _check_diverged_trials(before, after):
     for trial in after.own:
         has_trained = trial.heard and trial.scored_turn["position"] > trial.shown["start"]
         if trial.shown["cause"] == "diverged" and has_trained and after.loss(trial.scored_turn["value"]) < bar:
-            files = (after.folder / "trials" / str(trial.id)).glob("checkpoints/[!.]*/state.json")
-            states = [json.loads(file.read_text())["turns"] for file in files]
-            kept = [turns for turns in states if turns == trial.training[: len(turns)]]
-            is_kept = any(after.loss(turns[-1]["value"]) < bar for turns in kept)
+            is_kept = any(loss < bar for loss in _losses_of_its_states(after, trial, folder=trial.id))
+            # A fork's best state may be the one that it has inherited, which lies in an ancestor's folder.
+            score = after.loss(trial.scored_turn["value"])
+            is_kept |= bool(trial.parent) and any(loss <= score for loss in _losses_of_its_states(after, trial, "*"))
             assert is_kept or _had_no_checkpoint(before, trial) or _was_not_saved(after, trial), (
                 f"a diverged trial's better checkpoint is lost: {trial}"
             )
+
+
+def _losses_of_its_states(truth, trial, folder):
+    """Returns the loss of each checkpoint of its training in the trials' folders that match `folder`."""
+    files = truth.folder.glob(f"trials/{folder}/checkpoints/[!.]*/state.json")
+    states = [json.loads(file.read_text())["turns"] for file in files]
+    return [truth.loss(turns[-1]["value"]) for turns in states if turns == trial.training[: len(turns)]]
 
 
 def _was_not_saved(truth, trial):
