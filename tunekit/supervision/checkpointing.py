@@ -24,23 +24,19 @@ class Checkpointing:
         or if its population may fork from here. Otherwise it does when the policy says so, and by default also at the
         trial's score, so that the winner's state is never lost.
         """
-        progress, settings = self._progress, self._progress.rules.checkpoints
-        if not (question.possible and progress.has_unchecked_progress and settings):
+        progress = self._progress
+        if not (question.possible and progress.has_unchecked_progress and progress.rules.checkpoints):
             return False
         self._save_began = now
-        is_scored = progress.value is not None
-        gives_the_score = is_scored and self._gives_the_score
+        gives_the_score = self._gives_the_score
         if question.only_for_the_score and not gives_the_score:
             return False
-        if question.offered or last_chance or self._ends_an_interval:
+        if question.offered or last_chance or self._ends_an_interval or self._is_due(now, is_saving):
             return True
-        is_due, is_automatic = self.policy.is_due(progress.position, now, is_scored), settings.every is None
-        # An automatic save is left out where it would have to wait for the one under way.
-        if is_due and not (is_saving and is_automatic):
-            return True
-        if gives_the_score:
-            self._warn_if_saving_is_slow(now)
-        return gives_the_score and is_automatic
+        if not gives_the_score:
+            return False
+        self._warn_if_saving_is_slow(now)
+        return self._is_automatic
 
     @property
     def outdates_earlier_saves(self) -> bool:
@@ -49,9 +45,7 @@ class Checkpointing:
         It does if it gives the trial's score, which the earlier one then no longer does. But a checkpoint that the user
         has asked for with `every` is always written, and so is one from which a population may fork.
         """
-        rules = self._progress.rules
-        is_automatic = rules.checkpoints is not None and rules.checkpoints.every is None
-        return is_automatic and not rules.interval and self._progress.value is not None and self._gives_the_score
+        return self._is_automatic and not self._progress.rules.interval and self._gives_the_score
 
     def should_save_final(self, now: float) -> bool:
         """Tell whether to save the state behind a score from after the loop.
@@ -106,6 +100,17 @@ class Checkpointing:
         is_overdue = progress.position > max(self.policy.position, self._told_to_pause_at + interval)
         return is_overdue or not progress.can_resume
 
+    def _is_due(self, now: float, is_saving: bool) -> bool:
+        """Ask the policy. An automatic save is left out where it would have to wait for the one under way."""
+        is_due = self.policy.is_due(self._progress.position, now, self._progress.value is not None)
+        return is_due and not (is_saving and self._is_automatic)
+
+    @property
+    def _is_automatic(self) -> bool:
+        """Whether tunekit chooses when to save, as the user has not set `checkpoints.every`."""
+        settings = self._progress.rules.checkpoints
+        return settings is not None and settings.every is None
+
     def _warn_if_saving_is_slow(self, now: float) -> None:
         """Warn if saves take most of the time.
 
@@ -134,10 +139,12 @@ class Checkpointing:
 
     @property
     def _gives_the_score(self) -> bool:
-        """Whether the score at this position is the trial's, unless a later one replaces it.
+        """Whether the attempt has a score at this position that is the trial's, unless a later one replaces it.
 
         Its state is then the one that the user will want to load.
         """
+        if self._progress.value is None:
+            return False
         record, position, rules = self._record, self._progress.position, self._progress.rules
         if rules.objective.rule == "best" or position != record.best_position:
             return position == record.best_position

@@ -102,25 +102,35 @@ class Recovery:
 
         An unbroken training would not have had it, so it must not fail the trial.
         """
-        finding, progress = self._finding, self._progress
+        finding = self._finding
         if finding.need == "unbroken_training":
             return 0
         if finding.cause != "exception" or finding.ends_search:
             return None
-        if had_files and not progress.position:
+        if had_files and not self._progress.position:
             return 0  # The program could not go on from its files, as after a torn save.
-        has_trained = progress.position > progress.began_at
-        # A member of a population cannot start over, as its state comes from other configs.
-        from_scratch = None if self._rules.interval else 0
-        if finding.error_type == "FileExistsError" and self._record.position and not has_trained:
-            return from_scratch  # The code wants to make a folder that its last attempt has made.
-        if finding.error_type != "UnboundLocalError" or not progress.began_at:
-            return None
-        if self._failure.phase == "finishing" and not has_trained:
+        if finding.error_type == "FileExistsError" and self._record.position and not self._has_trained:
+            return self._from_scratch  # The code wants to make a folder that its last attempt has made.
+        if finding.error_type == "UnboundLocalError" and self._progress.began_at:
+            return self._position_that_sets_the_variable()
+        return None
+
+    def _position_that_sets_the_variable(self) -> Position | None:
+        """Return where to go on from, so that restored code runs the turn that sets the variable which it lacks."""
+        if self._failure.phase == "finishing" and not self._has_trained:
             # Its loop had no turn left, and so has not set its variables. One more turn will.
-            earlier = (each.position for each in self._record.restart_points if each.position < progress.began_at)
-            return max(earlier, default=0)
-        return from_scratch  # A turn before the checkpoint had set that variable.
+            began_at = self._progress.began_at
+            return max((each.position for each in self._record.restart_points if each.position < began_at), default=0)
+        return self._from_scratch  # A turn before the checkpoint had set that variable.
+
+    @property
+    def _has_trained(self) -> bool:
+        return self._progress.position > self._progress.began_at
+
+    @property
+    def _from_scratch(self) -> Position | None:
+        """A member of a population cannot start over, as its state comes from other configs."""
+        return None if self._rules.interval else 0
 
     def _in_words(self, action: Action) -> str:
         """Tell the user what happens next, for the last line of the incident."""
