@@ -331,7 +331,8 @@ def test_the_ui_opens_on_the_leaderboard(search, mlflow, browser):
         browser.get("about:blank")
 
 
-def test_rerun_repeats_a_trial_under_a_debugger_and_leaves_the_record_alone(search, leftovers):
+@pytest.mark.parametrize("hook", ["", "ray.util.rpdb._driver_set_trace"], ids=["from a shell", "after ray.init"])
+def test_rerun_repeats_a_trial_under_a_debugger_and_leaves_the_record_alone(search, leftovers, hook):
     def on_disk():
         return {path: path.stat().st_mtime_ns for path in (search.root / "runs").rglob("*") if path.is_file()}
 
@@ -340,7 +341,7 @@ def test_rerun_repeats_a_trial_under_a_debugger_and_leaves_the_record_alone(sear
     for row in trial["history"]:
         assert f"epoch {row['epoch']}: loss={row['metrics']['loss']:.4g} a@1=1 a_at_1=2\n" in output
 
-    terminal = Terminal(search, "rerun", "exp.yaml", str(trial["id"]), DEBUG="1")
+    terminal = Terminal(search, "rerun", "exp.yaml", str(trial["id"]), DEBUG="1", PYTHONBREAKPOINT=hook)
     terminal.wait_for(r"\(Pdb\)")
     terminal.type("p os.environ.pop('DEBUG'), trial.seed")
     terminal.wait_for(rf"\('1', {trial['seed']}\)")

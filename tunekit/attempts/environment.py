@@ -23,6 +23,15 @@ def trial_environment(threads: int) -> dict[str, str]:
     return _unless_the_user_has_set(_DEFAULTS) | thread_counts
 
 
+def foreground_environment(threads: int) -> dict[str, str]:
+    """Return all the variables of an attempt that runs outside Ray, as a child of this process."""
+    variables = {**os.environ, **trial_environment(threads)}
+    # `ray.init` leaves its hook for `breakpoint()` to every child, where it fails as that child has no Ray.
+    if variables.get("PYTHONBREAKPOINT", "").startswith("ray."):
+        del variables["PYTHONBREAKPOINT"]
+    return variables
+
+
 def attempt_environment(placement: Placement) -> dict[str, str]:
     """Return the variables that depend on the trial's share of the GPUs."""
     if placement.gpu:

@@ -1,6 +1,5 @@
 """Start attempts as plain children of this process. With `echo` they share its terminal, so a debugger works."""
 
-import os
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tunekit.attempts.environment import trial_environment
+from tunekit.attempts.environment import foreground_environment
 from tunekit.entry.launch import Exited, Launch
 from tunekit.protocol.attempt import Code
 from tunekit.protocol.plan import Placement
@@ -27,7 +26,7 @@ class Foreground:
     def __init__(self, placement: Placement, command: list[str], env: dict[str, str]) -> None:
         processes.adopt_orphans()
         self.scratch = make_scratch()
-        self._env = {**os.environ, **trial_environment(placement.threads), **env}
+        self._env = foreground_environment(placement.threads) | env
         self._command = command
         self._echo = placement.echo
         self._children: dict[subprocess.Popen[bytes], Launch] = {}
