@@ -1,6 +1,7 @@
 import os
 import shutil
-from contextlib import ExitStack
+import signal
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from hypothesis import settings
@@ -32,6 +33,34 @@ def private_environment(tmp_path_factory):
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ACCESS_KEY_ID", "testing")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
+        yield
+
+
+@contextmanager
+def process_settings_restored():
+    """Undo changes to the environment and the signal handlers, such as those that `ray.init` and a Tuner leave.
+
+    Which tests share a process differs from run to run, so whatever one leaves would fail another now and then.
+    """
+    variables = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    yield
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def isolated_module(private_environment):
+    with process_settings_restored():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def isolated_test():
+    with process_settings_restored():
         yield
 
 
