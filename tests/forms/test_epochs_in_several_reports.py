@@ -248,7 +248,8 @@ def repeats_the_restored_epoch(config, trial):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "epoch").write_text(str(epoch))
             Path(folder, "trained").write_text(str(trained))
-            tune.report({"loss": -trained, "epoch": epoch}, checkpoint=tune.Checkpoint.from_directory(folder))
+            metrics = {"loss": -trained, "epoch": epoch} if config.get("counts", True) else {"loss": -trained}
+            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
 
     restored = tune.get_checkpoint()
     start, trained = (int(Path(restored.path, name).read_text()) if restored else 0 for name in ("epoch", "trained"))
@@ -262,9 +263,14 @@ def repeats_the_restored_epoch(config, trial):
             report(epoch, trained)
 
 
-@pytest.mark.parametrize(("reports", "first"), [("before the training", 0), ("after the training", 1)])
-def test_code_that_reports_the_restored_epoch_again_starts_over_and_is_not_restored_again(bench, reports, first):
-    trial = bench.run(repeats_the_restored_epoch, config={"reports": reports}, retries=2)
+@pytest.mark.parametrize(
+    ("reports", "counts", "first"),
+    [("before the training", True, 0), ("before the training", False, 0), ("after the training", True, 1)],
+)
+def test_code_that_reports_the_restored_epoch_again_starts_over_and_is_not_restored_again(
+    bench, reports, counts, first
+):
+    trial = bench.run(repeats_the_restored_epoch, config={"reports": reports, "counts": counts}, retries=2)
 
     assert losses(trial) == {position: -(position - 1 + first) for position in (1, 2, 3, 4)}
     assert epoch_in(bench, trial.best_checkpoint) == 3
@@ -280,6 +286,37 @@ def test_a_member_of_a_population_that_reports_the_restored_epoch_again_stops_th
 
     assert (trial.score, trial.incidents[-1].ends_search) == (None, "misread")
     assert "go on with the next epoch" in trial.incidents[-1].fix
+
+
+def reaches_a_plateau(config, trial):
+    """Ordinary Ray code, which gives these metrics in turn. Its first attempt dies in epoch 4."""
+    from ray import tune
+
+    restored = tune.get_checkpoint()
+    for epoch in range(int(Path(restored.path, "epoch").read_text()) + 1 if restored else 1, 6):
+        if (epoch, trial.attempt) == (4, 1):
+            os._exit(1)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "epoch").write_text(str(epoch))
+            metrics = {name: values[epoch - 1] for name, values in config.items()}
+            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+@pytest.mark.parametrize(
+    ("metrics", "interval", "causes"),
+    [
+        pytest.param({"loss": [5, 3, 3, 3, 1]}, None, ["crashed"], id="that began earlier"),
+        pytest.param({"loss": [5, 4, 3, 3, 1], "size": [1, 2, 3, 4, 5]}, None, ["crashed"], id="of one metric"),
+        pytest.param({"loss": [5, 4, 3, 3, 1], "epoch": [1, 2, 3, 4, 5]}, None, ["crashed"], id="with a count"),
+        pytest.param({"loss": [5, 4, 3, 3, 1]}, 9, ["crashed"], id="in a population"),
+        pytest.param({"loss": [5, 4, 3, 3, 1]}, None, ["crashed", "bad_report"], id="that looks like a repeat"),
+    ],
+)
+def test_a_plateau_at_a_restart_keeps_its_scores_and_starts_over_only_in_doubt(bench, metrics, interval, causes):
+    trial = bench.run(reaches_a_plateau, config=metrics, epochs=5, interval=interval)
+
+    assert losses(trial) == dict(enumerate(metrics["loss"], 1))
+    assert [incident.cause for incident in trial.incidents] == causes
 
 
 def test_a_step_in_each_report_of_an_epoch_does_not_begin_the_next(bench):

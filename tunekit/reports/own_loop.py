@@ -9,6 +9,7 @@ from tunekit.protocol.attempt import Report
 from tunekit.reports.adapter import FOR_FOLDS, Adapter, Doubt, Stray
 from tunekit.reports.counter import OwnCounter
 from tunekit.reports.progress import Advance, Progress
+from tunekit.reports.restored_epoch import find_a_repeat
 from tunekit.reports.uncounted import UncountedReports
 
 _LONGEST_OVERRUN = 1.25
@@ -26,9 +27,8 @@ class OwnLoopAdapter(Adapter):
 
     def take(self, report: Report, now: float) -> Advance:
         """Record a report, or hold it back if only the next report with a count can tell where it belongs."""
-        if self._repeats_the_restored_epoch(report):
-            problem = f"after a restart it reported epoch {report.metrics['epoch']:g} again, which its checkpoint has"
-            self._progress.start_over(problem, "save after an epoch's training, and go on with the next epoch")
+        if repeat := find_a_repeat(report, self._progress, self._counter):
+            self._progress.start_over(repeat.problem, repeat.fix)
             return "none"
         if self._uncounted_reports.hold_back(report):
             return self._note_a_held_report(report)
@@ -70,20 +70,6 @@ class OwnLoopAdapter(Adapter):
         if is_by_itself:
             self._progress.epoch.close()
             self._refuse_if_held()
-
-    def _repeats_the_restored_epoch(self, report: Report) -> bool:
-        """Tell whether the first count after a restore is the one that came with the checkpoint.
-
-        The code may have saved at the top of that epoch, or may be training it a second time. The two look alike, and
-        to mistake one for the other would shift every later score. A user's own Tuner counts each report, as Tune does.
-        """
-        progress = self._progress
-        if self._counter.has_counted or report.is_returned or progress.rules.judges_checkpoints:
-            return False
-        if self._axis.unit != "epoch" or not (progress.can_resume and progress.began_at):
-            return False
-        restored = self._record.history.get(progress.began_at)
-        return bool(restored and "epoch" in report.metrics and report.metrics["epoch"] == restored.metrics.get("epoch"))
 
     def _note_a_held_report(self, report: Report) -> Advance:
         """Its checkpoint cannot wait, and so is of no epoch. It is progress only where it repeats recorded epochs."""
