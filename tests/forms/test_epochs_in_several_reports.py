@@ -9,6 +9,7 @@ import pytest
 
 from support.bench import losses
 from support.sources import held, write
+from tunekit.experiment.settings import Checkpoints
 from tunekit.model.objective import Constraint, Objective
 
 FAST_ENOUGH = Objective("loss", "min", constraints=(Constraint("latency", None, 10),))
@@ -317,6 +318,28 @@ def test_a_plateau_at_a_restart_keeps_its_scores_and_starts_over_only_in_doubt(b
 
     assert losses(trial) == dict(enumerate(metrics["loss"], 1))
     assert [incident.cause for incident in trial.incidents] == causes
+
+
+def test_a_trainable_class_goes_on_from_a_new_plateau(tune_bench, tmp_path):
+    from ray import tune
+
+    class Levels(tune.Trainable):
+        def step(self):
+            if self.iteration == 3 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+            return {"loss": [5, 4, 3, 3, 1][self.iteration]}
+
+        def save_checkpoint(self, folder):
+            return {}
+
+        def load_checkpoint(self, checkpoint):
+            pass
+
+    trial = tune_bench.run(Levels, epochs=5, checkpoints=Checkpoints(every=1))
+
+    assert losses(trial) == {1: 5, 2: 4, 3: 3, 4: 3, 5: 1}
+    assert [incident.cause for incident in trial.incidents] == ["crashed"]
 
 
 def test_a_step_in_each_report_of_an_epoch_does_not_begin_the_next(bench):

@@ -196,6 +196,8 @@ class Report:
     """Whether an Optuna objective made it. Only its returned value is the score, and the others serve pruning."""
     has_a_checkpoint: bool = False
     """Whether the code has written a checkpoint of its own, and gives it with this report."""
+    is_a_step_result: bool = False
+    """Whether a `Trainable`'s step has returned it. Such a report always follows an epoch's training."""
 
 
 @dataclass(frozen=True)

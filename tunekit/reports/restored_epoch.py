@@ -34,6 +34,8 @@ def find_a_repeat(report: Report, progress: Progress, counter: OwnCounter) -> Re
         return None
     if counter.is_counted(report.metrics):
         return _repeated_count(report, restored, progress)
+    if report.is_a_step_result:
+        return None
     return _repeated_metrics(report, restored, progress)
 
 

@@ -78,21 +78,21 @@ class Session:
         values: Mapping[str, Any],
         checkpoint: Writer | None = None,
         *,
-        is_written: bool = True,
+        is_a_step_result: bool = False,
         is_returned: bool = False,
         source: str = "",
     ) -> None:
         """Give a report to tunekit's loop if that has begun, and otherwise take it as one from the code's own loop.
 
-        `checkpoint` and `is_written` are those of `OwnLoop.report`. A loop of tunekit's saves by itself.
+        `checkpoint` is that of `OwnLoop.report`. A loop of tunekit's saves by itself.
         """
         metrics, others = split_metrics(values)
         is_done = bool(metrics.pop("done", False))
-        report = Report(metrics, None, others, is_done, source, is_returned)
+        report = Report(metrics, None, others, is_done, source, is_returned, is_a_step_result=is_a_step_result)
         if self.loop and self.loop.has_begun:
             self.loop.report(report)
         else:
-            self.own_loop.report(report, checkpoint, is_written)
+            self.own_loop.report(report, checkpoint)
 
     def finish(self) -> None:
         """Send the reports that were held back, leave any open loop, and wait for the save in flight.
