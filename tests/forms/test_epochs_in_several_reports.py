@@ -3,13 +3,13 @@
 import json
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 from support.bench import losses
 from support.sources import held, write
-from tunekit.experiment.settings import Checkpoints
 from tunekit.model.objective import Constraint, Objective
 
 FAST_ENOUGH = Objective("loss", "min", constraints=(Constraint("latency", None, 10),))
@@ -249,8 +249,8 @@ def repeats_the_restored_epoch(config, trial):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "epoch").write_text(str(epoch))
             Path(folder, "trained").write_text(str(trained))
-            metrics = {"loss": -trained, "epoch": epoch} if config.get("counts", True) else {"loss": -trained}
-            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+            count = {"epoch": {"epoch": epoch}, "step": {"step": epoch + 1}, None: {}}[config["count"]]
+            tune.report({"loss": -trained, **count}, checkpoint=tune.Checkpoint.from_directory(folder))
 
     restored = tune.get_checkpoint()
     start, trained = (int(Path(restored.path, name).read_text()) if restored else 0 for name in ("epoch", "trained"))
@@ -265,13 +265,11 @@ def repeats_the_restored_epoch(config, trial):
 
 
 @pytest.mark.parametrize(
-    ("reports", "counts", "first"),
-    [("before the training", True, 0), ("before the training", False, 0), ("after the training", True, 1)],
+    ("reports", "count", "first"),
+    [("before the training", "epoch", 0), ("before the training", None, 0), ("after the training", "epoch", 1)],
 )
-def test_code_that_reports_the_restored_epoch_again_starts_over_and_is_not_restored_again(
-    bench, reports, counts, first
-):
-    trial = bench.run(repeats_the_restored_epoch, config={"reports": reports, "counts": counts}, retries=2)
+def test_code_that_reports_the_restored_epoch_again_starts_over_and_is_not_restored_again(bench, reports, count, first):
+    trial = bench.run(repeats_the_restored_epoch, config={"reports": reports, "count": count}, retries=2)
 
     assert losses(trial) == {position: -(position - 1 + first) for position in (1, 2, 3, 4)}
     assert epoch_in(bench, trial.best_checkpoint) == 3
@@ -282,64 +280,85 @@ def test_code_that_reports_the_restored_epoch_again_starts_over_and_is_not_resto
     ]
 
 
-def test_a_member_of_a_population_that_reports_the_restored_epoch_again_stops_the_search(bench):
-    trial = bench.run(repeats_the_restored_epoch, config={"reports": "before the training"}, interval=9)
+@pytest.mark.parametrize("count", ["epoch", None])
+def test_a_member_of_a_population_that_reports_the_restored_epoch_again_stops_the_search(bench, count):
+    trial = bench.run(repeats_the_restored_epoch, config={"reports": "before the training", "count": count}, interval=9)
 
     assert (trial.score, trial.incidents[-1].ends_search) == (None, "misread")
     assert "go on with the next epoch" in trial.incidents[-1].fix
 
 
-def reaches_a_plateau(config, trial):
-    """Ordinary Ray code, which gives these metrics in turn. Its first attempt dies in epoch 4."""
-    from ray import tune
-
-    restored = tune.get_checkpoint()
-    for epoch in range(int(Path(restored.path, "epoch").read_text()) + 1 if restored else 1, 6):
-        if (epoch, trial.attempt) == (4, 1):
-            os._exit(1)
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "epoch").write_text(str(epoch))
-            metrics = {name: values[epoch - 1] for name, values in config.items()}
-            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
-
-
 @pytest.mark.parametrize(
-    ("metrics", "interval", "causes"),
+    ("reports", "first", "causes"),
     [
-        pytest.param({"loss": [5, 3, 3, 3, 1]}, None, ["crashed"], id="that began earlier"),
-        pytest.param({"loss": [5, 4, 3, 3, 1], "size": [1, 2, 3, 4, 5]}, None, ["crashed"], id="of one metric"),
-        pytest.param({"loss": [5, 4, 3, 3, 1], "epoch": [1, 2, 3, 4, 5]}, None, ["crashed"], id="with a count"),
-        pytest.param({"loss": [5, 4, 3, 3, 1]}, 9, ["crashed"], id="in a population"),
-        pytest.param({"loss": [5, 4, 3, 3, 1]}, None, ["crashed", "bad_report"], id="that looks like a repeat"),
+        ("before the training", 0, ["crashed"]),
+        ("after the training", 1, ["crashed", "bad_report", "crashed"]),
     ],
 )
-def test_a_plateau_at_a_restart_keeps_its_scores_and_starts_over_only_in_doubt(bench, metrics, interval, causes):
-    trial = bench.run(reaches_a_plateau, config=metrics, epochs=5, interval=interval)
+def test_a_repeated_step_starts_over_only_if_the_code_has_trained_it_again(bench, reports, first, causes):
+    config = {"reports": reports, "count": "step"}
 
-    assert losses(trial) == dict(enumerate(metrics["loss"], 1))
+    trial = bench.run(repeats_the_restored_epoch, config=config, steps=4, epochs=None, retries=2)
+
+    assert losses(trial) == {position: -(position - 1 + first) for position in (1, 2, 3, 4)}
     assert [incident.cause for incident in trial.incidents] == causes
 
 
-def test_a_trainable_class_goes_on_from_a_new_plateau(tune_bench, tmp_path):
+def test_a_torch_model_that_is_scored_before_its_training_is_not_an_epoch_short(torch_bench):
+    def train(config, trial):
+        import torch
+        from ray import tune
+
+        model = torch.nn.Linear(1, 1)
+        optimizer, start = torch.optim.Adam(model.parameters(), 0.1), 0
+        if restored := tune.get_checkpoint():
+            start, weights, moments = torch.load(Path(restored.path, "state.pt"))
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(moments)
+        for epoch in range(start, 4):
+            loss = (model(torch.ones(1)) - 5).square().sum()
+            with tempfile.TemporaryDirectory() as folder:
+                torch.save((epoch, model.state_dict(), optimizer.state_dict()), Path(folder, "state.pt"))
+                metrics = {"loss": loss.item(), "time": time.time()}
+                tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+            if config["dies"] and (epoch, trial.attempt) == (2, 1):
+                os._exit(1)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    unbroken, restarted = (torch_bench.run(train, config={"dies": dies}) for dies in (False, True))
+
+    assert losses(restarted) == losses(unbroken)
+    assert [incident.cause for incident in restarted.incidents] == ["crashed", "bad_report"]
+
+
+def reaches_a_plateau(config, trial):
+    """Ordinary Ray code without a count. Each attempt dies after three epochs."""
     from ray import tune
 
-    class Levels(tune.Trainable):
-        def step(self):
-            if self.iteration == 3 and not (tmp_path / "died").exists():
-                (tmp_path / "died").touch()
-                os._exit(1)
-            return {"loss": [5, 4, 3, 3, 1][self.iteration]}
+    restored = tune.get_checkpoint()
+    done = int(Path(restored.path, "epoch").read_text()) if restored else 0
+    for epoch, loss in enumerate(config["losses"][done:], done + 1):
+        if epoch > done + 3:
+            os._exit(1)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = restored.path if restored and config["saves_in_place"] else scratch
+            Path(folder, "epoch").write_text(str(epoch))
+            tune.report({"loss": loss}, checkpoint=tune.Checkpoint.from_directory(folder))
 
-        def save_checkpoint(self, folder):
-            return {}
 
-        def load_checkpoint(self, checkpoint):
-            pass
+@pytest.mark.parametrize(
+    ("scores", "saves_in_place"),
+    [([8, 7, 6, 6, 4, 3, 2, 1], False), ([5] * 8, False), ([8, 7, 6, 6, 4, 3, 2, 1], True)],
+)
+def test_a_plateau_at_a_restart_is_no_repeat(bench, scores, saves_in_place):
+    config = {"losses": scores, "saves_in_place": saves_in_place}
 
-    trial = tune_bench.run(Levels, epochs=5, checkpoints=Checkpoints(every=1))
+    trial = bench.run(reaches_a_plateau, config=config, epochs=8, retries=2)
 
-    assert losses(trial) == {1: 5, 2: 4, 3: 3, 4: 3, 5: 1}
-    assert [incident.cause for incident in trial.incidents] == ["crashed"]
+    assert losses(trial) == dict(enumerate(scores, 1))
+    assert [incident.cause for incident in trial.incidents] == ["crashed", "crashed"]
 
 
 def test_a_step_in_each_report_of_an_epoch_does_not_begin_the_next(bench):

@@ -196,8 +196,8 @@ class Report:
     """Whether an Optuna objective made it. Only its returned value is the score, and the others serve pruning."""
     has_a_checkpoint: bool = False
     """Whether the code has written a checkpoint of its own, and gives it with this report."""
-    is_a_step_result: bool = False
-    """Whether a `Trainable`'s step has returned it. Such a report always follows an epoch's training."""
+    repeats_the_restored_checkpoint: bool = False
+    """Whether that is the first since a restore, and has the same bytes as the one that was restored."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tunekit.protocol.attempt import Report
 from tunekit.reports.adapter import FOR_FOLDS, Adapter, Doubt, Stray
 from tunekit.reports.counter import OwnCounter
 from tunekit.reports.progress import Advance, Progress
-from tunekit.reports.restored_epoch import find_a_repeat
+from tunekit.reports.restored_epoch import describe_a_repeat
 from tunekit.reports.uncounted import UncountedReports
 
 _LONGEST_OVERRUN = 1.25
@@ -27,8 +27,8 @@ class OwnLoopAdapter(Adapter):
 
     def take(self, report: Report, now: float) -> Advance:
         """Record a report, or hold it back if only the next report with a count can tell where it belongs."""
-        if repeat := find_a_repeat(report, self._progress, self._counter):
-            self._progress.start_over(repeat.problem, repeat.fix)
+        if problem := describe_a_repeat(report, self._progress, self._counter):
+            self._progress.start_over(problem, "save after an epoch's training, and go on with the next epoch")
             return "none"
         if self._uncounted_reports.hold_back(report):
             return self._note_a_held_report(report)

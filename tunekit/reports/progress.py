@@ -252,7 +252,8 @@ class Progress:
     def start_over(self, problem: str, fix: str) -> None:
         """End the attempt and train from the start, as the code does not go on from where its checkpoint was filed.
 
-        A member of a population has its state from other configs, and so cannot. It is refused instead.
+        The code would do so again, so no later restart of this trial uses a checkpoint either. A member of a population
+        has its state from other configs, and so cannot start over. It is refused instead.
         """
         if self.rules.interval:
             self.refuse(problem, fix)

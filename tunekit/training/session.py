@@ -78,21 +78,25 @@ class Session:
         values: Mapping[str, Any],
         checkpoint: Writer | None = None,
         *,
-        is_a_step_result: bool = False,
+        is_written: bool = True,
         is_returned: bool = False,
+        is_a_repeat: bool = False,
         source: str = "",
     ) -> None:
         """Give a report to tunekit's loop if that has begun, and otherwise take it as one from the code's own loop.
 
-        `checkpoint` is that of `OwnLoop.report`. A loop of tunekit's saves by itself.
+        `checkpoint` and `is_written` are those of `OwnLoop.report`. A loop of tunekit's saves by itself.
+        `is_a_repeat` tells that the checkpoint is the same as the one that was restored.
         """
         metrics, others = split_metrics(values)
         is_done = bool(metrics.pop("done", False))
-        report = Report(metrics, None, others, is_done, source, is_returned, is_a_step_result=is_a_step_result)
+        report = Report(
+            metrics, None, others, is_done, source, is_returned, repeats_the_restored_checkpoint=is_a_repeat
+        )
         if self.loop and self.loop.has_begun:
             self.loop.report(report)
         else:
-            self.own_loop.report(report, checkpoint)
+            self.own_loop.report(report, checkpoint, is_written)
 
     def finish(self) -> None:
         """Send the reports that were held back, leave any open loop, and wait for the save in flight.

@@ -91,7 +91,7 @@ def run_class(kind: Any, config: dict[str, Any], session: Session) -> None:
             _resume(trainable, session)
         while not session.own_loop.is_at_its_end:  # A report can also raise StopTrial.
             result = trainable.train()
-            session.report(tune_session.without_bookkeeping(result), save, is_a_step_result=True)
+            session.report(tune_session.without_bookkeeping(result), save, is_written=False)
     finally:
         trainable.stop()
 

@@ -1,5 +1,6 @@
 """Stand in for Tune inside an attempt. Every private name of Ray's that this takes is used here alone."""
 
+import filecmp
 import inspect
 import shutil
 import sys
@@ -119,6 +120,7 @@ class _TuneSession:
         self._session = session
         self._has_resumed = False
         self._checkpoint: Any = None
+        self._has_given_a_checkpoint = False
 
     @property
     def trial_id(self) -> str:
@@ -169,7 +171,25 @@ class _TuneSession:
             with checkpoint.as_directory() as source:
                 shutil.copytree(source, folder, dirs_exist_ok=True)
 
-        self._session.report({**(metrics or {}), **named}, copy if checkpoint else None)
+        is_a_repeat = False
+        if checkpoint and not self._has_given_a_checkpoint:
+            self._has_given_a_checkpoint = True
+            is_a_repeat = self._is_a_copy_of_the_restored(checkpoint)
+        self._session.report({**(metrics or {}), **named}, copy if checkpoint else None, is_a_repeat=is_a_repeat)
+
+    def _is_a_copy_of_the_restored(self, checkpoint: Any) -> bool:
+        """Tell whether the restored checkpoint has each of this one's files, byte for byte.
+
+        Code may write its new state into the restored folder itself, which leaves nothing to compare that with.
+        """
+        if self._checkpoint is None:
+            return False
+        with checkpoint.as_directory() as folder:
+            if Path(folder).samefile(self._checkpoint.path):
+                return False
+            files = [str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file()]
+            equal, _, _ = filecmp.cmpfiles(folder, self._checkpoint.path, files, shallow=False)
+        return bool(files) and equal == files
 
     def _get_or_create_inter_actor_queue(self) -> None:
         """Fail with advice. Ray Train asks for this queue to pass its workers' reports on to Tune."""

@@ -28,25 +28,25 @@ class OwnLoop:
             return 0
         return self._checkpointer.resume(load)
 
-    def report(self, report: Report, checkpoint: Writer | None = None) -> None:
+    def report(self, report: Report, checkpoint: Writer | None = None, is_written: bool = True) -> None:
         """Check in with this report, or hold it back if it may turn out to be a baseline.
 
-        `checkpoint` fills the folder of the report's checkpoint. For the result of a `Trainable`'s step, it is called
-        only when a save is due. Any other code has made its checkpoint already, and that is always kept.
+        `checkpoint` fills the folder of the report's checkpoint. If `is_written`, the code has made that checkpoint
+        already, and it is always kept. Otherwise the function is called only when a save is due.
         """
-        has_a_checkpoint = checkpoint is not None and not report.is_a_step_result
+        has_a_checkpoint = checkpoint is not None and is_written
         report = replace(report, source=report.source or callers_line(), has_a_checkpoint=has_a_checkpoint)
         ends_an_epoch = checkpoint or report.done or report.is_returned
         if not ends_an_epoch and self._may_be_a_baseline(report):
             self._held.append(report)
             return
         self.send_held_reports_as_epochs()
-        self._check_in(report, checkpoint)
+        self._check_in(report, checkpoint, is_written)
 
     def send_held_reports_as_epochs(self) -> None:
         """Send the reports that were held back, now that no loop of tunekit's has followed them."""
         while self._held:
-            self._check_in(self._held.pop(0), None)
+            self._check_in(self._held.pop(0), None, is_written=True)
 
     def send_held_reports_as_a_baseline(self) -> None:
         """Send the reports that were held back at position 0, now that a loop of tunekit's begins."""
@@ -63,14 +63,14 @@ class OwnLoop:
             return False
         return bool(self._held) or look_ahead.has_a_loop(sys._getframe())
 
-    def _check_in(self, report: Report, checkpoint: Writer | None) -> None:
+    def _check_in(self, report: Report, checkpoint: Writer | None, is_written: bool) -> None:
         """Send the report, save its checkpoint if that is due, and ask the supervisor whether to go on."""
         score = self._reporter.send(report)
         if report.metrics.get("step") != 0:  # A report at step 0 is a baseline, after which the code may still resume.
             self._has_reported = True
         if self._reporter.guard:
             self._reporter.guard.begin_interval()
-        self._checkpointer.save_with(checkpoint, score, offered=not report.is_a_step_result)
-        question = AskToProceed(in_loop=False, can_save=checkpoint is not None and report.is_a_step_result)
+        self._checkpointer.save_with(checkpoint, score, offered=is_written)
+        question = AskToProceed(in_loop=False, can_save=checkpoint is not None and not is_written)
         answer = self._reporter.ask(question, save=lambda: self._checkpointer.save_with(checkpoint, score))
         self.is_at_its_end = answer.verdict == "end"
