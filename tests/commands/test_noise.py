@@ -76,13 +76,14 @@ def test_a_program_is_repeated_on_its_folds(project, mlflow_store, warm_server):
 def test_a_fork_trains_with_its_own_rate_and_retrain_follows_the_schedule(project):
     scheduler = {"type": "pbt", "population": 4, "interval": 2}
     project.write(DESCENT, epochs=12, scheduler=scheduler, score="last", mlflow=False, checkpoints={"keep": 1}).search()
-    project.run("retrain", project.folder.path)
+    retraining = project.run("retrain", project.folder.path)
 
     result = tunekit.load(project.folder.path)
     schedule = result.best.schedule
     ends = [*(each["position"] for each in schedule[1:]), 12]
     travelled = sum((end - each["position"]) * each["config"]["x"] for each, end in zip(schedule, ends, strict=True))
     assert len(schedule) > 1
+    assert f"schedule   {len(schedule) - 1} change" in retraining.stdout
     assert result.best.score == pytest.approx(-travelled)
     assert tunekit.load(f"{project.folder.path}-trial-{result.best.id}").best.score == result.best.score
     assert len(list(project.folder.path.glob("trials/*/checkpoints/*"))) == 1

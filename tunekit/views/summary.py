@@ -136,7 +136,8 @@ def repeat_and_schedule_facts(record: SearchRecord, best: TrialRecord) -> Iterat
     if changes:
         last_change_at, _ = changes[-1]
         changed = f"{count(len(changes), 'change')}, the last after {record.axis.name(last_change_at)}"
-        yield Fact("schedule", f"began with {wording.config_line(record, first_trial)}; {changed}")
+        began_with = wording.config_line(record, first_trial)  # It is empty in a retraining, which searches nothing.
+        yield Fact("schedule", f"began with {began_with}; {changed}" if began_with else changed)
 
 
 def _repeats_text(trial: TrialRecord, wanted: int) -> str:
