@@ -333,6 +333,41 @@ def test_a_torch_model_that_is_scored_before_its_training_is_not_an_epoch_short(
     assert [incident.cause for incident in restarted.incidents] == ["crashed", "bad_report"]
 
 
+def validates_after_a_restore(config, trial):
+    from ray import tune
+
+    def metrics(epoch):
+        return {"loss": -epoch, "epoch": epoch} if config["counts"] else {"loss": -epoch}
+
+    done = 0
+    if restored := tune.get_checkpoint():
+        done = int(Path(restored.path, "epoch").read_text())
+        tune.report(metrics(done))
+    for epoch in range(done + 1, 5):
+        if (epoch, trial.attempt) == (config["dies_in"], 1):
+            os._exit(1)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "epoch").write_text(str(epoch))
+            tune.report(metrics(epoch), checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+@pytest.mark.parametrize("dies_in", [2, 3])
+def test_a_validation_after_a_restore_that_has_used_up_an_epoch_is_refused_and_the_fix_works(bench, dies_in):
+    refused = bench.run(validates_after_a_restore, config={"counts": False, "dies_in": dies_in})
+    fixed = bench.run(validates_after_a_restore, config={"counts": True, "dies_in": dies_in})
+
+    assert (refused.score, refused.incidents[-1].ends_search) == (None, "misread")
+    assert "Add `epoch`" in refused.incidents[-1].fix
+    assert losses(fixed) == {1: -1, 2: -2, 3: -3, 4: -4}
+
+
+def test_a_last_epoch_that_such_a_validation_has_pushed_out_is_warned_of(bench):
+    trial = bench.run(validates_after_a_restore, config={"counts": False, "dies_in": 4})
+
+    assert trial.summary == {"loss": -4}
+    assert "final_value" in [warning.kind for warning in trial.warnings]
+
+
 def reaches_a_plateau(config, trial):
     """Ordinary Ray code without a count. Each attempt dies after three epochs."""
     from ray import tune

@@ -88,6 +88,7 @@ class OwnLoopAdapter(Adapter):
         """
         if not self._counter.has_restarted(report.metrics):
             self._refuse_a_counted_baseline()
+            self._refuse_a_counted_validation(report)
             self._warn_if_batches_were_counted()
             return True
         self._drop(report, self._past_the_end(report))
@@ -107,6 +108,20 @@ class OwnLoopAdapter(Adapter):
         if self._record.history[1].metrics.get(self._axis.unit, 0) < 1:
             problem = f"its first score ({first}) may be a baseline, but was counted as a part of the training"
             self._refuse(problem, f"add step=0 to that report if it is one, and otherwise {self._axis.unit}=1")
+
+    def _refuse_a_counted_validation(self, past_the_end: Report) -> None:
+        """Stop the search if the code may have validated its restored state, and so used up one of its epochs.
+
+        The sign is that the restored score came again from a line of its own, without a count, and that the code now
+        reports past the end.
+        """
+        began_at, sources = self._progress.began_at, dict(self._progress.sources)
+        first = sources.pop(began_at + 1, None)
+        if not began_at or self._counter.has_counted or first in (None, past_the_end.source, *sources.values()):
+            return
+        if self._record.score_at(began_at + 1) == self._record.score_at(began_at):
+            problem = f"after a restart it reported its restored score again ({first}), which was counted as training"
+            self._refuse(problem, f"add `{self._axis.unit}` to each report")
 
     def _warn_if_batches_were_counted(self) -> None:
         """Few scores in many epochs suggest that reports of single batches have used the epochs up."""
