@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -351,21 +352,39 @@ def validates_after_a_restore(config, trial):
             tune.report(metrics(epoch), checkpoint=tune.Checkpoint.from_directory(folder))
 
 
-@pytest.mark.parametrize("dies_in", [2, 3])
-def test_a_validation_after_a_restore_that_has_used_up_an_epoch_is_refused_and_the_fix_works(bench, dies_in):
-    refused = bench.run(validates_after_a_restore, config={"counts": False, "dies_in": dies_in})
+@pytest.mark.parametrize(
+    ("dies_in", "kind"), [(2, "counted_validation"), (3, "counted_validation"), (4, "final_value")]
+)
+def test_a_validation_after_a_restore_that_has_used_up_an_epoch_is_warned_of_and_the_fix_works(bench, dies_in, kind):
+    uncounted = bench.run(validates_after_a_restore, config={"counts": False, "dies_in": dies_in})
     fixed = bench.run(validates_after_a_restore, config={"counts": True, "dies_in": dies_in})
 
-    assert (refused.score, refused.incidents[-1].ends_search) == (None, "misread")
-    assert "Add `epoch`" in refused.incidents[-1].fix
+    assert kind in [warning.kind for warning in uncounted.warnings]
     assert losses(fixed) == {1: -1, 2: -2, 3: -3, 4: -4}
 
 
-def test_a_last_epoch_that_such_a_validation_has_pushed_out_is_warned_of(bench):
-    trial = bench.run(validates_after_a_restore, config={"counts": False, "dies_in": 4})
+def test_code_that_saves_only_its_best_goes_on_from_a_tie(bench):
+    def train(config, trial):
+        from ray import tune
 
-    assert trial.summary == {"loss": -4}
-    assert "final_value" in [warning.kind for warning in trial.warnings]
+        restored = tune.get_checkpoint()
+        epoch, best = json.loads(Path(restored.path, "state").read_text()) if restored else (0, 9)
+        for loss in [3, 2, 1, 1, 2, 2, 3][epoch:]:
+            epoch += 1
+            if (epoch, trial.attempt) == (4, 1):
+                os._exit(1)
+            if loss > best:
+                tune.report({"loss": loss})
+                continue
+            best = loss
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "state").write_text(json.dumps([epoch, best]))
+                tune.report({"loss": loss}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+    trial = bench.run(train, epochs=6)
+
+    assert losses(trial) == dict(enumerate([3, 2, 1, 1, 2, 2], 1))
+    assert [incident.cause for incident in trial.incidents] == ["crashed"]
 
 
 def reaches_a_plateau(config, trial):
@@ -374,21 +393,23 @@ def reaches_a_plateau(config, trial):
 
     restored = tune.get_checkpoint()
     done = int(Path(restored.path, "epoch").read_text()) if restored else 0
+    if restored and config["folder"] == "deleted":
+        shutil.rmtree(restored.path)
     for epoch, loss in enumerate(config["losses"][done:], done + 1):
         if epoch > done + 3:
             os._exit(1)
         with tempfile.TemporaryDirectory() as scratch:
-            folder = restored.path if restored and config["saves_in_place"] else scratch
+            folder = restored.path if restored and config["folder"] == "written to" else scratch
             Path(folder, "epoch").write_text(str(epoch))
             tune.report({"loss": loss}, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
 @pytest.mark.parametrize(
-    ("scores", "saves_in_place"),
-    [([8, 7, 6, 6, 4, 3, 2, 1], False), ([5] * 8, False), ([8, 7, 6, 6, 4, 3, 2, 1], True)],
+    ("scores", "restored_folder"),
+    [([8, 7, 6, 6, 4, 3, 2, 1], "read"), ([5] * 8, "read"), ([5] * 8, "written to"), ([5] * 8, "deleted")],
 )
-def test_a_plateau_at_a_restart_is_no_repeat(bench, scores, saves_in_place):
-    config = {"losses": scores, "saves_in_place": saves_in_place}
+def test_a_plateau_at_a_restart_is_no_repeat(bench, scores, restored_folder):
+    config = {"losses": scores, "folder": restored_folder}
 
     trial = bench.run(reaches_a_plateau, config=config, epochs=8, retries=2)
 

@@ -9,7 +9,7 @@ from tunekit.protocol.attempt import Report
 from tunekit.reports.adapter import FOR_FOLDS, Adapter, Doubt, Stray
 from tunekit.reports.counter import OwnCounter
 from tunekit.reports.progress import Advance, Progress
-from tunekit.reports.restored_epoch import describe_a_repeat
+from tunekit.reports.restored_epoch import find_a_repeat
 from tunekit.reports.uncounted import UncountedReports
 
 _LONGEST_OVERRUN = 1.25
@@ -27,8 +27,8 @@ class OwnLoopAdapter(Adapter):
 
     def take(self, report: Report, now: float) -> Advance:
         """Record a report, or hold it back if only the next report with a count can tell where it belongs."""
-        if problem := describe_a_repeat(report, self._progress, self._counter):
-            self._progress.start_over(problem, "save after an epoch's training, and go on with the next epoch")
+        if repeat := find_a_repeat(report, self._progress, self._counter):
+            self._progress.start_over(repeat.problem, repeat.fix)
             return "none"
         if self._uncounted_reports.hold_back(report):
             return self._note_a_held_report(report)
@@ -88,7 +88,7 @@ class OwnLoopAdapter(Adapter):
         """
         if not self._counter.has_restarted(report.metrics):
             self._refuse_a_counted_baseline()
-            self._refuse_a_counted_validation(report)
+            self._warn_if_a_validation_was_counted(report)
             self._warn_if_batches_were_counted()
             return True
         self._drop(report, self._past_the_end(report))
@@ -109,19 +109,21 @@ class OwnLoopAdapter(Adapter):
             problem = f"its first score ({first}) may be a baseline, but was counted as a part of the training"
             self._refuse(problem, f"add step=0 to that report if it is one, and otherwise {self._axis.unit}=1")
 
-    def _refuse_a_counted_validation(self, past_the_end: Report) -> None:
-        """Stop the search if the code may have validated its restored state, and so used up one of its epochs.
+    def _warn_if_a_validation_was_counted(self, past_the_end: Report) -> None:
+        """Warn if the code may have validated its restored state, and so used up one of its epochs.
 
-        The sign is that the restored score came again from a line of its own, without a count, and that the code now
-        reports past the end.
+        The sign is that the restored score came again from a line of its own, without a count. Healthy code that
+        reports from two lines shows the same on a plateau, so this is no ground to stop the search.
         """
         began_at, sources = self._progress.began_at, dict(self._progress.sources)
         first = sources.pop(began_at + 1, None)
-        if not began_at or self._counter.has_counted or first in (None, past_the_end.source, *sources.values()):
+        if not began_at or first is None or self._counter.has_counted:
             return
-        if self._record.score_at(began_at + 1) == self._record.score_at(began_at):
-            problem = f"after a restart it reported its restored score again ({first}), which was counted as training"
-            self._refuse(problem, f"add `{self._axis.unit}` to each report")
+        is_a_line_of_the_loop = first == past_the_end.source or first in sources.values()
+        if not is_a_line_of_the_loop and self._record.score_at(began_at + 1) == self._record.score_at(began_at):
+            problem = f"its first score after a restart ({first}) equals the restored one, and was counted as training"
+            fix = f"if it only validates there, add `{self._axis.unit}` to each report"
+            self._progress.warn_once("counted_validation", f"{problem}; {fix}")
 
     def _warn_if_batches_were_counted(self) -> None:
         """Few scores in many epochs suggest that reports of single batches have used the epochs up."""

@@ -80,18 +80,22 @@ class Session:
         *,
         is_written: bool = True,
         is_returned: bool = False,
-        is_a_repeat: bool = False,
+        repeats_the_restored_checkpoint: bool = False,
         source: str = "",
     ) -> None:
         """Give a report to tunekit's loop if that has begun, and otherwise take it as one from the code's own loop.
 
         `checkpoint` and `is_written` are those of `OwnLoop.report`. A loop of tunekit's saves by itself.
-        `is_a_repeat` tells that the checkpoint is the same as the one that was restored.
         """
         metrics, others = split_metrics(values)
         is_done = bool(metrics.pop("done", False))
         report = Report(
-            metrics, None, others, is_done, source, is_returned, repeats_the_restored_checkpoint=is_a_repeat
+            metrics,
+            others=others,
+            done=is_done,
+            source=source,
+            is_returned=is_returned,
+            repeats_the_restored_checkpoint=repeats_the_restored_checkpoint,
         )
         if self.loop and self.loop.has_begun:
             self.loop.report(report)

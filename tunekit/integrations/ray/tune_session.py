@@ -171,13 +171,14 @@ class _TuneSession:
             with checkpoint.as_directory() as source:
                 shutil.copytree(source, folder, dirs_exist_ok=True)
 
-        is_a_repeat = False
+        repeats = False
         if checkpoint and not self._has_given_a_checkpoint:
             self._has_given_a_checkpoint = True
-            is_a_repeat = self._is_a_copy_of_the_restored(checkpoint)
-        self._session.report({**(metrics or {}), **named}, copy if checkpoint else None, is_a_repeat=is_a_repeat)
+            repeats = self._repeats_the_restored_checkpoint(checkpoint)
+        values = {**(metrics or {}), **named}
+        self._session.report(values, copy if checkpoint else None, repeats_the_restored_checkpoint=repeats)
 
-    def _is_a_copy_of_the_restored(self, checkpoint: Any) -> bool:
+    def _repeats_the_restored_checkpoint(self, checkpoint: Any) -> bool:
         """Tell whether the restored checkpoint has each of this one's files, byte for byte.
 
         Code may write its new state into the restored folder itself, which leaves nothing to compare that with.
@@ -185,7 +186,7 @@ class _TuneSession:
         if self._checkpoint is None:
             return False
         with checkpoint.as_directory() as folder:
-            if Path(folder).samefile(self._checkpoint.path):
+            if Path(folder).resolve() == Path(self._checkpoint.path).resolve():
                 return False
             files = [str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file()]
             equal, _, _ = filecmp.cmpfiles(folder, self._checkpoint.path, files, shallow=False)
