@@ -121,8 +121,14 @@ def search(tmp_path_factory):
         project.live_screen = project.live.wait_for(r"\d +1/3 +[\d.]+ s ago")
         project.watcher = Terminal(project, "status", "exp.yaml", "--watch", NO_COLOR="1")
         project.watched_screen = project.watcher.wait_for(r"\d +1/3 +[\d.]+ s ago")
+        # The watcher misses the search's end, as on a busy machine, and must still print what has happened.
+        project.watcher.process.send_signal(signal.SIGSTOP)
         (project.root / "go").touch()
-        assert (project.live.finish(), project.watcher.finish()) == (0, 0), project.live.raw
+        try:
+            status = project.live.finish()
+        finally:
+            project.watcher.process.send_signal(signal.SIGCONT)
+        assert (status, project.watcher.finish()) == (0, 0), project.live.raw
     project.json = project.status()
     project.by_kind = {trial["config"]["kind"]: trial for trial in project.json["trials"]}
     return project

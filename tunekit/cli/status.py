@@ -36,8 +36,10 @@ def watch_status(path: Path, as_json: bool) -> None:
     journal = JournalReader(folder.journal)
     record = SearchRecord()
     display = Display() if as_json else TerminalDisplay(sys.stdout)
+    is_running = folder.is_held
     try:
-        while folder.is_held:  # This wait needs no deadline, as the search that holds the folder has its own.
+        while is_running:  # This wait needs no deadline, as the search that holds the folder has its own.
+            is_running = folder.is_held  # Asking before the read means that the last read has the search's last events.
             is_first_read = not record.lines
             events = journal.read()
             for event in events:
@@ -45,7 +47,8 @@ def watch_status(path: Path, as_json: bool) -> None:
             if record.experiment:
                 news = [] if is_first_read else events  # What happened before the watch began is not printed.
                 display.update(SearchView.of(folder, record), news)
-            time.sleep(_WATCH_SECONDS)
+            if is_running:
+                time.sleep(_WATCH_SECONDS)
     except KeyboardInterrupt:
         sys.exit(exit_status_after(signal.SIGINT))
     finally:
