@@ -24,7 +24,7 @@ def trial_environment(threads: int) -> dict[str, str]:
 
 
 def foreground_environment(threads: int) -> dict[str, str]:
-    """Return all the variables of an attempt that runs outside Ray, as a child of this process."""
+    """Return all the variables for training code that runs outside Ray, as a child of this process."""
     variables = {**os.environ, **trial_environment(threads)}
     # `ray.init` leaves its hook for `breakpoint()` to every child, where it fails as that child has no Ray.
     if variables.get("PYTHONBREAKPOINT", "").startswith("ray."):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from tunekit.attempts.environment import trial_environment
+from tunekit.attempts.environment import foreground_environment
 from tunekit.basics.errors import InputError, refusal
 from tunekit.basics.values import flatten
 from tunekit.experiment.command import escaped
@@ -91,7 +91,7 @@ def _run(code: Code, notes: Path, workdir: Workdir, seconds: float) -> tuple[int
     assert code.command
     hooks = {ATTEMPT_VARIABLE: str(notes), OPTIONS_VARIABLE: "1", trackers.TRACKERS_VARIABLE: ",".join(TRACKERS)}
     # This run is no training of the user's, so W&B's server is not to hear of it.
-    env = {**os.environ, **trial_environment(max(int(machine.cpus()), 1)), **code.env, **hooks, "WANDB_MODE": "offline"}
+    env = foreground_environment(max(int(machine.cpus()), 1)) | code.env | hooks | {"WANDB_MODE": "offline"}
     words = command_inside(code.holder, code.directory, code.command.line({}, {}))
     with (notes / "output").open("wb") as output:
         child = subprocess.Popen(

@@ -100,10 +100,10 @@ class OwnLoopAdapter(Adapter):
         The sign is that it came from a line of its own, and that the code now reports past the end. The score would
         then be that of a training which is one epoch short.
         """
-        sources = dict(self._progress.sources)
-        first = sources.pop(1, None)
-        has_seen_a_loop = len(sources) > 1
-        if first is None or first in sources.values() or not has_seen_a_loop:
+        first = self._line_of_its_own(1)
+        later_scores = len(self._progress.sources) - 1
+        has_seen_a_loop = later_scores > 1
+        if first is None or not has_seen_a_loop:
             return
         if self._record.history[1].metrics.get(self._axis.unit, 0) < 1:
             problem = f"its first score ({first}) may be a baseline, but was counted as a part of the training"
@@ -115,15 +115,22 @@ class OwnLoopAdapter(Adapter):
         The sign is that the restored score came again from a line of its own, without a count. Healthy code that
         reports from two lines shows the same on a plateau, so this is no ground to stop the search.
         """
-        began_at, sources = self._progress.began_at, dict(self._progress.sources)
-        first = sources.pop(began_at + 1, None)
-        if not began_at or first is None or self._counter.has_counted:
+        began_at = self._progress.began_at
+        if not began_at or self._counter.has_counted:
             return
-        is_a_line_of_the_loop = first == past_the_end.source or first in sources.values()
-        if not is_a_line_of_the_loop and self._record.score_at(began_at + 1) == self._record.score_at(began_at):
+        first = self._line_of_its_own(began_at + 1)
+        if first is None or first == past_the_end.source:
+            return
+        if self._record.score_at(began_at + 1) == self._record.score_at(began_at):
             problem = f"its first score after a restart ({first}) equals the restored one, and was counted as training"
             fix = f"if it only validates there, add `{self._axis.unit}` to each report"
             self._progress.warn_once("counted_validation", f"{problem}; {fix}")
+
+    def _line_of_its_own(self, position: Position) -> str | None:
+        """Return the line that gave the score at this position, unless it has given another score of this attempt."""
+        sources = dict(self._progress.sources)
+        line = sources.pop(position, None)
+        return None if line in sources.values() else line
 
     def _warn_if_batches_were_counted(self) -> None:
         """Few scores in many epochs suggest that reports of single batches have used the epochs up."""
